@@ -1,0 +1,1 @@
+"""Models, training and export for the atca inference engine."""

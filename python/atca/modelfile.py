@@ -1,0 +1,87 @@
+"""Writes a pipeline as a model file (docs/model-format.md)."""
+
+import json
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from atca.lowering import lower
+from atca.nn import Denoiser
+from atca.pipeline import Pipeline, Refinement
+
+FORMAT = 1
+
+
+def describe(
+    pipeline: Pipeline, name: str, description: str = "", recipe: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The manifest of a pipeline, and the weights that it names."""
+    problem, weights = pipeline.problem, dict[str, Tensor]()
+    # Two samples, since export treats an axis of length one as broadcast.
+    a = torch.ones(2, problem.channels, *problem.grid)
+    params = torch.tensor([[p.default for p in problem.parameters]] * 2) if problem.parameters else None
+    equation = problem.equation
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "name": name,
+        "description": description,
+        "grid": list(problem.grid),
+        "periodic": list(problem.periodic),
+        "channels": problem.channels,
+        "dt": problem.dt,
+        "equation": equation and {type(equation).__name__.lower(): asdict(equation)},
+        "parameters": [asdict(parameter) for parameter in problem.parameters],
+        "synthetic": False,
+        "recipe": recipe,
+        "base": lower(pipeline.base, pipeline.base_inputs(a, params), "base", weights),
+        "refinement": None,
+    }
+    if pipeline.refinement is not None:
+        with torch.no_grad():
+            manifest["refinement"] = _describe_refinement(pipeline.refinement, pipeline(a, params), weights)
+    return manifest, weights
+
+
+def _describe_refinement(
+    refinement: Refinement, inputs: dict[str, Tensor], weights: dict[str, Tensor]
+) -> dict[str, Any]:
+    refiner, u0, step = refinement.refiner, inputs["u0"], torch.tensor(0)
+    graphs: dict[str, Any]
+    if isinstance(refiner, Denoiser):
+        fixed = {name: value for name, value in inputs.items() if name != "u0"}
+        graph = lower(refiner, {"u": u0, "noise": u0, "step": step, **fixed}, "step", weights)
+        graphs = {"denoising": {"step": graph, "sigmas": refiner.sigmas}}
+    else:
+        c, mask = refiner.encode(**inputs), torch.ones_like(u0[:, :1])
+        graphs = {
+            "recurrent": {
+                "encode": lower(refiner.encode, inputs, "encode", weights),
+                "step": lower(refiner.step, {"z": c, "c": c, "mask": mask, "step": step}, "step", weights),
+                "decode": lower(refiner.decode, {"z": c, "depth": mask.long()}, "decode", weights),
+            }
+        }
+    estimator = lower(refinement.estimator, inputs, "estimator", weights)
+    return asdict(refinement.patching) | {"max_depth": refiner.max_depth, "estimator": estimator, "refiner": graphs}
+
+
+def save(
+    pipeline: Pipeline, path: Path, name: str, description: str = "", recipe: dict[str, Any] | None = None
+) -> None:
+    """Exports a pipeline. `recipe` records how it was made."""
+    write(*describe(pipeline, name, description, recipe), path)
+
+
+def write(manifest: dict[str, Any], weights: dict[str, Tensor], path: Path) -> None:
+    """Writes the file beside `path` and renames it, so that `path` is never incomplete."""
+    text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(weights):
+        checksum = zlib.crc32(weights[name].numpy().tobytes(), checksum)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(safetensors.torch.save(weights, {"atca.manifest": text, "atca.crc32": f"{checksum:08x}"}))
+    draft.replace(path)

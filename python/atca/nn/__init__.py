@@ -1,0 +1,8 @@
+"""The architectures. Each serves 1D and 2D from one definition."""
+
+from atca.nn.estimator import Estimator
+from atca.nn.layers import Scaling
+from atca.nn.refiners import Denoiser, RecurrentRefiner
+from atca.nn.unet import UNet, UNetBase
+
+__all__ = ["Denoiser", "Estimator", "RecurrentRefiner", "Scaling", "UNet", "UNetBase"]

@@ -1,0 +1,49 @@
+"""The difficulty estimator."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from atca.nn.layers import Conv, Features, Scaling, average_pool
+
+
+class Estimator(nn.Module):
+    """Predicts each patch's L2 error from a grid that is `coarsening` times coarser than the field's.
+
+    Averaging would cancel the residual of a shock, whose sign alternates. Where that matters, `stem` channels
+    are computed on the fine grid first.
+    """
+
+    def __init__(
+        self,
+        scaling: Scaling,
+        patch: Sequence[int],
+        coarsening: int,
+        widths: Sequence[int],
+        periodic: Sequence[bool],
+        stem: int = 0,
+    ) -> None:
+        super().__init__()
+        if any(length % coarsening for length in patch):
+            raise ValueError(f"the coarsening {coarsening} does not divide the patch {list(patch)}")
+        self.coarsening = [coarsening] * len(patch)
+        self.coarse_patch = [length // coarsening for length in patch]
+        self.features = Features(scaling)
+        self.stem = Conv(self.features.channels, stem, 3, periodic) if stem else None
+        pairs = itertools.pairwise([stem or self.features.channels, *widths])
+        self.convs = nn.ModuleList(Conv(inputs, outputs, 3, periodic) for inputs, outputs in pairs)
+        self.norms = nn.ModuleList(nn.GroupNorm(1, width) for width in widths)
+        self.head = Conv(widths[-1], 1, 1, periodic)
+        self.typical_error = max(scaling.correction)
+
+    def forward(self, u0: Tensor, a: Tensor, r0: Tensor | None = None, params: Tensor | None = None) -> Tensor:
+        x = self.features(u0, a, r0, params)
+        if self.stem is not None:
+            x = F.gelu(self.stem(x))
+        x = average_pool(x, self.coarsening)
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = F.gelu(norm(conv(x)))
+        # The network works with the logarithm, since errors span several decades.
+        return self.head(average_pool(x, self.coarse_patch)).exp() * self.typical_error

@@ -1,0 +1,102 @@
+"""The learned refiners. Each part is exported as a graph, and its argument names are that graph's inputs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from atca.nn.layers import Conv, Features, Rescale, Scaling, uniform_parameter
+from atca.nn.ops import depth_conv, step_bias
+
+
+class Encoder(nn.Module):
+    def __init__(self, scaling: Scaling, width: int, kernel: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.features = Features(scaling)
+        self.conv = Conv(self.features.channels, width, kernel, periodic)
+
+    def forward(self, u0: Tensor, a: Tensor, r0: Tensor | None = None, params: Tensor | None = None) -> Tensor:
+        return self.conv(self.features(u0, a, r0, params))
+
+
+class StepBlock(nn.Module):
+    """Two convolutions with a learned bias for each step between them."""
+
+    def __init__(self, width: int, max_depth: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = Conv(width, width, 3, periodic), Conv(width, width, 3, periodic)
+        self.embedding = uniform_parameter([max_depth, width], width)
+
+    def forward(self, x: Tensor, step: Tensor, mask: Tensor | None = None) -> Tensor:
+        hidden = F.gelu(step_bias(self.conv1(F.gelu(x)), self.embedding, step))
+        return self.conv2(hidden) if mask is None else mask * self.conv2(mask * hidden)
+
+
+class RecurrentStep(nn.Module):
+    def __init__(self, width: int, blocks: int, max_depth: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(StepBlock(width, max_depth, periodic) for _ in range(blocks))
+
+    def forward(self, z: Tensor, c: Tensor, mask: Tensor, step: Tensor) -> Tensor:
+        for block in self.blocks:
+            z = z + block(z + c, step, mask)
+        return z
+
+
+class Decoder(nn.Module):
+    """The correction to the base's prediction, from one 1x1 convolution for each depth."""
+
+    size: Tensor
+
+    def __init__(self, scaling: Scaling, width: int, max_depth: int) -> None:
+        super().__init__()
+        self.weight = uniform_parameter([max_depth, len(scaling.correction), width], width)
+        self.bias = uniform_parameter([max_depth, len(scaling.correction)], width)
+        self.register_buffer("size", torch.tensor(scaling.correction))
+
+    def forward(self, z: Tensor, depth: Tensor) -> Tensor:
+        return depth_conv(z, self.weight * self.size.unsqueeze(1), self.bias * self.size, depth)
+
+
+class RecurrentRefiner(nn.Module):
+    """A latent that starts at zero and takes as many steps as its patch is given."""
+
+    def __init__(
+        self,
+        scaling: Scaling,
+        width: int,
+        blocks: int,
+        max_depth: int,
+        periodic: Sequence[bool],
+        encoder_kernel: int = 3,
+    ) -> None:
+        super().__init__()
+        self.max_depth = max_depth
+        self.encode = Encoder(scaling, width, encoder_kernel, periodic)
+        self.step = RecurrentStep(width, blocks, max_depth, periodic)
+        self.decode = Decoder(scaling, width, max_depth)
+
+
+class Denoiser(nn.Module):
+    """One step of u <- u + R(u + noise, a, j). Noise enters the network, never the state."""
+
+    def __init__(
+        self, scaling: Scaling, width: int, blocks: int, max_depth: int, periodic: Sequence[bool], sigma: float
+    ) -> None:
+        super().__init__()
+        self.max_depth = max_depth
+        self.sigmas = [sigma * math.cos(math.pi / 2 * step / max_depth) for step in range(max_depth)]
+        self.lift = Encoder(scaling, width, 3, periodic)
+        self.blocks = nn.ModuleList(StepBlock(width, max_depth, periodic) for _ in range(blocks))
+        self.head = Conv(width, len(scaling.correction), 1, periodic)
+        self.restore = Rescale(scaling.correction)
+
+    def forward(
+        self, u: Tensor, noise: Tensor, a: Tensor, step: Tensor, r0: Tensor | None = None, params: Tensor | None = None
+    ) -> Tensor:
+        x = self.lift(u + noise, a, r0, params)
+        for block in self.blocks:
+            x = x + block(x, step)
+        return u + self.restore(self.head(x))

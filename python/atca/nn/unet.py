@@ -1,0 +1,112 @@
+"""The modern U-Net of Gupta and Brandstetter (PDEArena), and the base operator built on it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from atca.nn.layers import Conv, ParameterCode, Rescale, Scaling, Upsample
+
+_FREQUENCIES = (0.5, 1.0, 2.0, 4.0)
+
+
+class ParameterEmbedding(nn.Module):
+    """Sinusoids of `[sample, parameter, 1, ...]` scalars, then a two-layer perceptron."""
+
+    frequencies: Tensor
+    phases: Tensor
+
+    def __init__(self, parameters: int, width: int, dimensions: int) -> None:
+        super().__init__()
+        waves = torch.kron(torch.eye(parameters), torch.tensor(_FREQUENCIES * 2).unsqueeze(1))
+        self.register_buffer("frequencies", waves.reshape(*waves.shape, *[1] * dimensions))
+        self.register_buffer("phases", torch.tensor([0, math.pi / 2] * parameters).repeat_interleave(len(_FREQUENCIES)))
+        self.hidden = Conv(len(waves), width, 1, [False] * dimensions)
+        self.output = Conv(width, width, 1, [False] * dimensions)
+
+    def forward(self, scalars: Tensor) -> Tensor:
+        angles = (F.conv1d if scalars.dim() == 3 else F.conv2d)(scalars, self.frequencies, self.phases)
+        return F.gelu(self.output(F.gelu(self.hidden(angles.sin()))))
+
+
+class Block(nn.Module):
+    """Twice GroupNorm, GELU and a convolution, with the embedding between them, plus a shortcut."""
+
+    def __init__(self, inputs: int, outputs: int, embedding: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = nn.GroupNorm(1, inputs), Conv(inputs, outputs, 3, periodic)
+        self.norm2, self.conv2 = nn.GroupNorm(1, outputs), Conv(outputs, outputs, 3, periodic)
+        self.project = Conv(embedding, outputs, 1, periodic) if embedding else None
+        self.shortcut = Conv(inputs, outputs, 1, periodic) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor, embedding: Tensor | None) -> Tensor:
+        # What is added to a convolution is computed before it, so that the sum fuses into its epilogue.
+        offset = None if self.project is None else self.project(embedding)
+        hidden = self.conv1(F.gelu(self.norm1(x)))
+        if offset is not None:
+            hidden = hidden + offset
+        return self.shortcut(x) + self.conv2(F.gelu(self.norm2(hidden)))
+
+
+class UNet(nn.Module):
+    """`blocks` blocks a level on the way down, two in the middle, and one more a level on the way up."""
+
+    def __init__(
+        self, channels: int, widths: Sequence[int], blocks: int, periodic: Sequence[bool], parameters: int = 0
+    ) -> None:
+        super().__init__()
+        embedding = 2 * widths[0] if parameters else 0
+        self.embed = ParameterEmbedding(parameters, embedding, len(periodic)) if parameters else None
+        self.lift = Conv(channels, widths[0], 3, periodic)
+
+        self.down = nn.ModuleList()
+        skips = [widths[0]]
+        for level, width in enumerate(widths):
+            if level > 0:
+                self.down.append(Conv(skips[-1], skips[-1], 3, periodic, stride=2))
+                skips.append(skips[-1])
+            for _ in range(blocks):
+                self.down.append(Block(skips[-1], width, embedding, periodic))
+                skips.append(width)
+
+        self.middle = nn.ModuleList(Block(widths[-1], widths[-1], embedding, periodic) for _ in range(2))
+
+        self.up = nn.ModuleList()
+        for level, width in reversed(list(enumerate(widths))):
+            above = widths[max(level - 1, 0)]
+            self.up.extend(Block(width + skips.pop(), out, embedding, periodic) for out in [width] * blocks + [above])
+            if level > 0:
+                self.up.append(Upsample(above, periodic))
+
+        self.norm = nn.GroupNorm(math.gcd(8, widths[0]), widths[0])
+        self.head = Conv(widths[0], channels, 3, periodic)
+
+    def forward(self, x: Tensor, scalars: Tensor | None = None) -> Tensor:
+        embedding = None if self.embed is None else self.embed(scalars)
+        x = self.lift(x)
+        skips = [x]
+        for layer in self.down:
+            x = layer(x, embedding) if isinstance(layer, Block) else layer(x)
+            skips.append(x)
+        for layer in self.middle:
+            x = layer(x, embedding)
+        for layer in self.up:
+            x = layer(torch.cat([x, skips.pop()], 1), embedding) if isinstance(layer, Block) else layer(x)
+        return self.head(F.gelu(self.norm(x)))
+
+
+class UNetBase(nn.Module):
+    """One time step. The network predicts the increment, so the field itself never leaves f32."""
+
+    def __init__(self, scaling: Scaling, widths: Sequence[int], blocks: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.normalise = Rescale([1 / size for size in scaling.field])
+        self.code = ParameterCode(scaling.parameters)
+        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters))
+        self.restore = Rescale(scaling.increment)
+
+    def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
+        scalars = None if params is None else self.code(params)
+        return a + self.restore(self.unet(self.normalise(a), scalars))

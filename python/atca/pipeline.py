@@ -1,0 +1,132 @@
+"""A whole adaptive solver in PyTorch: what training optimises, and what the engine must reproduce."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from atca.equations import Burgers
+from atca.nn import Denoiser, RecurrentRefiner
+from atca.nn.layers import on_windows
+from atca.patches import PatchGrid
+
+Noise = Callable[[int], Tensor]
+"""Gives a field of standard normal values for a refinement step."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An equation parameter, and the range that training covered."""
+
+    name: str
+    default: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a model solves."""
+
+    grid: Sequence[int]
+    periodic: Sequence[bool]
+    channels: int = 1
+    dt: float | None = None
+    equation: Burgers | None = None
+    parameters: Sequence[Parameter] = ()
+
+
+@dataclass(frozen=True)
+class Patching:
+    """How a model refines. Patches are coupled unless a `halo` isolates them."""
+
+    patch: Sequence[int]
+    halo: int | None = None
+    gamma: float = 1.0
+
+
+class Refinement(nn.Module):
+    """All that follows the base. `inputs` holds u0 and a, and r0 and params where the problem has them."""
+
+    def __init__(
+        self, problem: Problem, patching: Patching, estimator: nn.Module, refiner: RecurrentRefiner | Denoiser
+    ) -> None:
+        super().__init__()
+        if isinstance(refiner, Denoiser) and patching.halo is None:
+            raise ValueError("a denoiser runs on isolated patches; give it a halo")
+        self.problem, self.patching, self.estimator, self.refiner = problem, patching, estimator, refiner
+
+    def patches(self, field: Tensor) -> PatchGrid:
+        return PatchGrid(field.shape[2:], self.patching.patch, self.problem.periodic)
+
+    def difficulty(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self.estimator(**inputs).squeeze(1)
+
+    def uniform(self, inputs: dict[str, Tensor], depth: int, noise: Noise | None = None) -> Tensor:
+        """`depth` steps on the whole field."""
+        depths = torch.full_like(inputs["u0"][:, :1], depth, dtype=torch.long)
+        return inputs["u0"] + self._correction(inputs, depths, noise or _fresh_noise(inputs["u0"]))
+
+    def forward(self, inputs: dict[str, Tensor], depths: Tensor, noise: Noise | None = None) -> Tensor:
+        """The refined field, for `[sample, *patches]` depths."""
+        u0, halo = inputs["u0"], self.patching.halo
+        patches, draw = self.patches(u0), noise or _fresh_noise(u0)
+        if halo is None:
+            return u0 + self._correction(inputs, patches.spread(depths), draw)
+
+        active = depths > 0
+        if not active.any():
+            return u0
+        sample = active.nonzero()[:, 0]
+        windows = {
+            name: value[sample] if name == "params" else patches.gather(value, halo)[active]
+            for name, value in inputs.items()
+        }
+        window = windows["u0"].shape[2:]
+        window_depths = depths[active].reshape(-1, 1, *[1] * len(window)).expand(-1, 1, *window)
+        with on_windows(self.refiner):
+            corrections = self._correction(windows, window_depths, lambda j: patches.gather(draw(j), halo)[active])
+        every_patch = corrections.new_zeros(*depths.shape, *corrections.shape[1:]).index_put((active,), corrections)
+        return u0 + patches.blend(every_patch, halo)
+
+    def _correction(self, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
+        """u - u0, for a depth in each cell."""
+        steps = [torch.tensor(step, device=depth.device) for step in range(int(depth.max()))]
+        if isinstance(self.refiner, Denoiser):
+            fixed = {name: value for name, value in inputs.items() if name != "u0"}
+            u = inputs["u0"]
+            for step, sigma in zip(steps, self.refiner.sigmas, strict=False):
+                u = torch.where(depth > step, self.refiner(u, sigma * noise(int(step)), step=step, **fixed), u)
+            return u - inputs["u0"]
+        c = self.refiner.encode(**inputs)
+        z = torch.zeros_like(c)
+        for step in steps:
+            z = self.refiner.step(z, c, (depth > step).to(c), step)
+        return self.refiner.decode(z, depth)
+
+
+def _fresh_noise(like: Tensor) -> Noise:
+    return lambda _step: torch.randn_like(like)
+
+
+class Pipeline(nn.Module):
+    """A base operator, and optionally what refines its prediction."""
+
+    def __init__(self, problem: Problem, base: nn.Module, refinement: Refinement | None = None) -> None:
+        super().__init__()
+        self.problem, self.base, self.refinement = problem, base, refinement
+
+    def base_inputs(self, a: Tensor, params: Tensor | None) -> dict[str, Tensor]:
+        """Names the base's arguments. `params` is `[sample, parameter]`."""
+        if params is None:
+            return {"a": a}
+        return {"a": a, "params": params.reshape(*params.shape, *[1] * len(self.problem.grid))}
+
+    def forward(self, a: Tensor, params: Tensor | None = None, u0: Tensor | None = None) -> dict[str, Tensor]:
+        """Runs the base, unless its prediction `u0` is given, and returns the inputs of the refinement."""
+        inputs = self.base_inputs(a, params)
+        inputs["u0"] = self.base(**inputs) if u0 is None else u0
+        if self.problem.equation is not None and self.problem.dt is not None:
+            inputs["r0"] = self.problem.equation.residual(a, inputs["u0"], inputs["params"], self.problem.dt)
+        return inputs

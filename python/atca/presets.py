@@ -1,0 +1,74 @@
+"""The synthetic presets. `python -m atca.presets FOLDER` writes their manifests; the engine seeds the weights."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from atca.modelfile import describe
+from atca.nn import Estimator, RecurrentRefiner, Scaling, UNetBase
+from atca.pipeline import Patching, Pipeline, Problem, Refinement
+
+
+@dataclass(frozen=True)
+class Preset:
+    description: str
+    base_widths: Sequence[int]
+    base_blocks: int
+    estimator_widths: Sequence[int]
+    width: int
+    blocks: int
+
+    def pipeline(self) -> Pipeline:
+        problem, patching = Problem(grid=[128, 128], periodic=[True, True]), Patching(patch=[16, 16])
+        scaling = Scaling(field=[1.0], increment=[0.1], correction=[0.1])
+        base = UNetBase(scaling, self.base_widths, self.base_blocks, problem.periodic)
+        estimator = Estimator(scaling, patching.patch, 8, self.estimator_widths, problem.periodic)
+        refiner = RecurrentRefiner(scaling, self.width, self.blocks, 8, problem.periodic)
+        return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner))
+
+
+PRESETS = {
+    "synthetic-small": Preset("Seeded weights, for timing only: a step of 2.4 GFLOP", [16, 32, 48], 1, [32, 32], 64, 1),
+    "synthetic-paper": Preset(
+        "Seeded weights, for timing only: the ATCA paper's U-Net and a step of 116 GFLOP",
+        [64, 128, 256, 1024],
+        2,
+        [32, 64, 64, 32],
+        256,
+        3,
+    ),
+}
+
+
+def _range_of(weight: Tensor) -> dict[str, object]:
+    """The uniform range from which the engine draws a tensor like this one."""
+    constant = bool(weight.min() == weight.max())
+    size = float(f"{weight.flatten()[0] if constant else weight.abs().max():.2g}")
+    return {"shape": list(weight.shape), "centre": size if constant else 0.0, "spread": 0.0 if constant else size}
+
+
+def render(name: str) -> str:
+    """The JSON text of a preset."""
+    torch.manual_seed(0)
+    manifest, weights = describe(PRESETS[name].pipeline(), name, PRESETS[name].description)
+    ranges = {key: _range_of(weight) for key, weight in weights.items()}
+    text = json.dumps({"seed": 1, "manifest": manifest | {"synthetic": True}, "weights": ranges}, separators=(",", ":"))
+    # One node or tensor to a line keeps a change readable.
+    return text.replace('{"name"', '\n{"name"').replace('},"base.', '},\n"base.') + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m atca.presets", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    for name in PRESETS:
+        (folder / f"{name}.json").write_text(render(name))
+
+
+if __name__ == "__main__":
+    main()

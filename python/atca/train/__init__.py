@@ -1,0 +1,1 @@
+"""Training: `python -m atca.train RECIPE`."""

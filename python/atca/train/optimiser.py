@@ -1,0 +1,85 @@
+"""One stage's optimisation, with progress and checkpoints."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from atca.train.recipe import Schedule
+
+_CHECKPOINT_EVERY = 500
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose update is made orthogonal (Jordan et al., 2024), with each kernel flattened to a matrix.
+
+    PyTorch's own version takes only 2D parameters. The update is scaled to Adam's size, so one rate serves both.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], rate: float) -> None:
+        super().__init__(list(parameters), {"lr": rate})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for parameter in group["params"]:
+            if parameter.grad is None:
+                continue
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            momentum.lerp_(parameter.grad, 0.05)
+            update = _orthogonalise(parameter.grad.lerp(momentum, 0.95).flatten(1))
+            parameter.add_(update.reshape_as(parameter), alpha=-group["lr"] * 0.2 * max(update.shape) ** 0.5)
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Brings every singular value near one by five Newton-Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), matrix, beta=3.4445)
+    return matrix
+
+
+def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, checkpoint: Path) -> None:
+    """Minimises `loss` over the module's parameters, carrying on from `checkpoint` where there is one."""
+    hidden = {p for p in module.parameters() if p.dim() > 2 and min(p.shape[:2]) >= 8}
+    rate = schedule.learning_rate
+    optimisers: list[torch.optim.Optimizer] = [
+        torch.optim.Adam([p for p in module.parameters() if p not in hidden], rate, (0.9, 0.99), fused=True)
+    ]
+    if hidden:
+        optimisers.append(Muon((p for p in module.parameters() if p in hidden), rate))
+
+    done = 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        module.load_state_dict(saved["module"])
+        for optimiser, state in zip(optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+        torch.set_rng_state(saved["random"])
+        done = saved["done"]
+
+    progress = tqdm(range(done, schedule.steps), checkpoint.stem, schedule.steps, initial=done, mininterval=2)
+    recent: list[float] = []
+    for step in progress:
+        value = loss()
+        module.zero_grad()
+        value.backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 1.0, error_if_nonfinite=True, foreach=True)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 100, 1 - step / schedule.steps)
+            optimiser.step()
+        recent.append(value.item())
+
+        if (step + 1) % _CHECKPOINT_EVERY == 0 or step + 1 == schedule.steps:
+            progress.set_postfix(loss=f"{sum(recent) / len(recent):.4g}")
+            recent.clear()
+            states = [optimiser.state_dict() for optimiser in optimisers]
+            saved = {"module": module.state_dict(), "optimisers": states, "random": torch.get_rng_state()}
+            draft = checkpoint.with_suffix(".draft")
+            torch.save(saved | {"done": step + 1}, draft)
+            draft.replace(checkpoint)
