@@ -1,0 +1,191 @@
+// The kernels' arguments. src/backend/cuda/args.rs mirrors each struct, and a test compares the layouts.
+// Pairs are (rows, columns), and a 1D field is one row. Offsets into one buffer fit in 31 bits.
+#pragma once
+
+#include <cstdint>
+
+constexpr int kBlockThreads = 256;  // of every kernel but the convolution
+constexpr int kMostStages = 12;
+constexpr int kMostSources = 8;
+constexpr int kNormChunkCells = 256;
+
+enum Format : uint32_t {
+  kPlanar,     // f32, with any strides
+  kPackedF16,  // channels last, padded with zeros to a multiple of eight
+  kPackedF32,
+};
+
+struct View {
+  void* data;
+  int sample_stride, cell_stride, channel_stride;  // in elements
+  int channels;
+  uint32_t format;
+  uint32_t unused;
+};
+
+enum Operation : uint32_t { kAdd, kSubtract, kSubtractFrom, kMultiply, kGelu, kTanh, kSin, kExp, kLog, kStore };
+
+struct Stage {
+  View view;
+  uint32_t operation;
+  uint32_t unused;
+};
+
+// What happens to a kernel's values before they leave its registers.
+struct Chain {
+  Stage stages[kMostStages];
+  int length;
+  int channels;
+};
+
+struct Patches {
+  int extent[2], patch[2], counts[2];
+};
+
+// The list of tiles that a kernel walks. Without `order`, tile i is patch i.
+struct Tiles {
+  const uint32_t* order;
+  const uint32_t* count;   // null where the host knows it
+  const uint32_t* depths;  // of each patch; needed with a margin, or where a source is zero at rest
+  Patches grid;
+  int margin[2];  // each tile is widened by this much
+  int fixed_count;
+  int unused;
+};
+
+struct ConvArgs {
+  Tiles tiles;  // of the output; for a transposed convolution, of one phase of it
+  Chain chain;
+  View source;
+  const void* weights;  // [phase][k tile][padded output channel][64 bytes]
+  int source_extent[2], target_extent[2];
+  int taps[2], stride[2], padding[2], phases[2], periodic[2];
+  int resting_step;  // the source is zero on patches whose depth is at most this; -1 for none
+  int k_tiles;
+};
+
+struct ConcatArgs {
+  Tiles tiles;
+  Chain chain;
+  View sources[kMostSources];
+  int source_count;
+  int unused;
+};
+
+struct PoolArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  int source_extent[2], size[2];
+  int takes_max;
+  int unused;
+};
+
+struct DepthConvArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  const float* weights;    // [depth][padded input channel + 1][padded output channel]; the last row is the bias
+  const uint32_t* depths;  // null where every cell has `uniform_depth`
+  const uint32_t* order;   // set where each sample is a packed window
+  Patches grid;
+  int uniform_depth;
+  int deepest;
+};
+
+struct NormArgs {
+  Tiles tiles;
+  View source;
+  double* partial_sums;  // [sample][chunk][padded channel][sum, sum of squares]
+  const float* weight;
+  const float* bias;
+  float* scale;  // [sample][padded channel]
+  float* shift;
+  double epsilon;
+  int groups;
+  int chunks;
+};
+
+struct Control {
+  uint32_t steps;
+  uint32_t seed[2];
+  uint32_t time;
+  uint32_t first_sample;
+};
+
+struct AllocateArgs {
+  const float* difficulty;
+  const float* divisors;
+  const Control* control;
+  uint32_t* depths;
+  uint32_t* status;
+  int patches;  // in one sample
+  int max_depth;
+};
+
+struct PackArgs {
+  const uint32_t* depths;
+  uint32_t* order;
+  uint32_t* rows;
+  uint32_t* counts;
+  int patches;  // in the batch
+  int max_depth;
+};
+
+// The packed windows that are active. Without `order`, window i is patch i.
+struct Windows {
+  const uint32_t* order;
+  const uint32_t* count;
+  Patches grid;
+  int halo[2], periodic[2];
+  int fixed_count;
+  int channels;
+};
+
+struct GatherArgs {
+  Windows windows;
+  const float* source;
+  float* target;
+  int one_cell;
+  int unused;
+};
+
+struct NoiseArgs {
+  Windows windows;
+  const Control* control;
+  float* target;
+  float sigma;
+  uint32_t step;
+};
+
+struct Cover {
+  uint32_t place, local;
+  float weight;
+};
+
+struct BlendArgs {
+  Windows windows;
+  const Cover* row_covers;  // two for each row of the field
+  const Cover* column_covers;
+  const uint32_t* rows;
+  const float* base;
+  const float* refined;
+  float* target;
+  int samples;
+  int holds_fields;
+};
+
+struct ResidualArgs {
+  const float* before;
+  const float* after;
+  const float* nu;
+  float* target;
+  float advection, diffusion;
+  int cells, samples;
+};
+
+struct PeakArgs {
+  float* sink;  // one value for each thread
+  int rounds;
+  int unused;
+};

@@ -1,0 +1,85 @@
+// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), pooling, and
+// the decoder. A thread computes eight channels of one cell of the listed tiles, and neighbouring threads take
+// neighbouring channels. All are bound by memory.
+
+#include "chain.cuh"
+#include "tiles.cuh"
+
+// Runs `head` and then the chain on each vector of channels of each listed cell.
+template <class Head>
+ATCA_DEVICE void map_cells(const Tiles& tiles, const Chain& chain, Head head) {
+  const int vectors = vectors_in(chain.channels);
+  for_each_index(row_count(tiles) * vectors, [&](int index) {
+    const Cell cell = locate(tiles, index / vectors);
+    if (cell.sample < 0) return;
+    const int channel = index % vectors * kVector;
+    const Site sites[1] = {{cell.sample, cell.y * tiles.grid.extent[1] + cell.x}};
+    Vector values[1] = {};
+    head(cell, sites[0], channel, values[0]);
+    run_chain(chain, sites, channel, values);
+  });
+}
+
+ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+    // `first` is where this thread's channels begin, counted from the start of the source.
+    for (int index = 0, first = channel; index < args.source_count; first -= args.sources[index++].channels) {
+      const View& source = args.sources[index];
+      if (first + kVector <= 0 || first >= source.channels) continue;
+      if (first % kVector == 0) {
+        load(source, site, first, values);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (first + i >= 0 && first + i < source.channels) values[i] = load_one(source, site, first + i);
+      }
+    }
+  });
+}
+
+ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
+    const int top = cell.y * args.size[0], height = min(args.size[0], args.source_extent[0] - top);
+    const int left = cell.x * args.size[1], width = min(args.size[1], args.source_extent[1] - left);
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < width; ++x) {
+        Vector next;
+        load(args.source, {cell.sample, (top + y) * args.source_extent[1] + left + x}, channel, next);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          // Unlike fmaxf, this keeps a NaN.
+          const bool greater = x + y == 0 || next[i] > values[i] || next[i] != next[i];
+          values[i] = !args.takes_max ? values[i] + next[i] : greater ? next[i] : values[i];
+        }
+      }
+    }
+    if (args.takes_max) return;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values[i] /= height * width;
+  });
+}
+
+ATCA_KERNEL(depth_conv, DepthConvArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell cell, Site site, int channel, Vector& values) {
+    int depth = args.uniform_depth;
+    if (args.depths) {
+      depth = args.depths[args.order ? args.order[cell.sample] : patch_of(args.grid, cell.sample, cell.y, cell.x)];
+    }
+    if (depth == 0) return;
+    const int inputs = vectors_in(args.source.channels) * kVector, outputs = vectors_in(args.chain.channels) * kVector;
+    const float* weights = args.weights + size_t(min(depth, args.deepest) - 1) * (inputs + 1) * outputs + channel;
+    load_floats(weights + inputs * outputs, values);
+    for (int first = 0; first < inputs; first += kVector) {
+      Vector latent;
+      load(args.source, site, first, latent);
+#pragma unroll
+      for (int input = 0; input < kVector; ++input) {
+        Vector row;
+        load_floats(weights + (first + input) * outputs, row);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) values[i] = fmaf(latent[input], row[i], values[i]);
+      }
+    }
+  });
+}

@@ -1,0 +1,78 @@
+// All that the kernels take from the hardware: inline PTX, warp collectives, and how a kernel is declared.
+// tests/standin/device.h gives each of these a host body, so the same kernels also run without a GPU.
+#pragma once
+
+#include <cstdint>
+
+#ifndef __CUDACC__
+#include "standin/device.h"
+#else
+
+#define ATCA_DEVICE __device__ __forceinline__
+
+// A kernel takes one struct, `args`, which stays in constant memory even where it is indexed at run time.
+// Asking for just two blocks a multiprocessor keeps the compiler from spilling to fit more.
+#define ATCA_KERNEL(name, Args, threads) \
+  extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Args args)
+
+ATCA_DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+ATCA_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 bytes from global to shared memory. Unless `real`, it reads nothing and writes zeros.
+ATCA_DEVICE void copy_async(void* target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+ATCA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups are in flight.
+template <int kPending>
+ATCA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four 8x8 matrices of halves. Lane 8j + r gives the address of row r of matrix j.
+ATCA_DEVICE void load_matrices(uint32_t (&fragment)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// sum (16x8, f32) += a (16x16, f16) * b (16x8, f16), across a warp.
+ATCA_DEVICE void multiply_accumulate(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Rounds to the nearest halves. `low` is the one at the lower address.
+ATCA_DEVICE uint32_t pack_halves(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
+  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+}
+
+ATCA_DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
+
+ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+
+ATCA_DEVICE void increment_shared(uint32_t* counter) { atomicAdd(counter, 1u); }
+
+#endif

@@ -1,0 +1,9 @@
+// Every kernel, as the one module that build.rs compiles and the library embeds.
+
+#include "cellwise.cu"
+#include "conv.cu"
+#include "norm.cu"
+#include "patches.cu"
+#include "peak.cu"
+#include "residual.cu"
+#include "schedule.cu"
