@@ -1,0 +1,110 @@
+//! Turns difficulties and a budget into depths, by highest averages.
+//!
+//! Step j + 1 of patch i has the priority d_i^γ / (j + ½), and the highest priorities win. The code ranks by
+//! d_i / (j + ½)^(1/γ) instead, which is the same order. That is one IEEE division, so every backend gives the
+//! same depths for the same difficulties. Ties go to the lower j, then to the lower patch.
+
+/// (j + ½)^(1/γ) for each step.
+pub fn divisors(gamma: f64, max_depth: usize) -> Vec<f32> {
+    (0..max_depth).map(|step| (step as f64 + 0.5).powf(1.0 / gamma) as f32).collect()
+}
+
+/// The steps that a mean of `budget` a patch comes to.
+pub fn steps_for(budget: f64, patches: usize) -> usize {
+    (budget * patches as f64).round() as usize
+}
+
+/// A difficulty was negative, infinite or NaN.
+#[derive(Debug, PartialEq, Eq)]
+pub struct BadDifficulty;
+
+/// Fills `depths` so that they sum to `steps`, or to the most that the patches can take. `keys` is scratch.
+pub fn allocate(
+    difficulty: &[f32],
+    divisors: &[f32],
+    steps: usize,
+    keys: &mut Vec<u64>,
+    depths: &mut [u32],
+) -> Result<(), BadDifficulty> {
+    depths.fill(0);
+    if !difficulty.iter().all(|&value| value >= 0.0 && value.is_finite()) {
+        return Err(BadDifficulty);
+    }
+    // The bits of a non-negative float order as it does. Inverting them puts the winners first.
+    let priorities = divisors.iter().flat_map(|divisor| difficulty.iter().map(move |value| value.abs() / divisor));
+    keys.clear();
+    keys.extend(priorities.zip(0..).map(|(priority, index)| u64::from(!priority.to_bits()) << 32 | index));
+    if steps < keys.len() {
+        keys.select_nth_unstable(steps);
+    }
+    for &key in keys.iter().take(steps) {
+        depths[key as u32 as usize % difficulty.len()] += 1;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn depths(difficulty: &[f32], gamma: f64, cap: usize, steps: usize) -> Result<Vec<u32>, BadDifficulty> {
+        let mut depths = vec![7; difficulty.len()];
+        allocate(difficulty, &divisors(gamma, cap), steps, &mut Vec::new(), &mut depths).map(|()| depths)
+    }
+
+    /// Wide ranges, with many ties and zeros.
+    fn difficulties() -> impl Strategy<Value = Vec<f32>> {
+        let value = prop_oneof![0.0..10_f32, (0..4_u8).prop_map(f32::from), prop::num::f32::POSITIVE];
+        prop::collection::vec(value, 1..40)
+    }
+
+    proptest! {
+        #[test]
+        fn each_further_step_is_spent_once_within_the_cap(d in difficulties(), gamma in 0.1..4.0, cap in 1..9_usize) {
+            let mut before = vec![0; d.len()];
+            for steps in 0..=d.len() * cap {
+                let now = depths(&d, gamma, cap, steps).unwrap();
+                prop_assert_eq!(now.iter().sum::<u32>() as usize, steps);
+                prop_assert!(now.iter().zip(&before).all(|(now, before)| before <= now && *now as usize <= cap));
+                before = now;
+            }
+        }
+
+        #[test]
+        fn no_step_left_out_outranks_one_that_was_taken(
+            d in prop::collection::vec(1e-3..10_f32, 1..40), gamma in 0.1..4.0, share in 0.0..1.0,
+        ) {
+            let k = depths(&d, gamma, 8, (share * (8 * d.len()) as f64) as usize).unwrap();
+            let priority = |patch: usize, step: u32| f64::from(d[patch]).powf(gamma) / (f64::from(step) + 0.5);
+            let taken = (0..d.len()).filter(|&i| k[i] > 0).map(|i| priority(i, k[i] - 1)).fold(f64::MAX, f64::min);
+            let left = (0..d.len()).filter(|&i| k[i] < 8).map(|i| priority(i, k[i])).fold(0.0, f64::max);
+            prop_assert!(left <= taken * (1.0 + 1e-6));
+        }
+
+        #[test]
+        fn equal_or_zero_difficulties_give_uniform_depth(
+            value in prop_oneof![Just(0.0), Just(-0.0), 0.0..5_f32], patches in 1..30_usize, share in 0.0..1.0,
+        ) {
+            let steps = (share * (4 * patches) as f64) as usize;
+            let even = (0..patches).map(|patch| (steps / patches + usize::from(patch < steps % patches)) as u32);
+            prop_assert_eq!(depths(&vec![value; patches], 0.5, 4, steps).unwrap(), even.collect::<Vec<_>>());
+        }
+
+        #[test]
+        fn nan_infinity_and_negatives_are_refused(
+            mut d in difficulties(), at: prop::sample::Index,
+            bad in prop::sample::select(vec![f32::NAN, -f32::NAN, f32::INFINITY, -1.0]),
+        ) {
+            *at.get_mut(&mut d) = bad;
+            prop_assert_eq!(depths(&d, 1.0, 4, 1), Err(BadDifficulty));
+        }
+    }
+
+    #[test]
+    fn a_tie_goes_to_the_lower_step_before_the_lower_patch() {
+        // The second step of patch 0 and the first of patch 1 both have priority 2.
+        assert_eq!(depths(&[3.0, 1.0], 1.0, 4, 2).unwrap(), [1, 1]);
+    }
+}

@@ -1,0 +1,120 @@
+//! Isolated patches: which cells a window holds, and how windows blend back into the field.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::grid::PatchGrid;
+use crate::model::shape::Extent;
+
+/// Each patch with a halo round it. All windows have one size, also those of short patches.
+#[derive(Clone, Copy, Debug)]
+pub struct Windows {
+    pub grid: PatchGrid,
+    pub halo: Extent,
+    pub periodic: [bool; 2],
+}
+
+/// One window's part in a cell, along one axis. A cell's weight is the product over the axes.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Cover {
+    /// The patch's position among the patches of this axis.
+    pub place: u32,
+    /// The cell's position in that patch's window.
+    pub local: u32,
+    pub weight: f32,
+}
+
+impl Windows {
+    /// One window that is the whole field.
+    pub fn whole(extent: Extent) -> Self {
+        Self { grid: PatchGrid { extent, patch: extent }, halo: [0, 0], periodic: [false; 2] }
+    }
+
+    pub fn extent(&self) -> Extent {
+        [0, 1].map(|axis| self.grid.patch[axis] + 2 * self.halo[axis])
+    }
+
+    /// The field position that a window holds at `local`, unless that is past a wall.
+    pub fn source(&self, axis: usize, place: usize, local: usize) -> Option<usize> {
+        let position = (place * self.grid.patch[axis] + local) as isize - self.halo[axis] as isize;
+        wrapped(position, self.grid.extent[axis], self.periodic[axis])
+    }
+
+    /// For each position of an axis, its own window and then the neighbour's, whose weight may be zero.
+    pub fn covers(&self, axis: usize) -> Vec<[Cover; 2]> {
+        let (size, halo, count) = (self.grid.patch[axis], self.halo[axis], self.grid.counts()[axis]);
+        let length = |place: usize| self.grid.length(axis, place);
+        // A ramp reaches at most half way into either patch, so two ramps never meet.
+        let reach = |left: usize, right: usize| {
+            let has_border = self.periodic[axis] || left < right;
+            if has_border { halo.min(length(left) / 2).min(length(right) / 2) } else { 0 }
+        };
+        let cover = |place: usize, local: usize, weight| Cover { place: place as u32, local: local as u32, weight };
+        let at = |position: usize| {
+            let (own, offset) = (position / size, position % size);
+            let (before, after, remaining) = ((own + count - 1) % count, (own + 1) % count, length(own) - 1 - offset);
+            let neighbour = if offset < reach(before, own) {
+                cover(before, halo + length(before) + offset, fade(offset, reach(before, own)))
+            } else if remaining < reach(own, after) {
+                cover(after, halo - 1 - remaining, fade(remaining, reach(own, after)))
+            } else {
+                Cover::default()
+            };
+            [cover(own, halo + offset, 1.0 - neighbour.weight), neighbour]
+        };
+        (0..self.grid.extent[axis]).map(at).collect()
+    }
+}
+
+/// A window's weight `beyond` whole cells past its patch's border: a smoothstep of half-width `reach`.
+fn fade(beyond: usize, reach: usize) -> f32 {
+    let t = 0.5 - (beyond as f64 + 0.5) / (2 * reach) as f64;
+    (t * t * (3.0 - 2.0 * t)) as f32
+}
+
+/// `position` on an axis of `length` cells: wrapped round if the axis is periodic, else only if it is inside.
+pub fn wrapped(position: isize, length: usize, periodic: bool) -> Option<usize> {
+    if (0..length as isize).contains(&position) {
+        Some(position as usize)
+    } else {
+        periodic.then(|| position.rem_euclid(length as isize) as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn weights_sum_to_one_and_read_the_cell_itself(
+            extent in [1..40_usize, 1..40], patch in [1..17_usize, 1..17], halo in 0..9_usize, periodic: [bool; 2],
+        ) {
+            let halo = patch.map(|side| halo.min(side));
+            let windows = Windows { grid: PatchGrid { extent, patch }, halo, periodic };
+            let covers = [windows.covers(0), windows.covers(1)];
+            for (rows, columns) in covers[0].iter().flat_map(|rows| covers[1].iter().map(move |columns| (rows, columns))) {
+                let sum: f32 = rows.iter().flat_map(|y| columns.map(|x| y.weight * x.weight)).sum();
+                prop_assert!((sum - 1.0).abs() <= 2.0 * f32::EPSILON);
+            }
+            for (axis, covers) in covers.iter().enumerate() {
+                for (position, pair) in covers.iter().enumerate() {
+                    for cover in pair.iter().filter(|cover| cover.weight != 0.0) {
+                        prop_assert!(cover.weight > 0.0 && (cover.local as usize) < windows.extent()[axis]);
+                        prop_assert_eq!(windows.source(axis, cover.place as usize, cover.local as usize), Some(position));
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_ramp_is_a_smoothstep_across_each_border_and_absent_at_a_wall() {
+        let grid = PatchGrid { extent: [1, 12], patch: [1, 6] };
+        let covers = Windows { grid, halo: [0, 2], periodic: [false; 2] }.covers(1);
+        let own: Vec<f32> = covers.iter().map(|pair| pair[0].weight * 256.0).collect();
+        assert_eq!(own, [256., 256., 256., 256., 245., 175., 175., 245., 256., 256., 256., 256.]);
+    }
+}

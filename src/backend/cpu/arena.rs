@@ -1,0 +1,134 @@
+//! The CPU's memory, and the one place where threads share it.
+//!
+//! Threads of a kernel write to the same buffer at once, which the borrow checker cannot follow. Sharing is sound
+//! because of three facts about a compiled program. Each work item writes only its own cells. No kernel writes a
+//! buffer that it reads at other cells. Buffers that are alive together do not overlap. Every access is still
+//! checked against the bounds of its buffer.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::compile::program::{Buffer, BufferId, Control, Program, Strides, Tensor};
+use crate::error::{Result, ensure};
+
+/// A cache line, so that no vector straddles two.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Line([f32; 16]);
+
+#[derive(Default)]
+pub struct Arena(Vec<Line>);
+
+impl Arena {
+    /// Grows to at least `bytes`. New memory holds NaN, so a value that nothing wrote cannot pass for a result.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        let lines = bytes.div_ceil(size_of::<Line>());
+        if lines > self.0.len() {
+            let reserved = self.0.try_reserve_exact(lines - self.0.len()).is_ok();
+            ensure!(reserved, Device, "this batch needs {} MiB, which is not free; use a smaller one", bytes >> 20);
+            self.0.resize(lines, Line([f32::NAN; 16]));
+        }
+        Ok(())
+    }
+
+    pub fn words(&mut self, buffer: &Buffer) -> &mut [u32] {
+        &mut bytemuck::cast_slice_mut(&mut self.0)[buffer.offset / 4..][..buffer.length]
+    }
+
+    pub fn memory<'a>(&'a mut self, program: &'a Program) -> Memory<'a> {
+        assert!(program.arena_bytes <= size_of_val(self.0.as_slice()));
+        Memory { start: self.0.as_mut_ptr().cast(), program, arena: PhantomData }
+    }
+}
+
+/// The arena while a program runs in it.
+pub struct Memory<'a> {
+    start: *mut u8,
+    pub program: &'a Program,
+    arena: PhantomData<&'a mut Arena>,
+}
+
+// SAFETY: `Memory` borrows the arena exclusively, and its users keep to the rules at the top of this file.
+unsafe impl Sync for Memory<'_> {}
+
+impl Memory<'_> {
+    pub fn buffer<T: Pod>(&self, id: BufferId) -> Shared<'_, T> {
+        let buffer = &self.program.buffers[id.0];
+        // SAFETY: the plan puts every buffer inside the arena, aligned for any element.
+        let start = unsafe { self.start.add(buffer.offset) }.cast();
+        Shared { start, length: buffer.bytes / size_of::<T>(), memory: PhantomData }
+    }
+
+    pub fn view(&self, tensor: &Tensor) -> View<'_> {
+        View { values: self.buffer(tensor.buffer), strides: tensor.strides(), channels: tensor.shape.channels }
+    }
+
+    pub fn control(&self) -> Control {
+        self.buffer::<Control>(self.program.ports.control).all()[0]
+    }
+}
+
+/// A buffer that several threads may hold.
+#[derive(Clone, Copy)]
+pub struct Shared<'a, T> {
+    start: *mut T,
+    length: usize,
+    memory: PhantomData<&'a [T]>,
+}
+
+// SAFETY: as for `Memory`.
+unsafe impl<T> Sync for Shared<'_, T> {}
+
+impl<'a, T> Shared<'a, T> {
+    #[inline(always)]
+    pub fn read(&self, first: usize, count: usize) -> &'a [T] {
+        assert!(first + count <= self.length);
+        // SAFETY: the range is in the buffer, and callers of `write` promise that nothing else uses theirs.
+        unsafe { std::slice::from_raw_parts(self.start.add(first), count) }
+    }
+
+    pub fn all(&self) -> &'a [T] {
+        self.read(0, self.length)
+    }
+
+    /// # Safety
+    /// While the slice lives, no other may overlap it.
+    #[inline(always)]
+    pub unsafe fn write(&self, first: usize, count: usize) -> &'a mut [T] {
+        assert!(first + count <= self.length);
+        // SAFETY: the range is in the buffer, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(first), count) }
+    }
+
+    /// # Safety
+    /// As for [`Self::write`].
+    pub unsafe fn write_all(&self) -> &'a mut [T] {
+        // SAFETY: passed on to the caller.
+        unsafe { self.write(0, self.length) }
+    }
+}
+
+/// A tensor in memory.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub values: Shared<'a, f32>,
+    pub strides: Strides,
+    pub channels: usize,
+}
+
+impl View<'_> {
+    #[inline(always)]
+    pub fn offset(&self, sample: usize, cell: usize, channel: usize) -> usize {
+        sample * self.strides.sample + cell * self.strides.cell + channel * self.strides.channel
+    }
+
+    /// Copies consecutive channels of one cell, in any layout.
+    #[inline(always)]
+    pub fn copy_channels(&self, sample: usize, cell: usize, first: usize, target: &mut [f32]) {
+        let start = self.offset(sample, cell, first);
+        for (channel, value) in target.iter_mut().enumerate() {
+            *value = self.values.read(start + channel * self.strides.channel, 1)[0];
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), pooling, the
+//! decoder and the residual.
+
+use pulp::{Simd, WithSimd};
+
+use super::arena::Memory;
+use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
+use super::share;
+use super::simd::Isa;
+use super::walk::{Cell, Walk};
+use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Residual, Tensor};
+use crate::model::graph::PoolKind;
+use crate::model::shape::{Extent, cells};
+
+/// What moving one value costs, in multiply-adds.
+const VALUE_COST: usize = 32;
+
+pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map) {
+    let walk = Walk::new(memory, map.tiles, map.shape.extent);
+    let channel_blocks = map.shape.channels.div_ceil(BLOCK_CHANNELS);
+    let read = map.head.sources().iter().map(|source| source.shape.elements()).sum::<usize>() / cells(map.shape.extent);
+    let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
+    share(walk.rows().div_ceil(BLOCK_CELLS) * channel_blocks, cost, |item| {
+        isa.dispatch(Item {
+            memory,
+            map,
+            walk: &walk,
+            row_block: item / channel_blocks,
+            channel_block: item % channel_blocks,
+        });
+    });
+}
+
+struct Item<'a> {
+    memory: &'a Memory<'a>,
+    map: &'a Map,
+    walk: &'a Walk<'a>,
+    row_block: usize,
+    channel_block: usize,
+}
+
+impl WithSimd for Item<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { memory, map, walk, row_block, channel_block } = self;
+        let mut block = Block::new::<S>(channel_block, map.shape.channels);
+        block.count = walk.locate(row_block * BLOCK_CELLS..(row_block + 1) * BLOCK_CELLS, &mut block.cells);
+        match &map.head {
+            Head::Concat(sources) => concatenate::<S>(memory, sources, &mut block),
+            Head::Pool { source, kind, size } => pool(memory, source, *kind, *size, &mut block),
+            Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
+            Head::Conv(_) => unreachable!("convolutions have their own kernel"),
+        }
+        block.run(simd, memory, &map.chain);
+    }
+}
+
+#[inline(always)]
+fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Block) {
+    let (wanted, mut start) = (block.channels.clone(), 0);
+    for source in sources {
+        let shared = start.max(wanted.start)..(start + source.shape.channels).min(wanted.end);
+        if !shared.is_empty() {
+            let (view, from, to) = (memory.view(source), shared.start - start, shared.start - wanted.start);
+            let whole_vectors = source.layout != Layout::Planar && (from | to).is_multiple_of(S::F32_LANES);
+            // Whole vectors bring the source's padding along, which the next source overwrites.
+            let padded = shared.len().next_multiple_of(S::F32_LANES);
+            for (cell, row) in block.rows() {
+                if whole_vectors {
+                    copy::<S>(&mut row[to..], view.values.read(view.offset(cell.sample, cell.index, from), padded));
+                } else {
+                    view.copy_channels(cell.sample, cell.index, from, &mut row[to..][..shared.len()]);
+                }
+            }
+        }
+        start += source.shape.channels;
+    }
+}
+
+#[inline(always)]
+fn pool(memory: &Memory<'_>, source: &Tensor, kind: PoolKind, size: Extent, block: &mut Block) {
+    let (view, extent, channels) = (memory.view(source), source.shape.extent, block.channels.clone());
+    let mut next = [0.0; BLOCK_CHANNELS];
+    for (cell, row) in block.rows() {
+        let (row, next) = (&mut row[..channels.len()], &mut next[..channels.len()]);
+        let [ys, xs] =
+            [0, 1].map(|axis| cell.at[axis] * size[axis]..extent[axis].min((cell.at[axis] + 1) * size[axis]));
+        row.fill(if kind == PoolKind::Max { f32::NEG_INFINITY } else { 0.0 });
+        for y in ys.clone() {
+            for x in xs.clone() {
+                view.copy_channels(cell.sample, y * extent[1] + x, channels.start, next);
+                for (value, &next) in row.iter_mut().zip(&*next) {
+                    match kind {
+                        PoolKind::Mean => *value += next,
+                        PoolKind::Max if next > *value || next.is_nan() => *value = next,
+                        PoolKind::Max => {}
+                    }
+                }
+            }
+        }
+        if kind == PoolKind::Mean {
+            row.iter_mut().for_each(|value| *value /= (ys.len() * xs.len()) as f32);
+        }
+    }
+}
+
+#[inline(always)]
+fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &DepthConv, block: &mut Block) {
+    let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
+    let (view, channels) = (memory.view(&decoder.source), block.channels.clone());
+    let depth_of = depth_lookup(memory, decoder.depth);
+    for (cell, row) in block.rows() {
+        let Some(level) = depth_of(cell).min(deepest).checked_sub(1) else { continue };
+        let latent = view.values.read(view.offset(cell.sample, cell.index, 0), inputs);
+        for (value, output) in row.iter_mut().zip(channels.clone()) {
+            let filter = level * outputs + output;
+            let weights = &decoder.weight.values()[filter * inputs..][..inputs];
+            *value = decoder.bias.values()[filter] + dot(simd, latent, weights);
+        }
+    }
+}
+
+fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> usize + 'a {
+    let lists = memory.program.schedule.map(|schedule| {
+        let [depths, order] = [schedule.depths, schedule.order].map(|list| memory.buffer::<u32>(list).all());
+        (schedule.grid, schedule.grid.count(), depths, order)
+    });
+    move |cell| match (depth, lists) {
+        (Depth::Uniform(depth), _) => depth,
+        (Depth::OfPatch, Some((grid, patches, depths, _))) => {
+            depths[cell.sample * patches + grid.patch_of(cell.at)] as usize
+        }
+        (Depth::OfWindow, Some((_, _, depths, order))) => depths[order[cell.sample] as usize] as usize,
+        (_, None) => unreachable!("an adaptive program has a schedule"),
+    }
+}
+
+#[inline(always)]
+fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (S::as_simd_f32s(left), S::as_simd_f32s(right));
+    let mut sum = simd.splat_f32s(0.0);
+    for (&left, &right) in left.iter().zip(right) {
+        sum = simd.mul_add_e_f32s(left, right, sum);
+    }
+    left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sum), |sum, (left, right)| sum + left * right)
+}
+
+pub fn residual(memory: &Memory<'_>, residual: &Residual) {
+    let [before, after, nu, target] = [residual.before, residual.after, residual.nu, residual.target]
+        .map(|tensor| memory.buffer::<f32>(tensor.buffer));
+    let length = residual.target.shape.elements();
+    share(residual.samples, length * VALUE_COST, |sample| {
+        let [before, after] = [&before, &after].map(|field| field.read(sample * length, length));
+        // SAFETY: each item writes its own sample.
+        residual.stencil.residual(nu.all()[sample], before, after, unsafe { target.write(sample * length, length) });
+    });
+}

@@ -1,0 +1,129 @@
+//! A kernel's chain, applied stage by stage to a block of values that stays in the L1 cache.
+
+use std::ops::Range;
+
+use pulp::Simd;
+
+use super::arena::Memory;
+use super::gelu::gelu;
+use super::simd::{vectors, vectors_mut};
+use super::walk::Cell;
+use crate::compile::program::{Combine, Layout, Stage, Tensor};
+use crate::model::graph::Unary;
+
+/// A work item covers at most this many cells and channels: 12 KiB.
+pub const BLOCK_CELLS: usize = 48;
+pub const BLOCK_CHANNELS: usize = 64;
+
+/// A work item's values.
+#[repr(C, align(64))]
+pub struct Block {
+    /// `[cell][channel]`, with `width` channels to a cell.
+    pub values: [f32; BLOCK_CELLS * BLOCK_CHANNELS],
+    pub cells: [Cell; BLOCK_CELLS],
+    pub count: usize,
+    /// The channels that exist. They are padded with whole vectors to `width`.
+    pub channels: Range<usize>,
+    pub width: usize,
+}
+
+impl Block {
+    /// Zeros, for the `index`-th group of a tensor's `channels`.
+    #[inline(always)]
+    pub fn new<S: Simd>(index: usize, channels: usize) -> Self {
+        let channels = index * BLOCK_CHANNELS..channels.min((index + 1) * BLOCK_CHANNELS);
+        let width = channels.len().next_multiple_of(S::F32_LANES);
+        Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels, width }
+    }
+
+    #[inline(always)]
+    pub fn rows(&mut self) -> impl Iterator<Item = (&Cell, &mut [f32])> {
+        self.cells[..self.count].iter().zip(self.values.chunks_exact_mut(self.width))
+    }
+
+    #[inline(always)]
+    pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, chain: &[Stage]) {
+        for stage in chain {
+            match stage {
+                Stage::Unary(Unary::Gelu) => {
+                    for value in vectors_mut::<S>(&mut self.values[..self.count * self.width]) {
+                        *value = gelu(simd, *value);
+                    }
+                }
+                Stage::Unary(Unary::Tanh) => self.apply(f32::tanh),
+                Stage::Unary(Unary::Sin) => self.apply(f32::sin),
+                Stage::Unary(Unary::Exp) => self.apply(f32::exp),
+                Stage::Unary(Unary::Log) => self.apply(f32::ln),
+                Stage::Channels(how, constants) => {
+                    let constants = &constants[self.channels.start..][..self.width];
+                    for (_, row) in self.rows() {
+                        combine(simd, *how, row, constants);
+                    }
+                }
+                Stage::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
+                Stage::Store(tensor) => self.store::<S>(memory, tensor),
+            }
+        }
+    }
+
+    fn apply(&mut self, function: impl Fn(f32) -> f32) {
+        let channels = self.channels.len();
+        self.rows().flat_map(|(_, row)| &mut row[..channels]).for_each(|value| *value = function(*value));
+    }
+
+    #[inline(always)]
+    fn combine_with<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, how: Combine, tensor: &Tensor) {
+        let (view, channels) = (memory.view(tensor), self.channels.clone());
+        for (cell, row) in self.rows() {
+            let start = view.offset(cell.sample, cell.index, channels.start);
+            if tensor.layout != Layout::Planar {
+                combine(simd, how, row, view.values.read(start, row.len()));
+                continue;
+            }
+            for (channel, value) in row[..channels.len()].chunks_mut(1).enumerate() {
+                combine(pulp::Scalar, how, value, view.values.read(start + channel * view.strides.channel, 1));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, memory: &Memory<'_>, tensor: &Tensor) {
+        let (view, channels) = (memory.view(tensor), self.channels.clone());
+        for (cell, row) in self.rows() {
+            let start = view.offset(cell.sample, cell.index, channels.start);
+            if tensor.layout != Layout::Planar {
+                // SAFETY: these channels of this cell belong to this work item alone.
+                copy::<S>(unsafe { view.values.write(start, row.len()) }, row);
+                continue;
+            }
+            for (channel, &value) in row[..channels.len()].iter().enumerate() {
+                // SAFETY: as above.
+                let slot = unsafe { view.values.write(start + channel * view.strides.channel, 1) };
+                slot[0] = value;
+            }
+        }
+    }
+}
+
+/// Copies whole vectors. The fixed bound keeps the compiler from calling `memcpy` for a few of them.
+#[inline(always)]
+pub fn copy<S: Simd>(target: &mut [f32], source: &[f32]) {
+    let (target, source) = (vectors_mut::<S>(target), vectors::<S>(source));
+    for index in 0..BLOCK_CHANNELS / S::F32_LANES {
+        if let (Some(target), Some(source)) = (target.get_mut(index), source.get(index)) {
+            *target = *source;
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<S: Simd>(simd: S, how: Combine, values: &mut [f32], operands: &[f32]) {
+    for (value, &operand) in vectors_mut::<S>(values).iter_mut().zip(vectors::<S>(operands)) {
+        *value = match how {
+            Combine::Add => simd.add_f32s(*value, operand),
+            Combine::Subtract => simd.sub_f32s(*value, operand),
+            Combine::SubtractFrom => simd.sub_f32s(operand, *value),
+            Combine::Multiply => simd.mul_f32s(*value, operand),
+        };
+    }
+}

@@ -1,0 +1,75 @@
+//! GroupNorm's statistics, as a scale and a shift for each sample and channel, which a chain then applies.
+//! Sums are f64, over fixed chunks of cells, so their order does not depend on the threads.
+
+use pulp::{Simd, WithSimd};
+
+use super::arena::Memory;
+use super::share;
+use super::simd::Isa;
+use super::walk::tile_count;
+use crate::compile::program::{NORM_CHUNK_CELLS, NormStatistics};
+use crate::model::shape::cells;
+
+pub fn run(isa: Isa, memory: &Memory<'_>, norm: &NormStatistics) {
+    let (samples, cells) = (tile_count(memory, norm.tiles), cells(norm.source.shape.extent));
+    let (source, partial_sums) = (memory.view(&norm.source), memory.buffer::<f64>(norm.partial_sums));
+    let (chunks, pitch) = (cells.div_ceil(NORM_CHUNK_CELLS), source.strides.sample / cells);
+    share(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, |item| {
+        let first = item % chunks * NORM_CHUNK_CELLS;
+        let values =
+            source.values.read(source.offset(item / chunks, first, 0), (cells - first).min(NORM_CHUNK_CELLS) * pitch);
+        // SAFETY: each item writes its own sums.
+        let (sums, squares) = unsafe { partial_sums.write(item * 2 * pitch, 2 * pitch) }.split_at_mut(pitch);
+        isa.dispatch(Chunk { values, sums, squares });
+    });
+
+    let (scales, shifts) = (memory.buffer::<f32>(norm.scale.buffer), memory.buffer::<f32>(norm.shift.buffer));
+    let width = source.channels / norm.groups;
+    share(samples, 32 * (chunks + 4) * pitch, |sample| {
+        let partial_sums = partial_sums.read(sample * chunks * 2 * pitch, chunks * 2 * pitch);
+        // SAFETY: each item writes its own sample.
+        let [scale, shift] = [&scales, &shifts].map(|buffer| unsafe { buffer.write(sample * pitch, pitch) });
+        for first in (0..source.channels).step_by(width) {
+            let [mean, mean_square] = [first, pitch + first].map(|start| {
+                let sums = partial_sums.chunks(2 * pitch).flat_map(|chunk| &chunk[start..start + width]);
+                sums.sum::<f64>() / (width * cells) as f64
+            });
+            let deviation = ((mean_square - mean * mean).max(0.0) + norm.epsilon).sqrt();
+            for channel in first..first + width {
+                let gain = f64::from(norm.weight.values()[channel]) / deviation;
+                (scale[channel], shift[channel]) =
+                    (gain as f32, (f64::from(norm.bias.values()[channel]) - mean * gain) as f32);
+            }
+        }
+        // Stale bits in the padding could be subnormal, which is slow to multiply by.
+        scale[source.channels..].fill(0.0);
+        shift[source.channels..].fill(0.0);
+    });
+}
+
+struct Chunk<'a> {
+    values: &'a [f32],
+    sums: &'a mut [f64],
+    squares: &'a mut [f64],
+}
+
+impl WithSimd for Chunk<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let pitch = self.sums.len();
+        // One vector of channels at a time keeps the sums in registers; the compiler vectorises the inner loop.
+        for first in (0..pitch).step_by(S::F32_LANES) {
+            let (mut sums, mut squares) = ([0.0; 16], [0.0; 16]);
+            for cell in self.values.chunks_exact(pitch) {
+                for (lane, &value) in cell[first..][..S::F32_LANES].iter().enumerate() {
+                    sums[lane] += f64::from(value);
+                    squares[lane] += f64::from(value) * f64::from(value);
+                }
+            }
+            self.sums[first..][..S::F32_LANES].copy_from_slice(&sums[..S::F32_LANES]);
+            self.squares[first..][..S::F32_LANES].copy_from_slice(&squares[..S::F32_LANES]);
+        }
+    }
+}

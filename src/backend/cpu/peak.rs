@@ -1,0 +1,47 @@
+//! The CPU's multiply-add ceiling: independent chains of FMAs in registers, on every thread at once.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use pulp::{Simd, WithSimd};
+use rayon::ThreadPool;
+
+use super::simd::Isa;
+
+/// Enough to hide the latency of two FMA units, and few enough for sixteen registers.
+const CHAINS: usize = 12;
+const ROUNDS: usize = 2_000_000;
+const TRIALS: usize = 12;
+
+/// The best of several trials, in FLOP/s.
+pub fn measure(isa: Isa, pool: &ThreadPool) -> f64 {
+    let flops = (2 * CHAINS * ROUNDS * isa.lanes() * pool.current_num_threads()) as f64;
+    let trial = |_| {
+        let start = Instant::now();
+        pool.broadcast(|_| isa.dispatch(Chains));
+        flops / start.elapsed().as_secs_f64()
+    };
+    (0..TRIALS).map(trial).fold(0.0, f64::max)
+}
+
+struct Chains;
+
+impl WithSimd for Chains {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (factor, term) = (simd.splat_f32s(black_box(0.731)), simd.splat_f32s(black_box(0.297)));
+        let mut sums = black_box([term; CHAINS]);
+        for _ in 0..ROUNDS {
+            for sum in &mut sums {
+                *sum = simd.mul_add_e_f32s(*sum, factor, term);
+            }
+        }
+        let mut total = term;
+        for sum in sums {
+            total = simd.add_f32s(total, sum);
+        }
+        black_box(total);
+    }
+}

@@ -1,0 +1,74 @@
+//! The instruction sets. Kernels are written once, over [`pulp::Simd`], and compiled for each.
+
+use pulp::{Arch, Simd, WithSimd};
+
+/// An instruction set that this CPU is known to have.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa {
+    arch: Arch,
+    name: &'static str,
+}
+
+impl Isa {
+    /// Fastest first. The last is plain scalar code, which every CPU has.
+    pub fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let vector =
+            [(pulp::x86::V4::try_new().map(Arch::V4), "AVX-512"), (pulp::x86::V3::try_new().map(Arch::V3), "AVX2")];
+        #[cfg(target_arch = "aarch64")]
+        let vector = [(pulp::aarch64::Neon::try_new().map(Arch::Neon), "NEON")];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let vector = [];
+        let all = vector.into_iter().chain([(Some(Arch::Scalar), "scalar")]);
+        all.filter_map(|(arch, name)| Some(Self { arch: arch?, name })).collect()
+    }
+
+    pub fn fastest() -> Self {
+        Self::available()[0]
+    }
+
+    pub fn name(self) -> &'static str {
+        self.name
+    }
+
+    /// Floats in a vector.
+    pub(super) fn lanes(self) -> usize {
+        self.dispatch(Sizes).0
+    }
+
+    /// Vectors of output channels in the convolution's register tile.
+    pub(super) fn tile_vectors(self) -> usize {
+        self.dispatch(Sizes).1
+    }
+
+    #[inline(always)]
+    pub(super) fn dispatch<Task: WithSimd>(self, task: Task) -> Task::Output {
+        self.arch.dispatch(task)
+    }
+}
+
+struct Sizes;
+
+impl WithSimd for Sizes {
+    type Output = (usize, usize);
+
+    fn with_simd<S: Simd>(self, _: S) -> Self::Output {
+        (S::F32_LANES, tile_vectors::<S>())
+    }
+}
+
+/// Six cells times this many vectors of sums, the weights and one broadcast value fit in the registers.
+pub const fn tile_vectors<S: Simd>() -> usize {
+    if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// Floats as vectors. The length must be a multiple of the lanes.
+#[inline(always)]
+pub fn vectors<S: Simd>(floats: &[f32]) -> &[S::f32s] {
+    S::as_simd_f32s(floats).0
+}
+
+#[inline(always)]
+pub fn vectors_mut<S: Simd>(floats: &mut [f32]) -> &mut [S::f32s] {
+    S::as_mut_simd_f32s(floats).0
+}

@@ -1,0 +1,125 @@
+//! The kernels' arguments, mirroring `kernels/args.cuh`, which documents them. Device addresses are `u64`.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::compile::program::MOST_STAGES;
+use crate::model::shape::MOST_CONCAT_INPUTS;
+
+pub const BLOCK_THREADS: usize = 256;
+/// A thread's channels, and so the multiple to which cells are padded.
+pub const VECTOR: usize = 8;
+
+/// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
+macro_rules! mirrored {
+    ($($name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {
+        $(
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            pub struct $name { $(pub $field: $type),+ }
+        )+
+
+        #[cfg(test)]
+        fn layout_assertions() -> Vec<String> {
+            vec![$(
+                format!("sizeof({}) == {}", stringify!($name), size_of::<$name>()),
+                $(format!(
+                    "offsetof({}, {}) == {}", stringify!($name), stringify!($field), std::mem::offset_of!($name, $field)
+                ),)+
+            )+]
+        }
+    };
+}
+
+macro_rules! numbered {
+    ($name:ident { $($variant:ident),+ }) => {
+        #[derive(Clone, Copy)]
+        pub enum $name { $($variant),+ }
+
+        #[cfg(test)]
+        impl $name {
+            fn assertions() -> Vec<String> {
+                vec![$(format!("k{} == {}", stringify!($variant), Self::$variant as u32)),+]
+            }
+        }
+    };
+}
+
+numbered!(Format { Planar, PackedF16, PackedF32 });
+numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Gelu, Tanh, Sin, Exp, Log, Store });
+
+pub type Pair = [i32; 2];
+
+mirrored! {
+    View {
+        data: u64, sample_stride: i32, cell_stride: i32, channel_stride: i32, channels: i32, format: u32, unused: u32,
+    }
+    Stage { view: View, operation: u32, unused: u32 }
+    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32 }
+    Patches { extent: Pair, patch: Pair, counts: Pair }
+    Tiles { order: u64, count: u64, depths: u64, grid: Patches, margin: Pair, fixed_count: i32, unused: i32 }
+    ConvArgs {
+        tiles: Tiles, chain: Chain, source: View, weights: u64, source_extent: Pair, target_extent: Pair,
+        taps: Pair, stride: Pair, padding: Pair, phases: Pair, periodic: Pair, resting_step: i32, k_tiles: i32,
+    }
+    ConcatArgs { tiles: Tiles, chain: Chain, sources: [View; MOST_CONCAT_INPUTS], source_count: i32, unused: i32 }
+    PoolArgs { tiles: Tiles, chain: Chain, source: View, source_extent: Pair, size: Pair, takes_max: i32, unused: i32 }
+    DepthConvArgs {
+        tiles: Tiles, chain: Chain, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
+        uniform_depth: i32, deepest: i32,
+    }
+    NormArgs {
+        tiles: Tiles, source: View, partial_sums: u64, weight: u64, bias: u64, scale: u64, shift: u64,
+        epsilon: f64, groups: i32, chunks: i32,
+    }
+    AllocateArgs {
+        difficulty: u64, divisors: u64, control: u64, depths: u64, status: u64, patches: i32, max_depth: i32,
+    }
+    PackArgs { depths: u64, order: u64, rows: u64, counts: u64, patches: i32, max_depth: i32 }
+    Windows { order: u64, count: u64, grid: Patches, halo: Pair, periodic: Pair, fixed_count: i32, channels: i32 }
+    GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
+    NoiseArgs { windows: Windows, control: u64, target: u64, sigma: f32, step: u32 }
+    BlendArgs {
+        windows: Windows, row_covers: u64, column_covers: u64, rows: u64, base: u64, refined: u64, target: u64,
+        samples: i32, holds_fields: i32,
+    }
+    ResidualArgs {
+        before: u64, after: u64, nu: u64, target: u64, advection: f32, diffusion: f32, cells: i32, samples: i32,
+    }
+    PeakArgs { sink: u64, rounds: i32, unused: i32 }
+}
+
+/// Sizes that the compiler's limits keep within 31 bits.
+pub fn pair(values: [usize; 2]) -> Pair {
+    values.map(|value| value as i32)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+    use std::process::Command;
+
+    use super::*;
+    use crate::adapt::windows::Cover;
+    use crate::compile::program::{Control, NORM_CHUNK_CELLS};
+
+    #[test]
+    fn the_header_has_the_same_layouts_and_constants() {
+        let shared = vec![
+            format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
+            format!("sizeof(Control) == {}", size_of::<Control>()),
+            format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
+            format!(
+                "sizeof(Cover) == {} && offsetof(Cover, local) == {}",
+                size_of::<Cover>(),
+                offset_of!(Cover, local)
+            ),
+        ];
+        let assertions = [layout_assertions(), Format::assertions(), Operation::assertions(), shared].concat();
+        let assertions: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
+        let source = tempfile::NamedTempFile::with_suffix(".cpp").unwrap();
+        std::fs::write(&source, format!("#include <cstddef>\n#include \"kernels/args.cuh\"\n{assertions}")).unwrap();
+        let flags = ["-std=c++17", "-fsyntax-only", "-I", env!("CARGO_MANIFEST_DIR")];
+        let output = Command::new("g++").args(flags).arg(source.path()).output().expect("the tests need g++");
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}

@@ -1,0 +1,167 @@
+//! Finding and opening a GPU, and the thin layer over the driver that the rest of the backend uses.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result};
+use cudarc::nvrtc::Ptx;
+
+use crate::error::{Error, Result, ensure};
+
+const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+/// The release of the nvcc that compiled the kernels, or nothing in a CPU-only build.
+pub const NVCC_RELEASE: &str = env!("ATCA_NVCC_RELEASE");
+
+#[doc(hidden)]
+impl From<DriverError> for Error {
+    fn from(DriverError(code): DriverError) -> Self {
+        // Printing a `DriverError` calls the driver again, which may be what is broken.
+        Self::Device(match code {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => "the GPU is out of memory; use a smaller batch".into(),
+            code => format!("the CUDA driver reported {code:?}"),
+        })
+    }
+}
+
+fn has_driver() -> bool {
+    // SAFETY: this only tries to load the driver's library, whose initialisers have no preconditions.
+    unsafe { sys::is_culib_present() }
+}
+
+/// How many GPUs the driver sees. Without a driver there are none.
+pub fn count() -> Result<usize> {
+    match has_driver().then(CudaContext::device_count) {
+        None | Some(Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY))) => Ok(0),
+        Some(count) => Ok(count? as usize),
+    }
+}
+
+/// An opened GPU with the kernels loaded.
+pub struct Gpu {
+    pub context: Arc<CudaContext>,
+    module: Arc<CudaModule>,
+    functions: Mutex<HashMap<String, CudaFunction>>,
+    pub name: String,
+    pub multiprocessors: usize,
+    /// That one block may have.
+    pub shared_bytes: usize,
+}
+
+impl Gpu {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        ensure!(has_driver(), Device, "no NVIDIA driver (libcuda) is installed");
+        let count = count()?;
+        ensure!(ordinal < count, Device, "there is no GPU {ordinal}: the driver sees {count}");
+        ensure!(
+            !FATBIN.is_empty(),
+            Device,
+            "this build has no CUDA kernels, since nvcc was not found; run `scripts/setup cuda` and build again"
+        );
+        check_driver_version()?;
+
+        let context = CudaContext::new(ordinal)?;
+        // SAFETY: each buffer is used on one stream only, so no events are needed to order its uses.
+        unsafe { context.disable_event_tracking() };
+        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        ensure!(major >= 8, Device, "{name} has compute capability {major}.{minor}; the kernels need 8.0 or later");
+        Ok(Self {
+            module: context.load_module(Ptx::from_binary(FATBIN.to_vec()))?,
+            functions: Mutex::default(),
+            name,
+            multiprocessors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            context,
+        })
+    }
+
+    /// A launch of the named kernel. `args` must be the struct that the kernel declares.
+    pub fn launch(&self, kernel: &str, shape: LaunchShape, args: &impl Pod) -> Result<Launch> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if !functions.contains_key(kernel) {
+            self.context.bind_to_thread()?;
+            let function = self.module.load_function(kernel)?;
+            let opt_in = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            function.set_attribute(opt_in, self.shared_bytes as i32 - function.shared_size_bytes()?)?;
+            functions.insert(kernel.to_owned(), function);
+        }
+        Ok(Launch { function: functions[kernel].clone(), shape, args: bytemuck::bytes_of(args).to_vec() })
+    }
+}
+
+/// A driver loads only code from a compiler of its own major version or an earlier one.
+fn check_driver_version() -> Result<()> {
+    let mut version = 0;
+    // SAFETY: the library is present, and the call writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let needed = NVCC_RELEASE.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(12);
+    ensure!(
+        major >= needed,
+        Device,
+        "the driver supports CUDA {major}.{minor}, but the kernels were compiled with CUDA {NVCC_RELEASE}; \
+         upgrade the driver, or build with ATCA_NVCC set to an nvcc that it supports (CUDA 12 or later)"
+    );
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+pub struct LaunchShape {
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// A kernel with its arguments.
+pub struct Launch {
+    function: CudaFunction,
+    shape: LaunchShape,
+    args: Vec<u8>,
+}
+
+impl Launch {
+    /// # Safety
+    /// The addresses in the arguments must be of live allocations that are as large as the kernel takes them to
+    /// be, for as long as the launch, or any graph that captures it, can run.
+    pub unsafe fn enqueue(&self, stream: &CudaStream) -> Result<()> {
+        let LaunchShape { blocks, threads, shared_bytes } = self.shape;
+        let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
+        let mut args = [self.args.as_ptr().cast_mut().cast()];
+        stream.context().bind_to_thread()?;
+        // SAFETY: every kernel takes one struct, which the driver copies; the caller vouches for its addresses.
+        let launched = unsafe {
+            result::launch_kernel(
+                self.function.cu_function(),
+                grid,
+                block,
+                shared_bytes as u32,
+                stream.cu_stream(),
+                &mut args,
+            )
+        };
+        Ok(launched?)
+    }
+}
+
+/// Device memory, and its address.
+pub struct Allocation {
+    pub bytes: CudaSlice<u8>,
+    pub address: u64,
+}
+
+impl Allocation {
+    pub fn new(stream: &Arc<CudaStream>, size: usize) -> Result<Self> {
+        // SAFETY: any bits are a valid byte, and kernels write each value before they use it.
+        let bytes = unsafe { stream.alloc::<u8>(size.max(1)) }?;
+        let address = bytes.device_ptr(stream).0;
+        Ok(Self { bytes, address })
+    }
+
+    pub fn holding(stream: &Arc<CudaStream>, values: &[impl Pod]) -> Result<Self> {
+        let mut allocation = Self::new(stream, size_of_val(values))?;
+        // A copy from pageable memory has read its source by the time that the call returns.
+        stream.memcpy_htod(bytemuck::cast_slice::<_, u8>(values), &mut allocation.bytes)?;
+        Ok(allocation)
+    }
+}

@@ -1,0 +1,78 @@
+//! A convolution seen as a matrix product, which is how both fast backends compute it.
+//!
+//! A transposed convolution of stride s splits into s phases on each axis. Phase p computes the outputs
+//! s·i + p by an ordinary convolution of stride one, with every s-th tap of the kernel in reverse.
+
+use crate::compile::program::Conv;
+use crate::model::shape::{ConvGeometry, Extent, cells};
+
+/// What makes one prepared copy of a weight tensor differ from another.
+pub type WeightKey = (String, ConvGeometry);
+
+pub struct Gemm<'a> {
+    conv: &'a Conv,
+    pub phases: Extent,
+    /// In one phase.
+    pub taps: Extent,
+}
+
+impl<'a> Gemm<'a> {
+    pub fn new(conv: &'a Conv) -> Self {
+        let ConvGeometry { kernel, stride, transposed, .. } = conv.geometry;
+        let phases = if transposed { stride } else { [1, 1] };
+        Self { conv, phases, taps: [0, 1].map(|axis| kernel[axis].div_ceil(phases[axis])) }
+    }
+
+    pub fn weight_key(&self) -> WeightKey {
+        (self.conv.weight_name.clone(), ConvGeometry { periodic: [false; 2], ..self.conv.geometry })
+    }
+
+    /// The positions that each phase iterates over.
+    pub fn phase_extent(&self, output: Extent) -> Extent {
+        [0, 1].map(|axis| output[axis].div_ceil(self.phases[axis]))
+    }
+
+    /// The stride and padding that place a position's first tap where an axis has a single phase.
+    pub fn stride_and_padding(&self, axis: usize) -> (usize, isize) {
+        let ConvGeometry { stride, padding, transposed, .. } = self.conv.geometry;
+        match (transposed, self.phases[axis]) {
+            (true, 1) => (1, self.taps[axis] as isize - 1 - padding[axis] as isize),
+            _ => (stride[axis], padding[axis] as isize),
+        }
+    }
+
+    /// The source position of the first tap; the others follow it.
+    pub fn first_tap(&self, axis: usize, position: usize, phase: usize) -> isize {
+        let (stride, padding) = self.stride_and_padding(axis);
+        match self.phases[axis] {
+            1 => (position * stride) as isize - padding,
+            phases => (position + (phase + padding as usize) / phases) as isize - (self.taps[axis] as isize - 1),
+        }
+    }
+
+    /// For each phase and then each tap, the kernel's tap that it uses. A short phase has none for some.
+    pub fn kernel_taps(&self) -> Vec<Option<usize>> {
+        let ConvGeometry { kernel, padding, transposed, .. } = self.conv.geometry;
+        let along = |axis: usize, phase: usize, tap: usize| {
+            let reversed =
+                (phase + padding[axis]) % self.phases[axis] + self.phases[axis] * (self.taps[axis] - 1 - tap);
+            Some(if transposed { reversed } else { tap }).filter(|&tap| tap < kernel[axis])
+        };
+        let entry = |index: usize| {
+            let (phase, tap) = (index / cells(self.taps), index % cells(self.taps));
+            let row = along(0, phase / self.phases[1], tap / self.taps[1])?;
+            Some(row * kernel[1] + along(1, phase % self.phases[1], tap % self.taps[1])?)
+        };
+        (0..cells(self.phases) * cells(self.taps)).map(entry).collect()
+    }
+
+    /// One weight, or zero for a tap or a channel that is only padding.
+    pub fn weight(&self, kernel_tap: Option<usize>, input: usize, output: usize) -> f32 {
+        let ConvGeometry { inputs, outputs, kernel, transposed, .. } = self.conv.geometry;
+        let pair = if transposed { input * outputs + output } else { output * inputs + input };
+        match kernel_tap {
+            Some(tap) if input < inputs && output < outputs => self.conv.weight.values()[pair * cells(kernel) + tap],
+            _ => 0.0,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The reference's layers.
+
+use std::f64::consts::SQRT_2;
+
+use super::{Memory, Site, block};
+use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, NormStatistics, Residual, Stage, Tiles};
+use crate::model::graph::{PoolKind, Unary};
+use crate::model::shape::{ConvGeometry, cells};
+
+impl Memory<'_> {
+    pub(super) fn map(&mut self, map: &Map) {
+        for site in self.sites(map.tiles, map.shape.extent) {
+            for (channel, mut value) in self.head(map, site).into_iter().enumerate() {
+                for stage in &map.chain {
+                    match stage {
+                        Stage::Unary(function) => value = unary(*function, value),
+                        Stage::Tensor(how, tensor) => value = combine(*how, value, self.get(tensor, site, channel)),
+                        Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
+                        Stage::Store(tensor) => self.set(tensor, site, channel, value),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Every channel of one cell.
+    fn head(&self, map: &Map, site: Site) -> Vec<f64> {
+        let channels = map.shape.channels;
+        match &map.head {
+            Head::Concat(sources) => {
+                let stacked =
+                    sources.iter().flat_map(|source| (0..source.shape.channels).map(|c| self.get(source, site, c)));
+                stacked.chain(std::iter::repeat(0.0)).take(channels).collect()
+            }
+            Head::Conv(conv) => self.convolve(conv, site),
+            Head::Pool { source, kind, size } => {
+                let cells = block(*size).map(|shift| [0, 1].map(|axis| site.cell[axis] * size[axis] + shift[axis]));
+                let inside = cells.filter(|cell| cell[0] < source.shape.extent[0] && cell[1] < source.shape.extent[1]);
+                let pool = |channel| {
+                    let values = inside.clone().map(|cell| self.get(source, Site { cell, ..site }, channel));
+                    match kind {
+                        PoolKind::Mean => values.sum::<f64>() / inside.clone().count() as f64,
+                        PoolKind::Max => values.fold(f64::MIN, |most, v| if v > most || v.is_nan() { v } else { most }),
+                    }
+                };
+                (0..channels).map(pool).collect()
+            }
+            Head::DepthConv(decoder) => (0..channels).map(|output| self.decode(decoder, site, output)).collect(),
+        }
+    }
+
+    fn convolve(&self, conv: &Conv, site: Site) -> Vec<f64> {
+        let ConvGeometry { inputs, outputs, kernel, stride, padding, periodic, transposed } = conv.geometry;
+        let source_of = |axis: usize, tap: usize| {
+            let [at, tap, stride, padding, length] =
+                [site.cell[axis], tap, stride[axis], padding[axis], conv.source.shape.extent[axis]].map(|n| n as isize);
+            let position = match transposed {
+                false => at * stride + tap - padding,
+                true if (at + padding - tap) % stride == 0 => (at + padding - tap) / stride,
+                true => return None,
+            };
+            (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
+        };
+        let mut sums = vec![0.0; outputs];
+        for (tap, [tap_y, tap_x]) in block(kernel).enumerate() {
+            let (Some(y), Some(x)) = (source_of(0, tap_y), source_of(1, tap_x)) else { continue };
+            let from = Site { cell: [y, x], ..site };
+            if conv.zero_at_rest.is_some_and(|step| self.depth_at(from) <= step) {
+                continue;
+            }
+            for input in 0..inputs {
+                let value = self.get(&conv.source, from, input);
+                for (output, sum) in sums.iter_mut().enumerate() {
+                    let pair = if transposed { input * outputs + output } else { output * inputs + input };
+                    *sum += value * f64::from(conv.weight.values()[pair * cells(kernel) + tap]);
+                }
+            }
+        }
+        sums
+    }
+
+    fn decode(&self, decoder: &DepthConv, site: Site, output: usize) -> f64 {
+        let depth = match decoder.depth {
+            Depth::Uniform(depth) => depth,
+            Depth::OfPatch => self.depth_at(site),
+            Depth::OfWindow => {
+                let schedule = self.program.schedule();
+                self.word(schedule.depths, self.word(schedule.order, site.sample))
+            }
+        };
+        let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
+        let Some(level) = depth.min(deepest).checked_sub(1) else { return 0.0 };
+        let row = level * outputs + output;
+        let term =
+            |input| self.get(&decoder.source, site, input) * f64::from(decoder.weight.values()[row * inputs + input]);
+        (0..inputs).map(term).sum::<f64>() + f64::from(decoder.bias.values()[row])
+    }
+
+    pub(super) fn norm_statistics(&mut self, norm: &NormStatistics) {
+        let (extent, width) = (norm.source.shape.extent, norm.source.shape.channels / norm.groups);
+        for [sample, group] in block([self.samples(norm.tiles), norm.groups]) {
+            let channels = group * width..(group + 1) * width;
+            let members = channels.clone().flat_map(|channel| block(extent).map(move |cell| (cell, channel)));
+            let values: Vec<f64> = members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c)).collect();
+            let mean = values.iter().sum::<f64>() / values.len() as f64;
+            let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64;
+            for channel in channels {
+                let scale = f64::from(norm.weight.values()[channel]) / (variance + norm.epsilon).sqrt();
+                let site = Site { sample, cell: [0, 0] };
+                self.set(&norm.scale, site, channel, scale);
+                self.set(&norm.shift, site, channel, f64::from(norm.bias.values()[channel]) - mean * scale);
+            }
+        }
+    }
+
+    pub(super) fn residual(&mut self, residual: &Residual) {
+        let Residual { samples, stencil, before, after, nu, target } = residual;
+        let length = target.shape.extent[1];
+        for site in self.sites(Tiles::Dense { samples: *samples }, target.shape.extent) {
+            let [left, centre, right] = [length - 1, 0, 1].map(|shift| {
+                let site = Site { cell: [0, (site.cell[1] + shift) % length], ..site };
+                (self.get(before, site, 0) + self.get(after, site, 0)) / 2.0
+            });
+            let advection = stencil.advection * (right * right - left * left);
+            let diffusion = self.get(nu, site, 0) * stencil.diffusion * (right - 2.0 * centre + left);
+            self.set(target, site, 0, self.get(after, site, 0) - self.get(before, site, 0) + advection - diffusion);
+        }
+    }
+}
+
+fn unary(function: Unary, x: f64) -> f64 {
+    match function {
+        Unary::Gelu => x * (1.0 + libm::erf(x / SQRT_2)) / 2.0,
+        Unary::Tanh => x.tanh(),
+        Unary::Sin => x.sin(),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+    }
+}
+
+fn combine(how: Combine, value: f64, operand: f64) -> f64 {
+    match how {
+        Combine::Add => value + operand,
+        Combine::Subtract => value - operand,
+        Combine::SubtractFrom => operand - value,
+        Combine::Multiply => value * operand,
+    }
+}

@@ -1,0 +1,165 @@
+//! The reference: plain f64 loops, written from the definitions.
+//!
+//! Its programs are not fused, and each buffer is its own vector that starts as NaN. So agreement with it also
+//! checks the fusion and the memory plan of the other backends.
+
+mod map;
+mod patches;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use patches::allocate;
+
+use super::{Backend, Inputs, Timing, Transfers};
+use crate::compile::Target;
+use crate::compile::program::{BufferId, Element, Kernel, Program, Tensor, Tiles, Work};
+use crate::error::Result;
+use crate::model::shape::Extent;
+
+#[derive(Default)]
+pub struct Reference {
+    programs: Vec<Arc<Program>>,
+}
+
+impl Backend for Reference {
+    fn describe(&self) -> String {
+        "the f64 reference".into()
+    }
+
+    fn target(&self) -> Target {
+        Target { activation_bytes: 8, channel_multiple: 1, fuses: false }
+    }
+
+    fn load(&mut self, program: Arc<Program>) -> Result<usize> {
+        self.programs.push(program);
+        Ok(self.programs.len() - 1)
+    }
+
+    fn unload(&mut self) {
+        self.programs.clear();
+    }
+
+    fn run(&mut self, slot: usize, transfers: &mut Transfers<'_>) -> Result<()> {
+        let program = &self.programs[slot];
+        let mut memory = Memory::new(program, transfers.inputs);
+        memory.execute(&program.kernels);
+        for (buffer, words) in &mut transfers.outputs {
+            let whole = program.buffers[buffer.0].element == Element::U32;
+            for (word, &value) in words.iter_mut().zip(&memory.buffers[buffer.0]) {
+                *word = if whole { value as u32 } else { (value as f32).to_bits() };
+            }
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Timing> {
+        let program = &self.programs[slot];
+        let (mut memory, (base, refinement)) = (Memory::new(program, inputs), program.stages());
+        let [base_ms, refine_ms] = [base, refinement].map(|kernels| {
+            let start = Instant::now();
+            memory.execute(kernels);
+            start.elapsed().as_secs_f64() * 1e3
+        });
+        Ok(Timing { refine_ms, total_ms: base_ms + refine_ms })
+    }
+
+    fn peak_flops(&mut self) -> Result<Option<f64>> {
+        Ok(None)
+    }
+}
+
+/// A cell of one sample.
+#[derive(Clone, Copy)]
+struct Site {
+    sample: usize,
+    cell: Extent,
+}
+
+/// Every buffer, whole numbers included, as f64. A buffer takes memory from its first write.
+struct Memory<'a> {
+    program: &'a Program,
+    buffers: Vec<Vec<f64>>,
+}
+
+impl<'a> Memory<'a> {
+    fn new(program: &'a Program, inputs: &Inputs<'_>) -> Self {
+        let mut buffers = vec![Vec::new(); program.buffers.len()];
+        for &(buffer, words) in inputs {
+            let whole = program.buffers[buffer.0].element == Element::U32;
+            let value = |&word: &u32| if whole { f64::from(word) } else { f32::from_bits(word).into() };
+            buffers[buffer.0] = words.iter().map(value).collect();
+        }
+        Self { program, buffers }
+    }
+
+    fn execute(&mut self, kernels: &[Kernel]) {
+        for kernel in kernels {
+            match &kernel.work {
+                Work::Map(map) => self.map(map),
+                Work::NormStatistics(norm) => self.norm_statistics(norm),
+                Work::Residual(residual) => self.residual(residual),
+                Work::Allocate(allocate) => self.allocate(allocate),
+                Work::Pack => self.pack(),
+                Work::Gather(gather) => self.gather(gather),
+                Work::Noise(noise) => self.noise(noise),
+                Work::Blend(blend) => self.blend(blend),
+            }
+        }
+    }
+
+    fn position(tensor: &Tensor, site: Site, channel: usize) -> usize {
+        let (strides, cell) = (tensor.strides(), site.cell[0] * tensor.shape.extent[1] + site.cell[1]);
+        site.sample * strides.sample + cell * strides.cell + channel * strides.channel
+    }
+
+    fn get(&self, tensor: &Tensor, site: Site, channel: usize) -> f64 {
+        self.buffers[tensor.buffer.0].get(Self::position(tensor, site, channel)).copied().unwrap_or(f64::NAN)
+    }
+
+    fn set(&mut self, tensor: &Tensor, site: Site, channel: usize, value: f64) {
+        self.put(tensor.buffer, Self::position(tensor, site, channel), value);
+    }
+
+    fn put(&mut self, buffer: BufferId, index: usize, value: f64) {
+        self.buffers[buffer.0].resize(self.program.buffers[buffer.0].length, f64::NAN);
+        self.buffers[buffer.0][index] = value;
+    }
+
+    fn word(&self, buffer: BufferId, index: usize) -> usize {
+        self.buffers[buffer.0][index] as usize
+    }
+
+    /// The depth of the patch that holds a cell of the field.
+    fn depth_at(&self, site: Site) -> usize {
+        let schedule = self.program.schedule();
+        self.word(schedule.depths, site.sample * schedule.grid.count() + schedule.grid.patch_of(site.cell))
+    }
+
+    fn samples(&self, tiles: Tiles) -> usize {
+        match tiles {
+            Tiles::Dense { samples } => samples,
+            Tiles::Windows { step } => self.word(self.program.schedule().counts, step),
+            Tiles::Patches { .. } => self.program.schedule().samples,
+        }
+    }
+
+    /// The cells that `tiles` stands for, in tensors of `extent`.
+    fn sites(&self, tiles: Tiles, extent: Extent) -> Vec<Site> {
+        let all = (0..self.samples(tiles)).flat_map(|sample| block(extent).map(move |cell| Site { sample, cell }));
+        let Tiles::Patches { step, margin } = tiles else { return all.collect() };
+        let near_active = |site: &Site| {
+            block(margin.map(|cells| 2 * cells + 1)).any(|shift| {
+                let cell =
+                    [0, 1].map(|axis| (site.cell[axis] + extent[axis] + shift[axis] - margin[axis]) % extent[axis]);
+                self.depth_at(Site { cell, ..*site }) > step
+            })
+        };
+        all.filter(near_active).collect()
+    }
+}
+
+/// The positions of a block, row by row.
+fn block([rows, columns]: Extent) -> impl Iterator<Item = Extent> + Clone {
+    (0..rows).flat_map(move |y| (0..columns).map(move |x| [y, x]))
+}

@@ -1,0 +1,127 @@
+//! `atca inspect`: what a model or a data file holds, or which models and devices there are.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::args::Patching;
+use super::print::{self, Report, significant};
+use crate::Model;
+use crate::backend::cuda::gpu::{self, Gpu, NVCC_RELEASE};
+use crate::compile::cost::uniform_flops;
+use crate::data::NumpyFile;
+use crate::error::{Result, ensure};
+use crate::model::manifest::Refiner;
+use crate::model::shipped::SHIPPED;
+use crate::options::{Device, Options};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A shipped model's name, a model file, or a .npy or .npz file
+    #[arg(value_name = "MODEL|FILE")]
+    subject: Option<PathBuf>,
+    /// Write the model as a file; for a preset, with the weights that the engine seeds
+    #[arg(long, value_name = "OUT.safetensors", requires = "subject")]
+    save: Option<PathBuf>,
+    #[command(flatten)]
+    patching: Patching,
+}
+
+pub fn run(args: &Args) -> Result<Report> {
+    match &args.subject {
+        None => overview(),
+        Some(path) if NumpyFile::recognises(path) => {
+            ensure!(args.save.is_none(), Input, "--save writes a model, and {} holds arrays", path.display());
+            arrays(path)
+        }
+        Some(name_or_path) => {
+            let model = args.patching.open(name_or_path)?;
+            args.save.iter().try_for_each(|path| model.save(path))?;
+            describe(&model)
+        }
+    }
+}
+
+fn overview() -> Result<Report> {
+    let (mut lines, mut models) = (Vec::new(), Vec::new());
+    for shipped in SHIPPED {
+        let manifest = shipped.manifest()?;
+        lines.push(vec![format!("  {}", shipped.name), manifest.description.clone()]);
+        models.push(json!({ "name": shipped.name, "description": manifest.description, "grid": manifest.grid }));
+    }
+
+    let mut devices = vec![("cpu".to_owned(), Ok(Options::default().device(Device::Cpu).open()?.backend.describe()))];
+    // With no GPU, trying the first one gives the reason.
+    let gpus = (0..gpu::count().unwrap_or(0).max(1)).map(|ordinal| (ordinal, Gpu::open(ordinal).map(|gpu| gpu.name)));
+    devices.extend(gpus.map(|(ordinal, name)| (Device::Cuda(ordinal).to_string(), name)));
+    let described =
+        |outcome: &Result<String>| outcome.as_ref().map_or_else(|cause| format!("not usable: {cause}"), String::clone);
+    let device_lines: Vec<_> =
+        devices.iter().map(|(name, outcome)| vec![format!("  {name}"), described(outcome)]).collect();
+    let devices: Vec<Value> = devices
+        .iter()
+        .map(|(name, outcome)| json!({ "name": name, "usable": outcome.is_ok(), "description": described(outcome) }))
+        .collect();
+
+    let nvcc = Some(NVCC_RELEASE).filter(|release| !release.is_empty());
+    let kernels = nvcc.map_or("none; run `scripts/setup cuda` and build again".into(), |release| {
+        format!("compiled with CUDA {release}")
+    });
+    let text = format!(
+        "Models\n{}\nDevices\n{}\nCUDA kernels: {kernels}",
+        print::table(&lines, 2),
+        print::table(&device_lines, 2)
+    );
+    Ok(Report::new(text, json!({ "models": models, "devices": devices, "nvcc": nvcc })))
+}
+
+fn arrays(path: &Path) -> Result<Report> {
+    let mut file = NumpyFile::open(path)?;
+    let headers = file.names().iter().map(|name| file.header(name)).collect::<Result<Vec<_>>>()?;
+    let lines: Vec<_> =
+        headers.iter().map(|h| vec![h.name.clone(), h.dtype.clone(), format!("{:?}", h.shape)]).collect();
+    Ok(Report::new(print::table(&lines, 3), json!({ "arrays": headers })))
+}
+
+fn describe(model: &Model) -> Result<Report> {
+    let manifest = &model.manifest;
+    let weights: usize = model.weights.values().map(|tensor| tensor.values().len()).sum();
+    let (base_flops, step_flops) = uniform_flops(model)?;
+    let mega = |flops: u64| format!("{} MFLOP a sample", significant(flops as f64 / 1e6));
+    let boundaries: Vec<&str> =
+        manifest.periodic.iter().map(|&wraps| if wraps { "periodic" } else { "walls" }).collect();
+    let mut lines = vec![
+        ("name", manifest.name.clone()),
+        ("description", manifest.description.clone()),
+        ("grid", format!("{:?}, {}", manifest.grid, boundaries.join(" and "))),
+        ("channels", manifest.channels.to_string()),
+        ("dt", manifest.dt.map_or("none".into(), |dt| dt.to_string())),
+    ];
+    let parameters = manifest.parameters.iter();
+    lines.extend(
+        parameters
+            .map(|p| ("parameter", format!("{}, trained from {} to {}, default {}", p.name, p.min, p.max, p.default))),
+    );
+    lines.extend([("weights", weights.to_string()), ("base", mega(base_flops))]);
+
+    let mut refinement_json = Value::Null;
+    if let Some(refinement) = model.refinement() {
+        let kind = if matches!(refinement.refiner, Refiner::Recurrent { .. }) { "recurrent" } else { "denoising" };
+        let way = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
+        lines.push(("refiner", format!("{kind}, up to {} steps", refinement.max_depth)));
+        lines.push(("patches", format!("{:?} cells, {way}; gamma {}", refinement.patch, refinement.gamma)));
+        lines.push(("uniform step", mega(step_flops)));
+        refinement_json = json!({
+            "refiner": kind, "patch": refinement.patch, "halo": refinement.halo,
+            "gamma": refinement.gamma, "max_depth": refinement.max_depth, "step_flops": step_flops,
+        });
+    }
+    let lines: Vec<_> = lines.into_iter().map(|(label, value)| vec![label.to_owned(), value]).collect();
+    let json = json!({
+        "name": manifest.name, "description": manifest.description, "format": manifest.format,
+        "grid": manifest.grid, "periodic": manifest.periodic, "channels": manifest.channels, "dt": manifest.dt,
+        "parameters": manifest.parameters, "synthetic": manifest.synthetic, "weights": weights,
+        "base_flops": base_flops, "refinement": refinement_json, "recipe": manifest.recipe,
+    });
+    Ok(Report::new(print::table(&lines, 2), json))
+}

@@ -1,0 +1,67 @@
+//! The command line: arguments and printing, and nothing else.
+
+mod args;
+mod bench;
+mod inspect;
+mod print;
+mod run;
+mod selftest;
+mod solve;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::error::{Error, Result};
+
+/// An inference engine for adaptive neural PDE solvers
+#[derive(Parser)]
+#[command(name = "atca", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    shared: args::Shared,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Compare uniform and adaptive refinement by error, FLOPs and time
+    Bench(bench::Args),
+    /// Predict from the fields in a file
+    Run(run::Args),
+    /// Solve an equation classically, for training data or the truth
+    Solve(solve::Args),
+    /// Show what a model or a data file holds; with no argument, list the models and devices
+    Inspect(inspect::Args),
+    /// Check every kernel on this device against the f64 reference
+    Selftest(selftest::Args),
+}
+
+/// Runs the `atca` command with the process's arguments.
+pub fn main() -> ExitCode {
+    match execute(&Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            print::aside("error", error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(Cli { command, shared }: &Cli) -> Result<()> {
+    let report = match command {
+        Command::Bench(args) => bench::run(args, shared),
+        Command::Run(args) => run::run(args, shared),
+        Command::Solve(args) => solve::run(args, shared),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Selftest(args) => selftest::run(args, shared),
+    }?;
+    let text = if shared.json { format!("{:#}", report.json) } else { report.text };
+    match writeln!(std::io::stdout(), "{text}") {
+        // A reader such as `head` may stop early.
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::io("stdout".as_ref())(cause)),
+        _ => report.failure.map_or(Ok(()), Err),
+    }
+}

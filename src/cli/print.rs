@@ -1,0 +1,52 @@
+//! What commands print: results on stdout; notes and progress on stderr.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::Error;
+
+/// A command's result, for people and for scripts.
+pub struct Report {
+    pub text: String,
+    pub json: serde_json::Value,
+    /// Set where the result is worth printing although the command failed.
+    pub failure: Option<Error>,
+}
+
+impl Report {
+    pub fn new(text: String, json: serde_json::Value) -> Self {
+        Self { text, json, failure: None }
+    }
+}
+
+/// Writes `label: message` to stderr. A closed stderr is no reason to stop.
+pub fn aside(label: &str, message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{label}: {message}");
+}
+
+/// A bar on stderr, drawn only on a terminal and erased when it is dropped.
+pub fn progress(activity: &'static str, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left").expect("a valid template");
+    ProgressBar::new(total).with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear)
+}
+
+/// Lines up cells in columns. The first `left_aligned` columns hold text, the rest numbers.
+pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+            if column < left_aligned { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// `value` to three significant digits, without an exponent.
+pub fn significant(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
+    format!("{value:.decimals$}")
+}

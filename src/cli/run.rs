@@ -1,0 +1,109 @@
+//! `atca run`: predictions for the fields in a file.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::args::{Assignment, Patching, Shared, assign, npz_destination};
+use super::print::{self, Report};
+use crate::Model;
+use crate::data::{Array, FieldFile, NpzWriter};
+use crate::engine::rollout::{Effort, Job};
+use crate::error::{Result, ensure};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A shipped model's name, or a model file
+    model: PathBuf,
+    /// Fields as [sample, channel, *space] (.npy or .npz); axes of length one may be left out
+    input: PathBuf,
+    /// Where to write `prediction`, `steps` and `difficulty`
+    #[arg(short, long, value_name = "OUT.npz")]
+    output: PathBuf,
+    /// Refine adaptively, with this many steps a patch on average [default: 1]
+    #[arg(long, group = "effort", allow_negative_numbers = true)]
+    budget: Option<f64>,
+    /// Refine the whole field for K steps; 0 is the base alone
+    #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
+    uniform: Option<usize>,
+    /// Refine each patch to the depth in this [sample, *patches] array, or in the `steps` of an earlier run
+    #[arg(long, group = "effort", value_name = "FILE")]
+    depths: Option<PathBuf>,
+    /// Refine these predictions, or the `prediction` of an earlier run, instead of running the base
+    #[arg(long, value_name = "FILE", conflicts_with = "rollout")]
+    initial: Option<PathBuf>,
+    /// Predict N frames, each from the one before
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    rollout: u32,
+    /// An equation parameter, such as nu=0.003 [default: the input file's, or else the model's]
+    #[arg(long, value_name = "NAME=VALUE")]
+    param: Vec<Assignment>,
+    #[command(flatten)]
+    patching: Patching,
+}
+
+pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
+    let files = [Some(&args.model), Some(&args.input), args.depths.as_ref(), args.initial.as_ref()];
+    let destination =
+        npz_destination(&args.output, &Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path)))?;
+    let model = args.patching.open(&args.model)?;
+    let (job, mut warnings) = job(args, &model, shared.seed)?;
+    let mut engine = shared.engine(&model)?;
+
+    let progress = print::progress("predicting", (job.inputs.shape()[0] * job.frames) as u64);
+    let frames = engine.roll_out(&job, |made| progress.inc(made as u64))?;
+    drop(progress);
+    destination.write(|file| {
+        let mut archive = NpzWriter::new(file);
+        archive.add("prediction", frames.prediction.shape(), frames.prediction.values())?;
+        archive.add::<i32>("steps", frames.steps.shape(), bytemuck::cast_slice(frames.steps.values()))?;
+        archive.add("difficulty", frames.difficulty.shape(), frames.difficulty.values())?;
+        archive.finish()
+    })?;
+
+    warnings.extend(frames.warnings);
+    warnings.iter().for_each(|warning| print::aside("warning", warning));
+    let steps = frames.steps.values();
+    let mean_steps = steps.iter().map(|&depth| f64::from(depth)).sum::<f64>() / steps.len() as f64;
+    let (output, shape) = (args.output.display().to_string(), frames.prediction.shape());
+    let (device, precision) = (engine.device().to_string(), engine.precision().to_string());
+    Ok(Report::new(
+        format!("wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a patch, on {device} in {precision}"),
+        json!({
+            "output": output, "shape": shape, "mean_steps": mean_steps,
+            "device": device, "precision": precision, "warnings": warnings,
+        }),
+    ))
+}
+
+fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
+    let (mut file, names) = (FieldFile::open(&args.input)?, model.parameter_names());
+    let inputs = file.fields(model.field_kind(), Some(model.grid()), &names)?;
+    let (samples, grid) = (inputs.shape()[0], &inputs.shape()[2..]);
+    let field = [&[samples, model.output_shape(grid)?.channels], grid].concat();
+    let mut parameters = file.parameters(&names, samples)?;
+    let mut warnings = assign(&mut parameters, &args.param, model, samples);
+    if file.is_solution() {
+        warnings.push(format!("{} holds trajectories; only the first frame of each was read", args.input.display()));
+    }
+
+    let effort = match (&args.depths, args.budget, args.uniform) {
+        (Some(path), ..) => {
+            let depths = read(path, "steps", model.patch_shape(inputs.shape()))?;
+            let whole = depths.values().iter().all(|&depth| depth >= 0.0 && depth.fract() == 0.0);
+            ensure!(whole, Input, "{}: depths must be whole numbers from 0 up", path.display());
+            Effort::Depths(depths.map(|&depth| depth as u32))
+        }
+        (_, Some(budget), _) => Effort::Budget(budget),
+        (_, _, Some(depth)) => Effort::Uniform(depth),
+        _ => Effort::Default,
+    };
+    let initial = args.initial.as_ref().map(|path| read(path, "prediction", field)).transpose()?;
+    Ok((Job { inputs, initial, parameters, effort, frames: args.rollout as usize, seed }, warnings))
+}
+
+fn read(path: &Path, name: &str, shape: Vec<usize>) -> Result<Array> {
+    let array = FieldFile::open(path)?.main_array(name, &[])?;
+    array.check_shape(&path.display().to_string(), &shape)?;
+    array.reshaped(shape)
+}

@@ -1,0 +1,54 @@
+//! Collects a program's buffers and kernels.
+
+use super::Target;
+use super::program::{Buffer, BufferId, Element, Kernel, Layout, Role, Tensor, Work};
+use crate::error::Result;
+use crate::model::Model;
+use crate::model::graph::{Node, Source};
+use crate::model::shape::{self, Shape, cells};
+
+/// The tensors that a graph's inputs are bound to.
+pub type Bindings = Vec<(Source, Tensor)>;
+
+pub struct Builder<'a> {
+    pub model: &'a Model,
+    pub target: Target,
+    pub buffers: Vec<Buffer>,
+    pub kernels: Vec<Kernel>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(model: &'a Model, target: Target) -> Self {
+        Self { model, target, buffers: Vec::new(), kernels: Vec::new() }
+    }
+
+    pub fn buffer(&mut self, element: Element, length: usize, role: Role) -> BufferId {
+        let size = if element == Element::Activation { self.target.activation_bytes } else { 4 };
+        self.buffers.push(Buffer { element, length, bytes: length.saturating_mul(size), role, offset: 0 });
+        BufferId(self.buffers.len() - 1)
+    }
+
+    pub fn field(&mut self, samples: usize, shape: Shape, role: Role) -> Tensor {
+        let buffer = self.buffer(Element::F32, samples.saturating_mul(shape.elements()), role);
+        Tensor { buffer, shape, layout: Layout::Planar }
+    }
+
+    pub fn channels_last(&mut self, element: Element, samples: usize, shape: Shape) -> Tensor {
+        let pitch = self.pitch(shape.channels);
+        let buffer = self.buffer(element, samples.saturating_mul(cells(shape.extent) * pitch), Role::Internal);
+        Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch } }
+    }
+
+    pub fn pitch(&self, channels: usize) -> usize {
+        channels.next_multiple_of(self.target.channel_multiple)
+    }
+
+    pub fn push(&mut self, name: &str, work: Work) {
+        self.kernels.push(Kernel { name: name.to_owned(), work });
+    }
+
+    pub fn shapes(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Shape>> {
+        let inputs: Vec<_> = bindings.iter().map(|&(source, tensor)| (source, tensor.shape)).collect();
+        shape::infer(graph, &self.model.weights, self.model.grid().len(), &inputs)
+    }
+}

@@ -1,0 +1,62 @@
+//! Places every buffer in one arena. Buffers that are never alive together share memory.
+
+use std::ops::RangeInclusive;
+
+use super::program::{Program, Role};
+use crate::error::{Result, ensure};
+
+/// Every buffer starts on a boundary of this many bytes, which covers a GPU's transactions and a cache line.
+pub const ALIGNMENT: usize = 256;
+/// Kernels index cells, and a buffer's groups of eight elements, in 32 bits.
+const MOST_ELEMENTS: usize = i32::MAX as usize;
+
+pub fn plan(program: &mut Program) -> Result<()> {
+    let longest = program.buffers.iter().map(|buffer| buffer.length).max().unwrap_or(0);
+    ensure!(
+        longest <= MOST_ELEMENTS,
+        Input,
+        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; use a smaller batch"
+    );
+    let lives = lives(program);
+    let buffers = &mut program.buffers;
+    // Large buffers go first, which leaves gaps that the small ones can fill.
+    let mut queue: Vec<usize> = (0..buffers.len()).collect();
+    queue.sort_by_key(|&index| (buffers[index].role, std::cmp::Reverse(buffers[index].bytes)));
+
+    let mut placed: Vec<usize> = Vec::new();
+    for index in queue {
+        let Some(life) = &lives[index] else { continue };
+        let meets = |other: &RangeInclusive<usize>| other.start() <= life.end() && life.start() <= other.end();
+        let mut offset = 0;
+        for other in placed.iter().filter(|&&other| lives[other].as_ref().is_some_and(meets)).map(|&i| buffers[i]) {
+            if offset + buffers[index].bytes <= other.offset {
+                break;
+            }
+            offset = offset.max((other.offset + other.bytes).next_multiple_of(ALIGNMENT));
+        }
+        buffers[index].offset = offset;
+        placed.insert(placed.partition_point(|&other| buffers[other].offset <= offset), index);
+        program.arena_bytes = program.arena_bytes.max((offset + buffers[index].bytes).next_multiple_of(ALIGNMENT));
+    }
+    Ok(())
+}
+
+/// The kernels during which each buffer must keep its contents. A buffer that no kernel touches has none.
+fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
+    let end = program.kernels.len();
+    let mut lives: Vec<_> = program.buffers.iter().map(|b| (b.role != Role::Internal).then_some(0..=end)).collect();
+    if let Some(schedule) = &program.schedule {
+        for buffer in [schedule.order, schedule.rows, schedule.counts] {
+            lives[buffer.0] = Some(program.refinement_start..=end);
+        }
+    }
+    for (index, kernel) in program.kernels.iter().enumerate() {
+        for buffer in kernel.work.buffers() {
+            let (first, last) = lives[buffer.0].take().map_or((index, index), RangeInclusive::into_inner);
+            // What the base hands over is kept to the end, so that the refinement can be replayed alone.
+            let handed_over = first < program.refinement_start && index >= program.refinement_start;
+            lives[buffer.0] = Some(first..=if handed_over { end } else { last.max(index) });
+        }
+    }
+    lives
+}

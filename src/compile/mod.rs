@@ -1,0 +1,39 @@
+//! From a model's graphs to a program: fusion, layouts and the memory plan.
+
+mod builder;
+pub mod cost;
+mod fuse;
+pub mod memory;
+mod pipeline;
+pub mod program;
+mod recurrent;
+
+pub use pipeline::compile;
+
+/// What a backend asks of its programs.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub activation_bytes: usize,
+    /// Channels-last cells are padded to a multiple of this many channels.
+    pub channel_multiple: usize,
+    /// Whether cell-wise ops join the kernel before them.
+    pub fuses: bool,
+}
+
+/// All that a program depends on besides the model and the target.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Specification {
+    pub samples: usize,
+    pub grid: Vec<usize>,
+    pub mode: Mode,
+    /// The caller supplies the base's prediction.
+    pub given_initial: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The whole field, with no estimator and no schedule. Depth 0 is the base alone.
+    Uniform { depth: usize },
+    /// Up to `steps` steps. The depths come from the estimator unless they are given; a preset has both.
+    Adaptive { steps: usize, estimate: bool, given_depths: bool },
+}

@@ -1,0 +1,340 @@
+//! A program: the buffers and the kernels of one prediction, in a form that every backend can run.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::adapt::grid::PatchGrid;
+use crate::adapt::windows::Windows;
+use crate::data::Array;
+use crate::model::graph::{PoolKind, Unary};
+use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells};
+use crate::pde::burgers::Stencil;
+
+/// The most stages that one kernel's chain holds.
+pub const MOST_STAGES: usize = 12;
+/// The cells that each partial sum of a GroupNorm covers. It fixes the order of the sum.
+pub const NORM_CHUNK_CELLS: usize = 256;
+
+pub struct Program {
+    pub buffers: Vec<Buffer>,
+    pub kernels: Vec<Kernel>,
+    /// The kernels before this index are the base; the rest are the refinement.
+    pub refinement_start: usize,
+    pub schedule: Option<Schedule>,
+    pub ports: Ports,
+    pub arena_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BufferId(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    pub element: Element,
+    pub length: usize,
+    pub bytes: usize,
+    pub role: Role,
+    /// In bytes from the start of the arena.
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    /// In the precision of the networks.
+    Activation,
+    F32,
+    U32,
+}
+
+/// The inputs lie together at the start of the arena and the outputs follow, so that each is one copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Input,
+    Output,
+    Internal,
+}
+
+/// The buffers that the host writes before a run and reads after it.
+#[derive(Clone, Copy, Debug)]
+pub struct Ports {
+    pub input: BufferId,
+    pub parameters: Option<BufferId>,
+    pub initial: Option<BufferId>,
+    pub given_depths: Option<BufferId>,
+    pub control: BufferId,
+    pub prediction: Tensor,
+    pub estimate: Option<Estimate>,
+}
+
+/// What the estimator and the allocation produce.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub difficulty: BufferId,
+    pub depths: BufferId,
+    /// One word for each sample, which is not zero if a difficulty was refused.
+    pub status: BufferId,
+}
+
+/// The settings that change from one run of a program to the next.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Control {
+    /// The budget of each sample, in steps.
+    pub steps: u32,
+    pub seed: [u32; 2],
+    pub time: u32,
+    /// The index that keys the noise of the batch's first sample.
+    pub first_sample: u32,
+}
+
+impl Control {
+    pub fn seed(&self) -> u64 {
+        u64::from(self.seed[1]) << 32 | u64::from(self.seed[0])
+    }
+}
+
+/// A batch of values in a buffer. A tensor of one cell reads the same at every position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub buffer: BufferId,
+    pub shape: Shape,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// `[sample, channel, cell]` in f32, as users hold fields.
+    Planar,
+    /// `[sample, cell, channel]`, with each cell's channels padded to `pitch`.
+    ChannelsLast { pitch: usize },
+}
+
+/// Distances in elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Strides {
+    pub sample: usize,
+    pub cell: usize,
+    pub channel: usize,
+}
+
+impl Tensor {
+    pub fn strides(&self) -> Strides {
+        let (cells, moves) = (cells(self.shape.extent), usize::from(self.shape.extent != ONE_CELL));
+        match self.layout {
+            Layout::Planar => Strides { sample: self.shape.channels * cells, cell: moves, channel: cells },
+            Layout::ChannelsLast { pitch } => Strides { sample: cells * pitch, cell: moves * pitch, channel: 1 },
+        }
+    }
+}
+
+/// The packed schedule, in device buffers. See [`crate::adapt::order::Packing`].
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    pub grid: PatchGrid,
+    pub samples: usize,
+    pub steps: usize,
+    pub depths: BufferId,
+    pub order: BufferId,
+    pub rows: BufferId,
+    pub counts: BufferId,
+}
+
+impl Schedule {
+    /// Patches in the whole batch.
+    pub fn patches(&self) -> usize {
+        self.samples * self.grid.count()
+    }
+}
+
+/// The cells that a kernel computes. The lengths of the last two lists are known only on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tiles {
+    /// Every cell of every sample.
+    Dense { samples: usize },
+    /// Every cell of the packed windows that are active at `step`. A window is a sample of its tensors.
+    Windows { step: usize },
+    /// The patches of the field that are active at `step`, and the cells within `margin` of them.
+    Patches { step: usize, margin: Extent },
+}
+
+pub struct Kernel {
+    pub name: String,
+    pub work: Work,
+}
+
+pub enum Work {
+    Map(Map),
+    NormStatistics(NormStatistics),
+    Residual(Residual),
+    Allocate(Allocate),
+    /// Fills the schedule's order, rows and counts from its depths.
+    Pack,
+    Gather(Gather),
+    Noise(Noise),
+    Blend(Blend),
+}
+
+/// Computes a value for each cell and channel, and passes it through a chain of stages in registers.
+pub struct Map {
+    pub tiles: Tiles,
+    pub shape: Shape,
+    pub head: Head,
+    pub chain: Vec<Stage>,
+}
+
+pub enum Head {
+    /// The channels of the sources one after another, and zeros after them.
+    Concat(Vec<Tensor>),
+    Conv(Conv),
+    Pool {
+        source: Tensor,
+        kind: PoolKind,
+        size: Extent,
+    },
+    DepthConv(DepthConv),
+}
+
+pub struct Conv {
+    pub source: Tensor,
+    pub weight_name: String,
+    pub weight: Arc<Array>,
+    pub geometry: ConvGeometry,
+    /// The source reads as zero on patches that rest at this step, whatever its buffer holds.
+    pub zero_at_rest: Option<usize>,
+}
+
+pub struct DepthConv {
+    pub source: Tensor,
+    /// `[depth, out, in]`.
+    pub weight: Arc<Array>,
+    pub bias: Arc<Array>,
+    pub depth: Depth,
+}
+
+/// Where a cell's depth comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Depth {
+    Uniform(usize),
+    OfPatch,
+    OfWindow,
+}
+
+pub enum Stage {
+    Unary(Unary),
+    Tensor(Combine, Tensor),
+    /// One constant for each channel, padded like a channels-last cell.
+    Channels(Combine, Vec<f32>),
+    Store(Tensor),
+}
+
+/// How the running value meets an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Combine {
+    Add,
+    Subtract,
+    SubtractFrom,
+    Multiply,
+}
+
+/// The per-sample, per-channel scale and shift that apply a GroupNorm.
+pub struct NormStatistics {
+    pub tiles: Tiles,
+    pub source: Tensor,
+    pub groups: usize,
+    pub epsilon: f64,
+    pub weight: Arc<Array>,
+    pub bias: Arc<Array>,
+    /// Scratch: an f64 sum and sum of squares for each sample, chunk and padded channel.
+    pub partial_sums: BufferId,
+    pub scale: Tensor,
+    pub shift: Tensor,
+}
+
+/// Burgers' residual of the step from `before` to `after`.
+pub struct Residual {
+    pub samples: usize,
+    pub stencil: Stencil,
+    pub before: Tensor,
+    pub after: Tensor,
+    pub nu: Tensor,
+    pub target: Tensor,
+}
+
+pub struct Allocate {
+    pub divisors: Vec<f32>,
+    pub estimate: Estimate,
+}
+
+/// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.
+pub struct Gather {
+    pub windows: Windows,
+    pub source: Tensor,
+    pub target: Tensor,
+}
+
+/// `sigma` times the noise of the field cell that each cell of `target` stands for.
+pub struct Noise {
+    pub tiles: Tiles,
+    pub windows: Windows,
+    pub step: usize,
+    pub sigma: f64,
+    pub target: Tensor,
+}
+
+/// `base`, plus the weighted corrections of the active windows over each cell.
+pub struct Blend {
+    pub windows: Windows,
+    pub base: Tensor,
+    pub refined: Tensor,
+    /// The windows hold refined fields, rather than corrections.
+    pub holds_fields: bool,
+    pub target: Tensor,
+}
+
+impl Program {
+    /// The kernels of the base, and those of the refinement.
+    pub fn stages(&self) -> (&[Kernel], &[Kernel]) {
+        self.kernels.split_at(self.refinement_start)
+    }
+
+    /// For kernels that walk or fill the schedule, which only programs with one hold.
+    pub fn schedule(&self) -> &Schedule {
+        self.schedule.as_ref().expect("an adaptive program has a schedule")
+    }
+}
+
+impl Head {
+    pub fn sources(&self) -> &[Tensor] {
+        match self {
+            Self::Concat(sources) => sources,
+            Self::Conv(Conv { source, .. }) | Self::Pool { source, .. } | Self::DepthConv(DepthConv { source, .. }) => {
+                std::slice::from_ref(source)
+            }
+        }
+    }
+}
+
+impl Work {
+    /// The buffers that this reads or writes, apart from the ports and the schedule.
+    pub fn buffers(&self) -> Vec<BufferId> {
+        let tensors = match self {
+            Self::Map(map) => {
+                let staged = map.chain.iter().filter_map(|stage| match stage {
+                    Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
+                    Stage::Unary(_) | Stage::Channels(..) => None,
+                });
+                map.head.sources().iter().chain(staged).copied().collect()
+            }
+            Self::NormStatistics(norm) => {
+                return vec![norm.source.buffer, norm.partial_sums, norm.scale.buffer, norm.shift.buffer];
+            }
+            Self::Residual(residual) => vec![residual.before, residual.after, residual.nu, residual.target],
+            Self::Allocate(_) | Self::Pack => vec![],
+            Self::Gather(gather) => vec![gather.source, gather.target],
+            Self::Noise(noise) => vec![noise.target],
+            Self::Blend(blend) => vec![blend.base, blend.refined, blend.target],
+        };
+        tensors.iter().map(|tensor| tensor.buffer).collect()
+    }
+}

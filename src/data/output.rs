@@ -1,0 +1,74 @@
+//! Output files that are replaced only by complete ones.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, Result, ensure};
+
+/// A path that is known to be writable, so that long work does not end in a mistyped folder.
+pub struct Destination(PathBuf);
+
+impl Destination {
+    /// Refuses a path that cannot be written, or that is one of the command's `inputs`.
+    pub fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
+        // Writing through a link replaces the file that it names and keeps the link.
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let shown = path.display();
+        ensure!(!target.exists() || target.is_file(), Input, "{shown} is not a regular file; name a file to write");
+        let is_input = inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target));
+        ensure!(!is_input, Input, "{shown} is also an input, which would be lost; write to another file");
+        let destination = Self(target);
+        ensure!(destination.folder().is_dir(), Input, "cannot write {shown}: its folder does not exist");
+        destination.draft().map_err(Error::io(path))?;
+        Ok(destination)
+    }
+
+    /// Lets `fill` write a neighbouring file, then renames that into place.
+    pub fn write(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        let attempt = || {
+            let mut draft = self.draft()?;
+            fill(draft.as_file_mut())?;
+            if let Ok(earlier) = fs::metadata(&self.0) {
+                draft.as_file().set_permissions(earlier.permissions())?;
+            }
+            draft.as_file().sync_all()?;
+            draft.persist(&self.0).map(drop).map_err(|failure| failure.error)
+        };
+        attempt().map_err(Error::io(&self.0))
+    }
+
+    fn folder(&self) -> &Path {
+        self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        // `File::create_new` follows the umask, where a plain temporary file would be private.
+        tempfile::Builder::new().prefix(".atca-").make_in(self.folder(), |path| File::create_new(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_write_leaves_the_earlier_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out.npz");
+        fs::write(&path, "earlier").unwrap();
+        let destination = Destination::new(&path, &[]).unwrap();
+
+        let failure = destination.write(|file| file.write_all(b"half").and(Err(io::Error::other("disk full"))));
+        assert!(failure.unwrap_err().to_string().ends_with("out.npz: disk full"));
+        assert_eq!(fs::read_to_string(&path).unwrap(), "earlier");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+
+        destination.write(|file| file.write_all(b"whole")).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), "whole");
+    }
+}

@@ -1,0 +1,195 @@
+//! What to predict, and its translation into a program's specification and inputs.
+
+use crate::adapt::allocate::steps_for;
+use crate::adapt::synthetic;
+use crate::compile::program::{BufferId, Control, Ports};
+use crate::compile::{Mode, Specification};
+use crate::data::Array;
+use crate::error::{Result, ensure, fail};
+use crate::model::Model;
+
+/// One batch to predict. Unless told otherwise, it is refined at a budget of one step a patch.
+#[derive(Clone, Debug)]
+pub struct Request<'a> {
+    input: &'a Array,
+    effort: Option<Effort<'a>>,
+    initial: Option<&'a Array>,
+    parameters: Vec<(&'a str, &'a [f32])>,
+    seed: u64,
+    time_index: u32,
+    first_sample: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Effort<'a> {
+    Budget(f64),
+    Uniform(usize),
+    Depths(&'a Array<u32>),
+}
+
+impl<'a> Request<'a> {
+    /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
+    pub fn new(input: &'a Array) -> Self {
+        Self { input, effort: None, initial: None, parameters: Vec::new(), seed: 0, time_index: 0, first_sample: 0 }
+    }
+
+    /// Refines adaptively. Each sample spends `budget` steps a patch on average, where the estimator expects error.
+    #[must_use]
+    pub fn budget(self, budget: f64) -> Self {
+        Self { effort: Some(Effort::Budget(budget)), ..self }
+    }
+
+    /// Refines the whole field for `depth` steps. Depth 0 is the base alone.
+    #[must_use]
+    pub fn uniform(self, depth: usize) -> Self {
+        Self { effort: Some(Effort::Uniform(depth)), ..self }
+    }
+
+    /// Refines each patch to the depth given in `[sample, *patches]`, without the estimator.
+    #[must_use]
+    pub fn depths(self, depths: &'a Array<u32>) -> Self {
+        Self { effort: Some(Effort::Depths(depths)), ..self }
+    }
+
+    /// Refines this prediction instead of running the base.
+    #[must_use]
+    pub fn initial(self, prediction: &'a Array) -> Self {
+        Self { initial: Some(prediction), ..self }
+    }
+
+    /// Sets an equation parameter, with one value or one for each sample. Others keep the model's defaults.
+    #[must_use]
+    pub fn parameter(mut self, name: &'a str, values: &'a [f32]) -> Self {
+        self.parameters.push((name, values));
+        self
+    }
+
+    /// Seeds a denoiser's noise, and the depths that a synthetic preset is given.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Places the batch in a larger job: the number of its first sample, and its step in a rollout. Noise depends
+    /// on these, so a job gives the same results however it is cut into batches.
+    #[must_use]
+    pub fn position(self, first_sample: u32, time_index: u32) -> Self {
+        Self { first_sample, time_index, ..self }
+    }
+
+    pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
+        let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
+        let (samples, grid) = (shape[0], shape[2..].to_vec());
+        self.input.check_finite("the input")?;
+        let mut warnings = Vec::new();
+        if grid != model.grid() {
+            warnings.push(format!("the grid is {grid:?}, but {} was trained on {:?}", model.name(), model.grid()));
+        }
+        let parameters = self.parameter_table(model, samples, &mut warnings)?;
+        if let Some(initial) = self.initial {
+            let expected = [&[samples, model.output_shape(&grid)?.channels], grid.as_slice()].concat();
+            initial.check_shape("the initial prediction", &expected)?;
+            initial.check_finite("the initial prediction")?;
+        }
+
+        let patch_shape = model.patch_shape(&shape);
+        let (mode, steps, depths) = self.plan(model, &patch_shape)?;
+        Ok(Resolved {
+            specification: Specification { samples, grid, mode, given_initial: self.initial.is_some() },
+            patch_shape,
+            input: self.input.values(),
+            initial: self.initial.map_or(&[], Array::values),
+            parameters,
+            depths,
+            control: Control {
+                steps: steps as u32,
+                seed: [self.seed as u32, (self.seed >> 32) as u32],
+                time: self.time_index,
+                first_sample: self.first_sample,
+            },
+            warnings,
+        })
+    }
+
+    /// The mode, each sample's budget in steps, and the depths if they are given.
+    fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
+        let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product());
+        let effort = self.effort.unwrap_or(if most == 0 { Effort::Uniform(0) } else { Effort::Budget(1.0) });
+        ensure!(most > 0 || matches!(effort, Effort::Uniform(0)), Input, "{name} has no refiner; only depth 0 runs");
+        match effort {
+            Effort::Uniform(depth) => {
+                model.check_depth(depth)?;
+                Ok((Mode::Uniform { depth }, 0, Vec::new()))
+            }
+            Effort::Depths(depths) => {
+                depths.check_shape("the array of depths", patch_shape)?;
+                let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
+                model.check_depth(deepest)?;
+                let mode = Mode::Adaptive { steps: deepest.max(1), estimate: false, given_depths: true };
+                Ok((mode, 0, depths.values().to_vec()))
+            }
+            Effort::Budget(budget) => {
+                model.check_budget(budget)?;
+                let (steps, given_depths) = (steps_for(budget, patches), model.manifest.synthetic);
+                let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
+                let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
+                Ok((
+                    Mode::Adaptive { steps: steps.clamp(1, most), estimate: true, given_depths },
+                    steps,
+                    depths.collect(),
+                ))
+            }
+        }
+    }
+
+    /// `[sample, parameter]`.
+    fn parameter_table(&self, model: &Model, samples: usize, warnings: &mut Vec<String>) -> Result<Vec<f32>> {
+        let known = &model.manifest.parameters;
+        let mut table: Vec<f32> = known.iter().map(|p| p.default as f32).cycle().take(samples * known.len()).collect();
+        for &(name, values) in &self.parameters {
+            let Some(column) = known.iter().position(|parameter| parameter.name == name) else {
+                let names = if known.is_empty() { "none".into() } else { model.parameter_names().join(", ") };
+                fail!(Input, "{} has no parameter `{name}`; it has {names}", model.name())
+            };
+            let count = values.len();
+            ensure!(count == 1 || count == samples, Input, "`{name}` has {count} values for {samples} samples");
+            let (min, max) = (known[column].min as f32, known[column].max as f32);
+            if let Some(bad) = values.iter().find(|&&value| !value.is_finite() || min > 0.0 && value <= 0.0) {
+                fail!(Input, "{name} is {bad}; it must be finite{}", if min > 0.0 { " and positive" } else { "" });
+            }
+            if !values.iter().all(|value| (min..=max).contains(value)) {
+                warnings
+                    .push(format!("{name} is outside {min} to {max}, the range that {} was trained on", model.name()));
+            }
+            table.iter_mut().skip(column).step_by(known.len()).zip(values.iter().cycle()).for_each(|(a, &b)| *a = b);
+        }
+        Ok(table)
+    }
+}
+
+/// A request that has been checked against its model.
+pub(super) struct Resolved<'a> {
+    pub specification: Specification,
+    /// `[sample, *patches]`.
+    pub patch_shape: Vec<usize>,
+    /// Empty unless they are given.
+    pub depths: Vec<u32>,
+    pub warnings: Vec<String>,
+    input: &'a [f32],
+    initial: &'a [f32],
+    parameters: Vec<f32>,
+    control: Control,
+}
+
+impl Resolved<'_> {
+    pub fn inputs(&self, ports: &Ports) -> Vec<(BufferId, &[u32])> {
+        let all: [(_, &[u32]); 5] = [
+            (Some(ports.input), bytemuck::cast_slice(self.input)),
+            (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
+            (ports.parameters, bytemuck::cast_slice(&self.parameters)),
+            (ports.initial, bytemuck::cast_slice(self.initial)),
+            (ports.given_depths, &self.depths),
+        ];
+        all.into_iter().filter_map(|(port, words)| Some((port?, words))).collect()
+    }
+}

@@ -1,0 +1,46 @@
+//! An inference engine for adaptive neural PDE solvers, on CUDA and on SIMD CPUs.
+//!
+//! A base network predicts the next field, an estimator says which patches it got wrong, and a refiner spends a
+//! budget of steps on those. Open a [`Model`], put it on a device as an [`Engine`], and give that a [`Request`]:
+//!
+//! ```
+//! use atca::{Array, Engine, Model, Options, Request};
+//!
+//! let mut engine = Engine::new(&Model::open("burgers")?, &Options::default())?;
+//! let wave = (0..256).map(|cell| (std::f32::consts::TAU * cell as f32 / 256.0).sin());
+//! let field = Array::new([256], wave.collect())?;
+//!
+//! let next = engine.predict(&Request::new(&field).budget(1.0).parameter("nu", &[0.003]))?;
+//! assert_eq!(next.field.shape(), [1, 1, 256]);
+//! assert_eq!(next.steps.values().iter().sum::<u32>(), 32);
+//! # Ok::<(), atca::Error>(())
+//! ```
+
+mod adapt;
+mod backend;
+mod cli;
+mod compile;
+mod data;
+mod engine;
+mod error;
+mod measure;
+mod model;
+mod options;
+mod pde;
+mod random;
+mod selftest;
+
+pub use data::Array;
+pub use engine::{Engine, Prediction, Request};
+pub use error::{Error, Result};
+pub use model::Model;
+pub use options::{Device, Options, Precision};
+
+/// For this package's own binary and benchmarks. It is not part of the API, and changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::adapt::allocate::{allocate, divisors};
+    pub use crate::adapt::order::{Packing, pack};
+    pub use crate::cli::main;
+    pub use crate::selftest::layers::convolution_stack;
+}

@@ -1,0 +1,5 @@
+//! The `atca` command.
+
+fn main() -> std::process::ExitCode {
+    atca::internal::main()
+}

@@ -1,0 +1,139 @@
+//! The op graph, as a model file stores it.
+
+use serde::{Deserialize, Serialize};
+
+/// Nodes in the order they are computed. A node's inputs are earlier nodes, and the last node is the output.
+pub type Graph = Vec<Node>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Node {
+    /// The module that holds the op, for messages.
+    pub name: String,
+    pub op: Op,
+    pub inputs: Vec<usize>,
+}
+
+/// Strings name tensors of the model file. A value of one cell broadcasts in `Binary` and `Concat`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Op {
+    Input(Source),
+    Conv(Conv),
+    /// A 1×1 convolution with `[depth, out, in]` weights, chosen by each cell's depth. Depth 0 gives zero.
+    DepthConv {
+        weight: String,
+        bias: String,
+    },
+    GroupNorm {
+        groups: usize,
+        epsilon: f64,
+        weight: String,
+        bias: String,
+    },
+    /// Blocks that do not overlap. With `ceil`, a ragged last block is kept.
+    Pool {
+        kind: PoolKind,
+        size: Vec<usize>,
+        ceil: bool,
+    },
+    /// Along the channels.
+    Concat,
+    Unary(Unary),
+    Binary(Binary),
+    /// Multiplies each channel by a constant.
+    Scale(String),
+    /// Adds a constant to each channel.
+    Shift(String),
+    /// Adds the current step's row of a `[step, channel]` table. The last row serves all later steps.
+    StepBias(String),
+    /// Its input on active patches, and zero on resting ones.
+    Mask,
+    /// Zeros in the shape of its input. Only the compiler makes this op.
+    #[serde(skip)]
+    Zeros,
+}
+
+/// What the engine feeds into a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// The input field.
+    A,
+    /// The equation's parameters: one cell, with a channel for each.
+    Params,
+    /// The base's prediction.
+    U0,
+    /// The residual of the base's prediction.
+    R0,
+    /// The encoder's output.
+    C,
+    /// A recurrent refiner's latent.
+    Z,
+    /// A denoiser's current field.
+    U,
+    /// A denoiser's noise, already scaled by the step's sigma.
+    Noise,
+}
+
+/// PyTorch's convolutions, with its weight layouts. Each list has one entry for each spatial axis.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conv {
+    pub weight: String,
+    pub bias: Option<String>,
+    pub stride: Vec<usize>,
+    pub padding: Vec<usize>,
+    /// Whether the input wraps round, rather than reading as zero past its edge.
+    pub periodic: Vec<bool>,
+    pub transposed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PoolKind {
+    Mean,
+    Max,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unary {
+    Gelu,
+    Tanh,
+    Sin,
+    Exp,
+    Log,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+}
+
+/// Appends a node and returns its index.
+pub fn push(graph: &mut Graph, name: &str, op: Op, inputs: &[usize]) -> usize {
+    graph.push(Node { name: name.to_owned(), op, inputs: inputs.to_vec() });
+    graph.len() - 1
+}
+
+/// Which nodes are needed for `outputs`, given that the values of nodes with `known` are at hand.
+pub fn needed(graph: &[Node], outputs: impl Iterator<Item = usize>, known: impl Fn(usize) -> bool) -> Vec<bool> {
+    let mut needed = vec![false; graph.len()];
+    outputs.for_each(|output| needed[output] = true);
+    for (index, node) in graph.iter().enumerate().rev() {
+        if needed[index] && !known(index) && node.op != Op::Zeros {
+            node.inputs.iter().for_each(|&input| needed[input] = true);
+        }
+    }
+    needed
+}
+
+/// Whether the output depends on `source`.
+pub fn reads(graph: &[Node], source: Source) -> bool {
+    let needed = needed(graph, std::iter::once(graph.len() - 1), |_| false);
+    graph.iter().zip(needed).any(|(node, needed)| needed && node.op == Op::Input(source))
+}

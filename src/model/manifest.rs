@@ -1,0 +1,67 @@
+//! The manifest: all that a model file says besides its weights. `docs/model-format.md` describes it.
+
+use serde::{Deserialize, Serialize};
+
+use super::graph::Graph;
+
+/// The newest format that this version reads, and the one that it writes.
+pub const FORMAT: u64 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Manifest {
+    pub format: u64,
+    pub name: String,
+    pub description: String,
+    /// The grid that the model was trained on.
+    pub grid: Vec<usize>,
+    pub periodic: Vec<bool>,
+    /// Of the input field.
+    pub channels: usize,
+    /// The time that one prediction advances.
+    pub dt: Option<f64>,
+    pub equation: Option<Equation>,
+    pub parameters: Vec<Parameter>,
+    /// The weights are seeded, so only timings mean anything.
+    pub synthetic: bool,
+    /// How the model was made. The engine does not read it.
+    pub recipe: serde_json::Value,
+    pub base: Graph,
+    pub refinement: Option<Refinement>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Equation {
+    /// Its one parameter is `nu`.
+    Burgers { length: f64 },
+}
+
+/// An equation parameter, and the range that training covered.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Parameter {
+    pub name: String,
+    pub default: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Refinement {
+    pub patch: Vec<usize>,
+    /// Patches are isolated, with this halo. Without one they are coupled.
+    pub halo: Option<usize>,
+    pub gamma: f64,
+    pub max_depth: usize,
+    pub estimator: Graph,
+    pub refiner: Refiner,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Refiner {
+    Recurrent { encode: Graph, step: Graph, decode: Graph },
+    Denoising { step: Graph, sigmas: Vec<f64> },
+}

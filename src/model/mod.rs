@@ -1,0 +1,135 @@
+//! Models: the file format, the op graph and its validation.
+
+pub mod coupling;
+mod file;
+pub mod graph;
+pub mod manifest;
+pub mod shape;
+pub mod shipped;
+pub mod validate;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use self::manifest::{Manifest, Refinement};
+use self::shape::Shape;
+use self::shipped::SHIPPED;
+use crate::data::{Array, Destination, FieldKind};
+use crate::error::{Error, Result, ensure, fail};
+
+pub type Weights = BTreeMap<String, Arc<Array>>;
+
+/// A validated model. Clones share their weights.
+#[derive(Clone)]
+pub struct Model {
+    pub(crate) manifest: Arc<Manifest>,
+    pub(crate) weights: Arc<Weights>,
+}
+
+impl Model {
+    /// Opens the shipped model of this name, or else the model file at this path.
+    pub fn open(name_or_path: impl AsRef<Path>) -> Result<Self> {
+        let path = name_or_path.as_ref();
+        let contents = match SHIPPED.iter().find(|shipped| path.as_os_str() == shipped.name) {
+            Some(shipped) => shipped.read(),
+            None if path.exists() => file::read(&std::fs::read(path).map_err(Error::io(path))?),
+            None => {
+                let names: Vec<&str> = SHIPPED.iter().map(|shipped| shipped.name).collect();
+                fail!(Model, "{} is neither a file nor a shipped model ({})", path.display(), names.join(", "))
+            }
+        };
+        contents.and_then(|(manifest, weights)| Self::new(manifest, weights)).map_err(|e| e.within(path.display()))
+    }
+
+    /// Writes the model as a file. An existing file is replaced only by a complete one.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Destination::new(path.as_ref(), &[])?.write(|sink| sink.write_all(&file::write(&self.manifest, &self.weights)?))
+    }
+
+    /// The name that the model gives itself.
+    pub fn name(&self) -> &str {
+        &self.manifest.name
+    }
+
+    /// The grid that the model was trained on.
+    pub fn grid(&self) -> &[usize] {
+        &self.manifest.grid
+    }
+
+    /// The channels of an input field.
+    pub fn channels(&self) -> usize {
+        self.manifest.channels
+    }
+
+    /// The time that one prediction advances, if the model steps in time.
+    pub fn dt(&self) -> Option<f64> {
+        self.manifest.dt
+    }
+
+    /// The most refinement steps that a patch can take. It is 0 for a base without a refiner.
+    pub fn max_depth(&self) -> usize {
+        self.refinement().map_or(0, |refinement| refinement.max_depth)
+    }
+
+    pub(crate) fn new(manifest: Manifest, weights: Weights) -> Result<Self> {
+        validate::validate(&manifest, &weights)?;
+        Ok(Self { manifest: Arc::new(manifest), weights: Arc::new(weights) })
+    }
+
+    pub(crate) fn refinement(&self) -> Option<&Refinement> {
+        self.manifest.refinement.as_ref()
+    }
+
+    pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {
+        let (name, most) = (self.name(), self.max_depth());
+        ensure!(depth <= most, Input, "the depth {depth} is impossible: {name} goes from 0 to {most} steps");
+        Ok(())
+    }
+
+    pub(crate) fn check_budget(&self, budget: f64) -> Result<()> {
+        let (name, most) = (self.name(), self.max_depth());
+        let possible = (0.0..=most as f64).contains(&budget);
+        ensure!(possible, Input, "the budget {budget} is impossible: {name} takes from 0 to {most} steps a patch");
+        Ok(())
+    }
+
+    pub(crate) fn field_kind(&self) -> FieldKind {
+        FieldKind { channels: self.channels(), dimensions: self.grid().len() }
+    }
+
+    pub(crate) fn parameter_names(&self) -> Vec<&str> {
+        self.manifest.parameters.iter().map(|parameter| parameter.name.as_str()).collect()
+    }
+
+    /// `[sample, *patches]` for an input of `[sample, channel, *space]`. A base alone has one patch.
+    pub(crate) fn patch_shape(&self, input: &[usize]) -> Vec<usize> {
+        let patch = self.refinement().map_or(&input[2..], |refinement| &refinement.patch);
+        let counts = input[2..].iter().zip(patch).map(|(cells, &side)| cells.div_ceil(side));
+        std::iter::once(input[0]).chain(counts).collect()
+    }
+
+    /// The shape of a prediction on `grid`, or why the model cannot run there.
+    pub(crate) fn output_shape(&self, grid: &[usize]) -> Result<Shape> {
+        validate::output_shape(&self.manifest, &self.weights, grid).map_err(|cause| {
+            let (name, trained) = (self.name(), self.grid());
+            Error::Input(format!("the input's grid is {grid:?}, but {name} takes the shape {trained:?} ({cause})"))
+        })
+    }
+
+    /// A synthetic model on isolated patches. Trained weights are right only in the way they were trained.
+    pub(crate) fn isolated(&self, halo: usize) -> Result<Self> {
+        let name = self.name();
+        ensure!(self.manifest.synthetic, Input, "{name} runs its patches as it was trained; only a preset can switch");
+        let mut manifest = Manifest::clone(&self.manifest);
+        manifest.refinement.iter_mut().for_each(|refinement| refinement.halo = Some(halo));
+        Self::new(manifest, Weights::clone(&self.weights))
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Model").field("name", &self.name()).field("grid", &self.grid()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,72 @@
+//! The models that are embedded in the library.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use serde::Deserialize;
+
+use super::manifest::Manifest;
+use super::{Weights, file};
+use crate::data::Array;
+use crate::error::{Error, Result};
+use crate::random::Stream;
+
+pub struct Shipped {
+    pub name: &'static str,
+    contents: Contents,
+}
+
+enum Contents {
+    Trained(&'static [u8]),
+    /// The JSON of a [`Preset`].
+    Seeded(&'static str),
+}
+
+pub const SHIPPED: &[Shipped] = &[
+    Shipped { name: "burgers", contents: Contents::Trained(include_bytes!("../../models/burgers.safetensors")) },
+    Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
+    Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
+];
+
+/// A manifest, and the uniform range of each tensor.
+#[derive(Deserialize)]
+struct Preset {
+    seed: u64,
+    manifest: Manifest,
+    weights: BTreeMap<String, Range>,
+}
+
+#[derive(Deserialize)]
+struct Range {
+    shape: Vec<usize>,
+    centre: f64,
+    spread: f64,
+}
+
+fn parse(json: &str) -> Result<Preset> {
+    serde_json::from_str(json).map_err(|cause| Error::Model(format!("a preset is not valid: {cause}")))
+}
+
+impl Shipped {
+    /// The manifest alone, which spares drawing a preset's weights.
+    pub fn manifest(&self) -> Result<Manifest> {
+        match self.contents {
+            Contents::Trained(bytes) => Ok(file::read(bytes)?.0),
+            Contents::Seeded(json) => Ok(parse(json)?.manifest),
+        }
+    }
+
+    pub(super) fn read(&self) -> Result<(Manifest, Weights)> {
+        let Preset { seed, manifest, weights } = match self.contents {
+            Contents::Trained(bytes) => return file::read(bytes),
+            Contents::Seeded(json) => parse(json)?,
+        };
+        let drawn = Vec::from_iter(weights).into_par_iter().enumerate().map(|(index, (name, range))| {
+            let values =
+                Stream::new(seed, index as u64).around(range.centre, range.spread, range.shape.iter().product());
+            Ok((name, Arc::new(Array::new(range.shape, values)?)))
+        });
+        Ok((manifest, drawn.collect::<Result<_>>()?))
+    }
+}

@@ -1,0 +1,148 @@
+//! Checks that a manifest and its weights make a model that the engine can run.
+
+use super::Weights;
+use super::coupling::Coupling;
+use super::graph::{Node, Op, Source};
+use super::manifest::{Equation, Manifest, Refinement, Refiner};
+use super::shape::{self, Extent, MOST_CELLS, MOST_CHANNELS, ONE_CELL, Shape, lift};
+use crate::data::element_count;
+use crate::error::{Result, ensure, fail};
+
+/// The greatest depth. The ordering kernel gives each depth a warp.
+pub const MOST_DEPTH: usize = 64;
+const MOST_PATCH_SIDE: usize = 4096;
+
+/// Checks everything at the grid that the model was trained on.
+pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
+    let Manifest { grid, channels, .. } = manifest;
+    ensure!((1..=2).contains(&grid.len()), Model, "the grid {grid:?} must have one or two axes");
+    ensure!(manifest.periodic.len() == grid.len(), Model, "`periodic` needs one entry for each axis");
+    ensure!((1..=MOST_CHANNELS).contains(channels), Model, "`channels` must be from 1 to {MOST_CHANNELS}");
+    ensure!(manifest.dt.is_none_or(|dt| dt > 0.0), Model, "`dt` must be positive");
+    for parameter in &manifest.parameters {
+        let in_range = (parameter.min..=parameter.max).contains(&parameter.default);
+        ensure!(in_range, Model, "the default of `{}` is outside its range", parameter.name);
+    }
+    if let Some(Equation::Burgers { length }) = manifest.equation {
+        let has_nu = matches!(manifest.parameters.as_slice(), [only] if only.name == "nu");
+        ensure!(
+            manifest.periodic == [true] && *channels == 1 && has_nu && manifest.dt.is_some() && length > 0.0,
+            Model,
+            "burgers needs one periodic axis of positive length, one channel, `dt` and the one parameter `nu`"
+        );
+    }
+    for (name, tensor) in weights {
+        ensure!(tensor.values().iter().all(|value| value.is_finite()), Model, "the tensor `{name}` is not finite");
+    }
+    if let Some(refinement) = &manifest.refinement {
+        check_patching(refinement, grid.len())?;
+    }
+    output_shape(manifest, weights, grid).map(drop)
+}
+
+fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
+    let Refinement { patch, gamma, max_depth, .. } = refinement;
+    ensure!(
+        patch.len() == dimensions && patch.iter().all(|side| (1..=MOST_PATCH_SIDE).contains(side)),
+        Model,
+        "the patch {patch:?} needs one length from 1 to {MOST_PATCH_SIDE} for each axis"
+    );
+    ensure!((0.1..=16.0).contains(gamma), Model, "gamma is {gamma}; it must be from 0.1 to 16");
+    ensure!((1..=MOST_DEPTH).contains(max_depth), Model, "`max_depth` must be from 1 to {MOST_DEPTH}");
+    if let Some(halo) = refinement.halo {
+        ensure!(patch.iter().all(|&side| halo <= side), Model, "the halo {halo} is wider than the patch {patch:?}");
+    }
+    if let Refiner::Denoising { sigmas, .. } = &refinement.refiner {
+        ensure!(refinement.halo.is_some(), Model, "a denoiser runs on isolated patches, so it needs a halo");
+        ensure!(sigmas.len() == *max_depth, Model, "a denoiser needs one sigma for each of its {max_depth} steps");
+    }
+    Ok(())
+}
+
+/// Checks that every graph accepts `grid`, and returns the shape of a prediction.
+pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
+    let sized = element_count(grid).is_some_and(|cells| (1..=MOST_CELLS).contains(&cells));
+    ensure!(sized, Model, "the grid must have from 1 to {MOST_CELLS} cells");
+    let graphs = Graphs { manifest, weights };
+    let extent = lift(grid, 1);
+    let output = graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?;
+    let Some(refinement) = &manifest.refinement else { return Ok(output) };
+    ensure!(output.extent == extent, Model, "a base that is refined must keep the grid");
+    ensure!(manifest.equation.is_none() || output.channels == 1, Model, "burgers predicts one channel");
+
+    let patch = lift(&refinement.patch, 1);
+    let patches = Shape { channels: 1, extent: [0, 1].map(|axis| extent[axis].div_ceil(patch[axis])) };
+    let difficulty = graphs.output(&refinement.estimator, &graphs.refiner_inputs(output), &[])?;
+    ensure!(difficulty == patches, Model, "the estimator must give one value for each patch");
+
+    graphs.check_refiner(refinement, output)?;
+    if let Some(halo) = refinement.halo {
+        let window: Vec<usize> = refinement.patch.iter().map(|side| side + 2 * halo).collect();
+        graphs.check_refiner(refinement, Shape { extent: lift(&window, 1), ..output })?;
+    }
+    Ok(output)
+}
+
+struct Graphs<'a> {
+    manifest: &'a Manifest,
+    weights: &'a Weights,
+}
+
+type Inputs = Vec<(Source, Shape)>;
+
+impl Graphs<'_> {
+    fn problem_inputs(&self, extent: Extent) -> Inputs {
+        let mut inputs = vec![(Source::A, Shape { channels: self.manifest.channels, extent })];
+        if !self.manifest.parameters.is_empty() {
+            inputs.push((Source::Params, Shape { channels: self.manifest.parameters.len(), extent: ONE_CELL }));
+        }
+        inputs
+    }
+
+    fn refiner_inputs(&self, field: Shape) -> Inputs {
+        let mut inputs = self.problem_inputs(field.extent);
+        inputs.push((Source::U0, field));
+        inputs.extend(self.manifest.equation.map(|_| (Source::R0, field)));
+        inputs
+    }
+
+    /// The output's shape. Of the ops that depend on the schedule, the graph may hold those named in `allowed`.
+    fn output(&self, graph: &[Node], inputs: &[(Source, Shape)], allowed: &[&str]) -> Result<Shape> {
+        for node in graph {
+            let scheduled = match node.op {
+                Op::Mask => "mask",
+                Op::StepBias(_) => "step_bias",
+                Op::DepthConv { .. } => "depth_conv",
+                _ => continue,
+            };
+            ensure!(allowed.contains(&scheduled), Model, "{}: this graph may not hold `{scheduled}`", node.name);
+        }
+        Ok(shape::infer(graph, self.weights, self.manifest.grid.len(), inputs)?[graph.len() - 1])
+    }
+
+    fn check_refiner(&self, refinement: &Refinement, field: Shape) -> Result<()> {
+        let mut inputs = self.refiner_inputs(field);
+        match &refinement.refiner {
+            Refiner::Denoising { step, .. } => {
+                inputs.extend([(Source::U, field), (Source::Noise, field)]);
+                let refined = self.output(step, &inputs, &["step_bias"])?;
+                ensure!(refined == field, Model, "a denoiser's step must return a field in the shape of its input");
+            }
+            Refiner::Recurrent { encode, step, decode } => {
+                let latent = self.output(encode, &inputs, &[])?;
+                ensure!(latent.extent == field.extent, Model, "the encoder must keep the grid");
+                let next = self.output(step, &[(Source::Z, latent), (Source::C, latent)], &["mask", "step_bias"])?;
+                ensure!(next == latent, Model, "a step must return a latent in the shape of the encoding");
+                let correction = self.output(decode, &[(Source::Z, latent)], &["depth_conv"])?;
+                let [Node { op: Op::Input(_), .. }, Node { op: Op::DepthConv { .. }, .. }] = decode.as_slice() else {
+                    fail!(Model, "the decoder must be one `depth_conv` of the latent")
+                };
+                ensure!(correction == field, Model, "the decoder must return a correction in the shape of the field");
+                if refinement.halo.is_none() {
+                    Coupling::of(step, self.weights)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

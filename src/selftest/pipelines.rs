@@ -1,0 +1,140 @@
+//! Small whole models: each kind of refiner, coupled and isolated, on grids that the patch does not divide.
+
+use super::Case;
+use super::sketch::{Sketch, Value};
+use crate::error::Result;
+use crate::model::graph::{Binary, Graph, Op, PoolKind, Source, Unary};
+use crate::model::manifest::{Refinement, Refiner};
+
+const MAX_DEPTH: usize = 3;
+const WIDTH: usize = 12;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// With this many blocks in its step.
+    Recurrent(usize),
+    /// A recurrent step whose convolutions read the latent itself, the encoding, and states that differ.
+    Irregular,
+    Denoising,
+}
+
+pub(super) fn cases() -> Result<Vec<Case>> {
+    use Kind::{Denoising, Irregular, Recurrent};
+    // The name, the grid, its boundaries, the patch, the halo, and the refiner.
+    type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
+    let rows: [Row; 9] = [
+        ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
+        ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
+        ("coupled, 1D, with a residual", &[44], &[true], &[8], None, Recurrent(2)),
+        ("coupled, irregular step", &[42], &[true], &[6], None, Irregular),
+        ("coupled, many patches", &[700], &[false], &[2], None, Recurrent(1)),
+        ("isolated", &[10, 13], &[true, false], &[4, 6], Some(2), Recurrent(1)),
+        ("isolated, 1D, no halo", &[30], &[false], &[8], Some(0), Recurrent(2)),
+        ("denoiser", &[9, 10], &[false, true], &[5, 4], Some(1), Denoising),
+        ("denoiser, 1D, with a residual", &[37], &[true], &[8], Some(3), Denoising),
+    ];
+    let case = |(index, (name, grid, periodic, patch, halo, kind)): (usize, Row)| {
+        let mut sketch = Sketch::new(grid, periodic, grid.len());
+        sketch.burgers = periodic == [true];
+        let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch));
+        let refiner = match kind {
+            Recurrent(blocks) => recurrent(&mut sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c))),
+            Irregular => recurrent(&mut sketch, irregular_step),
+            Denoising => denoiser(&mut sketch),
+        };
+        let refinement =
+            Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, refiner };
+        Ok(Case { model: sketch.finish(name, base, Some(refinement))?, samples: 2, for_every_variant: index == 0 })
+    };
+    rows.into_iter().enumerate().map(case).collect()
+}
+
+fn base(sketch: &mut Sketch) -> Graph {
+    let a = sketch.input(Source::A, sketch.channels);
+    let increment = sketch.conv(a, a.channels, 3);
+    sketch.binary(Binary::Add, a, increment);
+    sketch.take()
+}
+
+/// `field` stacked with the input, the parameter and any residual.
+fn features(sketch: &mut Sketch, field: Value) -> Value {
+    let nu = sketch.input(Source::Params, 1);
+    let mut parts = vec![field, sketch.input(Source::A, field.channels), sketch.channelwise(Op::Scale, nu, 20.0)];
+    if sketch.burgers {
+        parts.push(sketch.input(Source::R0, 1));
+    }
+    sketch.concat(&parts)
+}
+
+fn estimator(sketch: &mut Sketch, patch: &[usize]) -> Graph {
+    let u0 = sketch.input(Source::U0, sketch.channels);
+    let stacked = features(sketch, u0);
+    let pooled =
+        sketch.op(Op::Pool { kind: PoolKind::Mean, size: patch.to_vec(), ceil: true }, &[stacked], stacked.channels);
+    let logarithm = sketch.conv(pooled, 1, 3);
+    sketch.unary(Unary::Exp, logarithm);
+    sketch.take()
+}
+
+fn with_step_bias(sketch: &mut Sketch, x: Value) -> Value {
+    // The table is shorter than the depth, so that its last row is reused.
+    let table = sketch.tensor(&[MAX_DEPTH - 1, x.channels], 0.0, 0.5);
+    sketch.op(Op::StepBias(table), &[x], x.channels)
+}
+
+/// z + mask * conv(x).
+fn update(sketch: &mut Sketch, z: Value, x: Value) -> Value {
+    let change = sketch.conv(x, WIDTH, 3);
+    let masked = sketch.op(Op::Mask, &[change], WIDTH);
+    sketch.binary(Binary::Add, z, masked)
+}
+
+fn block(sketch: &mut Sketch, z: Value, c: Value) -> Value {
+    let sum = sketch.binary(Binary::Add, z, c);
+    let state = sketch.unary(Unary::Gelu, sum);
+    let hidden = sketch.conv(state, WIDTH + 5, 3);
+    let conditioned = with_step_bias(sketch, hidden);
+    let activated = sketch.unary(Unary::Gelu, conditioned);
+    let scratch = sketch.op(Op::Mask, &[activated], activated.channels);
+    update(sketch, z, scratch)
+}
+
+fn irregular_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
+    let z = update(sketch, z, z);
+    let z = update(sketch, z, c);
+    let both = sketch.concat(&[z, c]);
+    let mixed = sketch.conv(both, 7, 1);
+    let state = sketch.unary(Unary::Tanh, mixed);
+    let z = update(sketch, z, state);
+    block(sketch, z, c)
+}
+
+fn recurrent(sketch: &mut Sketch, body: impl FnOnce(&mut Sketch, Value, Value) -> Value) -> Refiner {
+    let u0 = sketch.input(Source::U0, sketch.channels);
+    let stacked = features(sketch, u0);
+    sketch.conv(stacked, WIDTH, 3);
+    let encode = sketch.take();
+
+    let [z, c] = [Source::Z, Source::C].map(|source| sketch.input(source, WIDTH));
+    body(sketch, z, c);
+    let step = sketch.take();
+
+    let (z, outputs) = (sketch.input(Source::Z, WIDTH), sketch.channels);
+    let weight = sketch.tensor(&[MAX_DEPTH - 1, outputs, WIDTH], 0.0, 0.5);
+    let bias = sketch.tensor(&[MAX_DEPTH - 1, outputs], 0.0, 0.5);
+    sketch.op(Op::DepthConv { weight, bias }, &[z], outputs);
+    Refiner::Recurrent { encode, step, decode: sketch.take() }
+}
+
+fn denoiser(sketch: &mut Sketch) -> Refiner {
+    let [u, noise] = [Source::U, Source::Noise].map(|source| sketch.input(source, sketch.channels));
+    let noisy = sketch.binary(Binary::Add, u, noise);
+    let stacked = features(sketch, noisy);
+    let hidden = sketch.conv(stacked, WIDTH, 3);
+    let normalised = sketch.norm(hidden, 3);
+    let conditioned = with_step_bias(sketch, normalised);
+    let activated = sketch.unary(Unary::Gelu, conditioned);
+    let change = sketch.conv(activated, u.channels, 3);
+    sketch.binary(Binary::Add, u, change);
+    Refiner::Denoising { step: sketch.take(), sigmas: vec![0.5, 0.3, 0.1] }
+}

@@ -1,0 +1,125 @@
+//! Builds small graphs with seeded weights.
+
+use std::sync::Arc;
+
+use crate::data::Array;
+use crate::error::Result;
+use crate::model::graph::{self, Binary, Conv, Graph, Op, Source, Unary};
+use crate::model::manifest::{Equation, FORMAT, Manifest, Parameter, Refinement};
+use crate::model::{Model, Weights};
+use crate::random::Stream;
+
+/// A node of the graph being built.
+#[derive(Clone, Copy)]
+pub struct Value {
+    node: usize,
+    pub channels: usize,
+}
+
+pub struct Sketch {
+    pub grid: Vec<usize>,
+    pub periodic: Vec<bool>,
+    pub channels: usize,
+    /// Whether the model solves Burgers, and so has a residual.
+    pub burgers: bool,
+    graph: Graph,
+    weights: Weights,
+}
+
+impl Sketch {
+    pub fn new(grid: &[usize], periodic: &[bool], channels: usize) -> Self {
+        let (grid, periodic) = (grid.to_vec(), periodic.to_vec());
+        Self { grid, periodic, channels, burgers: false, graph: Graph::new(), weights: Weights::new() }
+    }
+
+    pub fn tensor(&mut self, shape: &[usize], centre: f64, spread: f64) -> String {
+        let index = self.weights.len();
+        let values = Stream::new(1, index as u64).around(centre, spread, shape.iter().product());
+        self.weights.insert(index.to_string(), Arc::new(Array::new(shape, values).expect("the lengths match")));
+        index.to_string()
+    }
+
+    pub fn op(&mut self, op: Op, inputs: &[Value], channels: usize) -> Value {
+        let (name, nodes) =
+            (format!("node {}", self.graph.len()), Vec::from_iter(inputs.iter().map(|value| value.node)));
+        Value { node: graph::push(&mut self.graph, &name, op, &nodes), channels }
+    }
+
+    pub fn input(&mut self, source: Source, channels: usize) -> Value {
+        self.op(Op::Input(source), &[], channels)
+    }
+
+    /// A convolution with a square kernel that keeps the grid.
+    pub fn conv(&mut self, x: Value, outputs: usize, kernel: usize) -> Value {
+        self.general_conv(x, outputs, [kernel, 1, kernel / 2], false)
+    }
+
+    pub fn general_conv(
+        &mut self,
+        x: Value,
+        outputs: usize,
+        [kernel, stride, padding]: [usize; 3],
+        transposed: bool,
+    ) -> Value {
+        let axes = self.grid.len();
+        let pair = if transposed { [x.channels, outputs] } else { [outputs, x.channels] };
+        let spread = (3.0 / (x.channels * kernel.pow(axes as u32)) as f64).sqrt();
+        let conv = Conv {
+            weight: self.tensor(&[pair.as_slice(), &vec![kernel; axes]].concat(), 0.0, spread),
+            bias: Some(self.tensor(&[outputs], 0.0, 0.3)),
+            stride: vec![stride; axes],
+            padding: vec![padding; axes],
+            periodic: self.periodic.clone(),
+            transposed,
+        };
+        self.op(Op::Conv(conv), &[x], outputs)
+    }
+
+    pub fn norm(&mut self, x: Value, groups: usize) -> Value {
+        let (weight, bias) = (self.tensor(&[x.channels], 1.0, 0.5), self.tensor(&[x.channels], 0.0, 0.5));
+        self.op(Op::GroupNorm { groups, epsilon: 1e-5, weight, bias }, &[x], x.channels)
+    }
+
+    pub fn unary(&mut self, function: Unary, x: Value) -> Value {
+        self.op(Op::Unary(function), &[x], x.channels)
+    }
+
+    pub fn binary(&mut self, how: Binary, left: Value, right: Value) -> Value {
+        self.op(Op::Binary(how), &[left, right], left.channels)
+    }
+
+    /// `make` is [`Op::Scale`] or [`Op::Shift`], with constants near `centre`.
+    pub fn channelwise(&mut self, make: fn(String) -> Op, x: Value, centre: f64) -> Value {
+        let constants = self.tensor(&[x.channels], centre, centre / 4.0);
+        self.op(make(constants), &[x], x.channels)
+    }
+
+    pub fn concat(&mut self, parts: &[Value]) -> Value {
+        self.op(Op::Concat, parts, parts.iter().map(|part| part.channels).sum())
+    }
+
+    /// Hands over the nodes so far, and starts another graph.
+    pub fn take(&mut self) -> Graph {
+        std::mem::take(&mut self.graph)
+    }
+
+    /// Every sketched model has the one parameter `nu`.
+    pub fn finish(self, name: &str, base: Graph, refinement: Option<Refinement>) -> Result<Model> {
+        let manifest = Manifest {
+            format: FORMAT,
+            name: name.to_owned(),
+            description: String::new(),
+            grid: self.grid,
+            periodic: self.periodic,
+            channels: self.channels,
+            dt: Some(0.05),
+            equation: self.burgers.then_some(Equation::Burgers { length: 2.0 }),
+            parameters: vec![Parameter { name: "nu".into(), default: 0.01, min: 0.001, max: 0.1 }],
+            synthetic: false,
+            recipe: serde_json::Value::Null,
+            base,
+            refinement,
+        };
+        Model::new(manifest, self.weights)
+    }
+}
