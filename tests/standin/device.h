@@ -1,0 +1,91 @@
+// Host bodies for all that kernels/device.cuh takes from the hardware, and for the CUDA built-ins that kernels use.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "machine.h"
+
+#define ATCA_DEVICE inline __attribute__((always_inline))
+
+#define ATCA_KERNEL(name, Args, threads)                                                                         \
+  static_assert(sizeof(Args) <= 4096, "the arguments of a launch are limited to 4 KiB");                         \
+  static void kernel_##name(const Args& args);                                                                   \
+  static const bool registered_##name = standin::register_kernel(                                                \
+      {#name, [](const void* args) { kernel_##name(*static_cast<const Args*>(args)); }, sizeof(Args), threads}); \
+  static void kernel_##name(const Args& args)
+
+#define threadIdx standin::position.thread
+#define blockIdx standin::position.block
+#define gridDim standin::position.grid
+
+// nvcc moves a vector with one access, which must be aligned. g++ would split it and hide that.
+template <class Vector>
+ATCA_DEVICE void move_whole(Vector* target, const Vector* source) {
+  typedef uint32_t Bits __attribute__((vector_size(sizeof(Vector))));
+  *reinterpret_cast<volatile Bits*>(target) = *reinterpret_cast<const volatile Bits*>(source);
+}
+
+template <class T>
+struct alignas(2 * sizeof(T)) Two {
+  T x, y;
+  Two() = default;
+  ATCA_DEVICE Two(T x, T y) : x(x), y(y) {}
+  ATCA_DEVICE Two(const Two& other) { move_whole(this, &other); }
+  ATCA_DEVICE void operator=(const Two& other) { move_whole(this, &other); }
+};
+
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T x, y, z, w;
+  Four() = default;
+  ATCA_DEVICE Four(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+  ATCA_DEVICE Four(const Four& other) { move_whole(this, &other); }
+  ATCA_DEVICE void operator=(const Four& other) { move_whole(this, &other); }
+};
+
+using float2 = Two<float>;
+using float4 = Four<float>;
+using uint4 = Four<uint32_t>;
+using make_float2 = float2;
+using make_float4 = float4;
+using make_uint4 = uint4;
+
+using standin::commit_copies;
+using standin::copy_async;
+using standin::increment_shared;
+using standin::load_matrices;
+using standin::multiply_accumulate;
+using standin::shared_memory;
+using std::max;
+using std::min;
+
+template <int kPending>
+ATCA_DEVICE void wait_for_copies() {
+  standin::wait_for_copies(kPending);
+}
+
+ATCA_DEVICE uint32_t pack_halves(float low, float high) {
+  return __builtin_bit_cast(uint16_t, _Float16(low)) | uint32_t(__builtin_bit_cast(uint16_t, _Float16(high))) << 16;
+}
+
+ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
+  low = __builtin_bit_cast(_Float16, uint16_t(pair));
+  high = __builtin_bit_cast(_Float16, uint16_t(pair >> 16));
+}
+
+ATCA_DEVICE uint32_t warp_ballot(bool vote) { return standin::ballot(vote); }
+ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return standin::shuffle(value, lane); }
+ATCA_DEVICE void __syncthreads() { standin::barrier(false); }
+ATCA_DEVICE int __syncthreads_or(bool vote) { return standin::barrier(vote); }
+ATCA_DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+ATCA_DEVICE uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+ATCA_DEVICE float __fdividef(float a, float b) { return a / b; }
+ATCA_DEVICE float __fdiv_rn(float a, float b) { return a / b; }
+ATCA_DEVICE double rsqrt(double value) { return 1 / sqrt(value); }
+
+// Only recent C libraries have these two.
+#define sinpif(turns) float(sin(M_PI * (turns)))
+#define cospif(turns) float(cos(M_PI * (turns)))

@@ -1,0 +1,350 @@
+// The part of the CUDA driver API that the engine calls, with the real driver's rules.
+//
+// Work waits in a queue until something synchronises, so a host that reads a result too early sees stale bytes.
+// A kernel's fault is printed, and is then the result of every later call, as on a GPU.
+//
+//   ATCA_STANDIN_LOG         a file that gets a line for each call and for each kernel that runs
+//   ATCA_STANDIN_VERSION     the driver's CUDA version (13000)
+//   ATCA_STANDIN_CAPABILITY  the device's compute capability (80)
+//   ATCA_STANDIN_MEMORY      the device's bytes (4 GiB)
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "machine.h"
+
+namespace standin {
+
+enum Result {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kInvalidDevice = 101,
+  kInvalidImage = 200,
+  kInvalidContext = 201,
+  kIllegalState = 401,
+  kNotFound = 500,
+  kLaunchFailed = 719,
+  kCaptureUnsupported = 900,
+};
+
+using Task = std::function<void()>;
+using Graph = std::vector<Task>;
+using Clock = std::chrono::steady_clock;
+
+struct Stream {
+  Graph* capture = nullptr;
+};
+
+struct Event {
+  Clock::time_point time;
+};
+
+namespace {
+
+std::mutex state_lock;
+std::deque<Task> queue;
+std::map<const char*, size_t> pinned;
+bool faulted;
+char context, module;
+thread_local void* current_context;
+thread_local bool capturing;
+
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> all;
+  return all;
+}
+
+long long setting(const char* name, long long otherwise) {
+  const char* text = getenv(name);
+  return text ? atoll(text) : otherwise;
+}
+
+void log(const std::string& line) {
+  static FILE* const file = getenv("ATCA_STANDIN_LOG") ? fopen(getenv("ATCA_STANDIN_LOG"), "a") : nullptr;
+  if (file) fprintf(file, "%s\n", line.c_str()), fflush(file);
+}
+
+enum Needs { kNothing, kContext, kNoCapture };
+
+Result admit(const char* name, Needs needs) {
+  log(name);
+  if (needs != kNothing && !current_context) return kInvalidContext;
+  if (needs == kNoCapture && capturing) return kCaptureUnsupported;
+  return needs != kNothing && faulted ? kLaunchFailed : kSuccess;
+}
+
+template <class T, class Value>
+Result give(T* target, Value value) {
+  *target = value;
+  return kSuccess;
+}
+
+Result submit(Stream* stream, Task task) {
+  stream && stream->capture ? stream->capture->push_back(task) : queue.push_back(task);
+  return kSuccess;
+}
+
+Result drain() {
+  for (; !queue.empty() && !faulted; queue.pop_front()) queue.front()();
+  return faulted ? kLaunchFailed : kSuccess;
+}
+
+template <class T>
+Result destroy(T* object) {
+  const Result result = drain();
+  delete object;
+  return result;
+}
+
+bool is_pinned(const void* address, size_t bytes) {
+  const char* start = static_cast<const char*>(address);
+  auto after = pinned.upper_bound(start);
+  return after != pinned.begin() && (--after, start + bytes <= after->first + after->second);
+}
+
+}  // namespace
+
+bool register_kernel(Kernel kernel) { return kernels().emplace(kernel.name, kernel).second; }
+
+#define API extern "C" __attribute__((visibility("default"))) Result
+#define ENTER(needs)                                   \
+  const std::lock_guard<std::mutex> guard(state_lock); \
+  if (const Result refusal = admit(__func__, needs)) return refusal
+
+// Devices and contexts.
+
+API cuInit(unsigned) {
+  ENTER(kNothing);
+  return kSuccess;
+}
+
+API cuDriverGetVersion(int* version) {
+  ENTER(kNothing);
+  return give(version, setting("ATCA_STANDIN_VERSION", 13000));
+}
+
+API cuDeviceGetCount(int* count) {
+  ENTER(kNothing);
+  return give(count, 1);
+}
+
+API cuDeviceGet(int* device, int ordinal) {
+  ENTER(kNothing);
+  return ordinal == 0 ? give(device, 0) : kInvalidDevice;
+}
+
+API cuDeviceGetName(char* name, int length, int) {
+  ENTER(kNothing);
+  snprintf(name, length, "CUDA stand-in (a CPU; its times mean nothing)");
+  return kSuccess;
+}
+
+API cuDeviceGetAttribute(int* value, int attribute, int) {
+  ENTER(kNothing);
+  const int capability = setting("ATCA_STANDIN_CAPABILITY", 80);
+  const std::map<int, int> known = {
+      {16, kMultiprocessors},
+      {75, capability / 10},
+      {76, capability % 10},
+      {97, kMostSharedBytes},
+      {115, 1},  // memory pools
+  };
+  return known.count(attribute) ? give(value, known.at(attribute)) : kInvalidValue;
+}
+
+API cuDevicePrimaryCtxRetain(void** handle, int) {
+  ENTER(kNothing);
+  return give(handle, &context);
+}
+
+API cuDevicePrimaryCtxRelease_v2(int) {
+  ENTER(kNothing);
+  return drain();
+}
+
+API cuCtxGetCurrent(void** handle) {
+  ENTER(kNothing);
+  return give(handle, current_context);
+}
+
+API cuCtxSetCurrent(void* handle) {
+  ENTER(kNothing);
+  return give(&current_context, handle);
+}
+
+// Modules. The image is only checked to be a fatbin, since the kernels are already in this library.
+
+API cuModuleLoadData(void** handle, const void* image) {
+  ENTER(kNoCapture);
+  return memcmp(image, "\x50\xed\x55\xba", 4) == 0 ? give(handle, &module) : kInvalidImage;
+}
+
+API cuModuleUnload(void*) {
+  ENTER(kNoCapture);
+  return drain();
+}
+
+API cuModuleGetFunction(Kernel** kernel, void*, const char* name) {
+  ENTER(kContext);
+  return kernels().count(name) ? give(kernel, &kernels().at(name)) : kNotFound;
+}
+
+API cuFuncGetAttribute(int* value, int attribute, Kernel*) {
+  ENTER(kContext);
+  constexpr int kStaticSharedBytes = 1;
+  return attribute == kStaticSharedBytes ? give(value, 0) : kInvalidValue;
+}
+
+API cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
+  ENTER(kContext);
+  constexpr int kSharedLimit = 8;
+  return attribute == kSharedLimit && value <= kMostSharedBytes ? give(&kernel->shared_limit, value) : kInvalidValue;
+}
+
+// Memory.
+
+API cuMemAllocAsync(void** address, size_t bytes, Stream*) {
+  ENTER(kNoCapture);
+  if (bytes == 0) return kInvalidValue;
+  if (allocated_bytes() + bytes > size_t(setting("ATCA_STANDIN_MEMORY", 1ll << 32))) return kOutOfMemory;
+  return (*address = allocate(bytes)) ? kSuccess : kOutOfMemory;
+}
+
+API cuMemFreeAsync(void* address, Stream* stream) {
+  ENTER(kNoCapture);
+  return is_allocated(address, 1) ? submit(stream, [=] { release(address); }) : kInvalidValue;
+}
+
+API cuMemHostAlloc(char** address, size_t bytes, unsigned) {
+  ENTER(kNoCapture);
+  *address = new char[bytes];
+  return give(&pinned[*address], bytes);
+}
+
+API cuMemFreeHost(char* address) {
+  ENTER(kNoCapture);
+  const Result result = drain();
+  pinned.erase(address);
+  delete[] address;
+  return result;
+}
+
+API cuMemcpyHtoDAsync_v2(void* target, const char* source, size_t bytes, Stream* stream) {
+  ENTER(kContext);
+  if (!is_allocated(target, bytes)) return kInvalidValue;
+  if (is_pinned(source, bytes)) return submit(stream, [=] { memcpy(target, source, bytes); });
+  // The driver has staged pageable memory by the time that it returns.
+  return submit(stream, [=, staged = std::string(source, bytes)] { memcpy(target, staged.data(), bytes); });
+}
+
+API cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stream* stream) {
+  ENTER(kContext);
+  if (!is_allocated(source, bytes)) return kInvalidValue;
+  submit(stream, [=] { memcpy(target, source, bytes); });
+  return is_pinned(target, bytes) ? kSuccess : drain();
+}
+
+// Streams and events.
+
+API cuStreamCreate(Stream** stream, unsigned) {
+  ENTER(kContext);
+  return give(stream, new Stream);
+}
+
+API cuStreamDestroy_v2(Stream* stream) {
+  ENTER(kNoCapture);
+  return destroy(stream);
+}
+
+API cuStreamSynchronize(Stream*) {
+  ENTER(kNoCapture);
+  return drain();
+}
+
+API cuEventCreate(Event** event, unsigned) {
+  ENTER(kContext);
+  return give(event, new Event);
+}
+
+API cuEventDestroy_v2(Event* event) {
+  ENTER(kContext);
+  return destroy(event);
+}
+
+API cuEventRecord(Event* event, Stream* stream) {
+  ENTER(kContext);
+  return submit(stream, [=] { event->time = Clock::now(); });
+}
+
+API cuEventSynchronize(Event*) {
+  ENTER(kNoCapture);
+  return drain();
+}
+
+API cuEventElapsedTime(float* ms, Event* start, Event* end) {
+  ENTER(kNoCapture);
+  return give(ms, std::chrono::duration<float, std::milli>(end->time - start->time).count());
+}
+
+// Launches and graphs.
+
+API cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream, char** args, void**) {
+  ENTER(kContext);
+  const bool one_axis = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;
+  const bool threads_fit = threads > 0 && threads % kWarpSize == 0 && threads <= kernel->most_threads;
+  if (!one_axis || !threads_fit || int(blocks) <= 0 || shared_bytes > unsigned(kernel->shared_limit)) {
+    return kInvalidValue;
+  }
+  return submit(stream, [=, copy = std::vector<char>(args[0], args[0] + kernel->args_bytes)] {
+    const std::string failure = run(*kernel, {blocks, threads, shared_bytes}, copy.data());
+    log("kernel " + std::string(kernel->name) + " blocks=" + std::to_string(blocks));
+    faulted = !failure.empty();
+    if (faulted) fprintf(stderr, "stand-in: %s\n", failure.c_str());
+  });
+}
+
+API cuStreamBeginCapture_v2(Stream* stream, int) {
+  ENTER(kNoCapture);
+  capturing = true;
+  return give(&stream->capture, new Graph);
+}
+
+API cuStreamEndCapture(Stream* stream, Graph** graph) {
+  ENTER(kContext);
+  if (!stream->capture) return kIllegalState;
+  capturing = false;
+  return give(graph, std::exchange(stream->capture, nullptr));
+}
+
+API cuGraphInstantiateWithFlags(Graph** instance, Graph* graph, unsigned long long) {
+  ENTER(kContext);
+  return give(instance, new Graph(*graph));
+}
+
+API cuGraphLaunch(Graph* instance, Stream* stream) {
+  ENTER(kNoCapture);
+  for (const Task& task : *instance) submit(stream, task);
+  return kSuccess;
+}
+
+API cuGraphDestroy(Graph* graph) {
+  ENTER(kContext);
+  return destroy(graph);
+}
+
+API cuGraphExecDestroy(Graph* instance) {
+  ENTER(kContext);
+  return destroy(instance);
+}
+
+}  // namespace standin

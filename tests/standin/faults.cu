@@ -1,0 +1,37 @@
+// A sound kernel, and the mistakes that can be planted in it, to show that the stand-in catches each.
+
+#include "../../kernels/device.cuh"
+
+enum Mistake : int {
+  kNone,
+  kWritesPastTheEnd,
+  kReadsPastSharedMemory,
+  kNoBarrier,
+  kNoWait,
+  kMisaligned,
+  kBlocksOverlap,
+  kHalfAWarp,
+};
+
+struct ReverseArgs {
+  const float* source;
+  float* target;
+  int mistake;
+};
+
+constexpr int kReverseThreads = 64;
+
+// Reverses the order of each block's 64 groups of four floats, by way of shared memory.
+ATCA_KERNEL(reverse, ReverseArgs, kReverseThreads) {
+  float* staged = reinterpret_cast<float*>(shared_memory());
+  const int own = 4 * threadIdx.x, mirror = 4 * (kReverseThreads - 1 - threadIdx.x);
+  const int first = 4 * kReverseThreads * blockIdx.x;
+  if (args.mistake == kHalfAWarp && threadIdx.x % 2) warp_ballot(true);
+  copy_async(staged + own, args.source + first + own, true);
+  commit_copies();
+  if (args.mistake != kNoWait) wait_for_copies<0>();
+  if (args.mistake != kNoBarrier) __syncthreads();
+  const int from = mirror + (args.mistake == kReadsPastSharedMemory ? 4 : 0) + (args.mistake == kMisaligned ? 2 : 0);
+  const int to = (args.mistake == kBlocksOverlap ? 0 : first) + own + (args.mistake == kWritesPastTheEnd ? 4 : 0);
+  *reinterpret_cast<float4*>(args.target + to) = *reinterpret_cast<const float4*>(staged + from);
+}

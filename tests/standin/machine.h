@@ -1,0 +1,79 @@
+// The stand-in's simulated GPU, as kernels and the driver see it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace standin {
+
+constexpr int kWarpSize = 32;
+constexpr int kMostThreads = 1024;
+// An A100's.
+constexpr int kMultiprocessors = 108;
+constexpr int kDefaultSharedBytes = 48 * 1024;
+constexpr int kMostSharedBytes = 163 * 1024;
+
+struct Kernel {
+  const char* name;
+  void (*body)(const void* args);
+  size_t args_bytes;
+  unsigned most_threads;
+  int shared_limit = kDefaultSharedBytes;
+};
+
+struct LaunchShape {
+  unsigned blocks, threads, shared_bytes;
+};
+
+// Where the running thread is. Kernels use one axis only.
+struct Position {
+  struct {
+    unsigned x;
+  } thread, block, grid;
+};
+extern Position position;
+
+// driver.cpp
+bool register_kernel(Kernel kernel);
+
+// block.cpp: threads, and how they wait for each other.
+
+// Runs a launch. Returns what went wrong, or nothing.
+std::string run(const Kernel& kernel, LaunchShape shape, const void* args);
+// Abandons the launch.
+[[noreturn]] void fault(const std::string& what);
+// Waits for the block, and returns whether any thread voted yes.
+bool barrier(bool vote);
+// Waits for the warp, which then runs `collective` once on the operands of all its lanes.
+using Collective = void (*)(void* const* operands);
+void meet(Collective collective, void* operand);
+bool is_on_a_stack(const void* address);
+
+// warp.cpp: the instructions that a warp runs together.
+void load_matrices(uint32_t* fragment, const void* row);
+void multiply_accumulate(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1);
+uint32_t ballot(bool vote);
+uint32_t shuffle(uint32_t value, int lane);
+
+// memory.cpp: allocations, and the check of each access.
+
+// Returns null if there is no room.
+void* allocate(size_t bytes);
+bool release(void* address);
+bool is_allocated(const void* address, size_t bytes);
+size_t allocated_bytes();
+
+void begin_launch(const void* args, size_t args_bytes, size_t shared_bytes);
+void begin_block();
+void pass_barrier();
+void end_thread();
+
+char* shared_memory();
+void read_shared(const void* address, size_t bytes);
+void increment_shared(uint32_t* counter);
+void copy_async(void* target, const void* source, bool real);
+void commit_copies();
+void wait_for_copies(size_t pending);
+
+}  // namespace standin

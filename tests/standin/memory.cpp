@@ -1,0 +1,232 @@
+// Global and shared memory, and the check of every access that a kernel makes.
+//
+// Kernels are compiled with -fsanitize=thread and linked against the hooks at the end of this file, so each load
+// and store comes here first. It must be aligned and in bounds. Each word remembers who last wrote and read it,
+// which finds races exactly: two accesses are ordered only if one thread made both, or a barrier or the end of a
+// launch lies between them.
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "machine.h"
+
+// The linker's marks for the ends of this library, which holds the built-in variables and the constants.
+extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
+
+namespace standin {
+namespace {
+
+constexpr size_t kWord = 4;
+constexpr size_t kCopyBytes = 16;
+// On each side of an allocation, so that an overrun does not land in the next one.
+constexpr size_t kGapBytes = 1 << 20;
+// NaN as a half, a float and a double, and out of range as an index.
+constexpr int kPoison = 0xff;
+
+// An interval is the part of one block between two barriers. They are numbered in the order that they run.
+struct Stamp {
+  uint64_t interval : 48, thread : 16;
+};
+constexpr unsigned kSeveralThreads = 0xffff, kAtomically = 0xfffe, kInFlight = 0xfffd;
+
+struct History {
+  Stamp written, read;
+};
+
+struct Region {
+  char* start;
+  size_t bytes;
+  History* words;
+
+  bool holds(const void* address, size_t length) const {
+    const size_t offset = uintptr_t(address) - uintptr_t(start);
+    return offset <= bytes && length <= bytes - offset;
+  }
+  History* history(const void* address) const { return words + (uintptr_t(address) - uintptr_t(start)) / kWord; }
+};
+
+struct Copy {
+  void* target;
+  const void* source;  // null for zeros
+  size_t group;
+};
+
+struct Copies {
+  std::vector<Copy> in_flight;
+  size_t committed;
+};
+
+std::map<const char*, Region> allocations;
+size_t total_bytes;
+Region recent, arguments, shared;
+uint64_t interval, block_start, launch_start;
+Copies copies[kMostThreads];
+
+char* map_zeros(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return start == MAP_FAILED ? nullptr : static_cast<char*>(start);
+}
+
+size_t mapped_bytes(size_t bytes) { return (bytes / kWord + 1) * (kWord + sizeof(History)) + 2 * kGapBytes + 8; }
+
+Region make_region(size_t bytes) {
+  char* mapping = map_zeros(mapped_bytes(bytes));
+  if (!mapping) return {};
+  return {mapping + kGapBytes, bytes, reinterpret_cast<History*>(mapping + 2 * kGapBytes + (bytes + 7) / 8 * 8)};
+}
+
+const Region* find(const void* address, size_t bytes) {
+  if (recent.holds(address, bytes)) return &recent;
+  auto after = allocations.upper_bound(static_cast<const char*>(address));
+  if (after == allocations.begin() || !(--after)->second.holds(address, bytes)) return nullptr;
+  recent = after->second;
+  return &recent;
+}
+
+enum Kind { kRead, kWrite };
+
+[[noreturn, gnu::cold]] void refuse(Kind kind, const char* what) {
+  fault((kind == kRead ? "reads " : "writes ") + std::string(what));
+}
+
+// `since` is the first interval whose accesses are not already ordered before this one.
+inline void record(History* word, size_t bytes, Kind kind, uint64_t since, unsigned thread) {
+  const auto other_block = [&](Stamp stamp) { return stamp.interval >= since && stamp.interval < block_start; };
+  const auto other_thread = [&](Stamp stamp) { return stamp.interval == interval && stamp.thread != thread; };
+  for (History* end = word + (bytes + kWord - 1) / kWord; word < end; ++word) {
+    if (word->written.thread == kInFlight) refuse(kind, "the target of an asynchronous copy before its wait");
+    if (other_thread(word->written)) refuse(kind, "what another thread wrote, with no barrier between");
+    if (other_block(word->written)) refuse(kind, "what another block of the same launch wrote");
+    if (kind == kWrite) {
+      if (other_thread(word->read)) refuse(kind, "what another thread read, with no barrier between");
+      if (other_block(word->read)) refuse(kind, "what another block of the same launch read");
+      word->written = {interval, thread};
+    } else if (!other_block(word->read)) {
+      word->read = {interval, other_thread(word->read) ? kSeveralThreads : thread};
+    }
+  }
+}
+
+void check_alignment(const void* address, size_t alignment, Kind kind) {
+  if (uintptr_t(address) & (alignment - 1)) refuse(kind, "a misaligned address");
+}
+
+inline void access_shared(const void* address, size_t bytes, Kind kind, unsigned thread) {
+  if (!shared.holds(address, bytes)) refuse(kind, "out of bounds in shared memory");
+  record(shared.history(address), bytes, kind, block_start, thread);
+}
+
+void access_global(const void* address, size_t bytes, Kind kind) {
+  const Region* region = find(address, bytes);
+  if (!region) refuse(kind, "out of bounds in global memory");
+  record(region->history(address), bytes, kind, launch_start, position.thread.x);
+}
+
+inline void access(const void* address, size_t bytes, size_t alignment, Kind kind) {
+  const bool in_library = address >= __ehdr_start && address < _end;
+  if (in_library && (kind == kRead || is_on_a_stack(address))) return;
+  if (kind == kRead && arguments.holds(address, bytes)) return;
+  check_alignment(address, alignment, kind);
+  if (uintptr_t(address) - uintptr_t(shared.start - kGapBytes) < 2 * kGapBytes) {
+    return access_shared(address, bytes, kind, position.thread.x);
+  }
+  access_global(address, bytes, kind);
+}
+
+}  // namespace
+
+void* allocate(size_t bytes) {
+  const Region region = make_region(bytes);
+  if (!region.start) return nullptr;
+  memset(region.start, kPoison, bytes);
+  allocations[region.start] = region;
+  total_bytes += bytes;
+  return region.start;
+}
+
+bool release(void* address) {
+  const auto entry = allocations.extract(static_cast<const char*>(address));
+  if (!entry) return false;
+  munmap(entry.mapped().start - kGapBytes, mapped_bytes(entry.mapped().bytes));
+  total_bytes -= entry.mapped().bytes;
+  recent = {};
+  return true;
+}
+
+bool is_allocated(const void* address, size_t bytes) { return find(address, bytes); }
+
+size_t allocated_bytes() { return total_bytes; }
+
+void begin_launch(const void* args, size_t args_bytes, size_t shared_bytes) {
+  if (!shared.start) shared = make_region(kMostSharedBytes);
+  shared.bytes = shared_bytes;
+  arguments = {static_cast<char*>(const_cast<void*>(args)), args_bytes, nullptr};
+  launch_start = ++interval;
+}
+
+void begin_block() {
+  memset(shared.start, kPoison, shared.bytes);
+  block_start = ++interval;
+}
+
+void pass_barrier() { ++interval; }
+
+void end_thread() {
+  if (!copies[position.thread.x].in_flight.empty()) fault("ends before the wait for an asynchronous copy");
+}
+
+char* shared_memory() { return shared.start; }
+
+void read_shared(const void* address, size_t bytes) {
+  check_alignment(address, bytes, kRead);
+  access_shared(address, bytes, kRead, position.thread.x);
+}
+
+void increment_shared(uint32_t* counter) {
+  access_shared(counter, kWord, kWrite, kAtomically);
+  ++*counter;
+}
+
+void copy_async(void* target, const void* source, bool real) {
+  check_alignment(source, kCopyBytes, kRead);
+  check_alignment(target, kCopyBytes, kWrite);
+  if (real) access_global(source, kCopyBytes, kRead);
+  access_shared(target, kCopyBytes, kWrite, position.thread.x);
+  for (size_t word = 0; word < kCopyBytes / kWord; ++word) shared.history(target)[word].written.thread = kInFlight;
+  Copies& own = copies[position.thread.x];
+  own.in_flight.push_back({target, real ? source : nullptr, own.committed});
+}
+
+void commit_copies() { ++copies[position.thread.x].committed; }
+
+void wait_for_copies(size_t pending) {
+  Copies& own = copies[position.thread.x];
+  auto copy = own.in_flight.begin();
+  for (; copy != own.in_flight.end() && copy->group + pending < own.committed; ++copy) {
+    copy->source ? memcpy(copy->target, copy->source, kCopyBytes) : memset(copy->target, 0, kCopyBytes);
+    for (size_t word = 0; word < kCopyBytes / kWord; ++word) {
+      shared.history(copy->target)[word].written = {interval, position.thread.x};
+    }
+  }
+  own.in_flight.erase(own.in_flight.begin(), copy);
+}
+
+#define STANDIN_HOOKS(bytes)                                                                  \
+  extern "C" void __tsan_read##bytes(void* address) { access(address, bytes, bytes, kRead); } \
+  extern "C" void __tsan_write##bytes(void* address) { access(address, bytes, bytes, kWrite); }
+
+STANDIN_HOOKS(1)
+STANDIN_HOOKS(2)
+STANDIN_HOOKS(4)
+STANDIN_HOOKS(8)
+STANDIN_HOOKS(16)
+
+// Copies of whole structs.
+extern "C" void __tsan_read_range(void* address, size_t bytes) { access(address, bytes, 1, kRead); }
+extern "C" void __tsan_write_range(void* address, size_t bytes) { access(address, bytes, 1, kWrite); }
+extern "C" void __tsan_init() {}
+
+}  // namespace standin

@@ -1,0 +1,98 @@
+// The instructions that a warp runs together, with the fragment layouts of the PTX manual.
+// Below, g is lane / 4 and t is lane % 4.
+
+#include <cstring>
+
+#include "machine.h"
+
+namespace standin {
+namespace {
+
+template <class Operand, void (*kInstruction)(Operand* const*)>
+void together(Operand& operand) {
+  meet([](void* const* lanes) { kInstruction(reinterpret_cast<Operand* const*>(lanes)); }, &operand);
+}
+
+struct Rows {
+  uint32_t* fragment;
+  const void* row;
+};
+
+// Register j is word t of the row that lane 8j + g addresses.
+void run_load(Rows* const* lanes) {
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int j = 0; j < 4; ++j) {
+      lanes[lane]->fragment[j] = static_cast<const uint32_t*>(lanes[8 * j + lane / 4]->row)[lane % 4];
+    }
+  }
+}
+
+struct Product {
+  float* sum;
+  _Float16 a[8], b[4];
+};
+
+void run_product(Product* const* lanes) {
+  float a[16][16], b[16][8], sums[16][8] = {};
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 8; ++i) a[g + 8 * (i >> 1 & 1)][2 * t + (i & 1) + 8 * (i >> 2)] = lanes[lane]->a[i];
+    for (int i = 0; i < 4; ++i) b[2 * t + (i & 1) + 8 * (i >> 1)][g] = lanes[lane]->b[i];
+  }
+  for (int m = 0; m < 16; ++m) {
+    for (int k = 0; k < 16; ++k) {
+      for (int n = 0; n < 8; ++n) sums[m][n] += a[m][k] * b[k][n];
+    }
+  }
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < 4; ++i) lanes[lane]->sum[i] += sums[lane / 4 + 8 * (i >> 1)][2 * (lane % 4) + (i & 1)];
+  }
+}
+
+struct Exchange {
+  uint32_t given;
+  int from;
+  uint32_t taken;
+};
+
+void run_ballot(Exchange* const* lanes) {
+  uint32_t votes = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) votes |= lanes[lane]->given << lane;
+  for (int lane = 0; lane < kWarpSize; ++lane) lanes[lane]->taken = votes;
+}
+
+void run_shuffle(Exchange* const* lanes) {
+  for (int lane = 0; lane < kWarpSize; ++lane) lanes[lane]->taken = lanes[lanes[lane]->from]->given;
+}
+
+}  // namespace
+
+void load_matrices(uint32_t* fragment, const void* row) {
+  read_shared(row, 16);
+  Rows operand = {fragment, row};
+  together<Rows, run_load>(operand);
+}
+
+void multiply_accumulate(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  Product operand;
+  operand.sum = sum;
+  memcpy(operand.a, a, sizeof(operand.a));
+  memcpy(operand.b, &b0, sizeof(b0));
+  memcpy(operand.b + 2, &b1, sizeof(b1));
+  together<Product, run_product>(operand);
+}
+
+uint32_t ballot(bool vote) {
+  Exchange operand = {vote, 0, 0};
+  together<Exchange, run_ballot>(operand);
+  return operand.taken;
+}
+
+uint32_t shuffle(uint32_t value, int lane) {
+  if (lane < 0 || lane >= kWarpSize) fault("reads from a lane that does not exist");
+  Exchange operand = {value, lane, 0};
+  together<Exchange, run_shuffle>(operand);
+  return operand.taken;
+}
+
+}  // namespace standin
