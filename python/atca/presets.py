@@ -33,7 +33,9 @@ class Preset:
 
 
 PRESETS = {
-    "synthetic-small": Preset("Seeded weights, for timing only: a step of 2.4 GFLOP", [16, 32, 48], 1, [32, 32], 64, 1),
+    "synthetic-small": Preset(
+        "Seeded weights, for timing only: a step of 2.4 GFLOP", [16, 32, 64, 128], 1, [32, 32], 64, 1
+    ),
     "synthetic-paper": Preset(
         "Seeded weights, for timing only: the ATCA paper's U-Net and a step of 116 GFLOP",
         [64, 128, 256, 1024],

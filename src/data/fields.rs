@@ -135,7 +135,8 @@ mod tests {
 
     #[test]
     fn axes_of_length_one_may_be_left_out() {
-        let cases: [(usize, usize, &[usize], Option<&[usize]>); 11] = [
+        type Shape = &'static [usize];
+        let cases: [(usize, usize, Shape, Option<Shape>); 11] = [
             (1, 1, &[256], Some(&[1, 1, 256])),
             (1, 1, &[1, 256], Some(&[1, 1, 256])),
             (1, 1, &[5, 256], Some(&[5, 1, 256])),

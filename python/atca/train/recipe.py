@@ -9,6 +9,8 @@ from atca.equations import Burgers
 from atca.nn import Denoiser, Estimator, RecurrentRefiner, Scaling, UNetBase
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 
+_REFINERS: dict[str, type[RecurrentRefiner | Denoiser]] = {"recurrent": RecurrentRefiner, "denoising": Denoiser}
+
 
 @dataclass(frozen=True)
 class Data:
@@ -45,12 +47,13 @@ class Recipe:
     uniform_share: float
     source: dict[str, Any]
     """The file as it was read, which the model records."""
+    rounding_noise: float = 0.0
 
     def pipeline(self) -> Pipeline:
         """The untrained model."""
         shared: dict[str, Any] = {"scaling": self.scaling, "periodic": self.problem.periodic}
         sizes = dict(self.refiner)
-        refiner = {"recurrent": RecurrentRefiner, "denoising": Denoiser}[sizes.pop("kind")](**shared, **sizes)
+        refiner = _REFINERS[sizes.pop("kind")](**shared, **sizes)
         estimator = Estimator(**shared, patch=self.patching.patch, **self.estimator)
         refinement = Refinement(self.problem, self.patching, estimator, refiner)
         return Pipeline(self.problem, UNetBase(**shared, **self.base), refinement)
@@ -65,7 +68,7 @@ def load(path: Path) -> Recipe:
         parameters = [Parameter(**entry) for entry in source["parameters"]]
         equation = {"burgers": Burgers}[data.equation]()
         ranges = [(parameter.min, parameter.max) for parameter in parameters]
-        parsed = {
+        parsed: dict[str, Any] = {
             "data": data,
             "problem": Problem(**source["problem"], equation=equation, parameters=parameters),
             "scaling": Scaling(**source["scaling"], parameters=ranges),

@@ -12,6 +12,7 @@ from atca.pipeline import Pipeline, Refinement
 from atca.train.data import Pairs
 from atca.train.optimiser import fit
 from atca.train.recipe import Recipe
+from atca.train.rounding import round_weights, rounding_noise
 
 _CHUNK = 256
 
@@ -55,7 +56,9 @@ def train(recipe: Recipe, pairs: Pairs, folder: Path) -> Pipeline:
         batch = pairs.draw(schedules["base"].batch)
         return relative_error(pipeline.base(**pipeline.base_inputs(batch.before, batch.params)), batch.after)
 
-    fit(pipeline.base, base_loss, schedules["base"], folder / "base.pt")
+    with rounding_noise(pipeline.base, recipe.rounding_noise):
+        fit(pipeline.base, base_loss, schedules["base"], folder / "base.pt")
+    round_weights(pipeline.base)
     predicted = Predicted(pipeline, pairs)
 
     def estimator_loss() -> Tensor:

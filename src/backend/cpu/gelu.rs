@@ -8,7 +8,7 @@ use pulp::Simd;
 const LIMIT: f32 = 5.5;
 /// Highest power first.
 const NUMERATOR: [f32; 6] = [2.274_933_6e-8, 6.352_132_5e-6, 1.688_270_7e-4, 4.677_269e-3, 3.385_278e-2, 0.398_942_23];
-const DENOMINATOR: [f32; 6] = [1.197_504_1e-6, 7.364_798e-5, 1.884_452_7e-3, 2.864_594_8e-2, 0.251_522_24, 1.0];
+const DENOMINATOR: [f32; 6] = [1.197_504e-6, 7.364_798e-5, 1.884_452_7e-3, 2.864_594_8e-2, 0.251_522_24, 1.0];
 
 #[inline(always)]
 fn polynomial<S: Simd>(simd: S, coefficients: [f32; 6], x: S::f32s) -> S::f32s {

@@ -100,9 +100,9 @@ impl Cuda {
             launches: Vec::new(),
         };
         let (base, refinement) = program.stages();
-        base.iter().try_for_each(|kernel| encoder.encode(&kernel.work))?;
+        base.iter().try_for_each(|kernel| encoder.encode(&kernel.work).map_err(|e| e.within(&kernel.name)))?;
         let base_launches = encoder.launches.len();
-        refinement.iter().try_for_each(|kernel| encoder.encode(&kernel.work))?;
+        refinement.iter().try_for_each(|kernel| encoder.encode(&kernel.work).map_err(|e| e.within(&kernel.name)))?;
         let mut launches = encoder.launches;
         let whole = record(&self.stream, &launches)?;
         let refinement_launches = launches.split_off(base_launches);

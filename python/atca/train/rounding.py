@@ -1,0 +1,34 @@
+"""Prepares a network for f16. An accurate base's error is otherwise so small that rounding adds a visible share."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from atca.nn.layers import Conv, Upsample
+
+
+def _convolutions(module: nn.Module) -> list[Conv | Upsample]:
+    return [layer for layer in module.modules() if isinstance(layer, Conv | Upsample)]
+
+
+@contextmanager
+def rounding_noise(module: nn.Module, size: float) -> Iterator[None]:
+    """Changes each value that enters or leaves a convolution by a random share of up to `size`."""
+
+    def disturb(x: Tensor) -> Tensor:
+        return x * torch.empty_like(x).uniform_(1 - size, 1 + size)
+
+    with ExitStack() as hooks:
+        for layer in _convolutions(module):
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _layer, args: disturb(args[0])))
+            hooks.enter_context(layer.register_forward_hook(lambda _layer, _args, output: disturb(output)))
+        yield
+
+
+@torch.no_grad()
+def round_weights(module: nn.Module) -> None:
+    """Gives the convolutions weights that f16 holds exactly."""
+    for layer in _convolutions(module):
+        layer.weight.copy_(layer.weight.half())

@@ -1,0 +1,104 @@
+"""Runs the `atca` binary as a user would, on any backend."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+BINARY = Path(os.environ.get("ATCA_BINARY", ROOT / "target/debug/atca"))
+STANDIN = ROOT / "target/standin"
+CUDA_TOOLS = ROOT / ".cuda/nvidia/cu13/bin"
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: str
+    precision: str
+    tolerance: float
+
+    @property
+    def flags(self):
+        return [f"--device={self.device}", f"--precision={self.precision}"]
+
+    def __str__(self):
+        return f"{self.device}-{self.precision}"
+
+
+REFERENCE, CPU = Backend("reference", "f32", 1e-5), Backend("cpu", "f32", 1e-5)
+CUDA_F32, CUDA_F16 = Backend("cuda", "f32", 1e-5), Backend("cuda", "f16", 5e-3)
+BACKENDS = [REFERENCE, CPU, CUDA_F32, CUDA_F16]
+
+
+class Atca:
+    """The binary, run in `folder`. Its GPU is the stand-in, so it uses the CPU unless a test names a device."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def call(self, *args, **env):
+        named = any(str(arg).startswith("--device") for arg in args)
+        command = [BINARY, *map(str, args), *([] if named else ["--device=cpu"])]
+        env = os.environ | {"LD_LIBRARY_PATH": str(STANDIN)} | {name: str(value) for name, value in env.items()}
+        return subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=600)
+
+    def __call__(self, *args, **env):
+        done = self.call(*args, **env)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def json(self, *args, **env):
+        return json.loads(self(*args, "--json", **env).stdout)
+
+    def refuses(self, *args, **env):
+        """The one line with which a command fails."""
+        done = self.call(*args, **env)
+        assert done.returncode == 1, done.stderr
+        (message,) = done.stderr.splitlines()
+        assert message.startswith("error: ")
+        return message
+
+    def save(self, name, array):
+        np.save(self.folder / name, np.asarray(array))
+        return name
+
+    def run(self, model, fields, *args, **env):
+        """The arrays that `atca run` writes. `fields` is a file, an array, or a dict of arrays."""
+        if not isinstance(fields, str | Path):
+            arrays = fields if isinstance(fields, dict) else {"input": fields}
+            np.savez(self.folder / "input.npz", **{name: np.asarray(array) for name, array in arrays.items()})
+            fields = "input.npz"
+        self("run", model, fields, "-o", "out.npz", *args, **env)
+        return self.load("out.npz")
+
+    def load(self, name):
+        with np.load(self.folder / name) as file:
+            return dict(file)
+
+
+def assert_agrees(found, expected, tolerance):
+    """Both the relative L2 error and the worst cell are under the tolerance. NaN fails."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < tolerance
+    assert np.abs(found - expected).max() / np.abs(expected).max() < tolerance
+
+
+def mean_error(prediction, truth):
+    """The mean over samples of the relative L2 error."""
+    prediction, truth = (np.reshape(array, (len(truth), -1)) for array in (prediction, truth))
+    return np.mean(np.linalg.norm(prediction - truth, axis=1) / np.linalg.norm(truth, axis=1))
+
+
+def waves(samples, cells=256):
+    """Smooth periodic fields that differ from sample to sample."""
+    x = np.linspace(-1, 1, cells, endpoint=False)
+    return np.stack([np.sin(np.pi * x + i) + 0.2 * np.cos(2 * np.pi * x) for i in range(samples)]).astype(np.float32)
+
+
+def cuobjdump(*args):
+    env = os.environ | {"NVDISASM_PATH": str(CUDA_TOOLS)}
+    return subprocess.run([CUDA_TOOLS / "cuobjdump", *args], env=env, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,122 @@
+"""Input as users save it gives one result, and bad input gives one message and loses nothing."""
+
+import numpy as np
+import pytest
+
+from harness import waves
+
+# Eighths are exact in every float type.
+FIELDS = np.round(8 * waves(3)) / 8
+NU = "--param=nu=0.004"
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        FIELDS.astype("f8"),
+        FIELDS.astype("f2"),
+        FIELDS.astype(">f4"),
+        np.asfortranarray(FIELDS),
+        np.asfortranarray(FIELDS[:, None].astype(">f8")),
+    ],
+    ids=["f8", "f2", "big-endian", "fortran", "fortran with a channel axis"],
+)
+def test_type_and_order_do_not_matter(atca, array):
+    found = atca.run("burgers", atca.save("in.npy", array))["prediction"]
+    assert np.array_equal(found, atca.run("burgers", FIELDS)["prediction"])
+
+
+def test_an_archive_may_be_compressed_and_hold_the_parameter(atca):
+    np.savez_compressed(atca.folder / "a b.npz", u=FIELDS, nu=0.004)
+    found = atca.run("burgers", "a b.npz")["prediction"]
+    assert np.array_equal(found, atca.run("burgers", FIELDS, NU)["prediction"])
+    assert not np.array_equal(found, atca.run("burgers", "a b.npz", "--param=nu=0.008")["prediction"])
+
+
+def test_the_output_has_the_documented_layout(atca):
+    found = atca.run("burgers", FIELDS[0], "--rollout=2")
+    shapes = {name: array.shape for name, array in found.items()}
+    assert shapes == {"prediction": (1, 2, 1, 256), "steps": (1, 2, 32), "difficulty": (1, 2, 32)}
+    assert np.array_equal(atca.run("burgers", found["prediction"][:, 0])["prediction"], found["prediction"][:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("array", "flags", "warning"),
+    [
+        (waves(1, 100), [NU], "the grid is [100], but burgers was trained on [256]"),
+        (FIELDS, ["--param=nu=0.5"], "nu is outside 0.001 to 0.01"),
+        (FIELDS, [], "nu was not given"),
+    ],
+)
+def test_leaving_the_training_range_is_a_warning(atca, array, flags, warning):
+    assert warning in atca("run", "burgers", atca.save("in.npy", array), "-o", "out.npz", *flags).stderr
+
+
+def with_value(value):
+    array = FIELDS.astype("f8")
+    array[1, 7] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("array", "flags", "cause"),
+    [
+        (np.zeros((2, 3, 256)), [], "the shape [2, 3, 256] is not [sample, channel, x]"),
+        (np.zeros((0, 256)), [], "holds no values"),
+        (FIELDS.T, [], "transpose the array"),
+        (waves(1, 255), [], "the input's grid is [255]"),
+        (with_value(np.nan), [], "NaN at index [1, 7]"),
+        (with_value(1e300), [], "must be finite in f32"),
+        (FIELDS * 1e30, [], "not finite"),
+        (FIELDS.astype(complex), [], "save real numbers"),
+        (FIELDS.astype(object), [], "in.npy"),
+        (FIELDS, ["--budget=4.5"], "the budget 4.5 is impossible: burgers takes from 0 to 4"),
+        (FIELDS, ["--budget=-1"], "the budget -1 is impossible"),
+        (FIELDS, ["--budget=nan"], "the budget NaN is impossible"),
+        (FIELDS, ["--uniform=5"], "the depth 5 is impossible"),
+        (FIELDS, ["--param=re=5"], "no parameter `re`; it has nu"),
+        (FIELDS, ["--param=nu=0"], "must be finite and positive"),
+        (FIELDS, ["--depths=in.npy"], "[3, 32]"),
+        (FIELDS, ["--isolated"], "as it was trained"),
+        (FIELDS, ["--precision=f16"], "f16 needs a GPU"),
+        (FIELDS, ["--threads=0"], "threads"),
+    ],
+)
+def test_bad_input_gets_one_message_and_the_earlier_output_stays(atca, array, flags, cause):
+    (atca.folder / "out.npz").write_text("earlier")
+    assert cause in atca.refuses("run", "burgers", atca.save("in.npy", array), "-o", "out.npz", *flags)
+    assert (atca.folder / "out.npz").read_text() == "earlier"
+    assert sorted(path.name for path in atca.folder.iterdir()) == ["in.npy", "out.npz"]
+
+
+@pytest.mark.parametrize("name", ["in.npy", "in.npz"])
+@pytest.mark.parametrize("kept", [0, 7, 60, 1000, -1])
+def test_a_truncated_file_is_named(atca, name, kept):
+    path = atca.folder / name
+    (np.save if name == "in.npy" else np.savez)(path, FIELDS)
+    path.write_bytes(path.read_bytes()[:kept])
+    assert name in atca.refuses("run", "burgers", name, "-o", "out.npz")
+
+
+def test_an_archive_of_several_fields_lists_them(atca):
+    np.savez(atca.folder / "in.npz", u=FIELDS, v=FIELDS)
+    assert '["u", "v"]' in atca.refuses("run", "burgers", "in.npz", "-o", "out.npz")
+    assert [array["shape"] for array in atca.json("inspect", "in.npz")["arrays"]] == [[3, 256]] * 2
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"), [("in.npz", "also an input"), ("absent/out.npz", "does not exist"), ("out.npy", ".npz")]
+)
+def test_a_bad_destination_is_refused(atca, output, cause):
+    np.savez(atca.folder / "in.npz", FIELDS)
+    assert cause in atca.refuses("run", "burgers", "in.npz", "-o", output)
+    assert np.array_equal(atca.load("in.npz")["arr_0"], FIELDS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--param=nu=-1"], "nu"), (["--dt=0"], "dt"), (["--param=re=1"], "`re`"), (["in.npy"], "--param nu=")],
+)
+def test_the_solver_refuses_bad_settings(atca, flags, cause):
+    atca.save("in.npy", FIELDS)
+    assert cause in atca.refuses("solve", "burgers", *flags, "-o", "out.npz")

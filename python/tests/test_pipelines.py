@@ -1,0 +1,106 @@
+"""Whole pipelines, coupled and isolated, against PyTorch in f64 at the same depths."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from atca import modelfile
+from atca.equations import Burgers
+from atca.nn import Denoiser, Estimator, RecurrentRefiner, Scaling, UNetBase
+from atca.noise import field_noise
+from atca.patches import allocate
+from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
+from harness import CPU, assert_agrees
+
+SAMPLES, MAX_DEPTH, SEED = 3, 4, 2**40 + 5
+LINE = Problem([52], [True], 1, 0.05, Burgers(), [Parameter("nu", 0.003, 0.001, 0.01)])
+PLANE = Problem([14, 10], [True, False], 2, 0.1)
+
+# No patch divides its grid.
+CASES = {
+    "coupled 1D": (LINE, Patching([8]), "recurrent"),
+    "coupled 2D": (PLANE, Patching([4, 4], gamma=0.5), "recurrent"),
+    "isolated 1D": (LINE, Patching([8], halo=3), "recurrent"),
+    "isolated 2D": (PLANE, Patching([4, 4], halo=2), "recurrent"),
+    "denoiser 1D": (LINE, Patching([8], halo=4), "denoising"),
+    "denoiser 2D": (PLANE, Patching([6, 4], halo=1), "denoising"),
+}
+
+
+def build(problem, patching, kind):
+    ones, ranges = [1.0] * problem.channels, [(p.min, p.max) for p in problem.parameters]
+    scaling = Scaling(ones, ones, ones, ones if problem.equation else (), ranges)
+    if kind == "recurrent":
+        refiner = RecurrentRefiner(scaling, 10, 3, MAX_DEPTH, problem.periodic)
+    else:
+        refiner = Denoiser(scaling, 10, 1, MAX_DEPTH, problem.periodic, sigma=0.5)
+    estimator = Estimator(scaling, patching.patch, 2, [6, 6], problem.periodic, stem=4)
+    base = UNetBase(scaling, [8, 8], 1, problem.periodic)
+    return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner)).requires_grad_(False)
+
+
+@dataclass
+class Case:
+    path: str
+    pipeline: Pipeline
+    fields: torch.Tensor
+    params: torch.Tensor | None
+
+    @property
+    def arrays(self):
+        return {"input": self.fields} | ({} if self.params is None else {"nu": self.params[:, 0]})
+
+    def inputs(self, fields=None, u0=None):
+        return self.pipeline(self.fields if fields is None else fields, self.params, u0)
+
+    def noise(self, time=0):
+        return lambda step: field_noise(self.fields.shape, SEED, time, step)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    torch.manual_seed(0)
+    pipeline, path = build(*CASES[request.param]), tmp_path_factory.mktemp("model") / "model.safetensors"
+    modelfile.save(pipeline, path, "pipeline")
+    problem = pipeline.problem
+    params = torch.empty(SAMPLES, 1).uniform_(0.001, 0.01).double() if problem.parameters else None
+    return Case(path, pipeline.double(), torch.randn(SAMPLES, problem.channels, *problem.grid).double(), params)
+
+
+def test_the_correction_agrees_at_mixed_depths(atca, backend, case):
+    u0 = case.inputs()["u0"].float().double()
+    refinement, inputs = case.pipeline.refinement, case.inputs(u0=u0)
+    depths = torch.randint(-2, MAX_DEPTH + 1, refinement.difficulty(inputs).shape).clamp(min=0)
+    given = ["--depths", atca.save("depths.npy", depths), "--initial", atca.save("u0.npy", u0), f"--seed={SEED}"]
+    found = atca.run(case.path, case.arrays, *given, *backend.flags)
+    assert np.array_equal(found["steps"][:, 0], depths)
+    expected = refinement(inputs, depths, case.noise())
+    assert_agrees(found["prediction"][:, 0] - u0.numpy(), expected - u0, backend.tolerance)
+
+
+def test_uniform_refinement_agrees(atca, backend, case):
+    found = atca.run(case.path, case.arrays, "--uniform=3", f"--seed={SEED}", *backend.flags)
+    assert (found["steps"] == 3).all()
+    expected = case.pipeline.refinement.uniform(case.inputs(), 3, case.noise())
+    assert_agrees(found["prediction"][:, 0], expected, backend.tolerance)
+
+
+def test_each_frame_of_a_rollout_agrees_although_its_depths_change_on_one_arena(atca, backend, case):
+    found = atca.run(case.path, case.arrays, "--budget=0.7", "--rollout=3", f"--seed={SEED}", *backend.flags)
+    assert not np.array_equal(found["steps"][:, 0], found["steps"][:, 2])
+    refinement, before = case.pipeline.refinement, case.fields
+    for time in range(3):
+        after, depths, difficulty = (torch.tensor(found[name][:, time]) for name in found)
+        inputs, steps = case.inputs(before), round(0.7 * depths[0].numel())
+        assert_agrees(difficulty, refinement.difficulty(inputs), backend.tolerance)
+        assert torch.equal(depths.long(), allocate(difficulty, steps, MAX_DEPTH, refinement.patching.gamma))
+        assert_agrees(after, refinement(inputs, depths.long(), case.noise(time)), backend.tolerance)
+        before = after.double()
+
+
+def test_the_threads_do_not_change_the_bits(atca):
+    fields = torch.randn(2, 128, 128)
+    one, three = (atca.run("synthetic-small", fields, f"--threads={n}", *CPU.flags)["prediction"] for n in (1, 3))
+    assert np.array_equal(one, three)

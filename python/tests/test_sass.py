@@ -1,0 +1,34 @@
+"""What nvcc made of the kernels."""
+
+import re
+
+import pytest
+
+from harness import cuobjdump
+
+
+@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+def sass(request, fatbin):
+    """Each kernel's instructions."""
+    _, *parts = re.split(r"Function : (\w+)", cuobjdump("-sass", "-arch", request.param, fatbin))
+    opcodes = re.compile(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9]+)")
+    return {name: set(opcodes.findall(code)) for name, code in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def test_the_convolution_uses_tensor_cores_and_asynchronous_copies(sass):
+    halves = [opcodes for name, opcodes in sass.items() if name.startswith("conv_f16")]
+    assert halves
+    assert all({"HMMA", "LDSM", "LDGSTS"} <= opcodes for opcodes in halves)
+
+
+def test_no_kernel_touches_local_memory(sass, kernel_names):
+    assert set(sass) == kernel_names
+    assert [name for name, opcodes in sass.items() if opcodes & {"LDL", "STL"} or "EXIT" not in opcodes] == []
+
+
+def test_no_kernel_has_a_stack_to_spill_to(fatbin):
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", cuobjdump("-res-usage", fatbin))) == {"0"}
+
+
+def test_later_gpus_get_ptx(fatbin):
+    assert "sm_80.ptx" in cuobjdump("-lptx", fatbin)
