@@ -18,7 +18,7 @@ description = "A test"
 seed = 3
 budgets = [1.0]
 uniform_share = 0.25
-data = { equation = "burgers", samples = 10, rollout = 4 }
+data = { equation = "burgers", samples = 10, rollout = 4, closed_samples = 2 }
 problem = { grid = [256], periodic = [true], dt = 0.05 }
 parameters = [{ name = "nu", default = 0.003, min = 0.001, max = 0.01 }]
 scaling = { field = [0.5], increment = [0.1], correction = [0.02], residual = [0.1] }

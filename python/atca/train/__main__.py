@@ -20,10 +20,23 @@ def _claim(folder: Path, recipe: Recipe) -> None:
     record.write_text(json.dumps(recipe.source))
 
 
-def _solve(recipe: Recipe, engine: str, path: Path) -> None:
-    settings = {"samples": recipe.data.samples, "rollout": recipe.data.rollout, "dt": recipe.problem.dt}
-    flags = [f"--{name}={value}" for name, value in settings.items()]
-    subprocess.run([engine, "solve", recipe.data.equation, f"--seed={recipe.seed}", *flags, "-o", path], check=True)
+def _solve(recipe: Recipe, engine: str, path: Path, *source: str | Path) -> None:
+    flags = [f"--seed={recipe.seed}", f"--rollout={recipe.data.rollout}", f"--dt={recipe.problem.dt}"]
+    subprocess.run([engine, "solve", recipe.data.equation, *source, *flags, "-o", path], check=True)
+
+
+def _pairs(recipe: Recipe, engine: str, folder: Path) -> tuple[data.Pairs, data.Pairs, data.Pairs]:
+    """For training the base, for training the rest, and for validation."""
+    plain, starts, closed = (folder / f"{name}.npz" for name in ("data", "starts", "closed"))
+    if not plain.exists():
+        _solve(recipe, engine, plain, f"--samples={recipe.data.samples}")
+    training, validation = data.load(plain, recipe.problem)
+    if not recipe.data.closed_samples:
+        return training, training, validation
+    if not closed.exists():
+        data.write_shorter_starts(plain, recipe.data.closed_samples, recipe.problem, starts)
+        _solve(recipe, engine, closed, starts)
+    return training, training + data.load(closed, recipe.problem, closed=True)[0], validation
 
 
 def main() -> None:
@@ -36,13 +49,11 @@ def main() -> None:
         recipe = load(args.recipe)
         folder = args.work or Path("runs") / recipe.name
         _claim(folder, recipe)
-        if not (folder / "data.npz").exists():
-            _solve(recipe, args.engine, folder / "data.npz")
-        training, validation = data.load(folder / "data.npz", recipe.problem)
+        base_pairs, refiner_pairs, validation = _pairs(recipe, args.engine, folder)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
 
-    pipeline = stages.train(recipe, training, folder)
+    pipeline = stages.train(recipe, base_pairs, refiner_pairs, folder)
     for name, error_percent in stages.validate(pipeline, validation, recipe.budgets).items():
         print(f"validation error, {name}: {error_percent:.3f}%")
     path = folder / f"{recipe.name}.safetensors"

@@ -22,14 +22,26 @@ class Pairs:
     def __getitem__(self, rows: Tensor | slice) -> "Pairs":
         return Pairs(self.before[rows], self.after[rows], self.params[rows])
 
+    def __add__(self, other: "Pairs") -> "Pairs":
+        return Pairs(*(torch.cat(both) for both in zip(vars(self).values(), vars(other).values(), strict=True)))
+
     def draw(self, count: int) -> "Pairs":
         return self[torch.randint(len(self), (count,))]
 
 
-def load(path: Path, problem: Problem) -> tuple[Pairs, Pairs]:
-    """Training and validation pairs, split nine to one by trajectory."""
+def write_shorter_starts(trajectories: Path, count: int, problem: Problem, path: Path) -> None:
+    """The first frames of some 1D trajectories, resampled on one point fewer, as an input for `atca solve`."""
+    with np.load(trajectories) as file:
+        starts, cells = file["solution"][:count, 0], problem.grid[0] - 1
+        parameters = {parameter.name: file[parameter.name][:count] for parameter in problem.parameters}
+    np.savez(path, input=np.fft.irfft(np.fft.rfft(starts, norm="forward"), cells, norm="forward"), **parameters)
+
+
+def load(path: Path, problem: Problem, closed: bool = False) -> tuple[Pairs, Pairs]:
+    """Training and validation pairs, split nine to one by trajectory. `closed` repeats each frame's first point."""
     with np.load(path) as file:
         solution = torch.from_numpy(file["solution"])
+        solution = torch.cat([solution, solution[..., :1]], -1) if closed else solution
         params = torch.from_numpy(np.stack([file[parameter.name] for parameter in problem.parameters], 1)).float()
         found = [list(solution.shape[3:]), float(file["dt"])]
     if found != [list(problem.grid), problem.dt]:

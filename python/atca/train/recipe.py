@@ -19,6 +19,8 @@ class Data:
     equation: str
     samples: int
     rollout: int
+    closed_samples: int = 0
+    """How many training trajectories are solved again on a grid whose last point repeats its first."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def depths_for(refinement: Refinement, inputs: dict[str, Tensor], budget: Tensor
     return allocate(difficulty, steps, refinement.refiner.max_depth, refinement.patching.gamma)
 
 
-def train(recipe: Recipe, pairs: Pairs, folder: Path) -> Pipeline:
+def train(recipe: Recipe, base_pairs: Pairs, refiner_pairs: Pairs, folder: Path) -> Pipeline:
     """Runs the stages that `folder` does not already hold."""
     torch.manual_seed(recipe.seed)
     pipeline, schedules = recipe.pipeline(), recipe.schedules
@@ -53,13 +53,14 @@ def train(recipe: Recipe, pairs: Pairs, folder: Path) -> Pipeline:
     assert refinement is not None
 
     def base_loss() -> Tensor:
-        batch = pairs.draw(schedules["base"].batch)
+        batch = base_pairs.draw(schedules["base"].batch)
         return relative_error(pipeline.base(**pipeline.base_inputs(batch.before, batch.params)), batch.after)
 
     with rounding_noise(pipeline.base, recipe.rounding_noise):
         fit(pipeline.base, base_loss, schedules["base"], folder / "base.pt")
     round_weights(pipeline.base)
-    predicted = Predicted(pipeline, pairs)
+    with rounding_noise(pipeline.base, recipe.rounding_noise / 2):
+        predicted = Predicted(pipeline, refiner_pairs)
 
     def estimator_loss() -> Tensor:
         inputs, truth = predicted.draw(schedules["estimator"].batch)
