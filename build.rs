@@ -1,5 +1,6 @@
-//! Compiles `kernels/` into a fatbin for the library to embed. Without nvcc the fatbin is empty.
+//! Compiles `kernels/` into a fatbin for the library to embed, and notes the commit. Without nvcc the fatbin is empty.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -17,7 +18,7 @@ fn main() {
     let fatbin = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("kernels.fatbin");
     let release = match find_nvcc() {
         Some((nvcc, release)) => {
-            compile(&nvcc, &fatbin);
+            compile_if_changed(&nvcc, &release, &fatbin);
             release
         }
         None => {
@@ -26,6 +27,39 @@ fn main() {
         }
     };
     println!("cargo::rustc-env=ATCA_NVCC_RELEASE={release}");
+    note_commit();
+}
+
+/// Benchmark records name the commit. A copy that is not its own checkout has none.
+fn note_commit() {
+    let git = |args: &[&str]| {
+        let output = Command::new("git").args(args).output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+    };
+    if Path::new(".git").exists()
+        && let Some(commit) = git(&["describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"])
+    {
+        println!("cargo::rustc-env=ATCA_COMMIT={commit}");
+        println!("cargo::rerun-if-changed=src");
+        if let Some(log) = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|log| Path::new(log).exists()) {
+            println!("cargo::rerun-if-changed={log}");
+        }
+    }
+}
+
+/// This script runs again after every commit, and nvcc is slow.
+fn compile_if_changed(nvcc: &Path, release: &str, fatbin: &Path) {
+    let mut files =
+        Vec::from_iter(fs::read_dir("kernels").expect("the kernels exist").flatten().map(|entry| entry.path()));
+    files.sort();
+    let mut hasher = DefaultHasher::new();
+    (nvcc, release, include_str!("build.rs")).hash(&mut hasher);
+    files.iter().for_each(|file| fs::read(file).ok().hash(&mut hasher));
+    let (stamp, hash) = (fatbin.with_extension("hash"), hasher.finish().to_string());
+    let current = fs::read_to_string(&stamp).is_ok_and(|last| last == hash);
+    if !(current && fs::metadata(fatbin).is_ok_and(|file| file.len() > 0)) && compile(nvcc, fatbin) {
+        fs::write(stamp, hash).expect("OUT_DIR is writable");
+    }
 }
 
 /// The compiler and its release, such as "13.0".
@@ -64,7 +98,8 @@ fn release_of(nvcc: &Path) -> Option<String> {
     (release.split_once('.')?.0.parse::<u32>().ok()? >= 12).then(|| release.to_owned())
 }
 
-fn compile(nvcc: &Path, fatbin: &Path) {
+/// Returns whether it succeeded.
+fn compile(nvcc: &Path, fatbin: &Path) -> bool {
     let output = Command::new(nvcc)
         .args(["-O3", "-std=c++17", "-lineinfo", "-fatbin", "--threads=0"])
         .args(["-gencode", "arch=compute_80,code=[sm_80,compute_80]", "-gencode", "arch=compute_90,code=sm_90"])
@@ -79,4 +114,5 @@ fn compile(nvcc: &Path, fatbin: &Path) {
     if !output.status.success() {
         println!("cargo::error={} failed; set ATCA_NVCC=none to build for the CPU only", nvcc.display());
     }
+    output.status.success()
 }

@@ -8,10 +8,12 @@ constexpr int kBlockThreads = 256;  // of every kernel but the convolution
 constexpr int kMostStages = 12;
 constexpr int kMostSources = 8;
 constexpr int kNormChunkCells = 256;
+constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
 
 enum Format : uint32_t {
   kPlanar,     // f32, with any strides
   kPackedF16,  // channels last, padded with zeros to a multiple of eight
+  kPackedBf16,
   kPackedF32,
 };
 
@@ -23,12 +25,16 @@ struct View {
   uint32_t unused;
 };
 
-enum Operation : uint32_t { kAdd, kSubtract, kSubtractFrom, kMultiply, kGelu, kTanh, kSin, kExp, kLog, kStore };
+enum Operation : uint32_t { kAdd, kSubtract, kSubtractFrom, kMultiply, kGelu, kTanh, kSin, kExp, kLog, kMask, kStore };
 
 struct Stage {
   View view;
   uint32_t operation;
-  uint32_t unused;
+  uint32_t step;  // of a mask, whose view's data is the depths
+};
+
+struct Patches {
+  int extent[2], patch[2], counts[2];
 };
 
 // What happens to a kernel's values before they leave its registers.
@@ -36,32 +42,46 @@ struct Chain {
   Stage stages[kMostStages];
   int length;
   int channels;
-};
-
-struct Patches {
-  int extent[2], patch[2], counts[2];
+  Patches grid;  // for a mask
 };
 
 // The list of tiles that a kernel walks. Without `order`, tile i is patch i.
 struct Tiles {
   const uint32_t* order;
-  const uint32_t* count;   // null where the host knows it
-  const uint32_t* depths;  // of each patch; needed with a margin, or where a source is zero at rest
+  const uint32_t* count;    // null where the host knows it
+  const uint32_t* skipped;  // the tiles at the head of the list to leave out; null for none
+  const uint32_t* depths;   // of each patch; needed with a margin, or where a source is zero at rest
   Patches grid;
   int margin[2];  // each tile is widened by this much
   int fixed_count;
   int unused;
 };
 
+struct alignas(16) Moments {
+  double sum, square;
+};
+
 struct ConvArgs {
   Tiles tiles;  // of the output; for a transposed convolution, of one phase of it
   Chain chain;
   View source;
-  const void* weights;  // [phase][k tile][padded output channel][64 bytes]
+  const void* weights;    // [phase][k tile][padded output channel][64 bytes]
+  const uint8_t* shapes;  // the block shape for each length of the list; null where it is `shape`
+  Moments* moments;       // [chunk of 32 rows][vector of channels] of the chain's result; null for none
   int source_extent[2], target_extent[2];
   int taps[2], stride[2], padding[2], phases[2], periodic[2];
   int resting_step;  // the source is zero on patches whose depth is at most this; -1 for none
   int k_tiles;
+  int split_tiles;  // of K, in each split
+  int shape;
+};
+
+struct AddSplitsArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;  // [split][sample]
+  int splits;
+  int unused;
 };
 
 struct ConcatArgs {
@@ -95,15 +115,16 @@ struct DepthConvArgs {
 
 struct NormArgs {
   Tiles tiles;
+  Chain chain;
   View source;
-  double* partial_sums;  // [sample][chunk][padded channel][sum, sum of squares]
+  Moments* moments;  // [sample][chunk][unit], where a unit is a channel or a vector of them
   const float* weight;
   const float* bias;
-  float* scale;  // [sample][padded channel]
-  float* shift;
   double epsilon;
-  int groups;
-  int chunks;
+  int groups, chunks, units;
+  int team;    // threads that sum a group: a power of two
+  int slices;  // blocks for each sample
+  int unused;
 };
 
 struct Control {
@@ -113,23 +134,21 @@ struct Control {
   uint32_t first_sample;
 };
 
-struct AllocateArgs {
-  const float* difficulty;
+struct ScheduleArgs {
+  const float* difficulty;  // null where nothing is to be allocated
   const float* divisors;
   const Control* control;
-  uint32_t* depths;
+  uint32_t* allocated;
   uint32_t* status;
-  int patches;  // in one sample
-  int max_depth;
-};
-
-struct PackArgs {
-  const uint32_t* depths;
+  uint32_t* finished_blocks;  // zero between launches
+  const uint32_t* depths;     // to pack: the allocated ones, or given ones
   uint32_t* order;
   uint32_t* rows;
   uint32_t* counts;
-  int patches;  // in the batch
+  int samples;
+  int patches;  // in one sample
   int max_depth;
+  int unused;
 };
 
 // The packed windows that are active. Without `order`, window i is patch i.

@@ -1,6 +1,6 @@
-// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), pooling, and
-// the decoder. A thread computes eight channels of one cell of the listed tiles, and neighbouring threads take
-// neighbouring channels. All are bound by memory.
+// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), pooling, the
+// decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the listed tiles, and
+// neighbouring threads take neighbouring channels. All are bound by memory.
 
 #include "chain.cuh"
 #include "tiles.cuh"
@@ -34,6 +34,18 @@ ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
       for (int i = 0; i < kVector; ++i) {
         if (first + i >= 0 && first + i < source.channels) values[i] = load_one(source, site, first + i);
       }
+    }
+  });
+}
+
+ATCA_KERNEL(add_splits, AddSplitsArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+#pragma unroll 4
+    for (int split = 0; split < args.splits; ++split, site.sample += args.tiles.fixed_count) {
+      Vector part;
+      load_floats(static_cast<const float*>(args.source.data) + offset_of(args.source, site, channel), part);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[i] += part[i];
     }
   });
 }

@@ -5,8 +5,7 @@
 // a thread's values, so the cost of deciding is small and several loads are in flight together.
 #pragma once
 
-#include "args.cuh"
-#include "device.cuh"
+#include "tiles.cuh"
 
 constexpr int kVector = 8;
 using Vector = float[kVector];
@@ -22,38 +21,73 @@ ATCA_DEVICE int offset_of(const View& view, Site site, int channel) {
   return site.sample * view.sample_stride + site.cell * view.cell_stride + channel * view.channel_stride;
 }
 
-ATCA_DEVICE void load_floats(const float* source, Vector& values) {
-#pragma unroll
-  for (int i = 0; i < kVector; i += 4) {
-    const float4 four = *reinterpret_cast<const float4*>(source + i);
-    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-  }
+ATCA_DEVICE void load_four(const float* source, float* values) {
+  const float4 four = *reinterpret_cast<const float4*>(source);
+  values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
 }
 
-ATCA_DEVICE void load(const View& view, Site site, int channel, Vector& values) {
-  const int offset = offset_of(view, site, channel);
-  if (view.format == kPackedF16) {
-    const uint4 pairs = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(view.data) + offset);
-    unpack_halves(pairs.x, values[0], values[1]);
-    unpack_halves(pairs.y, values[2], values[3]);
-    unpack_halves(pairs.z, values[4], values[5]);
-    unpack_halves(pairs.w, values[6], values[7]);
-  } else if (view.format == kPackedF32) {
-    load_floats(static_cast<const float*>(view.data) + offset, values);
-  } else {
+ATCA_DEVICE void load_floats(const float* source, Vector& values) {
+  load_four(source, values);
+  load_four(source + 4, values + 4);
+}
+
+ATCA_DEVICE bool has_16_bits(const View& view) { return view.format == kPackedF16 || view.format == kPackedBf16; }
+
+ATCA_DEVICE void unpack(const View& view, uint32_t pair, float& low, float& high) {
+  if (view.format == kPackedF16) return unpack_halves(pair, low, high);
+  low = __uint_as_float(pair << 16);
+  high = __uint_as_float(pair & 0xffff0000);
+}
+
+// A site that is nowhere gives zeros. All loads start before the first conversion, so that they overlap.
+template <int kCells>
+ATCA_DEVICE void load_cells(const View& view, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
+  int offsets[kCells];
+#pragma unroll
+  for (int cell = 0; cell < kCells; ++cell) offsets[cell] = offset_of(view, sites[cell], channel);
+  if (has_16_bits(view)) {
+    uint4 pairs[kCells];
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) {
+      pairs[cell] = make_uint4(0, 0, 0, 0);
+      if (sites[cell].sample < 0) continue;
+      pairs[cell] = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(view.data) + offsets[cell]);
+    }
+#pragma unroll
+    for (int cell = 0; cell < kCells; ++cell) {
+      unpack(view, pairs[cell].x, values[cell][0], values[cell][1]);
+      unpack(view, pairs[cell].y, values[cell][2], values[cell][3]);
+      unpack(view, pairs[cell].z, values[cell][4], values[cell][5]);
+      unpack(view, pairs[cell].w, values[cell][6], values[cell][7]);
+    }
+    return;
+  }
+#pragma unroll
+  for (int cell = 0; cell < kCells; ++cell) {
+    const float* floats = static_cast<const float*>(view.data) + offsets[cell];
+    if (sites[cell].sample >= 0 && view.format == kPackedF32) {
+      load_floats(floats, values[cell]);
+      continue;
+    }
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      values[i] =
-          channel + i < view.channels ? static_cast<const float*>(view.data)[offset + i * view.channel_stride] : 0;
+      values[cell][i] = sites[cell].sample >= 0 && channel + i < view.channels ? floats[i * view.channel_stride] : 0;
     }
   }
 }
 
+ATCA_DEVICE void load(const View& view, Site site, int channel, Vector& values) {
+  Vector one[1];
+  load_cells(view, {site}, channel, one);
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) values[i] = one[0][i];
+}
+
 ATCA_DEVICE float load_one(const View& view, Site site, int channel) {
   const int offset = offset_of(view, site, channel);
-  if (view.format != kPackedF16) return static_cast<const float*>(view.data)[offset];
+  if (!has_16_bits(view)) return static_cast<const float*>(view.data)[offset];
   float value, unused;
-  unpack_halves(static_cast<const uint16_t*>(view.data)[offset], value, unused);
+  unpack(view, static_cast<const uint16_t*>(view.data)[offset], value, unused);
   return value;
 }
 
@@ -71,13 +105,16 @@ ATCA_DEVICE void store(const View& view, Site site, int channel, const Vector& v
   Vector v;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) v[i] = channel + i < view.channels ? values[i] : 0;
-  if (view.format == kPackedF16) {
-    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(view.data) + offset) =
-        make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
-  } else {
+  if (view.format == kPackedF32) {
     *reinterpret_cast<float4*>(floats) = make_float4(v[0], v[1], v[2], v[3]);
     *reinterpret_cast<float4*>(floats + 4) = make_float4(v[4], v[5], v[6], v[7]);
+    return;
   }
+  const auto pair = [&](int i) {
+    return view.format == kPackedF16 ? pack_halves(v[i], v[i + 1]) : pack_bf16(v[i], v[i + 1]);
+  };
+  *reinterpret_cast<uint4*>(static_cast<uint16_t*>(view.data) + offset) =
+      make_uint4(pair(0), pair(2), pair(4), pair(6));
 }
 
 // x * Phi(x), by the rational function of src/backend/cpu/gelu.rs.
@@ -102,10 +139,15 @@ ATCA_DEVICE void transform(Vector (&values)[kCells], Function function) {
 
 template <int kCells>
 ATCA_DEVICE void combine(const Stage& stage, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
-  Vector operand[kCells] = {};
+  Vector operand[kCells];
+  if (stage.view.sample_stride == 0) {
+    // A constant for each channel is the same in all cells.
+    Vector constants;
+    load_floats(static_cast<const float*>(stage.view.data) + channel, constants);
 #pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-    if (sites[cell].sample >= 0) load(stage.view, sites[cell], channel, operand[cell]);
+    for (int i = 0; i < kCells * kVector; ++i) operand[i / kVector][i % kVector] = constants[i % kVector];
+  } else {
+    load_cells(stage.view, sites, channel, operand);
   }
   switch (stage.operation) {
     case kAdd:
@@ -117,6 +159,19 @@ ATCA_DEVICE void combine(const Stage& stage, const Site (&sites)[kCells], int ch
     default:
       return transform(values, [&](float value, int cell, int i) { return value * operand[cell][i]; });
   }
+}
+
+template <int kCells>
+ATCA_DEVICE void mask(const Patches& grid, const Stage& stage, const Site (&sites)[kCells], Vector (&values)[kCells]) {
+  const uint32_t* depths = static_cast<const uint32_t*>(stage.view.data);
+  bool active[kCells];
+#pragma unroll
+  for (int i = 0; i < kCells; ++i) {
+    const auto [sample, cell] = sites[i];
+    active[i] =
+        sample >= 0 && depths[patch_of(grid, sample, cell / grid.extent[1], cell % grid.extent[1])] > stage.step;
+  }
+  transform(values, [&](float value, int cell, int) { return active[cell] ? value : 0; });
 }
 
 template <int kCells>
@@ -140,6 +195,9 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
         break;
       case kLog:
         transform(values, [](float value, int, int) { return logf(value); });
+        break;
+      case kMask:
+        mask(chain.grid, stage, sites, values);
         break;
       case kStore:
 #pragma unroll

@@ -47,19 +47,32 @@ ATCA_DEVICE void load_matrices(uint32_t (&fragment)[4], const void* row) {
                : "memory");
 }
 
-// sum (16x8, f32) += a (16x16, f16) * b (16x8, f16), across a warp.
+#define ATCA_MMA(type)                                                                \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// sum (16x8, f32) += a (16x16) * b (16x8), across a warp, in f16 or bf16.
+template <bool kBf16>
 ATCA_DEVICE void multiply_accumulate(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  if constexpr (kBf16) {
+    ATCA_MMA("bf16");
+  } else {
+    ATCA_MMA("f16");
+  }
 }
 
 // Rounds to the nearest halves. `low` is the one at the lower address.
 ATCA_DEVICE uint32_t pack_halves(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+ATCA_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
@@ -72,6 +85,18 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
 
 ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+
+ATCA_DEVICE double warp_read_double(double value, int lane) { return __shfl_sync(0xffffffff, value, lane); }
+
+// A barrier, which returns true in the launch's last block to reach it. That block sees all that the others wrote
+// before they did. The counter starts at zero, and ends there.
+ATCA_DEVICE bool is_last_block(uint32_t* counter) {
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicInc(counter, gridDim.x - 1) == gridDim.x - 1;
+  __threadfence();
+  return __syncthreads_or(last);
+}
 
 ATCA_DEVICE void increment_shared(uint32_t* counter) { atomicAdd(counter, 1u); }
 

@@ -1,8 +1,8 @@
-// GroupNorm's statistics, as a scale and a shift for each sample and channel, which a chain then applies.
+// GroupNorm, from moments of parts of the source.
 //
-// The first kernel sums each channel over chunks of cells, and the second combines the chunks of each group.
-// Sums are f64, so a mean far from zero costs no accuracy, and their order follows from the shapes alone.
-// The first kernel is bound by reading the source.
+// Where it can, the convolution that writes the source also writes its moments, and `normalise` is the only
+// launch. Otherwise `channel_moments` comes first. Moments are f64, so a mean far from zero costs no accuracy, and
+// the order of their sum follows from the shapes alone. Both kernels are bound by memory.
 
 #include "chain.cuh"
 #include "tiles.cuh"
@@ -10,69 +10,100 @@
 constexpr int kNormChannels = 64;  // to a block
 constexpr int kNormLanes = kBlockThreads / (kNormChannels / kVector);
 
-// A block takes 64 channels of one chunk of one sample. Shared memory: 32 lanes x 64 channels x 2 doubles.
-ATCA_KERNEL(norm_partial_sums, NormArgs, kBlockThreads) {
-  const int pitch = vectors_in(args.source.channels) * kVector, channel_blocks = divide_up(pitch, kNormChannels);
+ATCA_DEVICE void add_to(Moments& total, Moments more) {
+  total.sum += more.sum;
+  total.square += more.square;
+}
+
+// A block takes 64 channels of one chunk of one sample. Shared memory: moments for 32 lanes x 64 channels.
+ATCA_KERNEL(channel_moments, NormArgs, kBlockThreads) {
+  const int channel_blocks = divide_up(args.units, kNormChannels), cells = tile_area(args.tiles);
   const int first_channel = blockIdx.x % channel_blocks * kNormChannels;
   const int chunk = blockIdx.x / channel_blocks % args.chunks, sample = blockIdx.x / channel_blocks / args.chunks;
   if (sample >= tile_count(args.tiles)) return;
 
-  const int lane = threadIdx.x / (kNormChannels / kVector), column = threadIdx.x % (kNormChannels / kVector) * kVector;
-  const int end = min((chunk + 1) * kNormChunkCells, args.tiles.grid.extent[0] * args.tiles.grid.extent[1]);
-  double sums[kVector] = {}, squares[kVector] = {};
-  for (int cell = chunk * kNormChunkCells + lane; cell < end && first_channel + column < pitch; cell += kNormLanes) {
+  const int lane = threadIdx.x / (kNormChannels / kVector), vector = threadIdx.x % (kNormChannels / kVector);
+  const int channel = first_channel + vector * kVector;
+  const int end = channel < args.units ? min((chunk + 1) * kNormChunkCells, cells) : 0;
+  Moments own[kVector] = {};
+#pragma unroll 4
+  for (int cell = chunk * kNormChunkCells + lane; cell < end; cell += kNormLanes) {
     Vector values;
-    load(args.source, {sample, cell}, first_channel + column, values);
+    load(args.source, {sample, cell}, channel, values);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const double value = values[i];
-      sums[i] += value;
-      squares[i] += value * value;
-    }
+    for (int i = 0; i < kVector; ++i) add_to(own[i], {values[i], double(values[i]) * values[i]});
   }
 
-  double* lanes = reinterpret_cast<double*>(shared_memory());
+  // Within a vector, channels are rotated by the vector's number, which spreads both passes over the banks.
+  Moments* lanes = reinterpret_cast<Moments*>(shared_memory());
+  const auto slot = [](int vector, int i) { return vector * kVector + (i + vector) % kVector; };
 #pragma unroll
-  for (int i = 0; i < kVector; ++i) {
-    lanes[(lane * kNormChannels + column + i) * 2] = sums[i];
-    lanes[(lane * kNormChannels + column + i) * 2 + 1] = squares[i];
-  }
+  for (int i = 0; i < kVector; ++i) lanes[lane * kNormChannels + slot(vector, i)] = own[i];
   __syncthreads();
-  if (int(threadIdx.x) >= 2 * min(kNormChannels, pitch - first_channel)) return;
-  double total = 0;
-  for (int other = 0; other < kNormLanes; ++other) total += lanes[other * kNormChannels * 2 + threadIdx.x];
-  args.partial_sums[((sample * args.chunks + chunk) * pitch + first_channel) * 2 + threadIdx.x] = total;
+  if (int(threadIdx.x) >= min(kNormChannels, args.units - first_channel)) return;
+  Moments total = {};
+  for (int other = 0; other < kNormLanes; ++other) {
+    add_to(total, lanes[other * kNormChannels + slot(threadIdx.x / kVector, threadIdx.x % kVector)]);
+  }
+  args.moments[(sample * args.chunks + chunk) * args.units + first_channel + threadIdx.x] = total;
 }
 
-// A block takes one group of one sample. Shared memory: 2 doubles for each thread.
-ATCA_KERNEL(norm_finish, NormArgs, kBlockThreads) {
-  const int sample = blockIdx.x / args.groups, group = blockIdx.x % args.groups;
-  if (sample >= tile_count(args.tiles)) return;
-  const int pitch = vectors_in(args.source.channels) * kVector, width = args.source.channels / args.groups;
-
-  double sum = 0, square = 0;
-  for (int index = threadIdx.x; index < args.chunks * width; index += kBlockThreads) {
-    const int at = (sample * args.chunks + index / width) * pitch + group * width + index % width;
-    sum += args.partial_sums[2 * at];
-    square += args.partial_sums[2 * at + 1];
-  }
-  double* sums = reinterpret_cast<double*>(shared_memory());
-  double* squares = sums + kBlockThreads;
-  sums[threadIdx.x] = sum;
-  squares[threadIdx.x] = square;
-  __syncthreads();
-  for (uint32_t half = kBlockThreads / 2; half > 0; half /= 2) {
-    if (threadIdx.x < half) {
-      sums[threadIdx.x] += sums[threadIdx.x + half];
-      squares[threadIdx.x] += squares[threadIdx.x + half];
+// Leaves each channel's scale and shift in shared memory. A team of threads takes each group.
+ATCA_DEVICE void find_scales(const NormArgs& args, int sample, float* scales, float* shifts) {
+  Moments* partial = reinterpret_cast<Moments*>(shared_memory());
+  const int team = args.team, member = threadIdx.x % team;
+  const int width = args.source.channels / args.groups, units = args.units / args.groups;
+  for (int first = 0; first < args.groups; first += kBlockThreads / team) {
+    const int group = first + threadIdx.x / team, parts = group < args.groups ? args.chunks * units : 0;
+    Moments own = {};
+#pragma unroll 4
+    for (int index = member; index < parts; index += team) {
+      add_to(own, args.moments[(sample * args.chunks + index / units) * args.units + group * units + index % units]);
+    }
+    partial[threadIdx.x] = own;
+    __syncthreads();
+    for (int half = team / 2; half > 0; half /= 2) {
+      if (member < half) add_to(partial[threadIdx.x], partial[threadIdx.x + half]);
+      __syncthreads();
+    }
+    const Moments total = partial[threadIdx.x - member];
+    const double count = double(width) * tile_area(args.tiles), mean = total.sum / count;
+    const double gain = rsqrt(fmax(total.square / count - mean * mean, 0.0) + args.epsilon);
+    for (int channel = group * width + member; parts > 0 && channel < (group + 1) * width; channel += team) {
+      scales[channel] = gain * args.weight[channel];
+      shifts[channel] = args.bias[channel] - mean * gain * args.weight[channel];
     }
     __syncthreads();
   }
+}
 
-  const double count = double(width) * args.tiles.grid.extent[0] * args.tiles.grid.extent[1];
-  const double mean = sums[0] / count, gain = rsqrt(fmax(squares[0] / count - mean * mean, 0.0) + args.epsilon);
-  for (int channel = group * width + threadIdx.x; channel < (group + 1) * width; channel += kBlockThreads) {
-    args.scale[sample * pitch + channel] = gain * args.weight[channel];
-    args.shift[sample * pitch + channel] = args.bias[channel] - mean * gain * args.weight[channel];
+// Each of a sample's blocks finishes the statistics for itself, and then normalises its share of the cells.
+// Shared memory: moments for each thread, and two floats for each padded channel.
+ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
+  constexpr int kCells = 4;
+  const int sample = blockIdx.x / args.slices, slice = blockIdx.x % args.slices;
+  if (sample >= tile_count(args.tiles)) return;
+  const int vectors = vectors_in(args.source.channels), cells = tile_area(args.tiles);
+  float* scales = reinterpret_cast<float*>(shared_memory() + kBlockThreads * sizeof(Moments));
+  float* shifts = scales + vectors * kVector;
+  find_scales(args, sample, scales, shifts);
+
+  // A thread takes a cell from each quarter of the sample, so that it has four loads in flight.
+  const int quarter = divide_up(cells, kCells);
+  for (int index = slice * kBlockThreads + threadIdx.x; index < quarter * vectors;
+       index += args.slices * kBlockThreads) {
+    const int channel = index % vectors * kVector;
+    Site sites[kCells];
+#pragma unroll
+    for (int i = 0; i < kCells; ++i) {
+      const int cell = i * quarter + index / vectors;
+      sites[i] = {cell < cells ? sample : -1, cell};
+    }
+    Vector values[kCells], scale, shift;
+    load_cells(args.source, sites, channel, values);
+    load_floats(scales + channel, scale);
+    load_floats(shifts + channel, shift);
+    transform(values, [&](float value, int, int i) { return fmaf(value, scale[i], shift[i]); });
+    run_chain(args.chain, sites, channel, values);
   }
 }

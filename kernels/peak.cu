@@ -5,13 +5,14 @@
 
 constexpr int kPeakChains = 8;
 
-// A round is eight 16x8x16 products for each warp. The operands are not zero, since zeros draw less power.
+// A round is eight 16x8x16 products for each warp; bf16 has the same rate. The operands are not zero, since zeros draw
+// less power.
 ATCA_KERNEL(peak_f16, PeakArgs, kBlockThreads) {
   const uint32_t pair = pack_halves(0.37f + 0.001f * threadIdx.x, -0.61f), a[4] = {pair, pair + 1, pair + 2, pair + 3};
   float sums[kPeakChains][4] = {};
   for (int round = 0; round < args.rounds; ++round) {
 #pragma unroll
-    for (int chain = 0; chain < kPeakChains; ++chain) multiply_accumulate(sums[chain], a, pair + chain, pair);
+    for (int chain = 0; chain < kPeakChains; ++chain) multiply_accumulate<false>(sums[chain], a, pair + chain, pair);
   }
   float total = 0;
 #pragma unroll

@@ -8,9 +8,19 @@ constexpr int kBuckets = 256;
 static_assert(kBuckets == kBlockThreads);
 
 // Candidate steps in winning order have increasing keys, and no two keys are equal.
-ATCA_DEVICE uint64_t key_of(const AllocateArgs& args, const float* difficulty, int step, int patch) {
+ATCA_DEVICE uint64_t key_of(const ScheduleArgs& args, const float* difficulty, int step, int patch) {
   const float priority = __fdiv_rn(fabsf(difficulty[patch]), args.divisors[step]);
   return uint64_t(~__float_as_uint(priority)) << 32 | uint32_t(step * args.patches + patch);
+}
+
+// The sum of `own` over this lane and those before it.
+ATCA_DEVICE uint32_t running_total(uint32_t own) {
+  const int lane = threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint32_t earlier = warp_read(own, max(lane - distance, 0));
+    if (lane >= distance) own += earlier;
+  }
+  return own;
 }
 
 struct Bucket {
@@ -23,11 +33,7 @@ ATCA_DEVICE Bucket bucket_of(const uint32_t* histogram, uint32_t rank) {
   const int lane = threadIdx.x % 32;
   uint32_t own = 0;
   for (int i = 0; i < kEach; ++i) own += histogram[lane * kEach + i];
-  uint32_t through = own;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32_t earlier = warp_read(through, max(lane - distance, 0));
-    if (lane >= distance) through += earlier;
-  }
+  const uint32_t through = running_total(own);
   const int holder = __popc(warp_ballot(through < rank));
   Bucket bucket = {uint32_t(holder * kEach), warp_read(through - own, holder), 0};
   for (; bucket.before + histogram[bucket.index] < rank; ++bucket.index) bucket.before += histogram[bucket.index];
@@ -36,7 +42,7 @@ ATCA_DEVICE Bucket bucket_of(const uint32_t* histogram, uint32_t rank) {
 }
 
 // A key that exactly `rank` keys do not exceed, by a radix selection from the highest byte down.
-ATCA_DEVICE uint64_t threshold_for(const AllocateArgs& args, const float* difficulty, uint32_t rank) {
+ATCA_DEVICE uint64_t threshold_for(const ScheduleArgs& args, const float* difficulty, uint32_t rank) {
   uint32_t* histogram = reinterpret_cast<uint32_t*>(shared_memory());
   uint64_t prefix = 0;
   for (int shift = 56;; shift -= 8) {
@@ -56,8 +62,8 @@ ATCA_DEVICE uint64_t threshold_for(const AllocateArgs& args, const float* diffic
   }
 }
 
-// A block takes one sample. Shared memory: 256 words.
-ATCA_KERNEL(allocate, AllocateArgs, kBlockThreads) {
+// Spends the budget of this block's sample.
+ATCA_DEVICE void allocate(const ScheduleArgs& args) {
   const float* difficulty = args.difficulty + blockIdx.x * args.patches;
   const uint32_t steps = min(args.control->steps, uint32_t(args.patches * args.max_depth));
   const uint64_t threshold = steps > 0 ? threshold_for(args, difficulty, steps) : 0;
@@ -67,37 +73,58 @@ ATCA_KERNEL(allocate, AllocateArgs, kBlockThreads) {
     refused |= !(difficulty[patch] >= 0 && difficulty[patch] < INFINITY);
     uint32_t depth = 0;
     for (int step = 0; step < args.max_depth; ++step) depth += key_of(args, difficulty, step, patch) <= threshold;
-    args.depths[blockIdx.x * args.patches + patch] = depth;
+    args.allocated[blockIdx.x * args.patches + patch] = depth;
   }
   const int any_refused = __syncthreads_or(refused);
   if (threadIdx.x == 0) args.status[blockIdx.x] = any_refused != 0;
 }
 
-// One block; each warp counts, and then places, the patches of every eighth depth. Shared memory: a word a depth.
-ATCA_KERNEL(pack, PackArgs, kBlockThreads) {
-  uint32_t* sizes = reinterpret_cast<uint32_t*>(shared_memory());
-  const int lane = threadIdx.x % 32;
-  const auto has_depth = [&](int patch, int depth) { return patch < args.patches && int(args.depths[patch]) == depth; };
+// A counting sort of the whole batch by one block. Each warp takes a run of patches, 32 at a time.
+ATCA_DEVICE void pack(const ScheduleArgs& args) {
+  constexpr int kWarps = kBlockThreads / 32, kAtOnce = 8;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, patches = args.samples * args.patches;
+  const int run = (patches + kBlockThreads - 1) / kBlockThreads * 32, end = min((warp + 1) * run, patches);
+  // Calls `body` with each group's first patch, and a bit for each of its patches that has the depth.
+  const auto for_each_group = [&](int depth, auto body) {
+    for (int first = warp * run; first < end; first += 32 * kAtOnce) {
+      int depths[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        depths[i] = first + 32 * i + lane < end ? int(args.depths[first + 32 * i + lane]) : -1;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) body(first + 32 * i, warp_ballot(depths[i] == depth));
+    }
+  };
 
-  for (int depth = threadIdx.x / 32; depth <= args.max_depth; depth += kBlockThreads / 32) {
+  uint32_t* sizes = reinterpret_cast<uint32_t*>(shared_memory());  // [depth][warp]
+  for (int depth = 0; depth <= args.max_depth; ++depth) {
     uint32_t size = 0;
-    for (int first = 0; first < args.patches; first += 32) size += __popc(warp_ballot(has_depth(first + lane, depth)));
-    if (lane == 0) sizes[depth] = size;
+    for_each_group(depth, [&](int, uint32_t found) { size += __popc(found); });
+    if (lane == 0) sizes[depth * kWarps + warp] = size;
   }
   __syncthreads();
 
-  for (int depth = threadIdx.x / 32; depth <= args.max_depth; depth += kBlockThreads / 32) {
+  uint32_t deeper = 0;
+  for (int depth = args.max_depth; depth >= 0; --depth) {
+    if (threadIdx.x == 0 && depth < args.max_depth) args.counts[depth] = deeper;
     uint32_t next_row = 0;
-    for (int deeper = depth + 1; deeper <= args.max_depth; ++deeper) next_row += sizes[deeper];
-    if (lane == 0 && depth < args.max_depth) args.counts[depth] = next_row;
-    for (int first = 0; first < args.patches; first += 32) {
-      const uint32_t found = warp_ballot(has_depth(first + lane, depth));
+    for (int other = 0; other < kWarps; ++other) {
+      if (other == warp) next_row = deeper;
+      deeper += sizes[depth * kWarps + other];
+    }
+    for_each_group(depth, [&](int first, uint32_t found) {
       if (found >> lane & 1) {
         const uint32_t row = next_row + __popc(found & ((1u << lane) - 1));
         args.order[row] = first + lane;
         args.rows[first + lane] = row;
       }
       next_row += __popc(found);
-    }
+    });
   }
+}
+
+// A block allocates for each sample, and the last to finish packs. Shared memory: 256 words, and 8 for each depth.
+ATCA_KERNEL(schedule, ScheduleArgs, kBlockThreads) {
+  if (args.difficulty) allocate(args);
+  if (gridDim.x == 1 || is_last_block(args.finished_blocks)) pack(args);
 }

@@ -27,11 +27,17 @@ ATCA_DEVICE Cell corner_of(const Patches& grid, int patch) {
   return {row / grid.counts[0], row % grid.counts[0] * grid.patch[0], patch % grid.counts[1] * grid.patch[1]};
 }
 
-ATCA_DEVICE int tile_count(const Tiles& tiles) { return tiles.count ? *tiles.count : tiles.fixed_count; }
+ATCA_DEVICE int first_tile(const Tiles& tiles) { return tiles.skipped ? *tiles.skipped : 0; }
+
+ATCA_DEVICE int tile_count(const Tiles& tiles) {
+  return tiles.count ? *tiles.count - first_tile(tiles) : tiles.fixed_count;
+}
 
 ATCA_DEVICE int tile_side(const Tiles& tiles, int axis) { return tiles.grid.patch[axis] + 2 * tiles.margin[axis]; }
 
-ATCA_DEVICE int row_count(const Tiles& tiles) { return tile_count(tiles) * tile_side(tiles, 0) * tile_side(tiles, 1); }
+ATCA_DEVICE int tile_area(const Tiles& tiles) { return tile_side(tiles, 0) * tile_side(tiles, 1); }
+
+ATCA_DEVICE int row_count(const Tiles& tiles) { return tile_count(tiles) * tile_area(tiles); }
 
 // Margins overlap, so a cell belongs to its own patch if that is active, and else to the first active one in reach.
 ATCA_DEVICE int owner_of(const Tiles& tiles, Cell cell) {
@@ -50,8 +56,8 @@ ATCA_DEVICE int owner_of(const Tiles& tiles, Cell cell) {
 // The cell of a row below `row_count`.
 ATCA_DEVICE Cell locate(const Tiles& tiles, int row) {
   const Patches& grid = tiles.grid;
-  const int width = tile_side(tiles, 1), area = tile_side(tiles, 0) * width;
-  const int patch = tiles.order ? tiles.order[row / area] : row / area;
+  const int width = tile_side(tiles, 1), area = tile_area(tiles), tile = first_tile(tiles) + row / area;
+  const int patch = tiles.order ? tiles.order[tile] : tile;
   const Cell corner = corner_of(grid, patch);
   const int dy = row % area / width - tiles.margin[0], dx = row % area % width - tiles.margin[1];
   const int y = corner.y + dy, x = corner.x + dx;

@@ -42,5 +42,14 @@ pub mod internal {
     pub use crate::adapt::allocate::{allocate, divisors};
     pub use crate::adapt::order::{Packing, pack};
     pub use crate::cli::main;
-    pub use crate::selftest::layers::convolution_stack;
+    pub use crate::selftest::layers::single_convolution;
+
+    /// The device's time for the slowest kernel of one prediction.
+    pub fn slowest_kernel(
+        engine: &mut crate::Engine,
+        request: &crate::Request<'_>,
+    ) -> crate::Result<std::time::Duration> {
+        let ms = engine.time_kernels(request)?.into_iter().fold(0.0, f64::max);
+        Ok(std::time::Duration::from_secs_f64(ms * 1e-3))
+    }
 }

@@ -29,11 +29,13 @@ pub enum Device {
 }
 
 /// The precision of the networks' operands. Sums, fields, residuals and statistics are always f32 or wider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
     /// Tensor cores; the default on a GPU.
     F16,
+    /// Tensor cores, with the range of f32 and three bits less precision than f16.
+    Bf16,
     /// The only precision on the CPU.
     F32,
 }
@@ -44,6 +46,8 @@ pub struct Options {
     device: Device,
     precision: Option<Precision>,
     threads: Option<usize>,
+    no_graph: bool,
+    tune: bool,
 }
 
 /// A backend, with what its user should know about it.
@@ -73,6 +77,20 @@ impl Options {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Whether a GPU replays each prediction as one CUDA graph, as it does by default. Without one it launches the
+    /// kernels one by one, each inside an NVTX range that names its layer and step.
+    #[must_use]
+    pub fn graph(self, graph: bool) -> Self {
+        Self { no_graph: !graph, ..self }
+    }
+
+    /// Whether a GPU times the block shapes of each convolution that it has no saved choice for, and saves the
+    /// fastest. Saved choices are used either way. Results do not depend on them.
+    #[must_use]
+    pub fn tune(self, tune: bool) -> Self {
+        Self { tune, ..self }
+    }
+
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {
         let valid = self.threads.is_none_or(|threads| (1..=MOST_THREADS).contains(&threads));
         ensure!(valid, Input, "the number of threads must be from 1 to {MOST_THREADS}");
@@ -95,12 +113,9 @@ impl Options {
             None => notice,
         };
         let notice = cause.map(|cause| format!("running on the CPU, since the GPU cannot be used: {cause}"));
-        if self.precision == Some(Precision::F16) {
-            fail!(
-                Device,
-                "f16 needs a GPU, and the CPU computes in f32{}",
-                notice.map_or(String::new(), |n| format!("; {n}"))
-            );
+        if let Some(precision @ (Precision::F16 | Precision::Bf16)) = self.precision {
+            let notice = notice.map_or(String::new(), |notice| format!("; {notice}"));
+            fail!(Device, "{precision} needs a GPU, and the CPU computes in f32{notice}");
         }
         let (backend, device): (Box<dyn Backend>, _) = match self.device {
             Device::Reference => (Box::new(Reference::default()), Device::Reference),
@@ -111,7 +126,8 @@ impl Options {
 
     fn open_gpu(&self, ordinal: usize) -> Result<Opened> {
         let precision = self.precision.unwrap_or(Precision::F16);
-        let backend = Box::new(Cuda::new(Arc::new(Gpu::open(ordinal)?), precision, Variant::default())?);
+        let variant = Variant { no_graph: self.no_graph, tune: self.tune, ..Variant::default() };
+        let backend = Box::new(Cuda::new(Arc::new(Gpu::open(ordinal)?), precision, variant)?);
         Ok(Opened { backend, device: Device::Cuda(ordinal), precision, notice: None })
     }
 }
@@ -119,7 +135,7 @@ impl Options {
 impl Precision {
     pub(crate) fn bytes(self) -> usize {
         match self {
-            Self::F16 => 2,
+            Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
         }
     }
@@ -129,6 +145,7 @@ impl fmt::Display for Precision {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::F16 => "f16",
+            Self::Bf16 => "bf16",
             Self::F32 => "f32",
         })
     }
@@ -140,8 +157,9 @@ impl FromStr for Precision {
     fn from_str(text: &str) -> Result<Self> {
         match text {
             "f16" => Ok(Self::F16),
+            "bf16" => Ok(Self::Bf16),
             "f32" => Ok(Self::F32),
-            _ => fail!(Input, "the precision must be f16 or f32"),
+            _ => fail!(Input, "the precision must be f16, bf16 or f32"),
         }
     }
 }

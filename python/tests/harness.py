@@ -30,7 +30,8 @@ class Backend:
 
 REFERENCE, CPU = Backend("reference", "f32", 1e-5), Backend("cpu", "f32", 1e-5)
 CUDA_F32, CUDA_F16 = Backend("cuda", "f32", 1e-5), Backend("cuda", "f16", 5e-3)
-BACKENDS = [REFERENCE, CPU, CUDA_F32, CUDA_F16]
+CUDA_BF16 = Backend("cuda", "bf16", 8 * 5e-3)  # three bits fewer than f16
+BACKENDS = [REFERENCE, CPU, CUDA_F32, CUDA_F16, CUDA_BF16]
 
 
 class Atca:
@@ -39,11 +40,23 @@ class Atca:
     def __init__(self, folder):
         self.folder = folder
 
+    def environment(self, **env):
+        env = {"LD_LIBRARY_PATH": STANDIN, "ATCA_CACHE": self.folder / "cache"} | env
+        return os.environ | {name: str(value) for name, value in env.items()}
+
+    def driver_log(self, *args, **env):
+        """The stand-in's lines for a command, and the command's JSON."""
+        log = self.folder / "driver.log"
+        log.unlink(missing_ok=True)
+        report = self.json(*args, "--device=cuda", ATCA_STANDIN_LOG=log, **env)
+        return [line for line in log.read_text().splitlines() if line != "cuCtxGetCurrent"], report
+
     def call(self, *args, **env):
         named = any(str(arg).startswith("--device") for arg in args)
         command = [BINARY, *map(str, args), *([] if named else ["--device=cpu"])]
-        env = os.environ | {"LD_LIBRARY_PATH": str(STANDIN)} | {name: str(value) for name, value in env.items()}
-        return subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=600)
+        return subprocess.run(
+            command, cwd=self.folder, env=self.environment(**env), capture_output=True, text=True, timeout=600
+        )
 
     def __call__(self, *args, **env):
         done = self.call(*args, **env)
@@ -102,3 +115,9 @@ def waves(samples, cells=256):
 def cuobjdump(*args):
     env = os.environ | {"NVDISASM_PATH": str(CUDA_TOOLS)}
     return subprocess.run([CUDA_TOOLS / "cuobjdump", *args], env=env, capture_output=True, text=True, check=True).stdout
+
+
+def kernel_runs(log):
+    """The name and the counts of each kernel in the stand-in's log."""
+    runs = (line.split()[1:] for line in log if line.startswith("kernel "))
+    return [{"name": name} | {k: int(v) for k, v in (word.split("=") for word in words)} for name, *words in runs]

@@ -1,8 +1,18 @@
 """`atca bench` reports what it says. Its times are never asserted."""
 
-import pytest
+import csv
+import itertools
+import json
 
-from harness import mean_error
+import numpy as np
+import pytest
+import safetensors
+import safetensors.torch
+
+from atca import modelfile
+from harness import ROOT, mean_error, waves
+
+QUICK = ["--uniform=1", "--budget=1", "--batch=1", "--rounds=1", "--samples=1"]
 
 
 def test_the_default_table_has_uniform_depths_beside_budgets(atca):
@@ -40,3 +50,55 @@ def test_a_presets_flops_are_those_counted_by_hand(atca, flags, window):
     # With no steps only the estimator runs. Coupled patches also encode a ring, part of which they share.
     ring = adaptive - idle - window**2 * (64 * step + 16 * (encoder + decoder))
     assert ring == 0 if flags else 0 < ring <= 16 * (18**2 - 16**2) * encoder
+
+
+def test_a_sweep_has_a_row_for_each_combination(atca):
+    lists = ["--grid=32,48", "--patch=4,16", "--coupled", "--halo=2", "--precision=f16,bf16"]
+    rows = atca.json("bench", "synthetic-small", *QUICK, *lists, "--device=cuda", ATCA_STANDIN_DRY=1)["rows"]
+    found = [(row["grid"][0], row["patch"][0], row["halo"], row["precision"], row["mode"]) for row in rows]
+    assert found == list(itertools.product([32, 48], [4, 16], [None, 2], ["f16", "bf16"], ["uniform", "adaptive"]))
+    machine = {"driver": "CUDA 13.0", "clock_mhz": 1410, "memory_clock_mhz": 1215}
+    assert all(machine.items() <= row.items() and "stand-in" in row["hardware"] for row in rows)
+    assert all(bool(row["commit"]) == (ROOT / ".git").exists() for row in rows)
+    assert "only a preset can switch" in atca.refuses("bench", "burgers", "--patch=4")
+
+
+def test_the_ablation_does_the_work_that_each_way_implies(atca):
+    flags = ["--grid=64", "--uniform=8", "--budget=1", "--rounds=1", "--ablation", "--device=cuda"]
+    uniform, *rows = atca.json("bench", "synthetic-small", *flags, ATCA_STANDIN_DRY=1)["rows"]
+    ways = [("masked-dense", False), ("by-depth", False), ("packed", False), ("packed", True)]
+    assert [(row["batching"], row["graph"]) for row in rows] == ways
+    masked, *sparse = (row["refine_flops"] for row in rows)
+    assert masked == pytest.approx(uniform["refine_flops"], rel=0.01)
+    assert sparse == [pytest.approx(masked / 8, rel=0.01)] * 3
+
+
+def test_the_depths_of_an_earlier_run_are_timed(atca):
+    atca.run("burgers", waves(2), "--budget=0.5")
+    row = atca.json("bench", *QUICK, "--batch=4", "--depths=out.npz")["rows"][-1]
+    assert (row["given_depths"], row["budget"], row["batch"]) == (True, 0.5, 4)
+    assert "wrong.npy" in atca.refuses("bench", "--depths", atca.save("wrong.npy", np.ones(31)))
+
+
+def test_the_break_even_budget_lies_on_the_line_through_the_adaptive_rows(atca):
+    flags = ["--uniform=2", "--budget=1,3", "--batch=1", "--samples=1", "--rounds=1", "--device=cuda"]
+    uniform, low, high = atca.json("bench", *flags)["rows"]
+    line = np.polyfit([low["refine_ms"], high["refine_ms"]], [1, 3], 1)
+    assert 0 < uniform["break_even_budget"] == pytest.approx(np.polyval(line, uniform["refine_ms"]))
+
+
+def test_a_models_name_stays_text_in_csv_and_markdown(atca):
+    source = ROOT / "models/burgers.safetensors"
+    with safetensors.safe_open(source, "pt") as file:
+        manifest = json.loads(file.metadata()["atca.manifest"]) | {"name": '=a,"b"|<script>'}
+    modelfile.write(manifest, safetensors.torch.load_file(source), atca.folder / "named.safetensors")
+    rows = atca.json("bench", "named.safetensors", *QUICK, "--csv=rows.csv", "--markdown=rows.md")["rows"]
+
+    with (atca.folder / "rows.csv").open(newline="") as file:
+        records = list(csv.DictReader(file))
+    assert [list(record) for record in records] == [list(row) for row in rows]
+    assert [float(record["refine_ms"]) for record in records] == [row["refine_ms"] for row in rows]
+    assert records[0]["model"] == '\'=a,"b"|<script>'
+    markdown = (atca.folder / "rows.md").read_text()
+    assert markdown.startswith('- =a,"b"\\|\\<script\\>, 256 cells')
+    assert "\n| adaptive b=1 | 1 | " in markdown

@@ -26,7 +26,8 @@ def test_the_steps_go_to_the_shock(atca, shock):
     steps = atca.run("burgers", shock, "--budget=1", NU)["steps"][:, 0]
     assert (steps.sum(1) == 32).all()
     # From t = 0.4 on, the shock stands between patches 15 and 16.
-    assert (steps[40:, 15:17] == 4).all()
+    shock, others = steps[40:, 15:17], np.delete(steps[40:], [15, 16], axis=1)
+    assert (shock.min(1) > others.max(1)).all()
 
 
 def test_a_rollout_of_nineteen_steps_stays_close(atca, shock):

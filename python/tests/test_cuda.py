@@ -5,35 +5,58 @@ import re
 import numpy as np
 import pytest
 
-from harness import ROOT, waves
+from harness import ROOT, STANDIN, kernel_runs, waves
 
 
-def driver_log(atca, *args):
-    log = atca.folder / "driver.log"
-    log.unlink(missing_ok=True)
-    atca(*args, "--device=cuda", ATCA_STANDIN_LOG=log)
-    return [line for line in log.read_text().splitlines() if line != "cuCtxGetCurrent"]
-
-
-def test_the_selftest_passes_and_reaches_every_kernel(atca, kernel_names):
-    ran = {line.split()[1] for line in driver_log(atca, "selftest") if line.startswith("kernel ")}
-    assert ran == {name for name in kernel_names if not name.startswith("peak")}
+def test_the_selftest_passes_and_reaches_every_kernel_shape_and_split(atca, kernel_names):
+    log, report = atca.driver_log("selftest")
+    assert {run["name"] for run in kernel_runs(log)} == {name for name in kernel_names if not name.startswith("peak")}
+    shapes = re.findall(r"Block<kFormat, (\d+), (\d+)", (ROOT / "kernels/conv.cu").read_text())
+    compiled = {"f16": shapes, "bf16": shapes, "f32": shapes[2:]}
+    forced = {f"{p}, {m}x{n} blocks{k}" for p in compiled for m, n in compiled[p] for k in ("", ", split K")}
+    assert len(forced) == 32
+    assert forced <= {check["variant"] for check in report["checks"]}
 
 
 def test_a_warm_prediction_is_one_graph_launch_between_two_copies(atca):
-    log = driver_log(atca, "run", "burgers", atca.save("in.npy", waves(2)), "-o", "out.npz", "--rollout=4")
+    log, _ = atca.driver_log("run", "burgers", atca.save("in.npy", waves(2)), "-o", "out.npz", "--rollout=4")
     calls = [line for line in log if not line.startswith("kernel ") and line != "cuEventSynchronize"]
     launches = [index for index, call in enumerate(calls) if call == "cuGraphLaunch"]
     assert len(launches) == 4
     prediction = ["cuMemcpyHtoDAsync_v2", "cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"]
-    assert calls[launches[0] - 1 : launches[-1] + 3] == 4 * prediction
-    assert sum(line.startswith("kernel allocate") for line in log) == 4
+    assert calls[launches[0] + 3 : launches[-1] + 3] == 3 * prediction
+    assert sum(line.startswith("kernel schedule") for line in log) == 4
 
 
 def test_every_budget_replays_one_graph(atca):
     flags = ["bench", "--uniform=0", "--batch=1", "--samples=1", "--rounds=1"]
-    one, three = (driver_log(atca, *flags, f"--budget={budgets}") for budgets in ("1", "0.5,1,2"))
+    one, three = (atca.driver_log(*flags, f"--budget={budgets}")[0] for budgets in ("1", "0.5,1,2"))
     assert one.count("cuGraphInstantiateWithFlags") == three.count("cuGraphInstantiateWithFlags") > 0
+
+
+def test_the_next_batch_is_sent_before_this_one_is_waited_for(atca):
+    # A batch is 1024 of these fields. No kernel needs to run to see the order of the calls.
+    command = ["run", "burgers", atca.save("in.npy", waves(3072)), "-o", "out.npz"]
+    log, _ = atca.driver_log(*command, ATCA_STANDIN_DRY=1)
+    order = [line.split()[0] for line in log if line == "cuGraphLaunch" or line.startswith("kernel schedule")]
+    assert order == ["cuGraphLaunch", "cuGraphLaunch", "kernel", "cuGraphLaunch", "kernel", "kernel"]
+
+
+def test_a_single_shot_without_a_graph_names_each_launch_for_nsight(atca):
+    injected = {"NVTX_INJECTION64_PATH": STANDIN / "libcuda.so"}
+    log, _ = atca.driver_log("profile", "burgers", "--once", "--no-graph", **injected)
+    profile = atca.json("profile", "burgers", "--rounds=1", "--device=cuda")["kernels"]
+    expected = [
+        line
+        for kernel in profile
+        for line in [
+            f"range {kernel['stage']}: {kernel['name']}",
+            *["cuLaunchKernel"] * kernel["launches"],
+            "end of range",
+        ]
+    ]
+    assert [line for line in log if "range" in line or "Launch" in line] == expected
+    assert "range step 2: step.blocks.1.conv1" in expected
 
 
 def test_auto_takes_the_gpu_in_f16(atca):

@@ -16,8 +16,8 @@ def sass(request, fatbin):
 
 
 def test_the_convolution_uses_tensor_cores_and_asynchronous_copies(sass):
-    halves = [opcodes for name, opcodes in sass.items() if name.startswith("conv_f16")]
-    assert halves
+    halves = [opcodes for name, opcodes in sass.items() if name.startswith(("conv_f16", "conv_bf16"))]
+    assert len(halves) == 4
     assert all({"HMMA", "LDSM", "LDGSTS"} <= opcodes for opcodes in halves)
 
 
@@ -32,3 +32,7 @@ def test_no_kernel_has_a_stack_to_spill_to(fatbin):
 
 def test_later_gpus_get_ptx(fatbin):
     assert "sm_80.ptx" in cuobjdump("-lptx", fatbin)
+
+
+def test_nsight_can_map_instructions_to_lines(fatbin):
+    assert "gemm.cuh" in cuobjdump("-ptx", fatbin)

@@ -7,7 +7,7 @@ from ctypes import byref, c_size_t, c_void_p
 import numpy as np
 import pytest
 
-from harness import STANDIN
+from harness import STANDIN, kernel_runs
 
 BLOCKS, THREADS = 3, 64
 INVALID_VALUE, LAUNCH_FAILED, CAPTURE_UNSUPPORTED = 1, 719, 900
@@ -76,6 +76,29 @@ def test_a_planted_mistake_is_reported_and_is_final(gpu, capfd, mistake, report)
     assert gpu.cuda.cuStreamSynchronize(gpu.stream) == LAUNCH_FAILED
     assert report in capfd.readouterr().err
     assert gpu.launch() == LAUNCH_FAILED
+
+
+@pytest.mark.parametrize(("mistake", "conflicts", "sectors"), [(0, 0, 192), (8, 48, 384)])
+def test_scattered_accesses_cost_bank_conflicts_and_sectors(tmp_path, monkeypatch, mistake, conflicts, sectors):
+    monkeypatch.setenv("ATCA_STANDIN_TRAFFIC", "1")
+    monkeypatch.setenv("ATCA_STANDIN_LOG", str(tmp_path / "log"))
+    gpu = Gpu(tmp_path)
+    assert gpu.launch(mistake) == 0
+    assert gpu.cuda.cuStreamSynchronize(gpu.stream) == 0
+    # Six warps each make two requests of 512 bytes in each memory. Only the copy is in the pipelined part.
+    counts = {"conflicts": conflicts, "loop_conflicts": conflicts // 2, "sectors": sectors, "ideal_sectors": 192}
+    (run,) = kernel_runs((tmp_path / "log").read_text().splitlines())
+    assert run == {"name": "reverse", "blocks": BLOCKS, "working": BLOCKS} | counts
+
+
+def test_a_stream_sees_anothers_work_only_after_waiting_for_it(gpu):
+    event, other = gpu.make("cuEventCreate", 0), gpu.make("cuStreamCreate", 0)
+    assert gpu.launch() == 0
+    assert gpu.cuda.cuEventRecord(event, gpu.stream) == 0
+    gpu.stream = other
+    assert np.isnan(gpu.result()).all()
+    assert gpu.cuda.cuStreamWaitEvent(other, event, 0) == 0
+    assert not np.isnan(gpu.result()).any()
 
 
 def test_launch_limits_hold(gpu):

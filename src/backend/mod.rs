@@ -7,15 +7,17 @@ pub mod reference;
 
 use std::sync::Arc;
 
+use serde::Serialize;
+
 use crate::compile::Target;
+use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Program};
 use crate::error::Result;
 
 /// A backend serves one model, whose weights it prepares once and shares among that model's programs. All of
 /// them run in one arena.
 pub trait Backend: Send {
-    /// Names the hardware.
-    fn describe(&self) -> String;
+    fn hardware(&self) -> Hardware;
 
     fn target(&self) -> Target;
 
@@ -26,26 +28,92 @@ pub trait Backend: Send {
     fn unload(&mut self);
 
     /// Writes the inputs, runs the program in `slot`, and reads the outputs.
-    fn run(&mut self, slot: usize, transfers: &mut Transfers<'_>) -> Result<()>;
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()>;
 
-    /// Runs the program in `slot` and times it, without the copies.
-    fn time(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Timing>;
+    /// The way to overlap copies with compute, where there are copies.
+    fn lanes(&mut self) -> Option<&mut dyn Lanes> {
+        None
+    }
 
-    /// Measures the multiply-add ceiling in FLOP/s, where the backend has one worth comparing with.
-    fn peak_flops(&mut self) -> Result<Option<f64>>;
+    /// Runs the program in `slot` and times it.
+    fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing>;
+
+    /// Runs the program in `slot` and times each of its kernels, in milliseconds.
+    fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>>;
+
+    /// How each kernel of a program that has run is carried out.
+    fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution>;
+
+    /// Measures the device's limits, where it has ones worth comparing with.
+    fn ceilings(&mut self) -> Result<Option<Ceilings>>;
+}
+
+/// How many predictions can be in flight.
+pub const LANES: usize = 2;
+
+/// While one lane computes, the other's inputs and outputs travel.
+pub trait Lanes {
+    /// Starts the program in `slot`. Any result that the lane still holds is dropped.
+    fn send(&mut self, lane: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()>;
+
+    /// Waits for the `program` that was last sent on the lane.
+    fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()>;
 }
 
 /// The 32-bit words of each input port.
 pub type Inputs<'a> = [(BufferId, &'a [u32])];
+pub type Outputs<'a> = [(BufferId, &'a mut [u32])];
 
-pub struct Transfers<'a> {
-    pub inputs: &'a Inputs<'a>,
-    pub outputs: Vec<(BufferId, &'a mut [u32])>,
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Hardware {
+    #[serde(rename = "hardware")]
+    pub name: String,
+    pub driver: Option<String>,
+    /// A GPU's greatest clocks, or a CPU's present one.
+    pub clock_mhz: Option<u64>,
+    pub memory_clock_mhz: Option<u64>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conditions {
+    /// The caches are flushed before each part that is timed.
+    pub cold: bool,
+    /// A GPU launches the kernels one by one.
+    pub no_graph: bool,
+}
+
+/// Only `copy_ms` has the copies between host and device.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
     /// All that follows the base.
     pub refine_ms: f64,
     pub total_ms: f64,
+    pub copy_ms: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Execution {
+    /// The device's kernels or algorithm.
+    pub method: String,
+    pub launches: usize,
+    /// The multiplies and adds of a convolution as it really runs: with padding, or the fewer of Winograd's method.
+    pub flops: Option<u64>,
+    /// The blocks that have work, for a GPU's convolution.
+    pub working_blocks: Option<usize>,
+}
+
+/// Each is for one second.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Ceilings {
+    #[serde(rename = "peak_flops")]
+    pub flops: f64,
+    #[serde(rename = "peak_bytes")]
+    pub bytes: f64,
+}
+
+/// The host's time for `work`.
+fn milliseconds(work: impl FnOnce()) -> f64 {
+    let start = std::time::Instant::now();
+    work();
+    start.elapsed().as_secs_f64() * 1e3
 }

@@ -1,15 +1,22 @@
 //! `atca bench`: uniform against adaptive refinement.
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
+use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::args::{Assignment, Patching, Shared, assign};
-use super::print::{self, Report, significant};
-use crate::Model;
+use super::args::{self, Assignment, Patching, Shared, assign, read_depths};
+use super::bench_table::Section;
+use super::export;
+use super::print::{self, Report};
+use crate::backend::Conditions;
+use crate::data::{Array, Destination};
 use crate::error::{Result, ensure};
-use crate::measure::bench::{Bench, Contender, REFERENCE_DEPTH, Row};
+use crate::measure::bench::Bench;
+use crate::measure::contender::{Contender, Effort};
 use crate::measure::test_set::TestSet;
+use crate::{Device, Engine, Model};
 
 /// Steps of the progress bar for each batch size.
 const TICKS: u64 = 100;
@@ -25,6 +32,12 @@ pub struct Args {
     /// Adaptive budgets, in mean steps a patch [default: 0.5,1,2]
     #[arg(long, value_delimiter = ',', value_name = "B,..", allow_negative_numbers = true)]
     budget: Vec<f64>,
+    /// Also time the depths in this [sample, *patches] array, or in the `steps` of an earlier run
+    #[arg(long, value_name = "FILE")]
+    depths: Option<PathBuf>,
+    /// Also time each adaptive row as masked dense, as a batch per depth and, on a GPU, without a graph
+    #[arg(long)]
+    ablation: bool,
     /// Batch sizes [default: 1,16; for a preset, 1]
     #[arg(long, value_delimiter = ',', value_name = "N,..", value_parser = clap::value_parser!(u32).range(1..=65_536))]
     batch: Vec<u32>,
@@ -40,72 +53,110 @@ pub struct Args {
     /// Time each row N times [default: for 3 seconds a batch size, and at least 5 times]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
+    /// Flush the caches before each timed part
+    #[arg(long)]
+    cold: bool,
+    /// Also write every field of every row as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+    /// Also write the tables as Markdown
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
     #[command(flatten)]
     patching: Patching,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let model = args.patching.open(&args.model)?;
-    let contenders = contenders(args, &model)?;
-    let batches: Vec<usize> = match (args.batch.as_slice(), model.manifest.synthetic) {
+    let inputs =
+        Vec::from_iter([&args.data, &args.depths].into_iter().flatten().chain([&args.model]).map(PathBuf::as_path));
+    let destination = |path: Option<&Path>| path.map(|path| Destination::new(path, &inputs)).transpose();
+    let (csv, markdown) = (destination(args.csv.as_deref())?, destination(args.markdown.as_deref())?);
+    ensure!(args.csv.is_none() || args.csv != args.markdown, Input, "--csv and --markdown name the same file");
+
+    let models = args.patching.sweep(&args.model)?;
+    let batches: Vec<usize> = match (args.batch.as_slice(), models[0].manifest.synthetic) {
         ([], true) => vec![1],
         ([], false) => vec![1, 16],
         (given, _) => given.iter().map(|&batch| batch as usize).collect(),
     };
-    let mut engine = shared.engine(&model)?;
-    let progress = print::progress("measuring", TICKS * (1 + batches.len() as u64));
-    let largest = batches.iter().copied().max().unwrap_or(1);
-    let (test_set, warnings) = shared.options().pool()?.install(|| test_set(args, &model, largest))?;
-
-    let (hardware, peak_flops) = (engine.backend().describe(), engine.backend().peak_flops()?);
-    let (device, precision) = (engine.device().to_string(), engine.precision().to_string());
-    let rounds = args.rounds.map(|rounds| rounds as usize);
-    let mut bench = Bench { engine: &mut engine, test_set: &test_set, seed: shared.seed, rounds, peak_flops, warnings };
-    let base_error = bench.error(Contender::Uniform(0))?;
-    let mut scored = Vec::new();
-    for &contender in &contenders {
-        scored.push((contender, bench.error(contender)?));
-        progress.inc(TICKS / contenders.len() as u64);
-    }
-    let mut rows = Vec::new();
-    for (finished, &batch) in (1..).zip(&batches) {
-        let tick = |share: f64| progress.set_position(finished * TICKS + (share * TICKS as f64) as u64);
-        rows.extend(bench.rows(&scored, batch, tick)?);
-    }
-    drop(progress);
-    bench.warnings.iter().for_each(|warning| print::aside("warning", warning));
-
-    let halo = model.refinement().and_then(|refinement| refinement.halo);
-    let patches = halo.map_or("coupled patches".into(), |halo| format!("isolated patches, halo {halo}"));
-    let peak = peak_flops.map_or(String::new(), |peak| format!("; measured peak {} GFLOP/s", significant(peak / 1e9)));
-    let accuracy = match base_error {
-        Some(error) => format!(
-            "Error is the mean relative L2 over {} test steps; the base alone has {}.",
-            test_set.samples(),
-            percent(error)
-        ),
-        None if model.manifest.synthetic => {
-            "Seeded weights and given depths: these rows make no claim about accuracy.".into()
+    let mut options = Vec::from_iter(shared.precision.iter().map(|&precision| shared.options().precision(precision)));
+    options.extend(shared.precision.is_empty().then(|| shared.options()));
+    let progress = print::progress("measuring", TICKS * (models.len() * options.len() * (1 + batches.len())) as u64);
+    let mut sweep = Sweep { args, shared, batches, progress, warnings: Vec::new() };
+    let mut sections = Vec::new();
+    for model in &models {
+        for options in &options {
+            sections.push(sweep.section(&mut args::open(model, options)?)?);
         }
-        None => "No error is shown, since this model has no test set; give trajectories with --data.".into(),
-    };
-    let mut text = format!(
-        "{} {:?}, {patches}\n{hardware}, {precision}{peak}\n{accuracy}\n\n{}",
-        model.name(),
-        model.grid(),
-        table(&rows)
-    );
-    text.extend(rows.chunks(contenders.len()).filter_map(verdict));
+    }
+    let Sweep { warnings, progress, .. } = sweep;
+    drop(progress);
+    warnings.iter().for_each(|warning| print::aside("warning", warning));
+
+    let rows = Vec::from_iter(sections.iter().flat_map(|section| &section.rows));
+    let all = |render: fn(&Section) -> String| Vec::from_iter(sections.iter().map(render)).join("\n\n");
+    let written = [
+        csv.map(|csv| csv.write(|file| export::csv(file, &rows))),
+        markdown.map(|markdown| markdown.write(|file| file.write_all(all(Section::markdown).as_bytes()))),
+    ];
+    let Section { ceilings, synthetic, base_error, .. } = sections[0];
     let json = json!({
-        "model": model.name(), "synthetic": model.manifest.synthetic, "halo": halo,
-        "device": device, "hardware": hardware, "precision": precision, "peak_flops": peak_flops,
-        "test_samples": base_error.map(|_| test_set.samples()), "base_error": base_error,
-        "warnings": bench.warnings, "rows": rows,
+        "model": models[0].name(), "synthetic": synthetic,
+        "peak_flops": ceilings.map(|peak| peak.flops), "peak_bytes": ceilings.map(|peak| peak.bytes),
+        "base_error": base_error.map(|base| base.0), "test_samples": base_error.map(|base| base.1),
+        "warnings": warnings, "rows": rows,
     });
-    Ok(Report::new(text, json))
+    Ok(Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) })
 }
 
-fn contenders(args: &Args, model: &Model) -> Result<Vec<Contender>> {
+struct Sweep<'a> {
+    args: &'a Args,
+    shared: &'a Shared,
+    batches: Vec<usize>,
+    progress: ProgressBar,
+    warnings: Vec<String>,
+}
+
+impl Sweep<'_> {
+    fn section(&mut self, engine: &mut Engine) -> Result<Section> {
+        let (Self { args, shared, batches, progress, warnings }, model) = (self, engine.model().clone());
+        let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
+        let graphs = matches!(engine.device(), Device::Cuda(_)) && !shared.no_graph;
+        let contenders = contenders(args, &model, depths.as_ref(), graphs)?;
+        let largest = batches.iter().copied().max().unwrap_or(1);
+        let (test_set, notes) = shared.options().pool()?.install(|| test_set(args, &model, largest))?;
+        warnings.extend(Vec::from_iter(notes.into_iter().filter(|note| !warnings.contains(note))));
+
+        let ceilings = engine.backend().ceilings()?;
+        let mut bench = Bench {
+            engine,
+            test_set: &test_set,
+            seed: shared.seed,
+            rounds: args.rounds.map(|rounds| rounds as usize),
+            conditions: Conditions { cold: args.cold, no_graph: shared.no_graph },
+            peak_flops: ceilings.map(|peak| peak.flops),
+            warnings,
+        };
+        let base_error = bench.error(Effort::Uniform(0).into())?.map(|error| (error, test_set.samples()));
+        let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.error(one)?))).collect::<Result<_>>()?;
+        progress.inc(TICKS);
+        let mut rows = Vec::new();
+        for &batch in batches.iter() {
+            let start = progress.position();
+            rows.extend(
+                bench.rows(&scored, batch, |share| progress.set_position(start + (share * TICKS as f64) as u64))?,
+            );
+        }
+        Ok(Section { ceilings, synthetic: model.manifest.synthetic, base_error, rows })
+    }
+}
+
+fn contenders<'a>(
+    args: &Args,
+    model: &Model,
+    given: Option<&'a Array<u32>>,
+    graphs: bool,
+) -> Result<Vec<Contender<'a>>> {
     let most = model.max_depth();
     ensure!(most > 0, Input, "{} has no refiner, so there is nothing to compare", model.name());
     let (mut depths, mut budgets) = (args.uniform.clone(), args.budget.clone());
@@ -118,11 +169,14 @@ fn contenders(args: &Args, model: &Model) -> Result<Vec<Contender>> {
     depths.iter().try_for_each(|&depth| model.check_depth(depth))?;
     budgets.iter().try_for_each(|&budget| model.check_budget(budget))?;
 
-    let mut contenders: Vec<Contender> = depths.iter().copied().map(Contender::Uniform).collect();
-    if !model.manifest.synthetic && model.refinement().is_some_and(|refinement| refinement.halo.is_some()) {
-        contenders.extend(depths.iter().copied().map(Contender::UniformOnWindows));
+    let coupled = model.refinement().is_some_and(|refinement| refinement.halo.is_none());
+    let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
+    if !model.manifest.synthetic && !coupled {
+        contenders.extend(depths.iter().map(|&depth| Contender::from(Effort::UniformOnWindows(depth))));
     }
-    contenders.extend(budgets.into_iter().map(Contender::Adaptive));
+    for adaptive in budgets.into_iter().map(Effort::Adaptive).chain(given.map(Effort::Given)).map(Contender::from) {
+        contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
+    }
     Ok(contenders)
 }
 
@@ -133,51 +187,4 @@ fn test_set(args: &Args, model: &Model, largest_batch: usize) -> Result<(TestSet
     let samples = set.samples();
     warnings.extend(assign(&mut set.parameters, &args.param, model, samples));
     Ok((set, warnings))
-}
-
-fn percent(share: f64) -> String {
-    format!("{}%", significant(100.0 * share))
-}
-
-fn table(rows: &[Row]) -> String {
-    let giga = rows.iter().any(|row| row.total_flops >= 1_000_000_000);
-    let (unit, scale) = if giga { ("GFLOP", 1e9) } else { ("MFLOP", 1e6) };
-    let (refine_flops, total_flops) = (format!("refine {unit}"), format!("total {unit}"));
-    let header =
-        ["mode", "batch", "error", &refine_flops, &total_flops, "refine ms", "spread", "total ms", "of peak", "R"];
-    let optional = |value: Option<String>| value.unwrap_or("-".into());
-    let cells = rows.iter().map(|row| {
-        vec![
-            match row.contender {
-                Contender::Uniform(depth) => format!("uniform K={depth}"),
-                Contender::UniformOnWindows(depth) => format!("windows K={depth}"),
-                Contender::Adaptive(budget) => format!("adaptive b={budget}"),
-            },
-            row.batch.to_string(),
-            optional(row.error.map(percent)),
-            significant(row.refine_flops as f64 / scale),
-            significant(row.total_flops as f64 / scale),
-            significant(row.refine_ms),
-            format!("{:.0}%", 100.0 * row.refine_spread),
-            significant(row.total_ms),
-            optional(row.share_of_peak.map(|share| format!("{:.0}%", 100.0 * share))),
-            optional(row.realised_share.map(|share| format!("{share:.2}"))),
-        ]
-    });
-    let lines: Vec<Vec<String>> = std::iter::once(header.map(String::from).to_vec()).chain(cells).collect();
-    print::table(&lines, 1) + "\n"
-}
-
-/// R for one batch size, with what it is made of, since a slow uniform path would raise it.
-fn verdict(rows: &[Row]) -> Option<String> {
-    let find = |contender| rows.iter().find(|row| row.contender == contender);
-    let (uniform, adaptive) = (find(Contender::Uniform(REFERENCE_DEPTH))?, find(Contender::Adaptive(1.0))?);
-    let peak = uniform.share_of_peak.map_or(String::new(), |share| format!(" at {:.0}% of peak", 100.0 * share));
-    Some(format!(
-        "\nRealised share at batch {}: R = {:.2} (uniform K={REFERENCE_DEPTH} takes {} ms{peak}, adaptive b=1 takes {} ms)",
-        uniform.batch,
-        adaptive.realised_share?,
-        significant(uniform.refine_ms),
-        significant(adaptive.refine_ms),
-    ))
 }

@@ -2,8 +2,13 @@
 
 mod args;
 mod bench;
+mod bench_table;
+mod compare;
+mod export;
 mod inspect;
+mod pace;
 mod print;
+mod profile;
 mod run;
 mod selftest;
 mod solve;
@@ -29,6 +34,10 @@ struct Cli {
 enum Command {
     /// Compare uniform and adaptive refinement by error, FLOPs and time
     Bench(bench::Args),
+    /// Show time, FLOP/s and bytes/s by stage and kernel
+    Profile(profile::Args),
+    /// Judge one `bench --json` result against another, and fail if it is slower
+    Compare(compare::Args),
     /// Predict from the fields in a file
     Run(run::Args),
     /// Solve an equation classically, for training data or the truth
@@ -37,6 +46,9 @@ enum Command {
     Inspect(inspect::Args),
     /// Check every kernel on this device against the f64 reference
     Selftest(selftest::Args),
+    /// For `python -m atca.peers` alone; it changes without notice
+    #[command(hide = true)]
+    Pace,
 }
 
 /// Runs the `atca` command with the process's arguments.
@@ -53,6 +65,9 @@ pub fn main() -> ExitCode {
 fn execute(Cli { command, shared }: &Cli) -> Result<()> {
     let report = match command {
         Command::Bench(args) => bench::run(args, shared),
+        Command::Profile(args) => profile::run(args, shared),
+        Command::Compare(args) => compare::run(args),
+        Command::Pace => return pace::run(shared),
         Command::Run(args) => run::run(args, shared),
         Command::Solve(args) => solve::run(args, shared),
         Command::Inspect(args) => inspect::run(args),

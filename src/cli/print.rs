@@ -6,6 +6,8 @@ use std::io::Write;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Error;
+use crate::backend::Ceilings;
+use crate::measure::record::Setting;
 
 /// A command's result, for people and for scripts.
 pub struct Report {
@@ -49,4 +51,33 @@ pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
 pub fn significant(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
     format!("{value:.decimals$}")
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+pub fn optional(cell: Option<String>) -> String {
+    cell.unwrap_or("-".into())
+}
+
+/// Sides as in 128x128.
+pub fn sides(lengths: &[usize]) -> String {
+    Vec::from_iter(lengths.iter().map(usize::to_string)).join("x")
+}
+
+/// Two lines on what ran and where.
+pub fn heading(setting: &Setting, ceilings: Option<Ceilings>) -> String {
+    let Setting { model, grid, patch, halo, precision, hardware, .. } = setting;
+    let kind = halo.map_or("coupled".into(), |halo| format!("isolated, halo {halo}"));
+    let patches = patch.as_ref().map_or(String::new(), |patch| format!(" in patches of {}, {kind}", sides(patch)));
+    let peaks = ceilings.map_or(String::new(), |Ceilings { flops, bytes }| {
+        format!("; measured peaks {} GFLOP/s and {} GB/s", significant(flops / 1e9), significant(bytes / 1e9))
+    });
+    format!("{model}, {} cells{patches}\n{}, {precision}{peaks}", sides(grid), hardware.name)
+}
+
+/// The name and the size of the unit in which to show FLOPs up to `largest`.
+pub fn flop_unit(largest: u64) -> (&'static str, f64) {
+    if largest >= 1_000_000_000 { ("GFLOP", 1e9) } else { ("MFLOP", 1e6) }
 }

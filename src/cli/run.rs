@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::args::{Assignment, Patching, Shared, assign, npz_destination};
+use super::args::{Assignment, Patching, Shared, assign, npz_destination, read_depths};
 use super::print::{self, Report};
 use crate::Model;
 use crate::data::{Array, FieldFile, NpzWriter};
 use crate::engine::rollout::{Effort, Job};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,22 +88,17 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
     }
 
     let effort = match (&args.depths, args.budget, args.uniform) {
-        (Some(path), ..) => {
-            let depths = read(path, "steps", model.patch_shape(inputs.shape()))?;
-            let whole = depths.values().iter().all(|&depth| depth >= 0.0 && depth.fract() == 0.0);
-            ensure!(whole, Input, "{}: depths must be whole numbers from 0 up", path.display());
-            Effort::Depths(depths.map(|&depth| depth as u32))
-        }
+        (Some(path), ..) => Effort::Depths(read_depths(path, model, grid, Some(samples))?),
         (_, Some(budget), _) => Effort::Budget(budget),
         (_, _, Some(depth)) => Effort::Uniform(depth),
         _ => Effort::Default,
     };
-    let initial = args.initial.as_ref().map(|path| read(path, "prediction", field)).transpose()?;
+    let initial = args.initial.as_ref().map(|path| read_initial(path, field)).transpose()?;
     Ok((Job { inputs, initial, parameters, effort, frames: args.rollout as usize, seed }, warnings))
 }
 
-fn read(path: &Path, name: &str, shape: Vec<usize>) -> Result<Array> {
-    let array = FieldFile::open(path)?.main_array(name, &[])?;
+fn read_initial(path: &Path, shape: Vec<usize>) -> Result<Array> {
+    let array = FieldFile::open(path)?.main_array("prediction", &[])?;
     array.check_shape(&path.display().to_string(), &shape)?;
     array.reshaped(shape)
 }

@@ -17,8 +17,8 @@ pub struct Args {
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let opened = shared.options().open()?;
     opened.notice.iter().for_each(|notice| print::aside("note", notice));
-    let hardware = opened.backend.describe();
-    let test = SelfTest::new(opened.device, shared.precision, &shared.options(), &args.only)?;
+    let hardware = opened.backend.hardware().name;
+    let test = SelfTest::new(opened.device, &shared.precision, &shared.options(), &args.only)?;
     let progress = print::progress("checking", test.count() as u64);
     let checks: Vec<Check> = progress.wrap_iter(test.checks(shared.seed)).collect();
     drop(progress);

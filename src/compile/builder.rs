@@ -1,7 +1,7 @@
 //! Collects a program's buffers and kernels.
 
 use super::Target;
-use super::program::{Buffer, BufferId, Element, Kernel, Layout, Role, Tensor, Work};
+use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Tensor, Work};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Node, Source};
@@ -15,11 +15,13 @@ pub struct Builder<'a> {
     pub target: Target,
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
+    /// Of the kernels that are pushed next.
+    pub phase: Phase,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(model: &'a Model, target: Target) -> Self {
-        Self { model, target, buffers: Vec::new(), kernels: Vec::new() }
+        Self { model, target, buffers: Vec::new(), kernels: Vec::new(), phase: Phase::Base }
     }
 
     pub fn buffer(&mut self, element: Element, length: usize, role: Role) -> BufferId {
@@ -33,9 +35,10 @@ impl<'a> Builder<'a> {
         Tensor { buffer, shape, layout: Layout::Planar }
     }
 
-    pub fn channels_last(&mut self, element: Element, samples: usize, shape: Shape) -> Tensor {
+    pub fn channels_last(&mut self, samples: usize, shape: Shape) -> Tensor {
         let pitch = self.pitch(shape.channels);
-        let buffer = self.buffer(element, samples.saturating_mul(cells(shape.extent) * pitch), Role::Internal);
+        let buffer =
+            self.buffer(Element::Activation, samples.saturating_mul(cells(shape.extent) * pitch), Role::Internal);
         Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch } }
     }
 
@@ -44,7 +47,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn push(&mut self, name: &str, work: Work) {
-        self.kernels.push(Kernel { name: name.to_owned(), work });
+        self.kernels.push(Kernel { name: name.to_owned(), phase: self.phase, work });
     }
 
     pub fn shapes(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Shape>> {

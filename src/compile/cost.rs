@@ -1,8 +1,12 @@
-//! Counts a prediction's FLOPs: every convolution as a direct one, at two to a multiply-add, on the cells that it
-//! computes. Halos and the encoder's ring count; padded channels and cell-wise work do not.
+//! Counts a prediction's work.
+//!
+//! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
+//! Halos and the encoder's ring count; padded channels and cell-wise work do not.
 
-use super::program::{Depth, DepthConv, Head, Kernel, Map, Program, Tiles, Work};
-use super::{Mode, Specification, Target, compile};
+use std::ops::Range;
+
+use super::program::{Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Work};
+use super::{Batching, Mode, Specification, Target, compile};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::shape::cells;
@@ -13,54 +17,128 @@ pub struct Flops {
     pub refinement: u64,
 }
 
-/// `depths` holds the depth of each patch of the batch. A uniform program does not read it.
-pub fn flops(program: &Program, depths: &[u32]) -> Flops {
-    let (base, refinement) = program.stages();
-    let sum = |kernels: &[Kernel]| kernels.iter().map(|kernel| 2 * multiplies(program, &kernel.work, depths)).sum();
-    Flops { base: sum(base), refinement: sum(refinement) }
+/// The work of one kernel.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub flops: u64,
+    /// Those on the active patches' own cells.
+    pub useful_flops: u64,
+    /// The least that it must move: each value and weight that it uses, once.
+    pub bytes: u64,
 }
 
 /// For one sample of the model's own grid: the base, and one more uniform step (0 without a refiner).
 pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
     let at = |depth| {
-        let (grid, mode) = (model.grid().to_vec(), Mode::Uniform { depth });
+        let (grid, mode, batching) = (model.grid().to_vec(), Mode::Uniform { depth }, Batching::default());
         let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true };
-        compile(model, &Specification { samples: 1, grid, mode, given_initial: false }, target).map(|p| flops(&p, &[]))
+        let program = compile(model, &Specification { samples: 1, grid, mode, given_initial: false, batching }, target);
+        program.map(|program| Load { program: &program, depths: &[] }.flops())
     };
     let (one, two) = (at(1)?, at(2)?);
     Ok((one.base, two.refinement - one.refinement))
 }
 
-fn multiplies(program: &Program, work: &Work, depths: &[u32]) -> u64 {
-    let Work::Map(map) = work else { return 0 };
-    let computed = |tiles| computed_cells(program, map, tiles, depths) as u64;
-    match &map.head {
-        Head::Conv(conv) if conv.geometry.transposed => {
-            let samples = computed(map.tiles) / cells(map.shape.extent) as u64;
-            samples * (cells(conv.source.shape.extent) * conv.weight.values().len()) as u64
+/// A program with the depth of each patch of its batch, which a uniform program does not read.
+#[derive(Clone, Copy)]
+pub struct Load<'a> {
+    pub program: &'a Program,
+    pub depths: &'a [u32],
+}
+
+impl Load<'_> {
+    pub fn flops(self) -> Flops {
+        let (base, refinement) = self.program.stages();
+        let sum = |kernels: &[Kernel]| kernels.iter().map(|kernel| self.cost(kernel, 0).flops).sum();
+        Flops { base: sum(base), refinement: sum(refinement) }
+    }
+
+    pub fn cost(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
+        let Work::Map(map) = &kernel.work else { return Cost { bytes: self.moved(&kernel.work), ..Cost::default() } };
+        let computed = self.computed_cells(map);
+        let (weights, positions) = match &map.head {
+            Head::Conv(conv) if conv.geometry.transposed => (conv.weight.values().len(), conv.source.shape.extent),
+            Head::Conv(conv) => (conv.weight.values().len(), map.shape.extent),
+            Head::DepthConv(decoder) => (decoder.source.shape.channels * map.shape.channels, map.shape.extent),
+            Head::Concat(_) | Head::Pool { .. } | Head::Norm(_) => (0, map.shape.extent),
+        };
+        let scaled =
+            |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(map.shape.extent) as u128) as u64;
+        let flops = |count: usize| 2 * scaled(count, positions) * weights as u64;
+        let useful = match (self.program.schedule, kernel.phase) {
+            (Some(_), Phase::Step(step)) => self.own_cells(active(map, step)).min(computed),
+            (Some(_), Phase::Encode | Phase::Decode) => self.own_cells(active(map, 0)).min(computed),
+            _ => computed,
+        };
+        // The decoder skips resting cells.
+        let skips = matches!(map.head, Head::DepthConv(DepthConv { depth: Depth::OfPatch, .. }));
+        let multiplied = if skips { useful } else { computed };
+        let bytes = |count, tensor: &Tensor| scaled(count, tensor.shape.extent) * self.cell_bytes(tensor);
+        let read: u64 = map.head.sources().iter().map(|source| bytes(multiplied, source)).sum();
+        let staged: u64 = map.staged().map(|tensor| bytes(computed, tensor)).sum();
+        let weights = if computed > 0 { (weights * weight_bytes) as u64 } else { 0 };
+        Cost { flops: flops(multiplied), useful_flops: flops(useful), bytes: read + staged + weights }
+    }
+
+    /// The length of a kernel's list.
+    pub fn tiles(self, map: &Map) -> usize {
+        match map.tiles {
+            Tiles::Dense { samples } => samples,
+            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.count(active(map, step)),
         }
-        Head::Conv(conv) => computed(map.tiles) * conv.weight.values().len() as u64,
-        Head::DepthConv(DepthConv { source, depth, .. }) => {
-            let active = Tiles::Patches { step: 0, margin: [0, 0] };
-            let tiles = if matches!(depth, Depth::OfPatch) { active } else { map.tiles };
-            computed(tiles) * (source.shape.channels * map.shape.channels) as u64
+    }
+
+    pub fn computed_cells(self, map: &Map) -> usize {
+        match map.tiles {
+            Tiles::Dense { .. } | Tiles::Windows { .. } => self.tiles(map) * cells(map.shape.extent),
+            Tiles::Patches { step, margin: [0, 0] } => self.own_cells(active(map, step)),
+            Tiles::Patches { step, margin } => {
+                let (grid, [rows, columns]) = (self.program.schedule().grid, map.shape.extent);
+                let in_sample = |depths: &[u32]| {
+                    let field = (0..rows).flat_map(|y| (0..columns).map(move |x| [y, x]));
+                    let owned = |&cell: &_| grid.owner(cell, margin, |patch| depths[patch] as usize > step).is_some();
+                    field.filter(owned).count()
+                };
+                self.depths.chunks(grid.count()).map(in_sample).sum()
+            }
         }
-        Head::Concat(_) | Head::Pool { .. } => 0,
+    }
+
+    fn count(self, depths: Range<usize>) -> usize {
+        self.depths.iter().filter(|&&depth| depths.contains(&(depth as usize))).count()
+    }
+
+    /// The cells of the patches whose depth is in a range.
+    fn own_cells(self, depths: Range<usize>) -> usize {
+        let grid = self.program.schedule().grid;
+        let area = |patch: usize| cells([0, 1].map(|axis| grid.length(axis, grid.place(patch % grid.count())[axis])));
+        (0..self.depths.len()).filter(|&patch| depths.contains(&(self.depths[patch] as usize))).map(area).sum()
+    }
+
+    fn cell_bytes(self, tensor: &Tensor) -> u64 {
+        let buffer = &self.program.buffers[tensor.buffer.0];
+        (tensor.shape.channels * (buffer.bytes / buffer.length)) as u64
+    }
+
+    /// The bytes of a kernel with no chain.
+    fn moved(self, work: &Work) -> u64 {
+        let whole = |tensor: &Tensor| self.program.buffers[tensor.buffer.0].bytes as u64;
+        let windows = |tensor: &Tensor, step: usize| {
+            (self.count(step + 1..usize::MAX) * cells(tensor.shape.extent)) as u64 * self.cell_bytes(tensor)
+        };
+        match work {
+            Work::Residual(residual) => 3 * whole(&residual.target),
+            Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
+            Work::Gather(gather) => 2 * windows(&gather.target, 0),
+            Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
+            Work::Noise(noise) => windows(&noise.target, noise.step),
+            Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
+            Work::Map(_) => unreachable!("a map has a chain"),
+        }
     }
 }
 
-fn computed_cells(program: &Program, map: &Map, tiles: Tiles, depths: &[u32]) -> usize {
-    let [rows, columns] = map.shape.extent;
-    match tiles {
-        Tiles::Dense { samples } => samples * rows * columns,
-        Tiles::Windows { step } => depths.iter().filter(|&&depth| depth as usize > step).count() * rows * columns,
-        Tiles::Patches { step, margin } => {
-            let grid = program.schedule().grid;
-            let in_sample = |depths: &[u32]| {
-                let field = (0..rows).flat_map(|y| (0..columns).map(move |x| [y, x]));
-                field.filter(|&cell| grid.owner(cell, margin, |patch| depths[patch] as usize > step).is_some()).count()
-            };
-            depths.chunks(grid.count()).map(in_sample).sum()
-        }
-    }
+/// The depths of the patches that a kernel serves at `step`.
+fn active(map: &Map, step: usize) -> Range<usize> {
+    map.only_depth().map_or(step + 1..usize::MAX, |depth| depth..depth + 1)
 }

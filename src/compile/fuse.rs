@@ -1,17 +1,16 @@
 //! Turns a graph into kernels.
 //!
-//! Nodes are taken in order. A convolution, a pool or a concatenation opens a kernel. A cell-wise node that
-//! takes the open kernel's latest value joins that kernel's chain. A value is stored only if something else
+//! Nodes are taken in order. A convolution, a norm, a pool or a concatenation opens a kernel. A cell-wise node
+//! that takes the open kernel's latest value joins that kernel's chain. A value is stored only if something else
 //! needs it, so one convolution can write both a sum and the next layer's activated input.
 
 use super::builder::Builder;
 use super::program::{
-    Combine, Conv, Depth, DepthConv, Element, Head, Layout, MOST_STAGES, Map, NORM_CHUNK_CELLS, NormStatistics, Role,
-    Stage, Tensor, Tiles, Work,
+    Combine, Conv, Depth, DepthConv, Head, Layout, MOST_STAGES, Map, Norm, Stage, Tensor, Tiles, Work,
 };
 use crate::error::{Result, fail};
 use crate::model::graph::{self, Binary, Node, Op, Source};
-use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells, lift};
+use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, lift};
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]
@@ -113,7 +112,8 @@ impl Fuser<'_, '_> {
         let Node { op, inputs, .. } = &self.job.graph[index];
         let weights = &self.builder.model.weights;
         match op {
-            Op::Input(_) | Op::Mask => unreachable!("inputs are bound, and masks are dropped before fusion"),
+            Op::Input(_) => unreachable!("inputs are bound"),
+            Op::Mask => self.extend(index, inputs[0], Stage::Mask(self.scope.step))?,
             Op::Zeros => {
                 self.begin(index, Head::Concat(Vec::new()));
                 return Ok(());
@@ -133,7 +133,9 @@ impl Fuser<'_, '_> {
                 self.begin(index, Head::Pool { source, kind: *kind, size: lift(size, 1) });
             }
             Op::GroupNorm { groups, epsilon, weight, bias } => {
-                self.normalise(index, *groups, *epsilon, weight, bias)?
+                let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
+                let source = self.channels_last(inputs[0])?;
+                self.begin(index, Head::Norm(Norm { source, groups: *groups, epsilon: *epsilon, weight, bias }));
             }
             Op::Unary(function) => self.extend(index, inputs[0], Stage::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
@@ -171,36 +173,12 @@ impl Fuser<'_, '_> {
             weight: weights[&conv.weight].clone(),
             geometry,
             zero_at_rest: (sparse && self.job.zero_at_rest.contains(&index)).then_some(self.scope.step),
+            only_depth: None,
             source: self.channels_last(self.job.graph[index].inputs[0])?,
         };
         self.begin(index, Head::Conv(head));
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
         self.chain().extend(bias);
-        Ok(())
-    }
-
-    fn normalise(&mut self, index: usize, groups: usize, epsilon: f64, weight: &str, bias: &str) -> Result<()> {
-        let source = self.channels_last(self.job.graph[index].inputs[0])?;
-        self.close();
-        let (weights, capacity) = (&self.builder.model.weights, self.scope.capacity);
-        let builder = &mut *self.builder;
-        let per_channel = Shape { extent: ONE_CELL, ..source.shape };
-        let [scale, shift] = [(); 2].map(|()| builder.channels_last(Element::F32, capacity, per_channel));
-        let sums = cells(source.shape.extent).div_ceil(NORM_CHUNK_CELLS) * builder.pitch(source.shape.channels);
-        let statistics = NormStatistics {
-            tiles: self.scope.tiles,
-            source,
-            groups,
-            epsilon,
-            weight: weights[weight].clone(),
-            bias: weights[bias].clone(),
-            partial_sums: builder.buffer(Element::U32, capacity.saturating_mul(4 * sums), Role::Internal),
-            scale,
-            shift,
-        };
-        builder.push(&self.job.graph[index].name, Work::NormStatistics(statistics));
-        self.begin(index, Head::Concat(vec![source]));
-        self.chain().extend([Stage::Tensor(Combine::Multiply, scale), Stage::Tensor(Combine::Add, shift)]);
         Ok(())
     }
 
@@ -285,7 +263,7 @@ impl Fuser<'_, '_> {
     /// Stores the open kernel's value in a new tensor.
     fn spill(&mut self) -> Tensor {
         let value = self.opened().value;
-        let tensor = self.builder.channels_last(Element::Activation, self.scope.capacity, self.shapes[value]);
+        let tensor = self.builder.channels_last(self.scope.capacity, self.shapes[value]);
         self.chain().push(Stage::Store(tensor));
         self.places[value].push(tensor);
         tensor

@@ -28,6 +28,20 @@ pub struct Specification {
     pub mode: Mode,
     /// The caller supplies the base's prediction.
     pub given_initial: bool,
+    pub batching: Batching,
+}
+
+/// How patches of different depths share launches. All three give the same result, and the slower two exist to be
+/// measured against.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Batching {
+    /// Every step computes the whole field and masks the resting patches. Isolated patches have no such form.
+    MaskedDense,
+    /// The patches of each depth are a batch of their own.
+    ByDepth,
+    #[default]
+    Packed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,11 +5,11 @@ use std::iter::repeat;
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
 use super::program::{
-    Allocate, Blend, Control, Depth, Element, Estimate, Gather, Noise, Ports, Program, Residual, Role, Schedule,
-    Tensor, Tiles, Work,
+    Allocate, Blend, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Map, Noise, Phase, Ports, Program,
+    Residual, Role, Schedule, Tensor, Tiles, Work,
 };
 use super::recurrent::Recurrent;
-use super::{Mode, Specification, Target, memory};
+use super::{Batching, Mode, Specification, Target, memory};
 use crate::adapt::allocate::divisors;
 use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
@@ -21,7 +21,7 @@ use crate::model::shape::{ONE_CELL, Shape, lift};
 use crate::pde::burgers::Stencil;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
-    let &Specification { samples, ref grid, mode, given_initial } = specification;
+    let &Specification { samples, ref grid, mode, given_initial, batching } = specification;
     let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
     let mut builder = Builder::new(model, target);
 
@@ -62,7 +62,10 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
             Mode::Uniform { depth } => refining.uniform(depth, ports.prediction)?,
             Mode::Adaptive { steps, estimate, given_depths } => {
                 let packed = refining.schedule(steps, estimate, given_depths, &mut ports)?;
-                refining.adaptive(&packed, ports.prediction)?;
+                refining.adaptive(&packed, batching, ports.prediction)?;
+                if batching == Batching::ByDepth {
+                    builder.kernels = builder.kernels.into_iter().flat_map(|kernel| by_depth(kernel, steps)).collect();
+                }
                 schedule = Some(packed);
             }
         }
@@ -71,6 +74,22 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let mut program = Program { buffers, kernels, refinement_start, schedule, ports, arena_bytes: 0 };
     memory::plan(&mut program)?;
     Ok(program)
+}
+
+/// Cuts a step's convolution into one for each depth that is active at that step.
+fn by_depth(kernel: Kernel, steps: usize) -> Vec<Kernel> {
+    match (&kernel.work, kernel.phase) {
+        (Work::Map(map @ Map { head: Head::Conv(conv), tiles, .. }), phase @ Phase::Step(step))
+            if !matches!(tiles, Tiles::Dense { .. }) =>
+        {
+            let part = |depth| {
+                let head = Head::Conv(Conv { only_depth: Some(depth), ..conv.clone() });
+                Kernel { name: kernel.name.clone(), phase, work: Work::Map(Map { head, ..map.clone() }) }
+            };
+            (step + 1..=steps).map(part).collect()
+        }
+        _ => vec![kernel],
+    }
 }
 
 struct Refining<'a, 'model> {
@@ -100,6 +119,7 @@ impl<'a> Refining<'a, '_> {
         {
             let (samples, after, stencil) = (self.samples, self.base, Stencil::new(length, self.grid.extent[1], dt));
             let target = self.builder.field(samples, after.shape, Role::Internal);
+            self.builder.phase = Phase::Residual;
             self.builder.push("residual", Work::Residual(Residual { samples, stencil, before, after, nu, target }));
             self.bindings.push((Source::R0, target));
         }
@@ -116,30 +136,33 @@ impl<'a> Refining<'a, '_> {
         let (builder, grid, samples) = (&mut *self.builder, self.grid, self.samples);
         let patches = samples.saturating_mul(grid.count());
         if estimate {
+            builder.phase = Phase::Estimator;
             let difficulty = builder.field(samples, Shape { channels: 1, extent: grid.counts() }, Role::Output);
             builder.run(&self.refinement.estimator, &self.bindings, Scope::dense(samples), difficulty)?;
-            let estimate = Estimate {
+            ports.estimate = Some(Estimate {
                 difficulty: difficulty.buffer,
                 depths: builder.buffer(Element::U32, patches, Role::Output),
                 status: builder.buffer(Element::U32, samples, Role::Output),
-            };
-            let divisors = divisors(self.refinement.gamma, steps);
-            builder.push("allocate", Work::Allocate(Allocate { divisors, estimate }));
-            ports.estimate = Some(estimate);
+            });
         }
         let depths = match ports.estimate {
             Some(estimate) if !given => estimate.depths,
             _ => *ports.given_depths.insert(builder.buffer(Element::U32, patches, Role::Input)),
         };
         let [order, rows, counts] = [patches, patches, steps].map(|n| builder.buffer(Element::U32, n, Role::Internal));
-        builder.push("pack", Work::Pack);
+        let divisors = divisors(self.refinement.gamma, steps);
+        builder.phase = Phase::Schedule;
+        builder.push("schedule", Work::Schedule(ports.estimate.map(|estimate| Allocate { divisors, estimate })));
         Ok(Schedule { grid, samples, steps, depths, order, rows, counts })
     }
 
-    fn adaptive(&mut self, schedule: &Schedule, target: Tensor) -> Result<()> {
+    fn adaptive(&mut self, schedule: &Schedule, batching: Batching, target: Tensor) -> Result<()> {
         let Some(halo) = self.refinement.halo else {
             let dense = Scope { depth: Depth::OfPatch, ..Scope::dense(self.samples) };
-            let scope = |step| Scope { tiles: Tiles::Patches { step, margin: [0, 0] }, step, ..dense };
+            let scope = |step| match batching {
+                Batching::MaskedDense => Scope { step, ..dense },
+                _ => Scope { tiles: Tiles::Patches { step, margin: [0, 0] }, step, ..dense },
+            };
             let scopes: Vec<Scope> = (0..schedule.steps).map(scope).collect();
             return self.refine(&self.bindings.clone(), &scopes, dense, Windows::whole(self.grid.extent), target);
         };
@@ -148,6 +171,7 @@ impl<'a> Refining<'a, '_> {
         let windows = Windows { grid: self.grid, halo, periodic: lift(&manifest.periodic, false) };
         let holds_fields = matches!(self.refinement.refiner, Refiner::Denoising { .. });
 
+        self.builder.phase = Phase::Gather;
         let mut gathered = Bindings::new();
         for &(name, source) in &self.bindings {
             if reads(self.entry(), name) || holds_fields && name == Source::U0 {
@@ -161,6 +185,7 @@ impl<'a> Refining<'a, '_> {
         let scopes: Vec<Scope> = (0..schedule.steps).map(scope).collect();
         let refined = self.builder.field(capacity, Shape { extent: windows.extent(), ..target.shape }, Role::Internal);
         self.refine(&gathered, &scopes, scope(0), windows, refined)?;
+        self.builder.phase = Phase::Blend;
         self.builder.push("blend", Work::Blend(Blend { windows, base: self.base, refined, holds_fields, target }));
         Ok(())
     }
@@ -187,6 +212,7 @@ impl<'a> Refining<'a, '_> {
                 for (&scope, &sigma) in scopes.iter().zip(sigmas.iter().chain(repeat(&0.0))) {
                     let noise = self.builder.field(scope.capacity, target.shape, Role::Internal);
                     let Scope { tiles, step, .. } = scope;
+                    self.builder.phase = Phase::Step(step);
                     self.builder.push("noise", Work::Noise(Noise { tiles, windows, step, sigma, target: noise }));
                     let bindings = [inputs.as_slice(), &[(Source::U, current), (Source::Noise, noise)]].concat();
                     self.builder.run(graph, &bindings, scope, target)?;

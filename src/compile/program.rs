@@ -160,22 +160,52 @@ pub enum Tiles {
 
 pub struct Kernel {
     pub name: String,
+    pub phase: Phase,
     pub work: Work,
+}
+
+impl Kernel {
+    pub fn is_convolution(&self) -> bool {
+        matches!(self.work, Work::Map(Map { head: Head::Conv(_) | Head::DepthConv(_), .. }))
+    }
+}
+
+/// The part of a prediction that a kernel belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Base,
+    Residual,
+    Estimator,
+    Schedule,
+    Gather,
+    Encode,
+    /// Counted from 0, and shown from 1.
+    Step(usize),
+    Decode,
+    Blend,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Step(step) => write!(formatter, "step {}", step + 1),
+            other => formatter.write_str(&format!("{other:?}").to_lowercase()),
+        }
+    }
 }
 
 pub enum Work {
     Map(Map),
-    NormStatistics(NormStatistics),
     Residual(Residual),
-    Allocate(Allocate),
-    /// Fills the schedule's order, rows and counts from its depths.
-    Pack,
+    /// Allocates, if there is an estimate, and fills the schedule's order, rows and counts from its depths.
+    Schedule(Option<Allocate>),
     Gather(Gather),
     Noise(Noise),
     Blend(Blend),
 }
 
 /// Computes a value for each cell and channel, and passes it through a chain of stages in registers.
+#[derive(Clone)]
 pub struct Map {
     pub tiles: Tiles,
     pub shape: Shape,
@@ -183,6 +213,7 @@ pub struct Map {
     pub chain: Vec<Stage>,
 }
 
+#[derive(Clone)]
 pub enum Head {
     /// The channels of the sources one after another, and zeros after them.
     Concat(Vec<Tensor>),
@@ -193,8 +224,10 @@ pub enum Head {
         size: Extent,
     },
     DepthConv(DepthConv),
+    Norm(Norm),
 }
 
+#[derive(Clone)]
 pub struct Conv {
     pub source: Tensor,
     pub weight_name: String,
@@ -202,8 +235,11 @@ pub struct Conv {
     pub geometry: ConvGeometry,
     /// The source reads as zero on patches that rest at this step, whatever its buffer holds.
     pub zero_at_rest: Option<usize>,
+    /// Only the listed patches of exactly this depth are computed.
+    pub only_depth: Option<usize>,
 }
 
+#[derive(Clone)]
 pub struct DepthConv {
     pub source: Tensor,
     /// `[depth, out, in]`.
@@ -220,11 +256,14 @@ pub enum Depth {
     OfWindow,
 }
 
+#[derive(Clone)]
 pub enum Stage {
     Unary(Unary),
     Tensor(Combine, Tensor),
     /// One constant for each channel, padded like a channels-last cell.
     Channels(Combine, Vec<f32>),
+    /// Zero on the patches that rest at this step.
+    Mask(usize),
     Store(Tensor),
 }
 
@@ -237,18 +276,14 @@ pub enum Combine {
     Multiply,
 }
 
-/// The per-sample, per-channel scale and shift that apply a GroupNorm.
-pub struct NormStatistics {
-    pub tiles: Tiles,
+/// GroupNorm. Its tiles are whole samples or whole windows.
+#[derive(Clone)]
+pub struct Norm {
     pub source: Tensor,
     pub groups: usize,
     pub epsilon: f64,
     pub weight: Arc<Array>,
     pub bias: Arc<Array>,
-    /// Scratch: an f64 sum and sum of squares for each sample, chunk and padded channel.
-    pub partial_sums: BufferId,
-    pub scale: Tensor,
-    pub shift: Tensor,
 }
 
 /// Burgers' residual of the step from `before` to `after`.
@@ -308,10 +343,25 @@ impl Head {
     pub fn sources(&self) -> &[Tensor] {
         match self {
             Self::Concat(sources) => sources,
-            Self::Conv(Conv { source, .. }) | Self::Pool { source, .. } | Self::DepthConv(DepthConv { source, .. }) => {
-                std::slice::from_ref(source)
-            }
+            Self::Conv(Conv { source, .. })
+            | Self::Pool { source, .. }
+            | Self::DepthConv(DepthConv { source, .. })
+            | Self::Norm(Norm { source, .. }) => std::slice::from_ref(source),
         }
+    }
+}
+
+impl Map {
+    pub fn only_depth(&self) -> Option<usize> {
+        if let Head::Conv(conv) = &self.head { conv.only_depth } else { None }
+    }
+
+    /// The tensors that the chain reads or writes.
+    pub fn staged(&self) -> impl Iterator<Item = &Tensor> {
+        self.chain.iter().filter_map(|stage| match stage {
+            Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
+            Stage::Unary(_) | Stage::Channels(..) | Stage::Mask(_) => None,
+        })
     }
 }
 
@@ -319,18 +369,9 @@ impl Work {
     /// The buffers that this reads or writes, apart from the ports and the schedule.
     pub fn buffers(&self) -> Vec<BufferId> {
         let tensors = match self {
-            Self::Map(map) => {
-                let staged = map.chain.iter().filter_map(|stage| match stage {
-                    Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
-                    Stage::Unary(_) | Stage::Channels(..) => None,
-                });
-                map.head.sources().iter().chain(staged).copied().collect()
-            }
-            Self::NormStatistics(norm) => {
-                return vec![norm.source.buffer, norm.partial_sums, norm.scale.buffer, norm.shift.buffer];
-            }
+            Self::Map(map) => map.head.sources().iter().chain(map.staged()).copied().collect(),
             Self::Residual(residual) => vec![residual.before, residual.after, residual.nu, residual.target],
-            Self::Allocate(_) | Self::Pack => vec![],
+            Self::Schedule(_) => vec![],
             Self::Gather(gather) => vec![gather.source, gather.target],
             Self::Noise(noise) => vec![noise.target],
             Self::Blend(blend) => vec![blend.base, blend.refined, blend.target],

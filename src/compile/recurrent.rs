@@ -6,7 +6,7 @@
 
 use super::builder::{Bindings, Builder};
 use super::fuse::{Job, Scope};
-use super::program::{Element, Tensor, Tiles};
+use super::program::{Depth, Phase, Tensor, Tiles};
 use crate::adapt::grid::PatchGrid;
 use crate::error::Result;
 use crate::model::Weights;
@@ -35,8 +35,10 @@ impl Recurrent<'_> {
     /// Emits the prologue and a step for each of `scopes`, and returns the final latent.
     pub fn iterate(&self, builder: &mut Builder<'_>, inputs: &Bindings, scopes: &[Scope]) -> Result<Tensor> {
         let carried = self.carried(builder, inputs, scopes[0].capacity)?;
+        builder.phase = Phase::Encode;
         self.prologue(builder, inputs, &carried, scopes[0])?;
         for &scope in scopes {
+            builder.phase = Phase::Step(scope.step);
             self.advance(builder, &carried, scope, scope.step + 1 == scopes.len())?;
         }
         Ok(carried.latent)
@@ -58,12 +60,13 @@ impl Recurrent<'_> {
             push(&mut graph, "decode", Op::Binary(Binary::Add), &[correction, input]);
             bindings.push((Source::U0, base));
         }
+        builder.phase = Phase::Decode;
         builder.run(&graph, &bindings, scope, target)
     }
 
     fn carried(&self, builder: &mut Builder<'_>, inputs: &Bindings, capacity: usize) -> Result<Carried> {
         let shape = builder.shapes(self.encode, inputs)?[self.encode.len() - 1];
-        let [latent, encoding] = [(); 2].map(|()| builder.channels_last(Element::Activation, capacity, shape));
+        let [latent, encoding] = [(); 2].map(|()| builder.channels_last(capacity, shape));
         let coupling = Coupling::of(self.step, &builder.model.weights).ok();
         let mut states: Vec<(usize, Tensor)> = Vec::new();
         if let Some(coupling) = &coupling {
@@ -74,7 +77,7 @@ impl Recurrent<'_> {
                     let tensor = match function {
                         LATENT => latent,
                         ENCODING => encoding,
-                        _ => builder.channels_last(Element::Activation, capacity, shapes[function]),
+                        _ => builder.channels_last(capacity, shapes[function]),
                     };
                     states.push((function, tensor));
                 }
@@ -94,7 +97,7 @@ impl Recurrent<'_> {
         let (mut stores, mut reach) = (vec![(encoding, carried.encoding)], Vec::new());
         if let Some(coupling) = &carried.coupling {
             let zeros = push(&mut graph, "encode", Op::Zeros, &[encoding]);
-            let values = splice(&mut graph, &coupling.functions, zeros, encoding);
+            let values = splice(&mut graph, &coupling.functions, [zeros, encoding], false);
             let radius = widest_radius(self.step, &builder.model.weights);
             reach.extend(carried.states.iter().map(|state| (values[state.0], radius)));
             let others = carried.states.iter().filter(|state| state.0 != ENCODING);
@@ -117,7 +120,8 @@ impl Recurrent<'_> {
             0 => push(&mut graph, "step", Op::Zeros, &[encoding]),
             _ => push(&mut graph, "step", Op::Input(Source::Z), &[]),
         };
-        let values = splice(&mut graph, self.step, latent, encoding);
+        let masked = matches!((scope.tiles, scope.depth), (Tiles::Dense { .. }, Depth::OfPatch));
+        let values = splice(&mut graph, self.step, [latent, encoding], masked);
         let result = values[self.step.len() - 1];
         let bindings = [(Source::Z, carried.latent), (Source::C, carried.encoding)];
         let mut job = Job { bindings: &bindings, stores: vec![(result, carried.latent)], ..Job::default() };
@@ -140,7 +144,7 @@ impl Recurrent<'_> {
                 }
             }
             if !last {
-                let next = splice(&mut graph, &coupling.functions, result, encoding);
+                let next = splice(&mut graph, &coupling.functions, [result, encoding], false);
                 let changing = carried.states.iter().filter(|state| ![LATENT, ENCODING].contains(&state.0));
                 job.stores.extend(changing.map(|&(function, tensor)| (next[function], tensor)));
             }
@@ -150,15 +154,15 @@ impl Recurrent<'_> {
 }
 
 /// Appends `part` to `graph` with its inputs z and c replaced, and returns where each of its nodes went.
-/// Masks are dropped, since kernels compute only active cells, and so are additions of the zero latent.
-fn splice(graph: &mut Graph, part: &[Node], latent: usize, encoding: usize) -> Vec<usize> {
+/// Additions of the zero latent are dropped. So are masks, unless the kernels also compute resting cells.
+fn splice(graph: &mut Graph, part: &[Node], [latent, encoding]: [usize; 2], masked: bool) -> Vec<usize> {
     let mut values: Vec<usize> = Vec::with_capacity(part.len());
     for node in part {
         let inputs: Vec<usize> = node.inputs.iter().map(|&input| values[input]).collect();
         values.push(match (&node.op, inputs.as_slice()) {
             (Op::Input(Source::Z), _) => latent,
             (Op::Input(_), _) => encoding,
-            (Op::Mask, &[input]) => input,
+            (Op::Mask, &[input]) if !masked => input,
             (Op::Binary(Binary::Add), &[zero, other] | &[other, zero]) if graph[zero].op == Op::Zeros => other,
             _ => push(graph, &node.name, node.op.clone(), &inputs),
         });

@@ -3,7 +3,7 @@
 use crate::adapt::allocate::steps_for;
 use crate::adapt::synthetic;
 use crate::compile::program::{BufferId, Control, Ports};
-use crate::compile::{Mode, Specification};
+use crate::compile::{Batching, Mode, Specification};
 use crate::data::Array;
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
@@ -18,6 +18,7 @@ pub struct Request<'a> {
     seed: u64,
     time_index: u32,
     first_sample: u32,
+    batching: Batching,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,8 @@ enum Effort<'a> {
 impl<'a> Request<'a> {
     /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
     pub fn new(input: &'a Array) -> Self {
-        Self { input, effort: None, initial: None, parameters: Vec::new(), seed: 0, time_index: 0, first_sample: 0 }
+        let (effort, initial, parameters, seed, time_index, first_sample, batching) = Default::default();
+        Self { input, effort, initial, parameters, seed, time_index, first_sample, batching }
     }
 
     /// Refines adaptively. Each sample spends `budget` steps a patch on average, where the estimator expects error.
@@ -77,6 +79,10 @@ impl<'a> Request<'a> {
         Self { first_sample, time_index, ..self }
     }
 
+    pub(crate) fn batching(self, batching: Batching) -> Self {
+        Self { batching, ..self }
+    }
+
     pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
         let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
         let (samples, grid) = (shape[0], shape[2..].to_vec());
@@ -94,20 +100,19 @@ impl<'a> Request<'a> {
 
         let patch_shape = model.patch_shape(&shape);
         let (mode, steps, depths) = self.plan(model, &patch_shape)?;
+        let (given_initial, batching) = (self.initial.is_some(), self.batching);
+        let specification = Specification { samples, grid, mode, given_initial, batching };
         Ok(Resolved {
-            specification: Specification { samples, grid, mode, given_initial: self.initial.is_some() },
-            patch_shape,
+            order: Order { specification, patch_shape, depths, warnings },
             input: self.input.values(),
             initial: self.initial.map_or(&[], Array::values),
             parameters,
-            depths,
             control: Control {
                 steps: steps as u32,
                 seed: [self.seed as u32, (self.seed >> 32) as u32],
                 time: self.time_index,
                 first_sample: self.first_sample,
             },
-            warnings,
         })
     }
 
@@ -167,14 +172,19 @@ impl<'a> Request<'a> {
     }
 }
 
-/// A request that has been checked against its model.
-pub(super) struct Resolved<'a> {
+/// What is still needed of a request once its inputs are on their way.
+pub(super) struct Order {
     pub specification: Specification,
     /// `[sample, *patches]`.
     pub patch_shape: Vec<usize>,
     /// Empty unless they are given.
     pub depths: Vec<u32>,
     pub warnings: Vec<String>,
+}
+
+/// A request that has been checked against its model.
+pub(super) struct Resolved<'a> {
+    pub order: Order,
     input: &'a [f32],
     initial: &'a [f32],
     parameters: Vec<f32>,
@@ -188,7 +198,7 @@ impl Resolved<'_> {
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
             (ports.initial, bytemuck::cast_slice(self.initial)),
-            (ports.given_depths, &self.depths),
+            (ports.given_depths, &self.order.depths),
         ];
         all.into_iter().filter_map(|(port, words)| Some((port?, words))).collect()
     }

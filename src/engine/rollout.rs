@@ -1,6 +1,10 @@
 //! A whole job: any number of samples, in batches, each prediction feeding the next.
 
-use super::{Engine, Request};
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::{Engine, Prediction, Request};
+use crate::backend::LANES;
 use crate::data::Array;
 use crate::error::{Error, Result, ensure};
 
@@ -56,38 +60,69 @@ impl Engine {
         };
 
         let size = Self::comfortable_batch(&job.inputs);
-        for first in (0..samples).step_by(size) {
-            let rows = first..samples.min(first + size);
-            let mut input = job.inputs.take_rows(rows.clone());
-            let initial = job.initial.as_ref().map(|initial| initial.take_rows(rows.clone()));
-            let depths =
-                if let Effort::Depths(depths) = &job.effort { Some(depths.take_rows(rows.clone())) } else { None };
-            for time in 0..job.frames {
-                let mut request = Request::new(&input).seed(job.seed).position(first as u32, time as u32);
-                for (name, values) in &job.parameters {
-                    request = request.parameter(name, &values[rows.clone()]);
-                }
-                request = initial.iter().fold(request, Request::initial);
-                request = match job.effort {
-                    Effort::Budget(budget) => request.budget(budget),
-                    Effort::Uniform(depth) => request.uniform(depth),
-                    Effort::Default | Effort::Depths(_) => depths.iter().fold(request, Request::depths),
-                };
-                let next = self.predict(&request).map_err(|error| match error {
-                    Error::Numerical(cause) if job.frames > 1 => {
-                        Error::Numerical(format!("at frame {}, {cause}", time + 1))
-                    }
-                    other => other,
-                })?;
-                next.note_warnings(&mut frames.warnings);
-                place(&mut frames.prediction, &next.field, first, time);
-                place(&mut frames.steps, &next.steps, first, time);
-                next.difficulty.iter().for_each(|difficulty| place(&mut frames.difficulty, difficulty, first, time));
-                input = next.field;
-                tick(rows.len());
+        let mut batches = (0..samples).step_by(size).map(|first| first..samples.min(first + size));
+        // A lone batch has nothing to overlap with, and is faster without the lanes' extra copies.
+        let start = |engine: &mut Self, rows: Range<usize>, time: usize, input: &Array| {
+            let done = job.with_request(rows.clone(), time, input, |request| match samples > size {
+                true => engine.submit(request).map(|()| None),
+                false => engine.predict(request).map(Some),
+            });
+            done.map(|done| Started { rows, time, done }).map_err(job.at_frame(time))
+        };
+        let mut started = VecDeque::new();
+        loop {
+            for rows in batches.by_ref().take(LANES - started.len()) {
+                started.push_back(start(self, rows.clone(), 0, &job.inputs.take_rows(rows))?);
+            }
+            let Some(Started { rows, time, done }) = started.pop_front() else { return Ok(frames) };
+            let next =
+                done.map(Ok).or_else(|| self.receive()).expect("it was submitted").map_err(job.at_frame(time))?;
+            next.note_warnings(&mut frames.warnings);
+            place(&mut frames.prediction, &next.field, rows.start, time);
+            place(&mut frames.steps, &next.steps, rows.start, time);
+            next.difficulty.iter().for_each(|difficulty| place(&mut frames.difficulty, difficulty, rows.start, time));
+            tick(rows.len());
+            if time + 1 < job.frames {
+                started.push_back(start(self, rows, time + 1, &next.field)?);
             }
         }
-        Ok(frames)
+    }
+}
+
+/// One frame of one batch, which is either done or submitted.
+struct Started {
+    rows: Range<usize>,
+    time: usize,
+    done: Option<Prediction>,
+}
+
+impl Job {
+    fn with_request<T>(
+        &self,
+        rows: Range<usize>,
+        time: usize,
+        input: &Array,
+        take: impl FnOnce(&Request<'_>) -> T,
+    ) -> T {
+        let mut request = Request::new(input).seed(self.seed).position(rows.start as u32, time as u32);
+        for (name, values) in &self.parameters {
+            request = request.parameter(name, &values[rows.clone()]);
+        }
+        let initial = self.initial.as_ref().map(|initial| initial.take_rows(rows.clone()));
+        let request = initial.iter().fold(request, Request::initial);
+        match &self.effort {
+            Effort::Default => take(&request),
+            Effort::Budget(budget) => take(&request.budget(*budget)),
+            Effort::Uniform(depth) => take(&request.uniform(*depth)),
+            Effort::Depths(depths) => take(&request.depths(&depths.take_rows(rows))),
+        }
+    }
+
+    fn at_frame(&self, time: usize) -> impl Fn(Error) -> Error {
+        move |error| match error {
+            Error::Numerical(cause) if self.frames > 1 => Error::Numerical(format!("at frame {}, {cause}", time + 1)),
+            other => other,
+        }
     }
 }
 

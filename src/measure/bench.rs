@@ -1,90 +1,43 @@
 //! Uniform against adaptive refinement: error, FLOPs and time. `docs/benchmarks.md` defines each figure.
 
-use std::time::{Duration, Instant};
-
-use serde::Serialize;
-
-use super::metrics::{Difference, median_and_spread};
+use super::contender::{Contender, Effort, Entry};
+use super::metrics::Difference;
+use super::record::{Row, Setting};
 use super::test_set::TestSet;
-use crate::backend::Timing;
-use crate::data::Array;
+use super::times::{Times, repeat};
+use crate::backend::{Conditions, Timing};
+use crate::compile::cost::Load;
 use crate::engine::{Engine, Prediction, Request};
 use crate::error::{Result, ensure};
+use crate::options::Device;
 
 /// The uniform depth that the realised share is measured against.
 pub const REFERENCE_DEPTH: usize = 4;
-/// Without a set number of rounds, each batch size is timed for this long, within these bounds.
-const TIME_A_BATCH: Duration = Duration::from_secs(3);
-const LEAST_ROUNDS: usize = 5;
-const MOST_ROUNDS: usize = 1000;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Contender {
-    Uniform(usize),
-    /// Every isolated window at one depth.
-    UniformOnWindows(usize),
-    Adaptive(f64),
-}
-
-#[derive(Debug, Serialize)]
-pub struct Row {
-    #[serde(skip)]
-    pub contender: Contender,
-    pub mode: &'static str,
-    pub on_windows: bool,
-    pub budget: f64,
-    pub batch: usize,
-    /// The mean over the test set of the relative L2 error.
-    pub error: Option<f64>,
-    /// FLOPs and times are those of the whole batch.
-    pub refine_flops: u64,
-    pub total_flops: u64,
-    pub refine_ms: f64,
-    pub total_ms: f64,
-    /// The interquartile range of the refinement's times over their median.
-    pub refine_spread: f64,
-    pub rounds: usize,
-    pub share_of_peak: Option<f64>,
-    pub realised_share: Option<f64>,
-}
+/// A larger spread gets a warning.
+const NOISY: f64 = 0.1;
 
 pub struct Bench<'a> {
     pub engine: &'a mut Engine,
     pub test_set: &'a TestSet,
     pub seed: u64,
     pub rounds: Option<usize>,
+    pub conditions: Conditions,
     pub peak_flops: Option<f64>,
     /// Every warning so far, once each.
-    pub warnings: Vec<String>,
-}
-
-/// A contender's request for one batch, and the depths that it may refer to.
-struct Entry<'a> {
-    contender: Contender,
-    batch: &'a TestSet,
-    depths: Array<u32>,
-}
-
-impl Entry<'_> {
-    fn request(&self, seed: u64) -> Request<'_> {
-        let request = self.batch.request().seed(seed);
-        match self.contender {
-            Contender::Uniform(depth) => request.uniform(depth),
-            Contender::UniformOnWindows(_) => request.depths(&self.depths),
-            Contender::Adaptive(budget) => request.budget(budget),
-        }
-    }
+    pub warnings: &'a mut Vec<String>,
 }
 
 impl Bench<'_> {
-    /// The mean relative L2 error of one step, if the test set has the truth.
-    pub fn error(&mut self, contender: Contender) -> Result<Option<f64>> {
-        let Some(truth) = &self.test_set.truth else { return Ok(None) };
+    /// The mean relative L2 error of one step, if the test set has the truth. Given depths belong to other fields,
+    /// and an ablation has the error of the row that it stands beside.
+    pub fn error(&mut self, contender: Contender<'_>) -> Result<Option<f64>> {
+        let scored = !contender.is_ablation() && !matches!(contender.effort, Effort::Given(_));
+        let (true, Some(truth)) = (scored, &self.test_set.truth) else { return Ok(None) };
         let (samples, mut sum) = (self.test_set.samples(), 0.0);
         let size = Engine::comfortable_batch(&self.test_set.inputs);
         for first in (0..samples).step_by(size) {
             let batch = self.test_set.batch(first, size.min(samples - first));
-            let entry = self.entry(contender, &batch)?;
+            let entry = contender.on(self.engine.model(), &batch)?;
             let field = self.predict(&entry.request(self.seed).position(first as u32, 0))?.field;
             ensure!(
                 field.shape()[1..] == truth.shape()[1..],
@@ -101,81 +54,117 @@ impl Bench<'_> {
     /// alike. Each comes with its error. `tick` gets the share of the work that is done.
     pub fn rows(
         &mut self,
-        contenders: &[(Contender, Option<f64>)],
+        contenders: &[(Contender<'_>, Option<f64>)],
         samples: usize,
         tick: impl Fn(f64),
     ) -> Result<Vec<Row>> {
         let batch = self.test_set.batch(0, samples);
-        let entries: Vec<Entry<'_>> = contenders.iter().map(|c| self.entry(c.0, &batch)).collect::<Result<_>>()?;
-        let requests: Vec<Request<'_>> = entries.iter().map(|entry| entry.request(self.seed)).collect();
-        let mut flops = Vec::new();
-        for request in &requests {
-            let steps = self.predict(request)?.steps;
-            flops.push(self.engine.flops(request, &steps)?);
-        }
+        let entries: Vec<_> = contenders.iter().map(|c| c.0.on(self.engine.model(), &batch)).collect::<Result<_>>()?;
+        // Planning every program first lets the arena reach its size before anything warms up in it.
+        entries.iter().try_for_each(|entry| self.engine.planned(&entry.request(self.seed)).map(drop))?;
+        let warm: Vec<_> =
+            entries.iter().map(|entry| self.predict(&entry.request(self.seed))).collect::<Result<_>>()?;
 
-        let (mut timings, start) = (vec![Vec::new(); requests.len()], Instant::now());
-        for round in 1.. {
-            for (request, timings) in requests.iter().zip(&mut timings) {
-                timings.push(self.engine.time(request)?);
+        let mut timings = vec![Vec::new(); entries.len()];
+        repeat(self.rounds, tick, || {
+            for (entry, timings) in entries.iter().zip(&mut timings) {
+                let conditions = self.conditions_of(entry);
+                timings.push(self.engine.time(&entry.request(self.seed), conditions)?);
             }
-            let share_of = |rounds: usize| round as f64 / rounds as f64;
-            let by_time = start.elapsed().div_duration_f64(TIME_A_BATCH).max(share_of(MOST_ROUNDS));
-            let done = self.rounds.map_or(by_time.min(share_of(LEAST_ROUNDS)), share_of);
-            tick(done.min(1.0));
-            if done >= 1.0 {
-                break;
-            }
-        }
+            Ok(())
+        })?;
 
-        let mut rows = Vec::new();
-        for ((&(contender, error), flops), timings) in contenders.iter().zip(flops).zip(&timings) {
-            let summary = |pick: fn(&Timing) -> f64| median_and_spread(timings.iter().map(pick).collect());
-            let ((refine_ms, refine_spread), (total_ms, _)) = (summary(|t| t.refine_ms), summary(|t| t.total_ms));
-            let (mode, budget) = match contender {
-                Contender::Uniform(depth) | Contender::UniformOnWindows(depth) => ("uniform", depth as f64),
-                Contender::Adaptive(budget) => ("adaptive", budget),
-            };
-            let peak = self.peak_flops.filter(|_| flops.refinement > 0);
-            rows.push(Row {
-                contender,
-                mode,
-                on_windows: matches!(contender, Contender::UniformOnWindows(_)),
-                budget,
-                batch: samples,
-                error,
-                refine_flops: flops.refinement,
-                total_flops: flops.base + flops.refinement,
-                refine_ms,
-                total_ms,
-                refine_spread,
-                rounds: timings.len(),
-                share_of_peak: peak.map(|peak| flops.refinement as f64 / (refine_ms * 1e-3) / peak),
-                realised_share: None,
-            });
+        let (setting, mut rows) = (Setting::of(self.engine), Vec::new());
+        for (index, entry) in entries.iter().enumerate() {
+            rows.push(Row { error: contenders[index].1, ..self.row(entry, &warm[index], &timings[index], &setting)? });
         }
-        fill_realised_shares(&mut rows);
+        relate(&mut rows, &entries);
+        if let Some(worst) = rows.iter().map(|row| row.refine_spread).filter(|&spread| spread > NOISY).reduce(f64::max)
+        {
+            self.warnings.push(format!(
+                "times at batch {samples} are noisy, with a spread of up to {:.0}%; stop other work, or add --rounds",
+                100.0 * worst
+            ));
+        }
         Ok(rows)
+    }
+
+    fn conditions_of(&self, entry: &Entry<'_>) -> Conditions {
+        Conditions { no_graph: self.conditions.no_graph || entry.contender.no_graph, ..self.conditions }
+    }
+
+    fn row(&mut self, entry: &Entry<'_>, result: &Prediction, timings: &[Timing], setting: &Setting) -> Result<Row> {
+        let (contender, program) = (entry.contender, self.engine.planned(&entry.request(self.seed))?.1);
+        let (depths, conditions) = (result.steps.values(), self.conditions_of(entry));
+        let flops = Load { program: &program, depths }.flops();
+        let series = |pick: fn(&Timing) -> f64| Times::from_iter(timings.iter().map(pick));
+        let (refine, total) = (series(|timing| timing.refine_ms), series(|timing| timing.total_ms));
+        let (mode, budget) = match contender.effort {
+            Effort::Uniform(depth) | Effort::UniformOnWindows(depth) => ("uniform", depth as f64),
+            Effort::Adaptive(budget) => ("adaptive", budget),
+            Effort::Given(_) => ("adaptive", depths.iter().map(|&k| f64::from(k)).sum::<f64>() / depths.len() as f64),
+        };
+        let peak = self.peak_flops.filter(|_| flops.refinement > 0);
+        Ok(Row {
+            label: contender.to_string(),
+            mode,
+            on_windows: matches!(contender.effort, Effort::UniformOnWindows(_)),
+            given_depths: matches!(contender.effort, Effort::Given(_)),
+            batching: contender.batching,
+            graph: matches!(self.engine.device(), Device::Cuda(_)) && !conditions.no_graph,
+            cache: if conditions.cold { "cold" } else { "warm" },
+            budget,
+            batch: result.steps.shape()[0],
+            error: None,
+            refine_flops: flops.refinement,
+            total_flops: flops.base + flops.refinement,
+            arena_bytes: program.arena_bytes,
+            refine_ms: refine.median(),
+            total_ms: total.median(),
+            copy_ms: series(|timing| timing.copy_ms).median(),
+            refine_p5_ms: refine.quantile(0.05),
+            refine_p95_ms: refine.quantile(0.95),
+            total_p5_ms: total.quantile(0.05),
+            total_p95_ms: total.quantile(0.95),
+            refine_interval_ms: refine.interval(),
+            total_interval_ms: total.interval(),
+            refine_spread: refine.spread(),
+            rounds: timings.len(),
+            share_of_peak: peak.map(|peak| flops.refinement as f64 / (refine.median() * 1e-3) / peak),
+            realised_share: None,
+            break_even_budget: None,
+            setting: setting.clone(),
+        })
     }
 
     fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
         let prediction = self.engine.predict(request)?;
-        prediction.note_warnings(&mut self.warnings);
+        prediction.note_warnings(self.warnings);
         Ok(prediction)
-    }
-
-    fn entry<'b>(&self, contender: Contender, batch: &'b TestSet) -> Result<Entry<'b>> {
-        let depth = if let Contender::UniformOnWindows(depth) = contender { depth as u32 } else { 0 };
-        let depths = Array::<u32>::zeros(self.engine.model().patch_shape(batch.inputs.shape()))?.map(|_| depth);
-        Ok(Entry { contender, batch, depths })
     }
 }
 
-/// The speed-up over uniform K = 4 that an adaptive row shows, over the one that its count of steps promises.
-fn fill_realised_shares(rows: &mut [Row]) {
-    let Some(uniform) = rows.iter().find(|row| row.contender == Contender::Uniform(REFERENCE_DEPTH)) else { return };
-    let uniform_ms_a_step = uniform.refine_ms / REFERENCE_DEPTH as f64;
-    for row in rows.iter_mut().filter(|row| matches!(row.contender, Contender::Adaptive(budget) if budget > 0.0)) {
-        row.realised_share = Some(uniform_ms_a_step * row.budget / row.refine_ms);
+/// Fills in the figures that compare one row with others.
+fn relate(rows: &mut [Row], entries: &[Entry<'_>]) {
+    let all = || entries.iter().map(|entry| entry.contender).zip(rows.iter());
+    let reference = all().find(|(contender, _)| matches!(contender.effort, Effort::Uniform(REFERENCE_DEPTH)));
+    let ms_a_step = reference.map(|(_, row)| row.refine_ms / REFERENCE_DEPTH as f64);
+    let adaptive =
+        all().filter(|(contender, _)| matches!(contender.effort, Effort::Adaptive(_)) && !contender.is_ablation());
+    let line = fit(&Vec::from_iter(adaptive.map(|(_, row)| [row.budget, row.refine_ms])));
+    for row in rows.iter_mut().filter(|row| row.budget > 0.0) {
+        if row.mode == "adaptive" {
+            row.realised_share = ms_a_step.map(|ms| ms * row.budget / row.refine_ms);
+        } else {
+            row.break_even_budget = line.map(|[intercept, slope]| ((row.refine_ms - intercept) / slope).max(0.0));
+        }
     }
+}
+
+/// The intercept and the slope of the least-squares line through some points, if it rises.
+fn fit(points: &[[f64; 2]]) -> Option<[f64; 2]> {
+    let [x, y] = [0, 1].map(|axis| points.iter().map(|point| point[axis]).sum::<f64>() / points.len() as f64);
+    let moment = |axis: usize| points.iter().map(|point| (point[0] - x) * (point[axis] - [x, y][axis])).sum::<f64>();
+    let slope = moment(1) / moment(0);
+    (moment(0) > 1e-12 && slope > 0.0).then_some([y - slope * x, slope])
 }

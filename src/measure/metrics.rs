@@ -1,4 +1,4 @@
-//! How far one array is from another, and how much timings scatter.
+//! How far one array is from another.
 
 use serde::Serialize;
 
@@ -40,18 +40,6 @@ impl Difference {
     }
 }
 
-/// The median of some timings, and their interquartile range as a share of it.
-pub fn median_and_spread(mut times: Vec<f64>) -> (f64, f64) {
-    times.sort_by(f64::total_cmp);
-    let quantile = |share: f64| {
-        let position = share * (times.len() - 1) as f64;
-        let (below, above) = (times[position.floor() as usize], times[position.ceil() as usize]);
-        below + (above - below) * position.fract()
-    };
-    let median = quantile(0.5);
-    (median, if median > 0.0 { (quantile(0.75) - quantile(0.25)) / median } else { 0.0 })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -68,10 +56,5 @@ mod tests {
             assert!(!Difference::default().worse(difference).is_within(1e-4));
         }
         assert!(Difference::between(&expected, &expected).is_within(1e-9));
-    }
-
-    #[test]
-    fn an_outlier_moves_neither_the_median_nor_the_spread() {
-        assert_eq!(median_and_spread(vec![11.0, 900.0, 10.0, 9.0, 8.0]), (10.0, 0.2));
     }
 }

@@ -7,6 +7,7 @@ pub mod manifest;
 pub mod shape;
 pub mod shipped;
 pub mod validate;
+pub mod variation;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -116,15 +117,6 @@ impl Model {
             let (name, trained) = (self.name(), self.grid());
             Error::Input(format!("the input's grid is {grid:?}, but {name} takes the shape {trained:?} ({cause})"))
         })
-    }
-
-    /// A synthetic model on isolated patches. Trained weights are right only in the way they were trained.
-    pub(crate) fn isolated(&self, halo: usize) -> Result<Self> {
-        let name = self.name();
-        ensure!(self.manifest.synthetic, Input, "{name} runs its patches as it was trained; only a preset can switch");
-        let mut manifest = Manifest::clone(&self.manifest);
-        manifest.refinement.iter_mut().for_each(|refinement| refinement.halo = Some(halo));
-        Self::new(manifest, Weights::clone(&self.weights))
     }
 }
 

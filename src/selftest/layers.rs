@@ -16,26 +16,25 @@ fn layer(name: &str, mut sketch: Sketch, build: impl FnOnce(&mut Sketch, Value) 
     sketch.finish(name, base, None)
 }
 
-/// `layers` periodic 3×3 convolutions with GELU, between a lift from one channel and a projection back to one.
-pub fn convolution_stack(channels: usize, side: usize, layers: usize) -> Result<Model> {
+/// One periodic 3×3 convolution with GELU, between a lift from one channel and a projection back to one.
+pub fn single_convolution(channels: usize, side: usize) -> Result<Model> {
     layer("convolutions", Sketch::new(&[side, side], &[WRAP, WRAP], 1), |sketch, input| {
-        let mut x = sketch.conv(input, channels, 1);
-        for _ in 0..layers {
-            x = sketch.conv(x, channels, 3);
-            x = sketch.unary(Unary::Gelu, x);
-        }
-        sketch.conv(x, 1, 1)
+        let lifted = sketch.conv(input, channels, 1);
+        let hidden = sketch.conv(lifted, channels, 3);
+        let activated = sketch.unary(Unary::Gelu, hidden);
+        sketch.conv(activated, 1, 1)
     })
 }
 
 pub(super) fn convolutions() -> Result<Vec<Case>> {
     // The name, the grid, its boundaries, inputs and outputs, kernel, stride and padding, and whether transposed.
     type Row = (&'static str, &'static [usize], &'static [bool], [usize; 2], [usize; 3], bool);
-    let rows: [Row; 13] = [
+    let rows: [Row; 14] = [
         ("conv 1x1", &[9, 11], &[WALL, WALL], [37, 21], [1, 1, 0], false),
         ("conv 3x3, zeros", &[10, 13], &[WALL, WALL], [5, 70], [3, 1, 1], false),
         ("conv 3x3, periodic", &[7, 10], &[WRAP, WRAP], [24, 139], [3, 1, 1], false),
         ("conv 3x3, deep", &[3, 4], &[WRAP, WALL], [300, 64], [3, 1, 1], false),
+        ("conv 3x3, ragged squares", &[13, 22], &[WALL, WRAP], [17, 33], [3, 1, 1], false),
         ("conv 3x3, stride 2", &[11, 12], &[WALL, WRAP], [9, 16], [3, 2, 1], false),
         ("conv 9x9, wider than its grid", &[3, 5], &[WRAP, WRAP], [2, 3], [9, 1, 4], false),
         ("conv 4x4, transposed", &[5, 7], &[WRAP, WALL], [12, 35], [4, 2, 1], true),
@@ -51,7 +50,16 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
             layer(name, Sketch::new(grid, periodic, inputs), |s, x| s.general_conv(x, outputs, sizes, transposed))?;
         Ok(Case { model, samples: 2, for_every_variant: true })
     };
-    rows.into_iter().map(case).collect()
+    // Cells and channels that let a GPU's convolution gather the norm's statistics.
+    let normalised = layer("conv and GroupNorm", Sketch::new(&[8, 12], &[WALL, WRAP], 3), |sketch, x| {
+        let hidden = sketch.conv(x, 72, 3);
+        let shifted = sketch.channelwise(Op::Shift, hidden, 1.0);
+        sketch.norm(shifted, 3)
+    });
+    rows.into_iter()
+        .map(case)
+        .chain([normalised.map(|model| Case { model, samples: 3, for_every_variant: true })])
+        .collect()
 }
 
 pub(super) fn others() -> Result<Vec<Case>> {

@@ -13,6 +13,7 @@ use crate::backend::cpu::{Cpu, Isa};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::{BlockShape, Cuda, Variant};
 use crate::backend::{Backend, reference};
+use crate::compile::Batching;
 use crate::data::Array;
 use crate::engine::{Engine, Request};
 use crate::error::{Error, Result, ensure, fail};
@@ -24,7 +25,7 @@ use crate::random::Stream;
 struct Case {
     model: Model,
     samples: usize,
-    /// Whether the case is repeated with each block shape of the GPU's convolution.
+    /// Whether the case is repeated with each block shape and split of the GPU's convolution.
     for_every_variant: bool,
 }
 
@@ -56,8 +57,8 @@ pub struct SelfTest {
 }
 
 impl SelfTest {
-    /// On a GPU, every precision unless one is named. Only cases whose name holds `filter` run.
-    pub fn new(device: Device, precision: Option<Precision>, options: &Options, filter: &str) -> Result<Self> {
+    /// On a GPU, every precision unless some are named. Only cases whose name holds `filter` run.
+    pub fn new(device: Device, precisions: &[Precision], options: &Options, filter: &str) -> Result<Self> {
         let mut cases: Vec<Case> =
             [layers::convolutions()?, layers::others()?, pipelines::cases()?].into_iter().flatten().collect();
         cases.retain(|case| case.model.name().contains(filter));
@@ -65,9 +66,9 @@ impl SelfTest {
         let setups = match device {
             Device::Cuda(ordinal) => {
                 let gpu = Arc::new(Gpu::open(ordinal)?);
-                let precisions =
-                    [Precision::F16, Precision::F32].into_iter().filter(|&p| precision.is_none_or(|only| only == p));
-                precisions.flat_map(|precision| gpu_setups(&gpu, precision)).collect()
+                let all = [Precision::F16, Precision::Bf16, Precision::F32];
+                let precisions = if precisions.is_empty() { &all } else { precisions };
+                precisions.iter().flat_map(|&precision| gpu_setups(&gpu, precision)).collect()
             }
             Device::Reference => fail!(Input, "the reference is what devices are tested against; choose cpu or cuda"),
             _ => {
@@ -99,7 +100,12 @@ impl SelfTest {
                 let opened = Opened { backend, device: self.device, precision: setup.precision, notice: None };
                 compare(Engine::on(&case.model, opened), case.samples, seed)
             });
-            let tolerance = if setup.precision == Precision::F16 { 5e-3 } else { 1e-5 };
+            let tolerance = match setup.precision {
+                Precision::F16 => 5e-3,
+                // Three bits fewer than f16.
+                Precision::Bf16 => 8.0 * 5e-3,
+                Precision::F32 => 1e-5,
+            };
             Check {
                 case: case.model.name().to_owned(),
                 variant: setup.label.clone(),
@@ -118,13 +124,16 @@ fn gpu_setups(gpu: &Arc<Gpu>, precision: Precision) -> Vec<Setup> {
         let open = Box::new(move || Ok(Box::new(Cuda::new(gpu.clone(), precision, variant)?) as _));
         Setup { label, precision, runs_every_case: variant.block_shape.is_none(), open }
     };
+    let separate = Variant { separate_buffers: true, ..Variant::default() };
     let mut setups = vec![
         setup(precision.to_string(), Variant::default()),
-        setup(format!("{precision}, separate buffers"), Variant { block_shape: None, separate_buffers: true }),
+        setup(format!("{precision}, separate buffers, no graph"), Variant { no_graph: true, ..separate }),
     ];
-    for &shape in BlockShape::all(precision) {
-        let variant = Variant { block_shape: Some(shape), separate_buffers: true };
-        setups.push(setup(format!("{precision}, {}x{} blocks", shape.rows, shape.columns), variant));
+    for shape in BlockShape::all(precision) {
+        for (splits, label) in [(1, ""), (3, ", split K")] {
+            let variant = Variant { block_shape: Some(shape), splits: Some(splits), ..separate };
+            setups.push(setup(format!("{precision}, {shape} blocks{label}"), variant));
+        }
     }
     setups
 }
@@ -147,12 +156,17 @@ fn compare(mut engine: Engine, samples: usize, seed: u64) -> Result<Difference> 
     let mixed = [1, 3, 3]
         .map(|resting| shaped.map(|_| random.below(refinement.max_depth + 1 + resting).saturating_sub(resting) as u32));
     let given = request.clone().initial(&base);
-    for request in
-        mixed.iter().chain([&shaped]).map(|depths| given.clone().depths(depths)).chain([given.clone().uniform(2)])
-    {
-        let [found, expected] = [engine.predict(&request)?, reference.predict(&request)?].map(|prediction| {
-            Vec::from_iter(prediction.field.values().iter().zip(base.values()).map(|(refined, base)| refined - base))
-        });
+    let mut requests = Vec::from_iter(mixed.iter().chain([&shaped]).map(|depths| given.clone().depths(depths)));
+    requests.push(given.clone().uniform(2));
+    requests
+        .extend([Batching::MaskedDense, Batching::ByDepth].map(|way| given.clone().depths(&mixed[0]).batching(way)));
+    for request in requests {
+        let [found, expected] = [engine.predict(&request)?, reference.predict(&request.batching(Batching::Packed))?]
+            .map(|prediction| {
+                Vec::from_iter(
+                    prediction.field.values().iter().zip(base.values()).map(|(refined, base)| refined - base),
+                )
+            });
         worst = worst.worse(Difference::between(&found, &expected));
     }
 

@@ -7,7 +7,8 @@ use crate::model::graph::{Binary, Graph, Op, PoolKind, Source, Unary};
 use crate::model::manifest::{Refinement, Refiner};
 
 const MAX_DEPTH: usize = 3;
-const WIDTH: usize = 12;
+/// Not a whole vector, and enough for the CPU to use Winograd's method.
+const WIDTH: usize = 18;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -22,9 +23,10 @@ pub(super) fn cases() -> Result<Vec<Case>> {
     use Kind::{Denoising, Irregular, Recurrent};
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 9] = [
+    let rows: [Row; 10] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
+        ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
         ("coupled, 1D, with a residual", &[44], &[true], &[8], None, Recurrent(2)),
         ("coupled, irregular step", &[42], &[true], &[6], None, Irregular),
         ("coupled, many patches", &[700], &[false], &[2], None, Recurrent(1)),

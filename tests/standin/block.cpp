@@ -15,6 +15,7 @@
 namespace standin {
 
 Position position;
+uint64_t ticks;
 
 namespace {
 
@@ -53,6 +54,7 @@ std::mt19937 shuffler;
 void park(State state) {
   Fiber& fiber = fibers[position.thread.x];
   fiber.state = state;
+  ++ticks;
   while (++position.thread.x % kWarpSize != 0) {
     if (fibers[position.thread.x].state == State::kReady) {
       return transfer(fiber.context, fibers[position.thread.x].context);
@@ -91,6 +93,7 @@ void run_warp(unsigned first) {
     if (ready == end) return;
     position.thread.x = ready - fibers;
     transfer(scheduler, ready->context);
+    if (counts_traffic) settle_warp();
     const auto waits = [](Fiber& lane) { return lane.state == State::kAtCollective; };
     if (!failure.empty() || std::none_of(begin, end, waits)) return;
     if (!std::all_of(begin, end, [&](Fiber& lane) { return waits(lane) && lane.collective == begin->collective; })) {

@@ -57,7 +57,6 @@ using standin::commit_copies;
 using standin::copy_async;
 using standin::increment_shared;
 using standin::load_matrices;
-using standin::multiply_accumulate;
 using standin::shared_memory;
 using std::max;
 using std::min;
@@ -65,6 +64,19 @@ using std::min;
 template <int kPending>
 ATCA_DEVICE void wait_for_copies() {
   standin::wait_for_copies(kPending);
+}
+
+template <bool kBf16>
+ATCA_DEVICE void multiply_accumulate(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  standin::multiply_accumulate(kBf16, sum, a, b0, b1);
+}
+
+ATCA_DEVICE uint32_t pack_bf16(float low, float high) {
+  const auto nearest = [](float value) {
+    const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest(low) | nearest(high) << 16;
 }
 
 ATCA_DEVICE uint32_t pack_halves(float low, float high) {
@@ -78,10 +90,22 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
 
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return standin::ballot(vote); }
 ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return standin::shuffle(value, lane); }
+
+ATCA_DEVICE double warp_read_double(double value, int lane) {
+  const uint64_t bits = __builtin_bit_cast(uint64_t, value), low = warp_read(bits, lane);
+  return __builtin_bit_cast(double, uint64_t(warp_read(bits >> 32, lane)) << 32 | low);
+}
+
+ATCA_DEVICE bool is_last_block(uint32_t* counter) {
+  standin::barrier(false);
+  return standin::barrier(threadIdx.x == 0 && standin::arrive_last(counter));
+}
+
 ATCA_DEVICE void __syncthreads() { standin::barrier(false); }
 ATCA_DEVICE int __syncthreads_or(bool vote) { return standin::barrier(vote); }
 ATCA_DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 ATCA_DEVICE uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+ATCA_DEVICE float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 ATCA_DEVICE float __fdividef(float a, float b) { return a / b; }
 ATCA_DEVICE float __fdiv_rn(float a, float b) { return a / b; }
 ATCA_DEVICE double rsqrt(double value) { return 1 / sqrt(value); }

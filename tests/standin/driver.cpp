@@ -1,21 +1,26 @@
 // The part of the CUDA driver API that the engine calls, with the real driver's rules.
 //
-// Work waits in a queue until something synchronises, so a host that reads a result too early sees stale bytes.
-// A kernel's fault is printed, and is then the result of every later call, as on a GPU.
+// Work waits in its stream's queue until something synchronises with it, so a host that reads a result too early,
+// or a stream that does not wait for another, sees stale bytes. A kernel's fault is printed, and is then the result
+// of every later call, as on a GPU.
 //
 //   ATCA_STANDIN_LOG         a file that gets a line for each call and for each kernel that runs
+//   ATCA_STANDIN_TRAFFIC     1 adds working blocks, bank conflicts and global sectors to a kernel's line
+//   ATCA_STANDIN_DRY         1 checks launches but runs no kernel, and every result is zero
+//   ATCA_STANDIN_SLOWDOWN    the per cent by which all times are longer
 //   ATCA_STANDIN_VERSION     the driver's CUDA version (13000)
 //   ATCA_STANDIN_CAPABILITY  the device's compute capability (80)
-//   ATCA_STANDIN_MEMORY      the device's bytes (4 GiB)
+//   ATCA_STANDIN_MEMORY      the device's bytes (16 GiB)
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -32,36 +37,26 @@ enum Result {
   kInvalidContext = 201,
   kIllegalState = 401,
   kNotFound = 500,
+  kNotReady = 600,
   kLaunchFailed = 719,
   kCaptureUnsupported = 900,
 };
 
 using Task = std::function<void()>;
 using Graph = std::vector<Task>;
-using Clock = std::chrono::steady_clock;
 
 struct Stream {
   Graph* capture = nullptr;
+  std::deque<Task> queue;
 };
 
-struct Event {
-  Clock::time_point time;
+// One recording of an event. It has a time once its stream has reached it.
+struct Mark {
+  Stream* stream;
+  bool reached = false;
+  uint64_t ticks = 0;
 };
-
-namespace {
-
-std::mutex state_lock;
-std::deque<Task> queue;
-std::map<const char*, size_t> pinned;
-bool faulted;
-char context, module;
-thread_local void* current_context;
-thread_local bool capturing;
-
-std::map<std::string, Kernel>& kernels() {
-  static std::map<std::string, Kernel> all;
-  return all;
-}
+using Event = std::shared_ptr<Mark>;
 
 long long setting(const char* name, long long otherwise) {
   const char* text = getenv(name);
@@ -71,6 +66,22 @@ long long setting(const char* name, long long otherwise) {
 void log(const std::string& line) {
   static FILE* const file = getenv("ATCA_STANDIN_LOG") ? fopen(getenv("ATCA_STANDIN_LOG"), "a") : nullptr;
   if (file) fprintf(file, "%s\n", line.c_str()), fflush(file);
+}
+
+namespace {
+
+const bool dry = setting("ATCA_STANDIN_DRY", 0);
+std::mutex state_lock;
+std::set<Stream*> streams;
+std::map<const char*, size_t> pinned;
+bool faulted;
+char context, module;
+thread_local void* current_context;
+thread_local bool capturing;
+
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> all;
+  return all;
 }
 
 enum Needs { kNothing, kContext, kNoCapture };
@@ -89,13 +100,31 @@ Result give(T* target, Value value) {
 }
 
 Result submit(Stream* stream, Task task) {
-  stream && stream->capture ? stream->capture->push_back(task) : queue.push_back(task);
+  if (!streams.count(stream)) return kInvalidValue;
+  stream->capture ? stream->capture->push_back(task) : stream->queue.push_back(task);
   return kSuccess;
 }
 
-Result drain() {
-  for (; !queue.empty() && !faulted; queue.pop_front()) queue.front()();
+// Runs a stream's work, as far as a mark if there is one.
+Result drain(Stream* stream, const Mark* mark = nullptr) {
+  while (!(mark && mark->reached) && !faulted && !stream->queue.empty()) {
+    const Task task = std::move(stream->queue.front());
+    stream->queue.pop_front();
+    task();
+  }
   return faulted ? kLaunchFailed : kSuccess;
+}
+
+Result reach(const Event& event) { return event ? drain(event->stream, event.get()) : kSuccess; }
+
+Result drain() {
+  for (Stream* stream : streams) drain(stream);
+  return faulted ? kLaunchFailed : kSuccess;
+}
+
+void copy(void* target, const void* source, size_t bytes) {
+  memcpy(target, source, bytes);
+  ticks += bytes / 16 + 1;
 }
 
 template <class T>
@@ -152,11 +181,10 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
   ENTER(kNothing);
   const int capability = setting("ATCA_STANDIN_CAPABILITY", 80);
   const std::map<int, int> known = {
-      {16, kMultiprocessors},
-      {75, capability / 10},
-      {76, capability % 10},
-      {97, kMostSharedBytes},
-      {115, 1},  // memory pools
+      {13, 1410000},                          // clock, in kHz
+      {16, kMultiprocessors}, {36, 1215000},  // memory clock
+      {38, 1 << 20},                          // L2 cache: far smaller than an A100's, so that sweeping it is quick
+      {75, capability / 10},  {76, capability % 10}, {97, kMostSharedBytes}, {115, 1},  // memory pools
   };
   return known.count(attribute) ? give(value, known.at(attribute)) : kInvalidValue;
 }
@@ -215,8 +243,8 @@ API cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
 API cuMemAllocAsync(void** address, size_t bytes, Stream*) {
   ENTER(kNoCapture);
   if (bytes == 0) return kInvalidValue;
-  if (allocated_bytes() + bytes > size_t(setting("ATCA_STANDIN_MEMORY", 1ll << 32))) return kOutOfMemory;
-  return (*address = allocate(bytes)) ? kSuccess : kOutOfMemory;
+  if (allocated_bytes() + bytes > size_t(setting("ATCA_STANDIN_MEMORY", 1ll << 34))) return kOutOfMemory;
+  return (*address = allocate(bytes, !dry)) ? kSuccess : kOutOfMemory;
 }
 
 API cuMemFreeAsync(void* address, Stream* stream) {
@@ -241,33 +269,51 @@ API cuMemFreeHost(char* address) {
 API cuMemcpyHtoDAsync_v2(void* target, const char* source, size_t bytes, Stream* stream) {
   ENTER(kContext);
   if (!is_allocated(target, bytes)) return kInvalidValue;
-  if (is_pinned(source, bytes)) return submit(stream, [=] { memcpy(target, source, bytes); });
+  if (is_pinned(source, bytes)) return submit(stream, [=] { copy(target, source, bytes); });
   // The driver has staged pageable memory by the time that it returns.
-  return submit(stream, [=, staged = std::string(source, bytes)] { memcpy(target, staged.data(), bytes); });
+  return submit(stream, [=, staged = std::string(source, bytes)] { copy(target, staged.data(), bytes); });
 }
 
 API cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stream* stream) {
   ENTER(kContext);
   if (!is_allocated(source, bytes)) return kInvalidValue;
-  submit(stream, [=] { memcpy(target, source, bytes); });
-  return is_pinned(target, bytes) ? kSuccess : drain();
+  submit(stream, [=] { copy(target, source, bytes), memset(target, 0, dry ? bytes : 0); });
+  return is_pinned(target, bytes) ? kSuccess : drain(stream);
+}
+
+API cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, Stream* stream) {
+  ENTER(kContext);
+  if (!is_allocated(target, bytes) || !is_allocated(source, bytes)) return kInvalidValue;
+  return submit(stream, [=] { copy(target, source, bytes); });
+}
+
+API cuMemsetD8Async(void* target, unsigned char value, size_t bytes, Stream* stream) {
+  ENTER(kContext);
+  return is_allocated(target, bytes) ? submit(stream, [=] { memset(target, value, bytes); }) : kInvalidValue;
 }
 
 // Streams and events.
 
 API cuStreamCreate(Stream** stream, unsigned) {
   ENTER(kContext);
-  return give(stream, new Stream);
+  return give(stream, *streams.insert(new Stream).first);
 }
 
 API cuStreamDestroy_v2(Stream* stream) {
   ENTER(kNoCapture);
-  return destroy(stream);
+  const Result result = destroy(stream);
+  streams.erase(stream);
+  return result;
 }
 
-API cuStreamSynchronize(Stream*) {
+API cuStreamSynchronize(Stream* stream) {
   ENTER(kNoCapture);
-  return drain();
+  return drain(stream);
+}
+
+API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  ENTER(kNoCapture);
+  return submit(stream, [mark = *event] { reach(mark); });
 }
 
 API cuEventCreate(Event** event, unsigned) {
@@ -277,22 +323,25 @@ API cuEventCreate(Event** event, unsigned) {
 
 API cuEventDestroy_v2(Event* event) {
   ENTER(kContext);
-  return destroy(event);
+  delete event;
+  return kSuccess;
 }
 
 API cuEventRecord(Event* event, Stream* stream) {
   ENTER(kContext);
-  return submit(stream, [=] { event->time = Clock::now(); });
+  *event = std::make_shared<Mark>(Mark{stream});
+  return submit(stream, [mark = *event] { mark->reached = true, mark->ticks = ticks; });
 }
 
-API cuEventSynchronize(Event*) {
+API cuEventSynchronize(Event* event) {
   ENTER(kNoCapture);
-  return drain();
+  return reach(*event);
 }
 
 API cuEventElapsedTime(float* ms, Event* start, Event* end) {
   ENTER(kNoCapture);
-  return give(ms, std::chrono::duration<float, std::milli>(end->time - start->time).count());
+  if (!*start || !*end || !(*start)->reached || !(*end)->reached) return kNotReady;
+  return give(ms, ((*end)->ticks - (*start)->ticks) * 1e-8 * (100 + setting("ATCA_STANDIN_SLOWDOWN", 0)));
 }
 
 // Launches and graphs.
@@ -305,9 +354,10 @@ API cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned grid_y, unsigned gr
   if (!one_axis || !threads_fit || int(blocks) <= 0 || shared_bytes > unsigned(kernel->shared_limit)) {
     return kInvalidValue;
   }
-  return submit(stream, [=, copy = std::vector<char>(args[0], args[0] + kernel->args_bytes)] {
-    const std::string failure = run(*kernel, {blocks, threads, shared_bytes}, copy.data());
-    log("kernel " + std::string(kernel->name) + " blocks=" + std::to_string(blocks));
+  return submit(stream, [=, own = std::vector<char>(args[0], args[0] + kernel->args_bytes)] {
+    ticks += blocks;
+    const std::string failure = dry ? "" : run(*kernel, {blocks, threads, shared_bytes}, own.data());
+    log("kernel " + std::string(kernel->name) + " blocks=" + std::to_string(blocks) + take_traffic());
     faulted = !failure.empty();
     if (faulted) fprintf(stderr, "stand-in: %s\n", failure.c_str());
   });

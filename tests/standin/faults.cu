@@ -11,6 +11,7 @@ enum Mistake : int {
   kMisaligned,
   kBlocksOverlap,
   kHalfAWarp,
+  kScattered,
 };
 
 struct ReverseArgs {
@@ -24,7 +25,8 @@ constexpr int kReverseThreads = 64;
 // Reverses the order of each block's 64 groups of four floats, by way of shared memory.
 ATCA_KERNEL(reverse, ReverseArgs, kReverseThreads) {
   float* staged = reinterpret_cast<float*>(shared_memory());
-  const int own = 4 * threadIdx.x, mirror = 4 * (kReverseThreads - 1 - threadIdx.x);
+  const int own = 4 * (args.mistake == kScattered ? threadIdx.x % 32 * 2 + threadIdx.x / 32 : threadIdx.x);
+  const int mirror = 4 * (kReverseThreads - 1) - own;
   const int first = 4 * kReverseThreads * blockIdx.x;
   if (args.mistake == kHalfAWarp && threadIdx.x % 2) warp_ballot(true);
   copy_async(staged + own, args.source + first + own, true);

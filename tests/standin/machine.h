@@ -34,7 +34,12 @@ struct Position {
 };
 extern Position position;
 
+// Stands in for time. It counts work, so the same run always takes as long.
+extern uint64_t ticks;
+
 // driver.cpp
+long long setting(const char* name, long long otherwise);
+void log(const std::string& line);
 bool register_kernel(Kernel kernel);
 
 // block.cpp: threads, and how they wait for each other.
@@ -52,14 +57,14 @@ bool is_on_a_stack(const void* address);
 
 // warp.cpp: the instructions that a warp runs together.
 void load_matrices(uint32_t* fragment, const void* row);
-void multiply_accumulate(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1);
+void multiply_accumulate(bool bf16, float* sum, const uint32_t* a, uint32_t b0, uint32_t b1);
 uint32_t ballot(bool vote);
 uint32_t shuffle(uint32_t value, int lane);
 
 // memory.cpp: allocations, and the check of each access.
 
 // Returns null if there is no room.
-void* allocate(size_t bytes);
+void* allocate(size_t bytes, bool poisoned);
 bool release(void* address);
 bool is_allocated(const void* address, size_t bytes);
 size_t allocated_bytes();
@@ -70,10 +75,27 @@ void pass_barrier();
 void end_thread();
 
 char* shared_memory();
-void read_shared(const void* address, size_t bytes);
+void read_shared(const void* address, size_t bytes, const void* instruction);
+bool arrive_last(uint32_t* counter);
 void increment_shared(uint32_t* counter);
 void copy_async(void* target, const void* source, bool real);
 void commit_copies();
 void wait_for_copies(size_t pending);
+
+// traffic.cpp: what a GPU's memory system would make of the accesses.
+
+struct Access {
+  const void *instruction, *address;
+  size_t bytes;
+  bool shared, writes;
+  bool pipelined;  // between a thread's first asynchronous copy and its last wait
+};
+
+extern const bool counts_traffic;
+void note(Access access);
+// Every lane of the warp has run up to the same point.
+void settle_warp();
+// The counts since the last call, as `name=value` words.
+std::string take_traffic();
 
 }  // namespace standin

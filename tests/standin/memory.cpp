@@ -57,6 +57,7 @@ struct Copy {
 struct Copies {
   std::vector<Copy> in_flight;
   size_t committed;
+  bool pipelined;
 };
 
 std::map<const char*, Region> allocations;
@@ -114,34 +115,43 @@ void check_alignment(const void* address, size_t alignment, Kind kind) {
   if (uintptr_t(address) & (alignment - 1)) refuse(kind, "a misaligned address");
 }
 
-inline void access_shared(const void* address, size_t bytes, Kind kind, unsigned thread) {
-  if (!shared.holds(address, bytes)) refuse(kind, "out of bounds in shared memory");
-  record(shared.history(address), bytes, kind, block_start, thread);
+inline void spend(const void* instruction, const void* address, size_t bytes, bool in_shared, Kind kind) {
+  ++ticks;
+  if (counts_traffic)
+    note({instruction, address, bytes, in_shared, kind == kWrite, copies[position.thread.x].pipelined});
 }
 
-void access_global(const void* address, size_t bytes, Kind kind) {
+inline void access_shared(const void* instruction, const void* address, size_t bytes, Kind kind, unsigned thread) {
+  if (!shared.holds(address, bytes)) refuse(kind, "out of bounds in shared memory");
+  record(shared.history(address), bytes, kind, block_start, thread);
+  spend(instruction, address, bytes, true, kind);
+}
+
+void access_global(const void* instruction, const void* address, size_t bytes, Kind kind) {
   const Region* region = find(address, bytes);
   if (!region) refuse(kind, "out of bounds in global memory");
   record(region->history(address), bytes, kind, launch_start, position.thread.x);
+  spend(instruction, address, bytes, false, kind);
 }
 
-inline void access(const void* address, size_t bytes, size_t alignment, Kind kind) {
+// Inlined, so that the return address is the kernel's instruction.
+[[gnu::always_inline]] inline void access(const void* address, size_t bytes, size_t alignment, Kind kind) {
   const bool in_library = address >= __ehdr_start && address < _end;
   if (in_library && (kind == kRead || is_on_a_stack(address))) return;
   if (kind == kRead && arguments.holds(address, bytes)) return;
   check_alignment(address, alignment, kind);
   if (uintptr_t(address) - uintptr_t(shared.start - kGapBytes) < 2 * kGapBytes) {
-    return access_shared(address, bytes, kind, position.thread.x);
+    return access_shared(__builtin_return_address(0), address, bytes, kind, position.thread.x);
   }
-  access_global(address, bytes, kind);
+  access_global(__builtin_return_address(0), address, bytes, kind);
 }
 
 }  // namespace
 
-void* allocate(size_t bytes) {
+void* allocate(size_t bytes, bool poisoned) {
   const Region region = make_region(bytes);
   if (!region.start) return nullptr;
-  memset(region.start, kPoison, bytes);
+  if (poisoned) memset(region.start, kPoison, bytes);
   allocations[region.start] = region;
   total_bytes += bytes;
   return region.start;
@@ -180,21 +190,30 @@ void end_thread() {
 
 char* shared_memory() { return shared.start; }
 
-void read_shared(const void* address, size_t bytes) {
+void read_shared(const void* address, size_t bytes, const void* instruction) {
   check_alignment(address, bytes, kRead);
-  access_shared(address, bytes, kRead, position.thread.x);
+  access_shared(instruction, address, bytes, kRead, position.thread.x);
 }
 
 void increment_shared(uint32_t* counter) {
-  access_shared(counter, kWord, kWrite, kAtomically);
+  access_shared(__builtin_return_address(0), counter, kWord, kWrite, kAtomically);
   ++*counter;
+}
+
+bool arrive_last(uint32_t* counter) {
+  if (!find(counter, kWord)) refuse(kWrite, "out of bounds in global memory");
+  if (++*counter != position.grid.x) return false;
+  *counter = 0;
+  launch_start = block_start;  // what the other blocks did is now ordered before this one
+  return true;
 }
 
 void copy_async(void* target, const void* source, bool real) {
   check_alignment(source, kCopyBytes, kRead);
   check_alignment(target, kCopyBytes, kWrite);
-  if (real) access_global(source, kCopyBytes, kRead);
-  access_shared(target, kCopyBytes, kWrite, position.thread.x);
+  if (real) access_global(__builtin_return_address(0), source, kCopyBytes, kRead);
+  copies[position.thread.x].pipelined = true;
+  access_shared(__builtin_return_address(0), target, kCopyBytes, kWrite, position.thread.x);
   for (size_t word = 0; word < kCopyBytes / kWord; ++word) shared.history(target)[word].written.thread = kInFlight;
   Copies& own = copies[position.thread.x];
   own.in_flight.push_back({target, real ? source : nullptr, own.committed});
@@ -212,6 +231,7 @@ void wait_for_copies(size_t pending) {
     }
   }
   own.in_flight.erase(own.in_flight.begin(), copy);
+  own.pipelined &= pending > 0;
 }
 
 #define STANDIN_HOOKS(bytes)                                                                  \

@@ -29,15 +29,22 @@ void run_load(Rows* const* lanes) {
 
 struct Product {
   float* sum;
-  _Float16 a[8], b[4];
+  uint16_t a[8], b[4];
 };
 
+template <bool kBf16>
+float widen(uint16_t bits) {
+  return kBf16 ? __builtin_bit_cast(float, uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+template <bool kBf16>
 void run_product(Product* const* lanes) {
   float a[16][16], b[16][8], sums[16][8] = {};
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const int g = lane / 4, t = lane % 4;
-    for (int i = 0; i < 8; ++i) a[g + 8 * (i >> 1 & 1)][2 * t + (i & 1) + 8 * (i >> 2)] = lanes[lane]->a[i];
-    for (int i = 0; i < 4; ++i) b[2 * t + (i & 1) + 8 * (i >> 1)][g] = lanes[lane]->b[i];
+    for (int i = 0; i < 8; ++i)
+      a[g + 8 * (i >> 1 & 1)][2 * t + (i & 1) + 8 * (i >> 2)] = widen<kBf16>(lanes[lane]->a[i]);
+    for (int i = 0; i < 4; ++i) b[2 * t + (i & 1) + 8 * (i >> 1)][g] = widen<kBf16>(lanes[lane]->b[i]);
   }
   for (int m = 0; m < 16; ++m) {
     for (int k = 0; k < 16; ++k) {
@@ -68,18 +75,18 @@ void run_shuffle(Exchange* const* lanes) {
 }  // namespace
 
 void load_matrices(uint32_t* fragment, const void* row) {
-  read_shared(row, 16);
+  read_shared(row, 16, __builtin_return_address(0));
   Rows operand = {fragment, row};
   together<Rows, run_load>(operand);
 }
 
-void multiply_accumulate(float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
+void multiply_accumulate(bool bf16, float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
   Product operand;
   operand.sum = sum;
   memcpy(operand.a, a, sizeof(operand.a));
   memcpy(operand.b, &b0, sizeof(b0));
   memcpy(operand.b + 2, &b1, sizeof(b1));
-  together<Product, run_product>(operand);
+  bf16 ? together<Product, run_product<true>>(operand) : together<Product, run_product<false>>(operand);
 }
 
 uint32_t ballot(bool vote) {

@@ -7,27 +7,21 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 
+use super::pages::Pages;
 use crate::compile::program::{Buffer, BufferId, Control, Program, Strides, Tensor};
-use crate::error::{Result, ensure};
-
-/// A cache line, so that no vector straddles two.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub struct Line([f32; 16]);
+use crate::error::Result;
 
 #[derive(Default)]
-pub struct Arena(Vec<Line>);
+pub struct Arena(Pages);
 
 impl Arena {
     /// Grows to at least `bytes`. New memory holds NaN, so a value that nothing wrote cannot pass for a result.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
-        let lines = bytes.div_ceil(size_of::<Line>());
-        if lines > self.0.len() {
-            let reserved = self.0.try_reserve_exact(lines - self.0.len()).is_ok();
-            ensure!(reserved, Device, "this batch needs {} MiB, which is not free; use a smaller one", bytes >> 20);
-            self.0.resize(lines, Line([f32::NAN; 16]));
+        if bytes > size_of_val(&*self.0) {
+            self.0 = Pages::zeros(bytes.div_ceil(size_of::<f32>()))?;
+            self.0.fill(f32::NAN);
         }
         Ok(())
     }
@@ -37,7 +31,7 @@ impl Arena {
     }
 
     pub fn memory<'a>(&'a mut self, program: &'a Program) -> Memory<'a> {
-        assert!(program.arena_bytes <= size_of_val(self.0.as_slice()));
+        assert!(program.arena_bytes <= size_of_val(&*self.0));
         Memory { start: self.0.as_mut_ptr().cast(), program, arena: PhantomData }
     }
 }
@@ -81,6 +75,10 @@ pub struct Shared<'a, T> {
 unsafe impl<T> Sync for Shared<'_, T> {}
 
 impl<'a, T> Shared<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Self { start: values.as_mut_ptr(), length: values.len(), memory: PhantomData }
+    }
+
     #[inline(always)]
     pub fn read(&self, first: usize, count: usize) -> &'a [T] {
         assert!(first + count <= self.length);

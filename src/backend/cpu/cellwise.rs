@@ -1,13 +1,15 @@
 //! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), pooling, the
-//! decoder and the residual.
+//! norm, the decoder and the residual.
+
+use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
 use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
-use super::share;
-use super::simd::Isa;
+use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{Cell, Walk};
+use super::{norm, runs_an_item, share};
 use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Residual, Tensor};
 use crate::model::graph::PoolKind;
 use crate::model::shape::{Extent, cells};
@@ -15,18 +17,22 @@ use crate::model::shape::{Extent, cells};
 /// What moving one value costs, in multiply-adds.
 const VALUE_COST: usize = 32;
 
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map) {
-    let walk = Walk::new(memory, map.tiles, map.shape.extent);
+/// `scales` is a GroupNorm's, and is empty for other heads.
+pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, scales: &[f32]) {
+    let walk = Walk::new(memory, map, map.shape.extent);
     let channel_blocks = map.shape.channels.div_ceil(BLOCK_CHANNELS);
     let read = map.head.sources().iter().map(|source| source.shape.elements()).sum::<usize>() / cells(map.shape.extent);
     let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
-    share(walk.rows().div_ceil(BLOCK_CELLS) * channel_blocks, cost, |item| {
+    let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
+    share(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
+        let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
         isa.dispatch(Item {
             memory,
             map,
+            scales,
             walk: &walk,
-            row_block: item / channel_blocks,
-            channel_block: item % channel_blocks,
+            row_blocks: first..runs.min(first + each),
+            channel_block,
         });
     });
 }
@@ -34,8 +40,9 @@ pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map) {
 struct Item<'a> {
     memory: &'a Memory<'a>,
     map: &'a Map,
+    scales: &'a [f32],
     walk: &'a Walk<'a>,
-    row_block: usize,
+    row_blocks: Range<usize>,
     channel_block: usize,
 }
 
@@ -44,16 +51,19 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, map, walk, row_block, channel_block } = self;
+        let Self { memory, map, scales, walk, row_blocks, channel_block } = self;
         let mut block = Block::new::<S>(channel_block, map.shape.channels);
-        block.count = walk.locate(row_block * BLOCK_CELLS..(row_block + 1) * BLOCK_CELLS, &mut block.cells);
-        match &map.head {
-            Head::Concat(sources) => concatenate::<S>(memory, sources, &mut block),
-            Head::Pool { source, kind, size } => pool(memory, source, *kind, *size, &mut block),
-            Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
-            Head::Conv(_) => unreachable!("convolutions have their own kernel"),
+        for row_block in row_blocks {
+            block.move_to(walk, row_block);
+            match &map.head {
+                Head::Concat(sources) => concatenate::<S>(memory, sources, &mut block),
+                Head::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
+                Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
+                Head::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
+                Head::Conv(_) => unreachable!("convolutions have their own kernel"),
+            }
+            block.run(simd, memory, &map.chain);
         }
-        block.run(simd, memory, &map.chain);
     }
 }
 
@@ -67,11 +77,16 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Blo
             let whole_vectors = source.layout != Layout::Planar && (from | to).is_multiple_of(S::F32_LANES);
             // Whole vectors bring the source's padding along, which the next source overwrites.
             let padded = shared.len().next_multiple_of(S::F32_LANES);
-            for (cell, row) in block.rows() {
-                if whole_vectors {
+            if whole_vectors {
+                for (cell, row) in block.rows() {
                     copy::<S>(&mut row[to..], view.values.read(view.offset(cell.sample, cell.index, from), padded));
-                } else {
-                    view.copy_channels(cell.sample, cell.index, from, &mut row[to..][..shared.len()]);
+                }
+            } else {
+                for channel in 0..shared.len() {
+                    for (cell, row) in block.rows() {
+                        row[to + channel] =
+                            view.values.read(view.offset(cell.sample, cell.index, from + channel), 1)[0];
+                    }
                 }
             }
         }
@@ -80,23 +95,30 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Blo
 }
 
 #[inline(always)]
-fn pool(memory: &Memory<'_>, source: &Tensor, kind: PoolKind, size: Extent, block: &mut Block) {
+fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, size: Extent, block: &mut Block) {
     let (view, extent, channels) = (memory.view(source), source.shape.extent, block.channels.clone());
-    let mut next = [0.0; BLOCK_CHANNELS];
+    let mut gathered = [0.0; BLOCK_CHANNELS];
     for (cell, row) in block.rows() {
-        let (row, next) = (&mut row[..channels.len()], &mut next[..channels.len()]);
         let [ys, xs] =
             [0, 1].map(|axis| cell.at[axis] * size[axis]..extent[axis].min((cell.at[axis] + 1) * size[axis]));
         row.fill(if kind == PoolKind::Max { f32::NEG_INFINITY } else { 0.0 });
         for y in ys.clone() {
             for x in xs.clone() {
-                view.copy_channels(cell.sample, y * extent[1] + x, channels.start, next);
-                for (value, &next) in row.iter_mut().zip(&*next) {
-                    match kind {
-                        PoolKind::Mean => *value += next,
-                        PoolKind::Max if next > *value || next.is_nan() => *value = next,
-                        PoolKind::Max => {}
-                    }
+                let next = if source.layout == Layout::Planar {
+                    view.copy_channels(cell.sample, y * extent[1] + x, channels.start, &mut gathered[..channels.len()]);
+                    &gathered
+                } else {
+                    view.values.read(view.offset(cell.sample, y * extent[1] + x, channels.start), row.len())
+                };
+                for (value, &next) in vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(next)) {
+                    *value = match kind {
+                        PoolKind::Mean => simd.add_f32s(*value, next),
+                        // Unlike the instruction for a maximum, this keeps a NaN.
+                        PoolKind::Max => {
+                            let number = simd.select_f32s(simd.greater_than_f32s(next, *value), next, *value);
+                            simd.select_f32s(simd.equal_f32s(next, next), number, next)
+                        }
+                    };
                 }
             }
         }
@@ -110,9 +132,15 @@ fn pool(memory: &Memory<'_>, source: &Tensor, kind: PoolKind, size: Extent, bloc
 fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &DepthConv, block: &mut Block) {
     let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
     let (view, channels) = (memory.view(&decoder.source), block.channels.clone());
-    let depth_of = depth_lookup(memory, decoder.depth);
+    let (depth_of, mut depth, mut same_until) = (depth_lookup(memory, decoder.depth), 0, (0, 0));
     for (cell, row) in block.rows() {
-        let Some(level) = depth_of(cell).min(deepest).checked_sub(1) else { continue };
+        // The decoder's cells come in order.
+        if (cell.sample, cell.index) >= same_until {
+            let run;
+            (depth, run) = depth_of(cell);
+            same_until = (cell.sample, cell.index + run);
+        }
+        let Some(level) = depth.min(deepest).checked_sub(1) else { continue };
         let latent = view.values.read(view.offset(cell.sample, cell.index, 0), inputs);
         for (value, output) in row.iter_mut().zip(channels.clone()) {
             let filter = level * outputs + output;
@@ -122,17 +150,19 @@ fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &DepthConv, block: &mu
     }
 }
 
-fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> usize + 'a {
+/// Gives a cell's depth, and how many cells from there on are sure to share it.
+fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> (usize, usize) + 'a {
     let lists = memory.program.schedule.map(|schedule| {
         let [depths, order] = [schedule.depths, schedule.order].map(|list| memory.buffer::<u32>(list).all());
         (schedule.grid, schedule.grid.count(), depths, order)
     });
     move |cell| match (depth, lists) {
-        (Depth::Uniform(depth), _) => depth,
+        (Depth::Uniform(depth), _) => (depth, BLOCK_CELLS),
         (Depth::OfPatch, Some((grid, patches, depths, _))) => {
-            depths[cell.sample * patches + grid.patch_of(cell.at)] as usize
+            let run = (grid.patch[1] - cell.at[1] % grid.patch[1]).min(grid.extent[1] - cell.at[1]);
+            (depths[cell.sample * patches + grid.patch_of(cell.at)] as usize, run)
         }
-        (Depth::OfWindow, Some((_, _, depths, order))) => depths[order[cell.sample] as usize] as usize,
+        (Depth::OfWindow, Some((_, _, depths, order))) => (depths[order[cell.sample] as usize] as usize, BLOCK_CELLS),
         (_, None) => unreachable!("an adaptive program has a schedule"),
     }
 }
@@ -151,7 +181,7 @@ pub fn residual(memory: &Memory<'_>, residual: &Residual) {
     let [before, after, nu, target] = [residual.before, residual.after, residual.nu, residual.target]
         .map(|tensor| memory.buffer::<f32>(tensor.buffer));
     let length = residual.target.shape.elements();
-    share(residual.samples, length * VALUE_COST, |sample| {
+    share(residual.samples, length * VALUE_COST, &|sample| {
         let [before, after] = [&before, &after].map(|field| field.read(sample * length, length));
         // SAFETY: each item writes its own sample.
         residual.stencil.residual(nu.all()[sample], before, after, unsafe { target.write(sample * length, length) });

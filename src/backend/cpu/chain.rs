@@ -7,15 +7,15 @@ use pulp::Simd;
 use super::arena::Memory;
 use super::gelu::gelu;
 use super::simd::{vectors, vectors_mut};
-use super::walk::Cell;
+use super::walk::{Cell, Walk};
 use crate::compile::program::{Combine, Layout, Stage, Tensor};
 use crate::model::graph::Unary;
 
-/// A work item covers at most this many cells and channels: 12 KiB.
+/// A block has at most this many cells and channels: 12 KiB.
 pub const BLOCK_CELLS: usize = 48;
 pub const BLOCK_CHANNELS: usize = 64;
 
-/// A work item's values.
+/// The values that a thread is working on.
 #[repr(C, align(64))]
 pub struct Block {
     /// `[cell][channel]`, with `width` channels to a cell.
@@ -34,6 +34,13 @@ impl Block {
         let channels = index * BLOCK_CHANNELS..channels.min((index + 1) * BLOCK_CHANNELS);
         let width = channels.len().next_multiple_of(S::F32_LANES);
         Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels, width }
+    }
+
+    /// Starts again with zeros, on the cells of another run of [`BLOCK_CELLS`] rows.
+    #[inline(always)]
+    pub fn move_to(&mut self, walk: &Walk<'_>, row_block: usize) {
+        self.count = walk.locate(row_block * BLOCK_CELLS..(row_block + 1) * BLOCK_CELLS, &mut self.cells);
+        self.values[..BLOCK_CELLS * self.width].fill(0.0);
     }
 
     #[inline(always)]
@@ -61,9 +68,17 @@ impl Block {
                     }
                 }
                 Stage::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
+                Stage::Mask(step) => self.mask(memory, *step),
                 Stage::Store(tensor) => self.store::<S>(memory, tensor),
             }
         }
+    }
+
+    fn mask(&mut self, memory: &Memory<'_>, step: usize) {
+        let schedule = memory.program.schedule();
+        let (depths, patches) = (memory.buffer::<u32>(schedule.depths).all(), schedule.grid.count());
+        let rests = |cell: &Cell| depths[cell.sample * patches + schedule.grid.patch_of(cell.at)] as usize <= step;
+        self.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
     }
 
     fn apply(&mut self, function: impl Fn(f32) -> f32) {
@@ -74,14 +89,21 @@ impl Block {
     #[inline(always)]
     fn combine_with<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, how: Combine, tensor: &Tensor) {
         let (view, channels) = (memory.view(tensor), self.channels.clone());
-        for (cell, row) in self.rows() {
-            let start = view.offset(cell.sample, cell.index, channels.start);
-            if tensor.layout != Layout::Planar {
-                combine(simd, how, row, view.values.read(start, row.len()));
-                continue;
+        if tensor.layout != Layout::Planar {
+            for (cell, row) in self.rows() {
+                combine(
+                    simd,
+                    how,
+                    row,
+                    view.values.read(view.offset(cell.sample, cell.index, channels.start), row.len()),
+                );
             }
-            for (channel, value) in row[..channels.len()].chunks_mut(1).enumerate() {
-                combine(pulp::Scalar, how, value, view.values.read(start + channel * view.strides.channel, 1));
+            return;
+        }
+        for (lane, channel) in channels.enumerate() {
+            for (cell, row) in self.rows() {
+                let operand = view.values.read(view.offset(cell.sample, cell.index, channel), 1);
+                combine(pulp::Scalar, how, &mut row[lane..=lane], operand);
             }
         }
     }
@@ -89,17 +111,21 @@ impl Block {
     #[inline(always)]
     fn store<S: Simd>(&mut self, memory: &Memory<'_>, tensor: &Tensor) {
         let (view, channels) = (memory.view(tensor), self.channels.clone());
-        for (cell, row) in self.rows() {
-            let start = view.offset(cell.sample, cell.index, channels.start);
-            if tensor.layout != Layout::Planar {
+        if tensor.layout != Layout::Planar {
+            for (cell, row) in self.rows() {
                 // SAFETY: these channels of this cell belong to this work item alone.
-                copy::<S>(unsafe { view.values.write(start, row.len()) }, row);
-                continue;
+                copy::<S>(
+                    unsafe { view.values.write(view.offset(cell.sample, cell.index, channels.start), row.len()) },
+                    row,
+                );
             }
-            for (channel, &value) in row[..channels.len()].iter().enumerate() {
+            return;
+        }
+        for (lane, channel) in channels.enumerate() {
+            for (cell, row) in self.rows() {
                 // SAFETY: as above.
-                let slot = unsafe { view.values.write(start + channel * view.strides.channel, 1) };
-                slot[0] = value;
+                let slot = unsafe { view.values.write(view.offset(cell.sample, cell.index, channel), 1) };
+                slot[0] = row[lane];
             }
         }
     }

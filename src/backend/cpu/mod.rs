@@ -4,29 +4,42 @@ mod arena;
 mod cellwise;
 mod chain;
 mod conv;
+mod fetch;
 mod gelu;
 mod norm;
+mod pages;
 mod patches;
 mod peak;
 mod simd;
+mod taps;
+mod tile;
+mod transform;
 mod walk;
+mod winograd;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
 pub use simd::Isa;
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use self::arena::{Arena, Memory};
-use self::conv::{PackedWeights, PreparedConv};
+use self::conv::PackedWeights;
+use self::norm::Statistics;
 use self::patches::Covers;
+use self::peak::Sweep;
+use self::taps::Taps;
 use super::gemm::{Gemm, WeightKey};
-use super::{Backend, Inputs, Timing, Transfers};
+use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
-use crate::compile::program::{Head, Map, Program, Work};
+use crate::compile::cost::Load;
+use crate::compile::program::{Head, Kernel, Map, Program, Work};
 use crate::error::{Error, Result};
+use crate::model::shape::{Extent, cells};
 
 /// Waking another thread costs about as much as this many multiply-adds.
 const LEAST_SHARED_WORK: usize = 1 << 18;
@@ -36,6 +49,9 @@ pub struct Cpu {
     pool: Arc<ThreadPool>,
     arena: Arena,
     weights: HashMap<WeightKey, Arc<PackedWeights>>,
+    transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
+    scratch: winograd::Scratch,
+    sweep: Option<Sweep>,
     programs: Vec<Loaded>,
 }
 
@@ -47,8 +63,10 @@ struct Loaded {
 /// What a kernel works out once, so that a run allocates nothing.
 enum Prepared {
     Nothing,
-    Conv(PreparedConv),
-    Allocate { keys: Vec<u64> },
+    Direct(Arc<PackedWeights>, Taps),
+    Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
+    Norm(Statistics),
+    Schedule { keys: Vec<u64> },
     Blend(Covers),
 }
 
@@ -60,30 +78,59 @@ pub fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
 
 impl Cpu {
     pub fn new(isa: Isa, pool: Arc<ThreadPool>) -> Self {
-        Self { isa, pool, arena: Arena::default(), weights: HashMap::new(), programs: Vec::new() }
+        let (arena, weights, transformed, scratch, sweep, programs) = Default::default();
+        Self { isa, pool, arena, weights, transformed, scratch, sweep, programs }
     }
 
-    fn prepare(&mut self, program: &Program, work: &Work) -> Prepared {
-        match work {
+    fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
+        Ok(match work {
             Work::Map(map @ Map { head: Head::Conv(conv), .. }) => {
-                let (gemm, isa) = (Gemm::new(conv), self.isa);
-                let pack = || Arc::new(self.pool.install(|| PackedWeights::new(&gemm, conv, isa)));
-                let weights = self.weights.entry(gemm.weight_key()).or_insert_with(pack).clone();
-                Prepared::Conv(PreparedConv::new(program, map, conv, weights))
+                let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(program, map, conv, self.isa.lanes()));
+                let Some(sides) = winograd::tile_sides(program, map, conv) else {
+                    let pack = || self.pool.install(|| PackedWeights::new(&gemm, conv, isa));
+                    return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
+                };
+                self.scratch.reserve(self.pool.current_num_threads(), &taps)?;
+                let transform = || self.pool.install(|| winograd::Weights::new(conv, isa));
+                Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
-            Work::Allocate(allocate) => Prepared::Allocate {
-                keys: Vec::with_capacity(program.schedule().grid.count() * allocate.divisors.len()),
+            Work::Map(Map { head: Head::Norm(norm), .. }) => Prepared::Norm(Statistics::new(program, norm)),
+            Work::Schedule(_) => Prepared::Schedule {
+                keys: Vec::with_capacity(program.schedule().grid.count() * program.schedule().steps),
             },
             Work::Blend(blend) => Prepared::Blend([blend.windows.covers(0), blend.windows.covers(1)]),
             _ => Prepared::Nothing,
+        })
+    }
+
+    /// Writes the inputs, and lets `drive` run the kernels, a range at a time, on one of the pool's threads.
+    fn drive<T: Send>(
+        &mut self,
+        slot: usize,
+        inputs: &Inputs<'_>,
+        drive: impl FnOnce(&Program, &mut dyn FnMut(Range<usize>)) -> T + Send,
+    ) -> T {
+        let (Loaded { program, prepared }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
+        for &(buffer, words) in inputs {
+            self.arena.words(&program.buffers[buffer.0]).copy_from_slice(words);
         }
+        let memory = self.arena.memory(program);
+        let mut run = |kernels: Range<usize>| {
+            kernels
+                .for_each(|index| execute(isa, &memory, &program.kernels[index].work, &mut prepared[index], scratch));
+        };
+        self.pool.install(|| drive(program, &mut run))
     }
 }
 
 impl Backend for Cpu {
-    fn describe(&self) -> String {
-        let threads = self.pool.current_num_threads();
-        format!("CPU, {}, {threads} thread{}", self.isa.name(), if threads == 1 { "" } else { "s" })
+    fn hardware(&self) -> Hardware {
+        let system =
+            System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing().with_frequency()));
+        let (core, threads) = (system.cpus().first(), self.pool.current_num_threads());
+        let (brand, plural) = (core.map_or("CPU", |core| core.brand().trim()), if threads == 1 { "" } else { "s" });
+        let name = format!("{brand}, {}, {threads} thread{plural}", self.isa.name());
+        Hardware { name, clock_mhz: core.map(sysinfo::Cpu::frequency).filter(|&mhz| mhz > 0), ..Hardware::default() }
     }
 
     fn target(&self) -> Target {
@@ -92,7 +139,8 @@ impl Backend for Cpu {
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
         self.arena.reserve(program.arena_bytes)?;
-        let prepared = program.kernels.iter().map(|kernel| self.prepare(&program, &kernel.work)).collect();
+        let prepared =
+            program.kernels.iter().map(|kernel| self.prepare(&program, &kernel.work)).collect::<Result<_>>()?;
         self.programs.push(Loaded { program, prepared });
         Ok(self.programs.len() - 1)
     }
@@ -101,59 +149,95 @@ impl Backend for Cpu {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, transfers: &mut Transfers<'_>) -> Result<()> {
-        self.time(slot, transfers.inputs)?;
-        for (buffer, words) in &mut transfers.outputs {
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+        self.drive(slot, inputs, |program, run| run(0..program.kernels.len()));
+        for (buffer, words) in outputs {
             words.copy_from_slice(self.arena.words(&self.programs[slot].program.buffers[buffer.0]));
         }
         Ok(())
     }
 
-    fn time(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Timing> {
-        let (Loaded { program, prepared }, isa) = (&mut self.programs[slot], self.isa);
-        for &(buffer, words) in inputs {
-            self.arena.words(&program.buffers[buffer.0]).copy_from_slice(words);
-        }
-        let memory = self.arena.memory(program);
-        let (base, refinement) = prepared.split_at_mut(program.refinement_start);
-        let [base_ms, refine_ms] = self.pool.install(|| {
-            [(program.stages().0, base), (program.stages().1, refinement)].map(|(kernels, prepared)| {
-                let start = Instant::now();
-                kernels
-                    .iter()
-                    .zip(prepared)
-                    .for_each(|(kernel, prepared)| execute(isa, &memory, &kernel.work, prepared));
-                start.elapsed().as_secs_f64() * 1e3
+    fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {
+        let mut sweep = self.sweep.take().or_else(|| conditions.cold.then(Sweep::default));
+        let [base_ms, refine_ms] = self.drive(slot, inputs, |program, run| {
+            [0..program.refinement_start, program.refinement_start..program.kernels.len()].map(|kernels| {
+                sweep.as_mut().filter(|_| conditions.cold).map(Sweep::run);
+                milliseconds(|| run(kernels))
             })
         });
-        Ok(Timing { refine_ms, total_ms: base_ms + refine_ms })
+        self.sweep = sweep;
+        Ok(Timing { refine_ms, total_ms: base_ms + refine_ms, copy_ms: 0.0 })
     }
 
-    fn peak_flops(&mut self) -> Result<Option<f64>> {
-        Ok(Some(peak::measure(self.isa, &self.pool)))
+    fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
+        Ok(self.drive(slot, inputs, |program, run| {
+            (0..program.kernels.len()).map(|index| milliseconds(|| run(index..index + 1))).collect()
+        }))
+    }
+
+    fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
+        let of_kernel = |(kernel, prepared): (&Kernel, &Prepared)| {
+            let (method, flops) = match (&kernel.work, prepared) {
+                (Work::Map(map), Prepared::Winograd { weights, sides, .. }) => {
+                    ("Winograd", Some(weights.flops(*sides, load.tiles(map))))
+                }
+                (Work::Map(map @ Map { head: Head::Conv(conv), .. }), _) => {
+                    let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
+                    let each = 2 * cells(Gemm::new(conv).taps) * conv.geometry.inputs * outputs;
+                    ("direct", Some(load.computed_cells(map) as u64 * each as u64))
+                }
+                (Work::Map(Map { head: Head::Norm(_), .. }), _) => ("norm", None),
+                (Work::Map(_), _) => ("cell-wise", None),
+                _ => (kernel.name.as_str(), None),
+            };
+            Execution { method: method.into(), launches: 1, flops, working_blocks: None }
+        };
+        load.program.kernels.iter().zip(&self.programs[slot].prepared).map(of_kernel).collect()
+    }
+
+    fn ceilings(&mut self) -> Result<Option<Ceilings>> {
+        let mut sweep = Sweep::default();
+        let bytes = self.pool.install(|| (0..4).map(|_| sweep.run()).fold(0.0, f64::max));
+        Ok(Some(Ceilings { flops: peak::flops(self.isa, &self.pool), bytes }))
     }
 }
 
-fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared) {
+/// Makes prepared weights unless another kernel already has.
+fn once<T>(made: &mut HashMap<WeightKey, Arc<T>>, key: WeightKey, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    Ok(match made.entry(key) {
+        Entry::Occupied(entry) => entry.get().clone(),
+        Entry::Vacant(entry) => entry.insert(Arc::new(make()?)).clone(),
+    })
+}
+
+fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &winograd::Scratch) {
     match (work, prepared) {
-        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Conv(prepared)) => {
-            conv::run(isa, memory, map, conv, prepared);
+        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
+            conv::run(isa, memory, map, conv, weights, taps);
         }
-        (Work::Map(map), _) => cellwise::run(isa, memory, map),
-        (Work::NormStatistics(statistics), _) => norm::run(isa, memory, statistics),
+        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Winograd { weights, taps, .. }) => {
+            winograd::run(isa, memory, map, conv, (weights, taps, scratch));
+        }
+        (Work::Map(map @ Map { head: Head::Norm(norm), .. }), Prepared::Norm(statistics)) => {
+            norm::gather(isa, memory, map.tiles, norm, statistics);
+            cellwise::run(isa, memory, map, &statistics.scales);
+        }
+        (Work::Map(map), _) => cellwise::run(isa, memory, map, &[]),
         (Work::Residual(residual), _) => cellwise::residual(memory, residual),
-        (Work::Allocate(allocate), Prepared::Allocate { keys }) => patches::allocate(memory, allocate, keys),
-        (Work::Pack, _) => patches::pack(memory),
+        (Work::Schedule(allocate), Prepared::Schedule { keys }) => {
+            allocate.iter().for_each(|allocate| patches::allocate(memory, allocate, keys));
+            patches::pack(memory);
+        }
         (Work::Gather(gather), _) => patches::gather(memory, gather),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),
-        (Work::Allocate(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),
+        (Work::Schedule(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),
     }
 }
 
 /// Calls `task` for each index below `items`, on all threads unless the work is too small to be worth sharing.
 /// `cost` is one item's, in multiply-adds or their equivalent.
-fn share(items: usize, cost: usize, task: impl Fn(usize) + Sync + Send) {
+fn share(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
     if items.saturating_mul(cost) < 2 * LEAST_SHARED_WORK {
         (0..items).for_each(task);
     } else {
@@ -161,4 +245,10 @@ fn share(items: usize, cost: usize, task: impl Fn(usize) + Sync + Send) {
         let job = LEAST_SHARED_WORK.div_ceil(cost.max(1));
         (0..items).into_par_iter().with_max_len(job).for_each(task);
     }
+}
+
+/// The runs of [`chain::BLOCK_CELLS`] rows that make one work item, given one run's cost. Setting an item up takes about as
+/// long as a narrow run does.
+fn runs_an_item(cost: usize) -> usize {
+    (LEAST_SHARED_WORK / cost.max(1)).clamp(1, 16)
 }

@@ -1,20 +1,54 @@
-//! GroupNorm's statistics, as a scale and a shift for each sample and channel, which a chain then applies.
+//! GroupNorm: its statistics become a scale and a shift for each sample and channel.
 //! Sums are f64, over fixed chunks of cells, so their order does not depend on the threads.
 
 use pulp::{Simd, WithSimd};
 
-use super::arena::Memory;
+use super::arena::{Memory, Shared};
+use super::chain::Block;
 use super::share;
-use super::simd::Isa;
+use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::tile_count;
-use crate::compile::program::{NORM_CHUNK_CELLS, NormStatistics};
+use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tiles};
 use crate::model::shape::cells;
 
-pub fn run(isa: Isa, memory: &Memory<'_>, norm: &NormStatistics) {
-    let (samples, cells) = (tile_count(memory, norm.tiles), cells(norm.source.shape.extent));
-    let (source, partial_sums) = (memory.view(&norm.source), memory.buffer::<f64>(norm.partial_sums));
+pub struct Statistics {
+    /// `[sample][chunk][sums, squares][padded channel]`.
+    partial_sums: Vec<f64>,
+    /// `[sample][scale, shift][padded channel]`.
+    pub scales: Vec<f32>,
+}
+
+impl Statistics {
+    pub fn new(program: &Program, norm: &Norm) -> Self {
+        let cells = cells(norm.source.shape.extent);
+        let pairs = 2 * program.buffers[norm.source.buffer.0].length / cells;
+        Self { partial_sums: vec![0.0; pairs * cells.div_ceil(NORM_CHUNK_CELLS)], scales: vec![0.0; pairs] }
+    }
+}
+
+#[inline(always)]
+pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32], block: &mut Block) {
+    let (view, first) = (memory.view(&norm.source), block.channels.start);
+    let pitch = view.channels.next_multiple_of(S::F32_LANES);
+    for (cell, row) in block.rows() {
+        let (source, scales) = (
+            view.values.read(view.offset(cell.sample, cell.index, first), row.len()),
+            &scales[2 * cell.sample * pitch + first..],
+        );
+        let factors = vectors::<S>(scales).iter().zip(vectors::<S>(&scales[pitch..]));
+        for ((value, &source), (&scale, &shift)) in
+            vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(source)).zip(factors)
+        {
+            *value = simd.mul_add_e_f32s(source, scale, shift);
+        }
+    }
+}
+
+pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {
+    let (samples, cells) = (tile_count(memory, tiles), cells(norm.source.shape.extent));
+    let (source, partial_sums) = (memory.view(&norm.source), Shared::new(&mut statistics.partial_sums));
     let (chunks, pitch) = (cells.div_ceil(NORM_CHUNK_CELLS), source.strides.sample / cells);
-    share(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, |item| {
+    share(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, &|item| {
         let first = item % chunks * NORM_CHUNK_CELLS;
         let values =
             source.values.read(source.offset(item / chunks, first, 0), (cells - first).min(NORM_CHUNK_CELLS) * pitch);
@@ -23,12 +57,11 @@ pub fn run(isa: Isa, memory: &Memory<'_>, norm: &NormStatistics) {
         isa.dispatch(Chunk { values, sums, squares });
     });
 
-    let (scales, shifts) = (memory.buffer::<f32>(norm.scale.buffer), memory.buffer::<f32>(norm.shift.buffer));
-    let width = source.channels / norm.groups;
-    share(samples, 32 * (chunks + 4) * pitch, |sample| {
+    let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.groups);
+    share(samples, 32 * (chunks + 4) * pitch, &|sample| {
         let partial_sums = partial_sums.read(sample * chunks * 2 * pitch, chunks * 2 * pitch);
         // SAFETY: each item writes its own sample.
-        let [scale, shift] = [&scales, &shifts].map(|buffer| unsafe { buffer.write(sample * pitch, pitch) });
+        let (scale, shift) = unsafe { scales.write(sample * 2 * pitch, 2 * pitch) }.split_at_mut(pitch);
         for first in (0..source.channels).step_by(width) {
             let [mean, mean_square] = [first, pitch + first].map(|start| {
                 let sums = partial_sums.chunks(2 * pitch).flat_map(|chunk| &chunk[start..start + width]);
@@ -41,9 +74,6 @@ pub fn run(isa: Isa, memory: &Memory<'_>, norm: &NormStatistics) {
                     (gain as f32, (f64::from(norm.bias.values()[channel]) - mean * gain) as f32);
             }
         }
-        // Stale bits in the padding could be subnormal, which is slow to multiply by.
-        scale[source.channels..].fill(0.0);
-        shift[source.channels..].fill(0.0);
     });
 }
 

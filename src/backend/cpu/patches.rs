@@ -43,7 +43,7 @@ fn fill_windows(
 ) {
     let (grid, channels, area) = (windows.grid, target.shape.channels, cells(windows.extent()));
     let values = memory.buffer::<f32>(target.buffer);
-    share(tile_count(memory, tiles) * channels, area * cost, |plane| {
+    share(tile_count(memory, tiles) * channels, area * cost, &|plane| {
         let patch = patch_in(memory, tiles, plane / channels);
         let (sample, place) = (patch / grid.count(), grid.place(patch % grid.count()));
         // SAFETY: each item writes one channel of one window.
@@ -95,7 +95,7 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
     let rows = memory.buffer::<u32>(schedule.rows).all();
     let ([height, width], counts, window_width) =
         (schedule.grid.extent, schedule.grid.counts(), blend.windows.extent()[1]);
-    share(schedule.samples * target.channels * height, width * 128, |line| {
+    share(schedule.samples * target.channels * height, width * 128, &|line| {
         let (sample, channel) = (line / height / target.channels, line / height % target.channels);
         // SAFETY: each item writes one line of the field.
         let slots = unsafe { target.values.write(line * width, width) };

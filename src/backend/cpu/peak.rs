@@ -1,10 +1,11 @@
-//! The CPU's multiply-add ceiling: independent chains of FMAs in registers, on every thread at once.
+//! The CPU's ceilings, on every thread at once: independent chains of FMAs in registers, and a sweep of memory.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use pulp::{Simd, WithSimd};
 use rayon::ThreadPool;
+use rayon::prelude::*;
 
 use super::simd::Isa;
 
@@ -14,7 +15,7 @@ const ROUNDS: usize = 2_000_000;
 const TRIALS: usize = 12;
 
 /// The best of several trials, in FLOP/s.
-pub fn measure(isa: Isa, pool: &ThreadPool) -> f64 {
+pub fn flops(isa: Isa, pool: &ThreadPool) -> f64 {
     let flops = (2 * CHAINS * ROUNDS * isa.lanes() * pool.current_num_threads()) as f64;
     let trial = |_| {
         let start = Instant::now();
@@ -22,6 +23,24 @@ pub fn measure(isa: Isa, pool: &ThreadPool) -> f64 {
         flops / start.elapsed().as_secs_f64()
     };
     (0..TRIALS).map(trial).fold(0.0, f64::max)
+}
+
+/// Memory that no cache can hold.
+pub struct Sweep(Vec<u64>);
+
+impl Default for Sweep {
+    fn default() -> Self {
+        Self(vec![0; (512 << 20) / size_of::<u64>()])
+    }
+}
+
+impl Sweep {
+    /// Reads and writes all of it, which empties the caches. Returns the bytes moved in a second.
+    pub fn run(&mut self) -> f64 {
+        let start = Instant::now();
+        self.0.par_chunks_mut(1 << 18).for_each(|words| words.iter_mut().for_each(|word| *word += 1));
+        2.0 * size_of_val(self.0.as_slice()) as f64 / start.elapsed().as_secs_f64()
+    }
 }
 
 struct Chains;

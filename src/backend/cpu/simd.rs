@@ -72,3 +72,15 @@ pub fn vectors<S: Simd>(floats: &[f32]) -> &[S::f32s] {
 pub fn vectors_mut<S: Simd>(floats: &mut [f32]) -> &mut [S::f32s] {
     S::as_mut_simd_f32s(floats).0
 }
+
+/// Asks for a cache line to be brought into L2. Any address will do, since nothing is read.
+#[inline(always)]
+pub fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::arena::Memory;
 use crate::adapt::grid::PatchGrid;
-use crate::compile::program::Tiles;
+use crate::compile::program::{Map, Tiles};
 use crate::model::shape::{Extent, cells};
 
 #[derive(Clone, Copy, Default)]
@@ -18,7 +18,8 @@ pub struct Cell {
 pub struct Walk<'a> {
     grid: PatchGrid,
     margin: Extent,
-    tiles: usize,
+    /// The part of the list to walk.
+    tiles: Range<usize>,
     /// The order and the depths of the patches. Without them, tile i is sample i.
     schedule: Option<(&'a [u32], &'a [u32])>,
 }
@@ -34,22 +35,48 @@ pub fn tile_count(memory: &Memory<'_>, tiles: Tiles) -> usize {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(memory: &'a Memory<'_>, tiles: Tiles, extent: Extent) -> Self {
-        let count = tile_count(memory, tiles);
-        let Tiles::Patches { margin, .. } = tiles else {
-            return Self { grid: PatchGrid { extent, patch: extent }, margin: [0, 0], tiles: count, schedule: None };
+    /// `extent` is that of the positions to visit in a whole sample.
+    pub fn new(memory: &'a Memory<'_>, map: &Map, extent: Extent) -> Self {
+        let tiles = map.only_depth().map_or(0..tile_count(memory, map.tiles), |depth| {
+            let counts = memory.buffer::<u32>(memory.program.schedule().counts).all();
+            counts.get(depth).map_or(0, |&deeper| deeper as usize)..counts[depth - 1] as usize
+        });
+        let Tiles::Patches { margin, .. } = map.tiles else {
+            return Self { grid: PatchGrid { extent, patch: extent }, margin: [0, 0], tiles, schedule: None };
         };
         let schedule = memory.program.schedule();
         let lists = (memory.buffer(schedule.order).all(), memory.buffer(schedule.depths).all());
-        Self { grid: schedule.grid, margin, tiles: count, schedule: Some(lists) }
+        Self { grid: schedule.grid, margin, tiles, schedule: Some(lists) }
     }
 
-    fn sides(&self) -> Extent {
+    pub fn tiles(&self) -> usize {
+        self.tiles.len()
+    }
+
+    /// The sample and the patch of a tile.
+    fn listed(&self, tile: usize) -> (usize, usize) {
+        let (index, patches) = (self.tiles.start + tile, self.grid.count());
+        let listed = self.schedule.map_or(index, |(order, _)| order[index] as usize);
+        (listed / patches, listed % patches)
+    }
+
+    /// The sample of a tile that has no margin, and the cells that it covers on each axis.
+    pub fn region(&self, tile: usize) -> (usize, [Range<usize>; 2]) {
+        let (sample, patch) = self.listed(tile);
+        let place = self.grid.place(patch);
+        let along = |axis: usize| {
+            let start = place[axis] * self.grid.patch[axis];
+            start..start + self.grid.length(axis, place[axis])
+        };
+        (sample, [along(0), along(1)])
+    }
+
+    pub fn sides(&self) -> Extent {
         [0, 1].map(|axis| self.grid.patch[axis] + 2 * self.margin[axis])
     }
 
     pub fn rows(&self) -> usize {
-        self.tiles * cells(self.sides())
+        self.tiles() * cells(self.sides())
     }
 
     /// Lists the cells that `rows` stand for, and returns how many there are. Rows past a ragged edge stand for
@@ -61,13 +88,27 @@ impl<'a> Walk<'a> {
             let (line, first) = (row / width, row % width);
             let columns = first..width.min(first + end - row);
             row += columns.len();
-            let listed = self.schedule.map_or(line / height, |(order, _)| order[line / height] as usize);
-            let (sample, patch) = (listed / patches, listed % patches);
+            let (sample, patch) = self.listed(line / height);
             let place = grid.place(patch);
             let Some((y, row_inside)) = self.position(0, place[0], line % height) else { continue };
+            if self.margin == [0, 0] {
+                let (left, length) = (place[1] * grid.patch[1], grid.length(1, place[1]));
+                let xs = left + columns.start..left + columns.end.min(length);
+                for (cell, x) in found[count..].iter_mut().zip(xs.clone()) {
+                    *cell = Cell { sample, at: [y, x], index: y * grid.extent[1] + x };
+                }
+                count += xs.len();
+                continue;
+            }
+            let active = |other| self.schedule.is_some_and(|(_, depths)| depths[sample * patches + other] > 0);
+            let (left, reach, mut owned) = (place[1] * grid.patch[1], self.margin[1], None);
+            // Cells that are out of reach of both side borders have the same owner.
+            let middle = left + reach..(left + grid.length(1, place[1])).saturating_sub(reach);
             for (x, column_inside) in columns.filter_map(|column| self.position(1, place[1], column)) {
-                let active = |other| self.schedule.is_some_and(|(_, depths)| depths[sample * patches + other] > 0);
-                if row_inside && column_inside || grid.owner([y, x], self.margin, active) == Some(patch) {
+                let is_owner = || grid.owner([y, x], self.margin, active) == Some(patch);
+                if row_inside && column_inside
+                    || if middle.contains(&x) { *owned.get_or_insert_with(is_owner) } else { is_owner() }
+                {
                     found[count] = Cell { sample, at: [y, x], index: y * grid.extent[1] + x };
                     count += 1;
                 }

@@ -8,6 +8,8 @@ use crate::model::shape::MOST_CONCAT_INPUTS;
 pub const BLOCK_THREADS: usize = 256;
 /// A thread's channels, and so the multiple to which cells are padded.
 pub const VECTOR: usize = 8;
+/// The cells that a convolution sums for a GroupNorm.
+pub const MOMENT_ROWS: usize = 32;
 
 /// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
 macro_rules! mirrored {
@@ -44,8 +46,8 @@ macro_rules! numbered {
     };
 }
 
-numbered!(Format { Planar, PackedF16, PackedF32 });
-numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Gelu, Tanh, Sin, Exp, Log, Store });
+numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
+numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Gelu, Tanh, Sin, Exp, Log, Mask, Store });
 
 pub type Pair = [i32; 2];
 
@@ -53,14 +55,19 @@ mirrored! {
     View {
         data: u64, sample_stride: i32, cell_stride: i32, channel_stride: i32, channels: i32, format: u32, unused: u32,
     }
-    Stage { view: View, operation: u32, unused: u32 }
-    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32 }
+    Stage { view: View, operation: u32, step: u32 }
     Patches { extent: Pair, patch: Pair, counts: Pair }
-    Tiles { order: u64, count: u64, depths: u64, grid: Patches, margin: Pair, fixed_count: i32, unused: i32 }
-    ConvArgs {
-        tiles: Tiles, chain: Chain, source: View, weights: u64, source_extent: Pair, target_extent: Pair,
-        taps: Pair, stride: Pair, padding: Pair, phases: Pair, periodic: Pair, resting_step: i32, k_tiles: i32,
+    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32, grid: Patches }
+    Tiles {
+        order: u64, count: u64, skipped: u64, depths: u64, grid: Patches, margin: Pair, fixed_count: i32, unused: i32,
     }
+    Moments { sum: f64, square: f64 }
+    ConvArgs {
+        tiles: Tiles, chain: Chain, source: View, weights: u64, shapes: u64, moments: u64, source_extent: Pair,
+        target_extent: Pair, taps: Pair, stride: Pair, padding: Pair, phases: Pair, periodic: Pair,
+        resting_step: i32, k_tiles: i32, split_tiles: i32, shape: i32,
+    }
+    AddSplitsArgs { tiles: Tiles, chain: Chain, source: View, splits: i32, unused: i32 }
     ConcatArgs { tiles: Tiles, chain: Chain, sources: [View; MOST_CONCAT_INPUTS], source_count: i32, unused: i32 }
     PoolArgs { tiles: Tiles, chain: Chain, source: View, source_extent: Pair, size: Pair, takes_max: i32, unused: i32 }
     DepthConvArgs {
@@ -68,13 +75,13 @@ mirrored! {
         uniform_depth: i32, deepest: i32,
     }
     NormArgs {
-        tiles: Tiles, source: View, partial_sums: u64, weight: u64, bias: u64, scale: u64, shift: u64,
-        epsilon: f64, groups: i32, chunks: i32,
+        tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
+        chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
     }
-    AllocateArgs {
-        difficulty: u64, divisors: u64, control: u64, depths: u64, status: u64, patches: i32, max_depth: i32,
+    ScheduleArgs {
+        difficulty: u64, divisors: u64, control: u64, allocated: u64, status: u64, finished_blocks: u64,
+        depths: u64, order: u64, rows: u64, counts: u64, samples: i32, patches: i32, max_depth: i32, unused: i32,
     }
-    PackArgs { depths: u64, order: u64, rows: u64, counts: u64, patches: i32, max_depth: i32 }
     Windows { order: u64, count: u64, grid: Patches, halo: Pair, periodic: Pair, fixed_count: i32, channels: i32 }
     GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
     NoiseArgs { windows: Windows, control: u64, target: u64, sigma: f32, step: u32 }
@@ -106,6 +113,7 @@ mod tests {
     fn the_header_has_the_same_layouts_and_constants() {
         let shared = vec![
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
+            format!("kMomentRows == {MOMENT_ROWS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
             format!(

@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use cudarc::nvrtc::Ptx;
 
+use crate::backend::Hardware;
 use crate::error::{Error, Result, ensure};
 
 const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
@@ -23,6 +24,10 @@ impl From<DriverError> for Error {
             code => format!("the CUDA driver reported {code:?}"),
         })
     }
+}
+
+pub fn kernels_checksum() -> u32 {
+    crc32fast::hash(FATBIN)
 }
 
 fn has_driver() -> bool {
@@ -43,10 +48,11 @@ pub struct Gpu {
     pub context: Arc<CudaContext>,
     module: Arc<CudaModule>,
     functions: Mutex<HashMap<String, CudaFunction>>,
-    pub name: String,
+    pub hardware: Hardware,
     pub multiprocessors: usize,
     /// That one block may have.
     pub shared_bytes: usize,
+    pub cache_bytes: usize,
 }
 
 impl Gpu {
@@ -59,19 +65,24 @@ impl Gpu {
             Device,
             "this build has no CUDA kernels, since nvcc was not found; run `scripts/setup cuda` and build again"
         );
-        check_driver_version()?;
+        let driver = Some(driver_version()?);
 
         let context = CudaContext::new(ordinal)?;
-        // SAFETY: each buffer is used on one stream only, so no events are needed to order its uses.
+        // SAFETY: the only buffers that two streams use are the lanes', which order those uses themselves.
         unsafe { context.disable_event_tracking() };
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
         ensure!(major >= 8, Device, "{name} has compute capability {major}.{minor}; the kernels need 8.0 or later");
+        let attribute = |which| context.attribute(which).map(|value| value as usize);
+        let mhz = |which| attribute(which).ok().map(|khz| khz as u64 / 1000);
+        let clock_mhz = mhz(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
+        let memory_clock_mhz = mhz(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
         Ok(Self {
             module: context.load_module(Ptx::from_binary(FATBIN.to_vec()))?,
             functions: Mutex::default(),
-            name,
-            multiprocessors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            hardware: Hardware { name, driver, clock_mhz, memory_clock_mhz },
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             context,
         })
     }
@@ -86,12 +97,13 @@ impl Gpu {
             function.set_attribute(opt_in, self.shared_bytes as i32 - function.shared_size_bytes()?)?;
             functions.insert(kernel.to_owned(), function);
         }
-        Ok(Launch { function: functions[kernel].clone(), shape, args: bytemuck::bytes_of(args).to_vec() })
+        let (function, args) = (functions[kernel].clone(), bytemuck::bytes_of(args).to_vec());
+        Ok(Launch { kernel: kernel.to_owned(), function, shape, args })
     }
 }
 
 /// A driver loads only code from a compiler of its own major version or an earlier one.
-fn check_driver_version() -> Result<()> {
+fn driver_version() -> Result<String> {
     let mut version = 0;
     // SAFETY: the library is present, and the call writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
@@ -103,7 +115,7 @@ fn check_driver_version() -> Result<()> {
         "the driver supports CUDA {major}.{minor}, but the kernels were compiled with CUDA {NVCC_RELEASE}; \
          upgrade the driver, or build with ATCA_NVCC set to an nvcc that it supports (CUDA 12 or later)"
     );
-    Ok(())
+    Ok(format!("CUDA {major}.{minor}"))
 }
 
 #[derive(Clone, Copy)]
@@ -115,8 +127,9 @@ pub struct LaunchShape {
 
 /// A kernel with its arguments.
 pub struct Launch {
+    pub kernel: String,
     function: CudaFunction,
-    shape: LaunchShape,
+    pub shape: LaunchShape,
     args: Vec<u8>,
 }
 

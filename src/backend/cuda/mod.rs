@@ -1,41 +1,57 @@
 //! The CUDA backend. A prediction is one copy in, one graph launch, and one copy out.
 
 mod args;
+mod blocks;
 mod conv;
 mod encode;
 pub mod gpu;
 mod peak;
+mod ports;
+mod replay;
+mod stopwatch;
+mod tune;
+mod weights;
 
-use std::ops::Range;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use conv::BlockShape;
-use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, PinnedHostSlice};
+pub use blocks::BlockShape;
+use cudarc::driver::CudaStream;
 
-use self::encode::{Constants, Encoder};
-use self::gpu::{Allocation, Gpu, Launch};
-use super::{Backend, Inputs, Timing, Transfers};
+use self::encode::{Constants, Encoded, Encoder};
+use self::gpu::{Allocation, Gpu};
+use self::ports::{Lane, Staging, span};
+use self::replay::{Part, Replay};
+use self::stopwatch::{Stopwatch, timing_event};
+use self::tune::Tuning;
+use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Timing};
 use crate::compile::Target;
-use crate::compile::program::{Program, Role};
+use crate::compile::cost::Load;
+use crate::compile::program::{Kernel, Program, Role, Work};
 use crate::error::{Error, Result};
 use crate::options::Precision;
 
-/// Departures from normal running, by which the self-test reaches every path.
+/// Departures from normal running. The self-test reaches every path by the last three.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Variant {
+    pub no_graph: bool,
+    pub tune: bool,
     pub block_shape: Option<BlockShape>,
+    /// Of K, in every dense convolution.
+    pub splits: Option<usize>,
     /// Each internal buffer is its own allocation, so that a memory checker sees an overrun between two.
     pub separate_buffers: bool,
 }
 
-/// Owns the graphs and all memory that they use. Fields drop in order, so the graphs go first.
+/// Owns the graphs and all memory that they use. Fields drop in order, so the graphs go before the memory.
 pub struct Cuda {
+    lanes: [Option<Lane>; LANES],
     programs: Vec<Loaded>,
     arena: Allocation,
     constants: Constants,
-    /// Mirrors the start of the arena, where the inputs and outputs are.
-    staging: PinnedHostSlice<u8>,
+    staging: Staging,
+    /// Writing this empties the L2 cache.
+    sweep: Option<Allocation>,
     stopwatch: Stopwatch,
     stream: Arc<CudaStream>,
     gpu: Arc<Gpu>,
@@ -50,27 +66,26 @@ unsafe impl Send for Cuda {}
 struct Loaded {
     program: Arc<Program>,
     /// Made on the first run, and again after the arena has moved.
-    captured: Option<Captured>,
+    replay: Option<Replay>,
 }
 
-struct Captured {
-    whole: CudaGraph,
-    /// The refinement alone, captured when it is first timed.
-    refinement: Option<CudaGraph>,
-    refinement_launches: Vec<Launch>,
-    _separate_buffers: Vec<Allocation>,
+impl Loaded {
+    fn replay(&mut self) -> &mut Replay {
+        self.replay.as_mut().expect("the program is prepared")
+    }
 }
 
 impl Cuda {
     pub fn new(gpu: Arc<Gpu>, precision: Precision, variant: Variant) -> Result<Self> {
         let stream = gpu.context.new_stream()?;
-        let (arena, staging, stopwatch) = (Allocation::new(&stream, 0)?, pinned(&gpu, 1)?, Stopwatch::new(&gpu)?);
         Ok(Self {
+            lanes: Default::default(),
             programs: Vec::new(),
-            arena,
-            constants: Constants::default(),
-            staging,
-            stopwatch,
+            arena: Allocation::new(&stream, 0)?,
+            constants: Constants { weights: HashMap::new(), tables: HashMap::new(), tuning: Tuning::open(&gpu) },
+            staging: Staging::new(&gpu, 1)?,
+            sweep: None,
+            stopwatch: Stopwatch::new(&gpu)?,
             stream,
             gpu,
             precision,
@@ -78,57 +93,69 @@ impl Cuda {
         })
     }
 
-    fn capture(&mut self, program: &Program) -> Result<Captured> {
-        let (mut addresses, mut separate_buffers) = (Vec::new(), Vec::new());
+    /// Encodes the program in `slot` if need be.
+    fn prepare(&mut self, slot: usize) -> Result<Arc<Program>> {
+        let program = self.programs[slot].program.clone();
+        if self.programs[slot].replay.is_some() {
+            return Ok(program);
+        }
+        let (mut addresses, mut owned) = (Vec::new(), Vec::new());
         for buffer in &program.buffers {
             let mut address = self.arena.address + buffer.offset as u64;
             if self.variant.separate_buffers && buffer.role == Role::Internal {
                 let own = Allocation::new(&self.stream, buffer.bytes)?;
                 address = own.address;
-                separate_buffers.push(own);
+                owned.push(own);
             }
             addresses.push(address);
         }
         let mut encoder = Encoder {
             gpu: &self.gpu,
             stream: &self.stream,
+            stopwatch: &self.stopwatch,
             precision: self.precision,
-            forced_shape: self.variant.block_shape,
-            program,
+            variant: self.variant,
+            program: &program,
             addresses: &addresses,
             constants: &mut self.constants,
+            owned: &mut owned,
+            workspace: (0, 0),
+            moments: Vec::new(),
             launches: Vec::new(),
         };
-        let (base, refinement) = program.stages();
-        base.iter().try_for_each(|kernel| encoder.encode(&kernel.work).map_err(|e| e.within(&kernel.name)))?;
-        let base_launches = encoder.launches.len();
-        refinement.iter().try_for_each(|kernel| encoder.encode(&kernel.work).map_err(|e| e.within(&kernel.name)))?;
-        let mut launches = encoder.launches;
-        let whole = record(&self.stream, &launches)?;
-        let refinement_launches = launches.split_off(base_launches);
-        Ok(Captured { whole, refinement: None, refinement_launches, _separate_buffers: separate_buffers })
+        let encode = |(index, kernel): (usize, &Kernel)| encoder.encode(index).map_err(|e| e.within(&kernel.name));
+        let kernels = program.kernels.iter().enumerate().map(encode).collect::<Result<_>>()?;
+        self.constants.tuning.save()?;
+        // SAFETY: the other addresses are in the constants and the arena. Replays are dropped before either is.
+        self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, owned) });
+        Ok(program)
     }
 
-    /// Captures the program if need be, and sends its inputs.
-    fn prepare(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Arc<Program>> {
-        let program = self.programs[slot].program.clone();
-        if self.programs[slot].captured.is_none() {
-            self.programs[slot].captured = Some(self.capture(&program)?);
-        }
-        let staging = self.staging.as_mut_slice()?;
-        for &(buffer, words) in inputs {
-            let buffer = &program.buffers[buffer.0];
-            staging[buffer.offset..][..buffer.bytes].copy_from_slice(bytemuck::cast_slice(words));
-        }
-        // The staging buffer is not touched again until the stream has been synchronised.
-        self.stream.memcpy_htod(&staging[span(&program, Role::Input)], &mut self.arena.bytes)?;
+    /// Prepares the program in `slot`, and starts the copy of its inputs.
+    fn upload(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Arc<Program>> {
+        let program = self.prepare(slot)?;
+        self.staging.fill(&program, inputs)?;
+        self.staging.upload(&self.stream, &program, &mut self.arena)?;
         Ok(program)
+    }
+
+    fn time_part(&mut self, slot: usize, part: Part, conditions: Conditions) -> Result<f64> {
+        let (replay, as_graph) = (self.programs[slot].replay(), !(self.variant.no_graph || conditions.no_graph));
+        if as_graph {
+            replay.capture(&self.stream, part)?;
+        }
+        if conditions.cold {
+            let sweep =
+                self.sweep.take().map_or_else(|| Allocation::new(&self.stream, 2 * self.gpu.cache_bytes), Ok)?;
+            self.stream.memset_zeros(&mut self.sweep.insert(sweep).bytes)?;
+        }
+        self.stopwatch.time(&self.stream, || replay.launch(&self.stream, part, as_graph))
     }
 }
 
 impl Backend for Cuda {
-    fn describe(&self) -> String {
-        self.gpu.name.clone()
+    fn hardware(&self) -> Hardware {
+        self.gpu.hardware.clone()
     }
 
     fn target(&self) -> Target {
@@ -140,14 +167,13 @@ impl Backend for Cuda {
             let too_large =
                 |error| Error::Device(format!("{error} (this one needs {} MiB)", program.arena_bytes >> 20));
             let larger = Allocation::new(&self.stream, program.arena_bytes).map_err(too_large)?;
-            self.programs.iter_mut().for_each(|loaded| loaded.captured = None);
+            self.programs.iter_mut().for_each(|loaded| loaded.replay = None);
             self.arena = larger;
         }
-        let ports = span(&program, Role::Output).end;
-        if ports > self.staging.len() {
-            self.staging = pinned(&self.gpu, ports)?;
+        if !self.staging.holds(&program) {
+            self.staging = Staging::new(&self.gpu, span(&program, Role::Output).end)?;
         }
-        self.programs.push(Loaded { program, captured: None });
+        self.programs.push(Loaded { program, replay: None });
         Ok(self.programs.len() - 1)
     }
 
@@ -155,76 +181,73 @@ impl Backend for Cuda {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, transfers: &mut Transfers<'_>) -> Result<()> {
-        let program = self.prepare(slot, transfers.inputs)?;
-        let (outputs, staging) = (span(&program, Role::Output), self.staging.as_mut_slice()?);
-        self.programs[slot].captured.as_ref().expect("the program is prepared").whole.launch()?;
-        self.stream.memcpy_dtoh(&self.arena.bytes.slice(outputs.clone()), &mut staging[outputs])?;
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+        let program = self.upload(slot, inputs)?;
+        self.programs[slot].replay().launch(&self.stream, Part::Whole, !self.variant.no_graph)?;
+        self.staging.download(&self.stream, &program, &self.arena)?;
         self.stream.synchronize()?;
-        for (buffer, words) in &mut transfers.outputs {
-            let buffer = &program.buffers[buffer.0];
-            bytemuck::cast_slice_mut(words).copy_from_slice(&staging[buffer.offset..][..buffer.bytes]);
+        self.staging.empty(&program, outputs)
+    }
+
+    fn lanes(&mut self) -> Option<&mut dyn Lanes> {
+        Some(self)
+    }
+
+    fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {
+        let program = self.prepare(slot)?;
+        self.staging.fill(&program, inputs)?;
+        let up = self.stopwatch.time(&self.stream, || self.staging.upload(&self.stream, &program, &mut self.arena))?;
+        let total_ms = self.time_part(slot, Part::Whole, conditions)?;
+        let refines = program.refinement_start < program.kernels.len();
+        let refine_ms = if refines { self.time_part(slot, Part::Refinement, conditions)? } else { 0.0 };
+        let down = self.stopwatch.time(&self.stream, || self.staging.download(&self.stream, &program, &self.arena))?;
+        Ok(Timing { total_ms, refine_ms, copy_ms: up + down })
+    }
+
+    fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
+        let kernels = self.upload(slot, inputs)?.kernels.len();
+        let events: Vec<_> = (0..=kernels).map(|_| timing_event(&self.gpu)).collect::<Result<_>>()?;
+        let replay = self.programs[slot].replay();
+        // The GPU is busy with this while the host queues the rest, so short kernels do not wait for the host.
+        if !self.variant.no_graph {
+            replay.launch(&self.stream, Part::Whole, true)?;
         }
-        Ok(())
-    }
-
-    fn time(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Timing> {
-        self.prepare(slot, inputs)?;
-        let captured = self.programs[slot].captured.as_mut().expect("the program is prepared");
-        if captured.refinement.is_none() && !captured.refinement_launches.is_empty() {
-            captured.refinement = Some(record(&self.stream, &captured.refinement_launches)?);
+        events[0].record(&self.stream)?;
+        for (index, end) in events[1..].iter().enumerate() {
+            replay.launch_named(&self.stream, index)?;
+            end.record(&self.stream)?;
         }
-        let time = |graph: &CudaGraph| self.stopwatch.time(&self.stream, || Ok(graph.launch()?));
-        let total_ms = time(&captured.whole)?;
-        Ok(Timing { total_ms, refine_ms: captured.refinement.as_ref().map_or(Ok(0.0), time)? })
+        events.windows(2).map(|pair| Ok(pair[0].elapsed_ms(&pair[1])?.into())).collect()
     }
 
-    fn peak_flops(&mut self) -> Result<Option<f64>> {
-        peak::measure(&self.gpu, &self.stream, &self.stopwatch, self.precision).map(Some)
+    fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
+        let of_kernel = |(kernel, encoded): (&Kernel, &Encoded)| match (&kernel.work, &encoded.plan) {
+            (Work::Map(map), Some(plan)) => plan.execution(load.tiles(map)),
+            _ => {
+                let names = Vec::from_iter(encoded.launches.iter().map(|launch| launch.kernel.as_str()));
+                Execution { method: names.join(" + "), launches: names.len(), ..Execution::default() }
+            }
+        };
+        let encoded = self.programs[slot].replay.iter().flat_map(|replay| &replay.kernels);
+        load.program.kernels.iter().zip(encoded).map(of_kernel).collect()
+    }
+
+    fn ceilings(&mut self) -> Result<Option<Ceilings>> {
+        let flops = peak::flops(&self.gpu, &self.stream, &self.stopwatch, self.precision)?;
+        Ok(Some(Ceilings { flops, bytes: peak::bytes(&self.gpu, &self.stream, &self.stopwatch)? }))
     }
 }
 
-/// The bytes of the arena that the buffers of one role cover.
-fn span(program: &Program, role: Role) -> Range<usize> {
-    let buffers = || program.buffers.iter().filter(|buffer| buffer.role == role);
-    let start = buffers().map(|buffer| buffer.offset).min().unwrap_or(0);
-    start..buffers().map(|buffer| buffer.offset + buffer.bytes).max().unwrap_or(start)
-}
-
-/// Page-locked memory that, unlike cudarc's default, is not write-combined and so is fast to read.
-fn pinned(gpu: &Gpu, bytes: usize) -> Result<PinnedHostSlice<u8>> {
-    // SAFETY: the memory is zeroed before anything reads it.
-    let mut memory = unsafe { gpu.context.alloc_pinned_with_flags::<u8>(bytes, 0) }?;
-    // SAFETY: the allocation has this many bytes.
-    unsafe { memory.as_mut_ptr()?.write_bytes(0, bytes) };
-    Ok(memory)
-}
-
-/// Captures launches as a graph.
-fn record(stream: &Arc<CudaStream>, launches: &[Launch]) -> Result<CudaGraph> {
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-    // SAFETY: the encoder took every address from memory that `Cuda` keeps for as long as the graph.
-    let enqueued = launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream) });
-    // The type has no empty value. This flag concerns only graphs that allocate, which these do not.
-    let graph = stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
-    enqueued?;
-    graph?.ok_or_else(|| Error::Device("the CUDA driver captured no graph".into()))
-}
-
-struct Stopwatch([CudaEvent; 2]);
-
-impl Stopwatch {
-    fn new(gpu: &Gpu) -> Result<Self> {
-        let event = || gpu.context.new_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
-        Ok(Self([event()?, event()?]))
+impl Lanes for Cuda {
+    fn send(&mut self, lane: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let program = self.prepare(slot)?;
+        let large_enough = self.lanes[lane].take().filter(|lane| lane.staging.holds(&program));
+        let lane = self.lanes[lane].insert(large_enough.map_or_else(|| Lane::new(&self.gpu, &program), Ok)?);
+        let launch = || self.programs[slot].replay().launch(&self.stream, Part::Whole, !self.variant.no_graph);
+        lane.send((&self.stream, &mut self.arena), &program, inputs, launch)
     }
 
-    /// The device's time for what `enqueue` puts on the stream, in milliseconds. It waits for that work.
-    fn time(&self, stream: &CudaStream, enqueue: impl FnOnce() -> Result<()>) -> Result<f64> {
-        let [start, end] = &self.0;
-        start.record(stream)?;
-        enqueue()?;
-        end.record(stream)?;
-        Ok(start.elapsed_ms(end)?.into())
+    fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
+        self.lanes[lane].as_ref().expect("a prediction was sent on this lane").receive(program, outputs)
     }
 }

@@ -3,19 +3,27 @@
 use std::f64::consts::SQRT_2;
 
 use super::{Memory, Site, block};
-use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, NormStatistics, Residual, Stage, Tiles};
+use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, Norm, Residual, Stage, Tiles};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::{ConvGeometry, cells};
 
 impl Memory<'_> {
     pub(super) fn map(&mut self, map: &Map) {
-        for site in self.sites(map.tiles, map.shape.extent) {
-            for (channel, mut value) in self.head(map, site).into_iter().enumerate() {
+        let statistics = if let Head::Norm(norm) = &map.head { self.statistics(norm, map.tiles) } else { Vec::new() };
+        let mut sites = self.sites(map.tiles, map.shape.extent);
+        match (map.only_depth(), map.tiles) {
+            (Some(depth), Tiles::Windows { .. }) => sites.retain(|site| self.depth_of_window(site.sample) == depth),
+            (Some(depth), _) => sites.retain(|&site| self.depth_at(site) == depth),
+            (None, _) => {}
+        }
+        for site in sites {
+            for (channel, mut value) in self.head(map, site, &statistics).into_iter().enumerate() {
                 for stage in &map.chain {
                     match stage {
                         Stage::Unary(function) => value = unary(*function, value),
                         Stage::Tensor(how, tensor) => value = combine(*how, value, self.get(tensor, site, channel)),
                         Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
+                        Stage::Mask(step) => value = if self.depth_at(site) > *step { value } else { 0.0 },
                         Stage::Store(tensor) => self.set(tensor, site, channel, value),
                     }
                 }
@@ -24,7 +32,7 @@ impl Memory<'_> {
     }
 
     /// Every channel of one cell.
-    fn head(&self, map: &Map, site: Site) -> Vec<f64> {
+    fn head(&self, map: &Map, site: Site, statistics: &[[f64; 2]]) -> Vec<f64> {
         let channels = map.shape.channels;
         match &map.head {
             Head::Concat(sources) => {
@@ -46,6 +54,14 @@ impl Memory<'_> {
                 (0..channels).map(pool).collect()
             }
             Head::DepthConv(decoder) => (0..channels).map(|output| self.decode(decoder, site, output)).collect(),
+            Head::Norm(norm) => {
+                let normalised = |channel| {
+                    let [mean, variance] = statistics[site.sample * norm.groups + channel * norm.groups / channels];
+                    let standard = (self.get(&norm.source, site, channel) - mean) / (variance + norm.epsilon).sqrt();
+                    standard * f64::from(norm.weight.values()[channel]) + f64::from(norm.bias.values()[channel])
+                };
+                (0..channels).map(normalised).collect()
+            }
         }
     }
 
@@ -83,10 +99,7 @@ impl Memory<'_> {
         let depth = match decoder.depth {
             Depth::Uniform(depth) => depth,
             Depth::OfPatch => self.depth_at(site),
-            Depth::OfWindow => {
-                let schedule = self.program.schedule();
-                self.word(schedule.depths, self.word(schedule.order, site.sample))
-            }
+            Depth::OfWindow => self.depth_of_window(site.sample),
         };
         let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
         let Some(level) = depth.min(deepest).checked_sub(1) else { return 0.0 };
@@ -96,21 +109,17 @@ impl Memory<'_> {
         (0..inputs).map(term).sum::<f64>() + f64::from(decoder.bias.values()[row])
     }
 
-    pub(super) fn norm_statistics(&mut self, norm: &NormStatistics) {
+    /// The mean and the variance of each group of each sample.
+    fn statistics(&self, norm: &Norm, tiles: Tiles) -> Vec<[f64; 2]> {
         let (extent, width) = (norm.source.shape.extent, norm.source.shape.channels / norm.groups);
-        for [sample, group] in block([self.samples(norm.tiles), norm.groups]) {
+        let of_group = |[sample, group]: [usize; 2]| {
             let channels = group * width..(group + 1) * width;
-            let members = channels.clone().flat_map(|channel| block(extent).map(move |cell| (cell, channel)));
+            let members = channels.flat_map(|channel| block(extent).map(move |cell| (cell, channel)));
             let values: Vec<f64> = members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c)).collect();
             let mean = values.iter().sum::<f64>() / values.len() as f64;
-            let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64;
-            for channel in channels {
-                let scale = f64::from(norm.weight.values()[channel]) / (variance + norm.epsilon).sqrt();
-                let site = Site { sample, cell: [0, 0] };
-                self.set(&norm.scale, site, channel, scale);
-                self.set(&norm.shift, site, channel, f64::from(norm.bias.values()[channel]) - mean * scale);
-            }
-        }
+            [mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64]
+        };
+        block([self.samples(tiles), norm.groups]).map(of_group).collect()
     }
 
     pub(super) fn residual(&mut self, residual: &Residual) {

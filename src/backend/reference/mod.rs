@@ -7,12 +7,12 @@ mod map;
 mod patches;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 pub use patches::allocate;
 
-use super::{Backend, Inputs, Timing, Transfers};
+use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
+use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Element, Kernel, Program, Tensor, Tiles, Work};
 use crate::error::Result;
 use crate::model::shape::Extent;
@@ -23,8 +23,8 @@ pub struct Reference {
 }
 
 impl Backend for Reference {
-    fn describe(&self) -> String {
-        "the f64 reference".into()
+    fn hardware(&self) -> Hardware {
+        Hardware { name: "the f64 reference".into(), ..Hardware::default() }
     }
 
     fn target(&self) -> Target {
@@ -40,11 +40,11 @@ impl Backend for Reference {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, transfers: &mut Transfers<'_>) -> Result<()> {
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
         let program = &self.programs[slot];
-        let mut memory = Memory::new(program, transfers.inputs);
-        memory.execute(&program.kernels);
-        for (buffer, words) in &mut transfers.outputs {
+        let mut memory = Memory::new(program, inputs);
+        program.kernels.iter().for_each(|kernel| memory.execute(kernel));
+        for (buffer, words) in outputs {
             let whole = program.buffers[buffer.0].element == Element::U32;
             for (word, &value) in words.iter_mut().zip(&memory.buffers[buffer.0]) {
                 *word = if whole { value as u32 } else { (value as f32).to_bits() };
@@ -53,18 +53,22 @@ impl Backend for Reference {
         Ok(())
     }
 
-    fn time(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Timing> {
-        let program = &self.programs[slot];
-        let (mut memory, (base, refinement)) = (Memory::new(program, inputs), program.stages());
-        let [base_ms, refine_ms] = [base, refinement].map(|kernels| {
-            let start = Instant::now();
-            memory.execute(kernels);
-            start.elapsed().as_secs_f64() * 1e3
-        });
-        Ok(Timing { refine_ms, total_ms: base_ms + refine_ms })
+    fn time(&mut self, slot: usize, inputs: &Inputs<'_>, _: Conditions) -> Result<Timing> {
+        let times = self.time_kernels(slot, inputs)?;
+        let refine_ms = times[self.programs[slot].refinement_start..].iter().sum();
+        Ok(Timing { refine_ms, total_ms: times.iter().sum(), copy_ms: 0.0 })
     }
 
-    fn peak_flops(&mut self) -> Result<Option<f64>> {
+    fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
+        let mut memory = Memory::new(&self.programs[slot], inputs);
+        Ok(self.programs[slot].kernels.iter().map(|kernel| milliseconds(|| memory.execute(kernel))).collect())
+    }
+
+    fn executions(&self, _: usize, load: Load<'_>) -> Vec<Execution> {
+        vec![Execution { method: "loops".into(), launches: 1, ..Execution::default() }; load.program.kernels.len()]
+    }
+
+    fn ceilings(&mut self) -> Result<Option<Ceilings>> {
         Ok(None)
     }
 }
@@ -93,18 +97,17 @@ impl<'a> Memory<'a> {
         Self { program, buffers }
     }
 
-    fn execute(&mut self, kernels: &[Kernel]) {
-        for kernel in kernels {
-            match &kernel.work {
-                Work::Map(map) => self.map(map),
-                Work::NormStatistics(norm) => self.norm_statistics(norm),
-                Work::Residual(residual) => self.residual(residual),
-                Work::Allocate(allocate) => self.allocate(allocate),
-                Work::Pack => self.pack(),
-                Work::Gather(gather) => self.gather(gather),
-                Work::Noise(noise) => self.noise(noise),
-                Work::Blend(blend) => self.blend(blend),
+    fn execute(&mut self, kernel: &Kernel) {
+        match &kernel.work {
+            Work::Map(map) => self.map(map),
+            Work::Residual(residual) => self.residual(residual),
+            Work::Schedule(allocate) => {
+                allocate.iter().for_each(|allocate| self.allocate(allocate));
+                self.pack();
             }
+            Work::Gather(gather) => self.gather(gather),
+            Work::Noise(noise) => self.noise(noise),
+            Work::Blend(blend) => self.blend(blend),
         }
     }
 
@@ -134,6 +137,11 @@ impl<'a> Memory<'a> {
     fn depth_at(&self, site: Site) -> usize {
         let schedule = self.program.schedule();
         self.word(schedule.depths, site.sample * schedule.grid.count() + schedule.grid.patch_of(site.cell))
+    }
+
+    fn depth_of_window(&self, row: usize) -> usize {
+        let schedule = self.program.schedule();
+        self.word(schedule.depths, self.word(schedule.order, row))
     }
 
     fn samples(&self, tiles: Tiles) -> usize {

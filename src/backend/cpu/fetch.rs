@@ -1,0 +1,74 @@
+//! Fetches memory a little at a time, in the gaps of a long computation.
+//!
+//! The rows of scattered patches are too short for the hardware's prefetcher, and a burst of requests would stall.
+
+use std::ops::Range;
+
+use super::arena::{Memory, View};
+use super::pages::LINE;
+use super::simd::prefetch;
+use super::walk::Cell;
+use crate::compile::program::{Layout, Map};
+
+/// The channels-last tensors that a chain reads or writes, once each.
+#[inline(always)]
+pub fn operands<'a>(memory: &'a Memory<'_>, map: &'a Map) -> impl Iterator<Item = View<'a>> {
+    let is_new = |index: usize, tensor| map.staged().take(index).all(|earlier| earlier != tensor);
+    let wanted = map
+        .staged()
+        .enumerate()
+        .filter(move |&(index, tensor)| tensor.layout != Layout::Planar && is_new(index, tensor));
+    wanted.map(|(_, tensor)| memory.view(tensor))
+}
+
+/// Asks at once for some channels of a few cells of a chain's operands.
+#[inline(always)]
+pub fn operands_of_cells(memory: &Memory<'_>, map: &Map, cells: &[Cell], channels: Range<usize>) {
+    for view in operands(memory, map) {
+        for cell in cells {
+            let values = view.values.read(view.offset(cell.sample, cell.index, channels.start), channels.len());
+            values.chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
+        }
+    }
+}
+
+/// Later ranges are not fetched.
+const MOST_RANGES: usize = 512;
+
+pub struct Fetcher {
+    /// Each is an address and a count of lines. Nothing is read from them.
+    ranges: [(*const f32, usize); MOST_RANGES],
+    count: usize,
+    next: usize,
+    lines_a_turn: usize,
+}
+
+impl Fetcher {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { ranges: [(std::ptr::null(), 0); _], count: 0, next: 0, lines_a_turn: 0 }
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, start: *const f32, floats: usize) {
+        if let Some(range) = self.ranges.get_mut(self.count) {
+            *range = (start, floats.div_ceil(LINE));
+            self.count += 1;
+        }
+    }
+
+    pub fn spread_over(&mut self, turns: usize) {
+        self.lines_a_turn = self.ranges[..self.count].iter().map(|range| range.1).sum::<usize>().div_ceil(turns.max(1));
+    }
+
+    #[inline(always)]
+    pub fn turn(&mut self) {
+        let mut left = self.lines_a_turn;
+        while let Some((start, lines)) = self.ranges[..self.count].get_mut(self.next).filter(|_| left > 0) {
+            let taken = left.min(*lines);
+            (0..taken).for_each(|line| prefetch(start.wrapping_add(line * LINE)));
+            (*start, *lines, left) = (start.wrapping_add(taken * LINE), *lines - taken, left - taken);
+            self.next += usize::from(*lines == 0);
+        }
+    }
+}

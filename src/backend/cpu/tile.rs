@@ -1,0 +1,65 @@
+//! The inner loop of both convolutions: a tile of sums in registers, times rows of weights.
+//!
+//! The tile is 6 rows by 4 vectors, or by 2 with AVX2's sixteen registers. Each round loads one row of weights and
+//! broadcasts six inputs for 24 or 12 multiply-adds, which leaves the FMA units as the limit.
+
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use pulp::Simd;
+
+use super::pages::LINE;
+use super::simd::{prefetch, vectors, vectors_mut};
+
+pub const TILE_ROWS: usize = 6;
+
+pub struct Tile<S: Simd, const ROWS: usize, const VECTORS: usize>([[S::f32s; VECTORS]; ROWS]);
+
+impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
+    #[inline(always)]
+    pub fn zeros(simd: S) -> Self {
+        Self([[simd.splat_f32s(0.0); VECTORS]; ROWS])
+    }
+
+    /// From rows that are `pitch` floats apart.
+    #[inline(always)]
+    pub fn load(simd: S, sums: &[f32], pitch: usize) -> Self {
+        let mut tile = Self::zeros(simd);
+        for (index, row) in tile.0.iter_mut().enumerate() {
+            row.copy_from_slice(vectors::<S>(&sums[index * pitch..][..VECTORS * S::F32_LANES]));
+        }
+        tile
+    }
+
+    #[inline(always)]
+    pub fn store(self, sums: &mut [f32], pitch: usize) {
+        for (index, row) in self.0.iter().enumerate() {
+            vectors_mut::<S>(&mut sums[index * pitch..][..VECTORS * S::F32_LANES]).copy_from_slice(row);
+        }
+    }
+
+    /// Adds each row's first inputs times a row of `weights` for each. With `ahead`, it also prefetches half as many
+    /// weights from there on.
+    #[inline(always)]
+    pub fn add(&mut self, simd: S, inputs: [&[f32]; ROWS], weights: &[f32], ahead: Option<*const f32>) {
+        let weights = vectors::<S>(weights).as_chunks::<VECTORS>().0;
+        for row in inputs {
+            assert!(row.len() >= weights.len());
+        }
+        for (input, &weights) in weights.iter().enumerate() {
+            if let Some(ahead) = ahead {
+                for line in (0..VECTORS * S::F32_LANES / 2).step_by(LINE) {
+                    prefetch(ahead.wrapping_add(input * VECTORS * S::F32_LANES / 2 + line));
+                }
+            }
+            for (sums, row) in self.0.iter_mut().zip(inputs) {
+                // Left to itself the compiler makes all six broadcasts first, and spills sums to find room for them.
+                compiler_fence(Ordering::SeqCst);
+                // SAFETY: no row is shorter than the weights.
+                let value = simd.splat_f32s(unsafe { *row.get_unchecked(input) });
+                for (sum, weight) in sums.iter_mut().zip(weights) {
+                    *sum = simd.mul_add_e_f32s(value, weight, *sum);
+                }
+            }
+        }
+    }
+}

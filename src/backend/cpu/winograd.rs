@@ -1,0 +1,383 @@
+//! 3×3 convolution by Winograd's F(4×4, 3×3), over a list of tiles. It makes a quarter of the multiplies.
+//!
+//! Each tile is cut into squares of 4×4 outputs. A work item transforms the 6×6 inputs of a group of squares, makes
+//! one matrix product for each of the 36 points, transforms the sums back and runs the chain. All of that stays in
+//! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
+//! products, the chain's operands and the next item's inputs are fetched.
+//!
+//! A square's result depends on where its tile starts, and not on the grouping or the threads.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
+
+use super::arena::Memory;
+use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::fetch::{self, Fetcher};
+use super::pages::{LINE, Pages};
+use super::share;
+use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
+use super::taps::{Source, Tap, Taps};
+use super::tile::{TILE_ROWS, Tile};
+use super::transform::{self, OUTPUTS, POINTS};
+use super::walk::{Cell, Walk};
+use crate::compile::program::{Conv, Map, Program, Tiles};
+use crate::error::Result;
+use crate::model::shape::{ConvGeometry, Extent, cells};
+
+const PLANES: usize = POINTS * POINTS;
+/// In a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.
+const MOST_SQUARES: usize = 24;
+/// With fewer channels the transforms cost more than they save.
+const LEAST_CHANNELS: usize = 16;
+/// Transformed weights take four times the memory, which past this many pairs of channels is too much.
+const MOST_PAIRS: usize = 512 * 512;
+
+/// The sides of a tile of the list, if Winograd's method suits the convolution.
+pub fn tile_sides(program: &Program, map: &Map, conv: &Conv) -> Option<Extent> {
+    let ConvGeometry { inputs, outputs, kernel: [3, 3], stride: [1, 1], transposed: false, .. } = conv.geometry else {
+        return None;
+    };
+    let sides = match map.tiles {
+        Tiles::Patches { margin: [0, 0], .. } => program.schedule().grid.patch,
+        Tiles::Patches { .. } => return None,
+        Tiles::Dense { .. } | Tiles::Windows { .. } => map.shape.extent,
+    };
+    let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
+    (inputs.min(outputs) >= LEAST_CHANNELS && inputs * outputs <= MOST_PAIRS && mostly_real).then_some(sides)
+}
+
+fn squares_in(sides: Extent) -> usize {
+    cells(sides.map(|side| side.div_ceil(OUTPUTS)))
+}
+
+/// `[block of outputs][point][panel][input][output in the panel]`, which is the order in which they are used.
+pub struct Weights {
+    values: Pages,
+    inputs: usize,
+    padded_outputs: usize,
+}
+
+impl Weights {
+    pub fn new(conv: &Conv, isa: Isa) -> Result<Self> {
+        let ConvGeometry { inputs, outputs, .. } = conv.geometry;
+        let (padded_outputs, panel) = (outputs.next_multiple_of(isa.lanes()), isa.lanes() * isa.tile_vectors());
+        let mut values = Pages::zeros(PLANES * inputs * padded_outputs)?;
+        let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
+        values.par_chunks_mut(PLANES * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
+            let width = block.len() / (PLANES * inputs);
+            for (pair, taps) in filters.as_chunks::<9>().0.iter().enumerate() {
+                let (output, input) = (pair / inputs, pair % inputs);
+                let first = output / panel * panel;
+                let at = first * inputs + input * panel.min(width - first) + output - first;
+                let rows = [0, 3, 6].map(|row| transform::weights([0, 1, 2].map(|tap| taps[row + tap].into())));
+                for x in 0..POINTS {
+                    for (y, value) in transform::weights(rows.map(|row| row[x])).into_iter().enumerate() {
+                        block[(y * POINTS + x) * inputs * width + at] = value as f32;
+                    }
+                }
+            }
+        });
+        Ok(Self { values, inputs, padded_outputs })
+    }
+
+    pub fn flops(&self, sides: Extent, tiles: usize) -> u64 {
+        (2 * tiles * squares_in(sides)) as u64 * (PLANES * self.inputs * self.padded_outputs) as u64
+    }
+}
+
+/// Each thread's transformed inputs and sums.
+#[derive(Default)]
+pub struct Scratch(Vec<Mutex<Pages>>);
+
+impl Scratch {
+    pub fn reserve(&mut self, threads: usize, taps: &Taps) -> Result<()> {
+        let floats = PLANES * (plane(MOST_SQUARES, taps.zeros.len()) + plane(MOST_SQUARES, BLOCK_CHANNELS));
+        self.0.resize_with(threads, Mutex::default);
+        for own in self.0.iter_mut().map(|own| own.get_mut().unwrap_or_else(PoisonError::into_inner)) {
+            if own.len() < floats {
+                *own = Pages::zeros(floats)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The floats of one point. An odd number of lines spreads the 36 planes over the cache's sets.
+fn plane(squares: usize, channels: usize) -> usize {
+    ((squares * channels).div_ceil(LINE) | 1) * LINE
+}
+
+pub fn run(
+    isa: Isa,
+    memory: &Memory<'_>,
+    map: &Map,
+    conv: &Conv,
+    (weights, taps, scratch): (&Weights, &Taps, &Scratch),
+) {
+    let (walk, source) = (Walk::new(memory, map, map.shape.extent), Source::new(memory, conv, taps));
+    let (squares, blocks) = (walk.tiles() * squares_in(walk.sides()), map.shape.channels.div_ceil(BLOCK_CHANNELS));
+    if squares == 0 {
+        return;
+    }
+    // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
+    let (threads, least_groups) = (scratch.0.len(), squares.div_ceil(MOST_SQUARES));
+    let parts = (threads / least_groups).clamp(1, blocks);
+    let groups = least_groups.next_multiple_of(threads / parts).min(squares);
+    let cost = squares / groups * PLANES * weights.inputs * weights.padded_outputs / parts;
+    share(groups * parts, cost, &|item| {
+        let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
+        let own = &scratch.0[rayon::current_thread_index().unwrap_or(0)];
+        isa.dispatch(Item {
+            memory,
+            map,
+            weights,
+            source: &source,
+            walk: &walk,
+            squares: share_of(squares, item / parts, groups),
+            next_squares: if item / parts + 1 < groups { share_of(squares, item / parts + 1, groups) } else { 0..0 },
+            blocks: share_of(blocks, item % parts, parts),
+            scratch: &mut own.lock().unwrap_or_else(PoisonError::into_inner),
+        });
+    });
+}
+
+#[derive(Clone, Copy, Default)]
+struct Square {
+    sample: usize,
+    corner: Extent,
+    /// Less than four at a ragged edge.
+    size: Extent,
+}
+
+impl Square {
+    /// Every input reaches every sum, so those that only missing outputs need are zero rather than stale.
+    #[inline(always)]
+    fn tap(&self, source: &Source<'_>, axis: usize, point: usize) -> Option<Tap> {
+        let output = point.min(self.size[axis] - 1);
+        (point - output < 3).then(|| source.taps.along[axis][(self.corner[axis] + output) * 3 + point - output])?
+    }
+}
+
+struct Item<'a> {
+    memory: &'a Memory<'a>,
+    map: &'a Map,
+    weights: &'a Weights,
+    source: &'a Source<'a>,
+    walk: &'a Walk<'a>,
+    squares: Range<usize>,
+    /// Those that the thread is likely to take next.
+    next_squares: Range<usize>,
+    blocks: Range<usize>,
+    scratch: &'a mut [f32],
+}
+
+/// Lists the squares that hold any cell, and returns how many do.
+fn locate(walk: &Walk<'_>, squares: Range<usize>, found: &mut [Square]) -> usize {
+    let (each, across, mut count) = (squares_in(walk.sides()), walk.sides()[1].div_ceil(OUTPUTS), 0);
+    for index in squares {
+        let ((sample, region), place) = (walk.region(index / each), [index % each / across, index % each % across]);
+        let corner = [0, 1].map(|axis| region[axis].start + place[axis] * OUTPUTS);
+        let size = [0, 1].map(|axis| region[axis].end.saturating_sub(corner[axis]).min(OUTPUTS));
+        found[count] = Square { sample, corner, size };
+        count += usize::from(cells(size) > 0);
+    }
+    count
+}
+
+impl WithSimd for Item<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { memory, map, weights, source, walk, squares, next_squares, blocks, scratch } = self;
+        let mut found = [Square::default(); MOST_SQUARES];
+        let count = locate(walk, squares, &mut found);
+        let (squares, pitch) = (&found[..count], source.taps.zeros.len());
+        let (input_plane, sum_plane) = (plane(count, pitch), plane(count, BLOCK_CHANNELS));
+        let (inputs, sums) = scratch.split_at_mut(PLANES * input_plane);
+        for (index, square) in squares.iter().enumerate() {
+            transform_inputs(simd, source, square, &mut inputs[index * pitch..], input_plane);
+        }
+
+        let (mut fetcher, mut following) = (Fetcher::new(), [Square::default(); MOST_SQUARES]);
+        let following_count = locate(walk, next_squares, &mut following);
+        fetch_operands(&mut fetcher, memory, map, squares);
+        fetch_inputs(&mut fetcher, source, &following[..following_count]);
+        let panel = tile_vectors::<S>() * S::F32_LANES;
+        fetcher.spread_over(
+            PLANES
+                * (blocks.len() * BLOCK_CHANNELS).min(weights.padded_outputs).div_ceil(panel)
+                * count.div_ceil(TILE_ROWS),
+        );
+
+        for index in blocks {
+            let mut block = Block::new::<S>(index, map.shape.channels);
+            let width = block.width;
+            let mut next: &[f32] = &weights.values[PLANES * weights.inputs * block.channels.start..];
+            for (inputs, sums) in inputs.chunks(input_plane).zip(sums.chunks_mut(sum_plane)) {
+                for first in (0..width).step_by(panel) {
+                    let span = panel.min(width - first);
+                    let panel;
+                    (panel, next) = next.split_at(weights.inputs * span);
+                    let product = Product { inputs, pitch, panel, next, sums: &mut sums[first..], width };
+                    match span / S::F32_LANES {
+                        1 => product.run::<S, 1>(simd, count, &mut fetcher),
+                        _ if const { tile_vectors::<S>() == 2 } => product.run::<S, 2>(simd, count, &mut fetcher),
+                        2 => product.run::<S, 2>(simd, count, &mut fetcher),
+                        3 => product.run::<S, 3>(simd, count, &mut fetcher),
+                        _ => product.run::<S, 4>(simd, count, &mut fetcher),
+                    }
+                }
+            }
+            for (index, square) in squares.iter().enumerate() {
+                transform_sums(simd, &sums[index * width..], sum_plane, square, map.shape.extent[1], &mut block);
+                if index + 1 == count || block.count + OUTPUTS * OUTPUTS > BLOCK_CELLS {
+                    block.run(simd, memory, &map.chain);
+                    block.count = 0;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn transform_inputs<S: Simd>(simd: S, source: &Source<'_>, square: &Square, target: &mut [f32], plane: usize) {
+    let (length, plane, target) =
+        (source.taps.zeros.len() / S::F32_LANES, plane / S::F32_LANES, vectors_mut::<S>(target));
+    let (rows, columns): ([_; POINTS], [_; POINTS]) =
+        (std::array::from_fn(|y| square.tap(source, 0, y)), std::array::from_fn(|x| square.tap(source, 1, x)));
+    let mut cells: [[&[S::f32s]; POINTS]; POINTS] = [[&[]; POINTS]; POINTS];
+    for (cells, row) in cells.iter_mut().zip(rows) {
+        for (cell, column) in cells.iter_mut().zip(columns) {
+            *cell = &vectors::<S>(source.cell(square.sample, row, column))[..length];
+        }
+    }
+    for vector in 0..length {
+        let mut rows = [[simd.splat_f32s(0.0); POINTS]; POINTS];
+        for (row, [a, b, c, d, e, f]) in rows.iter_mut().zip(&cells) {
+            *row = transform::inputs(simd, [a[vector], b[vector], c[vector], d[vector], e[vector], f[vector]]);
+        }
+        for x in 0..POINTS {
+            let column =
+                transform::inputs(simd, [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]);
+            for (y, value) in column.into_iter().enumerate() {
+                target[(y * POINTS + x) * plane + vector] = value;
+            }
+        }
+    }
+}
+
+/// Asks for the cells that the chain will read and write.
+fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, map: &Map, squares: &[Square]) {
+    for view in fetch::operands(memory, map) {
+        for &Square { sample, corner: [top, left], size: [height, width] } in squares {
+            for y in top..top + height {
+                let row =
+                    view.values.read(view.offset(sample, y * map.shape.extent[1] + left, 0), width * view.strides.cell);
+                fetcher.add(row.as_ptr(), row.len());
+            }
+        }
+    }
+}
+
+/// Asks for the inputs of some squares, as if no row wrapped round.
+fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square]) {
+    let pitch = source.taps.zeros.len();
+    for (index, square) in squares.iter().enumerate() {
+        // A square shares two columns with the one on its left.
+        let beside =
+            index > 0 && squares[index - 1].corner == [square.corner[0], square.corner[1].wrapping_sub(OUTPUTS)];
+        let (first, cells) = if beside { (1, OUTPUTS) } else { (-1, POINTS) };
+        for point in 0..POINTS {
+            let cell = source.cell(square.sample, square.tap(source, 0, point), square.tap(source, 1, 1));
+            if cell.as_ptr() != source.taps.zeros.as_ptr() {
+                fetcher.add(cell.as_ptr().wrapping_offset(first * pitch as isize), cells * pitch);
+            }
+        }
+    }
+}
+
+/// Appends a square's cells to `block`. `columns` is the width of the field.
+#[inline(always)]
+fn transform_sums<S: Simd>(simd: S, sums: &[f32], plane: usize, square: &Square, columns: usize, block: &mut Block) {
+    let (sums, plane, width, [height, across]) =
+        (vectors::<S>(sums), plane / S::F32_LANES, block.width / S::F32_LANES, square.size);
+    let target = &mut vectors_mut::<S>(&mut block.values)[block.count * width..];
+    for vector in 0..width {
+        let mut rows = [[simd.splat_f32s(0.0); OUTPUTS]; POINTS];
+        for (y, row) in rows.iter_mut().enumerate() {
+            let line = &sums[y * POINTS * plane + vector..];
+            *row = transform::outputs(
+                simd,
+                [line[0], line[plane], line[2 * plane], line[3 * plane], line[4 * plane], line[5 * plane]],
+            );
+        }
+        for x in 0..OUTPUTS {
+            let column =
+                transform::outputs(simd, [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]);
+            for (y, value) in column.into_iter().enumerate() {
+                if y < height && x < across {
+                    target[(y * across + x) * width + vector] = value;
+                }
+            }
+        }
+    }
+    for y in square.corner[0]..square.corner[0] + height {
+        for x in square.corner[1]..square.corner[1] + across {
+            block.cells[block.count] = Cell { sample: square.sample, at: [y, x], index: y * columns + x };
+            block.count += 1;
+        }
+    }
+}
+
+/// One point's inputs, whose squares are `pitch` floats apart, times one panel of weights.
+struct Product<'a> {
+    inputs: &'a [f32],
+    pitch: usize,
+    panel: &'a [f32],
+    /// The weights that will be wanted after these.
+    next: &'a [f32],
+    sums: &'a mut [f32],
+    width: usize,
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const VECTORS: usize>(mut self, simd: S, squares: usize, fetcher: &mut Fetcher) {
+        // The register tiles differ by at most one square. The first two each prefetch half of the next panel.
+        let (tiles, mut first) = (squares.div_ceil(TILE_ROWS), 0);
+        for tile in 0..tiles {
+            fetcher.turn();
+            let ahead = self.next.as_ptr().wrapping_add(tile.min(1) * self.panel.len() / 2);
+            first += match (squares - first).div_ceil(tiles - tile) {
+                1 => self.tile::<S, 1, VECTORS>(simd, first, ahead),
+                2 => self.tile::<S, 2, VECTORS>(simd, first, ahead),
+                3 => self.tile::<S, 3, VECTORS>(simd, first, ahead),
+                4 => self.tile::<S, 4, VECTORS>(simd, first, ahead),
+                5 => self.tile::<S, 5, VECTORS>(simd, first, ahead),
+                _ => self.tile::<S, 6, VECTORS>(simd, first, ahead),
+            };
+        }
+    }
+
+    /// Returns `ROWS`.
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        first: usize,
+        ahead: *const f32,
+    ) -> usize {
+        let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
+        for (square, row) in rows.iter_mut().enumerate() {
+            *row = &self.inputs[(first + square) * self.pitch..];
+        }
+        let mut tile = Tile::<S, ROWS, VECTORS>::zeros(simd);
+        tile.add(simd, rows, self.panel, Some(ahead));
+        tile.store(&mut self.sums[first * self.width..], self.width);
+        ROWS
+    }
+}

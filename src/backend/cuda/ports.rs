@@ -1,0 +1,124 @@
+//! Moves a program's inputs and outputs between the host and the arena.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice};
+
+use super::gpu::{Allocation, Gpu};
+use crate::backend::{Inputs, Outputs};
+use crate::compile::program::{Program, Role};
+use crate::error::Result;
+
+/// The bytes of the arena that the buffers of one role cover.
+pub fn span(program: &Program, role: Role) -> Range<usize> {
+    let buffers = || program.buffers.iter().filter(|buffer| buffer.role == role);
+    let start = buffers().map(|buffer| buffer.offset).min().unwrap_or(0);
+    start..buffers().map(|buffer| buffer.offset + buffer.bytes).max().unwrap_or(start)
+}
+
+/// Page-locked memory that mirrors the start of the arena, where the ports are. A copy that is in flight must have
+/// finished before it is used again.
+pub struct Staging(PinnedHostSlice<u8>);
+
+impl Staging {
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        // cudarc's default is write-combined, which is slow to read.
+        // SAFETY: the memory is zeroed before anything reads it.
+        let mut memory = unsafe { gpu.context.alloc_pinned_with_flags::<u8>(bytes, 0) }?;
+        // SAFETY: the allocation has this many bytes.
+        unsafe { memory.as_mut_ptr()?.write_bytes(0, bytes) };
+        Ok(Self(memory))
+    }
+
+    pub fn holds(&self, program: &Program) -> bool {
+        span(program, Role::Output).end <= self.0.len()
+    }
+
+    pub fn fill(&mut self, program: &Program, inputs: &Inputs<'_>) -> Result<()> {
+        let bytes = self.0.as_mut_slice()?;
+        for &(buffer, words) in inputs {
+            let buffer = &program.buffers[buffer.0];
+            bytes[buffer.offset..][..buffer.bytes].copy_from_slice(bytemuck::cast_slice(words));
+        }
+        Ok(())
+    }
+
+    pub fn upload(&self, stream: &Arc<CudaStream>, program: &Program, target: &mut Allocation) -> Result<()> {
+        Ok(stream.memcpy_htod(&self.0.as_slice()?[span(program, Role::Input)], &mut target.bytes)?)
+    }
+
+    pub fn download(&mut self, stream: &Arc<CudaStream>, program: &Program, source: &Allocation) -> Result<()> {
+        let outputs = span(program, Role::Output);
+        Ok(stream.memcpy_dtoh(&source.bytes.slice(outputs.clone()), &mut self.0.as_mut_slice()?[outputs])?)
+    }
+
+    pub fn empty(&self, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
+        let bytes = self.0.as_slice()?;
+        for (buffer, words) in outputs {
+            let buffer = &program.buffers[buffer.0];
+            bytemuck::cast_slice_mut(words).copy_from_slice(&bytes[buffer.offset..][..buffer.bytes]);
+        }
+        Ok(())
+    }
+}
+
+/// A stream of its own for one prediction's copies, with a mirror of the ports at each end. The compute stream
+/// then waits only for copies within the device.
+pub struct Lane {
+    pub staging: Staging,
+    mirror: Allocation,
+    stream: Arc<CudaStream>,
+    arrived: CudaEvent,
+    computed: CudaEvent,
+}
+
+impl Lane {
+    pub fn new(gpu: &Gpu, program: &Program) -> Result<Self> {
+        let (stream, bytes) = (gpu.context.new_stream()?, span(program, Role::Output).end);
+        let (arrived, computed) = (gpu.context.new_event(None)?, gpu.context.new_event(None)?);
+        Ok(Self {
+            staging: Staging::new(gpu, bytes)?,
+            mirror: Allocation::new(&stream, bytes)?,
+            stream,
+            arrived,
+            computed,
+        })
+    }
+
+    /// Copies the inputs into the arena, lets `launch` enqueue the program on `compute`, and starts the copy back.
+    pub fn send(
+        &mut self,
+        (compute, arena): (&Arc<CudaStream>, &mut Allocation),
+        program: &Program,
+        inputs: &Inputs<'_>,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.stream.synchronize()?;
+        self.staging.fill(program, inputs)?;
+        self.staging.upload(&self.stream, program, &mut self.mirror)?;
+        self.arrived.record(&self.stream)?;
+
+        let [inputs, outputs] = [Role::Input, Role::Output].map(|role| span(program, role));
+        compute.wait(&self.arrived)?;
+        compute.memcpy_dtod(&self.mirror.bytes.slice(inputs.clone()), &mut arena.bytes.slice_mut(inputs))?;
+        launch()?;
+        compute.memcpy_dtod(&arena.bytes.slice(outputs.clone()), &mut self.mirror.bytes.slice_mut(outputs))?;
+        self.computed.record(compute)?;
+
+        self.stream.wait(&self.computed)?;
+        self.staging.download(&self.stream, program, &self.mirror)
+    }
+
+    pub fn receive(&self, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
+        self.stream.synchronize()?;
+        self.staging.empty(program, outputs)
+    }
+}
+
+impl Drop for Lane {
+    /// A copy that nobody waited for must not outlive its memory.
+    fn drop(&mut self) {
+        self.stream.context().record_err(self.stream.synchronize());
+    }
+}

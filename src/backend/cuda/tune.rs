@@ -1,0 +1,69 @@
+//! Block shapes that were timed on this GPU, and the file that keeps them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::blocks::{BlockShape, Problem};
+use super::gpu::{Gpu, kernels_checksum};
+use crate::data::Destination;
+use crate::error::{Error, Result};
+
+const TRIALS: usize = 3;
+
+pub struct Tuning {
+    path: Option<PathBuf>,
+    /// From a problem and the length of its list, to the name of a shape.
+    choices: BTreeMap<String, String>,
+    changed: bool,
+}
+
+impl Tuning {
+    /// A file that is missing or damaged holds no choices. Each kind of GPU and each build of the kernels has its own.
+    pub fn open(gpu: &Gpu) -> Self {
+        let folder =
+            std::env::var_os("ATCA_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("atca")));
+        let device = crc32fast::hash(format!("{} {}", gpu.hardware.name, gpu.multiprocessors).as_bytes());
+        let path = folder.map(|folder| folder.join(format!("blocks-{device:08x}-{:08x}.json", kernels_checksum())));
+        let saved = path.as_ref().and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok());
+        Self { path, choices: saved.unwrap_or_default(), changed: false }
+    }
+
+    pub fn choice(&self, problem: &Problem, tiles: usize, shapes: &[BlockShape]) -> Option<BlockShape> {
+        let name = self.choices.get(&key(problem, tiles))?;
+        shapes.iter().copied().find(|shape| shape.to_string() == *name)
+    }
+
+    /// Finds and remembers the shape for which `time` is least.
+    pub fn race(
+        &mut self,
+        problem: &Problem,
+        tiles: usize,
+        shapes: &[BlockShape],
+        time: impl Fn(BlockShape) -> Result<f64>,
+    ) -> Result<BlockShape> {
+        let mut best = (f64::INFINITY, shapes[0]);
+        for &shape in shapes.iter().cycle().take(TRIALS * shapes.len()) {
+            let ms = time(shape)?;
+            best = if ms < best.0 { (ms, shape) } else { best };
+        }
+        self.choices.insert(key(problem, tiles), best.1.to_string());
+        self.changed = true;
+        Ok(best.1)
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        let (true, Some(path)) = (std::mem::take(&mut self.changed), &self.path) else { return Ok(()) };
+        path.parent().map_or(Ok(()), |folder| std::fs::create_dir_all(folder).map_err(Error::io(folder)))?;
+        Destination::new(path, &[])?.write(|file| Ok(serde_json::to_writer_pretty(file, &self.choices)?))
+    }
+}
+
+/// Lists are timed at the lengths 1, 2, 3, 4, 6, 8, 12 and so on. This is the one that stands for `tiles`.
+pub fn timed_length(tiles: usize) -> usize {
+    let power = tiles.next_power_of_two();
+    if power >= 4 && tiles <= power / 4 * 3 { power / 4 * 3 } else { power }
+}
+
+fn key(Problem { precision, area, outputs, taps, phases, k_tiles, split_tiles }: &Problem, tiles: usize) -> String {
+    format!("{precision}, {tiles} x {area} cells, {outputs} outputs, {phases} x {taps} taps, K {split_tiles}/{k_tiles}")
+}

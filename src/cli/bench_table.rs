@@ -1,0 +1,88 @@
+//! A benchmark's rows, for people.
+
+use super::export::{markdown_table, markdown_text};
+use super::print::{self, optional, percent, significant};
+use crate::backend::Ceilings;
+use crate::measure::bench::REFERENCE_DEPTH;
+use crate::measure::record::Row;
+
+/// The rows of one model in one precision, batch size after batch size.
+pub struct Section {
+    pub ceilings: Option<Ceilings>,
+    pub synthetic: bool,
+    /// The base's error, and the size of the test set.
+    pub base_error: Option<(f64, usize)>,
+    pub rows: Vec<Row>,
+}
+
+fn error(share: f64) -> String {
+    format!("{}%", significant(100.0 * share))
+}
+
+impl Section {
+    pub fn text(&self) -> String {
+        format!("{}\n\n{}\n\n{}", self.preamble(), print::table(&self.cells(), 1), self.verdicts()).trim_end().into()
+    }
+
+    pub fn markdown(&self) -> String {
+        let list = |text: String| String::from_iter(text.lines().map(|line| format!("- {}\n", markdown_text(line))));
+        format!("{}\n{}\n{}", list(self.preamble()), markdown_table(&self.cells()), list(self.verdicts()))
+    }
+
+    fn preamble(&self) -> String {
+        let accuracy = match self.base_error {
+            Some((base, steps)) => {
+                format!("Error is the mean relative L2 over {steps} test steps; the base alone has {}.", error(base))
+            }
+            None if self.synthetic => {
+                "Seeded weights and given depths: these rows make no claim about accuracy.".into()
+            }
+            None => "No error is shown, since this model has no test set; give trajectories with --data.".into(),
+        };
+        let cache = if self.rows[0].cache == "cold" { " The cache is cold." } else { "" };
+        format!("{}\n{accuracy}{cache}", print::heading(&self.rows[0].setting, self.ceilings))
+    }
+
+    fn cells(&self) -> Vec<Vec<String>> {
+        let (unit, scale) = print::flop_unit(self.rows.iter().map(|row| row.total_flops).max().unwrap_or(0));
+        let (refine, total) = (format!("refine {unit}"), format!("total {unit}"));
+        let header = ["mode", "batch", "error", &refine, &total, "refine ms", "p5", "p95", "total ms", "of peak", "R"];
+        let cells = self.rows.iter().map(|row| {
+            let flops = [row.refine_flops, row.total_flops].map(|flops| flops as f64 / scale);
+            let times = [row.refine_ms, row.refine_p5_ms, row.refine_p95_ms, row.total_ms];
+            let shares = [row.share_of_peak.map(percent), row.realised_share.map(|share| format!("{share:.2}"))];
+            let names = [row.label.clone(), row.batch.to_string(), optional(row.error.map(error))];
+            names
+                .into_iter()
+                .chain(flops.into_iter().chain(times).map(significant))
+                .chain(shares.map(optional))
+                .collect()
+        });
+        std::iter::once(header.map(String::from).to_vec()).chain(cells).collect()
+    }
+
+    /// R for each batch size, with what it is made of, since a slow uniform path would raise it.
+    fn verdicts(&self) -> String {
+        let (mut text, reference) = (String::new(), format!("uniform K={REFERENCE_DEPTH}"));
+        for rows in self.rows.chunk_by(|a, b| a.batch == b.batch) {
+            let find = |label: &str| rows.iter().find(|row| row.label == label);
+            let Some(uniform) = find(&reference) else { continue };
+            if let Some(&Row { realised_share: Some(share), refine_ms, batch, .. }) = find("adaptive b=1") {
+                let peak =
+                    uniform.share_of_peak.map_or(String::new(), |share| format!(" at {} of peak", percent(share)));
+                let [uniform_ms, adaptive_ms] = [uniform.refine_ms, refine_ms].map(significant);
+                text += &format!(
+                    "Realised share at batch {batch}: R = {share:.2} ({reference} takes {uniform_ms} ms{peak}, \
+                     adaptive b=1 takes {adaptive_ms} ms)\n"
+                );
+            }
+            if let Some(budget) = uniform.break_even_budget {
+                text += &format!(
+                    "Break-even at batch {}: adaptive b={budget:.2} takes as long as {reference}\n",
+                    uniform.batch
+                );
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,63 @@
+//! `atca pace`: times one prediction for each line of stdin, so that another process can take turns with the engine.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::args::{Shared, npz_destination};
+use crate::backend::Conditions;
+use crate::data::{FieldFile, NpzWriter};
+use crate::error::{Error, Result};
+use crate::measure::record::Setting;
+use crate::model::variation::Variation;
+use crate::{Engine, Model, Request};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Turn {
+    model: PathBuf,
+    halo: Option<usize>,
+    input: PathBuf,
+    /// Without a depth, the budget is 1.
+    uniform: Option<usize>,
+    /// Where to write `prediction` and `steps`.
+    output: Option<PathBuf>,
+}
+
+pub fn run(shared: &Shared) -> Result<()> {
+    let mut engines: Vec<(PathBuf, Option<usize>, Engine)> = Vec::new();
+    for line in std::io::stdin().lines() {
+        let line = line.map_err(Error::io(Path::new("stdin")))?;
+        let turn: Turn = serde_json::from_str(&line).map_err(|cause| Error::Input(format!("not a turn: {cause}")))?;
+        let known = engines.iter().position(|(model, halo, _)| (model, *halo) == (&turn.model, turn.halo));
+        if known.is_none() {
+            let same_file = engines.iter().find(|engine| engine.0 == turn.model);
+            let model = same_file.map_or_else(|| Model::open(&turn.model), |engine| Ok(engine.2.model().clone()))?;
+            let model = model.varied(Variation { halo: Some(turn.halo), ..Variation::default() })?;
+            engines.push((turn.model.clone(), turn.halo, shared.engine(&model)?));
+        }
+        let index = known.unwrap_or(engines.len() - 1);
+        let answer = take(&turn, &mut engines[index].2)?;
+        writeln!(std::io::stdout(), "{answer}").map_err(Error::io(Path::new("stdout")))?;
+    }
+    Ok(())
+}
+
+fn take(turn: &Turn, engine: &mut Engine) -> Result<serde_json::Value> {
+    let fields = FieldFile::open(&turn.input)?.fields(engine.model().field_kind(), None, &[])?;
+    let request = turn.uniform.into_iter().fold(Request::new(&fields), Request::uniform);
+    let Some(output) = &turn.output else {
+        let timing = engine.time(&request, Conditions::default())?;
+        return Ok(json!({ "refine_ms": timing.refine_ms, "total_ms": timing.total_ms }));
+    };
+    let prediction = engine.predict(&request)?;
+    npz_destination(output, &[&turn.model, &turn.input])?.write(|file| {
+        let mut archive = NpzWriter::new(file);
+        archive.add("prediction", prediction.field.shape(), prediction.field.values())?;
+        archive.add::<i32>("steps", prediction.steps.shape(), bytemuck::cast_slice(prediction.steps.values()))?;
+        archive.finish()
+    })?;
+    Ok(json!(Setting::of(engine)))
+}

@@ -1,0 +1,119 @@
+//! `atca profile`: time, FLOP/s and bytes/s by stage and kernel.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::args::{Patching, Shared, read_depths};
+use super::print::{self, Report, optional, percent, significant};
+use crate::data::Destination;
+use crate::error::Result;
+use crate::measure::contender::{Contender, Effort};
+use crate::measure::profile::{Line, Profile};
+use crate::measure::record::Setting;
+use crate::measure::test_set::TestSet;
+
+const TICKS: u64 = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A shipped model's name, or a model file
+    model: PathBuf,
+    /// Refine adaptively, with this many steps a patch on average [default: 1]
+    #[arg(long, group = "effort", allow_negative_numbers = true)]
+    budget: Option<f64>,
+    /// Refine the whole field for K steps; 0 is the base alone
+    #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
+    uniform: Option<usize>,
+    /// Refine to the depths in this [sample, *patches] array, or in the `steps` of an earlier run
+    #[arg(long, group = "effort", value_name = "FILE")]
+    depths: Option<PathBuf>,
+    /// The batch size
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    batch: u32,
+    /// Time each kernel N times [default: for 3 seconds, and at least 5 times]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// Write a trace that Perfetto opens
+    #[arg(long, value_name = "FILE.json")]
+    trace: Option<PathBuf>,
+    /// Make exactly one prediction and time nothing, for a profiler such as Nsight
+    #[arg(long, conflicts_with_all = ["rounds", "trace", "tune"])]
+    once: bool,
+    #[command(flatten)]
+    patching: Patching,
+}
+
+#[derive(Serialize)]
+struct Output<'a> {
+    #[serde(flatten)]
+    setting: &'a Setting,
+    label: String,
+    batch: usize,
+    #[serde(flatten)]
+    profile: Option<&'a Profile>,
+}
+
+pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
+    let inputs = Vec::from_iter(args.depths.iter().chain([&args.model]).map(PathBuf::as_path));
+    let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
+    let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
+    let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
+    let effort =
+        depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
+    let default = if model.max_depth() == 0 { Effort::Uniform(0) } else { Effort::Adaptive(1.0) };
+    let contender = Contender::from(effort.unwrap_or(default));
+
+    let mut engine = shared.engine(&model)?;
+    let fields = shared.options().pool()?.install(|| TestSet::built_in(&model, batch, batch))?.batch(0, batch);
+    let (entry, setting, label) = (contender.on(&model, &fields)?, Setting::of(&mut engine), contender.to_string());
+    let (request, title) = (entry.request(shared.seed), format!("{label}, batch {batch}"));
+    if args.once {
+        engine.predict(&request)?;
+        let text = format!("{}\n{title}: made one prediction", print::heading(&setting, None));
+        return Ok(Report::new(text, json!(Output { setting: &setting, label, batch, profile: None })));
+    }
+
+    let progress = print::progress("profiling", TICKS);
+    let tick = |share: f64| progress.set_position((share * TICKS as f64) as u64);
+    let profile = Profile::measure(&mut engine, &request, args.rounds.map(|rounds| rounds as usize), tick)?;
+    drop(progress);
+    profile.warnings.iter().for_each(|warning| print::aside("warning", warning));
+    let written = trace.map(|trace| trace.write(|file| Ok(serde_json::to_writer(file, &profile.trace())?)));
+    Ok(Report {
+        text: format!("{}\n{title}\n\n{}", print::heading(&setting, profile.ceilings), text(&profile)),
+        json: json!(Output { setting: &setting, label, batch, profile: Some(&profile) }),
+        failure: written.and_then(Result::err),
+    })
+}
+
+fn text(profile: &Profile) -> String {
+    let (unit, scale) = print::flop_unit(profile.stages.iter().map(|line| line.flops).max().unwrap_or(0));
+    let (useful, executed) = (format!("useful {unit}"), format!("executed {unit}"));
+    let figures = ["ms", "launches", &useful, "with halo", &executed, "GFLOP/s", "of peak", "GB/s", "of peak"];
+    let cells = |line: &Line| {
+        let names = line.kernel.iter().flat_map(|kernel| [kernel.name.clone(), kernel.method.clone()]);
+        let flops = [line.useful_flops, line.flops, line.executed_flops].map(|flops| significant(flops as f64 / scale));
+        let rates = [(line.flops_per_s, line.share_of_peak_flops), (line.bytes_per_s, line.share_of_peak_bytes)];
+        let rates = rates.into_iter().flat_map(|(rate, share)| [significant(rate / 1e9), optional(share.map(percent))]);
+        let counts = [significant(line.ms), line.launches.to_string()];
+        [line.stage.clone()].into_iter().chain(names).chain(counts).chain(flops).chain(rates).collect()
+    };
+    let table = |names: &[&str], lines: Vec<&Line>| {
+        let header = Vec::from_iter(names.iter().chain(&figures).map(ToString::to_string));
+        print::table(&Vec::from_iter([header].into_iter().chain(lines.into_iter().map(cells))), names.len())
+    };
+    let depths = profile.depth_histogram.iter().enumerate().map(|(depth, patches)| format!("{depth}: {patches}"));
+    let overhead = profile.overhead_share.map_or(String::new(), |share| {
+        format!("\nEstimator, scheduling, gather and blend are {:.1}% of the refinement.", 100.0 * share)
+    });
+    format!(
+        "{}\n\n{}\n\nPatches by depth: {}\nThe kernels add up to {} ms; a whole prediction takes {} ms.{overhead}",
+        table(&["stage", "kernel", "method"], profile.kernels.iter().collect()),
+        table(&["stage"], profile.stages.iter().chain([&profile.refinement]).collect()),
+        Vec::from_iter(depths).join(", "),
+        significant(profile.kernel_ms),
+        significant(profile.total_ms),
+    )
+}

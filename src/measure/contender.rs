@@ -1,0 +1,94 @@
+//! The ways of predicting that a benchmark sets side by side.
+
+use std::fmt;
+
+use super::test_set::TestSet;
+use crate::compile::Batching;
+use crate::data::Array;
+use crate::engine::Request;
+use crate::error::Result;
+use crate::model::Model;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Effort<'a> {
+    Uniform(usize),
+    /// Every isolated window at one depth.
+    UniformOnWindows(usize),
+    Adaptive(f64),
+    /// `[sample, *patches]`, repeated to fill the batch.
+    Given(&'a Array<u32>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Contender<'a> {
+    pub effort: Effort<'a>,
+    pub batching: Batching,
+    pub no_graph: bool,
+}
+
+impl<'a> From<Effort<'a>> for Contender<'a> {
+    fn from(effort: Effort<'a>) -> Self {
+        Self { effort, batching: Batching::Packed, no_graph: false }
+    }
+}
+
+impl<'a> Contender<'a> {
+    /// The slower ways to the same result, slowest first. Only a GPU has graphs, and only coupled patches a mask.
+    pub fn ablations(self, coupled: bool, graphs: bool) -> impl Iterator<Item = Self> {
+        let ways = [(Batching::MaskedDense, coupled), (Batching::ByDepth, true), (Batching::Packed, graphs)];
+        ways.into_iter().filter(|way| way.1).map(move |(batching, _)| Self { batching, no_graph: graphs, ..self })
+    }
+
+    pub fn is_ablation(&self) -> bool {
+        self.no_graph || self.batching != Batching::Packed
+    }
+
+    pub fn on<'b>(self, model: &Model, batch: &'b TestSet) -> Result<Entry<'b>>
+    where
+        'a: 'b,
+    {
+        let depths = match self.effort {
+            Effort::UniformOnWindows(depth) => {
+                Some(Array::<u32>::zeros(model.patch_shape(batch.inputs.shape()))?.map(|_| depth as u32))
+            }
+            Effort::Given(depths) => Some(depths.take_rows((0..batch.samples()).map(|row| row % depths.shape()[0]))),
+            Effort::Uniform(_) | Effort::Adaptive(_) => None,
+        };
+        Ok(Entry { contender: self, batch, depths })
+    }
+}
+
+impl fmt::Display for Contender<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.effort {
+            Effort::Uniform(depth) => write!(formatter, "uniform K={depth}"),
+            Effort::UniformOnWindows(depth) => write!(formatter, "windows K={depth}"),
+            Effort::Adaptive(budget) => write!(formatter, "adaptive b={budget}"),
+            Effort::Given(_) => write!(formatter, "given depths"),
+        }?;
+        formatter.write_str(match self.batching {
+            Batching::MaskedDense => ", masked dense",
+            Batching::ByDepth => ", a batch per depth",
+            Batching::Packed if self.no_graph => ", packed, no graph",
+            Batching::Packed => "",
+        })
+    }
+}
+
+/// A contender with one batch.
+pub struct Entry<'a> {
+    pub contender: Contender<'a>,
+    batch: &'a TestSet,
+    depths: Option<Array<u32>>,
+}
+
+impl Entry<'_> {
+    pub fn request(&self, seed: u64) -> Request<'_> {
+        let request = self.batch.request().seed(seed).batching(self.contender.batching);
+        match self.contender.effort {
+            Effort::Uniform(depth) => request.uniform(depth),
+            Effort::Adaptive(budget) => request.budget(budget),
+            Effort::UniformOnWindows(_) | Effort::Given(_) => self.depths.iter().fold(request, Request::depths),
+        }
+    }
+}

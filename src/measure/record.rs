@@ -1,0 +1,77 @@
+//! A benchmark's records. `docs/benchmarks.md` defines each field.
+
+use serde::Serialize;
+
+use crate::backend::Hardware;
+use crate::compile::Batching;
+use crate::engine::Engine;
+
+/// What ran, and on what.
+#[derive(Clone, Debug, Serialize)]
+pub struct Setting {
+    pub model: String,
+    pub grid: Vec<usize>,
+    pub patch: Option<Vec<usize>>,
+    pub halo: Option<usize>,
+    pub device: String,
+    pub precision: String,
+    #[serde(flatten)]
+    pub hardware: Hardware,
+    pub version: &'static str,
+    /// Null for a build from outside a git checkout.
+    pub commit: Option<&'static str>,
+}
+
+impl Setting {
+    pub fn of(engine: &mut Engine) -> Self {
+        let (hardware, model) = (engine.backend().hardware(), engine.model());
+        Self {
+            model: model.name().to_owned(),
+            grid: model.grid().to_vec(),
+            patch: model.refinement().map(|refinement| refinement.patch.clone()),
+            halo: model.refinement().and_then(|refinement| refinement.halo),
+            device: engine.device().to_string(),
+            precision: engine.precision().to_string(),
+            hardware,
+            version: env!("CARGO_PKG_VERSION"),
+            commit: option_env!("ATCA_COMMIT"),
+        }
+    }
+}
+
+/// FLOPs, bytes and times are those of the whole batch.
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub label: String,
+    pub mode: &'static str,
+    pub on_windows: bool,
+    pub given_depths: bool,
+    pub batching: Batching,
+    pub graph: bool,
+    pub cache: &'static str,
+    pub budget: f64,
+    pub batch: usize,
+    /// The mean over the test set of the relative L2 error.
+    pub error: Option<f64>,
+    pub refine_flops: u64,
+    pub total_flops: u64,
+    pub arena_bytes: usize,
+    pub refine_ms: f64,
+    pub total_ms: f64,
+    pub copy_ms: f64,
+    pub refine_p5_ms: f64,
+    pub refine_p95_ms: f64,
+    pub total_p5_ms: f64,
+    pub total_p95_ms: f64,
+    /// Confidence intervals of the two medians.
+    pub refine_interval_ms: [f64; 2],
+    pub total_interval_ms: [f64; 2],
+    pub refine_spread: f64,
+    pub rounds: usize,
+    pub share_of_peak: Option<f64>,
+    pub realised_share: Option<f64>,
+    /// On a uniform row, the budget at which adaptive refinement takes as long.
+    pub break_even_budget: Option<f64>,
+    #[serde(flatten)]
+    pub setting: Setting,
+}
