@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -20,26 +21,44 @@ class Stage:
     """The same at a size that the stand-in driver can run."""
 
 
-def _sanitizer(tool: str, seconds: int) -> Stage:
+def _sanitizer(tool: str, seconds: int, flags: str) -> Stage:
     # The sanitizer needs a GPU. The stand-in checks bounds and races itself, so a rehearsal leaves it out.
     prefix = f"compute-sanitizer --tool {tool} --error-exitcode 9 --log-file /dev/stderr"
-    return Stage(seconds, [f"{prefix} atca selftest"], ["atca selftest --only denoiser"])
+    return Stage(seconds, [f"{prefix} atca selftest {flags}"], ["atca selftest --only denoiser --precision f16"])
 
+
+_PEERS = "python3 -m atca.peers"
 
 STAGES = {
-    "selftest": Stage(30, ["atca selftest"], ["atca selftest --only 1D"]),
-    "memcheck": _sanitizer("memcheck", 60),
-    "racecheck": _sanitizer("racecheck", 120),
+    "selftest": Stage(30, ["atca selftest"], ["atca selftest --only 'conv 1D'"]),
+    "memcheck": _sanitizer("memcheck", 50, "--precision f16,f32"),
+    "racecheck": _sanitizer("racecheck", 70, "--precision f16"),
     "bench": Stage(
-        120,
+        80,
         [
-            "atca bench burgers --batch 1,16,1024",
-            "atca bench burgers --batch 1 --precision f32",
-            "atca bench synthetic-small --batch 1,16",
-            "atca bench synthetic-paper --batch 1,16",
-            "atca bench synthetic-paper --batch 1,16 --isolated",
+            "atca bench synthetic-paper --batch 1,16 --coupled --halo 2,4 --budget 1,2 --uniform 4 --tune --rounds 9",
+            "atca bench synthetic-paper --batch 1,16 --budget 1 --uniform 4 --ablation --rounds 9",
+            "atca bench synthetic-small --batch 1,16 --coupled --halo 2,4 --tune --rounds 50",
+            "atca bench burgers --batch 1,16,1024 --precision f16,bf16,f32 --rounds 50",
         ],
-        ["atca bench burgers --batch 1,2 --samples 2 --rounds 1"],
+        ["atca bench burgers --batch 1,2 --samples 2 --rounds 1 --uniform 4 --budget 1 --ablation --tune"],
+    ),
+    "profile": Stage(
+        20,
+        [f"atca profile synthetic-paper --batch {batch} --rounds 9" for batch in (1, 16)],
+        ["atca profile burgers --rounds 1"],
+    ),
+    # torch.compile comes last, since compiling the paper's U-Net may use up the time.
+    "peers": Stage(
+        280,
+        [
+            f"{_PEERS} synthetic-paper --batch 1,16 --halo 4 --peers eager,graphs",
+            f"{_PEERS} layers --batch 1,16 --peers graphs",
+            f"{_PEERS} synthetic-small --batch 1,16 --halo 4 --peers eager,graphs",
+            f"{_PEERS} synthetic-paper --batch 16 --peers compile",
+            f"{_PEERS} synthetic-paper --batch 1 --peers compile",
+        ],
+        [f"{_PEERS} {subject} --rehearse --rounds 1 --peers graphs" for subject in ("layers", "--grid 32 --halo 4")],
     ),
 }
 
@@ -72,6 +91,8 @@ def main() -> None:
         parser.error(f"there is no stage {unknown[0]}; choose from {', '.join(STAGES)}")
 
     args.out.mkdir(parents=True, exist_ok=True)
+    # Tuned shapes stay with the results, and a rehearsal's never reach a user's cache.
+    os.environ["ATCA_CACHE"] = str(args.out / "tuning")
     records: list[dict[str, Any]] = []
     with (args.out / "gpu-check.log").open("w") as log:
         for name in args.stages or STAGES:

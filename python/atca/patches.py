@@ -58,6 +58,10 @@ class PatchGrid:
         field = weighted.new_zeros(*weighted.shape[:2], math.prod(self.grid))
         return field.index_add(2, cell.flatten(), weighted).unflatten(2, list(self.grid))
 
+    def blend_weights(self, halo: int) -> Tensor:
+        """`[*patches, *window]`."""
+        return self._windows(halo, torch.zeros(0, dtype=torch.float64))[2]
+
     def _windows(self, halo: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each window cell, as `[*patches, *window]`: its field cell, whether that exists, and its weight."""
         dimensions = len(self.grid)

@@ -23,8 +23,8 @@ class Preset:
     width: int
     blocks: int
 
-    def pipeline(self) -> Pipeline:
-        problem, patching = Problem(grid=[128, 128], periodic=[True, True]), Patching(patch=[16, 16])
+    def pipeline(self, side: int = 128, periodic: bool = True) -> Pipeline:
+        problem, patching = Problem(grid=[side, side], periodic=[periodic] * 2), Patching(patch=[16, 16])
         scaling = Scaling(field=[1.0], increment=[0.1], correction=[0.1])
         base = UNetBase(scaling, self.base_widths, self.base_blocks, problem.periodic)
         estimator = Estimator(scaling, patching.patch, 8, self.estimator_widths, problem.periodic)

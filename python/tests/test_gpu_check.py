@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 from atca.gpu_check import STAGES
+from atca.peers.__main__ import arguments
 from harness import BINARY, ROOT
 
 
@@ -37,7 +38,16 @@ def test_the_stages_fit_in_nine_minutes():
     assert sum(stage.seconds for stage in STAGES.values()) < 9 * 60
 
 
-def test_the_full_size_commands_get_as_far_as_the_gpu(atca):
-    commands = [shlex.split(command) for stage in STAGES.values() for command in stage.commands]
-    for words in (words[words.index("atca") + 1 :] for words in commands if "atca" in words):
+def test_the_engines_full_size_measurements_launch_within_an_a100s_limits(atca):
+    for command in STAGES["bench"].commands + STAGES["profile"].commands:
+        *words, _rounds = shlex.split(command)
+        report = atca.json(*words[1:], 1, "--device=cuda", ATCA_STANDIN_DRY=1)
+        assert report.get("rows") or report["kernels"]
+
+
+def test_the_other_full_size_commands_get_as_far_as_the_gpu(atca):
+    for command in STAGES["memcheck"].commands + STAGES["racecheck"].commands:
+        words = shlex.split(command.partition(" atca ")[2])
         assert "compute capability" in atca.refuses(*words, "--device=cuda", ATCA_STANDIN_CAPABILITY=70)
+    for command in STAGES["peers"].commands:
+        assert arguments([*shlex.split(command)[3:], "--device=cuda"]).peers

@@ -45,15 +45,14 @@ impl PatchGrid {
     /// The one active patch that computes a cell, when active patches are widened by `margin` and wrap round:
     /// the cell's own patch if that is active, and otherwise the first active one within reach.
     pub fn owner(&self, cell: Extent, margin: Extent, active: impl Fn(usize) -> bool) -> Option<usize> {
-        let own = self.patch_of(cell);
-        if active(own) {
-            return Some(own);
-        }
-        let probes = |axis: usize| {
-            let (at, length) = (cell[axis], self.extent[axis]);
-            [(at + length - margin[axis]) % length, at, (at + margin[axis]) % length]
+        let places = |axis: usize| {
+            let (at, reach, length) = (cell[axis], margin[axis], self.extent[axis]);
+            let before = if at < reach { at + length - reach } else { at - reach };
+            let after = if at + reach < length { at + reach } else { at + reach - length };
+            [before / self.patch[axis], at / self.patch[axis], after / self.patch[axis]]
         };
-        let mut near = probes(0).into_iter().flat_map(|y| probes(1).map(|x| self.patch_of([y, x])));
-        near.find(|&patch| active(patch))
+        let (rows, columns, across) = (places(0), places(1), self.counts()[1]);
+        let near = rows.iter().flat_map(|y| columns.iter().map(move |x| y * across + x));
+        std::iter::once(rows[1] * across + columns[1]).chain(near).find(|&patch| active(patch))
     }
 }

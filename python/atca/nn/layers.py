@@ -29,6 +29,7 @@ class Conv(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, periodic: Sequence[bool], stride: int = 1) -> None:
         super().__init__()
         self.periodic, self.stride, self.radius = tuple(periodic), stride, kernel // 2
+        self.wrap = wrap
         fan_in = inputs * kernel ** len(periodic)
         self.weight = uniform_parameter([outputs, inputs, *[kernel] * len(periodic)], fan_in)
         self.bias = uniform_parameter([outputs], fan_in)
@@ -36,7 +37,7 @@ class Conv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         convolve = F.conv1d if len(self.periodic) == 1 else F.conv2d
         padding = [0 if wraps else self.radius for wraps in self.periodic]
-        return convolve(wrap(x, self.radius, self.periodic), self.weight, self.bias, self.stride, padding)
+        return convolve(self.wrap(x, self.radius, self.periodic), self.weight, self.bias, self.stride, padding)
 
 
 class Upsample(nn.Module):
@@ -45,6 +46,7 @@ class Upsample(nn.Module):
     def __init__(self, channels: int, periodic: Sequence[bool]) -> None:
         super().__init__()
         self.periodic = tuple(periodic)
+        self.wrap = wrap
         fan_in = channels * 2 ** len(periodic)
         self.weight = uniform_parameter([channels, channels, *[4] * len(periodic)], fan_in)
         self.bias = uniform_parameter([channels], fan_in)
@@ -53,7 +55,7 @@ class Upsample(nn.Module):
         convolve = F.conv_transpose1d if len(self.periodic) == 1 else F.conv_transpose2d
         # Each wrapped input cell adds two output cells, which the padding crops again.
         padding = [3 if wraps else 1 for wraps in self.periodic]
-        return convolve(wrap(x, 1, self.periodic), self.weight, self.bias, 2, padding)
+        return convolve(self.wrap(x, 1, self.periodic), self.weight, self.bias, 2, padding)
 
 
 @contextmanager
