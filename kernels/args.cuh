@@ -9,6 +9,8 @@ constexpr int kMostStages = 12;
 constexpr int kMostSources = 8;
 constexpr int kNormChunkCells = 256;
 constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
+constexpr int kTransformTile = 32;
+constexpr int kMostTrials = 32;
 
 enum Format : uint32_t {
   kPlanar,     // f32, with any strides
@@ -132,12 +134,29 @@ struct Control {
   uint32_t seed[2];
   uint32_t time;
   uint32_t first_sample;
+  float tolerance;
 };
 
-struct ScheduleArgs {
-  const float* difficulty;  // null where nothing is to be allocated
-  const float* divisors;
+struct ScoreArgs {
+  const float* field;  // null for random difficulties
+  const float* minus;  // null for none
   const Control* control;
+  float* target;
+  Patches grid;
+  int periodic[2];
+  int samples, channels;
+  int roughness;  // whether differences are summed, rather than values
+  int unused;
+};
+
+enum Status : uint32_t { kAllocated, kRefused, kOutOfReach };
+
+struct ScheduleArgs {
+  const float* difficulty;  // [sample][level][patch]; null where nothing is to be allocated
+  const float* divisors;    // null where priorities are the forecast's gains
+  const float* field;       // what a tolerance is relative to; null for a budget
+  const Control* control;
+  float* priorities;  // scratch: [block][step][patch of the block's samples]
   uint32_t* allocated;
   uint32_t* status;
   uint32_t* finished_blocks;  // zero between launches
@@ -148,7 +167,9 @@ struct ScheduleArgs {
   int samples;
   int patches;  // in one sample
   int max_depth;
-  int unused;
+  int levels;
+  int pooled_samples;  // that share a budget
+  int field_values;    // in one sample
 };
 
 // The packed windows that are active. Without `order`, window i is patch i.
@@ -194,13 +215,36 @@ struct BlendArgs {
   int holds_fields;
 };
 
-struct ResidualArgs {
+enum Equation : uint32_t { kBurgers, kDarcy, kNavierStokes, kShallowWater };
+enum Pass : uint32_t { kResidual, kGradient, kMidpoint, kSensitivity };
+
+// Fields are [sample][channel][cell]. src/pde/residual.rs describes them; those that a pass does not read are null.
+struct StencilArgs {
   const float* before;
   const float* after;
-  const float* nu;
+  const float* parameter;
+  const float* residual;
+  const float* gradient;
+  const float* stream;
+  const float* potential;
+  const uint32_t* depths;  // null where every cell is computed
   float* target;
-  float advection, diffusion;
-  int cells, samples;
+  Patches grid;
+  float density[2];  // cells to a unit of length
+  float dt;
+  uint32_t equation, pass;
+  int periodic, channels, samples;
+  uint32_t step;
+  int unused;
+};
+
+struct TransformArgs {
+  const float* source;  // [plane][point][line]
+  const float* matrix;  // [point][mode]
+  const float* scale;   // [line][mode]; null for none
+  float* target;        // [plane][line][mode]
+  int points, lines, modes;
+  int unused;
 };
 
 struct PeakArgs {

@@ -7,3 +7,5 @@
 #include "peak.cu"
 #include "residual.cu"
 #include "schedule.cu"
+#include "score.cu"
+#include "spectral.cu"

@@ -3,6 +3,7 @@
 // Fields are [sample][channel][cell] and windows are [row][channel][cell], both f32. A thread takes one element
 // of the output, so the blend is a gather and needs no atomics. All three are bound by memory.
 
+#include "random.cuh"
 #include "tiles.cuh"
 
 ATCA_DEVICE int window_count(const Windows& windows) { return windows.count ? *windows.count : windows.fixed_count; }
@@ -44,19 +45,10 @@ ATCA_KERNEL(gather, GatherArgs, kBlockThreads) {
   });
 }
 
-// The same function as src/random.rs: Philox 4x32-10, then the Box-Muller transform.
+// The Box-Muller transform.
 ATCA_DEVICE float normal(const Control& control, uint32_t step, Origin at) {
-  uint32_t a = at.cell, b = step << 16 | at.channel, c = control.time, d = control.first_sample + at.sample;
-#pragma unroll
-  for (uint32_t round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t(0xD2511F53u) * a, second = uint64_t(0xCD9E8D57u) * c;
-    a = uint32_t(second >> 32) ^ b ^ (control.seed[0] + round * 0x9E3779B9u);
-    c = uint32_t(first >> 32) ^ d ^ (control.seed[1] + round * 0xBB67AE85u);
-    b = uint32_t(second);
-    d = uint32_t(first);
-  }
-  const auto unit = [](uint32_t word) { return (float(word >> 9) + 0.5f) / (1 << 23); };
-  return sqrtf(-2 * logf(unit(a))) * cospif(2 * unit(b));
+  const float2 drawn = draw_two(control, at.cell, step << 16 | at.channel, at.sample);
+  return sqrtf(-2 * logf(drawn.x)) * cospif(2 * drawn.y);
 }
 
 ATCA_KERNEL(noise, NoiseArgs, kBlockThreads) {

@@ -1,17 +1,63 @@
-// Residuals of the equations, on [sample][cell] fields in f32. A thread takes one cell; they are bound by memory.
+// An equation's stencils over a batch, and the residual-guided refiner's step. Fields are [sample][channel][cell] in
+// f32.
+//
+// In `stencil` a thread takes one cell, and it is bound by memory. In `descend` a block takes one sample, since each
+// trial of its search ends in a sum over that sample; it is bound by the latency of those trials.
 
-#include "tiles.cuh"
+#include "residual.cuh"
+#include "sums.cuh"
 
-// The stencil of src/pde/burgers.rs.
-ATCA_KERNEL(burgers_residual, ResidualArgs, kBlockThreads) {
-  for_each_index(args.samples * args.cells, [&](int index) {
-    const int sample = index / args.cells;
-    const auto middle = [&](int shift) {
-      const int at = sample * args.cells + wrapped(index % args.cells + shift, args.cells, true);
-      return 0.5f * (args.before[at] + args.after[at]);
-    };
-    const float left = middle(-1), centre = middle(0), right = middle(1);
-    args.target[index] = args.after[index] - args.before[index] + args.advection * (right - left) * (right + left) -
-                         args.nu[sample] * args.diffusion * ((right - centre) - (centre - left));
+// Whether a cell is on an active patch or, with `ring`, shares a face with one.
+ATCA_DEVICE bool is_in_region(const StencilArgs& args, Cell cell, bool ring) {
+  const auto active = [&](int down, int right) {
+    const int y = neighbour(cell.y, down, args.grid.extent[0], args.periodic);
+    const int x = neighbour(cell.x, right, args.grid.extent[1], args.periodic);
+    return args.depths[patch_of(args.grid, cell.sample, y, x)] > args.step;
+  };
+  return !args.depths || active(0, 0) || (ring && (active(-1, 0) || active(1, 0) || active(0, -1) || active(0, 1)));
+}
+
+ATCA_KERNEL(stencil, StencilArgs, kBlockThreads) {
+  const int width = args.grid.extent[1], area = args.grid.extent[0] * width;
+  for_each_index(args.samples * area, [&](int index) {
+    const Cell cell = {index / area, index % area / width, index % width};
+    if (is_in_region(args, cell, args.pass != kGradient)) {
+      return Stencil(args, cell).evaluate(args.pass, [&](int at, float value) { args.target[at] = value; });
+    }
+    for (int channel = 0; args.pass == kGradient && channel < args.channels; ++channel) {
+      args.target[(cell.sample * args.channels + channel) * area + index % area] = 0;
+    }
   });
+}
+
+// The search of src/pde/descent.rs. Its target is `after` itself. Shared memory: a double for each warp.
+ATCA_KERNEL(descend, StencilArgs, kBlockThreads) {
+  const int width = args.grid.extent[1], area = args.grid.extent[0] * width, count = args.channels * area;
+  const int first = blockIdx.x * count + threadIdx.x, end = (blockIdx.x + 1) * count;
+  double slope = 0;
+  for (int i = first; i < end; i += kBlockThreads) slope += args.gradient[i] * args.gradient[i];
+  slope = block_sum(slope);
+
+  // Trial 0 measures the residual before any move.
+  double start = 0, length = 0;
+  for (int trial = 0; trial <= kMostTrials; ++trial) {
+    double norm = 0;
+    for (int index = threadIdx.x; index < area; index += kBlockThreads) {
+      const Cell cell = {int(blockIdx.x), index / width, index % width};
+      if (!is_in_region(args, cell, true)) continue;
+      Stencil(args, cell, trial > 0, float(length)).evaluate(kResidual, [&](int, float value) {
+        norm += value * value;
+      });
+    }
+    norm = block_sum(norm);
+    if (trial == 0) {
+      start = norm, length = norm / slope;
+      if (!(length < INFINITY)) return;
+    } else if (norm <= start - length * slope) {
+      for (int i = first; i < end; i += kBlockThreads)
+        args.target[i] = args.after[i] - float(length) * args.gradient[i];
+      return;
+    }
+    length /= 2;
+  }
 }

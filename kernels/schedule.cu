@@ -1,16 +1,56 @@
-// Scheduling: spending each sample's budget on its patches, and packing the batch deepest first.
+// Scheduling: spending a budget or meeting a tolerance, and packing the batch deepest first.
 // src/adapt defines both. They are integer work on a few thousand words, and are bound by latency.
 
-#include "args.cuh"
-#include "device.cuh"
+#include "sums.cuh"
 
 constexpr int kBuckets = 256;
 static_assert(kBuckets == kBlockThreads);
 
-// Candidate steps in winning order have increasing keys, and no two keys are equal.
-ATCA_DEVICE uint64_t key_of(const ScheduleArgs& args, const float* difficulty, int step, int patch) {
-  const float priority = __fdiv_rn(fabsf(difficulty[patch]), args.divisors[step]);
-  return uint64_t(~__float_as_uint(priority)) << 32 | uint32_t(step * args.patches + patch);
+// The patches of the samples that one block allocates.
+struct Group {
+  const ScheduleArgs& args;
+  int patches;
+  float* priorities;  // [step][patch]
+
+  ATCA_DEVICE float error(int patch, int level) const {
+    const int sample = blockIdx.x * args.pooled_samples + patch / args.patches;
+    return args.difficulty[(sample * args.levels + level) * args.patches + patch % args.patches];
+  }
+
+  // Candidate steps in winning order have increasing keys, and no two keys are equal.
+  ATCA_DEVICE uint64_t key(int index) const {
+    return uint64_t(~__float_as_uint(priorities[index])) << 32 | uint32_t(index);
+  }
+};
+
+// Returns whether the patch's difficulties can be used.
+ATCA_DEVICE bool write_priorities(const Group& group, int patch) {
+  const ScheduleArgs& args = group.args;
+  float priority = INFINITY;
+  for (int step = 0; step < args.max_depth; ++step) {
+    if (args.divisors) {
+      priority = __fdiv_rn(fabsf(group.error(patch, 0)), args.divisors[step]);
+    } else {
+      float best = 0;
+      for (int level = step + 1; level < args.levels; ++level) {
+        const float now = group.error(patch, step), then = group.error(patch, level);
+        const float gain = __fdiv_rn((now - then) * (now + then), level - step);
+        if (gain > best) best = gain;
+      }
+      priority = fminf(priority, best);
+    }
+    group.priorities[step * group.patches + patch] = priority;
+  }
+  bool valid = true;
+  for (int level = 0; level < args.levels; ++level)
+    valid &= group.error(patch, level) >= 0 && group.error(patch, level) < INFINITY;
+  return valid;
+}
+
+ATCA_DEVICE uint32_t depth_within(const Group& group, int patch, uint64_t threshold) {
+  uint32_t depth = 0;
+  for (int step = 0; step < group.args.max_depth; ++step) depth += group.key(step * group.patches + patch) <= threshold;
+  return depth;
 }
 
 // The sum of `own` over this lane and those before it.
@@ -42,14 +82,14 @@ ATCA_DEVICE Bucket bucket_of(const uint32_t* histogram, uint32_t rank) {
 }
 
 // A key that exactly `rank` keys do not exceed, by a radix selection from the highest byte down.
-ATCA_DEVICE uint64_t threshold_for(const ScheduleArgs& args, const float* difficulty, uint32_t rank) {
+ATCA_DEVICE uint64_t threshold_for(const Group& group, uint32_t rank) {
   uint32_t* histogram = reinterpret_cast<uint32_t*>(shared_memory());
   uint64_t prefix = 0;
   for (int shift = 56;; shift -= 8) {
     histogram[threadIdx.x] = 0;
     __syncthreads();
-    for (int index = threadIdx.x; index < args.patches * args.max_depth; index += kBlockThreads) {
-      const uint64_t high = key_of(args, difficulty, index / args.patches, index % args.patches) >> shift;
+    for (int index = threadIdx.x; index < group.patches * group.args.max_depth; index += kBlockThreads) {
+      const uint64_t high = group.key(index) >> shift;
       if (high >> 8 == prefix) increment_shared(histogram + (high & 255));
     }
     __syncthreads();
@@ -62,21 +102,45 @@ ATCA_DEVICE uint64_t threshold_for(const ScheduleArgs& args, const float* diffic
   }
 }
 
-// Spends the budget of this block's sample.
-ATCA_DEVICE void allocate(const ScheduleArgs& args) {
-  const float* difficulty = args.difficulty + blockIdx.x * args.patches;
-  const uint32_t steps = min(args.control->steps, uint32_t(args.patches * args.max_depth));
-  const uint64_t threshold = steps > 0 ? threshold_for(args, difficulty, steps) : 0;
+// The key of the last step that the tolerance needs, by bisection on the bits of its priority.
+ATCA_DEVICE uint64_t threshold_to_meet(const Group& group, bool& met) {
+  const ScheduleArgs& args = group.args;
+  const float* field = args.field + blockIdx.x * args.field_values;
+  double size = 0;
+  for (int i = threadIdx.x; i < args.field_values; i += kBlockThreads) size += double(field[i]) * field[i];
+  const double tolerance = args.control->tolerance, allowed = block_sum(size) * (tolerance * tolerance);
 
-  bool refused = false;
-  for (int patch = threadIdx.x; patch < args.patches; patch += kBlockThreads) {
-    refused |= !(difficulty[patch] >= 0 && difficulty[patch] < INFINITY);
-    uint32_t depth = 0;
-    for (int step = 0; step < args.max_depth; ++step) depth += key_of(args, difficulty, step, patch) <= threshold;
-    args.allocated[blockIdx.x * args.patches + patch] = depth;
+  const auto key_of = [](uint32_t priority) { return uint64_t(~priority) << 32 | ~0u; };
+  const auto is_met = [&](uint32_t least) {
+    double sum = 0;
+    for (int patch = threadIdx.x; patch < group.patches; patch += kBlockThreads) {
+      const double error = group.error(patch, depth_within(group, patch, key_of(least)));
+      sum += error * error;
+    }
+    return block_sum(sum) <= allowed;
+  };
+  uint32_t least = 0;
+  for (int bit = 30; bit >= 0; --bit) least |= uint32_t(is_met(least | 1u << bit)) << bit;
+  met = least > 0;
+  return key_of(max(least, 1u));
+}
+
+ATCA_DEVICE void allocate(const ScheduleArgs& args) {
+  const int patches = args.pooled_samples * args.patches;
+  const Group group = {args, patches, args.priorities + blockIdx.x * patches * args.max_depth};
+  bool refused = false, met = true;
+  for (int patch = threadIdx.x; patch < patches; patch += kBlockThreads) refused |= !write_priorities(group, patch);
+  refused = __syncthreads_or(refused);
+
+  const uint32_t steps = min(args.control->steps, uint32_t(patches * args.max_depth));
+  const uint64_t threshold = args.field ? threshold_to_meet(group, met) : steps > 0 ? threshold_for(group, steps) : 0;
+  for (int patch = threadIdx.x; patch < patches; patch += kBlockThreads) {
+    args.allocated[blockIdx.x * patches + patch] = depth_within(group, patch, threshold);
   }
-  const int any_refused = __syncthreads_or(refused);
-  if (threadIdx.x == 0) args.status[blockIdx.x] = any_refused != 0;
+  for (int sample = threadIdx.x; sample < args.pooled_samples; sample += kBlockThreads) {
+    args.status[blockIdx.x * args.pooled_samples + sample] = refused ? kRefused : met ? kAllocated : kOutOfReach;
+  }
+  __syncthreads();
 }
 
 // A counting sort of the whole batch by one block. Each warp takes a run of patches, 32 at a time.
@@ -123,7 +187,8 @@ ATCA_DEVICE void pack(const ScheduleArgs& args) {
   }
 }
 
-// A block allocates for each sample, and the last to finish packs. Shared memory: 256 words, and 8 for each depth.
+// A block allocates for each sample, or for a pooled batch, and the last to finish packs.
+// Shared memory: 256 words, or 8 for each depth if that is more.
 ATCA_KERNEL(schedule, ScheduleArgs, kBlockThreads) {
   if (args.difficulty) allocate(args);
   if (gridDim.x == 1 || is_last_block(args.finished_blocks)) pack(args);

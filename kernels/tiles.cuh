@@ -17,6 +17,13 @@ ATCA_DEVICE int wrapped(int position, int length, bool periodic) {
   return periodic ? (position % length + length) % length : -1;
 }
 
+// The position one `shift` away. Past a wall, a cell is its own neighbour.
+ATCA_DEVICE int neighbour(int position, int shift, int length, bool periodic) {
+  const int next = position + shift;
+  if (next >= 0 && next < length) return next;
+  return periodic ? next - shift * length : position;
+}
+
 // The number, across the batch, of the patch that holds a cell.
 ATCA_DEVICE int patch_of(const Patches& grid, int sample, int y, int x) {
   return (sample * grid.counts[0] + y / grid.patch[0]) * grid.counts[1] + x / grid.patch[1];

@@ -30,6 +30,7 @@ mod pde;
 mod random;
 mod selftest;
 
+pub use adapt::policy::Policy;
 pub use data::Array;
 pub use engine::{Engine, Prediction, Request};
 pub use error::{Error, Result};
@@ -39,7 +40,7 @@ pub use options::{Device, Options, Precision};
 /// For this package's own binary and benchmarks. It is not part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::adapt::allocate::{allocate, divisors};
+    pub use crate::adapt::allocate::{allocate, averages, divisors};
     pub use crate::adapt::order::{Packing, pack};
     pub use crate::cli::main;
     pub use crate::selftest::layers::single_convolution;

@@ -36,10 +36,19 @@ pub struct NoiseSite {
     pub cell: u32,
 }
 
-/// A standard normal value, by the Box-Muller transform.
+/// A standard normal value.
 pub fn normal(seed: u64, site: NoiseSite) -> f64 {
     let words = philox(seed, [site.cell, site.step << 16 | site.channel, site.time, site.sample]);
-    (-2.0 * unit(words[0]).ln()).sqrt() * (TAU * unit(words[1])).cos()
+    box_muller(unit(words[0]), unit(words[1]))
+}
+
+/// The random policy's difficulty for a patch. No refinement step has this counter.
+pub fn random_difficulty(seed: u64, sample: u32, time: u32, patch: u32) -> f64 {
+    unit(philox(seed, [patch, u32::MAX, time, sample])[0])
+}
+
+fn box_muller(radial: f64, angular: f64) -> f64 {
+    (-2.0 * radial.ln()).sqrt() * (TAU * angular).cos()
 }
 
 /// A sequence of draws, for seeded weights, initial conditions and test input.
@@ -64,6 +73,10 @@ impl Stream {
         }
         self.drawn += 1;
         low + (high - low) * unit(self.words[word as usize])
+    }
+
+    pub fn normal(&mut self) -> f64 {
+        box_muller(self.uniform(0.0, 1.0), self.uniform(0.0, 1.0))
     }
 
     /// A whole number in `0..count`.

@@ -14,33 +14,35 @@ pub fn steps_for(budget: f64, patches: usize) -> usize {
     (budget * patches as f64).round() as usize
 }
 
-/// A difficulty was negative, infinite or NaN.
-#[derive(Debug, PartialEq, Eq)]
-pub struct BadDifficulty;
+/// Whether a difficulty may be used: it must not be negative, infinite or NaN.
+pub fn is_valid(difficulty: f32) -> bool {
+    (0.0..f32::INFINITY).contains(&difficulty)
+}
 
-/// Fills `depths` so that they sum to `steps`, or to the most that the patches can take. `keys` is scratch.
-pub fn allocate(
-    difficulty: &[f32],
-    divisors: &[f32],
-    steps: usize,
-    keys: &mut Vec<u64>,
-    depths: &mut [u32],
-) -> Result<(), BadDifficulty> {
-    depths.fill(0);
-    if !difficulty.iter().all(|&value| value >= 0.0 && value.is_finite()) {
-        return Err(BadDifficulty);
-    }
-    // The bits of a non-negative float order as it does. Inverting them puts the winners first.
-    let priorities = divisors.iter().flat_map(|divisor| difficulty.iter().map(move |value| value.abs() / divisor));
+/// Appends the priority of each step, as `[step, patch]`.
+pub fn averages(difficulty: &[f32], divisors: &[f32], priorities: &mut Vec<f32>) {
+    priorities.extend(divisors.iter().flat_map(|divisor| difficulty.iter().map(move |value| value.abs() / divisor)));
+}
+
+/// Fills `depths` so that they sum to `steps`, or to the most that the patches can take. `priorities` is
+/// `[sample, step, patch]` for the samples that share the budget, each of `patches`. `keys` is scratch.
+pub fn allocate(priorities: &[f32], patches: usize, steps: usize, keys: &mut Vec<u64>, depths: &mut [u32]) {
+    let levels = priorities.len() / depths.len();
     keys.clear();
-    keys.extend(priorities.zip(0..).map(|(priority, index)| u64::from(!priority.to_bits()) << 32 | index));
+    for (line, priorities) in priorities.chunks(patches).enumerate() {
+        let first = (line % levels * depths.len() + line / levels * patches) as u64;
+        // The bits of a non-negative float order as it does. Inverting them puts the winners first.
+        keys.extend(
+            priorities.iter().zip(first..).map(|(priority, index)| u64::from(!priority.to_bits()) << 32 | index),
+        );
+    }
     if steps < keys.len() {
         keys.select_nth_unstable(steps);
     }
+    depths.fill(0);
     for &key in keys.iter().take(steps) {
-        depths[key as u32 as usize % difficulty.len()] += 1;
+        depths[key as u32 as usize % depths.len()] += 1;
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -49,9 +51,11 @@ mod tests {
 
     use super::*;
 
-    fn depths(difficulty: &[f32], gamma: f64, cap: usize, steps: usize) -> Result<Vec<u32>, BadDifficulty> {
-        let mut depths = vec![7; difficulty.len()];
-        allocate(difficulty, &divisors(gamma, cap), steps, &mut Vec::new(), &mut depths).map(|()| depths)
+    fn depths(difficulty: &[f32], gamma: f64, cap: usize, steps: usize) -> Option<Vec<u32>> {
+        let (mut depths, mut priorities) = (vec![7; difficulty.len()], Vec::new());
+        averages(difficulty, &divisors(gamma, cap), &mut priorities);
+        allocate(&priorities, difficulty.len(), steps, &mut Vec::new(), &mut depths);
+        difficulty.iter().copied().all(is_valid).then_some(depths)
     }
 
     /// Wide ranges, with many ties and zeros.
@@ -98,7 +102,7 @@ mod tests {
             bad in prop::sample::select(vec![f32::NAN, -f32::NAN, f32::INFINITY, -1.0]),
         ) {
             *at.get_mut(&mut d) = bad;
-            prop_assert_eq!(depths(&d, 1.0, 4, 1), Err(BadDifficulty));
+            prop_assert_eq!(depths(&d, 1.0, 4, 1), None);
         }
     }
 

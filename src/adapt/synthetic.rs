@@ -1,6 +1,6 @@
 //! The depths that a synthetic preset is given, since its seeded estimator means nothing.
 
-use super::allocate::{allocate, divisors};
+use super::allocate::{allocate, averages, divisors};
 use crate::random::Stream;
 
 /// The depths of the active quarter of 64 patches at budget 1.
@@ -16,7 +16,9 @@ pub fn depths(patches: usize, steps: usize, max_depth: usize, seed: u64, sample:
         *value = PROFILE[rank * PROFILE.len() / active].into();
     }
     let mut depths = vec![0; patches];
-    allocate(&difficulty, &divisors(1.0, max_depth), steps, &mut Vec::new(), &mut depths).expect("a finite profile");
+    let mut priorities = Vec::new();
+    averages(&difficulty, &divisors(1.0, max_depth), &mut priorities);
+    allocate(&priorities, patches, steps, &mut Vec::new(), &mut depths);
     Stream::new(seed, sample as u64).shuffle(&mut depths);
     depths
 }

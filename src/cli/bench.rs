@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::args::{self, Assignment, Patching, Shared, assign, read_depths};
+use super::args::{self, Patching, Shared, read_depths};
 use super::bench_table::Section;
 use super::export;
 use super::print::{self, Report};
+use super::trial::Trial;
 use crate::backend::Conditions;
 use crate::data::{Array, Destination};
 use crate::error::{Result, ensure};
 use crate::measure::bench::Bench;
 use crate::measure::contender::{Contender, Effort};
-use crate::measure::test_set::TestSet;
-use crate::{Device, Engine, Model};
+use crate::measure::matching::matches;
+use crate::{Device, Engine, Model, Policy};
 
 /// Steps of the progress bar for each batch size.
 const TICKS: u64 = 100;
@@ -26,12 +27,11 @@ pub struct Args {
     /// A shipped model's name, or a model file
     #[arg(default_value = "burgers")]
     model: PathBuf,
-    /// Uniform depths [default: 1,2,4,8, as far as the model goes]
-    #[arg(long, value_delimiter = ',', value_name = "K,..", allow_negative_numbers = true)]
-    uniform: Vec<usize>,
-    /// Adaptive budgets, in mean steps a patch [default: 0.5,1,2]
-    #[arg(long, value_delimiter = ',', value_name = "B,..", allow_negative_numbers = true)]
-    budget: Vec<f64>,
+    #[command(flatten)]
+    trial: Trial,
+    /// What a budget is spent by: learned, gain, residual, gradient or random
+    #[arg(long, default_value_t)]
+    policy: Policy,
     /// Also time the depths in this [sample, *patches] array, or in the `steps` of an earlier run
     #[arg(long, value_name = "FILE")]
     depths: Option<PathBuf>,
@@ -41,15 +41,6 @@ pub struct Args {
     /// Batch sizes [default: 1,16; for a preset, 1]
     #[arg(long, value_delimiter = ',', value_name = "N,..", value_parser = clap::value_parser!(u32).range(1..=65_536))]
     batch: Vec<u32>,
-    /// Trajectories as [sample, time, channel, *space], one model step apart [default: the model's test set]
-    #[arg(long, value_name = "FILE")]
-    data: Option<PathBuf>,
-    /// An equation parameter of the data, such as nu=0.003
-    #[arg(long, value_name = "NAME=VALUE", requires = "data")]
-    param: Vec<Assignment>,
-    /// Measure the error on at most N pairs of frames
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    samples: Option<u32>,
     /// Time each row N times [default: for 3 seconds a batch size, and at least 5 times]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
@@ -67,13 +58,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let inputs =
-        Vec::from_iter([&args.data, &args.depths].into_iter().flatten().chain([&args.model]).map(PathBuf::as_path));
+    let files = [&args.trial.data, &args.depths].into_iter().flatten().chain(args.trial.against.iter().flatten());
+    let inputs = Vec::from_iter(files.chain([&args.model]).map(PathBuf::as_path));
     let destination = |path: Option<&Path>| path.map(|path| Destination::new(path, &inputs)).transpose();
     let (csv, markdown) = (destination(args.csv.as_deref())?, destination(args.markdown.as_deref())?);
     ensure!(args.csv.is_none() || args.csv != args.markdown, Input, "--csv and --markdown name the same file");
 
     let models = args.patching.sweep(&args.model)?;
+    let rivals = args.trial.rivals(&args.model, &models[0])?;
     let batches: Vec<usize> = match (args.batch.as_slice(), models[0].manifest.synthetic) {
         ([], true) => vec![1],
         ([], false) => vec![1, 16],
@@ -86,7 +78,11 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut sections = Vec::new();
     for model in &models {
         for options in &options {
-            sections.push(sweep.section(&mut args::open(model, options)?)?);
+            let mut engines = vec![args::open(model, options)?];
+            for rival in &rivals {
+                engines.push(Engine::new(rival, &options.clone().device(engines[0].device()))?);
+            }
+            sections.push(sweep.section(&mut engines)?);
         }
     }
     let Sweep { warnings, progress, .. } = sweep;
@@ -105,6 +101,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         "peak_flops": ceilings.map(|peak| peak.flops), "peak_bytes": ceilings.map(|peak| peak.bytes),
         "base_error": base_error.map(|base| base.0), "test_samples": base_error.map(|base| base.1),
         "warnings": warnings, "rows": rows,
+        "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
     });
     Ok(Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) })
 }
@@ -118,18 +115,20 @@ struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
-    fn section(&mut self, engine: &mut Engine) -> Result<Section> {
-        let (Self { args, shared, batches, progress, warnings }, model) = (self, engine.model().clone());
+    fn section(&mut self, engines: &mut [Engine]) -> Result<Section> {
+        let (Self { args, shared, batches, progress, warnings }, model) = (self, engines[0].model().clone());
         let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
-        let graphs = matches!(engine.device(), Device::Cuda(_)) && !shared.no_graph;
-        let contenders = contenders(args, &model, depths.as_ref(), graphs)?;
+        let graphs = matches!(engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
+        let mut contenders = contenders(args, &model, depths.as_ref(), graphs)?;
+        let rival = |engine: usize| Contender { engine, ..Effort::Uniform(engines[engine].model().max_depth()).into() };
+        contenders.splice(0..0, (1..engines.len()).map(rival));
         let largest = batches.iter().copied().max().unwrap_or(1);
-        let (test_set, notes) = shared.options().pool()?.install(|| test_set(args, &model, largest))?;
+        let (test_set, notes) = shared.options().pool()?.install(|| args.trial.test_set(&model, largest))?;
         warnings.extend(Vec::from_iter(notes.into_iter().filter(|note| !warnings.contains(note))));
 
-        let ceilings = engine.backend().ceilings()?;
+        let ceilings = engines[0].backend().ceilings()?;
         let mut bench = Bench {
-            engine,
+            engines,
             test_set: &test_set,
             seed: shared.seed,
             rounds: args.rounds.map(|rounds| rounds as usize),
@@ -157,34 +156,15 @@ fn contenders<'a>(
     given: Option<&'a Array<u32>>,
     graphs: bool,
 ) -> Result<Vec<Contender<'a>>> {
-    let most = model.max_depth();
-    ensure!(most > 0, Input, "{} has no refiner, so there is nothing to compare", model.name());
-    let (mut depths, mut budgets) = (args.uniform.clone(), args.budget.clone());
-    if depths.is_empty() {
-        depths.extend([1, 2, 4, 8].into_iter().filter(|&depth| depth <= most));
-    }
-    if budgets.is_empty() {
-        budgets.extend([0.5, 1.0, 2.0].into_iter().filter(|&budget| budget <= most as f64));
-    }
-    depths.iter().try_for_each(|&depth| model.check_depth(depth))?;
-    budgets.iter().try_for_each(|&budget| model.check_budget(budget))?;
-
+    let (depths, budgets) = args.trial.efforts(model)?;
     let coupled = model.refinement().is_some_and(|refinement| refinement.halo.is_none());
     let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {
         contenders.extend(depths.iter().map(|&depth| Contender::from(Effort::UniformOnWindows(depth))));
     }
-    for adaptive in budgets.into_iter().map(Effort::Adaptive).chain(given.map(Effort::Given)).map(Contender::from) {
+    for effort in budgets.into_iter().map(Effort::Adaptive).chain(given.map(Effort::Given)) {
+        let adaptive = Contender { policy: args.policy, ..effort.into() };
         contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
     }
     Ok(contenders)
-}
-
-fn test_set(args: &Args, model: &Model, largest_batch: usize) -> Result<(TestSet, Vec<String>)> {
-    let limit = args.samples.map_or(usize::MAX, |limit| limit as usize);
-    let Some(path) = &args.data else { return Ok((TestSet::built_in(model, largest_batch, limit)?, Vec::new())) };
-    let (mut set, mut warnings) = TestSet::from_file(model, path, limit)?;
-    let samples = set.samples();
-    warnings.extend(assign(&mut set.parameters, &args.param, model, samples));
-    Ok((set, warnings))
 }

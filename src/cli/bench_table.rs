@@ -4,6 +4,7 @@ use super::export::{markdown_table, markdown_text};
 use super::print::{self, optional, percent, significant};
 use crate::backend::Ceilings;
 use crate::measure::bench::REFERENCE_DEPTH;
+use crate::measure::matching::{Match, SpeedUp, matches};
 use crate::measure::record::Row;
 
 /// The rows of one model in one precision, batch size after batch size.
@@ -83,6 +84,25 @@ impl Section {
                 );
             }
         }
-        text
+        text + &self.rivalry()
+    }
+
+    fn rivalry(&self) -> String {
+        let matches = matches(&self.rows);
+        let line = |rival: &Row| {
+            let Some(Match { adaptive, total_flops_ratio, speed_ups, .. }) =
+                matches.iter().find(|one| one.rival == rival.label)
+            else {
+                return format!("No budget here has an error as low as that of {}\n", rival.label);
+            };
+            let speed_up =
+                |SpeedUp { batch, total_ms_ratio }: &SpeedUp| format!("{total_ms_ratio:.2}x at batch {batch}");
+            let times = Vec::from_iter(speed_ups.iter().map(speed_up)).join(", ");
+            format!(
+                "{} over {adaptive}, which has no more error: FLOPs {total_flops_ratio:.2}x, time {times}\n",
+                rival.label
+            )
+        };
+        self.rows.iter().take_while(|row| row.rival && row.error.is_some()).map(line).collect()
     }
 }

@@ -108,7 +108,11 @@ fn describe(model: &Model) -> Result<Report> {
 
     let mut refinement_json = Value::Null;
     if let Some(refinement) = model.refinement() {
-        let kind = if matches!(refinement.refiner, Refiner::Recurrent { .. }) { "recurrent" } else { "denoising" };
+        let kind = match refinement.refiner {
+            Refiner::Recurrent { .. } => "recurrent",
+            Refiner::Denoising { .. } => "denoising",
+            Refiner::Residual {} => "residual",
+        };
         let way = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
         lines.push(("refiner", format!("{kind}, up to {} steps", refinement.max_depth)));
         lines.push(("patches", format!("{:?} cells, {way}; gamma {}", refinement.patch, refinement.gamma)));
@@ -116,6 +120,7 @@ fn describe(model: &Model) -> Result<Report> {
         refinement_json = json!({
             "refiner": kind, "patch": refinement.patch, "halo": refinement.halo,
             "gamma": refinement.gamma, "max_depth": refinement.max_depth, "step_flops": step_flops,
+            "forecasts": refinement.forecast.is_some(),
         });
     }
     let lines: Vec<_> = lines.into_iter().map(|(label, value)| vec![label.to_owned(), value]).collect();

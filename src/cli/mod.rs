@@ -4,6 +4,8 @@ mod args;
 mod bench;
 mod bench_table;
 mod compare;
+mod eval;
+mod eval_table;
 mod export;
 mod inspect;
 mod pace;
@@ -12,6 +14,7 @@ mod profile;
 mod run;
 mod selftest;
 mod solve;
+mod trial;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -34,6 +37,8 @@ struct Cli {
 enum Command {
     /// Compare uniform and adaptive refinement by error, FLOPs and time
     Bench(bench::Args),
+    /// Measure error by policy and budget, to see whether adaptivity pays
+    Eval(eval::Args),
     /// Show time, FLOP/s and bytes/s by stage and kernel
     Profile(profile::Args),
     /// Judge one `bench --json` result against another, and fail if it is slower
@@ -65,6 +70,7 @@ pub fn main() -> ExitCode {
 fn execute(Cli { command, shared }: &Cli) -> Result<()> {
     let report = match command {
         Command::Bench(args) => bench::run(args, shared),
+        Command::Eval(args) => eval::run(args, shared),
         Command::Profile(args) => profile::run(args, shared),
         Command::Compare(args) => compare::run(args),
         Command::Pace => return pace::run(shared),

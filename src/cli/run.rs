@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::args::{Assignment, Patching, Shared, assign, npz_destination, read_depths};
 use super::print::{self, Report};
-use crate::Model;
 use crate::data::{Array, FieldFile, NpzWriter};
 use crate::engine::rollout::{Effort, Job};
 use crate::error::Result;
+use crate::{Model, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +23,15 @@ pub struct Args {
     /// Refine adaptively, with this many steps a patch on average [default: 1]
     #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
+    /// What a budget is spent by: learned, gain, residual, gradient or random
+    #[arg(long, default_value_t, conflicts_with_all = ["tolerance", "uniform", "depths"])]
+    policy: Policy,
+    /// Let the samples of each batch share one budget
+    #[arg(long, conflicts_with_all = ["tolerance", "uniform", "depths"])]
+    pooled: bool,
+    /// Refine until each step's forecast relative L2 error is at most this
+    #[arg(long, group = "effort", value_name = "ERROR", allow_negative_numbers = true)]
+    tolerance: Option<f64>,
     /// Refine the whole field for K steps; 0 is the base alone
     #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
     uniform: Option<usize>,
@@ -58,10 +67,19 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         archive.add("prediction", frames.prediction.shape(), frames.prediction.values())?;
         archive.add::<i32>("steps", frames.steps.shape(), bytemuck::cast_slice(frames.steps.values()))?;
         archive.add("difficulty", frames.difficulty.shape(), frames.difficulty.values())?;
+        if args.tolerance.is_some() {
+            archive.add("out_of_reach", frames.out_of_reach.shape(), frames.out_of_reach.values())?;
+        }
         archive.finish()
     })?;
 
     warnings.extend(frames.warnings);
+    let (flags, name) = (frames.out_of_reach.values(), model.name());
+    let out_of_reach = flags.iter().filter(|&&flag| flag != 0).count();
+    warnings.extend((out_of_reach > 0).then(|| {
+        let all = flags.len();
+        format!("{name} is not expected to meet the tolerance in {out_of_reach} of {all} predictions; `out_of_reach` marks them")
+    }));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
     let steps = frames.steps.values();
     let mean_steps = steps.iter().map(|&depth| f64::from(depth)).sum::<f64>() / steps.len() as f64;
@@ -70,7 +88,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     Ok(Report::new(
         format!("wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a patch, on {device} in {precision}"),
         json!({
-            "output": output, "shape": shape, "mean_steps": mean_steps,
+            "output": output, "shape": shape, "mean_steps": mean_steps, "out_of_reach": out_of_reach,
             "device": device, "precision": precision, "warnings": warnings,
         }),
     ))
@@ -91,10 +109,11 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
         (Some(path), ..) => Effort::Depths(read_depths(path, model, grid, Some(samples))?),
         (_, Some(budget), _) => Effort::Budget(budget),
         (_, _, Some(depth)) => Effort::Uniform(depth),
-        _ => Effort::Default,
+        _ => args.tolerance.map_or(Effort::Default, Effort::Tolerance),
     };
     let initial = args.initial.as_ref().map(|path| read_initial(path, field)).transpose()?;
-    Ok((Job { inputs, initial, parameters, effort, frames: args.rollout as usize, seed }, warnings))
+    let Args { policy, pooled, .. } = *args;
+    Ok((Job { inputs, initial, parameters, effort, policy, pooled, frames: args.rollout as usize, seed }, warnings))
 }
 
 fn read_initial(path: &Path, shape: Vec<usize>) -> Result<Array> {

@@ -1,91 +1,115 @@
-//! `atca solve`: the classical solver.
+//! `atca solve`: the classical solvers.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use super::args::{Assignment, Shared, npz_destination};
 use super::print::{self, Report};
-use crate::data::{FieldFile, FieldKind, NpzWriter, SOLUTION};
-use crate::error::{Result, fail};
-use crate::pde::{self, Problem, burgers};
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Equation {
-    /// u_t + u·u_x = nu·u_xx, periodic; parameters `nu` and `length` (2)
-    Burgers,
-}
+use crate::data::{Array, FieldFile, NpzWriter, SOLUTION};
+use crate::error::{Result, ensure, fail};
+use crate::pde::{Domain, FAMILIES, Family, Problem};
 
 #[derive(clap::Args)]
 pub struct Args {
-    equation: Equation,
+    #[arg(value_parser = families())]
+    equation: &'static Family,
     /// Initial fields (.npy or .npz) with no repeated end point [default: drawn from the equation's family]
     input: Option<PathBuf>,
-    /// Where to write `solution`, `nu` and `dt`
+    /// Where to write `solution`, `dt` and the equation's parameter
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// How many initial fields to draw
     #[arg(long, default_value_t = 1, conflicts_with = "input", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     samples: u32,
-    /// The time between frames
-    #[arg(long, default_value_t = burgers::DT, allow_negative_numbers = true)]
-    dt: f64,
+    /// The side of the grid to draw them on [default: the family's]
+    #[arg(long, value_name = "CELLS", conflicts_with = "input")]
+    grid: Option<usize>,
+    /// The time between frames [default: the family's]
+    #[arg(long, allow_negative_numbers = true)]
+    dt: Option<f64>,
     /// How many frames follow the initial one
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rollout: u32,
-    /// An equation parameter, such as nu=0.003
+    /// Work on a grid N times finer than the result's [default: chosen by the solver]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    refine: Option<u32>,
+    /// The equation's parameter (nu, beta, re or g), or the domain's `length`
     #[arg(long, value_name = "NAME=VALUE")]
     param: Vec<Assignment>,
 }
 
+fn families() -> impl TypedValueParser<Value = &'static Family> {
+    PossibleValuesParser::new(FAMILIES.map(|family| family.name))
+        .map(|name| FAMILIES.into_iter().find(|family| family.name == name).expect("it is one of the names"))
+}
+
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let Equation::Burgers = args.equation;
+    let family @ &Family { name, parameter, .. } = args.equation;
     let destination = npz_destination(&args.output, args.input.as_deref().as_slice())?;
-    let (mut nu, mut length) = (None, burgers::LENGTH);
-    for Assignment { name, value } in &args.param {
-        match name.as_str() {
-            "nu" => nu = Some(*value),
-            "length" => length = *value,
-            _ => fail!(Input, "burgers has no parameter `{name}`; it has nu and length"),
+    let steps_in_time = args.dt.is_some() || args.rollout > 1;
+    ensure!(family.dt.is_some() || !steps_in_time, Input, "{name} is steady, so it takes neither --dt nor --rollout");
+    let grid = args.grid.map_or(family.grid.to_vec(), |side| vec![side; family.grid.len()]);
+    let mut domain = Domain { grid, length: family.length, refinement: args.refine.map(|factor| factor as usize) };
+    let mut given = None;
+    for assignment in &args.param {
+        match assignment.name.as_str() {
+            "length" => domain.length = assignment.value,
+            known if known == parameter => given = Some(assignment.value),
+            other => fail!(Input, "{name} has no parameter `{other}`; it has {parameter} and length"),
         }
     }
-    let problems = problems(args, nu, shared.seed)?;
+    let mut problems = match &args.input {
+        Some(path) => read(family, path, given.is_some(), &mut domain)?,
+        None => {
+            domain.check()?;
+            // This refuses a job too large for memory before anything is drawn.
+            Array::<f32>::zeros([&[args.samples as usize, 3, family.channels], domain.grid.as_slice()].concat())?;
+            (0..args.samples as usize).map(|sample| family.draw(shared.seed, sample, &domain.grid)).collect()
+        }
+    };
+    problems.iter_mut().for_each(|problem| problem.parameter = given.unwrap_or(problem.parameter));
 
+    let (dt, pool) = (args.dt.or(family.dt), shared.options().pool()?);
     let progress = print::progress("solving", problems.len() as u64 * u64::from(args.rollout));
-    let tick = || progress.inc(1);
-    let solution =
-        shared.options().pool()?.install(|| pde::solve(&problems, length, args.dt, args.rollout as usize, &tick))?;
+    let (steps, start) = ((dt.unwrap_or(1.0), args.rollout as usize), Instant::now());
+    let solution = pool.install(|| family.solve(&problems, &domain, steps, &|| progress.inc(1)))?;
+    let seconds = start.elapsed().as_secs_f64();
     drop(progress);
 
-    let viscosities: Vec<f64> = problems.iter().map(|problem| problem.nu).collect();
+    let values: Vec<f64> = problems.iter().map(|problem| problem.parameter).collect();
     destination.write(|file| {
         let mut archive = NpzWriter::new(file);
         archive.add(SOLUTION, solution.shape(), solution.values())?;
-        archive.add("nu", &[viscosities.len()], &viscosities)?;
-        archive.add("dt", &[], &[args.dt])?;
+        archive.add(parameter, &[values.len()], &values)?;
+        dt.map_or(Ok(()), |dt| archive.add("dt", &[], &[dt]))?;
         archive.finish()
     })?;
     let output = args.output.display().to_string();
+    let frames = dt.map_or("the coefficient and then the solution".into(), |dt| format!("frames {dt} apart"));
     Ok(Report::new(
-        format!("wrote {output}: solution {:?}, frames {} apart", solution.shape(), args.dt),
-        json!({ "output": output, "shape": solution.shape(), "dt": args.dt }),
+        format!(
+            "wrote {output}: solution {:?}, {frames}, solved in {} s",
+            solution.shape(),
+            print::significant(seconds)
+        ),
+        json!({ "output": output, "shape": solution.shape(), "dt": dt, "seconds": seconds }),
     ))
 }
 
-fn problems(args: &Args, nu: Option<f64>, seed: u64) -> Result<Vec<Problem>> {
-    let Some(path) = &args.input else {
-        let drawn = (0..args.samples).map(|sample| burgers::draw(seed, sample.into()));
-        return Ok(drawn.map(|(initial, drawn_nu)| Problem { initial, nu: nu.unwrap_or(drawn_nu) }).collect());
-    };
-    let mut file = FieldFile::open(path)?;
-    let fields = file.fields(FieldKind { channels: 1, dimensions: 1 }, None, &["nu"])?;
+/// The problems in a file, whose grid becomes the domain's. An `overridden` parameter is not read.
+fn read(family: &Family, path: &Path, overridden: bool, domain: &mut Domain) -> Result<Vec<Problem>> {
+    let (mut file, name) = (FieldFile::open(path)?, family.parameter);
+    let fields = file.fields(family.field_kind(), None, &[name])?;
     let samples = fields.shape()[0];
-    let viscosities = match nu {
-        Some(nu) => vec![nu; samples],
-        None => match file.parameter("nu", samples)? {
-            Some(stored) => stored.into_iter().map(f64::from).collect(),
-            None => fail!(Input, "{} does not give the viscosity; add --param nu=VALUE", path.display()),
-        },
+    domain.grid = fields.shape()[2..].to_vec();
+    let stored = if overridden { Some(vec![f32::NAN; samples]) } else { file.parameter(name, samples)? };
+    let values = match (stored, family.fixed_value) {
+        (Some(stored), _) => stored.into_iter().map(f64::from).collect(),
+        (None, Some(value)) => vec![value; samples],
+        (None, None) => fail!(Input, "{} does not give {name}; add --param {name}=VALUE", path.display()),
     };
-    Ok(fields.rows().zip(viscosities).map(|(field, nu)| Problem { initial: field.to_vec(), nu }).collect())
+    Ok(fields.rows().zip(values).map(|(field, parameter)| Problem { initial: field.to_vec(), parameter }).collect())
 }

@@ -1,11 +1,11 @@
 //! Counts a prediction's work.
 //!
 //! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
-//! Halos and the encoder's ring count; padded channels and cell-wise work do not.
+//! Halos, the encoder's ring and the products of a Poisson solve count; padded channels and cell-wise work do not.
 
 use std::ops::Range;
 
-use super::program::{Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Work};
+use super::program::{Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Transform, Work};
 use super::{Batching, Mode, Specification, Target, compile};
 use crate::error::Result;
 use crate::model::Model;
@@ -54,7 +54,15 @@ impl Load<'_> {
     }
 
     pub fn cost(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
-        let Work::Map(map) = &kernel.work else { return Cost { bytes: self.moved(&kernel.work), ..Cost::default() } };
+        let Work::Map(map) = &kernel.work else {
+            let flops = match &kernel.work {
+                Work::Transform(Transform { planes, source, matrix, .. }) => {
+                    2 * (planes * source.shape.extent[1]) as u64 * matrix.values().len() as u64
+                }
+                _ => 0,
+            };
+            return Cost { flops, useful_flops: flops, bytes: self.moved(&kernel.work) };
+        };
         let computed = self.computed_cells(map);
         let (weights, positions) = match &map.head {
             Head::Conv(conv) if conv.geometry.transposed => (conv.weight.values().len(), conv.source.shape.extent),
@@ -127,7 +135,9 @@ impl Load<'_> {
             (self.count(step + 1..usize::MAX) * cells(tensor.shape.extent)) as u64 * self.cell_bytes(tensor)
         };
         match work {
-            Work::Residual(residual) => 3 * whole(&residual.target),
+            Work::Stencil(_) | Work::Transform(_) | Work::Descend(_) | Work::Score(_) => {
+                work.buffers().iter().map(|buffer| self.program.buffers[buffer.0].bytes as u64).sum()
+            }
             Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
             Work::Gather(gather) => 2 * windows(&gather.target, 0),
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),

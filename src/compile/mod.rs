@@ -4,11 +4,14 @@ mod builder;
 pub mod cost;
 mod fuse;
 pub mod memory;
+mod physics;
 mod pipeline;
 pub mod program;
 mod recurrent;
 
 pub use pipeline::compile;
+
+use crate::adapt::policy::Policy;
 
 /// What a backend asks of its programs.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +51,18 @@ pub enum Batching {
 pub enum Mode {
     /// The whole field, with no estimator and no schedule. Depth 0 is the base alone.
     Uniform { depth: usize },
-    /// Up to `steps` steps. The depths come from the estimator unless they are given; a preset has both.
-    Adaptive { steps: usize, estimate: bool, given_depths: bool },
+    /// Up to `steps` steps. The depths come from the allocation unless they are given; a preset has both.
+    Adaptive { steps: usize, allocation: Option<Allocation>, given_depths: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocation {
+    Budget { policy: Policy, pooled: bool },
+    Tolerance,
+}
+
+impl Allocation {
+    pub fn policy(self) -> Policy {
+        if let Self::Budget { policy, .. } = self { policy } else { Policy::Gain }
+    }
 }

@@ -5,20 +5,22 @@ use std::iter::repeat;
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
 use super::program::{
-    Allocate, Blend, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Map, Noise, Phase, Ports, Program,
-    Residual, Role, Schedule, Tensor, Tiles, Work,
+    Allocate, Blend, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise, Operands, Phase,
+    Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
 };
 use super::recurrent::Recurrent;
-use super::{Batching, Mode, Specification, Target, memory};
+use super::{Allocation, Batching, Mode, Specification, Target, memory};
 use crate::adapt::allocate::divisors;
 use crate::adapt::grid::PatchGrid;
+use crate::adapt::policy::Policy;
+use crate::adapt::score::Measure;
 use crate::adapt::windows::Windows;
 use crate::error::Result;
 use crate::model::Model;
-use crate::model::graph::{Node, Source, reads};
-use crate::model::manifest::{Equation, Refinement, Refiner};
+use crate::model::graph::{Source, reads};
+use crate::model::manifest::{Refinement, Refiner};
 use crate::model::shape::{ONE_CELL, Shape, lift};
-use crate::pde::burgers::Stencil;
+use crate::pde::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
     let &Specification { samples, ref grid, mode, given_initial, batching } = specification;
@@ -33,6 +35,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         input: input.buffer,
         parameters: parameters.map(|tensor| tensor.buffer),
         initial: initial.map(|tensor| tensor.buffer),
+        truth: None,
         given_depths: None,
         control: builder.buffer(Element::U32, size_of::<Control>() / 4, Role::Input),
         prediction: builder.field(samples, field, Role::Output),
@@ -56,12 +59,28 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let (refinement_start, mut schedule) = (builder.kernels.len(), None);
     if let Some(refinement) = refinement {
         let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
-        let mut refining = Refining { builder: &mut builder, refinement, grid, samples, bindings, base };
-        refining.residual(matches!(mode, Mode::Adaptive { estimate: true, .. }), input, parameters);
+        let operands = manifest.equation.zip(parameters).map(|(equation, parameter)| {
+            let discrete = Discrete { equation, extent: field.extent, dt: manifest.dt.unwrap_or(1.0) };
+            let (step, residual, gradient, stream, potential) = Default::default();
+            Operands {
+                discrete,
+                samples,
+                step,
+                before: input,
+                after: base,
+                parameter,
+                residual,
+                gradient,
+                stream,
+                potential,
+            }
+        });
+        let mut refining = Refining { builder: &mut builder, refinement, grid, samples, bindings, base, operands };
+        refining.residual(if let Mode::Adaptive { allocation, .. } = mode { allocation } else { None })?;
         match mode {
             Mode::Uniform { depth } => refining.uniform(depth, ports.prediction)?,
-            Mode::Adaptive { steps, estimate, given_depths } => {
-                let packed = refining.schedule(steps, estimate, given_depths, &mut ports)?;
+            Mode::Adaptive { steps, allocation, given_depths } => {
+                let packed = refining.schedule(steps, allocation, given_depths, &mut ports)?;
                 refining.adaptive(&packed, batching, ports.prediction)?;
                 if batching == Batching::ByDepth {
                     builder.kernels = builder.kernels.into_iter().flat_map(|kernel| by_depth(kernel, steps)).collect();
@@ -99,30 +118,29 @@ struct Refining<'a, 'model> {
     samples: usize,
     bindings: Bindings,
     base: Tensor,
+    /// For the base's prediction, where the equation is known.
+    operands: Option<Operands>,
 }
 
-impl<'a> Refining<'a, '_> {
-    /// The refiner's graph that reads the fields.
-    fn entry(&self) -> &'a [Node] {
+impl Refining<'_, '_> {
+    fn refiner_reads(&self, source: Source) -> bool {
         match &self.refinement.refiner {
-            Refiner::Recurrent { encode, .. } => encode,
-            Refiner::Denoising { step, .. } => step,
+            Refiner::Recurrent { encode: graph, .. } | Refiner::Denoising { step: graph, .. } => reads(graph, source),
+            Refiner::Residual {} => false,
         }
     }
 
-    /// Computes the residual, if a graph that will run reads it.
-    fn residual(&mut self, estimates: bool, before: Tensor, parameters: Option<Tensor>) {
-        let manifest = &self.builder.model.manifest;
-        let wanted = reads(self.entry(), Source::R0) || estimates && reads(&self.refinement.estimator, Source::R0);
-        if let (true, Some(Equation::Burgers { length }), Some(dt), Some(nu)) =
-            (wanted, manifest.equation, manifest.dt, parameters)
-        {
-            let (samples, after, stencil) = (self.samples, self.base, Stencil::new(length, self.grid.extent[1], dt));
-            let target = self.builder.field(samples, after.shape, Role::Internal);
+    /// Computes the residual of the base's prediction, if anything that will run reads it.
+    fn residual(&mut self, allocation: Option<Allocation>) -> Result<()> {
+        let scored = match allocation.map(Allocation::policy) {
+            Some(Policy::Learned | Policy::Gain) => reads(&self.refinement.estimator, Source::R0),
+            policy => policy == Some(Policy::Residual),
+        };
+        if let Some(operands) = self.operands.filter(|_| scored || self.refiner_reads(Source::R0)) {
             self.builder.phase = Phase::Residual;
-            self.builder.push("residual", Work::Residual(Residual { samples, stencil, before, after, nu, target }));
-            self.bindings.push((Source::R0, target));
+            self.bindings.extend(self.builder.residual(operands)?.residual.map(|residual| (Source::R0, residual)));
         }
+        Ok(())
     }
 
     fn uniform(&mut self, depth: usize, target: Tensor) -> Result<()> {
@@ -131,28 +149,64 @@ impl<'a> Refining<'a, '_> {
         self.refine(&self.bindings.clone(), &scopes, dense, Windows::whole(self.grid.extent), target)
     }
 
+    /// Emits the kernels that give each patch its difficulty.
+    fn difficulty(&mut self, policy: Policy, ports: &mut Ports) -> Result<Tensor> {
+        let (builder, samples, estimator) = (&mut *self.builder, self.samples, &self.refinement.estimator);
+        builder.phase = Phase::Estimator;
+        let field = match policy {
+            Policy::Learned | Policy::Gain => {
+                let target = builder.field(
+                    samples,
+                    builder.shapes(estimator, &self.bindings)?[estimator.len() - 1],
+                    Role::Output,
+                );
+                return builder.run(estimator, &self.bindings, Scope::dense(samples), target).map(|()| target);
+            }
+            Policy::Residual => {
+                self.bindings.iter().find(|bound| bound.0 == Source::R0).map(|r0| (Measure::Size, r0.1))
+            }
+            Policy::Gradient => Some((Measure::Roughness, self.base)),
+            Policy::Oracle => Some((Measure::Size, self.base)),
+            Policy::Random => None,
+        };
+        let minus = (policy == Policy::Oracle).then(|| builder.field(samples, self.base.shape, Role::Input));
+        ports.truth = minus.map(|truth| truth.buffer);
+        let target = builder.field(samples, Shape { channels: 1, extent: self.grid.counts() }, Role::Output);
+        let periodic = lift(&builder.model.manifest.periodic, false);
+        builder.push("score", Work::Score(Score { field, minus, periodic, target }));
+        Ok(target)
+    }
+
     /// Emits the kernels that decide the depths and pack the patches.
-    fn schedule(&mut self, steps: usize, estimate: bool, given: bool, ports: &mut Ports) -> Result<Schedule> {
-        let (builder, grid, samples) = (&mut *self.builder, self.grid, self.samples);
-        let patches = samples.saturating_mul(grid.count());
-        if estimate {
-            builder.phase = Phase::Estimator;
-            let difficulty = builder.field(samples, Shape { channels: 1, extent: grid.counts() }, Role::Output);
-            builder.run(&self.refinement.estimator, &self.bindings, Scope::dense(samples), difficulty)?;
-            ports.estimate = Some(Estimate {
-                difficulty: difficulty.buffer,
-                depths: builder.buffer(Element::U32, patches, Role::Output),
-                status: builder.buffer(Element::U32, samples, Role::Output),
+    fn schedule(
+        &mut self,
+        steps: usize,
+        allocation: Option<Allocation>,
+        given: bool,
+        ports: &mut Ports,
+    ) -> Result<Schedule> {
+        let (grid, samples) = (self.grid, self.samples);
+        let (patches, mut allocate) = (samples.saturating_mul(grid.count()), None);
+        if let Some(allocation) = allocation {
+            let difficulty = self.difficulty(allocation.policy(), ports)?;
+            let [depths, status] = [patches, samples].map(|n| self.builder.buffer(Element::U32, n, Role::Output));
+            allocate = Some(Allocate {
+                divisors: (allocation.policy() != Policy::Gain).then(|| divisors(self.refinement.gamma, steps)),
+                limit: match allocation {
+                    Allocation::Budget { pooled, .. } => Limit::Budget { samples: if pooled { samples } else { 1 } },
+                    Allocation::Tolerance => Limit::Tolerance(self.base),
+                },
+                estimate: *ports.estimate.insert(Estimate { difficulty, depths, status }),
             });
         }
+        let builder = &mut *self.builder;
         let depths = match ports.estimate {
             Some(estimate) if !given => estimate.depths,
             _ => *ports.given_depths.insert(builder.buffer(Element::U32, patches, Role::Input)),
         };
         let [order, rows, counts] = [patches, patches, steps].map(|n| builder.buffer(Element::U32, n, Role::Internal));
-        let divisors = divisors(self.refinement.gamma, steps);
         builder.phase = Phase::Schedule;
-        builder.push("schedule", Work::Schedule(ports.estimate.map(|estimate| Allocate { divisors, estimate })));
+        builder.push("schedule", Work::Schedule(allocate));
         Ok(Schedule { grid, samples, steps, depths, order, rows, counts })
     }
 
@@ -174,7 +228,7 @@ impl<'a> Refining<'a, '_> {
         self.builder.phase = Phase::Gather;
         let mut gathered = Bindings::new();
         for &(name, source) in &self.bindings {
-            if reads(self.entry(), name) || holds_fields && name == Source::U0 {
+            if self.refiner_reads(name) || holds_fields && name == Source::U0 {
                 let extent = if name == Source::Params { ONE_CELL } else { windows.extent() };
                 let target = self.builder.field(capacity, Shape { extent, ..source.shape }, Role::Internal);
                 self.builder.push("gather", Work::Gather(Gather { windows, source, target }));
@@ -219,6 +273,15 @@ impl<'a> Refining<'a, '_> {
                     current = target;
                 }
                 Ok(())
+            }
+            Refiner::Residual {} => {
+                self.builder.phase = Phase::Encode;
+                let after = self.builder.copy(self.base, target, self.samples);
+                let operands = Operands { after, ..self.operands.expect("the equation is validated") };
+                scopes.iter().try_for_each(|&Scope { step, depth, .. }| {
+                    self.builder.phase = Phase::Step(step);
+                    self.builder.descend(Operands { step: matches!(depth, Depth::OfPatch).then_some(step), ..operands })
+                })
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::request::Order;
 use crate::backend::Outputs;
-use crate::compile::program::Program;
+use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
 use crate::data::Array;
 use crate::error::{Result, fail};
@@ -16,8 +16,11 @@ pub struct Prediction {
     pub field: Array,
     /// The refinement steps that each patch took, `[sample, *patches]`.
     pub steps: Array<u32>,
-    /// The estimator's guess at each patch's L2 error before refinement, `[sample, *patches]`, if it ran.
+    /// Each patch's difficulty, `[sample, *patches]`, if a policy ran. The estimator's is its guess at the patch's L2
+    /// error before refinement.
     pub difficulty: Option<Array>,
+    /// The samples that, by the forecast, cannot meet the tolerance. They took every step that should help.
+    pub out_of_reach: Vec<usize>,
     /// Where the request lies outside what the model was trained on.
     pub warnings: Vec<String>,
 }
@@ -45,11 +48,11 @@ impl Order {
         let (ports, shape) = (&program.ports, program.ports.prediction.shape);
         let mut field: Array = Array::zeros([&[samples, shape.channels], &shape.extent[2 - grid.len()..]].concat())?;
         let mut steps: Array<u32> = Array::zeros(self.patch_shape.clone())?;
-        let mut difficulty = ports.estimate.map(|_| steps.map(|_| 0.0_f32));
+        let mut forecast = ports.estimate.map(|estimate| vec![0.0_f32; samples * estimate.difficulty.shape.elements()]);
         let mut status = vec![0; samples];
         let mut outputs = vec![(ports.prediction.buffer, bytemuck::cast_slice_mut(field.values_mut()))];
-        if let (Some(estimate), Some(difficulty)) = (ports.estimate, &mut difficulty) {
-            outputs.push((estimate.difficulty, bytemuck::cast_slice_mut(difficulty.values_mut())));
+        if let (Some(estimate), Some(forecast)) = (ports.estimate, &mut forecast) {
+            outputs.push((estimate.difficulty.buffer, bytemuck::cast_slice_mut(forecast)));
             outputs.extend([(estimate.depths, steps.values_mut()), (estimate.status, &mut status)]);
         }
         fetch(&mut outputs)?;
@@ -60,7 +63,13 @@ impl Order {
             Mode::Adaptive { .. } => {}
         }
         check(&field, &status, precision)?;
-        Ok(Prediction { field, steps, difficulty, warnings: self.warnings.clone() })
+        let first_channels = |forecast: Vec<f32>| {
+            let rows = forecast.chunks(forecast.len() / samples).flat_map(|row| &row[..steps.values().len() / samples]);
+            Array::new(steps.shape(), rows.copied().collect())
+        };
+        let difficulty = forecast.map(first_channels).transpose()?;
+        let out_of_reach = (0..samples).filter(|&sample| status[sample] == Status::OutOfReach as u32).collect();
+        Ok(Prediction { field, steps, difficulty, out_of_reach, warnings: self.warnings.clone() })
     }
 }
 
@@ -72,8 +81,8 @@ fn check(field: &Array, status: &[u32], precision: Precision) -> Result<()> {
     if !field.values().iter().all(|value| value.is_finite()) {
         fail!(Numerical, "the prediction is not finite; {remedy}");
     }
-    if status.iter().any(|&refused| refused != 0) {
-        fail!(Numerical, "the estimator gave a difficulty that is negative or not finite; {remedy}");
+    if status.contains(&(Status::Refused as u32)) {
+        fail!(Numerical, "a patch's difficulty is negative or not finite; {remedy}");
     }
     Ok(())
 }

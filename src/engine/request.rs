@@ -1,9 +1,10 @@
 //! What to predict, and its translation into a program's specification and inputs.
 
 use crate::adapt::allocate::steps_for;
+use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
 use crate::compile::program::{BufferId, Control, Ports};
-use crate::compile::{Batching, Mode, Specification};
+use crate::compile::{Allocation, Batching, Mode, Specification};
 use crate::data::Array;
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
@@ -13,7 +14,10 @@ use crate::model::Model;
 pub struct Request<'a> {
     input: &'a Array,
     effort: Option<Effort<'a>>,
+    policy: Policy,
+    pooled: bool,
     initial: Option<&'a Array>,
+    truth: Option<&'a Array>,
     parameters: Vec<(&'a str, &'a [f32])>,
     seed: u64,
     time_index: u32,
@@ -24,6 +28,7 @@ pub struct Request<'a> {
 #[derive(Clone, Copy, Debug)]
 enum Effort<'a> {
     Budget(f64),
+    Tolerance(f64),
     Uniform(usize),
     Depths(&'a Array<u32>),
 }
@@ -32,13 +37,39 @@ impl<'a> Request<'a> {
     /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
     pub fn new(input: &'a Array) -> Self {
         let (effort, initial, parameters, seed, time_index, first_sample, batching) = Default::default();
-        Self { input, effort, initial, parameters, seed, time_index, first_sample, batching }
+        let (policy, pooled, truth) = Default::default();
+        Self { input, effort, policy, pooled, truth, initial, parameters, seed, time_index, first_sample, batching }
     }
 
     /// Refines adaptively. Each sample spends `budget` steps a patch on average, where the estimator expects error.
     #[must_use]
     pub fn budget(self, budget: f64) -> Self {
         Self { effort: Some(Effort::Budget(budget)), ..self }
+    }
+
+    /// Chooses what a budget is spent by. It has no effect on the other ways of refining.
+    #[must_use]
+    pub fn policy(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Whether the batch shares one budget, so that a hard sample may take steps from an easy one.
+    #[must_use]
+    pub fn pooled(self, pooled: bool) -> Self {
+        Self { pooled, ..self }
+    }
+
+    /// The true next fields, which only [`Policy::Oracle`] reads.
+    #[must_use]
+    pub fn truth(self, truth: &'a Array) -> Self {
+        Self { truth: Some(truth), ..self }
+    }
+
+    /// Refines each sample until its forecast relative L2 error is at most `tolerance`. The model must have been
+    /// trained to forecast. [`crate::Prediction::out_of_reach`] lists the samples for which no depths are enough.
+    #[must_use]
+    pub fn tolerance(self, tolerance: f64) -> Self {
+        Self { effort: Some(Effort::Tolerance(tolerance)), ..self }
     }
 
     /// Refines the whole field for `depth` steps. Depth 0 is the base alone.
@@ -66,7 +97,7 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// Seeds a denoiser's noise, and the depths that a synthetic preset is given.
+    /// Seeds a denoiser's noise, the random policy, and the depths that a synthetic preset is given.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -92,10 +123,10 @@ impl<'a> Request<'a> {
             warnings.push(format!("the grid is {grid:?}, but {} was trained on {:?}", model.name(), model.grid()));
         }
         let parameters = self.parameter_table(model, samples, &mut warnings)?;
-        if let Some(initial) = self.initial {
-            let expected = [&[samples, model.output_shape(&grid)?.channels], grid.as_slice()].concat();
-            initial.check_shape("the initial prediction", &expected)?;
-            initial.check_finite("the initial prediction")?;
+        for (what, field) in [("the initial prediction", self.initial), ("the truth", self.truth)] {
+            let Some(field) = field else { continue };
+            field.check_shape(what, &[&[samples, model.output_shape(&grid)?.channels], grid.as_slice()].concat())?;
+            field.check_finite(what)?;
         }
 
         let patch_shape = model.patch_shape(&shape);
@@ -106,19 +137,24 @@ impl<'a> Request<'a> {
             order: Order { specification, patch_shape, depths, warnings },
             input: self.input.values(),
             initial: self.initial.map_or(&[], Array::values),
+            truth: self.truth.map_or(&[], Array::values),
             parameters,
             control: Control {
                 steps: steps as u32,
                 seed: [self.seed as u32, (self.seed >> 32) as u32],
                 time: self.time_index,
                 first_sample: self.first_sample,
+                tolerance: match (self.effort, model.refinement().and_then(|refinement| refinement.forecast)) {
+                    (Some(Effort::Tolerance(tolerance)), Some(forecast)) => (tolerance / forecast.margin) as f32,
+                    _ => 0.0,
+                },
             },
         })
     }
 
-    /// The mode, each sample's budget in steps, and the depths if they are given.
+    /// The mode, the budget in steps, and the depths if they are given.
     fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
-        let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product());
+        let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
         let effort = self.effort.unwrap_or(if most == 0 { Effort::Uniform(0) } else { Effort::Budget(1.0) });
         ensure!(most > 0 || matches!(effort, Effort::Uniform(0)), Input, "{name} has no refiner; only depth 0 runs");
         match effort {
@@ -130,19 +166,36 @@ impl<'a> Request<'a> {
                 depths.check_shape("the array of depths", patch_shape)?;
                 let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
                 model.check_depth(deepest)?;
-                let mode = Mode::Adaptive { steps: deepest.max(1), estimate: false, given_depths: true };
+                let mode = Mode::Adaptive { steps: deepest.max(1), allocation: None, given_depths: true };
                 Ok((mode, 0, depths.values().to_vec()))
             }
+            Effort::Tolerance(tolerance) => {
+                model.check_tolerance(tolerance)?;
+                Ok((
+                    Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false },
+                    0,
+                    Vec::new(),
+                ))
+            }
             Effort::Budget(budget) => {
+                let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
                 model.check_budget(budget)?;
-                let (steps, given_depths) = (steps_for(budget, patches), model.manifest.synthetic);
+                model.check_policy(policy)?;
+                ensure!(
+                    policy != Policy::Oracle || self.truth.is_some(),
+                    Input,
+                    "the oracle needs the truth; `atca eval` has it"
+                );
+                ensure!(
+                    !(pooled && given_depths),
+                    Input,
+                    "{name} is a preset, whose depths are given and cannot be pooled"
+                );
+                let steps = steps_for(budget, patches * if pooled { patch_shape[0] } else { 1 });
+                let allocation = Some(Allocation::Budget { policy, pooled });
                 let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
                 let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
-                Ok((
-                    Mode::Adaptive { steps: steps.clamp(1, most), estimate: true, given_depths },
-                    steps,
-                    depths.collect(),
-                ))
+                Ok((Mode::Adaptive { steps: steps.clamp(1, most), allocation, given_depths }, steps, depths.collect()))
             }
         }
     }
@@ -187,17 +240,19 @@ pub(super) struct Resolved<'a> {
     pub order: Order,
     input: &'a [f32],
     initial: &'a [f32],
+    truth: &'a [f32],
     parameters: Vec<f32>,
     control: Control,
 }
 
 impl Resolved<'_> {
     pub fn inputs(&self, ports: &Ports) -> Vec<(BufferId, &[u32])> {
-        let all: [(_, &[u32]); 5] = [
+        let all: [(_, &[u32]); 6] = [
             (Some(ports.input), bytemuck::cast_slice(self.input)),
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
             (ports.initial, bytemuck::cast_slice(self.initial)),
+            (ports.truth, bytemuck::cast_slice(self.truth)),
             (ports.given_depths, &self.order.depths),
         ];
         all.into_iter().filter_map(|(port, words)| Some((port?, words))).collect()

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::{Engine, Prediction, Request};
+use crate::adapt::policy::Policy;
 use crate::backend::LANES;
 use crate::data::Array;
 use crate::error::{Error, Result, ensure};
@@ -12,6 +13,7 @@ use crate::error::{Error, Result, ensure};
 pub enum Effort {
     Default,
     Budget(f64),
+    Tolerance(f64),
     Uniform(usize),
     /// `[sample, *patches]`.
     Depths(Array<u32>),
@@ -25,6 +27,9 @@ pub struct Job {
     /// One value for each sample, by name.
     pub parameters: Vec<(String, Vec<f32>)>,
     pub effort: Effort,
+    pub policy: Policy,
+    /// Each batch shares one budget.
+    pub pooled: bool,
     pub frames: usize,
     pub seed: u64,
 }
@@ -33,8 +38,10 @@ pub struct Job {
 pub struct Frames {
     pub prediction: Array,
     pub steps: Array<u32>,
-    /// Zero where the estimator did not run.
+    /// Zero where no policy ran.
     pub difficulty: Array,
+    /// 1 where the forecast says that the tolerance cannot be met.
+    pub out_of_reach: Array<u8>,
     pub warnings: Vec<String>,
 }
 
@@ -56,6 +63,7 @@ impl Engine {
             prediction: Array::zeros(over_time(&field))?,
             steps: Array::zeros(over_time(&patches[1..]))?,
             difficulty: Array::zeros(over_time(&patches[1..]))?,
+            out_of_reach: Array::zeros(over_time(&[]))?,
             warnings: Vec::new(),
         };
 
@@ -81,6 +89,9 @@ impl Engine {
             place(&mut frames.prediction, &next.field, rows.start, time);
             place(&mut frames.steps, &next.steps, rows.start, time);
             next.difficulty.iter().for_each(|difficulty| place(&mut frames.difficulty, difficulty, rows.start, time));
+            for sample in &next.out_of_reach {
+                frames.out_of_reach.values_mut()[(rows.start + sample) * job.frames + time] = 1;
+            }
             tick(rows.len());
             if time + 1 < job.frames {
                 started.push_back(start(self, rows, time + 1, &next.field)?);
@@ -104,7 +115,11 @@ impl Job {
         input: &Array,
         take: impl FnOnce(&Request<'_>) -> T,
     ) -> T {
-        let mut request = Request::new(input).seed(self.seed).position(rows.start as u32, time as u32);
+        let mut request = Request::new(input)
+            .policy(self.policy)
+            .pooled(self.pooled)
+            .seed(self.seed)
+            .position(rows.start as u32, time as u32);
         for (name, values) in &self.parameters {
             request = request.parameter(name, &values[rows.clone()]);
         }
@@ -113,6 +128,7 @@ impl Job {
         match &self.effort {
             Effort::Default => take(&request),
             Effort::Budget(budget) => take(&request.budget(*budget)),
+            Effort::Tolerance(tolerance) => take(&request.tolerance(*tolerance)),
             Effort::Uniform(depth) => take(&request.uniform(*depth)),
             Effort::Depths(depths) => take(&request.depths(&depths.take_rows(rows))),
         }

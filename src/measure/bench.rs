@@ -1,14 +1,14 @@
 //! Uniform against adaptive refinement: error, FLOPs and time. `docs/benchmarks.md` defines each figure.
 
 use super::contender::{Contender, Effort, Entry};
-use super::metrics::Difference;
 use super::record::{Row, Setting};
+use super::statistics::mean;
 use super::test_set::TestSet;
 use super::times::{Times, repeat};
 use crate::backend::{Conditions, Timing};
 use crate::compile::cost::Load;
-use crate::engine::{Engine, Prediction, Request};
-use crate::error::{Result, ensure};
+use crate::engine::{Engine, Prediction};
+use crate::error::Result;
 use crate::options::Device;
 
 /// The uniform depth that the realised share is measured against.
@@ -17,7 +17,8 @@ pub const REFERENCE_DEPTH: usize = 4;
 const NOISY: f64 = 0.1;
 
 pub struct Bench<'a> {
-    pub engine: &'a mut Engine,
+    /// The model's, and then its rivals'.
+    pub engines: &'a mut [Engine],
     pub test_set: &'a TestSet,
     pub seed: u64,
     pub rounds: Option<usize>,
@@ -32,22 +33,15 @@ impl Bench<'_> {
     /// and an ablation has the error of the row that it stands beside.
     pub fn error(&mut self, contender: Contender<'_>) -> Result<Option<f64>> {
         let scored = !contender.is_ablation() && !matches!(contender.effort, Effort::Given(_));
-        let (true, Some(truth)) = (scored, &self.test_set.truth) else { return Ok(None) };
-        let (samples, mut sum) = (self.test_set.samples(), 0.0);
-        let size = Engine::comfortable_batch(&self.test_set.inputs);
-        for first in (0..samples).step_by(size) {
-            let batch = self.test_set.batch(first, size.min(samples - first));
-            let entry = contender.on(self.engine.model(), &batch)?;
-            let field = self.predict(&entry.request(self.seed).position(first as u32, 0))?.field;
-            ensure!(
-                field.shape()[1..] == truth.shape()[1..],
-                Input,
-                "this model's output is not a frame like its input"
-            );
-            let pairs = field.rows().zip(truth.rows().skip(first));
-            sum += pairs.map(|(found, expected)| Difference::between(found, expected).relative_l2).sum::<f64>();
+        if !scored || self.test_set.truth.is_none() {
+            return Ok(None);
         }
-        Ok(Some(sum / samples as f64))
+        let mut errors = Vec::new();
+        for (first, batch) in self.test_set.batches() {
+            let entry = contender.on(self.engines[0].model(), &batch)?;
+            errors.extend(batch.errors(&self.predict(&entry, first)?.field)?);
+        }
+        Ok(Some(mean(&errors)))
     }
 
     /// Times the contenders in turn, round after round, so that a change in the machine's speed affects them
@@ -59,24 +53,26 @@ impl Bench<'_> {
         tick: impl Fn(f64),
     ) -> Result<Vec<Row>> {
         let batch = self.test_set.batch(0, samples);
-        let entries: Vec<_> = contenders.iter().map(|c| c.0.on(self.engine.model(), &batch)).collect::<Result<_>>()?;
+        let entries: Vec<_> =
+            contenders.iter().map(|c| c.0.on(self.engines[0].model(), &batch)).collect::<Result<_>>()?;
         // Planning every program first lets the arena reach its size before anything warms up in it.
-        entries.iter().try_for_each(|entry| self.engine.planned(&entry.request(self.seed)).map(drop))?;
-        let warm: Vec<_> =
-            entries.iter().map(|entry| self.predict(&entry.request(self.seed))).collect::<Result<_>>()?;
+        entries
+            .iter()
+            .try_for_each(|entry| self.engines[entry.contender.engine].planned(&entry.request(self.seed)).map(drop))?;
+        let warm: Vec<_> = entries.iter().map(|entry| self.predict(entry, 0)).collect::<Result<_>>()?;
 
         let mut timings = vec![Vec::new(); entries.len()];
         repeat(self.rounds, tick, || {
             for (entry, timings) in entries.iter().zip(&mut timings) {
                 let conditions = self.conditions_of(entry);
-                timings.push(self.engine.time(&entry.request(self.seed), conditions)?);
+                timings.push(self.engines[entry.contender.engine].time(&entry.request(self.seed), conditions)?);
             }
             Ok(())
         })?;
 
-        let (setting, mut rows) = (Setting::of(self.engine), Vec::new());
+        let mut rows = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
-            rows.push(Row { error: contenders[index].1, ..self.row(entry, &warm[index], &timings[index], &setting)? });
+            rows.push(Row { error: contenders[index].1, ..self.row(entry, &warm[index], &timings[index])? });
         }
         relate(&mut rows, &entries);
         if let Some(worst) = rows.iter().map(|row| row.refine_spread).filter(|&spread| spread > NOISY).reduce(f64::max)
@@ -93,9 +89,10 @@ impl Bench<'_> {
         Conditions { no_graph: self.conditions.no_graph || entry.contender.no_graph, ..self.conditions }
     }
 
-    fn row(&mut self, entry: &Entry<'_>, result: &Prediction, timings: &[Timing], setting: &Setting) -> Result<Row> {
-        let (contender, program) = (entry.contender, self.engine.planned(&entry.request(self.seed))?.1);
-        let (depths, conditions) = (result.steps.values(), self.conditions_of(entry));
+    fn row(&mut self, entry: &Entry<'_>, result: &Prediction, timings: &[Timing]) -> Result<Row> {
+        let (contender, depths, conditions) = (entry.contender, result.steps.values(), self.conditions_of(entry));
+        let (engine, rival) = (&mut self.engines[contender.engine], contender.engine > 0);
+        let program = engine.planned(&entry.request(self.seed))?.1;
         let flops = Load { program: &program, depths }.flops();
         let series = |pick: fn(&Timing) -> f64| Times::from_iter(timings.iter().map(pick));
         let (refine, total) = (series(|timing| timing.refine_ms), series(|timing| timing.total_ms));
@@ -106,12 +103,14 @@ impl Bench<'_> {
         };
         let peak = self.peak_flops.filter(|_| flops.refinement > 0);
         Ok(Row {
-            label: contender.to_string(),
+            label: if rival { engine.model().name().to_owned() } else { contender.to_string() },
             mode,
+            rival,
+            policy: matches!(contender.effort, Effort::Adaptive(_)).then(|| contender.policy.to_string()),
             on_windows: matches!(contender.effort, Effort::UniformOnWindows(_)),
             given_depths: matches!(contender.effort, Effort::Given(_)),
             batching: contender.batching,
-            graph: matches!(self.engine.device(), Device::Cuda(_)) && !conditions.no_graph,
+            graph: matches!(engine.device(), Device::Cuda(_)) && !conditions.no_graph,
             cache: if conditions.cold { "cold" } else { "warm" },
             budget,
             batch: result.steps.shape()[0],
@@ -133,12 +132,13 @@ impl Bench<'_> {
             share_of_peak: peak.map(|peak| flops.refinement as f64 / (refine.median() * 1e-3) / peak),
             realised_share: None,
             break_even_budget: None,
-            setting: setting.clone(),
+            setting: Setting::of(engine),
         })
     }
 
-    fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
-        let prediction = self.engine.predict(request)?;
+    fn predict(&mut self, entry: &Entry<'_>, first_sample: u32) -> Result<Prediction> {
+        let request = entry.request(self.seed).position(first_sample, 0);
+        let prediction = self.engines[entry.contender.engine].predict(&request)?;
         prediction.note_warnings(self.warnings);
         Ok(prediction)
     }
@@ -147,7 +147,8 @@ impl Bench<'_> {
 /// Fills in the figures that compare one row with others.
 fn relate(rows: &mut [Row], entries: &[Entry<'_>]) {
     let all = || entries.iter().map(|entry| entry.contender).zip(rows.iter());
-    let reference = all().find(|(contender, _)| matches!(contender.effort, Effort::Uniform(REFERENCE_DEPTH)));
+    let reference =
+        all().find(|(contender, row)| matches!(contender.effort, Effort::Uniform(REFERENCE_DEPTH)) && !row.rival);
     let ms_a_step = reference.map(|(_, row)| row.refine_ms / REFERENCE_DEPTH as f64);
     let adaptive =
         all().filter(|(contender, _)| matches!(contender.effort, Effort::Adaptive(_)) && !contender.is_ablation());

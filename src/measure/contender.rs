@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::test_set::TestSet;
+use crate::adapt::policy::Policy;
 use crate::compile::Batching;
 use crate::data::Array;
 use crate::engine::Request;
@@ -24,11 +25,14 @@ pub struct Contender<'a> {
     pub effort: Effort<'a>,
     pub batching: Batching,
     pub no_graph: bool,
+    pub policy: Policy,
+    /// Its place among the benchmark's engines. The first has the model itself, and the others its rivals.
+    pub engine: usize,
 }
 
 impl<'a> From<Effort<'a>> for Contender<'a> {
     fn from(effort: Effort<'a>) -> Self {
-        Self { effort, batching: Batching::Packed, no_graph: false }
+        Self { effort, batching: Batching::Packed, no_graph: false, policy: Policy::Learned, engine: 0 }
     }
 }
 
@@ -63,6 +67,9 @@ impl fmt::Display for Contender<'_> {
         match self.effort {
             Effort::Uniform(depth) => write!(formatter, "uniform K={depth}"),
             Effort::UniformOnWindows(depth) => write!(formatter, "windows K={depth}"),
+            Effort::Adaptive(budget) if self.policy != Policy::Learned => {
+                write!(formatter, "{} b={budget}", self.policy)
+            }
             Effort::Adaptive(budget) => write!(formatter, "adaptive b={budget}"),
             Effort::Given(_) => write!(formatter, "given depths"),
         }?;
@@ -87,7 +94,7 @@ impl Entry<'_> {
         let request = self.batch.request().seed(seed).batching(self.contender.batching);
         match self.contender.effort {
             Effort::Uniform(depth) => request.uniform(depth),
-            Effort::Adaptive(budget) => request.budget(budget),
+            Effort::Adaptive(budget) => request.budget(budget).policy(self.contender.policy),
             Effort::UniformOnWindows(_) | Effort::Given(_) => self.depths.iter().fold(request, Request::depths),
         }
     }

@@ -3,8 +3,12 @@
 pub mod bench;
 pub mod compare;
 pub mod contender;
+pub mod eval;
+pub mod matching;
 pub mod metrics;
 pub mod profile;
 pub mod record;
+mod statistics;
 pub mod test_set;
+pub mod theory;
 pub mod times;

@@ -44,6 +44,8 @@ impl Setting {
 pub struct Row {
     pub label: String,
     pub mode: &'static str,
+    pub rival: bool,
+    pub policy: Option<String>,
     pub on_windows: bool,
     pub given_depths: bool,
     pub batching: Batching,

@@ -2,45 +2,44 @@
 
 use std::path::Path;
 
+use super::metrics::Difference;
 use crate::data::{Array, FieldFile};
-use crate::engine::Request;
-use crate::error::{Result, ensure};
+use crate::engine::{Engine, Request};
+use crate::error::{Result, ensure, fail};
 use crate::model::Model;
-use crate::model::manifest::Equation;
-use crate::pde::{self, Problem, burgers};
+use crate::pde::Domain;
 use crate::random::Stream;
 
 /// No recipe may train on this seed.
 const SEED: u64 = 0x7E57_5EED;
-const TRAJECTORIES: usize = 64;
-const FRAMES: usize = 20;
 
 pub struct TestSet {
     pub inputs: Array,
     pub truth: Option<Array>,
     /// One value for each input, by name.
     pub parameters: Vec<(String, Vec<f32>)>,
+    /// That each input comes from.
+    pub trajectories: Vec<usize>,
 }
 
 impl TestSet {
     /// The fixed, seeded test set of the model's equation, cut to at most `limit` pairs. Where there is no
     /// equation, `samples` random fields with no truth.
     pub fn built_in(model: &Model, samples: usize, limit: usize) -> Result<Self> {
-        let manifest = &model.manifest;
-        let (Some(Equation::Burgers { length }), Some(dt), [burgers::CELLS]) =
-            (manifest.equation, model.dt(), model.grid())
-        else {
+        let Some(equation) = model.manifest.equation else {
             let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
             let mut random = Stream::new(SEED, 0);
             inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
-            return Ok(Self { inputs, truth: None, parameters: Vec::new() });
+            return Ok(Self { inputs, truth: None, parameters: Vec::new(), trajectories: (0..samples).collect() });
         };
-        let drawn = (0..TRAJECTORIES.min(limit.div_ceil(FRAMES))).map(|sample| burgers::draw(SEED, sample as u64));
-        let problems: Vec<Problem> = drawn.map(|(initial, nu)| Problem { initial, nu }).collect();
-        let frames = pde::solve(&problems, length, dt, FRAMES, &|| ())?;
-        let frames = frames.reshaped(vec![problems.len() * (FRAMES + 1), 1, burgers::CELLS])?;
-        let nu = problems.iter().map(|problem| problem.nu as f32).collect();
-        Ok(Self::pairs(&frames, FRAMES + 1, &[("nu".into(), nu)], limit))
+        let (family, grid) = (equation.family(), model.grid().to_vec());
+        let domain = Domain { grid, length: equation.length(), refinement: None };
+        let trajectories = family.test_trajectories.min(limit.div_ceil(family.frames));
+        let problems = Vec::from_iter((0..trajectories).map(|sample| family.draw(SEED, sample, &domain.grid)));
+        let frames = family.solve(&problems, &domain, (model.dt().unwrap_or(1.0), family.frames), &|| ())?;
+        let shape = [&[trajectories * (family.frames + 1)], &frames.shape()[2..]].concat();
+        let values = problems.iter().map(|problem| problem.parameter as f32).collect();
+        Ok(Self::pairs(&frames.reshaped(shape)?, family.frames + 1, &[(family.parameter.into(), values)], limit))
     }
 
     /// Consecutive frames of a file of trajectories, and a warning if it does not say how far apart they are.
@@ -71,6 +70,7 @@ impl TestSet {
             inputs: frames.take_rows(starts.iter().copied()),
             truth: Some(frames.take_rows(starts.iter().map(|start| start + 1))),
             parameters: parameters.iter().map(|(name, values)| (name.clone(), by_pair(values))).collect(),
+            trajectories: starts.iter().map(|start| start / frames_each).collect(),
         }
     }
 
@@ -86,7 +86,28 @@ impl TestSet {
             inputs: self.inputs.take_rows(rows()),
             truth: self.truth.as_ref().map(|truth| truth.take_rows(rows())),
             parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
+            trajectories: rows().map(|row| self.trajectories[row]).collect(),
         }
+    }
+
+    /// The whole set, as batches of a comfortable size, each with the number of its first sample.
+    pub fn batches(&self) -> impl Iterator<Item = (u32, Self)> {
+        let (samples, size) = (self.samples(), Engine::comfortable_batch(&self.inputs));
+        (0..samples).step_by(size).map(move |first| (first as u32, self.batch(first, size.min(samples - first))))
+    }
+
+    /// The relative L2 error of each sample's prediction.
+    pub fn errors(&self, field: &Array) -> Result<Vec<f64>> {
+        let Some(truth) = self.truth.as_ref().filter(|truth| truth.shape() == field.shape()) else {
+            fail!(Input, "this model's output is not a frame like its input")
+        };
+        let zero = truth.rows().any(|frame| frame.iter().all(|&value| value == 0.0));
+        ensure!(!zero, Input, "a true frame is zero everywhere, so its relative error is undefined");
+        Ok(field
+            .rows()
+            .zip(truth.rows())
+            .map(|(found, expected)| Difference::between(found, expected).relative_l2)
+            .collect())
     }
 
     pub fn request(&self) -> Request<'_> {

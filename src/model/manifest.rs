@@ -30,11 +30,14 @@ pub struct Manifest {
     pub refinement: Option<Refinement>,
 }
 
+/// `length` is that of each side of the domain.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Equation {
-    /// Its one parameter is `nu`.
     Burgers { length: f64 },
+    Darcy { length: f64 },
+    NavierStokes { length: f64 },
+    ShallowWater { length: f64 },
 }
 
 /// An equation parameter, and the range that training covered.
@@ -56,12 +59,31 @@ pub struct Refinement {
     pub gamma: f64,
     pub max_depth: usize,
     pub estimator: Graph,
+    /// Set if the estimator forecasts the error after each step too.
+    #[serde(default)]
+    pub forecast: Option<Forecast>,
     pub refiner: Refiner,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Refiner {
-    Recurrent { encode: Graph, step: Graph, decode: Graph },
-    Denoising { step: Graph, sigmas: Vec<f64> },
+    Recurrent {
+        encode: Graph,
+        step: Graph,
+        decode: Graph,
+    },
+    Denoising {
+        step: Graph,
+        sigmas: Vec<f64>,
+    },
+    /// Descends the equation's residual, and has no weights.
+    Residual {},
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Forecast {
+    /// A tolerance is met by this many times the forecast error, so that the true one seldom passes it.
+    pub margin: f64,
 }

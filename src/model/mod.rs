@@ -17,6 +17,7 @@ use std::sync::Arc;
 use self::manifest::{Manifest, Refinement};
 use self::shape::Shape;
 use self::shipped::SHIPPED;
+use crate::adapt::policy::Policy;
 use crate::data::{Array, Destination, FieldKind};
 use crate::error::{Error, Result, ensure, fail};
 
@@ -94,6 +95,26 @@ impl Model {
         let possible = (0.0..=most as f64).contains(&budget);
         ensure!(possible, Input, "the budget {budget} is impossible: {name} takes from 0 to {most} steps a patch");
         Ok(())
+    }
+
+    pub(crate) fn check_policy(&self, policy: Policy) -> Result<()> {
+        let (name, forecasts) =
+            (self.name(), self.refinement().is_some_and(|refinement| refinement.forecast.is_some()));
+        let lacks = match policy {
+            Policy::Learned => return Ok(()),
+            _ if self.manifest.synthetic => "is a preset, whose depths are given",
+            Policy::Gain if !forecasts => {
+                "does not forecast the error after each step, which `gain` and a tolerance need"
+            }
+            Policy::Residual if self.manifest.equation.is_none() => "names no equation, so it has no residual",
+            _ => return Ok(()),
+        };
+        fail!(Input, "{name} {lacks}; use a budget with the policy `learned`")
+    }
+
+    pub(crate) fn check_tolerance(&self, tolerance: f64) -> Result<()> {
+        ensure!(tolerance > 0.0 && tolerance.is_finite(), Input, "the tolerance is {tolerance}; it must be positive");
+        self.check_policy(Policy::Gain)
     }
 
     pub(crate) fn field_kind(&self) -> FieldKind {

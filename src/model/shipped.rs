@@ -1,6 +1,7 @@
 //! The models that are embedded in the library.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -28,6 +29,12 @@ pub const SHIPPED: &[Shipped] = &[
     Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
     Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
 ];
+
+/// The shipped models that have this one's refiner, trained for one uniform depth.
+pub fn specialists(name: &Path) -> Vec<PathBuf> {
+    let of_this = |shipped: &&Shipped| shipped.name.rsplit_once("-k").is_some_and(|parts| name.as_os_str() == parts.0);
+    SHIPPED.iter().filter(of_this).map(|shipped| shipped.name.into()).collect()
+}
 
 /// A manifest, and the uniform range of each tensor.
 #[derive(Deserialize)]

@@ -7,6 +7,7 @@ use super::manifest::{Equation, Manifest, Refinement, Refiner};
 use super::shape::{self, Extent, MOST_CELLS, MOST_CHANNELS, ONE_CELL, Shape, lift};
 use crate::data::element_count;
 use crate::error::{Result, ensure, fail};
+use crate::pde::Family;
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
 pub const MOST_DEPTH: usize = 64;
@@ -23,21 +24,30 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
         let in_range = (parameter.min..=parameter.max).contains(&parameter.default);
         ensure!(in_range, Model, "the default of `{}` is outside its range", parameter.name);
     }
-    if let Some(Equation::Burgers { length }) = manifest.equation {
-        let has_nu = matches!(manifest.parameters.as_slice(), [only] if only.name == "nu");
-        ensure!(
-            manifest.periodic == [true] && *channels == 1 && has_nu && manifest.dt.is_some() && length > 0.0,
-            Model,
-            "burgers needs one periodic axis of positive length, one channel, `dt` and the one parameter `nu`"
-        );
-    }
+    manifest.equation.map_or(Ok(()), |equation| check_equation(equation, manifest))?;
     for (name, tensor) in weights {
         ensure!(tensor.values().iter().all(|value| value.is_finite()), Model, "the tensor `{name}` is not finite");
     }
     if let Some(refinement) = &manifest.refinement {
         check_patching(refinement, grid.len())?;
+        let guided = matches!(refinement.refiner, Refiner::Residual {});
+        let can_be = manifest.equation.is_some() && refinement.halo.is_none();
+        ensure!(!guided || can_be, Model, "a residual-guided refiner needs an equation, and coupled patches");
     }
     output_shape(manifest, weights, grid).map(drop)
+}
+
+fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {
+    let family @ &Family { name, parameter, channels, .. } = equation.family();
+    let periodic = vec![family.periodic; family.grid.len()];
+    ensure!(manifest.periodic == periodic, Model, "{name} needs `periodic` to be {periodic:?}");
+    ensure!(manifest.channels == channels, Model, "{name} needs `channels` to be {channels}");
+    ensure!(equation.length() > 0.0, Model, "{name} needs a positive `length`");
+    let dt = if family.dt.is_some() { "given" } else { "null" };
+    ensure!(manifest.dt.is_some() == family.dt.is_some(), Model, "{name} needs `dt` to be {dt}");
+    let named = matches!(manifest.parameters.as_slice(), [only] if only.name == parameter && only.min > 0.0);
+    ensure!(named, Model, "{name} needs the one parameter `{parameter}`, with a positive range");
+    Ok(())
 }
 
 fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
@@ -49,6 +59,7 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
     );
     ensure!((0.1..=16.0).contains(gamma), Model, "gamma is {gamma}; it must be from 0.1 to 16");
     ensure!((1..=MOST_DEPTH).contains(max_depth), Model, "`max_depth` must be from 1 to {MOST_DEPTH}");
+    ensure!(refinement.forecast.is_none_or(|forecast| forecast.margin > 0.0), Model, "`margin` must be positive");
     if let Some(halo) = refinement.halo {
         ensure!(patch.iter().all(|&side| halo <= side), Model, "the halo {halo} is wider than the patch {patch:?}");
     }
@@ -68,12 +79,18 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
     let output = graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?;
     let Some(refinement) = &manifest.refinement else { return Ok(output) };
     ensure!(output.extent == extent, Model, "a base that is refined must keep the grid");
-    ensure!(manifest.equation.is_none() || output.channels == 1, Model, "burgers predicts one channel");
+    let same = output.channels == manifest.channels;
+    ensure!(manifest.equation.is_none() || same, Model, "with an equation, the base must keep the channels");
 
     let patch = lift(&refinement.patch, 1);
-    let patches = Shape { channels: 1, extent: [0, 1].map(|axis| extent[axis].div_ceil(patch[axis])) };
+    let channels = refinement.forecast.map_or(1, |_| refinement.max_depth + 1);
+    let patches = Shape { channels, extent: [0, 1].map(|axis| extent[axis].div_ceil(patch[axis])) };
     let difficulty = graphs.output(&refinement.estimator, &graphs.refiner_inputs(output), &[])?;
-    ensure!(difficulty == patches, Model, "the estimator must give one value for each patch");
+    ensure!(
+        difficulty == patches,
+        Model,
+        "the estimator must give each patch a value in each of {channels} channel(s)"
+    );
 
     graphs.check_refiner(refinement, output)?;
     if let Some(halo) = refinement.halo {
@@ -128,6 +145,7 @@ impl Graphs<'_> {
                 let refined = self.output(step, &inputs, &["step_bias"])?;
                 ensure!(refined == field, Model, "a denoiser's step must return a field in the shape of its input");
             }
+            Refiner::Residual {} => {}
             Refiner::Recurrent { encode, step, decode } => {
                 let latent = self.output(encode, &inputs, &[])?;
                 ensure!(latent.extent == field.extent, Model, "the encoder must keep the grid");

@@ -1,33 +1,191 @@
 //! Equations: classical solvers, the families that models are trained on, and residuals.
 
-pub mod burgers;
+mod burgers;
+mod darcy;
+pub mod descent;
+mod navier_stokes;
+pub mod poisson;
+mod random_field;
+pub mod residual;
+mod runge_kutta;
+mod shallow_water;
 
 use rayon::prelude::*;
 
-use crate::data::Array;
-use crate::error::Result;
+use crate::data::{Array, FieldKind};
+use crate::error::{Result, ensure};
+use crate::model::manifest::Equation;
+use crate::random::Stream;
 
-/// A periodic Burgers problem.
-pub struct Problem {
-    pub initial: Vec<f32>,
-    pub nu: f64,
+pub const FAMILIES: [&Family; 4] = [&burgers::FAMILY, &darcy::FAMILY, &navier_stokes::FAMILY, &shallow_water::FAMILY];
+
+const LEAST_SIDE: usize = 4;
+const MOST_FINE_CELLS: f64 = (1 << 24) as f64;
+const MOST_STEPS_A_FRAME: f64 = 1e7;
+
+/// An equation, and the problems that its models are trained and tested on.
+pub struct Family {
+    pub name: &'static str,
+    /// The equation's one parameter, which is positive.
+    pub parameter: &'static str,
+    /// Its value, if that is the same throughout the family.
+    pub fixed_value: Option<f64>,
+    /// Of each side of the domain.
+    pub length: f64,
+    pub grid: &'static [usize],
+    pub channels: usize,
+    pub periodic: bool,
+    /// A steady equation has none. Its one step goes from the coefficient to the solution.
+    pub dt: Option<f64>,
+    /// The steps in a trajectory.
+    pub frames: usize,
+    pub test_trajectories: usize,
+    /// An initial field on a grid, and the parameter.
+    draw: fn(&mut Stream, &[usize]) -> (Vec<f32>, f64),
+    start: fn(&Problem, &Domain) -> Result<Box<dyn Solver>>,
 }
 
-/// Solves each problem for `frames` steps of `dt`, on the current thread pool, and calls `tick` after each
-/// frame. The result is `[sample, time, channel, x]`, with the initial frame first.
-pub fn solve(problems: &[Problem], length: f64, dt: f64, frames: usize, tick: &(dyn Fn() + Sync)) -> Result<Array> {
-    let cells = problems.first().map_or(1, |problem| problem.initial.len());
-    let mut solution = Array::zeros(vec![problems.len(), frames.saturating_add(1), 1, cells])?;
-    solution.values_mut().par_chunks_mut((frames + 1) * cells).zip(problems).try_for_each(
-        |(trajectory, problem)| {
-            let mut solver = burgers::Solver::new(&problem.initial, length, problem.nu)?;
-            trajectory[..cells].copy_from_slice(&problem.initial);
-            trajectory[cells..].chunks_mut(cells).try_for_each(|frame| {
-                frame.copy_from_slice(&solver.advance(dt)?);
-                tick();
-                Result::<()>::Ok(())
-            })
-        },
-    )?;
-    Ok(solution)
+#[derive(Clone)]
+pub struct Problem {
+    /// `[channel, *space]`.
+    pub initial: Vec<f32>,
+    pub parameter: f64,
+}
+
+#[derive(Clone)]
+pub struct Domain {
+    pub grid: Vec<usize>,
+    pub length: f64,
+    /// The solver's own cells to one of the grid's, along each axis. Without it the solver chooses.
+    pub refinement: Option<usize>,
+}
+
+/// One trajectory in progress.
+trait Solver {
+    /// Advances by `duration` and returns the field on the caller's grid.
+    fn advance(&mut self, duration: f64) -> Result<Vec<f32>>;
+}
+
+impl Equation {
+    pub fn family(self) -> &'static Family {
+        match self {
+            Self::Burgers { .. } => &burgers::FAMILY,
+            Self::Darcy { .. } => &darcy::FAMILY,
+            Self::NavierStokes { .. } => &navier_stokes::FAMILY,
+            Self::ShallowWater { .. } => &shallow_water::FAMILY,
+        }
+    }
+
+    pub fn length(self) -> f64 {
+        let (Self::Burgers { length }
+        | Self::Darcy { length }
+        | Self::NavierStokes { length }
+        | Self::ShallowWater { length }) = self;
+        length
+    }
+}
+
+impl Family {
+    pub fn field_kind(&self) -> FieldKind {
+        FieldKind { channels: self.channels, dimensions: self.grid.len() }
+    }
+
+    /// Member `sample` of a seed's problems. It is the same problem on any grid.
+    pub fn draw(&self, seed: u64, sample: usize, grid: &[usize]) -> Problem {
+        let (initial, parameter) = (self.draw)(&mut Stream::new(seed, sample as u64), grid);
+        Problem { initial, parameter }
+    }
+
+    /// Solves each problem for `frames` steps of `dt`, on the current thread pool, and calls `tick` after each
+    /// frame. The result is `[sample, time, channel, *space]`, with the initial frame first.
+    pub fn solve(
+        &self,
+        problems: &[Problem],
+        domain: &Domain,
+        (dt, frames): (f64, usize),
+        tick: &(dyn Fn() + Sync),
+    ) -> Result<Array> {
+        domain.check()?;
+        ensure!(dt > 0.0 && dt.is_finite(), Input, "dt is {dt}; it must be positive");
+        let shape = [&[problems.len(), frames.saturating_add(1), self.channels], domain.grid.as_slice()].concat();
+        let (size, mut solution) = (shape[2..].iter().product(), Array::zeros(shape)?);
+        solution.values_mut().par_chunks_mut((frames + 1) * size).zip(problems).try_for_each(
+            |(trajectory, problem)| {
+                let (name, value) = (self.parameter, problem.parameter);
+                ensure!(value > 0.0 && value.is_finite(), Input, "{name} is {value}; it must be positive");
+                let mut solver = (self.start)(problem, domain)?;
+                trajectory[..size].copy_from_slice(&problem.initial);
+                trajectory[size..].chunks_mut(size).try_for_each(|frame| {
+                    frame.copy_from_slice(&solver.advance(dt)?);
+                    let finite = frame.iter().all(|value| value.is_finite());
+                    ensure!(finite, Numerical, "the solution is not finite in f32; check the input's scale");
+                    tick();
+                    Ok(())
+                })
+            },
+        )?;
+        Ok(solution)
+    }
+}
+
+impl Domain {
+    pub fn check(&self) -> Result<()> {
+        let Self { grid, length, .. } = self;
+        ensure!(*length > 0.0 && length.is_finite(), Input, "length is {length}; it must be positive");
+        let wide = grid.iter().all(|&side| side >= LEAST_SIDE);
+        ensure!(wide, Input, "the solver needs at least {LEAST_SIDE} cells on each axis, and the grid is {grid:?}");
+        self.refinement_or(1.0, "use a smaller grid or --refine").map(drop)
+    }
+
+    /// The caller's refinement, or else the solver's `own`, if the fine grid is not too large.
+    fn refinement_or(&self, own: f64, remedy: &str) -> Result<usize> {
+        let factor = self.refinement.map_or(own.ceil(), |factor| factor as f64);
+        let cells: f64 = self.grid.iter().map(|&side| side as f64 * factor).product();
+        ensure!(
+            cells <= MOST_FINE_CELLS,
+            Input,
+            "this problem needs {cells:.1e} cells, over the solver's {MOST_FINE_CELLS}; {remedy}"
+        );
+        Ok(factor as usize)
+    }
+}
+
+/// The whole number of steps that cover `duration` at `rate` steps to a unit of time.
+fn steps_over(duration: f64, rate: f64) -> Result<f64> {
+    let steps = (duration * rate).ceil();
+    ensure!(steps <= MOST_STEPS_A_FRAME, Input, "one frame takes {steps:.1e} solver steps; lower dt");
+    Ok(steps.max(1.0))
+}
+
+fn peak(values: &[f64]) -> f64 {
+    values.iter().fold(0.0, |most, value| value.abs().max(most))
+}
+
+/// The means of a 2D field over squares of `factor` cells a side.
+fn coarsened(fine: impl Iterator<Item = f64>, grid: &[usize], factor: usize) -> Vec<f32> {
+    let (mut sums, width) = (vec![0.0; grid[0] * grid[1]], grid[1] * factor);
+    for (cell, value) in fine.enumerate() {
+        sums[cell / width / factor * grid[1] + cell % width / factor] += value;
+    }
+    sums.iter().map(|sum| (sum / (factor * factor) as f64) as f32).collect()
+}
+
+/// The centre of each cell of a 2D grid over the unit square.
+fn centres(grid: &[usize]) -> impl Iterator<Item = [f64; 2]> + Clone + use<> {
+    let (rows, columns) = (grid[0], grid[1]);
+    let centre = |index: usize, count: usize| (index as f64 + 0.5) / count as f64;
+    (0..rows * columns).map(move |cell| [centre(cell / columns, rows), centre(cell % columns, columns)])
+}
+
+/// The frame that follows `initial` after `duration`, in the family's own domain.
+#[cfg(test)]
+fn frame_after(
+    family: &Family,
+    problem: &Problem,
+    grid: &[usize],
+    refinement: Option<usize>,
+    duration: f64,
+) -> Vec<f32> {
+    let domain = Domain { grid: grid.to_vec(), length: family.length, refinement };
+    (family.start)(problem, &domain).unwrap().advance(duration).unwrap()
 }

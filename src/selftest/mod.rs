@@ -1,5 +1,6 @@
 //! Every kernel of a device against the f64 reference, on random input.
 
+mod compare;
 pub mod layers;
 mod pipelines;
 mod sketch;
@@ -8,19 +9,17 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::adapt::allocate::{divisors, steps_for};
+use self::compare::compare;
+use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::{BlockShape, Cuda, Variant};
-use crate::backend::{Backend, reference};
-use crate::compile::Batching;
-use crate::data::Array;
-use crate::engine::{Engine, Request};
+use crate::engine::Engine;
 use crate::error::{Error, Result, ensure, fail};
 use crate::measure::metrics::Difference;
 use crate::model::Model;
+use crate::model::manifest::Equation;
 use crate::options::{Device, Opened, Options, Precision};
-use crate::random::Stream;
 
 struct Case {
     model: Model,
@@ -138,56 +137,7 @@ fn gpu_setups(gpu: &Arc<Gpu>, precision: Precision) -> Vec<Setup> {
     setups
 }
 
-/// The worst difference from the reference over the requests that the engine's model can serve.
-fn compare(mut engine: Engine, samples: usize, seed: u64) -> Result<Difference> {
-    let model = engine.model().clone();
-    let mut reference = Engine::new(&model, &Options::default().device(Device::Reference))?;
-    let (mut random, shape) = (Stream::new(seed, 0), [&[samples, model.channels()], model.grid()].concat());
-    let input = Array::new(shape.as_slice(), random.around(0.0, 1.0, shape.iter().product()))?;
-    let nu = random.around(0.03, 0.02, samples);
-    let request = Request::new(&input).parameter("nu", &nu).seed(seed ^ 0x9E37_79B9_7F4A_7C15).position(5, 7);
-
-    let base = reference.predict(&request.clone().uniform(0))?.field;
-    let mut worst = Difference::between(engine.predict(&request.clone().uniform(0))?.field.values(), base.values());
-    let Some(refinement) = model.refinement() else { return Ok(worst) };
-
-    // The second and third maps run one after the other on the same plan, so stale memory would show.
-    let shaped = Array::<u32>::zeros(model.patch_shape(&shape))?;
-    let mixed = [1, 3, 3]
-        .map(|resting| shaped.map(|_| random.below(refinement.max_depth + 1 + resting).saturating_sub(resting) as u32));
-    let given = request.clone().initial(&base);
-    let mut requests = Vec::from_iter(mixed.iter().chain([&shaped]).map(|depths| given.clone().depths(depths)));
-    requests.push(given.clone().uniform(2));
-    requests
-        .extend([Batching::MaskedDense, Batching::ByDepth].map(|way| given.clone().depths(&mixed[0]).batching(way)));
-    for request in requests {
-        let [found, expected] = [engine.predict(&request)?, reference.predict(&request.batching(Batching::Packed))?]
-            .map(|prediction| {
-                Vec::from_iter(
-                    prediction.field.values().iter().zip(base.values()).map(|(refined, base)| refined - base),
-                )
-            });
-        worst = worst.worse(Difference::between(&found, &expected));
-    }
-
-    // A field of zeros makes most difficulties equal, which tests the ties.
-    let flat = input.map(|_| 0.0);
-    for (request, budget) in [(request, 1.3), (Request::new(&flat), 0.6)] {
-        let found = engine.predict(&request.clone().budget(budget))?;
-        let expected = reference.predict(&request.clone().budget(budget))?.difficulty.expect("the estimator ran");
-        let difficulty = found.difficulty.expect("the estimator ran");
-        // Rounding may reorder near ties, so the allocation is checked on the device's own difficulties.
-        for (difficulty, depths) in difficulty.rows().zip(found.steps.rows()) {
-            let wanted = reference::allocate(
-                difficulty,
-                &divisors(refinement.gamma, refinement.max_depth),
-                steps_for(budget, depths.len()),
-            );
-            ensure!(depths == wanted, Numerical, "the allocation differs from the reference's");
-        }
-        let field = reference.predict(&request.depths(&found.steps))?.field;
-        worst = worst.worse(Difference::between(difficulty.values(), expected.values()));
-        worst = worst.worse(Difference::between(found.field.values(), field.values()));
-    }
-    Ok(worst)
+/// A depth of water and Darcy's coefficient are positive.
+fn needs_positive_fields(equation: Equation) -> bool {
+    matches!(equation, Equation::Darcy { .. } | Equation::ShallowWater { .. })
 }

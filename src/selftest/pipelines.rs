@@ -4,7 +4,7 @@ use super::Case;
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
 use crate::model::graph::{Binary, Graph, Op, PoolKind, Source, Unary};
-use crate::model::manifest::{Refinement, Refiner};
+use crate::model::manifest::{Equation, Forecast, Refinement, Refiner};
 
 const MAX_DEPTH: usize = 3;
 /// Not a whole vector, and enough for the CPU to use Winograd's method.
@@ -17,10 +17,11 @@ enum Kind {
     /// A recurrent step whose convolutions read the latent itself, the encoding, and states that differ.
     Irregular,
     Denoising,
+    Guided,
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
-    use Kind::{Denoising, Irregular, Recurrent};
+    use Kind::{Denoising, Guided, Irregular, Recurrent};
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
     let rows: [Row; 10] = [
@@ -35,45 +36,70 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("denoiser", &[9, 10], &[false, true], &[5, 4], Some(1), Denoising),
         ("denoiser, 1D, with a residual", &[37], &[true], &[8], Some(3), Denoising),
     ];
-    let case = |(index, (name, grid, periodic, patch, halo, kind)): (usize, Row)| {
+    let plain = rows.into_iter().enumerate().map(|(index, (name, grid, periodic, patch, halo, kind))| {
         let mut sketch = Sketch::new(grid, periodic, grid.len());
-        sketch.burgers = periodic == [true];
-        let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch));
-        let refiner = match kind {
-            Recurrent(blocks) => recurrent(&mut sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c))),
-            Irregular => recurrent(&mut sketch, irregular_step),
-            Denoising => denoiser(&mut sketch),
-        };
-        let refinement =
-            Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, refiner };
-        Ok(Case { model: sketch.finish(name, base, Some(refinement))?, samples: 2, for_every_variant: index == 0 })
+        sketch.equation = (periodic == [true]).then_some(Equation::Burgers { length: 2.0 });
+        Ok(Case { for_every_variant: index == 0, ..case(name, sketch, patch, halo, kind)? })
+    });
+    let equations: [(Equation, &[usize], &[usize], Kind); 5] = [
+        (Equation::Burgers { length: 2.0 }, &[43], &[6], Guided),
+        (Equation::Darcy { length: 1.0 }, &[11, 14], &[4, 3], Guided),
+        (Equation::NavierStokes { length: 6.0 }, &[35, 38], &[8, 16], Guided),
+        (Equation::ShallowWater { length: 5.0 }, &[13, 10], &[4, 4], Guided),
+        (Equation::NavierStokes { length: 6.0 }, &[9, 12], &[4, 4], Recurrent(1)),
+    ];
+    let physical = equations.into_iter().map(|(equation, grid, patch, kind)| {
+        let (family, refiner) = (equation.family(), if matches!(kind, Guided) { "residual-guided" } else { "coupled" });
+        let mut sketch = Sketch::new(grid, &vec![family.periodic; grid.len()], family.channels);
+        sketch.equation = Some(equation);
+        case(&format!("{refiner}, {}", family.name), sketch, patch, None, kind)
+    });
+    plain.chain(physical).collect()
+}
+
+fn case(name: &str, mut sketch: Sketch, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
+    let forecast = sketch.equation.map(|_| Forecast { margin: 1.25 });
+    let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
+    let refiner = match kind {
+        Kind::Recurrent(blocks) => {
+            recurrent(&mut sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c)))
+        }
+        Kind::Irregular => recurrent(&mut sketch, irregular_step),
+        Kind::Denoising => denoiser(&mut sketch),
+        Kind::Guided => Refiner::Residual {},
     };
-    rows.into_iter().enumerate().map(case).collect()
+    let refinement =
+        Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner };
+    Ok(Case { model: sketch.finish(name, base, Some(refinement))?, samples: 2, for_every_variant: false })
 }
 
 fn base(sketch: &mut Sketch) -> Graph {
     let a = sketch.input(Source::A, sketch.channels);
-    let increment = sketch.conv(a, a.channels, 3);
+    let mut increment = sketch.conv(a, a.channels, 3);
+    if sketch.equation.is_some_and(super::needs_positive_fields) {
+        increment = sketch.channelwise(Op::Scale, increment, 0.1);
+    }
     sketch.binary(Binary::Add, a, increment);
     sketch.take()
 }
 
 /// `field` stacked with the input, the parameter and any residual.
 fn features(sketch: &mut Sketch, field: Value) -> Value {
-    let nu = sketch.input(Source::Params, 1);
-    let mut parts = vec![field, sketch.input(Source::A, field.channels), sketch.channelwise(Op::Scale, nu, 20.0)];
-    if sketch.burgers {
-        parts.push(sketch.input(Source::R0, 1));
+    let (parameter, unit) = (sketch.input(Source::Params, 1), 0.6 / sketch.parameter());
+    let mut parts =
+        vec![field, sketch.input(Source::A, field.channels), sketch.channelwise(Op::Scale, parameter, unit)];
+    if sketch.equation.is_some() {
+        parts.push(sketch.input(Source::R0, field.channels));
     }
     sketch.concat(&parts)
 }
 
-fn estimator(sketch: &mut Sketch, patch: &[usize]) -> Graph {
+fn estimator(sketch: &mut Sketch, patch: &[usize], levels: usize) -> Graph {
     let u0 = sketch.input(Source::U0, sketch.channels);
     let stacked = features(sketch, u0);
     let pooled =
         sketch.op(Op::Pool { kind: PoolKind::Mean, size: patch.to_vec(), ceil: true }, &[stacked], stacked.channels);
-    let logarithm = sketch.conv(pooled, 1, 3);
+    let logarithm = sketch.conv(pooled, levels, 3);
     sketch.unary(Unary::Exp, logarithm);
     sketch.take()
 }

@@ -20,8 +20,7 @@ pub struct Sketch {
     pub grid: Vec<usize>,
     pub periodic: Vec<bool>,
     pub channels: usize,
-    /// Whether the model solves Burgers, and so has a residual.
-    pub burgers: bool,
+    pub equation: Option<Equation>,
     graph: Graph,
     weights: Weights,
 }
@@ -29,7 +28,7 @@ pub struct Sketch {
 impl Sketch {
     pub fn new(grid: &[usize], periodic: &[bool], channels: usize) -> Self {
         let (grid, periodic) = (grid.to_vec(), periodic.to_vec());
-        Self { grid, periodic, channels, burgers: false, graph: Graph::new(), weights: Weights::new() }
+        Self { grid, periodic, channels, equation: None, graph: Graph::new(), weights: Weights::new() }
     }
 
     pub fn tensor(&mut self, shape: &[usize], centre: f64, spread: f64) -> String {
@@ -103,8 +102,18 @@ impl Sketch {
         std::mem::take(&mut self.graph)
     }
 
-    /// Every sketched model has the one parameter `nu`.
+    /// The typical value of the one parameter that every sketched model has.
+    pub fn parameter(&self) -> f64 {
+        match self.equation {
+            None | Some(Equation::Burgers { .. }) => 0.03,
+            Some(Equation::NavierStokes { .. }) => 30.0,
+            Some(_) => 1.5,
+        }
+    }
+
     pub fn finish(self, name: &str, base: Graph, refinement: Option<Refinement>) -> Result<Model> {
+        let (family, default) = (self.equation.map(Equation::family), self.parameter());
+        let parameter = family.map_or("nu", |family| family.parameter).into();
         let manifest = Manifest {
             format: FORMAT,
             name: name.to_owned(),
@@ -112,9 +121,9 @@ impl Sketch {
             grid: self.grid,
             periodic: self.periodic,
             channels: self.channels,
-            dt: Some(0.05),
-            equation: self.burgers.then_some(Equation::Burgers { length: 2.0 }),
-            parameters: vec![Parameter { name: "nu".into(), default: 0.01, min: 0.001, max: 0.1 }],
+            dt: family.is_none_or(|family| family.dt.is_some()).then_some(0.05),
+            equation: self.equation,
+            parameters: vec![Parameter { name: parameter, default, min: default / 4.0, max: 4.0 * default }],
             synthetic: false,
             recipe: serde_json::Value::Null,
             base,

@@ -1,5 +1,5 @@
 //! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), pooling, the
-//! norm, the decoder and the residual.
+//! norm and the decoder.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use super::{norm, runs_an_item, share};
-use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Residual, Tensor};
+use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Tensor};
 use crate::model::graph::PoolKind;
 use crate::model::shape::{Extent, cells};
 
@@ -175,15 +175,4 @@ fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
         sum = simd.mul_add_e_f32s(left, right, sum);
     }
     left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sum), |sum, (left, right)| sum + left * right)
-}
-
-pub fn residual(memory: &Memory<'_>, residual: &Residual) {
-    let [before, after, nu, target] = [residual.before, residual.after, residual.nu, residual.target]
-        .map(|tensor| memory.buffer::<f32>(tensor.buffer));
-    let length = residual.target.shape.elements();
-    share(residual.samples, length * VALUE_COST, &|sample| {
-        let [before, after] = [&before, &after].map(|field| field.read(sample * length, length));
-        // SAFETY: each item writes its own sample.
-        residual.stencil.residual(nu.all()[sample], before, after, unsafe { target.write(sample * length, length) });
-    });
 }

@@ -10,7 +10,10 @@ mod norm;
 mod pages;
 mod patches;
 mod peak;
+mod physics;
+mod schedule;
 mod simd;
+mod spectral;
 mod taps;
 mod tile;
 mod transform;
@@ -32,6 +35,8 @@ use self::conv::PackedWeights;
 use self::norm::Statistics;
 use self::patches::Covers;
 use self::peak::Sweep;
+use self::schedule::Candidates;
+use self::spectral::Basis;
 use self::taps::Taps;
 use super::gemm::{Gemm, WeightKey};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
@@ -66,7 +71,8 @@ enum Prepared {
     Direct(Arc<PackedWeights>, Taps),
     Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
     Norm(Statistics),
-    Schedule { keys: Vec<u64> },
+    Transform(Basis),
+    Schedule(Candidates),
     Blend(Covers),
 }
 
@@ -95,9 +101,8 @@ impl Cpu {
                 Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
             Work::Map(Map { head: Head::Norm(norm), .. }) => Prepared::Norm(Statistics::new(program, norm)),
-            Work::Schedule(_) => Prepared::Schedule {
-                keys: Vec::with_capacity(program.schedule().grid.count() * program.schedule().steps),
-            },
+            Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
+            Work::Schedule(allocate) => Prepared::Schedule(Candidates::new(program, allocate.as_ref())),
             Work::Blend(blend) => Prepared::Blend([blend.windows.covers(0), blend.windows.covers(1)]),
             _ => Prepared::Nothing,
         })
@@ -223,15 +228,18 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             cellwise::run(isa, memory, map, &statistics.scales);
         }
         (Work::Map(map), _) => cellwise::run(isa, memory, map, &[]),
-        (Work::Residual(residual), _) => cellwise::residual(memory, residual),
-        (Work::Schedule(allocate), Prepared::Schedule { keys }) => {
-            allocate.iter().for_each(|allocate| patches::allocate(memory, allocate, keys));
-            patches::pack(memory);
+        (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
+        (Work::Descend(descend), _) => physics::descend(memory, descend),
+        (Work::Transform(transform), Prepared::Transform(basis)) => spectral::run(isa, memory, transform, basis),
+        (Work::Score(score), _) => schedule::score(memory, score),
+        (Work::Schedule(allocate), Prepared::Schedule(room)) => {
+            allocate.iter().for_each(|allocate| schedule::allocate(memory, allocate, room));
+            schedule::pack(memory);
         }
         (Work::Gather(gather), _) => patches::gather(memory, gather),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),
-        (Work::Schedule(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),
+        (Work::Transform(_) | Work::Schedule(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),
     }
 }
 

@@ -1,12 +1,10 @@
-//! Scheduling, and the kernels of isolated patches: gather, noise and blend.
+//! The kernels of isolated patches: gather, noise and blend.
 
 use super::arena::Memory;
 use super::share;
 use super::walk::tile_count;
-use crate::adapt::order::Packing;
 use crate::adapt::windows::{Cover, Windows};
-use crate::adapt::{allocate, order};
-use crate::compile::program::{Allocate, Blend, Gather, Noise, Tensor, Tiles};
+use crate::compile::program::{Blend, Gather, Noise, Tensor, Tiles};
 use crate::model::shape::{ONE_CELL, cells};
 use crate::random::{NoiseSite, normal};
 
@@ -14,24 +12,6 @@ use crate::random::{NoiseSite, normal};
 pub type Covers = [Vec<[Cover; 2]>; 2];
 
 const ALL_WINDOWS: Tiles = Tiles::Windows { step: 0 };
-
-pub fn allocate(memory: &Memory<'_>, Allocate { divisors, estimate }: &Allocate, keys: &mut Vec<u64>) {
-    let (patches, steps) = (memory.program.schedule().grid.count(), memory.control().steps as usize);
-    // SAFETY: this kernel runs on one thread, and these are different buffers.
-    let [depths, status] = [estimate.depths, estimate.status].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
-    let difficulty = memory.buffer::<f32>(estimate.difficulty).all().chunks(patches);
-    for ((difficulty, depths), status) in difficulty.zip(depths.chunks_mut(patches)).zip(status) {
-        *status = allocate::allocate(difficulty, divisors, steps, keys, depths).is_err().into();
-    }
-}
-
-pub fn pack(memory: &Memory<'_>) {
-    let schedule = memory.program.schedule();
-    let lists = [schedule.order, schedule.rows, schedule.counts];
-    // SAFETY: this kernel runs on one thread, and these are different buffers.
-    let [order, rows, counts] = lists.map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
-    order::pack(memory.buffer(schedule.depths).all(), Packing { order, rows, counts });
-}
 
 /// Fills each listed window of `target` with `value(sample, channel, cell of the field)`, and zeros past a wall.
 fn fill_windows(

@@ -11,18 +11,26 @@ use super::simd::Isa;
 
 /// Enough to hide the latency of two FMA units, and few enough for sixteen registers.
 const CHAINS: usize = 12;
-const ROUNDS: usize = 2_000_000;
-const TRIALS: usize = 12;
+const ROUNDS: usize = 20_000;
+const WINDOWS: usize = 30;
+const WINDOW_SECONDS: f64 = 0.01;
 
-/// The best of several trials, in FLOP/s.
+/// The best of several windows of time, in FLOP/s. The threads never sleep between windows, since a system often wakes
+/// two of them on one core and takes a while to part them.
 pub fn flops(isa: Isa, pool: &ThreadPool) -> f64 {
-    let flops = (2 * CHAINS * ROUNDS * isa.lanes() * pool.current_num_threads()) as f64;
-    let trial = |_| {
-        let start = Instant::now();
-        pool.broadcast(|_| isa.dispatch(Chains));
-        flops / start.elapsed().as_secs_f64()
-    };
-    (0..TRIALS).map(trial).fold(0.0, f64::max)
+    let start = Instant::now();
+    let finished = pool.broadcast(|_| {
+        let mut runs = [0_usize; WINDOWS];
+        loop {
+            isa.dispatch(Chains);
+            let Some(count) = runs.get_mut((start.elapsed().as_secs_f64() / WINDOW_SECONDS) as usize) else {
+                return runs;
+            };
+            *count += 1;
+        }
+    });
+    let most = (0..WINDOWS).map(|window| finished.iter().map(|runs| runs[window]).sum()).fold(1, usize::max);
+    (most * 2 * CHAINS * ROUNDS * isa.lanes()) as f64 / WINDOW_SECONDS
 }
 
 /// Memory that no cache can hold.

@@ -10,6 +10,8 @@ pub const BLOCK_THREADS: usize = 256;
 pub const VECTOR: usize = 8;
 /// The cells that a convolution sums for a GroupNorm.
 pub const MOMENT_ROWS: usize = 32;
+/// The side of a block of a transform's result.
+pub const TRANSFORM_TILE: usize = 32;
 
 /// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
 macro_rules! mirrored {
@@ -48,6 +50,8 @@ macro_rules! numbered {
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
 numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Gelu, Tanh, Sin, Exp, Log, Mask, Store });
+numbered!(Equation { Burgers, Darcy, NavierStokes, ShallowWater });
+numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 
 pub type Pair = [i32; 2];
 
@@ -78,9 +82,14 @@ mirrored! {
         tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
         chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
     }
+    ScoreArgs {
+        field: u64, minus: u64, control: u64, target: u64, grid: Patches, periodic: Pair, samples: i32, channels: i32,
+        roughness: i32, unused: i32,
+    }
     ScheduleArgs {
-        difficulty: u64, divisors: u64, control: u64, allocated: u64, status: u64, finished_blocks: u64,
-        depths: u64, order: u64, rows: u64, counts: u64, samples: i32, patches: i32, max_depth: i32, unused: i32,
+        difficulty: u64, divisors: u64, field: u64, control: u64, priorities: u64, allocated: u64, status: u64,
+        finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, samples: i32, patches: i32,
+        max_depth: i32, levels: i32, pooled_samples: i32, field_values: i32,
     }
     Windows { order: u64, count: u64, grid: Patches, halo: Pair, periodic: Pair, fixed_count: i32, channels: i32 }
     GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
@@ -89,9 +98,12 @@ mirrored! {
         windows: Windows, row_covers: u64, column_covers: u64, rows: u64, base: u64, refined: u64, target: u64,
         samples: i32, holds_fields: i32,
     }
-    ResidualArgs {
-        before: u64, after: u64, nu: u64, target: u64, advection: f32, diffusion: f32, cells: i32, samples: i32,
+    StencilArgs {
+        before: u64, after: u64, parameter: u64, residual: u64, gradient: u64, stream: u64, potential: u64, depths: u64,
+        target: u64, grid: Patches, density: [f32; 2], dt: f32, equation: u32, pass: u32, periodic: i32, channels: i32,
+        samples: i32, step: u32, unused: i32,
     }
+    TransformArgs { source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32 }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }
 
@@ -107,13 +119,17 @@ mod tests {
 
     use super::*;
     use crate::adapt::windows::Cover;
-    use crate::compile::program::{Control, NORM_CHUNK_CELLS};
+    use crate::compile::program::{Control, NORM_CHUNK_CELLS, Status};
+    use crate::pde::descent::MOST_TRIALS;
 
     #[test]
     fn the_header_has_the_same_layouts_and_constants() {
         let shared = vec![
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
-            format!("kMomentRows == {MOMENT_ROWS}"),
+            format!(
+                "kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMostTrials == {MOST_TRIALS}"
+            ),
+            format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
             format!(
@@ -122,7 +138,15 @@ mod tests {
                 offset_of!(Cover, local)
             ),
         ];
-        let assertions = [layout_assertions(), Format::assertions(), Operation::assertions(), shared].concat();
+        let assertions = [
+            layout_assertions(),
+            Format::assertions(),
+            Operation::assertions(),
+            Equation::assertions(),
+            Pass::assertions(),
+            shared,
+        ]
+        .concat();
         let assertions: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
         let source = tempfile::NamedTempFile::with_suffix(".cpp").unwrap();
         std::fs::write(&source, format!("#include <cstddef>\n#include \"kernels/args.cuh\"\n{assertions}")).unwrap();

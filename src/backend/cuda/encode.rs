@@ -16,8 +16,8 @@ use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
 use crate::backend::gemm::WeightKey;
 use crate::compile::program::{
-    Allocate, Blend, BufferId, Combine, Depth, DepthConv, Gather, Head, Kernel, Layout, Map, Noise, Program, Residual,
-    Stage, Tensor, Tiles, Work,
+    Blend, BufferId, Combine, Depth, DepthConv, Gather, Head, Kernel, Layout, Map, Noise, Program, Stage, Tensor,
+    Tiles, Work,
 };
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
@@ -65,7 +65,10 @@ impl Encoder<'_> {
         let mut plan = None;
         match &self.program.kernels[index].work {
             Work::Map(map) => plan = self.map(map, &self.program.kernels[index + 1..])?,
-            Work::Residual(residual) => self.residual(residual)?,
+            Work::Stencil(stencil) => self.stencil(stencil)?,
+            Work::Transform(transform) => self.transform(transform)?,
+            Work::Descend(descend) => self.descend(descend)?,
+            Work::Score(score) => self.score(score)?,
             Work::Schedule(allocate) => self.schedule(allocate.as_ref())?,
             Work::Gather(gather) => self.gather(gather)?,
             Work::Noise(noise) => self.noise(noise)?,
@@ -132,43 +135,6 @@ impl Encoder<'_> {
         Ok(args)
     }
 
-    fn residual(&mut self, Residual { samples, stencil, before, after, nu, target }: &Residual) -> Result<()> {
-        let length = target.shape.elements();
-        let [before, after, nu, target] = [before, after, nu, target].map(|tensor| self.at(tensor.buffer));
-        let (advection, diffusion) = (stencil.advection as f32, stencil.diffusion as f32);
-        let args = args::ResidualArgs {
-            before,
-            after,
-            nu,
-            target,
-            advection,
-            diffusion,
-            cells: length as i32,
-            samples: *samples as i32,
-        };
-        self.spread("burgers_residual", samples * length, &args)
-    }
-
-    fn schedule(&mut self, allocate: Option<&Allocate>) -> Result<()> {
-        let schedule = self.program.schedule();
-        let candidates = schedule.grid.count() * schedule.steps;
-        ensure!(candidates <= i32::MAX as usize, Input, "this grid has too many patches to schedule on a GPU");
-        let [depths, order, rows, counts] =
-            [schedule.depths, schedule.order, schedule.rows, schedule.counts].map(|id| self.at(id));
-        let [samples, patches, max_depth] = [schedule.samples, schedule.grid.count(), schedule.steps].map(|n| n as i32);
-        let mut args =
-            args::ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, ..Zeroable::zeroed() };
-        if let Some(Allocate { divisors, estimate }) = allocate {
-            [args.difficulty, args.control, args.allocated, args.status] =
-                [estimate.difficulty, self.program.ports.control, estimate.depths, estimate.status]
-                    .map(|id| self.at(id));
-            args.divisors = self.table(divisors)?;
-            args.finished_blocks = self.own(Allocation::holding(self.stream, &[0_u32])?);
-        }
-        let words = BLOCK_THREADS.max((schedule.steps + 1) * BLOCK_THREADS / 32);
-        self.launch("schedule", allocate.map_or(1, |_| schedule.samples), words * size_of::<u32>(), &args)
-    }
-
     fn gather(&mut self, Gather { windows, source, target }: &Gather) -> Result<()> {
         let args = args::GatherArgs {
             windows: self.windows(windows, Tiles::Windows { step: 0 }, target),
@@ -226,7 +192,7 @@ impl Encoder<'_> {
         )
     }
 
-    fn own(&mut self, allocation: Allocation) -> u64 {
+    pub(super) fn own(&mut self, allocation: Allocation) -> u64 {
         let address = allocation.address;
         self.owned.push(allocation);
         address
@@ -249,7 +215,7 @@ impl Encoder<'_> {
         self.at(self.program.schedule().counts) + (step * size_of::<u32>()) as u64
     }
 
-    fn at(&self, buffer: BufferId) -> u64 {
+    pub(super) fn at(&self, buffer: BufferId) -> u64 {
         self.addresses[buffer.0]
     }
 
@@ -349,7 +315,7 @@ impl Encoder<'_> {
     }
 }
 
-fn patches(grid: PatchGrid) -> args::Patches {
+pub fn patches(grid: PatchGrid) -> args::Patches {
     args::Patches { extent: pair(grid.extent), patch: pair(grid.patch), counts: pair(grid.counts()) }
 }
 

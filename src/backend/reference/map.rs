@@ -3,7 +3,7 @@
 use std::f64::consts::SQRT_2;
 
 use super::{Memory, Site, block};
-use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, Norm, Residual, Stage, Tiles};
+use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, Norm, Stage, Tiles};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::{ConvGeometry, cells};
 
@@ -120,20 +120,6 @@ impl Memory<'_> {
             [mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64]
         };
         block([self.samples(tiles), norm.groups]).map(of_group).collect()
-    }
-
-    pub(super) fn residual(&mut self, residual: &Residual) {
-        let Residual { samples, stencil, before, after, nu, target } = residual;
-        let length = target.shape.extent[1];
-        for site in self.sites(Tiles::Dense { samples: *samples }, target.shape.extent) {
-            let [left, centre, right] = [length - 1, 0, 1].map(|shift| {
-                let site = Site { cell: [0, (site.cell[1] + shift) % length], ..site };
-                (self.get(before, site, 0) + self.get(after, site, 0)) / 2.0
-            });
-            let advection = stencil.advection * (right * right - left * left);
-            let diffusion = self.get(nu, site, 0) * stencil.diffusion * (right - 2.0 * centre + left);
-            self.set(target, site, 0, self.get(after, site, 0) - self.get(before, site, 0) + advection - diffusion);
-        }
     }
 }
 

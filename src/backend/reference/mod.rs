@@ -5,10 +5,12 @@
 
 mod map;
 mod patches;
+mod physics;
+mod schedule;
 
 use std::sync::Arc;
 
-pub use patches::allocate;
+pub use schedule::allocate;
 
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
@@ -100,7 +102,10 @@ impl<'a> Memory<'a> {
     fn execute(&mut self, kernel: &Kernel) {
         match &kernel.work {
             Work::Map(map) => self.map(map),
-            Work::Residual(residual) => self.residual(residual),
+            Work::Stencil(stencil) => self.stencil(stencil),
+            Work::Transform(transform) => self.transform(transform),
+            Work::Descend(descend) => self.descend(descend),
+            Work::Score(score) => self.score(score),
             Work::Schedule(allocate) => {
                 allocate.iter().for_each(|allocate| self.allocate(allocate));
                 self.pack();

@@ -1,55 +1,12 @@
-//! The reference's scheduling, gathering and blending.
+//! The reference's gathering, noise and blending.
 
 use super::{Memory, Site, block};
 use crate::adapt::windows::Windows;
-use crate::compile::program::{Allocate, Blend, Control, Gather, Noise, Tiles};
+use crate::compile::program::{Blend, Gather, Noise, Tiles};
 use crate::model::shape::ONE_CELL;
 use crate::random::{NoiseSite, normal};
 
-/// Highest averages, one step at a time. Priorities are f32, which is part of the definition.
-pub fn allocate(difficulty: &[f32], divisors: &[f32], steps: usize) -> Vec<u32> {
-    let mut depths = vec![0; difficulty.len()];
-    for _ in 0..steps {
-        let open = (0..depths.len()).filter(|&patch| depths[patch] < divisors.len());
-        let priority = |patch: usize| difficulty[patch].abs() / divisors[depths[patch]];
-        let winner =
-            open.min_by(|&a, &b| priority(b).total_cmp(&priority(a)).then((depths[a], a).cmp(&(depths[b], b))));
-        winner.into_iter().for_each(|patch| depths[patch] += 1);
-    }
-    depths.into_iter().map(|depth| depth as u32).collect()
-}
-
 impl Memory<'_> {
-    fn control(&self) -> Control {
-        let words: Vec<u32> = self.buffers[self.program.ports.control.0].iter().map(|&word| word as u32).collect();
-        *bytemuck::from_bytes(bytemuck::cast_slice(&words))
-    }
-
-    pub(super) fn allocate(&mut self, Allocate { divisors, estimate }: &Allocate) {
-        let difficulty: Vec<f32> = self.buffers[estimate.difficulty.0].iter().map(|&value| value as f32).collect();
-        for (sample, values) in difficulty.chunks(self.program.schedule().grid.count()).enumerate() {
-            let accepted = values.iter().all(|value| (0.0..f32::INFINITY).contains(value));
-            self.put(estimate.status, sample, f64::from(!accepted));
-            for (patch, depth) in allocate(values, divisors, self.control().steps as usize).into_iter().enumerate() {
-                self.put(estimate.depths, sample * values.len() + patch, depth.into());
-            }
-        }
-    }
-
-    pub(super) fn pack(&mut self) {
-        let schedule = self.program.schedule();
-        let depths: Vec<usize> = (0..schedule.patches()).map(|patch| self.word(schedule.depths, patch)).collect();
-        let mut order: Vec<usize> = (0..depths.len()).collect();
-        order.sort_by_key(|&patch| std::cmp::Reverse(depths[patch]));
-        for (row, patch) in order.into_iter().enumerate() {
-            self.put(schedule.order, row, patch as f64);
-            self.put(schedule.rows, patch, row as f64);
-        }
-        for step in 0..schedule.steps {
-            self.put(schedule.counts, step, depths.iter().filter(|&&depth| depth > step).count() as f64);
-        }
-    }
-
     /// The patch, numbered across the batch, whose window is in `row`.
     fn patch_in(&self, tiles: Tiles, row: usize) -> usize {
         if matches!(tiles, Tiles::Dense { .. }) { row } else { self.word(self.program.schedule().order, row) }

@@ -1,15 +1,19 @@
 //! A program: the buffers and the kernels of one prediction, in a form that every backend can run.
 
+mod allocation;
+mod physics;
+
 use std::sync::Arc;
 
+pub use allocation::{Allocate, Estimate, Limit, Score, Status};
 use bytemuck::{Pod, Zeroable};
+pub use physics::{Descend, Operands, Stencil, Transform};
 
 use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
 use crate::data::Array;
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells};
-use crate::pde::burgers::Stencil;
 
 /// The most stages that one kernel's chain holds.
 pub const MOST_STAGES: usize = 12;
@@ -61,31 +65,25 @@ pub struct Ports {
     pub input: BufferId,
     pub parameters: Option<BufferId>,
     pub initial: Option<BufferId>,
+    pub truth: Option<BufferId>,
     pub given_depths: Option<BufferId>,
     pub control: BufferId,
     pub prediction: Tensor,
     pub estimate: Option<Estimate>,
 }
 
-/// What the estimator and the allocation produce.
-#[derive(Clone, Copy, Debug)]
-pub struct Estimate {
-    pub difficulty: BufferId,
-    pub depths: BufferId,
-    /// One word for each sample, which is not zero if a difficulty was refused.
-    pub status: BufferId,
-}
-
 /// The settings that change from one run of a program to the next.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Control {
-    /// The budget of each sample, in steps.
+    /// The budget of each sample, or of the batch if it is pooled, in steps.
     pub steps: u32,
     pub seed: [u32; 2],
     pub time: u32,
     /// The index that keys the noise of the batch's first sample.
     pub first_sample: u32,
+    /// The relative error that a forecast must meet.
+    pub tolerance: f32,
 }
 
 impl Control {
@@ -196,7 +194,10 @@ impl std::fmt::Display for Phase {
 
 pub enum Work {
     Map(Map),
-    Residual(Residual),
+    Stencil(Stencil),
+    Transform(Transform),
+    Descend(Descend),
+    Score(Score),
     /// Allocates, if there is an estimate, and fills the schedule's order, rows and counts from its depths.
     Schedule(Option<Allocate>),
     Gather(Gather),
@@ -286,21 +287,6 @@ pub struct Norm {
     pub bias: Arc<Array>,
 }
 
-/// Burgers' residual of the step from `before` to `after`.
-pub struct Residual {
-    pub samples: usize,
-    pub stencil: Stencil,
-    pub before: Tensor,
-    pub after: Tensor,
-    pub nu: Tensor,
-    pub target: Tensor,
-}
-
-pub struct Allocate {
-    pub divisors: Vec<f32>,
-    pub estimate: Estimate,
-}
-
 /// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.
 pub struct Gather {
     pub windows: Windows,
@@ -370,7 +356,11 @@ impl Work {
     pub fn buffers(&self) -> Vec<BufferId> {
         let tensors = match self {
             Self::Map(map) => map.head.sources().iter().chain(map.staged()).copied().collect(),
-            Self::Residual(residual) => vec![residual.before, residual.after, residual.nu, residual.target],
+            Self::Stencil(stencil) => stencil.operands.tensors().chain([stencil.target]).collect(),
+            Self::Descend(Descend(operands)) => operands.tensors().collect(),
+            Self::Transform(transform) => vec![transform.source, transform.target],
+            Self::Score(score) => score.field.map(|field| field.1).into_iter().chain(score.minus).collect(),
+            Self::Schedule(Some(Allocate { limit: Limit::Tolerance(field), .. })) => vec![*field],
             Self::Schedule(_) => vec![],
             Self::Gather(gather) => vec![gather.source, gather.target],
             Self::Noise(noise) => vec![noise.target],

@@ -1,0 +1,46 @@
+//! An equation's stencils, and the residual-guided refiner's step.
+
+use super::arena::Memory;
+use super::share;
+use crate::compile::program::{Descend, Operands, Stencil};
+use crate::pde::descent::search;
+use crate::pde::residual::{self, Fields, Pass};
+
+/// What one value of a stencil costs, in multiply-adds of a convolution.
+const VALUE_COST: usize = 256;
+
+fn depths<'a>(memory: &'a Memory<'_>, operands: &Operands) -> &'a [u32] {
+    operands.step.map_or(&[], |_| memory.buffer(memory.program.schedule().depths).all())
+}
+
+fn fields<'a>(memory: &'a Memory<'_>, operands: &Operands, sample: usize) -> Fields<'a, f32> {
+    operands.fields(sample, |tensor, range| memory.buffer(tensor.buffer).read(range.start, range.len()))
+}
+
+pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &Stencil) {
+    let ([height, width], channels, values) =
+        (target.shape.extent, target.shape.channels, memory.buffer(target.buffer));
+    share(operands.samples * height, channels * width * VALUE_COST, &|line| {
+        let (sample, row) = (line / height, line % height);
+        // SAFETY: each item writes one row of each channel of one sample, and drops each slice before the next.
+        let slots = |index: usize, count| unsafe { values.write(sample * target.shape.elements() + index, count) };
+        if pass == Pass::Gradient {
+            (0..channels).for_each(|channel| slots((channel * height + row) * width, width).fill(0.0));
+        }
+        let stencil = residual::Stencil::new(&operands.discrete, fields(memory, operands, sample), None);
+        let region = operands.region(memory.program, pass, depths(memory, operands), sample);
+        region.for_each(row..row + 1, |site| stencil.evaluate(pass, site, |index, value| slots(index, 1)[0] = value));
+    });
+}
+
+pub fn descend(memory: &Memory<'_>, Descend(operands): &Descend) {
+    let count = operands.after.shape.elements();
+    share(operands.samples, 4 * count * VALUE_COST, &|sample| {
+        let region = operands.region(memory.program, Pass::Residual, depths(memory, operands), sample);
+        let fields @ Fields { gradient, .. } = fields(memory, operands, sample);
+        let Some(length) = search(&operands.discrete, fields, &region) else { return };
+        // SAFETY: each item has its own sample, and the search has finished reading it.
+        let after = unsafe { memory.buffer::<f32>(operands.after.buffer).write(sample * count, count) };
+        after.iter_mut().zip(gradient).for_each(|(value, slope)| *value -= length * slope);
+    });
+}

@@ -1,0 +1,73 @@
+//! Difficulties without an estimator, allocation, and packing.
+
+use super::arena::Memory;
+use super::share;
+use crate::adapt::order::Packing;
+use crate::adapt::{allocate, forecast, order, score};
+use crate::compile::program::{Allocate, Limit, Program, Score, Status, Tensor};
+use crate::random::random_difficulty;
+
+/// Room for every candidate step of the samples that share a limit.
+pub struct Candidates {
+    priorities: Vec<f32>,
+    keys: Vec<u64>,
+}
+
+impl Candidates {
+    pub fn new(program: &Program, allocate: Option<&Allocate>) -> Self {
+        let schedule = program.schedule();
+        let count = allocate.map_or(0, |allocate| allocate.limit.samples()) * schedule.grid.count() * schedule.steps;
+        Self { priorities: Vec::with_capacity(count), keys: Vec::with_capacity(count) }
+    }
+}
+
+fn sample_of<'a>(memory: &'a Memory<'_>, tensor: Tensor, sample: usize) -> &'a [f32] {
+    memory.buffer(tensor.buffer).read(sample * tensor.shape.elements(), tensor.shape.elements())
+}
+
+pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Score) {
+    let (schedule, control) = (memory.program.schedule(), memory.control());
+    let patches = schedule.grid.count();
+    share(schedule.samples, 128 * field.map_or(patches, |field| field.1.shape.elements()), &|sample| {
+        // SAFETY: each item writes its own sample.
+        let difficulty = unsafe { memory.buffer::<f32>(target.buffer).write(sample * patches, patches) };
+        let Some((measure, field)) = field else {
+            let number = control.first_sample.wrapping_add(sample as u32);
+            let draw = |patch: usize| random_difficulty(control.seed(), number, control.time, patch as u32) as f32;
+            return difficulty.iter_mut().enumerate().for_each(|(patch, value)| *value = draw(patch));
+        };
+        let fields = [sample_of(memory, field, sample), minus.map_or(&[], |minus| sample_of(memory, minus, sample))];
+        score::norms((schedule.grid, periodic), measure, fields, |patch, norm| difficulty[patch] = norm as f32);
+    });
+}
+
+pub fn allocate(memory: &Memory<'_>, Allocate { divisors, limit, estimate, .. }: &Allocate, room: &mut Candidates) {
+    let (schedule, control, samples) = (memory.program.schedule(), memory.control(), limit.samples());
+    let (patches, each) = (schedule.grid.count(), estimate.difficulty.shape.elements());
+    // SAFETY: this kernel runs on one thread, and these are different buffers.
+    let [depths, status] = [estimate.depths, estimate.status].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
+    let groups = memory.buffer::<f32>(estimate.difficulty.buffer).all().chunks(samples * each);
+    for (group, (errors, depths)) in groups.zip(depths.chunks_mut(samples * patches)).enumerate() {
+        room.priorities.clear();
+        errors.chunks(each).for_each(|errors| match divisors {
+            Some(divisors) => allocate::averages(&errors[..patches], divisors, &mut room.priorities),
+            None => forecast::gains(errors, patches, schedule.steps, &mut room.priorities),
+        });
+        let met = if let Limit::Tolerance(field) = *limit {
+            let size: f64 = sample_of(memory, field, group).iter().map(|&value| f64::from(value).powi(2)).sum();
+            forecast::meet(errors, &room.priorities, size * f64::from(control.tolerance).powi(2), depths)
+        } else {
+            allocate::allocate(&room.priorities, patches, control.steps as usize, &mut room.keys, depths);
+            true
+        };
+        status[group * samples..][..samples].fill(Status::of(errors, met) as u32);
+    }
+}
+
+pub fn pack(memory: &Memory<'_>) {
+    let schedule = memory.program.schedule();
+    let lists = [schedule.order, schedule.rows, schedule.counts];
+    // SAFETY: this kernel runs on one thread, and these are different buffers.
+    let [order, rows, counts] = lists.map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
+    order::pack(memory.buffer(schedule.depths).all(), Packing { order, rows, counts });
+}

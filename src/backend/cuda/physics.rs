@@ -1,0 +1,81 @@
+//! The launches that evaluate an equation.
+
+use super::args::{self, BLOCK_THREADS, StencilArgs, TRANSFORM_TILE, TransformArgs};
+use super::encode::{Encoder, patches};
+use crate::adapt::grid::PatchGrid;
+use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
+use crate::error::Result;
+use crate::model::manifest::Equation;
+use crate::model::shape::cells;
+use crate::pde::residual::Pass;
+
+impl Encoder<'_> {
+    pub(super) fn stencil(&mut self, Stencil { operands, pass, target }: &Stencil) -> Result<()> {
+        self.spread(
+            "stencil",
+            operands.samples * cells(target.shape.extent),
+            &self.stencil_args(operands, *pass, target),
+        )
+    }
+
+    pub(super) fn descend(&mut self, Descend(operands): &Descend) -> Result<()> {
+        let args = self.stencil_args(operands, Pass::Residual, &operands.after);
+        self.launch("descend", operands.samples, BLOCK_THREADS / 32 * size_of::<f64>(), &args)
+    }
+
+    fn stencil_args(&self, operands: &Operands, pass: Pass, target: &Tensor) -> StencilArgs {
+        let (discrete, at) =
+            (operands.discrete, |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer)));
+        let schedule =
+            operands.step.filter(|_| pass == Pass::Gradient || discrete.is_local()).map(|_| self.program.schedule());
+        let whole = PatchGrid { extent: discrete.extent, patch: discrete.extent };
+        StencilArgs {
+            before: self.at(operands.before.buffer),
+            after: self.at(operands.after.buffer),
+            parameter: self.at(operands.parameter.buffer),
+            residual: at(operands.residual),
+            gradient: at(operands.gradient),
+            stream: at(operands.stream),
+            potential: at(operands.potential),
+            depths: schedule.map_or(0, |schedule| self.at(schedule.depths)),
+            target: self.at(target.buffer),
+            grid: patches(schedule.map_or(whole, |schedule| schedule.grid)),
+            density: discrete.density().map(|density| density as f32),
+            dt: discrete.dt as f32,
+            equation: match discrete.equation {
+                Equation::Burgers { .. } => args::Equation::Burgers,
+                Equation::Darcy { .. } => args::Equation::Darcy,
+                Equation::NavierStokes { .. } => args::Equation::NavierStokes,
+                Equation::ShallowWater { .. } => args::Equation::ShallowWater,
+            } as u32,
+            pass: match pass {
+                Pass::Residual => args::Pass::Residual,
+                Pass::Gradient => args::Pass::Gradient,
+                Pass::Midpoint => args::Pass::Midpoint,
+                Pass::Sensitivity => args::Pass::Sensitivity,
+            } as u32,
+            periodic: discrete.periodic()[0].into(),
+            channels: target.shape.channels as i32,
+            samples: operands.samples as i32,
+            step: operands.step.unwrap_or(0) as u32,
+            unused: 0,
+        }
+    }
+
+    pub(super) fn transform(&mut self, Transform { planes, source, matrix, scale, target }: &Transform) -> Result<()> {
+        let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&value| value as f32));
+        let [lines, modes] = target.shape.extent;
+        let args = TransformArgs {
+            source: self.at(source.buffer),
+            matrix: self.table(&narrowed(matrix.values()))?,
+            scale: scale.as_ref().map_or(Ok(0), |scale| self.table(&narrowed(scale)))?,
+            target: self.at(target.buffer),
+            points: source.shape.extent[0] as i32,
+            lines: lines as i32,
+            modes: modes as i32,
+            unused: 0,
+        };
+        let blocks = planes * lines.div_ceil(TRANSFORM_TILE) * modes.div_ceil(TRANSFORM_TILE);
+        self.launch("transform", blocks, 2 * TRANSFORM_TILE * TRANSFORM_TILE * size_of::<f32>(), &args)
+    }
+}

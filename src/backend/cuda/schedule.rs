@@ -1,0 +1,55 @@
+//! The launches that decide the depths.
+
+use bytemuck::Zeroable;
+
+use super::args::{BLOCK_THREADS, ScheduleArgs, ScoreArgs};
+use super::encode::{Encoder, patches};
+use super::gpu::Allocation;
+use crate::adapt::score::Measure;
+use crate::compile::program::{Allocate, Limit, Score};
+use crate::error::{Result, ensure};
+
+const WARP: usize = 32;
+
+impl Encoder<'_> {
+    pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) -> Result<()> {
+        let schedule = self.program.schedule();
+        let args = ScoreArgs {
+            field: field.map_or(0, |field| self.at(field.1.buffer)),
+            minus: minus.map_or(0, |minus| self.at(minus.buffer)),
+            control: self.at(self.program.ports.control),
+            target: self.at(target.buffer),
+            grid: patches(schedule.grid),
+            periodic: periodic.map(i32::from),
+            samples: schedule.samples as i32,
+            channels: field.map_or(0, |field| field.1.shape.channels as i32),
+            roughness: matches!(field, Some((Measure::Roughness, _))).into(),
+            unused: 0,
+        };
+        self.spread("score", schedule.patches() * WARP, &args)
+    }
+
+    pub(super) fn schedule(&mut self, allocate: Option<&Allocate>) -> Result<()> {
+        let schedule = self.program.schedule();
+        let candidates = schedule.patches() * schedule.steps;
+        ensure!(candidates <= i32::MAX as usize, Input, "this batch has too many patches to schedule on a GPU");
+        let [depths, order, rows, counts] =
+            [schedule.depths, schedule.order, schedule.rows, schedule.counts].map(|id| self.at(id));
+        let [samples, patches, max_depth] = [schedule.samples, schedule.grid.count(), schedule.steps].map(|n| n as i32);
+        let mut args = ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, ..Zeroable::zeroed() };
+        if let Some(Allocate { divisors, limit, estimate }) = allocate {
+            let buffers = [estimate.difficulty.buffer, self.program.ports.control, estimate.depths, estimate.status];
+            [args.difficulty, args.control, args.allocated, args.status] = buffers.map(|id| self.at(id));
+            (args.levels, args.pooled_samples) = (estimate.difficulty.shape.channels as i32, limit.samples() as i32);
+            if let Limit::Tolerance(field) = limit {
+                (args.field, args.field_values) = (self.at(field.buffer), field.shape.elements() as i32);
+            }
+            args.divisors = divisors.as_ref().map_or(Ok(0), |divisors| self.table(divisors))?;
+            args.priorities = self.workspace(candidates * size_of::<f32>())?;
+            args.finished_blocks = self.own(Allocation::holding(self.stream, &[0_u32])?);
+        }
+        let blocks = allocate.map_or(1, |allocate| schedule.samples / allocate.limit.samples());
+        let words = BLOCK_THREADS.max((schedule.steps + 1) * BLOCK_THREADS / WARP);
+        self.launch("schedule", blocks, words * size_of::<u32>(), &args)
+    }
+}

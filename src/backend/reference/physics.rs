@@ -1,0 +1,51 @@
+//! The reference's equations. It shares its stencils with the CPU backend, so the tests check both against PyTorch.
+
+use super::{Memory, Site, block};
+use crate::compile::program::{Descend, Operands, Stencil, Transform};
+use crate::pde::descent::search;
+use crate::pde::residual::{self, Fields, Pass};
+
+impl Memory<'_> {
+    fn depths(&self, operands: &Operands) -> Vec<u32> {
+        let depths = operands.step.iter().flat_map(|_| &self.buffers[self.program.schedule().depths.0]);
+        depths.map(|&depth| depth as u32).collect()
+    }
+
+    fn fields(&self, operands: &Operands, sample: usize) -> Fields<'_, f64> {
+        operands.fields(sample, |tensor, range| &self.buffers[tensor.buffer.0][range])
+    }
+
+    pub(super) fn stencil(&mut self, &Stencil { ref operands, pass, target }: &Stencil) {
+        let (depths, count) = (self.depths(operands), target.shape.elements());
+        let mut values = vec![if pass == Pass::Gradient { 0.0 } else { f64::NAN }; operands.samples * count];
+        for (sample, values) in values.chunks_mut(count).enumerate() {
+            let stencil = residual::Stencil::new(&operands.discrete, self.fields(operands, sample), None);
+            operands.region(self.program, pass, &depths, sample).for_each(0..target.shape.extent[0], |site| {
+                stencil.evaluate(pass, site, |index, value| values[index] = value);
+            });
+        }
+        self.buffers[target.buffer.0] = values;
+    }
+
+    pub(super) fn descend(&mut self, Descend(operands): &Descend) {
+        let (depths, mut moved) = (self.depths(operands), Vec::new());
+        for sample in 0..operands.samples {
+            let fields = self.fields(operands, sample);
+            let length =
+                search(&operands.discrete, fields, &operands.region(self.program, Pass::Residual, &depths, sample));
+            let stencil = residual::Stencil::new(&operands.discrete, fields, length);
+            moved.extend((0..fields.after.len()).map(|index| stencil.after(index)));
+        }
+        self.buffers[operands.after.buffer.0] = moved;
+    }
+
+    pub(super) fn transform(&mut self, Transform { planes, source, matrix, scale, target }: &Transform) {
+        for sample in 0..*planes {
+            for (index, cell @ [y, mode]) in block(target.shape.extent).enumerate() {
+                let term = |(x, row): (usize, &[f64])| self.get(source, Site { sample, cell: [x, y] }, 0) * row[mode];
+                let sum: f64 = matrix.rows().enumerate().map(term).sum();
+                self.set(target, Site { sample, cell }, 0, scale.as_ref().map_or(sum, |scale| sum * scale[index]));
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `atca eval`: whether adaptivity pays on a test set.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::args::Shared;
+use super::eval_table::{Concentration, Correlation, Findings};
+use super::print::{self, Report};
+use super::trial::Trial;
+use crate::error::{Result, ensure};
+use crate::measure::eval::{Evaluation, Row, Saving, Way};
+use crate::measure::record::Setting;
+use crate::measure::theory;
+use crate::{Model, Policy};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A shipped model's name, or a model file
+    model: PathBuf,
+    #[command(flatten)]
+    trial: Trial,
+    /// Of learned, gain, residual, gradient, random and oracle [default: all that the model allows]
+    #[arg(long, value_delimiter = ',', value_name = "P,..")]
+    policy: Vec<Policy>,
+    /// Let the samples of each batch share one budget
+    #[arg(long)]
+    pooled: bool,
+    /// Also refine to these relative L2 errors, and count how often they are met
+    #[arg(long, value_delimiter = ',', value_name = "ERROR,..", allow_negative_numbers = true)]
+    tolerance: Vec<f64>,
+}
+
+pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
+    let model = Model::open(&args.model)?;
+    let rivals = args.trial.rivals(&args.model, &model)?;
+    let (name, (depths, budgets)) = (model.name(), args.trial.efforts(&model)?);
+    ensure!(
+        !model.manifest.synthetic,
+        Input,
+        "{name} has seeded weights, so its errors mean nothing; `atca bench` times it"
+    );
+    let has_truth = model.manifest.equation.is_some() || args.trial.data.is_some();
+    ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
+    args.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
+    args.tolerance.iter().try_for_each(|&tolerance| model.check_tolerance(tolerance))?;
+    let allowed = Policy::ALL.into_iter().filter(|&policy| model.check_policy(policy).is_ok());
+    let policies = if args.policy.is_empty() { allowed.collect() } else { args.policy.clone() };
+
+    let mut ways =
+        Vec::from_iter([0].iter().chain(depths.iter().filter(|&&depth| depth > 0)).map(|&depth| Way::Uniform(depth)));
+    if model.refinement().is_some_and(|refinement| refinement.halo.is_some()) {
+        ways.extend(depths.iter().map(|&depth| Way::Windows(depth)));
+    }
+    for &budget in &budgets {
+        ways.extend(policies.iter().map(|&policy| Way::Budget { policy, budget, pooled: args.pooled }));
+    }
+    ways.extend(args.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
+
+    let (mut engine, progress) =
+        (shared.engine(&model)?, print::progress("evaluating", (ways.len() + rivals.len()) as u64));
+    progress.tick();
+    let (set, mut warnings) = shared.options().pool()?.install(|| args.trial.test_set(&model, 1))?;
+    let mut evaluation = Evaluation::new(&mut engine, &set, shared.seed)?;
+    let mut rows =
+        progress.wrap_iter(ways.iter()).map(|&way| evaluation.row(&mut engine, way)).collect::<Result<Vec<_>>>()?;
+    let own_uniform = rows.iter().filter(|row| row.mode == "uniform");
+    let decay_rate = theory::decay_rate(own_uniform.map(|row| (row.budget, row.share_of_base)));
+    for rival in progress.wrap_iter(rivals.iter()) {
+        let row = evaluation.row(&mut shared.engine(rival)?, Way::Uniform(rival.max_depth()))?;
+        rows.push(Row { label: format!("{}, {}", rival.name(), row.label), mode: "against", ..row });
+    }
+    let ranked =
+        policies.iter().filter(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
+    let correlation =
+        |&policy| Ok(Correlation { policy: format!("{policy}"), rho: evaluation.correlation(&mut engine, policy)? });
+    let spearman = ranked.map(correlation).collect::<Result<_>>()?;
+    drop(progress);
+
+    let Evaluation { base_errors, patch_errors, .. } = &evaluation;
+    let expected =
+        |rate: f64, budget: &f64| theory::expected(patch_errors, base_errors, rate, model.max_depth(), *budget);
+    let baselines = rows[1..].iter().filter(|row| row.policy.is_none() && row.tolerance.is_none());
+    warnings.extend_from_slice(&evaluation.warnings);
+    warnings.iter().for_each(|warning| print::aside("warning", warning));
+    let findings = Findings {
+        setting: Setting::of(&mut engine),
+        test_samples: set.samples(),
+        trajectories: BTreeSet::from_iter(&set.trajectories).len(),
+        spearman,
+        concentration: [0.1, 0.25]
+            .map(|patches| Concentration { patches, error: theory::concentration(patch_errors, patches) }),
+        decay_rate,
+        theory: decay_rate
+            .iter()
+            .filter(|&&rate| rate > 0.0)
+            .flat_map(|&rate| budgets.iter().map(move |b| expected(rate, b)))
+            .collect(),
+        savings: baselines.map(|baseline| Saving::against(baseline, &rows)).collect(),
+        warnings,
+        rows,
+    };
+    Ok(Report::new(findings.text(), serde_json::json!(findings)))
+}

@@ -1,0 +1,66 @@
+//! The kernels that decide the depths.
+
+use super::{BufferId, Tensor};
+use crate::adapt::allocate::is_valid;
+use crate::adapt::score::Measure;
+
+/// What a policy and the allocation produce.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    /// A forecast's further channels are the errors after each step.
+    pub difficulty: Tensor,
+    pub depths: BufferId,
+    /// A [`Status`] for each sample.
+    pub status: BufferId,
+}
+
+#[derive(Clone, Copy)]
+pub enum Status {
+    Allocated,
+    /// A difficulty was negative or not finite.
+    Refused,
+    /// By the forecast, no depths meet the tolerance.
+    OutOfReach,
+}
+
+impl Status {
+    pub fn of(difficulties: &[f32], met: bool) -> Self {
+        match (difficulties.iter().copied().all(is_valid), met) {
+            (false, _) => Self::Refused,
+            (true, false) => Self::OutOfReach,
+            (true, true) => Self::Allocated,
+        }
+    }
+}
+
+/// Each patch's difficulty, without the estimator.
+pub struct Score {
+    /// Without a field, the difficulties are random.
+    pub field: Option<(Measure, Tensor)>,
+    pub minus: Option<Tensor>,
+    pub periodic: [bool; 2],
+    pub target: Tensor,
+}
+
+pub struct Allocate {
+    /// Of highest averages. Without them, priorities are the forecast's gains.
+    pub divisors: Option<Vec<f32>>,
+    pub limit: Limit,
+    pub estimate: Estimate,
+}
+
+/// What ends an allocation.
+#[derive(Clone, Copy)]
+pub enum Limit {
+    /// Each run of this many samples shares one budget.
+    Budget { samples: usize },
+    /// The forecast error, relative to the norm of this field.
+    Tolerance(Tensor),
+}
+
+impl Limit {
+    /// That are allocated together.
+    pub fn samples(self) -> usize {
+        if let Self::Budget { samples } = self { samples } else { 1 }
+    }
+}

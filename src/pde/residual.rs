@@ -1,0 +1,252 @@
+//! The equations' residuals and their adjoints, cell by cell. `docs/equations.md` defines them, and
+//! `kernels/residual.cuh` has the same stencils.
+//!
+//! A time step from `before` to `after` is judged at its midpoint, in the units of the field. A gradient is that of
+//! half the residual's squared norm, with respect to `after`.
+
+use rustfft::num_traits::Float;
+
+use crate::adapt::region::Site;
+use crate::model::manifest::Equation;
+use crate::model::shape::Extent;
+
+/// Smaller coefficients and depths count as these, so that a bad prediction still has a finite residual.
+const LEAST_COEFFICIENT: f64 = 1e-12;
+const LEAST_DEPTH: f64 = 1e-3;
+
+/// What a stencil computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    Residual,
+    Gradient,
+    /// For Navier-Stokes: the vorticity whose stream function the residual reads.
+    Midpoint,
+    /// For Navier-Stokes: how the residual's norm depends on the stream function.
+    Sensitivity,
+}
+
+/// An equation on a grid.
+#[derive(Clone, Copy, Debug)]
+pub struct Discrete {
+    pub equation: Equation,
+    pub extent: Extent,
+    /// 1 for a steady equation.
+    pub dt: f64,
+}
+
+impl Discrete {
+    /// Cells to a unit of length.
+    pub fn density(&self) -> [f64; 2] {
+        self.extent.map(|cells| cells as f64 / self.equation.length())
+    }
+
+    pub fn periodic(&self) -> [bool; 2] {
+        [self.equation.family().periodic; 2]
+    }
+
+    /// Whether a change to one cell changes the residual only there and in the cells that touch it.
+    pub fn is_local(&self) -> bool {
+        !matches!(self.equation, Equation::NavierStokes { .. })
+    }
+}
+
+/// One sample's fields, each `[channel, cell]`. Those that a pass does not read are empty.
+#[derive(Clone, Copy)]
+pub struct Fields<'a, T> {
+    pub before: &'a [T],
+    pub after: &'a [T],
+    pub parameter: T,
+    pub residual: &'a [T],
+    pub gradient: &'a [T],
+    /// The midpoint's stream function.
+    pub stream: &'a [T],
+    /// A Poisson solution: for the sensitivity in a gradient pass, and for the gradient in a trial.
+    pub potential: &'a [T],
+}
+
+pub struct Stencil<'a, T> {
+    equation: Equation,
+    fields: Fields<'a, T>,
+    area: usize,
+    dt: T,
+    density: [T; 2],
+    /// `after` is read as if it had moved this far against the gradient.
+    trial: Option<T>,
+}
+
+#[inline(always)]
+pub fn real<T: Float>(value: f64) -> T {
+    T::from(value).expect("any float converts to another")
+}
+
+impl<'a, T: Float> Stencil<'a, T> {
+    pub fn new(discrete: &Discrete, fields: Fields<'a, T>, trial: Option<T>) -> Self {
+        let Discrete { equation, extent, dt } = *discrete;
+        Self {
+            equation,
+            fields,
+            area: extent[0] * extent[1],
+            dt: real(dt),
+            density: discrete.density().map(real),
+            trial,
+        }
+    }
+
+    /// Gives `emit` the index and the value of each channel of a cell.
+    #[inline(always)]
+    pub fn evaluate(&self, pass: Pass, site: Site, mut emit: impl FnMut(usize, T)) {
+        let (cell, Fields { residual, parameter, potential, .. }) = (site.cell(), self.fields);
+        let (middle, r, stream) = (|cell| self.middle(cell), |cell: usize| residual[cell], |cell| self.stream(cell));
+        let value = match (pass, self.equation) {
+            (Pass::Midpoint, _) => middle(cell),
+            (Pass::Sensitivity, _) => self.jacobian(site, r, middle),
+            (Pass::Residual, Equation::Burgers { .. }) => {
+                let [left, right] = site.along(1).map(middle);
+                let advection = (right - left) * (right + left) * self.density[1] * real(0.25);
+                self.forward(cell, advection - parameter * self.curvature(site, 1, middle))
+            }
+            (Pass::Gradient, Equation::Burgers { .. }) => self
+                .backward(cell, -middle(cell) * self.slope(site, 1, false, r) - parameter * self.curvature(site, 1, r)),
+            (Pass::Residual, Equation::Darcy { .. }) => self.darcy(site, |cell| self.after(cell), parameter),
+            (Pass::Gradient, Equation::Darcy { .. }) => self.darcy(site, r, T::zero()),
+            (Pass::Residual, Equation::NavierStokes { .. }) => {
+                self.forward(cell, self.jacobian(site, middle, stream) - self.laplacian(site, middle) / parameter)
+            }
+            // Σ a·J(b, c) does not change when a, b and c rotate.
+            (Pass::Gradient, Equation::NavierStokes { .. }) => self
+                .backward(cell, self.jacobian(site, stream, r) + potential[cell] - self.laplacian(site, r) / parameter),
+            (_, Equation::ShallowWater { .. }) => {
+                let forward = pass == Pass::Residual;
+                let rates = if forward { self.water_rates(site) } else { self.water_adjoint(site) };
+                for (index, rate) in (cell..).step_by(self.area).zip(rates.into_iter().chain([T::zero()])) {
+                    emit(index, if forward { self.forward(index, rate) } else { self.backward(index, rate) });
+                }
+                return;
+            }
+        };
+        emit(cell, value);
+    }
+
+    #[inline(always)]
+    pub fn after(&self, index: usize) -> T {
+        self.trial
+            .map_or(self.fields.after[index], |length| self.fields.after[index] - length * self.fields.gradient[index])
+    }
+
+    #[inline(always)]
+    fn middle(&self, index: usize) -> T {
+        (self.fields.before[index] + self.after(index)) * real(0.5)
+    }
+
+    #[inline(always)]
+    fn stream(&self, cell: usize) -> T {
+        let Fields { stream, potential, .. } = self.fields;
+        self.trial.map_or(stream[cell], |length| stream[cell] - length * real(0.5) * potential[cell])
+    }
+
+    /// The residual of u_t + `rate` = 0.
+    #[inline(always)]
+    fn forward(&self, index: usize, rate: T) -> T {
+        self.after(index) - self.fields.before[index] + self.dt * rate
+    }
+
+    /// The gradient, from the adjoint of the rate. The midpoint moves half as far as `after`.
+    #[inline(always)]
+    fn backward(&self, index: usize, adjoint: T) -> T {
+        self.fields.residual[index] + self.dt * real(0.5) * adjoint
+    }
+
+    /// The values on each side. A wall mirrors a field, and changes its sign if it is `odd`.
+    #[inline(always)]
+    fn sides(site: Site, axis: usize, odd: bool, field: impl Fn(usize) -> T) -> [T; 2] {
+        site.along(axis).map(|cell| if odd && cell == site.cell() { -field(cell) } else { field(cell) })
+    }
+
+    /// The central difference. That of an odd field is minus the adjoint of that of an even one.
+    #[inline(always)]
+    fn slope(&self, site: Site, axis: usize, odd: bool, field: impl Fn(usize) -> T) -> T {
+        let [low, high] = Self::sides(site, axis, odd, field);
+        (high - low) * self.density[axis] * real(0.5)
+    }
+
+    #[inline(always)]
+    fn curvature(&self, site: Site, axis: usize, field: impl Fn(usize) -> T) -> T {
+        let (own, [low, high]) = (field(site.cell()), site.along(axis).map(field));
+        ((high - own) - (own - low)) * self.density[axis] * self.density[axis]
+    }
+
+    #[inline(always)]
+    fn laplacian(&self, site: Site, field: impl Fn(usize) -> T + Copy) -> T {
+        self.curvature(site, 0, field) + self.curvature(site, 1, field)
+    }
+
+    /// p_x·q_y - p_y·q_x in the form of Arakawa (1966).
+    #[inline(always)]
+    fn jacobian(&self, site: Site, p: impl Fn(usize) -> T, q: impl Fn(usize) -> T) -> T {
+        // The eight neighbours, anticlockwise from the one at larger x.
+        let ring = [[2, 1], [2, 2], [1, 2], [0, 2], [0, 1], [0, 0], [1, 0], [2, 0]].map(|[x, y]| site.at(x, y));
+        let (p, q, mut sum) = (ring.map(p), ring.map(q), T::zero());
+        for i in 0..8 {
+            let across = if i % 2 == 0 { q[(i + 2) % 8] - q[(i + 6) % 8] } else { T::zero() };
+            sum = sum + p[i] * (q[(i + 1) % 8] - q[(i + 7) % 8] + across);
+        }
+        sum * self.density[0] * self.density[1] * real(1.0 / 12.0)
+    }
+
+    /// The flow out of a cell under `pressure`, less the cell's `source`. The operator is its own adjoint.
+    #[inline(always)]
+    fn darcy(&self, site: Site, pressure: impl Fn(usize) -> T + Copy, source: T) -> T {
+        let a = |cell: usize| self.fields.before[cell].max(real(LEAST_COEFFICIENT));
+        let (own, mut sum) = (site.cell(), -source);
+        for axis in 0..2 {
+            for (cell, other) in site.along(axis).into_iter().zip(Self::sides(site, axis, true, pressure)) {
+                let conductance = a(own) * a(cell) / (a(own) + a(cell)) * real(2.0);
+                sum = sum + conductance * (pressure(own) - other) * self.density[axis] * self.density[axis];
+            }
+        }
+        sum / (self.density[0] * self.density[1])
+    }
+
+    #[inline(always)]
+    fn momentum(&self, axis: usize, cell: usize) -> T {
+        self.middle((1 + axis) * self.area + cell)
+    }
+
+    #[inline(always)]
+    fn velocity(&self, axis: usize, cell: usize) -> T {
+        self.momentum(axis, cell) / self.middle(cell).max(real(LEAST_DEPTH))
+    }
+
+    /// Taking the depth and the bed together makes it zero for a lake at rest.
+    #[inline(always)]
+    fn surface_slope(&self, site: Site, axis: usize) -> T {
+        self.slope(site, axis, false, |cell| self.middle(cell) + self.fields.before[3 * self.area + cell])
+    }
+
+    #[inline(always)]
+    fn water_rates(&self, site: Site) -> [T; 3] {
+        let outflow = |axis: usize| self.slope(site, axis, true, |cell| self.momentum(axis, cell));
+        let momentum = |i: usize| {
+            let flux =
+                |axis| self.slope(site, axis, axis != i, |cell| self.momentum(i, cell) * self.velocity(axis, cell));
+            flux(0) + flux(1) + self.fields.parameter * self.middle(site.cell()) * self.surface_slope(site, i)
+        };
+        [outflow(0) + outflow(1), momentum(0), momentum(1)]
+    }
+
+    #[inline(always)]
+    fn water_adjoint(&self, site: Site) -> [T; 3] {
+        let (own, r) = (site.cell(), |channel: usize, cell: usize| self.fields.residual[channel * self.area + cell]);
+        let strain = |i: usize, axis: usize| self.slope(site, axis, axis == i, |cell| r(1 + i, cell));
+        let (velocity, shear) = ([0, 1].map(|axis| self.velocity(axis, own)), strain(0, 1) + strain(1, 0));
+        let carried = [0, 1].map(|i| velocity[i] * strain(i, i) * real(2.0) + velocity[1 - i] * shear);
+        let weight = |i: usize| {
+            r(1 + i, own) * self.surface_slope(site, i)
+                - self.slope(site, i, true, |cell| self.middle(cell) * r(1 + i, cell))
+        };
+        let wet = self.middle(own) > real(LEAST_DEPTH);
+        let inertia = if wet { (velocity[0] * carried[0] + velocity[1] * carried[1]) * real(0.5) } else { T::zero() };
+        let momentum = |i: usize| -self.slope(site, i, false, |cell| r(0, cell)) - carried[i];
+        [inertia + self.fields.parameter * (weight(0) + weight(1)), momentum(0), momentum(1)]
+    }
+}
