@@ -1,19 +1,122 @@
-"""Equations whose residual the engine computes."""
+"""Equations whose residual the engine computes (docs/equations.md).
 
+A residual is that of the step from `a` to `u`. `params` is `[sample, 1, ...]` and holds the equation's one parameter.
+"""
+
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Burgers:
-    """u_t + u u_x = nu u_xx on a periodic interval. Its one parameter is nu."""
+class Equation(ABC):
+    name: ClassVar[str]
+    local: ClassVar[bool] = True
+    """Whether a change to one cell changes the residual only there and in the cells that touch it."""
+    length: float
+    """Of each side of the domain."""
 
+    def residual(self, a: Tensor, u: Tensor, params: Tensor, dt: float | None) -> Tensor:
+        """At the step's midpoint, in the units of the field."""
+        assert dt is not None
+        return u - a + dt * self._operator(a, (a + u) / 2, params)
+
+    @abstractmethod
+    def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
+        """The terms that have no time derivative."""
+
+    def _spacing(self, field: Tensor, axis: int) -> float:
+        return self.length / field.shape[axis]
+
+    def _slope(self, field: Tensor, axis: int, wall: int | None = None) -> Tensor:
+        low, high = _sides(field, axis, wall)
+        return (high - low) / (2 * self._spacing(field, axis))
+
+    def _curvature(self, field: Tensor, axis: int) -> Tensor:
+        low, high = _sides(field, axis)
+        return (high - 2 * field + low) / self._spacing(field, axis) ** 2
+
+
+def _sides(field: Tensor, axis: int, wall: int | None = None) -> tuple[Tensor, Tensor]:
+    """Each cell's two neighbours. The axis wraps, unless it has walls that mirror the field with the sign `wall`."""
+    if wall is None:
+        return field.roll(1, axis), field.roll(-1, axis)
+    cells = field.shape[axis]
+    padded = torch.cat([wall * field.narrow(axis, 0, 1), field, wall * field.narrow(axis, -1, 1)], axis)
+    return padded.narrow(axis, 0, cells), padded.narrow(axis, 2, cells)
+
+
+@dataclass(frozen=True)
+class Burgers(Equation):
+    """u_t + u u_x = nu u_xx on a periodic interval."""
+
+    name = "burgers"
     length: float = 2.0
 
-    def residual(self, a: Tensor, u: Tensor, params: Tensor, dt: float) -> Tensor:
-        """The midpoint residual of the step from `a` to `u`, times dt."""
-        dx = self.length / a.shape[-1]
-        middle = (a + u) / 2
-        left, right = middle.roll(1, -1), middle.roll(-1, -1)
-        return u - a + dt * ((right**2 - left**2) / (4 * dx) - params * (right - 2 * middle + left) / dx**2)
+    def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
+        return self._slope(u**2 / 2, 2) - params * self._curvature(u, 2)
+
+
+@dataclass(frozen=True)
+class Darcy(Equation):
+    """-div(a grad u) = beta on a square, with u = 0 on its edge."""
+
+    name = "darcy"
+    length: float = 1.0
+
+    def residual(self, a: Tensor, u: Tensor, params: Tensor, dt: float | None) -> Tensor:
+        """The flow out of each cell, less its source."""
+        return self._operator(a.clamp(min=1e-12), u, params) * self._spacing(u, 2) * self._spacing(u, 3)
+
+    def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
+        total = -params
+        for axis in (2, 3):
+            for coefficient, pressure in zip(_sides(a, axis, 1), _sides(u, axis, -1), strict=True):
+                total = total + 2 / (1 / a + 1 / coefficient) * (u - pressure) / self._spacing(u, axis) ** 2
+        return total
+
+
+@dataclass(frozen=True)
+class NavierStokes(Equation):
+    """w_t + v . grad w = laplacian(w) / re for the vorticity w, on a periodic square."""
+
+    name = "navier-stokes"
+    local = False
+    length: float = 2 * math.pi
+
+    def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
+        x, y = (2 * math.pi / self.length * torch.fft.fftfreq(n, 1 / n, dtype=torch.float64) for n in u.shape[2:])
+        inverse = (1 / (x.unsqueeze(1) ** 2 + y**2)).nan_to_num(posinf=0).to(u)
+        stream = torch.fft.ifft2(torch.fft.fft2(u) * inverse).real
+        (u_x, u_y), (stream_x, stream_y) = ([self._slope(field, axis) for axis in (2, 3)] for field in (u, stream))
+        # Arakawa's Jacobian is the mean of three forms of the same term.
+        along_x, along_y = u * stream_y - stream * u_y, stream * u_x - u * stream_x
+        advection = (u_x * stream_y - u_y * stream_x + self._slope(along_x, 2) + self._slope(along_y, 3)) / 3
+        return advection - (self._curvature(u, 2) + self._curvature(u, 3)) / params
+
+
+@dataclass(frozen=True)
+class ShallowWater(Equation):
+    """The channels are h, hu, hv and the bed, in a square basin with walls."""
+
+    name = "shallow-water"
+    length: float = 5.0
+
+    def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
+        h, hu, hv, bed = u.split(1, 1)
+        depth, surface = h.clamp(min=1e-3), h + a[:, 3:]
+        mass = self._slope(hu, 2, -1) + self._slope(hv, 3, -1)
+        x, y = (
+            self._slope(momentum**2 / depth, axis, 1)
+            + self._slope(hu * hv / depth, across, -1)
+            + params * h * self._slope(surface, axis, 1)
+            for momentum, axis, across in ((hu, 2, 3), (hv, 3, 2))
+        )
+        return torch.cat([mass, x, y, torch.zeros_like(bed)], 1)
+
+
+EQUATIONS: dict[str, Equation] = {one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater())}

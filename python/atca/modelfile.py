@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atca.lowering import lower
-from atca.nn import Denoiser
+from atca.nn import Denoiser, ResidualGuided
 from atca.pipeline import Pipeline, Refinement
 
 FORMAT = 1
@@ -34,7 +34,7 @@ def describe(
         "periodic": list(problem.periodic),
         "channels": problem.channels,
         "dt": problem.dt,
-        "equation": equation and {type(equation).__name__.lower(): asdict(equation)},
+        "equation": equation and {equation.name: asdict(equation)},
         "parameters": [asdict(parameter) for parameter in problem.parameters],
         "synthetic": False,
         "recipe": recipe,
@@ -56,6 +56,8 @@ def _describe_refinement(
         fixed = {name: value for name, value in inputs.items() if name != "u0"}
         graph = lower(refiner, {"u": u0, "noise": u0, "step": step, **fixed}, "step", weights)
         graphs = {"denoising": {"step": graph, "sigmas": refiner.sigmas}}
+    elif isinstance(refiner, ResidualGuided):
+        graphs = {"residual": {}}
     else:
         c, mask = refiner.encode(**inputs), torch.ones_like(u0[:, :1])
         graphs = {
@@ -66,7 +68,9 @@ def _describe_refinement(
             }
         }
     estimator = lower(refinement.estimator, inputs, "estimator", weights)
-    return asdict(refinement.patching) | {"max_depth": refiner.max_depth, "estimator": estimator, "refiner": graphs}
+    described = {"max_depth": refiner.max_depth, "estimator": estimator, "refiner": graphs}
+    forecast = {} if refinement.margin is None else {"forecast": {"margin": refinement.margin}}
+    return asdict(refinement.patching) | described | forecast
 
 
 def save(
@@ -85,3 +89,8 @@ def write(manifest: dict[str, Any], weights: dict[str, Tensor], path: Path) -> N
     draft = path.with_name(f".{path.name}.draft")
     draft.write_bytes(safetensors.torch.save(weights, {"atca.manifest": text, "atca.crc32": f"{checksum:08x}"}))
     draft.replace(path)
+
+
+def manifest_of(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["atca.manifest"])

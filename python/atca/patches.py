@@ -12,11 +12,24 @@ from torch import Tensor
 def allocate(difficulty: Tensor, steps: Tensor | int, max_depth: int, gamma: float) -> Tensor:
     """Depths for `[sample, *patches]` difficulties that sum to `steps` in each sample, by highest averages."""
     divisors = ((torch.arange(max_depth, dtype=torch.float64) + 0.5) ** (1 / gamma)).to(difficulty)
+    return _highest(difficulty.unsqueeze(1) / divisors.reshape(-1, *[1] * (difficulty.dim() - 1)), steps)
+
+
+def allocate_by_gain(forecast: Tensor, steps: Tensor | int) -> Tensor:
+    """Depths that remove the most squared error, by a `[sample, depth, *patches]` forecast."""
+    gains: list[Tensor] = []
+    for depth, now in enumerate(forecast.unbind(1)[:-1]):
+        later = enumerate(forecast.unbind(1)[depth + 1 :], start=1)
+        best = torch.stack([(now - then) * (now + then) / further for further, then in later]).amax(0).clamp(min=0)
+        gains.append(torch.minimum(best, gains[-1]) if gains else best)
+    return _highest(torch.stack(gains, 1), steps)
+
+
+def _highest(priority: Tensor, steps: Tensor | int) -> Tensor:
     # Steps are listed by level and then by patch, so a stable sort settles ties as the engine does.
-    priority = (difficulty.flatten(1).unsqueeze(1) / divisors.unsqueeze(1)).flatten(1)
-    place = priority.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    place = priority.flatten(1).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
     won = place < torch.as_tensor(steps, device=place.device).reshape(-1, 1)
-    return won.reshape(len(won), max_depth, *difficulty.shape[1:]).sum(1)
+    return won.reshape(priority.shape).sum(1)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from atca.equations import Burgers
-from atca.nn import Denoiser, RecurrentRefiner
+from atca.descent import descend, with_ring
+from atca.equations import Equation
+from atca.nn import Denoiser, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
 
@@ -33,7 +35,7 @@ class Problem:
     periodic: Sequence[bool]
     channels: int = 1
     dt: float | None = None
-    equation: Burgers | None = None
+    equation: Equation | None = None
     parameters: Sequence[Parameter] = ()
 
 
@@ -49,19 +51,21 @@ class Patching:
 class Refinement(nn.Module):
     """All that follows the base. `inputs` holds u0 and a, and r0 and params where the problem has them."""
 
-    def __init__(
-        self, problem: Problem, patching: Patching, estimator: nn.Module, refiner: RecurrentRefiner | Denoiser
-    ) -> None:
+    def __init__(self, problem: Problem, patching: Patching, estimator: nn.Module, refiner: Refiner) -> None:
         super().__init__()
         if isinstance(refiner, Denoiser) and patching.halo is None:
             raise ValueError("a denoiser runs on isolated patches; give it a halo")
+        if isinstance(refiner, ResidualGuided) and (problem.equation is None or patching.halo is not None):
+            raise ValueError("a residual-guided refiner needs an equation, and coupled patches")
         self.problem, self.patching, self.estimator, self.refiner = problem, patching, estimator, refiner
+        self.margin: float | None = None
+        """Set if the estimator forecasts: the factor by which the true error seldom passes the forecast."""
 
     def patches(self, field: Tensor) -> PatchGrid:
         return PatchGrid(field.shape[2:], self.patching.patch, self.problem.periodic)
 
     def difficulty(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self.estimator(**inputs).squeeze(1)
+        return self.estimator(**inputs)[:, 0]
 
     def uniform(self, inputs: dict[str, Tensor], depth: int, noise: Noise | None = None) -> Tensor:
         """`depth` steps on the whole field."""
@@ -94,16 +98,31 @@ class Refinement(nn.Module):
         """u - u0, for a depth in each cell."""
         steps = [torch.tensor(step, device=depth.device) for step in range(int(depth.max()))]
         if isinstance(self.refiner, Denoiser):
-            fixed = {name: value for name, value in inputs.items() if name != "u0"}
             u = inputs["u0"]
             for step, sigma in zip(steps, self.refiner.sigmas, strict=False):
-                u = torch.where(depth > step, self.refiner(u, sigma * noise(int(step)), step=step, **fixed), u)
+                # A window, or a whole field, has one depth throughout.
+                rows = depth.flatten(1)[:, 0] > step
+                fixed = {name: value[rows] for name, value in inputs.items() if name != "u0"}
+                u = u.index_put((rows,), self.refiner(u[rows], sigma * noise(int(step))[rows], step=step, **fixed))
             return u - inputs["u0"]
+        if isinstance(self.refiner, ResidualGuided):
+            return self._descended(inputs, depth) - inputs["u0"]
         c = self.refiner.encode(**inputs)
         z = torch.zeros_like(c)
         for step in steps:
-            z = self.refiner.step(z, c, (depth > step).to(c), step)
+            active = depth > step
+            z = self.refiner.step(z, c, None if active.all() else active.to(c), step)
         return self.refiner.decode(z, depth)
+
+    def _descended(self, inputs: dict[str, Tensor], depth: Tensor) -> Tensor:
+        equation, u = self.problem.equation, inputs["u0"]
+        assert equation is not None
+        residual = partial(equation.residual, inputs["a"], params=inputs["params"], dt=self.problem.dt)
+        for step in range(int(depth.max())):
+            active = (depth > step).to(u)
+            affected = with_ring(active, all(self.problem.periodic)) if equation.local else torch.ones_like(active)
+            u = descend(residual, u, active, affected)
+        return u
 
 
 def _fresh_noise(like: Tensor) -> Noise:
@@ -127,6 +146,6 @@ class Pipeline(nn.Module):
         """Runs the base, unless its prediction `u0` is given, and returns the inputs of the refinement."""
         inputs = self.base_inputs(a, params)
         inputs["u0"] = self.base(**inputs) if u0 is None else u0
-        if self.problem.equation is not None and self.problem.dt is not None:
+        if self.problem.equation is not None:
             inputs["r0"] = self.problem.equation.residual(a, inputs["u0"], inputs["params"], self.problem.dt)
         return inputs

@@ -16,14 +16,14 @@ QUICK = ["--uniform=1", "--budget=1", "--batch=1", "--rounds=1", "--samples=1"]
 
 
 def test_the_default_table_has_uniform_depths_beside_budgets(atca):
-    report = atca.json("bench", "--rounds=2", "--samples=40")
+    report = atca.json("bench", "burgers", "--rounds=2", "--samples=40")
     modes = [("uniform", 1), ("uniform", 2), ("uniform", 4), ("adaptive", 0.5), ("adaptive", 1), ("adaptive", 2)]
     rows = report["rows"]
     assert [(row["mode"], row["budget"], row["batch"]) for row in rows] == [(*m, n) for n in (1, 16) for m in modes]
     assert all(0 < row["error"] < report["base_error"] for row in rows)
     assert all(0 < row["refine_flops"] < row["total_flops"] for row in rows)
     assert rows[4]["realised_share"] == pytest.approx(rows[2]["refine_ms"] / rows[4]["refine_ms"] / 4)
-    assert "Realised share at batch 16: R = " in atca("bench", "--rounds=1", "--samples=1").stdout
+    assert "Realised share at batch 16: R = " in atca("bench", "burgers", "--rounds=1", "--samples=1").stdout
 
 
 def test_the_error_is_that_of_run_on_the_same_file(atca):
@@ -31,13 +31,13 @@ def test_the_error_is_that_of_run_on_the_same_file(atca):
     data = atca.load("data.npz")
     before, after = (data["solution"][:, frames].reshape(-1, 256) for frames in (slice(-1), slice(1, None)))
     prediction = atca.run("burgers", {"input": before, "nu": data["nu"].repeat(4)}, "--budget=0.5")["prediction"]
-    row = atca.json("bench", "--data=data.npz", "--budget=0.5", "--batch=1", "--rounds=1")["rows"][-1]
+    row = atca.json("bench", "burgers", "--data=data.npz", "--budget=0.5", "--batch=1", "--rounds=1")["rows"][-1]
     assert row["error"] == pytest.approx(mean_error(prediction, after), rel=1e-4)
 
 
 def test_frames_at_another_spacing_are_refused(atca):
     atca("solve", "burgers", "-o", "data.npz", "--dt=0.01")
-    assert "0.01 apart, but burgers steps by 0.05" in atca.refuses("bench", "--data=data.npz")
+    assert "0.01 apart, but burgers steps by 0.05" in atca.refuses("bench", "burgers", "--data=data.npz")
 
 
 @pytest.mark.parametrize(("flags", "window"), [([], 16), (["--isolated"], 24)])
@@ -75,14 +75,14 @@ def test_the_ablation_does_the_work_that_each_way_implies(atca):
 
 def test_the_depths_of_an_earlier_run_are_timed(atca):
     atca.run("burgers", waves(2), "--budget=0.5")
-    row = atca.json("bench", *QUICK, "--batch=4", "--depths=out.npz")["rows"][-1]
+    row = atca.json("bench", "burgers", *QUICK, "--batch=4", "--depths=out.npz")["rows"][-1]
     assert (row["given_depths"], row["budget"], row["batch"]) == (True, 0.5, 4)
-    assert "wrong.npy" in atca.refuses("bench", "--depths", atca.save("wrong.npy", np.ones(31)))
+    assert "wrong.npy" in atca.refuses("bench", "burgers", "--depths", atca.save("wrong.npy", np.ones(31)))
 
 
 def test_the_break_even_budget_lies_on_the_line_through_the_adaptive_rows(atca):
     flags = ["--uniform=2", "--budget=1,3", "--batch=1", "--samples=1", "--rounds=1", "--device=cuda"]
-    uniform, low, high = atca.json("bench", *flags)["rows"]
+    uniform, low, high = atca.json("bench", "burgers", *flags)["rows"]
     line = np.polyfit([low["refine_ms"], high["refine_ms"]], [1, 3], 1)
     assert 0 < uniform["break_even_budget"] == pytest.approx(np.polyval(line, uniform["refine_ms"]))
 

@@ -68,5 +68,7 @@ def test_the_correction_in_f16_agrees_to_two_per_cent(atca, family):
 
 def test_the_error_in_f16_is_within_five_per_cent_of_that_in_f32(atca):
     flags = ["--uniform=0", "--budget=1", "--batch=1", "--rounds=1", "--samples=160"]
-    half, single = (atca.json("bench", *flags, *device)["rows"][-1]["error"] for device in (CUDA_F16.flags, []))
+    half, single = (
+        atca.json("bench", "burgers", *flags, *device)["rows"][-1]["error"] for device in (CUDA_F16.flags, [])
+    )
     assert abs(half / single - 1) < 0.05

@@ -8,7 +8,7 @@ FLAGS = ["--uniform=0,1", "--budget=1", "--batch=1", "--samples=1", "--rounds=3"
 
 
 def bench(atca, name, *flags, slowdown=0):
-    (atca.folder / name).write_text(atca("bench", *FLAGS, *flags, ATCA_STANDIN_SLOWDOWN=slowdown).stdout)
+    (atca.folder / name).write_text(atca("bench", "burgers", *FLAGS, *flags, ATCA_STANDIN_SLOWDOWN=slowdown).stdout)
     return name
 
 

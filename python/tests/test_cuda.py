@@ -29,7 +29,7 @@ def test_a_warm_prediction_is_one_graph_launch_between_two_copies(atca):
 
 
 def test_every_budget_replays_one_graph(atca):
-    flags = ["bench", "--uniform=0", "--batch=1", "--samples=1", "--rounds=1"]
+    flags = ["bench", "burgers", "--uniform=0", "--batch=1", "--samples=1", "--rounds=1"]
     one, three = (atca.driver_log(*flags, f"--budget={budgets}")[0] for budgets in ("1", "0.5,1,2"))
     assert one.count("cuGraphInstantiateWithFlags") == three.count("cuGraphInstantiateWithFlags") > 0
 

@@ -2,16 +2,20 @@
 
 import subprocess
 import sys
-import tomllib
 
 import pytest
 import torch
 from torch import nn
 
-from atca.train import optimiser, recipe
+from atca.nn.layers import wrap
+from atca.patches import PatchGrid
+from atca.train import losses, optimiser, recipe
+from atca.train.layout import wrap_channels_last
+from atca.train.predicted import Crop
+from atca.train.workshop import Workshop
 from harness import BINARY, ROOT, mean_error
 
-RECIPE = ROOT / "python/recipes/burgers.toml"
+RECIPES = ROOT / "python/recipes"
 TINY = """
 name = "tiny"
 description = "A test"
@@ -38,8 +42,9 @@ def test_a_recipe_ends_in_a_model_whose_refiner_helps(atca, kind, halo):
     (atca.folder / "tiny.toml").write_text(TINY.replace("KIND", f"kind = {kind}").replace("HALO", halo))
     command = [sys.executable, "-m", "atca.train", "tiny.toml", "--work=.", f"--engine={BINARY}"]
     subprocess.run(command, cwd=atca.folder, check=True)
-    truth = atca.load("data.npz")["solution"][:, 1]
-    base, refined = (atca.run("tiny.safetensors", "data.npz", f"--budget={b}")["prediction"] for b in (0, 1))
+    (data,) = atca.folder.glob("data-*-drawn.npz")
+    truth = atca.load(data)["solution"][:, 1]
+    base, refined = (atca.run("tiny.safetensors", data, f"--budget={b}")["prediction"] for b in (0, 1))
     assert mean_error(refined, truth) < 0.7 * mean_error(base, truth)
 
 
@@ -62,11 +67,68 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(tmp_path, monkeypatch)
     assert torch.equal(fit("resumed.pt", 6), fit("whole.pt", 10))
 
 
+def test_a_specialist_shares_the_base_and_fine_tuning_moves_every_network(tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
+    tiny = recipe.load(tmp_path / "tiny.toml").varied({"schedules": {"refiner": {"steps": 5}}})
+    joint = tiny.varied({"schedules": {"joint": {"steps": 5, "batch": 4, "learning_rate": 0.1}}})
+    workshop = Workshop(tmp_path, BINARY)
+    plain, special, tuned = (workshop.training(one).run() for one in (tiny, recipe.specialist(tiny, 1), joint))
+
+    def same(one, other):
+        return all(map(torch.equal, one.parameters(), other.parameters()))
+
+    assert same(plain.base, special.base) and len(list(tmp_path.glob("base-*.pt"))) == 1
+    assert special.refinement.refiner.max_depth == 1
+    for name in ("base", "refinement.estimator", "refinement.refiner"):
+        assert not same(plain.get_submodule(name), tuned.get_submodule(name))
+
+
+def test_the_straight_through_gradient_moves_steps_to_the_patch_that_needs_them():
+    refinement = recipe.load(RECIPES / "burgers.toml").pipeline().refinement
+    inputs = {name: torch.randn(1, 1, 256) for name in ("u0", "a", "r0")} | {"params": torch.full((1, 1, 1), 0.003)}
+    depths, difficulty = torch.ones(1, 32, dtype=torch.long), torch.ones(1, 32, requires_grad=True)
+    refined = losses.straight_through(refinement, inputs, difficulty, depths)
+    assert torch.equal(refined, refinement(inputs, depths))
+    wanted = refinement(inputs, depths + (torch.arange(32) == 5)).detach()
+    (refined - wanted).square().sum().backward()
+    assert difficulty.grad.argmin() == 5 and difficulty.grad[0, 5] < 0
+
+
+@pytest.mark.parametrize("periodic", [True, False])
+def test_a_crop_holds_the_chosen_patch_and_each_cells_own_depth(periodic):
+    patches, numbers = PatchGrid([24, 20], [4, 4], [periodic] * 2), torch.arange(30).reshape(1, 6, 5).repeat(30, 1, 1)
+    crop = Crop(patches, 3, torch.eye(30).reshape(30, 6, 5))
+    depths = crop.depths(numbers)
+    assert torch.equal(crop.field(patches.spread(numbers))[:, 0], torch.kron(depths, torch.ones(4, 4, dtype=int)))
+    chosen = crop.field(patches.spread(numbers)) == torch.arange(30).reshape(30, 1, 1, 1)
+    assert ((chosen & crop.inside).sum((1, 2, 3)) == 16).all()
+
+
+def test_the_fast_circular_padding_has_the_plain_ones_values_and_gradient():
+    x, weights = torch.randn(2, 3, 5, 6, dtype=torch.double, requires_grad=True), torch.randn(2, 3, 9, 10)
+    fast, plain = (pad(x, 2, [True, True]) for pad in (wrap_channels_last, wrap))
+    assert torch.equal(fast, plain)
+    torch.testing.assert_close(*(torch.autograd.grad((padded * weights).sum(), x) for padded in (fast, plain)))
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*-paper.toml")), ids=lambda path: path.stem)
+def test_a_paper_size_recipe_builds_a_model_that_fits_its_data(path):
+    with torch.device("meta"):
+        paper = recipe.load(path)
+        pipeline, problem = paper.pipeline(), paper.problem
+        inputs = pipeline.base_inputs(torch.empty(1, problem.channels, *problem.grid), torch.ones(1, 1))
+        assert pipeline.base(**inputs).shape == inputs["a"].shape
+
+
 def test_a_misspelt_key_is_named(tmp_path):
-    (tmp_path / "recipe.toml").write_text(RECIPE.read_text().replace("gamma", "gama"))
+    (tmp_path / "recipe.toml").write_text((RECIPES / "burgers.toml").read_text().replace("gamma", "gama"))
     with pytest.raises(ValueError, match="gama"):
         recipe.load(tmp_path / "recipe.toml")
 
 
-def test_the_shipped_model_was_made_by_the_committed_recipe(atca):
-    assert atca.json("inspect", "burgers")["recipe"] == tomllib.loads(RECIPE.read_text())
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.safetensors")))
+def test_a_shipped_model_was_made_by_the_committed_recipe(atca, name):
+    stem, _, depth = name.partition("-k")
+    committed = recipe.load(RECIPES / f"{stem}.toml")
+    expected = recipe.specialist(committed, int(depth)) if depth else committed
+    assert atca.json("inspect", name)["recipe"] == expected.source

@@ -2,7 +2,7 @@
 
 from atca.nn.estimator import Estimator
 from atca.nn.layers import Scaling
-from atca.nn.refiners import Denoiser, RecurrentRefiner
+from atca.nn.refiners import Denoiser, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.unet import UNet, UNetBase
 
-__all__ = ["Denoiser", "Estimator", "RecurrentRefiner", "Scaling", "UNet", "UNetBase"]
+__all__ = ["Denoiser", "Estimator", "RecurrentRefiner", "Refiner", "ResidualGuided", "Scaling", "UNet", "UNetBase"]

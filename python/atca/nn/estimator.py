@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from atca.nn.layers import Conv, Features, Scaling, average_pool
+from atca.nn.layers import FIELDS, Conv, Features, Scaling, average_pool
 
 
 class Estimator(nn.Module):
     """Predicts each patch's L2 error from a grid that is `coarsening` times coarser than the field's.
 
     Averaging would cancel the residual of a shock, whose sign alternates. Where that matters, `stem` channels
-    are computed on the fine grid first.
+    are computed on the fine grid first. A forecast has a further channel for the error after each of `forecast_depth`
+    steps.
     """
 
     def __init__(
@@ -24,19 +25,26 @@ class Estimator(nn.Module):
         widths: Sequence[int],
         periodic: Sequence[bool],
         stem: int = 0,
+        reads: Sequence[str] = FIELDS,
+        forecast_depth: int = 0,
     ) -> None:
         super().__init__()
         if any(length % coarsening for length in patch):
             raise ValueError(f"the coarsening {coarsening} does not divide the patch {list(patch)}")
         self.coarsening = [coarsening] * len(patch)
         self.coarse_patch = [length // coarsening for length in patch]
-        self.features = Features(scaling)
+        self.features = Features(scaling, reads)
         self.stem = Conv(self.features.channels, stem, 3, periodic) if stem else None
         pairs = itertools.pairwise([stem or self.features.channels, *widths])
         self.convs = nn.ModuleList(Conv(inputs, outputs, 3, periodic) for inputs, outputs in pairs)
         self.norms = nn.ModuleList(nn.GroupNorm(1, width) for width in widths)
-        self.head = Conv(widths[-1], 1, 1, periodic)
+        self.head = Conv(widths[-1], 1 + forecast_depth, 1, periodic)
         self.typical_error = max(scaling.correction)
+
+    def start_from(self, other: "Estimator") -> None:
+        """Takes the weights of an estimator of the same sizes that does not forecast."""
+        own = self.state_dict()
+        self.load_state_dict({name: value.expand_as(own[name]) for name, value in other.state_dict().items()})
 
     def forward(self, u0: Tensor, a: Tensor, r0: Tensor | None = None, params: Tensor | None = None) -> Tensor:
         x = self.features(u0, a, r0, params)

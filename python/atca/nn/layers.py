@@ -43,13 +43,13 @@ class Conv(nn.Module):
 class Upsample(nn.Module):
     """Doubles each axis by a transposed convolution with kernel 4."""
 
-    def __init__(self, channels: int, periodic: Sequence[bool]) -> None:
+    def __init__(self, channels: int, periodic: Sequence[bool], outputs: int | None = None) -> None:
         super().__init__()
         self.periodic = tuple(periodic)
         self.wrap = wrap
         fan_in = channels * 2 ** len(periodic)
-        self.weight = uniform_parameter([channels, channels, *[4] * len(periodic)], fan_in)
-        self.bias = uniform_parameter([channels], fan_in)
+        self.weight = uniform_parameter([channels, outputs or channels, *[4] * len(periodic)], fan_in)
+        self.bias = uniform_parameter([outputs or channels], fan_in)
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = F.conv_transpose1d if len(self.periodic) == 1 else F.conv_transpose2d
@@ -91,19 +91,27 @@ class Scaling:
     residual: Sequence[float] = ()
     """Of each residual channel; empty where the equation is unknown."""
     parameters: Sequence[tuple[float, float]] = ()
-    """The positive range of each equation parameter."""
+    """The positive range of each equation parameter; empty if they do not vary, and the networks ignore them."""
+    centre: Sequence[float] = ()
+    """The mean of each input channel, if that is far from zero."""
+    steady: bool = False
+    """The output is another quantity than the input, and `increment` is its size."""
 
 
 class Rescale(nn.Module):
-    """Multiplies each channel by a constant."""
+    """Multiplies each channel by a constant, after taking its `centre` away."""
 
     factors: Tensor
+    offsets: Tensor | None
 
-    def __init__(self, factors: Sequence[float]) -> None:
+    def __init__(self, factors: Sequence[float], centre: Sequence[float] = ()) -> None:
         super().__init__()
         self.register_buffer("factors", torch.tensor(factors))
+        self.register_buffer("offsets", -torch.tensor(centre) if any(centre) else None)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.offsets is not None:
+            x = x + per_channel(self.offsets, x)
         return x * per_channel(self.factors, x)
 
 
@@ -123,18 +131,29 @@ class ParameterCode(nn.Module):
         return params.log() * per_channel(self.gain, params) + per_channel(self.offset, params)
 
 
-class Features(nn.Module):
-    """Stacks a prediction, the input, the residual and the parameters at unit size."""
+FIELDS = ("u0", "a", "r0")
 
-    def __init__(self, scaling: Scaling) -> None:
+
+class Features(nn.Module):
+    """Stacks the fields that it `reads`, of a prediction, the input and the residual, and the parameters."""
+
+    def __init__(self, scaling: Scaling, reads: Sequence[str] = FIELDS) -> None:
         super().__init__()
-        sizes = [*scaling.field, *scaling.field, *scaling.residual, *[1.0] * len(scaling.parameters)]
+        if not reads or not set(reads) <= set(FIELDS):
+            raise ValueError(f"`reads` is {list(reads)}; choose from {', '.join(FIELDS)}")
+        given = (scaling.field, scaling.centre or [0.0] * len(scaling.field))
+        predicted = (scaling.increment, [0.0] * len(scaling.increment)) if scaling.steady else given
+        typical = {"u0": predicted, "a": given, "r0": (scaling.residual, [0.0] * len(scaling.residual))}
+        self.reads = [name for name in FIELDS if name in reads and typical[name][0]]
+        self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
+        sizes = [size for name in self.reads for size in typical[name][0]] + [1.0] * len(scaling.parameters)
+        centre = [mean for name in self.reads for mean in typical[name][1]] + [0.0] * len(scaling.parameters)
         self.channels = len(sizes)
-        self.rescale = Rescale([1 / size for size in sizes])
-        self.code = ParameterCode(scaling.parameters)
+        self.rescale = Rescale([1 / size for size in sizes], centre)
 
     def forward(self, u: Tensor, a: Tensor, r0: Tensor | None, params: Tensor | None) -> Tensor:
-        parts = [u, a] if r0 is None else [u, a, r0]
-        if params is not None:
+        fields = zip(FIELDS, (u, a, r0), strict=True)
+        parts = [field for name, field in fields if name in self.reads and field is not None]
+        if self.code is not None:
             parts.append(self.code(params).expand(-1, -1, *a.shape[2:]))
-        return self.rescale(torch.cat(parts, 1))
+        return self.rescale(torch.cat(parts, 1) if len(parts) > 1 else parts[0])

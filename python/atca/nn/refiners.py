@@ -1,4 +1,4 @@
-"""The learned refiners. Each part is exported as a graph, and its argument names are that graph's inputs."""
+"""The refiners. Each part is exported as a graph, and its argument names are that graph's inputs."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class RecurrentStep(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(StepBlock(width, max_depth, periodic) for _ in range(blocks))
 
-    def forward(self, z: Tensor, c: Tensor, mask: Tensor, step: Tensor) -> Tensor:
+    def forward(self, z: Tensor, c: Tensor, mask: Tensor | None, step: Tensor) -> Tensor:
         for block in self.blocks:
             z = z + block(z + c, step, mask)
         return z
@@ -100,3 +100,14 @@ class Denoiser(nn.Module):
         for block in self.blocks:
             x = x + block(x, step)
         return u + self.restore(self.head(x))
+
+
+class ResidualGuided(nn.Module):
+    """Descends the equation's residual. It has no weights and no graph; see `atca.descent`."""
+
+    def __init__(self, max_depth: int) -> None:
+        super().__init__()
+        self.max_depth = max_depth
+
+
+Refiner = RecurrentRefiner | Denoiser | ResidualGuided

@@ -51,15 +51,24 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
-    """`blocks` blocks a level on the way down, two in the middle, and one more a level on the way up."""
+    """`blocks` blocks a level on the way down, two in the middle, and one more a level on the way up.
+
+    A `halved` network has its first level on a grid of half the field's resolution.
+    """
 
     def __init__(
-        self, channels: int, widths: Sequence[int], blocks: int, periodic: Sequence[bool], parameters: int = 0
+        self,
+        channels: int,
+        widths: Sequence[int],
+        blocks: int,
+        periodic: Sequence[bool],
+        parameters: int = 0,
+        halved: bool = False,
     ) -> None:
         super().__init__()
         embedding = 2 * widths[0] if parameters else 0
         self.embed = ParameterEmbedding(parameters, embedding, len(periodic)) if parameters else None
-        self.lift = Conv(channels, widths[0], 3, periodic)
+        self.lift = Conv(channels, widths[0], 5 if halved else 3, periodic, stride=1 + halved)
 
         self.down = nn.ModuleList()
         skips = [widths[0]]
@@ -81,7 +90,7 @@ class UNet(nn.Module):
                 self.up.append(Upsample(above, periodic))
 
         self.norm = nn.GroupNorm(math.gcd(8, widths[0]), widths[0])
-        self.head = Conv(widths[0], channels, 3, periodic)
+        self.head = Upsample(widths[0], periodic, channels) if halved else Conv(widths[0], channels, 3, periodic)
 
     def forward(self, x: Tensor, scalars: Tensor | None = None) -> Tensor:
         embedding = None if self.embed is None else self.embed(scalars)
@@ -100,13 +109,17 @@ class UNet(nn.Module):
 class UNetBase(nn.Module):
     """One time step. The network predicts the increment, so the field itself never leaves f32."""
 
-    def __init__(self, scaling: Scaling, widths: Sequence[int], blocks: int, periodic: Sequence[bool]) -> None:
+    def __init__(
+        self, scaling: Scaling, widths: Sequence[int], blocks: int, periodic: Sequence[bool], halved: bool = False
+    ) -> None:
         super().__init__()
-        self.normalise = Rescale([1 / size for size in scaling.field])
-        self.code = ParameterCode(scaling.parameters)
-        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters))
+        self.steady = scaling.steady
+        self.normalise = Rescale([1 / size for size in scaling.field], scaling.centre)
+        self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
+        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters), halved)
         self.restore = Rescale(scaling.increment)
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
-        scalars = None if params is None else self.code(params)
-        return a + self.restore(self.unet(self.normalise(a), scalars))
+        scalars = None if self.code is None else self.code(params)
+        output = self.restore(self.unet(self.normalise(a), scalars))
+        return output if self.steady else a + output

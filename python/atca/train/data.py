@@ -1,13 +1,19 @@
 """Pairs of consecutive frames, from the trajectories that `atca solve` writes."""
 
+import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from atca.pipeline import Problem
+from atca.train.recipe import Recipe
+
+# A recipe's own seed changes its weights and batches, but not its data.
+_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -28,28 +34,64 @@ class Pairs:
     def draw(self, count: int) -> "Pairs":
         return self[torch.randint(len(self), (count,))]
 
-
-def write_shorter_starts(trajectories: Path, count: int, problem: Problem, path: Path) -> None:
-    """The first frames of some 1D trajectories, resampled on one point fewer, as an input for `atca solve`."""
-    with np.load(trajectories) as file:
-        starts, cells = file["solution"][:count, 0], problem.grid[0] - 1
-        parameters = {parameter.name: file[parameter.name][:count] for parameter in problem.parameters}
-    np.savez(path, input=np.fft.irfft(np.fft.rfft(starts, norm="forward"), cells, norm="forward"), **parameters)
+    def to(self, device: torch.device) -> "Pairs":
+        return Pairs(self.before.to(device), self.after.to(device), self.params.to(device))
 
 
-def load(path: Path, problem: Problem, closed: bool = False) -> tuple[Pairs, Pairs]:
-    """Training and validation pairs, split nine to one by trajectory. `closed` repeats each frame's first point."""
-    with np.load(path) as file:
-        solution = torch.from_numpy(file["solution"])
-        solution = torch.cat([solution, solution[..., :1]], -1) if closed else solution
-        params = torch.from_numpy(np.stack([file[parameter.name] for parameter in problem.parameters], 1)).float()
-        found = [list(solution.shape[3:]), float(file["dt"])]
-    if found != [list(problem.grid), problem.dt]:
-        raise ValueError(f"{path} has the grid and dt {found}, but the recipe asks for {problem.grid}, {problem.dt}")
+class DataSet:
+    """A recipe's trajectories, solved on first use and split nine to one by trajectory."""
 
-    def pairs(rows: slice) -> Pairs:
-        before, after = solution[rows, :-1].flatten(0, 1), solution[rows, 1:].flatten(0, 1)
-        return Pairs(before, after, params[rows].repeat_interleave(solution.shape[1] - 1, 0))
+    def __init__(self, recipe: Recipe, engine: str, folder: Path) -> None:
+        self.recipe, self.engine, self.stem = recipe, engine, folder / recipe.key("data")
 
-    held_out = max(1, len(solution) // 10)
-    return pairs(slice(None, -held_out)), pairs(slice(-held_out, None))
+    @cached_property
+    def training(self) -> Pairs:
+        return self.pairs(self._drawn(), slice(-self._held_out))
+
+    @cached_property
+    def closed(self) -> Pairs:
+        """1D trajectories that are solved on one point fewer, and then repeat their first point."""
+        starts, count = self._path("starts"), self.recipe.data.closed_samples
+        arrays = self._arrays(self._drawn(), slice(count))
+        spectrum = np.fft.rfft(arrays.pop("solution")[:, 0], norm="forward")
+        np.savez(starts, input=np.fft.irfft(spectrum, self.recipe.problem.grid[0] - 1, norm="forward"), **arrays)
+        pairs = self.pairs(self.solve("closed", starts))
+        before, after = (torch.cat([field, field[..., :1]], -1) for field in (pairs.before, pairs.after))
+        return Pairs(before, after, pairs.params)
+
+    def validation(self) -> Path:
+        """A file of the held-out trajectories."""
+        path, dt = self._path("validation"), self.recipe.problem.dt
+        arrays = self._arrays(self._drawn(), slice(-self._held_out, None))
+        if dt is not None:
+            arrays["dt"] = dt
+        np.savez(path, **arrays)
+        return path
+
+    def solve(self, name: str, *arguments: str | Path) -> Path:
+        """The file that `atca solve` makes with these arguments, and the recipe's time step and rollout."""
+        path, data, dt = self._path(name), self.recipe.data, self.recipe.problem.dt
+        if not path.exists():
+            steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
+            subprocess.run([self.engine, "solve", data.equation, *arguments, *steps, "-o", path], check=True)
+        return path
+
+    def pairs(self, path: Path, rows: slice = slice(None)) -> Pairs:
+        solution, *parameters = map(torch.from_numpy, self._arrays(path, rows).values())
+        params = torch.stack(parameters, 1).float().repeat_interleave(solution.shape[1] - 1, 0)
+        return Pairs(solution[:, :-1].flatten(0, 1), solution[:, 1:].flatten(0, 1), params)
+
+    @property
+    def _held_out(self) -> int:
+        return max(1, self.recipe.data.samples // 10)
+
+    def _path(self, name: str) -> Path:
+        return Path(f"{self.stem}-{name}.npz")
+
+    def _drawn(self) -> Path:
+        side = self.recipe.problem.grid[0]
+        return self.solve("drawn", f"--samples={self.recipe.data.samples}", f"--grid={side}", f"--seed={_SEED}")
+
+    def _arrays(self, path: Path, rows: slice) -> dict[str, Any]:
+        with np.load(path) as file:
+            return {name: file[name][rows] for name in ["solution", *(p.name for p in self.recipe.problem.parameters)]}

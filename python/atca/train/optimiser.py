@@ -56,13 +56,15 @@ def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, check
 
     done = 0
     if checkpoint.exists():
-        saved = torch.load(checkpoint)
+        saved = torch.load(checkpoint, "cpu")
         module.load_state_dict(saved["module"])
         for optimiser, state in zip(optimisers, saved["optimisers"], strict=True):
             optimiser.load_state_dict(state)
         torch.set_rng_state(saved["random"])
         done = saved["done"]
 
+    if done == schedule.steps:
+        return
     progress = tqdm(range(done, schedule.steps), checkpoint.stem, schedule.steps, initial=done, mininterval=2)
     recent: list[float] = []
     for step in progress:

@@ -1,15 +1,30 @@
-"""A recipe: the TOML file that says how a model is made."""
+"""A recipe: the TOML file that says how a model is made (docs/training.md)."""
 
+import hashlib
+import json
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from atca.equations import Burgers
-from atca.nn import Denoiser, Estimator, RecurrentRefiner, Scaling, UNetBase
+import torch
+
+from atca.equations import EQUATIONS
+from atca.nn import Denoiser, Estimator, RecurrentRefiner, Refiner, ResidualGuided, Scaling, UNetBase
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 
-_REFINERS: dict[str, type[RecurrentRefiner | Denoiser]] = {"recurrent": RecurrentRefiner, "denoising": Denoiser}
+Source = dict[str, Any]
+
+# What each stage reads of a recipe, beyond its schedule and what the stages before it read.
+_READS = {
+    "data": ["data", "problem", "parameters"],
+    "base": ["seed", "scaling", "base", "rounding_noise", "bf16"],
+    "estimator": ["patching.patch", "estimator"],
+    "refiner": ["patching", "refiner", "budgets", "uniform_share", "specialist", "crop"],
+    "joint": [],
+    "forecast": [],
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +33,7 @@ class Data:
 
     equation: str
     samples: int
-    rollout: int
+    rollout: int = 1
     closed_samples: int = 0
     """How many training trajectories are solved again on a grid whose last point repeats its first."""
 
@@ -33,6 +48,17 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Schedules:
+    """A stage without a schedule is left out. Without an estimator, the model is its base alone."""
+
+    base: Schedule
+    estimator: Schedule | None = None
+    refiner: Schedule | None = None
+    joint: Schedule | None = None
+    forecast: Schedule | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
     name: str
     description: str
@@ -44,44 +70,112 @@ class Recipe:
     base: dict[str, Any]
     estimator: dict[str, Any]
     refiner: dict[str, Any]
-    schedules: dict[str, Schedule]
+    schedules: Schedules
     budgets: list[float]
     uniform_share: float
-    source: dict[str, Any]
+    source: Source
     """The file as it was read, which the model records."""
     rounding_noise: float = 0.0
+    specialist: bool = False
+    """The refiner trains for uniform refinement at its greatest depth alone."""
+    crop: int | None = None
+    """The refiner trains on squares of this many patches a side."""
+    bf16: bool = False
+    """The base and the refiner train with bf16 activations."""
 
     def pipeline(self) -> Pipeline:
-        """The untrained model."""
-        shared: dict[str, Any] = {"scaling": self.scaling, "periodic": self.problem.periodic}
+        """The untrained model. Each part's weights follow from the seed and its own sizes."""
+        torch.manual_seed(self.seed)
+        base = UNetBase(self.scaling, periodic=self.problem.periodic, **self.base)
+        if self.schedules.estimator is None:
+            return Pipeline(self.problem, base)
+        refinement = Refinement(self.problem, self.patching, self.new_estimator(), self._new_refiner())
+        return Pipeline(self.problem, base, refinement)
+
+    def new_estimator(self, forecast_depth: int = 0) -> Estimator:
+        torch.manual_seed(self.seed)
+        periodic, patch = self.problem.periodic, self.patching.patch
+        return Estimator(self.scaling, patch, periodic=periodic, forecast_depth=forecast_depth, **self.estimator)
+
+    def _new_refiner(self) -> Refiner:
+        torch.manual_seed(self.seed)
         sizes = dict(self.refiner)
-        refiner = _REFINERS[sizes.pop("kind")](**shared, **sizes)
-        estimator = Estimator(**shared, patch=self.patching.patch, **self.estimator)
-        refinement = Refinement(self.problem, self.patching, estimator, refiner)
-        return Pipeline(self.problem, UNetBase(**shared, **self.base), refinement)
+        kind = sizes.pop("kind")
+        if (kind == "residual") != (self.schedules.refiner is None):
+            raise ValueError("a learned refiner needs a schedule, and a residual-guided one takes none")
+        if kind == "residual":
+            return ResidualGuided(**sizes)
+        learned: dict[str, Callable[..., Refiner]] = {"recurrent": RecurrentRefiner, "denoising": Denoiser}
+        return learned[kind](self.scaling, periodic=self.problem.periodic, **sizes)
+
+    def key(self, stage: str) -> str:
+        """A name for a stage's result, which is the same for all recipes that would make the same one."""
+        stages, read = list(_READS), []
+        for earlier in stages[: stages.index(stage) + 1]:
+            for path in [*_READS[earlier], f"schedules.{earlier}"]:
+                table, _, entry = path.partition(".")
+                read.append(self.source[table].get(entry) if entry else self.source.get(table))
+        return f"{stage}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
+
+    def varied(self, changes: Source) -> "Recipe":
+        return parse(merged(self.source, changes))
 
 
-def load(path: Path) -> Recipe:
-    """Reads a recipe. A missing or misspelt key raises a ValueError that names it."""
-    with path.open("rb") as file:
-        source = tomllib.load(file)
+def merged(source: Source, changes: Source) -> Source:
+    """Tables are merged key by key, and `false` removes a key."""
+    result = dict(source)
+    for key, value in changes.items():
+        result[key] = merged(source.get(key, {}), value) if isinstance(value, dict) else value
+    return {key: value for key, value in result.items() if value is not False}
+
+
+def parse(source: Source) -> Recipe:
+    """A missing or misspelt key raises a ValueError that names it."""
     try:
         data = Data(**source["data"])
         parameters = [Parameter(**entry) for entry in source["parameters"]]
-        equation = {"burgers": Burgers}[data.equation]()
-        ranges = [(parameter.min, parameter.max) for parameter in parameters]
+        ranges = [(parameter.min, parameter.max) for parameter in parameters if parameter.min < parameter.max]
+        problem = Problem(**source["problem"], equation=EQUATIONS[data.equation], parameters=parameters)
         parsed: dict[str, Any] = {
             "data": data,
-            "problem": Problem(**source["problem"], equation=equation, parameters=parameters),
-            "scaling": Scaling(**source["scaling"], parameters=ranges),
+            "problem": problem,
+            "scaling": Scaling(**source["scaling"], parameters=ranges, steady=problem.dt is None),
             "patching": Patching(**source["patching"]),
-            "schedules": {name: Schedule(**source["schedules"][name]) for name in ("base", "estimator", "refiner")},
+            "schedules": Schedules(**{name: Schedule(**entry) for name, entry in source["schedules"].items()}),
         }
         plain = {key: value for key, value in source.items() if key != "parameters"}
         recipe = Recipe(**plain | parsed, source=source)
         recipe.pipeline()
     except KeyError as error:
-        raise ValueError(f"{path}: {error} is missing or unknown") from None
+        raise ValueError(f"{error} is missing or unknown") from None
     except TypeError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(str(error)) from None
     return recipe
+
+
+def _read(path: Path, extended: tuple[Path, ...] = ()) -> Source:
+    if path.resolve() in extended:
+        raise ValueError(f"{path} extends itself")
+    source = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    parent = source.pop("extends", None)
+    return merged({} if parent is None else _read(path.parent / parent, (*extended, path.resolve())), source)
+
+
+def load(path: Path) -> Recipe:
+    try:
+        return parse(_read(path))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def specialist(recipe: Recipe, depth: int) -> Recipe:
+    """The same base, refiner and schedules, trained for `depth` uniform steps."""
+    return recipe.varied(
+        {
+            "name": f"{recipe.name}-k{depth}",
+            "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
+            "specialist": True,
+            "refiner": {"max_depth": depth},
+            "schedules": {"forecast": False},
+        }
+    )

@@ -21,7 +21,7 @@ def rounding_noise(module: nn.Module, size: float) -> Iterator[None]:
         return x * torch.empty_like(x).uniform_(1 - size, 1 + size)
 
     with ExitStack() as hooks:
-        for layer in _convolutions(module):
+        for layer in _convolutions(module) if size else []:
             hooks.enter_context(layer.register_forward_pre_hook(lambda _layer, args: disturb(args[0])))
             hooks.enter_context(layer.register_forward_hook(lambda _layer, _args, output: disturb(output)))
         yield

@@ -1,97 +1,172 @@
-"""The three stages of training: the base, then the estimator and the refiner on the frozen base."""
+"""The stages of training. Each keeps a checkpoint, which every recipe that agrees up to that stage shares."""
 
 import math
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from atca.patches import allocate
+from atca.nn import Estimator
+from atca.nn.layers import on_windows
+from atca.patches import allocate, allocate_by_gain
 from atca.pipeline import Pipeline, Refinement
-from atca.train.data import Pairs
+from atca.train import losses
+from atca.train.data import DataSet, Pairs
+from atca.train.layout import channels_last
 from atca.train.optimiser import fit
-from atca.train.recipe import Recipe
+from atca.train.predicted import Crop, Predicted
+from atca.train.recipe import Recipe, Schedule
 from atca.train.rounding import round_weights, rounding_noise
 
-_CHUNK = 256
+# The share of validation samples whose error the margin covers.
+_COVERED = 0.95
 
 
-def relative_error(prediction: Tensor, truth: Tensor) -> Tensor:
-    """The mean over samples of the relative L2 error, in per cent."""
-    return 100 * ((prediction - truth).flatten(1).norm(dim=1) / truth.flatten(1).norm(dim=1)).mean()
+class Training:
+    def __init__(self, recipe: Recipe, data: DataSet, folder: Path, device: torch.device) -> None:
+        self.recipe, self.data, self.folder, self.device = recipe, data, folder, device
+        self.pipeline = recipe.pipeline().to(device)
+        channels_last(self.pipeline)
 
+    def run(self) -> Pipeline:
+        """Runs the stages that the folder does not already hold."""
+        recipe, base = self.recipe, self.pipeline.base
+        with rounding_noise(base, recipe.rounding_noise):
+            self._fit("base", base, self._base_loss)
+        round_weights(base)
+        if recipe.schedules.estimator:
+            self._fit("estimator", self._refinement.estimator, self._estimator_loss)
+            self._fit("refiner", self._refinement.refiner, self._refiner_loss)
+            self._fine_tune()
+            self._forecast()
+        return self.pipeline.cpu()
 
-class Predicted:
-    """Pairs with the frozen base's predictions, which are computed once."""
+    @property
+    def _refinement(self) -> Refinement:
+        assert self.pipeline.refinement is not None
+        return self.pipeline.refinement
 
-    @torch.no_grad()
-    def __init__(self, pipeline: Pipeline, pairs: Pairs) -> None:
-        chunks = [pairs[start : start + _CHUNK] for start in range(0, len(pairs), _CHUNK)]
-        outputs = [pipeline(chunk.before, chunk.params) for chunk in chunks]
-        self.inputs = {name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}
-        self.truth = pairs.after
+    def _fit(self, stage: str, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
+        schedule: Schedule | None = getattr(self.recipe.schedules, stage)
+        if schedule:
+            torch.manual_seed(self.recipe.seed)
+            fit(module, lambda: loss(schedule.batch), schedule, self.folder / f"{self.recipe.key(stage)}.pt")
 
-    def draw(self, count: int) -> tuple[dict[str, Tensor], Tensor]:
-        rows = torch.randint(len(self.truth), (count,))
-        return {name: value[rows] for name, value in self.inputs.items()}, self.truth[rows]
+    def _in_bf16(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.recipe.bf16)
 
+    @cached_property
+    def _pairs(self) -> Pairs:
+        return self.data.training.to(self.device)
 
-@torch.no_grad()
-def depths_for(refinement: Refinement, inputs: dict[str, Tensor], budget: Tensor) -> Tensor:
-    """The engine's allocation of `budget` steps a patch."""
-    difficulty = refinement.difficulty(inputs)
-    steps = (budget * math.prod(difficulty.shape[1:]) + 0.5).floor()
-    return allocate(difficulty, steps, refinement.refiner.max_depth, refinement.patching.gamma)
+    @cached_property
+    def _predicted(self) -> Predicted:
+        pairs = self._pairs + self.data.closed.to(self.device) if self.recipe.data.closed_samples else self._pairs
+        # A resumed stage must go on with its own random numbers.
+        with torch.random.fork_rng(), rounding_noise(self.pipeline.base, self.recipe.rounding_noise / 2):
+            torch.manual_seed(self.recipe.seed)
+            return Predicted.of(self.pipeline, pairs)
 
+    @cached_property
+    def _base_errors(self) -> Tensor:
+        return self._predicted.map(lambda part: self._patch_errors(part.inputs["u0"], part.truth))
 
-def train(recipe: Recipe, base_pairs: Pairs, refiner_pairs: Pairs, folder: Path) -> Pipeline:
-    """Runs the stages that `folder` does not already hold."""
-    torch.manual_seed(recipe.seed)
-    pipeline, schedules = recipe.pipeline(), recipe.schedules
-    refinement = pipeline.refinement
-    assert refinement is not None
+    @cached_property
+    def _difficulty(self) -> Tensor:
+        return self._predicted.map(lambda part: self._refinement.difficulty(part.inputs))
 
-    def base_loss() -> Tensor:
-        batch = base_pairs.draw(schedules["base"].batch)
-        return relative_error(pipeline.base(**pipeline.base_inputs(batch.before, batch.params)), batch.after)
+    def _patch_errors(self, field: Tensor, truth: Tensor) -> Tensor:
+        return self._refinement.patches(truth).norms(field - truth)
 
-    with rounding_noise(pipeline.base, recipe.rounding_noise):
-        fit(pipeline.base, base_loss, schedules["base"], folder / "base.pt")
-    round_weights(pipeline.base)
-    with rounding_noise(pipeline.base, recipe.rounding_noise / 2):
-        predicted = Predicted(pipeline, refiner_pairs)
+    def _steps(self, difficulty: Tensor) -> Tensor:
+        """For each sample, one of the recipe's budgets."""
+        budgets = torch.tensor(self.recipe.budgets)[torch.randint(len(self.recipe.budgets), (len(difficulty),))]
+        return (budgets * math.prod(difficulty.shape[1:]) + 0.5).floor()
 
-    def estimator_loss() -> Tensor:
-        inputs, truth = predicted.draw(schedules["estimator"].batch)
-        error = refinement.patches(truth).norms(inputs["u0"] - truth)
-        return F.mse_loss(refinement.difficulty(inputs).log(), error.clamp(min=1e-7).log())
-
-    fit(refinement.estimator, estimator_loss, schedules["estimator"], folder / "estimator.pt")
-
-    def refiner_loss() -> Tensor:
-        batch = schedules["refiner"].batch
-        inputs, truth = predicted.draw(batch)
-        budgets = torch.tensor(recipe.budgets)[torch.randint(len(recipe.budgets), (batch,))]
-        depths = depths_for(refinement, inputs, budgets)
+    def _depths(self, difficulty: Tensor) -> Tensor:
+        recipe, most, batch = self.recipe, self._refinement.refiner.max_depth, len(difficulty)
+        if recipe.specialist:
+            return torch.full_like(difficulty, most, dtype=torch.long)
+        depths = allocate(difficulty, self._steps(difficulty), most, recipe.patching.gamma)
         # Some samples run at one depth throughout, so that uniform refinement is a baseline these weights know.
         uniform = torch.rand(batch) < recipe.uniform_share
-        levels = torch.randint(1, refinement.refiner.max_depth + 1, (batch, *[1] * (depths.dim() - 1)))
-        depths[uniform] = levels[uniform]
-        return relative_error(refinement(inputs, depths), truth)
+        depths[uniform] = torch.randint(1, most + 1, (batch, *[1] * (depths.dim() - 1)))[uniform].to(self.device)
+        return depths
 
-    fit(refinement.refiner, refiner_loss, schedules["refiner"], folder / "refiner.pt")
-    return pipeline
+    def _base_loss(self, batch: int) -> Tensor:
+        pairs = self._pairs.draw(batch)
+        with self._in_bf16():
+            prediction = self.pipeline.base(**self.pipeline.base_inputs(pairs.before, pairs.params))
+        return losses.relative_error(prediction - pairs.after, pairs.after)
 
+    def _estimator_loss(self, batch: int) -> Tensor:
+        rows = self._predicted.some_rows(batch)
+        return losses.log_error(self._refinement.difficulty(self._predicted[rows].inputs), self._base_errors[rows])
 
-@torch.no_grad()
-def validate(pipeline: Pipeline, pairs: Pairs, budgets: list[float]) -> dict[str, float]:
-    """Errors in per cent: of the base, at each uniform depth, and at each budget."""
-    refinement = pipeline.refinement
-    assert refinement is not None
-    predicted = Predicted(pipeline, pairs)
-    inputs = predicted.inputs
-    results = {"base": inputs["u0"]}
-    results |= {f"uniform {k}": refinement.uniform(inputs, k) for k in range(1, refinement.refiner.max_depth + 1)}
-    results |= {f"budget {b}": refinement(inputs, depths_for(refinement, inputs, torch.tensor(b))) for b in budgets}
-    return {name: relative_error(result, predicted.truth).item() for name, result in results.items()}
+    def _refiner_loss(self, batch: int) -> Tensor:
+        refinement, rows = self._refinement, self._predicted.some_rows(batch)
+        part, depths = self._predicted[rows], self._depths(self._difficulty[rows])
+        if self.recipe.crop is None:
+            with self._in_bf16():
+                return losses.relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
+        crop = Crop(refinement.patches(part.truth), self.recipe.crop, self._base_errors[rows])
+        inputs = {name: value if name == "params" else crop.field(value) for name, value in part.inputs.items()}
+        with self._in_bf16(), on_windows(refinement.refiner):
+            refined = refinement(inputs, crop.depths(depths))
+        return losses.relative_error((refined - crop.field(part.truth)) * crop.inside, part.truth)
+
+    def _fine_tune(self) -> None:
+        """All three networks together. The estimator keeps its own loss, so that it still estimates an error."""
+
+        def loss(batch: int) -> Tensor:
+            pairs, refinement = self._pairs.draw(batch), self._refinement
+            inputs = self.pipeline(pairs.before, pairs.params)
+            difficulty = refinement.difficulty({name: value.detach() for name, value in inputs.items()})
+            refined = losses.straight_through(refinement, inputs, difficulty, self._depths(difficulty.detach()))
+            errors = self._patch_errors(inputs["u0"].detach(), pairs.after)
+            return losses.relative_error(refined - pairs.after, pairs.after) + losses.log_error(difficulty, errors)
+
+        if self.recipe.schedules.joint:
+            self._fit("joint", self.pipeline, loss)
+            round_weights(self.pipeline.base)
+            for stale in ("_predicted", "_base_errors"):
+                vars(self).pop(stale, None)
+
+    @cached_property
+    def _errors_by_depth(self) -> Tensor:
+        def errors(part: Predicted) -> Tensor:
+            depths = range(1, self._refinement.refiner.max_depth + 1)
+            with self._in_bf16():
+                fields = [part.inputs["u0"], *(self._refinement.uniform(part.inputs, depth) for depth in depths)]
+            return torch.stack([self._patch_errors(field, part.truth) for field in fields], 1)
+
+        with torch.random.fork_rng():
+            torch.manual_seed(self.recipe.seed)
+            return self._predicted.map(errors)
+
+    def _forecast(self) -> None:
+        """Teaches the estimator each patch's error after each step, and finds how far the truth can pass that."""
+        if not self.recipe.schedules.forecast:
+            return
+        refinement = self._refinement
+        assert isinstance(refinement.estimator, Estimator)
+        estimator = self.recipe.new_estimator(refinement.refiner.max_depth).to(self.device)
+        channels_last(estimator)
+        estimator.start_from(refinement.estimator)
+
+        def loss(batch: int) -> Tensor:
+            rows = self._predicted.some_rows(batch)
+            return losses.forecast_error(estimator(**self._predicted[rows].inputs), self._errors_by_depth[rows])
+
+        def excess(part: Predicted) -> Tensor:
+            forecast = estimator(**part.inputs)
+            depths = allocate_by_gain(forecast, self._steps(forecast[:, 0]))
+            error = losses.norms(refinement(part.inputs, depths) - part.truth)
+            return error / losses.norms(forecast.gather(1, depths.unsqueeze(1)))
+
+        self._fit("forecast", estimator, loss)
+        torch.manual_seed(self.recipe.seed)
+        validation = Predicted.of(self.pipeline, self.data.pairs(self.data.validation()).to(self.device))
+        refinement.estimator, refinement.margin = estimator, round(validation.map(excess).quantile(_COVERED).item(), 3)

@@ -1,0 +1,37 @@
+"""The residual-guided refiner's step, by automatic differentiation (docs/equations.md)."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MOST_TRIALS = 32
+
+
+def with_ring(active: Tensor, periodic: bool) -> Tensor:
+    """A `[sample, 1, *space]` mask, widened by the cells that share a face with it."""
+    dimensions = active.dim() - 2
+    padded = F.pad(active, [1, 1] * dimensions, mode="circular" if periodic else "constant")
+    if dimensions == 1:
+        return F.max_pool1d(padded, 3, 1)
+    return torch.maximum(F.max_pool2d(padded[..., 1:-1], (3, 1), 1), F.max_pool2d(padded[..., 1:-1, :], (1, 3), 1))
+
+
+def descend(residual: Callable[[Tensor], Tensor], u: Tensor, active: Tensor, affected: Tensor) -> Tensor:
+    """Moves the `active` cells against the gradient. `affected` masks the cells whose residual that can change."""
+
+    def summed(field: Tensor) -> Tensor:
+        return field.square().sum(list(range(1, field.dim())), keepdim=True)
+
+    gradient = torch.func.grad(lambda field: residual(field).square().sum() / 2)(u) * active
+    start, slope = summed(residual(u) * affected), summed(gradient)
+    moved, searching = u, slope > 0
+    for trial in range(1, _MOST_TRIALS + 1):
+        length = start / slope / 2**trial
+        candidate = u - length * gradient
+        accepted = searching & (summed(residual(candidate) * affected) <= start - length * slope)
+        moved, searching = torch.where(accepted, candidate, moved), searching & ~accepted
+        if not searching.any():
+            break
+    return moved

@@ -1,0 +1,1 @@
+"""The studies behind docs/results.md: `python -m atca.results`."""

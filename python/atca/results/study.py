@@ -1,0 +1,83 @@
+"""One equation's models: the shipped one, and the variations of its recipe that it is compared with."""
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from atca.train.recipe import Recipe, Source, load, specialist
+
+SPECIALIST_DEPTHS = (1, 2, 3, 4)
+DEEP = 8
+"""The greatest depth of the models that are compared at b = 4."""
+
+_GUIDED: Source = {
+    "refiner": {"kind": "residual", "max_depth": DEEP, "width": False, "blocks": False, "encoder_kernel": False},
+    "schedules": {"refiner": False, "forecast": False},
+}
+_BASE_ALONE: Source = {"schedules": {"estimator": False, "refiner": False, "forecast": False}}
+_DEEP: Source = {"refiner": {"max_depth": DEEP}, "budgets": [2.0, 4.0], "schedules": {"forecast": False}}
+
+
+@dataclass(frozen=True)
+class Study:
+    main: Recipe
+    denoiser: Recipe
+    wider_base: Source
+    """The sizes of a base that costs about as much as the whole pipeline at b = 1."""
+    seeds: list[int] = field(default_factory=list)
+    """Further seeds, each of which trains the model and its specialists anew."""
+    ablations: dict[str, Source] = field(default_factory=dict)
+    """Changes to the recipe, by label."""
+    estimator_inputs: list[list[str]] = field(default_factory=list)
+    gammas: list[float] = field(default_factory=list)
+    unseen: str | None = None
+    """A parameter's value outside the training range, as NAME=VALUE."""
+
+    def _varied(self, suffix: str, *changes: Source) -> Recipe:
+        recipe = self.main.varied({"name": f"{self.main.name}-{suffix}"})
+        for change in changes:
+            recipe = recipe.varied(change)
+        return recipe
+
+    @property
+    def wide(self) -> Recipe:
+        return self._varied("wide", _BASE_ALONE, {"base": self.wider_base})
+
+    @property
+    def guided(self) -> Recipe:
+        return self._varied("rr", _GUIDED)
+
+    @property
+    def deep(self) -> Recipe:
+        return self._varied("deep", _DEEP)
+
+    def seeded(self, seed: int) -> Recipe:
+        return self._varied(f"seed-{seed}", {"seed": seed})
+
+    def reading(self, inputs: list[str]) -> Recipe:
+        """Only its estimator is measured, so it takes the refiner that needs no training."""
+        return self._varied("-".join(inputs), _GUIDED, {"estimator": {"reads": inputs}})
+
+    def ablated(self) -> dict[str, Recipe]:
+        unforecast: Source = {"schedules": {"forecast": False}}
+        numbered = enumerate(self.ablations.items())
+        return {label: self._varied(f"ablation-{index}", unforecast, change) for index, (label, change) in numbered}
+
+    def recipes(self) -> list[Recipe]:
+        """Every model that the study trains."""
+        headline = [[one, *specialists(one)] for one in (self.main, *map(self.seeded, self.seeds))]
+        others = [self.wide, self.denoiser, self.guided, self.deep, *map(self.reading, self.estimator_inputs)]
+        return [*headline[0], *others, *self.ablated().values(), *(one for seed in headline[1:] for one in seed)]
+
+
+def specialists(recipe: Recipe) -> list[Recipe]:
+    return [specialist(recipe, depth) for depth in SPECIALIST_DEPTHS]
+
+
+def load_studies(path: Path) -> list[Study]:
+    """Each table of the file is named after a recipe beside it, whose denoiser's recipe ends in `-dr`."""
+    tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    return [
+        Study(load(path.with_name(f"{name}.toml")), load(path.with_name(f"{name}-dr.toml")), **table)
+        for name, table in tables.items()
+    ]

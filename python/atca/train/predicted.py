@@ -1,0 +1,71 @@
+"""The frozen base's predictions, on which the estimator and the refiner train."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from atca.patches import PatchGrid
+from atca.pipeline import Pipeline
+from atca.train.data import Pairs
+
+_CHUNK_VALUES = 1 << 16
+# A cut's own zeros reach this far into a crop.
+_CUT_CELLS = 2
+
+
+@dataclass(frozen=True)
+class Predicted:
+    inputs: dict[str, Tensor]
+    truth: Tensor
+
+    @staticmethod
+    @torch.no_grad()
+    def of(pipeline: Pipeline, pairs: Pairs) -> "Predicted":
+        outputs = [pipeline(pairs[rows].before, pairs[rows].params) for rows in _chunks(pairs.after)]
+        return Predicted({name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}, pairs.after)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Predicted":
+        return Predicted({name: value[rows] for name, value in self.inputs.items()}, self.truth[rows])
+
+    def some_rows(self, count: int) -> Tensor:
+        return torch.randint(len(self.truth), (count,))
+
+    @torch.no_grad()
+    def map(self, function: Callable[["Predicted"], Tensor]) -> Tensor:
+        """Applies a function a few samples at a time, and joins its results."""
+        return torch.cat([function(self[rows]) for rows in _chunks(self.truth)])
+
+
+def _chunks(fields: Tensor) -> Iterator[slice]:
+    size = max(1, _CHUNK_VALUES // fields[0, 0].numel())
+    return (slice(start, start + size) for start in range(0, len(fields), size))
+
+
+class Crop:
+    """A square of whole patches from each sample of a 2D batch, round a patch that is drawn by `weights`."""
+
+    def __init__(self, patches: PatchGrid, side: int, weights: Tensor) -> None:
+        chosen = torch.unravel_index(torch.multinomial(weights.flatten(1).cpu(), 1), weights.shape[1:])
+        self.patches, self.cells, inside = [], [], []
+        for centre, count, size, wraps in zip(chosen, patches.counts, patches.patch, patches.periodic, strict=True):
+            first = centre - torch.randint((side - 1) // 2, side // 2 + 1, centre.shape)
+            first = first if wraps else first.clamp(0, count - side)
+            cell = torch.arange(side * size)
+            self.patches.append((first + torch.arange(side)) % count)
+            self.cells.append((first * size + cell) % (count * size))
+            at_start, at_end = (first == 0) & (not wraps), (first == count - side) & (not wraps)
+            inside.append((at_start | (cell >= _CUT_CELLS)) & (at_end | (cell < side * size - _CUT_CELLS)))
+        self.inside = (inside[0][:, None, :, None] & inside[1][:, None, None, :]).to(weights.device)
+        """The cells that are not next to a cut."""
+
+    def field(self, values: Tensor) -> Tensor:
+        return _square(values.movedim(1, -1), self.cells).movedim(-1, 1)
+
+    def depths(self, values: Tensor) -> Tensor:
+        return _square(values, self.patches)
+
+
+def _square(values: Tensor, places: list[Tensor]) -> Tensor:
+    return values[torch.arange(len(values))[:, None, None], places[0][:, :, None], places[1][:, None, :]]
