@@ -15,7 +15,7 @@ _GUIDED: Source = {
     "schedules": {"refiner": False, "forecast": False},
 }
 _BASE_ALONE: Source = {"schedules": {"estimator": False, "refiner": False, "forecast": False}}
-_DEEP: Source = {"refiner": {"max_depth": DEEP}, "budgets": [2.0, 4.0], "schedules": {"forecast": False}}
+_DEEP: Source = {"refiner": {"max_depth": DEEP}, "budgets": [2.0, 4.0]}
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ class Study:
     main: Recipe
     denoiser: Recipe
     wider_base: Source
-    """The sizes of a base that costs about as much as the whole pipeline at b = 1."""
+    """The sizes of a base that costs about as much as the whole pipeline at a small budget."""
+    brief_steps: int
+    """The refiner's schedule in the ablations and in the model of depth 8."""
     seeds: list[int] = field(default_factory=list)
     """Further seeds, each of which trains the model and its specialists anew."""
     ablations: dict[str, Source] = field(default_factory=dict)
@@ -39,6 +41,9 @@ class Study:
             recipe = recipe.varied(change)
         return recipe
 
+    def _brief(self, suffix: str, change: Source) -> Recipe:
+        return self._varied(suffix, {"schedules": {"refiner": {"steps": self.brief_steps}, "forecast": False}}, change)
+
     @property
     def wide(self) -> Recipe:
         return self._varied("wide", _BASE_ALONE, {"base": self.wider_base})
@@ -49,7 +54,7 @@ class Study:
 
     @property
     def deep(self) -> Recipe:
-        return self._varied("deep", _DEEP)
+        return self._brief("deep", _DEEP)
 
     def seeded(self, seed: int) -> Recipe:
         return self._varied(f"seed-{seed}", {"seed": seed})
@@ -59,9 +64,8 @@ class Study:
         return self._varied("-".join(inputs), _GUIDED, {"estimator": {"reads": inputs}})
 
     def ablated(self) -> dict[str, Recipe]:
-        unforecast: Source = {"schedules": {"forecast": False}}
         numbered = enumerate(self.ablations.items())
-        return {label: self._varied(f"ablation-{index}", unforecast, change) for index, (label, change) in numbered}
+        return {label: self._brief(f"ablation-{index}", change) for index, (label, change) in numbered}
 
     def recipes(self) -> list[Recipe]:
         """Every model that the study trains."""
@@ -75,9 +79,9 @@ def specialists(recipe: Recipe) -> list[Recipe]:
 
 
 def load_studies(path: Path) -> list[Study]:
-    """Each table of the file is named after a recipe beside it, whose denoiser's recipe ends in `-dr`."""
+    """Each table of the file is named after a recipe beside it, and names the recipe of its `denoiser`."""
     tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     return [
-        Study(load(path.with_name(f"{name}.toml")), load(path.with_name(f"{name}-dr.toml")), **table)
+        Study(load(path.with_name(f"{name}.toml")), **table | {"denoiser": load(path.with_name(table["denoiser"]))})
         for name, table in tables.items()
     ]

@@ -1,6 +1,7 @@
 """Keeps a network channels-last while it trains, which `F.pad` does not."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,8 +38,17 @@ def wrap_channels_last(x: Tensor, cells: int, periodic: Sequence[bool]) -> Tenso
     return wrap(x, cells, periodic)
 
 
-def channels_last(module: nn.Module) -> None:
-    for layer in module.modules():
-        if isinstance(layer, Conv | Upsample) and layer.weight.dim() == 4:
-            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-            layer.wrap = wrap_channels_last
+@contextmanager
+def channels_last(module: nn.Module) -> Iterator[None]:
+    """Afterwards the module is as the export expects it."""
+    layers = [layer for layer in module.modules() if isinstance(layer, Conv | Upsample) and layer.weight.dim() == 4]
+
+    def arrange(layout: torch.memory_format, padding: Callable[..., Tensor]) -> None:
+        for layer in layers:
+            layer.weight.data, layer.wrap = layer.weight.data.contiguous(memory_format=layout), padding
+
+    arrange(torch.channels_last, wrap_channels_last)
+    try:
+        yield
+    finally:
+        arrange(torch.contiguous_format, wrap)

@@ -19,8 +19,8 @@ Source = dict[str, Any]
 # What each stage reads of a recipe, beyond its schedule and what the stages before it read.
 _READS = {
     "data": ["data", "problem", "parameters"],
-    "base": ["seed", "scaling", "base", "rounding_noise", "bf16"],
-    "estimator": ["patching.patch", "estimator"],
+    "base": ["seed", "scaling.centre", "scaling.field", "scaling.increment", "base", "rounding_noise", "bf16"],
+    "estimator": ["scaling", "patching.patch", "estimator"],
     "refiner": ["patching", "refiner", "budgets", "uniform_share", "specialist", "crop"],
     "joint": [],
     "forecast": [],

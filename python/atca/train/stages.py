@@ -28,7 +28,6 @@ class Training:
     def __init__(self, recipe: Recipe, data: DataSet, folder: Path, device: torch.device) -> None:
         self.recipe, self.data, self.folder, self.device = recipe, data, folder, device
         self.pipeline = recipe.pipeline().to(device)
-        channels_last(self.pipeline)
 
     def run(self) -> Pipeline:
         """Runs the stages that the folder does not already hold."""
@@ -52,7 +51,8 @@ class Training:
         schedule: Schedule | None = getattr(self.recipe.schedules, stage)
         if schedule:
             torch.manual_seed(self.recipe.seed)
-            fit(module, lambda: loss(schedule.batch), schedule, self.folder / f"{self.recipe.key(stage)}.pt")
+            with channels_last(self.pipeline), channels_last(module):
+                fit(module, lambda: loss(schedule.batch), schedule, self.folder / f"{self.recipe.key(stage)}.pt")
 
     def _in_bf16(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.recipe.bf16)
@@ -153,7 +153,6 @@ class Training:
         refinement = self._refinement
         assert isinstance(refinement.estimator, Estimator)
         estimator = self.recipe.new_estimator(refinement.refiner.max_depth).to(self.device)
-        channels_last(estimator)
         estimator.start_from(refinement.estimator)
 
         def loss(batch: int) -> Tensor:
