@@ -159,7 +159,9 @@ impl<'a, T: Float> Stencil<'a, T> {
     /// The values on each side. A wall mirrors a field, and changes its sign if it is `odd`.
     #[inline(always)]
     fn sides(site: Site, axis: usize, odd: bool, field: impl Fn(usize) -> T) -> [T; 2] {
-        site.along(axis).map(|cell| if odd && cell == site.cell() { -field(cell) } else { field(cell) })
+        let ([low, high], sign) =
+            (site.along(axis), |cell| if odd && cell == site.cell() { -T::one() } else { T::one() });
+        [sign(low) * field(low), sign(high) * field(high)]
     }
 
     /// The central difference. That of an odd field is minus the adjoint of that of an even one.
@@ -171,7 +173,8 @@ impl<'a, T: Float> Stencil<'a, T> {
 
     #[inline(always)]
     fn curvature(&self, site: Site, axis: usize, field: impl Fn(usize) -> T) -> T {
-        let (own, [low, high]) = (field(site.cell()), site.along(axis).map(field));
+        let [low, high] = site.along(axis);
+        let (own, low, high) = (field(site.cell()), field(low), field(high));
         ((high - own) - (own - low)) * self.density[axis] * self.density[axis]
     }
 
@@ -184,8 +187,13 @@ impl<'a, T: Float> Stencil<'a, T> {
     #[inline(always)]
     fn jacobian(&self, site: Site, p: impl Fn(usize) -> T, q: impl Fn(usize) -> T) -> T {
         // The eight neighbours, anticlockwise from the one at larger x.
-        let ring = [[2, 1], [2, 2], [1, 2], [0, 2], [0, 1], [0, 0], [1, 0], [2, 0]].map(|[x, y]| site.at(x, y));
-        let (p, q, mut sum) = (ring.map(p), ring.map(q), T::zero());
+        const RING: [[usize; 2]; 8] = [[2, 1], [2, 2], [1, 2], [0, 2], [0, 1], [0, 0], [1, 0], [2, 0]];
+        let (mut values, mut sum) = ([[T::zero(); 8]; 2], T::zero());
+        // An array's `map` is not inlined here, and would cost more than the sum.
+        for (i, &[x, y]) in RING.iter().enumerate() {
+            (values[0][i], values[1][i]) = (p(site.at(x, y)), q(site.at(x, y)));
+        }
+        let [p, q] = values;
         for i in 0..8 {
             let across = if i % 2 == 0 { q[(i + 2) % 8] - q[(i + 6) % 8] } else { T::zero() };
             sum = sum + p[i] * (q[(i + 1) % 8] - q[(i + 7) % 8] + across);

@@ -13,8 +13,8 @@ class Estimator(nn.Module):
     """Predicts each patch's L2 error from a grid that is `coarsening` times coarser than the field's.
 
     Averaging would cancel the residual of a shock, whose sign alternates. Where that matters, `stem` channels
-    are computed on the fine grid first. A forecast has a further channel for the error after each of `forecast_depth`
-    steps.
+    are computed on the fine grid first, at every `stem_stride`-th cell. A forecast has a further channel for the error
+    after each of `forecast_depth` steps.
     """
 
     def __init__(
@@ -25,16 +25,19 @@ class Estimator(nn.Module):
         widths: Sequence[int],
         periodic: Sequence[bool],
         stem: int = 0,
+        stem_stride: int = 1,
         reads: Sequence[str] = FIELDS,
         forecast_depth: int = 0,
     ) -> None:
         super().__init__()
         if any(length % coarsening for length in patch):
             raise ValueError(f"the coarsening {coarsening} does not divide the patch {list(patch)}")
-        self.coarsening = [coarsening] * len(patch)
+        if coarsening % stem_stride or (stem_stride > 1 and not stem):
+            raise ValueError(f"a `stem_stride` of {stem_stride} needs a stem, and must divide the coarsening")
+        self.coarsening = [coarsening // stem_stride] * len(patch)
         self.coarse_patch = [length // coarsening for length in patch]
         self.features = Features(scaling, reads)
-        self.stem = Conv(self.features.channels, stem, 3, periodic) if stem else None
+        self.stem = Conv(self.features.channels, stem, 3, periodic, stem_stride) if stem else None
         pairs = itertools.pairwise([stem or self.features.channels, *widths])
         self.convs = nn.ModuleList(Conv(inputs, outputs, 3, periodic) for inputs, outputs in pairs)
         self.norms = nn.ModuleList(nn.GroupNorm(1, width) for width in widths)
