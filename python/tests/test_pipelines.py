@@ -104,3 +104,15 @@ def test_the_threads_do_not_change_the_bits(atca):
     fields = torch.randn(2, 128, 128)
     one, three = (atca.run("synthetic-small", fields, f"--threads={n}", *CPU.flags)["prediction"] for n in (1, 3))
     assert np.array_equal(one, three)
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "denoising"])
+def test_networks_may_ignore_the_residual_and_the_parameters(atca, kind):
+    scaling, sizes = Scaling([1.0], [1.0], [1.0]), (6, 1, MAX_DEPTH, LINE.periodic)
+    refiner = RecurrentRefiner(scaling, *sizes) if kind == "recurrent" else Denoiser(scaling, *sizes, sigma=0)
+    refinement = Refinement(LINE, Patching([8], halo=2), Estimator(scaling, [8], 2, [6], LINE.periodic), refiner)
+    pipeline = Pipeline(LINE, UNetBase(scaling, [8], 1, LINE.periodic), refinement).requires_grad_(False)
+    modelfile.save(pipeline, atca.folder / "model.safetensors", "ignoring")
+    fields = torch.randn(SAMPLES, 1, 52)
+    found, inputs = atca.run("model.safetensors", fields), pipeline(fields, torch.full((SAMPLES, 1), 0.003))
+    assert_agrees(found["prediction"][:, 0], refinement(inputs, torch.tensor(found["steps"][:, 0]).long()), 1e-5)

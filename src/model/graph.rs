@@ -132,8 +132,16 @@ pub fn needed(graph: &[Node], outputs: impl Iterator<Item = usize>, known: impl 
     needed
 }
 
-/// Whether the output depends on `source`.
+/// Removes the nodes of a valid graph on which its output does not depend.
+pub fn prune(graph: &mut Graph) {
+    let (needed, mut places) = (needed(graph, std::iter::once(graph.len() - 1), |_| false), Vec::new());
+    for (mut node, needed) in std::mem::take(graph).into_iter().zip(needed) {
+        node.inputs.iter_mut().for_each(|input| *input = places[*input]);
+        places.push(graph.len());
+        graph.extend(needed.then_some(node));
+    }
+}
+
 pub fn reads(graph: &[Node], source: Source) -> bool {
-    let needed = needed(graph, std::iter::once(graph.len() - 1), |_| false);
-    graph.iter().zip(needed).any(|(node, needed)| needed && node.op == Op::Input(source))
+    graph.iter().any(|node| node.op == Op::Input(source))
 }

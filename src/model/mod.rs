@@ -14,7 +14,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::manifest::{Manifest, Refinement};
+use self::manifest::{Manifest, Refinement, Refiner};
 use self::shape::Shape;
 use self::shipped::SHIPPED;
 use crate::adapt::policy::Policy;
@@ -75,8 +75,15 @@ impl Model {
         self.refinement().map_or(0, |refinement| refinement.max_depth)
     }
 
-    pub(crate) fn new(manifest: Manifest, weights: Weights) -> Result<Self> {
+    pub(crate) fn new(mut manifest: Manifest, weights: Weights) -> Result<Self> {
         validate::validate(&manifest, &weights)?;
+        // The residual is computed, and a field is gathered, only for a graph that reads it.
+        if let Some(Refinement { estimator, refiner, .. }) = &mut manifest.refinement {
+            graph::prune(estimator);
+            if let Refiner::Recurrent { encode: first, .. } | Refiner::Denoising { step: first, .. } = refiner {
+                graph::prune(first);
+            }
+        }
         Ok(Self { manifest: Arc::new(manifest), weights: Arc::new(weights) })
     }
 
