@@ -15,7 +15,7 @@ from harness import ROOT, mean_error, waves
 QUICK = ["--uniform=1", "--budget=1", "--batch=1", "--rounds=1", "--samples=1"]
 
 
-def test_the_default_table_has_uniform_depths_beside_budgets(atca):
+def test_the_table_has_uniform_depths_beside_budgets(atca):
     report = atca.json("bench", "burgers", "--rounds=2", "--samples=40")
     modes = [("uniform", 1), ("uniform", 2), ("uniform", 4), ("adaptive", 0.5), ("adaptive", 1), ("adaptive", 2)]
     rows = report["rows"]
@@ -24,6 +24,21 @@ def test_the_default_table_has_uniform_depths_beside_budgets(atca):
     assert all(0 < row["refine_flops"] < row["total_flops"] for row in rows)
     assert rows[4]["realised_share"] == pytest.approx(rows[2]["refine_ms"] / rows[4]["refine_ms"] / 4)
     assert "Realised share at batch 16: R = " in atca("bench", "burgers", "--rounds=1", "--samples=1").stdout
+
+
+def test_the_default_is_navier_stokes_beside_its_specialists(atca):
+    report = atca.json("bench", "--rounds=1", "--samples=16", "--batch=1,2")
+    rows = [row for row in report["rows"] if row["batch"] == 2]
+    rivals = [row for row in rows if row["rival"]]
+    assert report["model"] == "navier-stokes"
+    assert [(row["model"], row["budget"]) for row in rivals] == [(f"navier-stokes-k{k}", k) for k in (1, 2, 3, 4)]
+
+    match = report["matches"][0]
+    cheapest = next(row for row in rows if row["policy"] and row["error"] <= rivals[0]["error"])
+    assert (match["rival"], match["adaptive"]) == (rivals[0]["label"], cheapest["label"])
+    assert match["total_flops_ratio"] == pytest.approx(rivals[0]["total_flops"] / cheapest["total_flops"])
+    assert match["speed_ups"][1]["total_ms_ratio"] == pytest.approx(rivals[0]["total_ms"] / cheapest["total_ms"])
+    assert "differs from burgers" in atca.refuses("bench", "burgers", "--against=navier-stokes-k1")
 
 
 def test_the_error_is_that_of_run_on_the_same_file(atca):

@@ -61,7 +61,7 @@ def normalise_over_space(manifest, weights):
         (lambda m, _: m["base"][-1].update(inputs=[0, 9999]), "does not come before it"),
         (lambda m, _: m["base"][-1].update(op="softmax"), "unknown variant `softmax`"),
         (lambda m, _: m["refinement"].update(patch=[0]), "the patch [0]"),
-        (lambda m, _: m["refinement"].update(patch=[16]), "one value for each patch"),
+        (lambda m, _: m["refinement"].update(patch=[16]), "must give each patch a value"),
         (lambda _, w: w.pop("step.blocks.0.conv1.bias"), "no tensor `step.blocks.0.conv1.bias`"),
         (lambda _, w: w.update({"step.blocks.0.conv1.bias": torch.ones(3)}), "has the shape [3]"),
         (lambda _, w: w["encode.conv.bias"].fill_(torch.nan), "`encode.conv.bias` is not finite"),

@@ -25,7 +25,7 @@ const TICKS: u64 = 100;
 #[derive(clap::Args)]
 pub struct Args {
     /// A shipped model's name, or a model file
-    #[arg(default_value = "burgers")]
+    #[arg(default_value = "navier-stokes")]
     model: PathBuf,
     #[command(flatten)]
     trial: Trial,

@@ -24,8 +24,26 @@ enum Contents {
     Seeded(&'static str),
 }
 
+macro_rules! trained {
+    ($name:literal) => {
+        Shipped {
+            name: $name,
+            contents: Contents::Trained(include_bytes!(concat!("../../models/", $name, ".safetensors"))),
+        }
+    };
+}
+
 pub const SHIPPED: &[Shipped] = &[
-    Shipped { name: "burgers", contents: Contents::Trained(include_bytes!("../../models/burgers.safetensors")) },
+    trained!("burgers"),
+    trained!("burgers-dr"),
+    trained!("darcy"),
+    trained!("navier-stokes"),
+    trained!("navier-stokes-dr"),
+    trained!("navier-stokes-k1"),
+    trained!("navier-stokes-k2"),
+    trained!("navier-stokes-k3"),
+    trained!("navier-stokes-k4"),
+    trained!("shallow-water"),
     Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
     Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
 ];
