@@ -38,7 +38,8 @@ pub struct Concentration {
 impl Findings {
     pub fn text(&self) -> String {
         let heading = format!(
-            "{}\nError is the mean relative L2 over {} steps of {} trajectories. Intervals are 95%, and FLOPs are of one sample.",
+            "{}\nError is the mean relative L2 over {} steps of {} trajectories. \
+             Intervals are 95%, and FLOPs are of one sample.",
             print::heading(&self.setting, None),
             self.test_samples,
             self.trajectories

@@ -78,7 +78,10 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let out_of_reach = flags.iter().filter(|&&flag| flag != 0).count();
     warnings.extend((out_of_reach > 0).then(|| {
         let all = flags.len();
-        format!("{name} is not expected to meet the tolerance in {out_of_reach} of {all} predictions; `out_of_reach` marks them")
+        format!(
+            "{name} is not expected to meet the tolerance in {out_of_reach} of {all} predictions; \
+             `out_of_reach` marks them"
+        )
     }));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
     let steps = frames.steps.values();

@@ -22,7 +22,8 @@ pub struct Args {
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// How many initial fields to draw
-    #[arg(long, default_value_t = 1, conflicts_with = "input", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, default_value_t = 1, conflicts_with = "input")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     samples: u32,
     /// The side of the grid to draw them on [default: the family's]
     #[arg(long, value_name = "CELLS", conflicts_with = "input")]

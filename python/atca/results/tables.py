@@ -133,7 +133,7 @@ def tolerances(bench: Bench, study: Study) -> Lines:
 
 def ablations(bench: Bench, study: Study) -> Lines:
     def line(label: str, report: Report) -> list[str]:
-        rows = by_label(report)
+        rows = {name.removesuffix(", pooled"): row for name, row in by_label(report).items()}
         errors = [_error(rows[name]) for name in ("base", "uniform K=1", "learned b=0.5", "learned b=1")]
         return [label, _rho(report), *errors, _digits(rows["learned b=1"]["total_flops"] / 1e6)]
 

@@ -1,7 +1,7 @@
 //! Direct convolution over a list of tiles.
 //!
-//! A block is up to 48 cells and 64 output channels. Six cells at a time, the kernel looks up each tap's source cell, so
-//! every kind of convolution shares one inner loop.
+//! A block is up to 48 cells and 64 output channels. Six cells at a time, the kernel looks up each tap's source cell,
+//! so every kind of convolution shares one inner loop.
 //!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the tiling or the threads.
 
