@@ -71,7 +71,12 @@ class Bench:
 
     def times(self, recipe: Recipe, rival: Recipe, row: Report, batches: Sequence[int]) -> Report:
         """The JSON of `atca bench`, for one adaptive row and one rival."""
-        effort = [f"--policy={row['policy']}", f"--budget={row['label'].partition('=')[2]}", "--uniform=0"]
+        effort = [
+            f"--policy={row['policy']}",
+            f"--budget={row['label'].partition('=')[2]}",
+            "--uniform=0",
+            "--rounds=100",
+        ]
         sizes, against = ",".join(map(str, batches)), self.workshop.model(rival)
         model = self.workshop.model(recipe)
         return self._call(
