@@ -95,7 +95,8 @@ mod tests {
             let halo = patch.map(|side| halo.min(side));
             let windows = Windows { grid: PatchGrid { extent, patch }, halo, periodic };
             let covers = [windows.covers(0), windows.covers(1)];
-            for (rows, columns) in covers[0].iter().flat_map(|rows| covers[1].iter().map(move |columns| (rows, columns))) {
+            let pairs = covers[0].iter().flat_map(|rows| covers[1].iter().map(move |columns| (rows, columns)));
+            for (rows, columns) in pairs {
                 let sum: f32 = rows.iter().flat_map(|y| columns.map(|x| y.weight * x.weight)).sum();
                 prop_assert!((sum - 1.0).abs() <= 2.0 * f32::EPSILON);
             }
@@ -103,7 +104,8 @@ mod tests {
                 for (position, pair) in covers.iter().enumerate() {
                     for cover in pair.iter().filter(|cover| cover.weight != 0.0) {
                         prop_assert!(cover.weight > 0.0 && (cover.local as usize) < windows.extent()[axis]);
-                        prop_assert_eq!(windows.source(axis, cover.place as usize, cover.local as usize), Some(position));
+                        let source = windows.source(axis, cover.place as usize, cover.local as usize);
+                        prop_assert_eq!(source, Some(position));
                     }
                 }
             }

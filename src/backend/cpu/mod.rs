@@ -255,8 +255,8 @@ fn share(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
     }
 }
 
-/// The runs of [`chain::BLOCK_CELLS`] rows that make one work item, given one run's cost. Setting an item up takes about as
-/// long as a narrow run does.
+/// The runs of [`chain::BLOCK_CELLS`] rows that make one work item, given one run's cost. Setting an item up takes
+/// about as long as a narrow run does.
 fn runs_an_item(cost: usize) -> usize {
     (LEAST_SHARED_WORK / cost.max(1)).clamp(1, 16)
 }

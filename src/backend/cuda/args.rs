@@ -103,7 +103,9 @@ mirrored! {
         target: u64, grid: Patches, density: [f32; 2], dt: f32, equation: u32, pass: u32, periodic: i32, channels: i32,
         samples: i32, step: u32, unused: i32,
     }
-    TransformArgs { source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32 }
+    TransformArgs {
+        source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32
+    }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }
 
