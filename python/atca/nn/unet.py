@@ -31,13 +31,17 @@ class ParameterEmbedding(nn.Module):
         return F.gelu(self.output(F.gelu(self.hidden(angles.sin()))))
 
 
+def _norm(groups: int, channels: int, plain: bool) -> nn.Module:
+    return nn.Identity() if plain else nn.GroupNorm(groups, channels)
+
+
 class Block(nn.Module):
     """Twice GroupNorm, GELU and a convolution, with the embedding between them, plus a shortcut."""
 
-    def __init__(self, inputs: int, outputs: int, embedding: int, periodic: Sequence[bool]) -> None:
+    def __init__(self, inputs: int, outputs: int, embedding: int, periodic: Sequence[bool], plain: bool) -> None:
         super().__init__()
-        self.norm1, self.conv1 = nn.GroupNorm(1, inputs), Conv(inputs, outputs, 3, periodic)
-        self.norm2, self.conv2 = nn.GroupNorm(1, outputs), Conv(outputs, outputs, 3, periodic)
+        self.norm1, self.conv1 = _norm(1, inputs, plain), Conv(inputs, outputs, 3, periodic)
+        self.norm2, self.conv2 = _norm(1, outputs, plain), Conv(outputs, outputs, 3, periodic)
         self.project = Conv(embedding, outputs, 1, periodic) if embedding else None
         self.shortcut = Conv(inputs, outputs, 1, periodic) if inputs != outputs else nn.Identity()
 
@@ -53,7 +57,8 @@ class Block(nn.Module):
 class UNet(nn.Module):
     """`blocks` blocks a level on the way down, two in the middle, and one more a level on the way up.
 
-    A `halved` network has its first level on a grid of half the field's resolution.
+    A `halved` network has its first level on a grid of half the field's resolution. A `plain` one has no
+    GroupNorm, whose statistics carry the error of a shock to every cell.
     """
 
     def __init__(
@@ -64,6 +69,7 @@ class UNet(nn.Module):
         periodic: Sequence[bool],
         parameters: int = 0,
         halved: bool = False,
+        plain: bool = False,
     ) -> None:
         super().__init__()
         embedding = 2 * widths[0] if parameters else 0
@@ -77,19 +83,20 @@ class UNet(nn.Module):
                 self.down.append(Conv(skips[-1], skips[-1], 3, periodic, stride=2))
                 skips.append(skips[-1])
             for _ in range(blocks):
-                self.down.append(Block(skips[-1], width, embedding, periodic))
+                self.down.append(Block(skips[-1], width, embedding, periodic, plain))
                 skips.append(width)
 
-        self.middle = nn.ModuleList(Block(widths[-1], widths[-1], embedding, periodic) for _ in range(2))
+        self.middle = nn.ModuleList(Block(widths[-1], widths[-1], embedding, periodic, plain) for _ in range(2))
 
         self.up = nn.ModuleList()
         for level, width in reversed(list(enumerate(widths))):
             above = widths[max(level - 1, 0)]
-            self.up.extend(Block(width + skips.pop(), out, embedding, periodic) for out in [width] * blocks + [above])
+            outputs = [width] * blocks + [above]
+            self.up.extend(Block(width + skips.pop(), out, embedding, periodic, plain) for out in outputs)
             if level > 0:
                 self.up.append(Upsample(above, periodic))
 
-        self.norm = nn.GroupNorm(math.gcd(8, widths[0]), widths[0])
+        self.norm = _norm(math.gcd(8, widths[0]), widths[0], plain)
         self.head = Upsample(widths[0], periodic, channels) if halved else Conv(widths[0], channels, 3, periodic)
 
     def forward(self, x: Tensor, scalars: Tensor | None = None) -> Tensor:
@@ -110,13 +117,19 @@ class UNetBase(nn.Module):
     """One time step. The network predicts the increment, so the field itself never leaves f32."""
 
     def __init__(
-        self, scaling: Scaling, widths: Sequence[int], blocks: int, periodic: Sequence[bool], halved: bool = False
+        self,
+        scaling: Scaling,
+        widths: Sequence[int],
+        blocks: int,
+        periodic: Sequence[bool],
+        halved: bool = False,
+        plain: bool = False,
     ) -> None:
         super().__init__()
         self.steady = scaling.steady
         self.normalise = Rescale([1 / size for size in scaling.field], scaling.centre)
         self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
-        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters), halved)
+        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters), halved, plain)
         self.restore = Rescale(scaling.increment)
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,8 +12,6 @@ from atca.pipeline import Pipeline
 from atca.train.data import Pairs
 
 _CHUNK_VALUES = 1 << 16
-# A cut's own zeros reach this far into a crop.
-_CUT_CELLS = 2
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,12 @@ def _chunks(fields: Tensor) -> Iterator[slice]:
 
 
 class Crop:
-    """A square of whole patches from each sample of a 2D batch, round a patch that is drawn by `weights`."""
+    """A run or a square of whole patches from each sample, round a patch that is drawn by `weights`.
 
-    def __init__(self, patches: PatchGrid, side: int, weights: Tensor) -> None:
+    The zeros past a cut spoil the `margin` cells next to it.
+    """
+
+    def __init__(self, patches: PatchGrid, side: int, weights: Tensor, margin: int) -> None:
         chosen = torch.unravel_index(torch.multinomial(weights.flatten(1).cpu(), 1), weights.shape[1:])
         self.patches, self.cells, inside = [], [], []
         for centre, count, size, wraps in zip(chosen, patches.counts, patches.patch, patches.periodic, strict=True):
@@ -56,16 +58,21 @@ class Crop:
             self.patches.append((first + torch.arange(side)) % count)
             self.cells.append((first * size + cell) % (count * size))
             at_start, at_end = (first == 0) & (not wraps), (first == count - side) & (not wraps)
-            inside.append((at_start | (cell >= _CUT_CELLS)) & (at_end | (cell < side * size - _CUT_CELLS)))
-        self.inside = (inside[0][:, None, :, None] & inside[1][:, None, None, :]).to(weights.device)
+            inside.append((at_start | (cell >= margin)) & (at_end | (cell < side * size - margin)))
+        self.inside = reduce(torch.logical_and, _crossed(inside)).unsqueeze(1).to(weights.device)
         """The cells that are not next to a cut."""
 
     def field(self, values: Tensor) -> Tensor:
-        return _square(values.movedim(1, -1), self.cells).movedim(-1, 1)
+        return _block(values.movedim(1, -1), self.cells).movedim(-1, 1)
 
     def depths(self, values: Tensor) -> Tensor:
-        return _square(values, self.patches)
+        return _block(values, self.patches)
 
 
-def _square(values: Tensor, places: list[Tensor]) -> Tensor:
-    return values[torch.arange(len(values))[:, None, None], places[0][:, :, None], places[1][:, None, :]]
+def _crossed(axes: list[Tensor]) -> list[Tensor]:
+    """Makes one or two `[sample, position]` tensors broadcast to `[sample, *space]`."""
+    return axes if len(axes) == 1 else [axes[0].unsqueeze(2), axes[1].unsqueeze(1)]
+
+
+def _block(values: Tensor, places: list[Tensor]) -> Tensor:
+    return values[torch.arange(len(values)).reshape(-1, *[1] * len(places)), *_crossed(places)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from atca.nn import Estimator
-from atca.nn.layers import on_windows
+from atca.nn.layers import Conv, on_windows
 from atca.patches import allocate, allocate_by_gain
 from atca.pipeline import Pipeline, Refinement
 from atca.train import losses
@@ -40,7 +40,7 @@ class Training:
             self._fit("refiner", self._refinement.refiner, self._refiner_loss)
             self._fine_tune()
             self._forecast()
-        return self.pipeline.cpu()
+        return self.pipeline.cpu().eval()
 
     @property
     def _refinement(self) -> Refinement:
@@ -89,7 +89,7 @@ class Training:
         recipe, most, batch = self.recipe, self._refinement.refiner.max_depth, len(difficulty)
         if recipe.specialist:
             return torch.full_like(difficulty, most, dtype=torch.long)
-        depths = allocate(difficulty, self._steps(difficulty), most, recipe.patching.gamma)
+        depths = allocate(difficulty, self._steps(difficulty), most, self._refinement.patching.gamma)
         # Some samples run at one depth throughout, so that uniform refinement is a baseline these weights know.
         uniform = torch.rand(batch) < recipe.uniform_share
         depths[uniform] = torch.randint(1, most + 1, (batch, *[1] * (depths.dim() - 1)))[uniform].to(self.device)
@@ -111,7 +111,8 @@ class Training:
         if self.recipe.crop is None:
             with self._in_bf16():
                 return losses.relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
-        crop = Crop(refinement.patches(part.truth), self.recipe.crop, self._base_errors[rows])
+        margin = 1 + max(layer.radius for layer in refinement.refiner.modules() if isinstance(layer, Conv))
+        crop = Crop(refinement.patches(part.truth), self.recipe.crop, self._base_errors[rows], margin)
         inputs = {name: value if name == "params" else crop.field(value) for name, value in part.inputs.items()}
         with self._in_bf16(), on_windows(refinement.refiner):
             refined = refinement(inputs, crop.depths(depths))
