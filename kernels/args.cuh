@@ -4,13 +4,15 @@
 
 #include <cstdint>
 
-constexpr int kBlockThreads = 256;  // of every kernel but the convolution
+constexpr int kBlockThreads = 256;  // of every kernel that makes no product on tensor cores
 constexpr int kMostStages = 12;
 constexpr int kMostSources = 8;
 constexpr int kNormChunkCells = 256;
 constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
 constexpr int kTransformTile = 32;
 constexpr int kMostTrials = 32;
+constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
+constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and the widest head
 
 enum Format : uint32_t {
   kPlanar,     // f32, with any strides
@@ -119,7 +121,7 @@ struct NormArgs {
   Tiles tiles;
   Chain chain;
   View source;
-  Moments* moments;  // [sample][chunk][unit], where a unit is a channel or a vector of them
+  Moments* moments;  // [tile][chunk][unit], where a unit is a channel or a vector of them
   const float* weight;
   const float* bias;
   double epsilon;
@@ -129,12 +131,53 @@ struct NormArgs {
   int unused;
 };
 
+struct LayerNormArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  float epsilon;
+  int team;  // threads that share a cell: a power of two, up to a warp
+};
+
+// A matrix whose rows are contiguous, and padded with zeros to a multiple of eight.
+struct Factor {
+  const void* data;
+  int sample_stride, batch_stride, row_stride;  // in elements
+  int unused;
+};
+
+struct Term {
+  Factor left, right;
+  int depth;  // 0 for no term
+  int unused;
+};
+
+// For each listed sample and each batch, the sum of two products. The columns are `groups` padded cells.
+struct ProductArgs {
+  Tiles tiles;
+  Chain chain;
+  Term terms[2];
+  int batches, groups;
+  int rows;                                 // 0 where the listed samples are the rows
+  int batch_cells, row_cells, group_cells;  // how far each index moves the result's cell
+};
+
+struct AttentionArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  int heads;
+  float scale;  // of the scores
+};
+
 struct Control {
   uint32_t steps;
   uint32_t seed[2];
   uint32_t time;
   uint32_t first_sample;
   float tolerance;
+  float carry;
+  uint32_t frames;
 };
 
 struct ScoreArgs {
@@ -156,7 +199,8 @@ struct ScheduleArgs {
   const float* divisors;    // null where priorities are the forecast's gains
   const float* field;       // what a tolerance is relative to; null for a budget
   const Control* control;
-  float* priorities;  // scratch: [block][step][patch of the block's samples]
+  const uint32_t* allowances;  // each sample's steps; null where the control block has them
+  float* priorities;           // scratch: [block][step][patch of the block's samples]
   uint32_t* allocated;
   uint32_t* status;
   uint32_t* finished_blocks;  // zero between launches
@@ -170,6 +214,28 @@ struct ScheduleArgs {
   int levels;
   int pooled_samples;  // that share a budget
   int field_values;    // in one sample
+};
+
+struct CarryArgs {
+  const float* fresh;  // [sample][level][patch]
+  const Control* control;
+  float* difficulty;
+  uint32_t* allowances;
+  uint32_t* remaining;
+  float* totals;
+  int patches, levels, max_depth;
+  int unused;
+};
+
+struct SettleArgs {
+  View latent, next;  // without data, every sample starts
+  const Control* control;
+  uint32_t* running;
+  float* change;
+  uint32_t* steps;
+  uint32_t* status;
+  int cells;
+  int unused;
 };
 
 // The packed windows that are active. Without `order`, window i is patch i.

@@ -140,7 +140,7 @@ ATCA_DEVICE void transform(Vector (&values)[kCells], Function function) {
 template <int kCells>
 ATCA_DEVICE void combine(const Stage& stage, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
   Vector operand[kCells];
-  if (stage.view.sample_stride == 0) {
+  if (stage.view.sample_stride == 0 && stage.view.cell_stride == 0) {
     // A constant for each channel is the same in all cells.
     Vector constants;
     load_floats(static_cast<const float*>(stage.view.data) + channel, constants);

@@ -1,10 +1,11 @@
-// GroupNorm, from moments of parts of the source.
+// LayerNorm, and GroupNorm from moments of parts of the source.
 //
 // Where it can, the convolution that writes the source also writes its moments, and `normalise` is the only
 // launch. Otherwise `channel_moments` comes first. Moments are f64, so a mean far from zero costs no accuracy, and
-// the order of their sum follows from the shapes alone. Both kernels are bound by memory.
+// the order of their sum follows from the shapes alone. All three kernels are bound by memory.
 
 #include "chain.cuh"
+#include "sums.cuh"
 #include "tiles.cuh"
 
 constexpr int kNormChannels = 64;  // to a block
@@ -19,8 +20,9 @@ ATCA_DEVICE void add_to(Moments& total, Moments more) {
 ATCA_KERNEL(channel_moments, NormArgs, kBlockThreads) {
   const int channel_blocks = divide_up(args.units, kNormChannels), cells = tile_area(args.tiles);
   const int first_channel = blockIdx.x % channel_blocks * kNormChannels;
-  const int chunk = blockIdx.x / channel_blocks % args.chunks, sample = blockIdx.x / channel_blocks / args.chunks;
-  if (sample >= tile_count(args.tiles)) return;
+  const int chunk = blockIdx.x / channel_blocks % args.chunks, tile = blockIdx.x / channel_blocks / args.chunks;
+  if (tile >= tile_count(args.tiles)) return;
+  const int sample = sample_of(args.tiles, tile);
 
   const int lane = threadIdx.x / (kNormChannels / kVector), vector = threadIdx.x % (kNormChannels / kVector);
   const int channel = first_channel + vector * kVector;
@@ -45,11 +47,11 @@ ATCA_KERNEL(channel_moments, NormArgs, kBlockThreads) {
   for (int other = 0; other < kNormLanes; ++other) {
     add_to(total, lanes[other * kNormChannels + slot(threadIdx.x / kVector, threadIdx.x % kVector)]);
   }
-  args.moments[(sample * args.chunks + chunk) * args.units + first_channel + threadIdx.x] = total;
+  args.moments[(tile * args.chunks + chunk) * args.units + first_channel + threadIdx.x] = total;
 }
 
 // Leaves each channel's scale and shift in shared memory. A team of threads takes each group.
-ATCA_DEVICE void find_scales(const NormArgs& args, int sample, float* scales, float* shifts) {
+ATCA_DEVICE void find_scales(const NormArgs& args, int tile, float* scales, float* shifts) {
   Moments* partial = reinterpret_cast<Moments*>(shared_memory());
   const int team = args.team, member = threadIdx.x % team;
   const int width = args.source.channels / args.groups, units = args.units / args.groups;
@@ -58,7 +60,7 @@ ATCA_DEVICE void find_scales(const NormArgs& args, int sample, float* scales, fl
     Moments own = {};
 #pragma unroll 4
     for (int index = member; index < parts; index += team) {
-      add_to(own, args.moments[(sample * args.chunks + index / units) * args.units + group * units + index % units]);
+      add_to(own, args.moments[(tile * args.chunks + index / units) * args.units + group * units + index % units]);
     }
     partial[threadIdx.x] = own;
     __syncthreads();
@@ -81,12 +83,13 @@ ATCA_DEVICE void find_scales(const NormArgs& args, int sample, float* scales, fl
 // Shared memory: moments for each thread, and two floats for each padded channel.
 ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
   constexpr int kCells = 4;
-  const int sample = blockIdx.x / args.slices, slice = blockIdx.x % args.slices;
-  if (sample >= tile_count(args.tiles)) return;
-  const int vectors = vectors_in(args.source.channels), cells = tile_area(args.tiles);
+  const int tile = blockIdx.x / args.slices, slice = blockIdx.x % args.slices;
+  if (tile >= tile_count(args.tiles)) return;
+  const int sample = sample_of(args.tiles, tile), vectors = vectors_in(args.source.channels),
+            cells = tile_area(args.tiles);
   float* scales = reinterpret_cast<float*>(shared_memory() + kBlockThreads * sizeof(Moments));
   float* shifts = scales + vectors * kVector;
-  find_scales(args, sample, scales, shifts);
+  find_scales(args, tile, scales, shifts);
 
   // A thread takes a cell from each quarter of the sample, so that it has four loads in flight.
   const int quarter = divide_up(cells, kCells);
@@ -106,4 +109,35 @@ ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
     transform(values, [&](float value, int, int i) { return fmaf(value, scale[i], shift[i]); });
     run_chain(args.chain, sites, channel, values);
   }
+}
+
+// A team of lanes takes each cell, and reads it three times, the last two from L1.
+ATCA_KERNEL(layer_norm, LayerNormArgs, kBlockThreads) {
+  const int rows = row_count(args.tiles), channels = args.source.channels, team = args.team;
+  // Whole warps stay in the loop, since their lanes exchange sums.
+  for_each_index(divide_up(rows * team, 32) * 32, [&](int index) {
+    const Cell cell = index / team < rows ? locate(args.tiles, index / team) : Cell{-1, 0, 0};
+    const Site sites[1] = {{cell.sample, cell.y * args.tiles.grid.extent[1] + cell.x}};
+    const auto for_each_vector = [&](auto body) {
+      for (int channel = index % team * kVector; channel < channels; channel += team * kVector) {
+        Vector values[1];
+        load_cells(args.source, sites, channel, values);
+        body(channel, values);
+      }
+    };
+    const auto mean_of = [&](auto function) {
+      float sum = 0;
+      for_each_vector([&](int channel, Vector(&values)[1]) {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sum += channel + i < channels ? function(values[0][i]) : 0;
+      });
+      return team_sum(sum, team) / channels;
+    };
+    const float mean = mean_of([](float value) { return value; });
+    const float gain = 1 / sqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + args.epsilon);
+    for_each_vector([&](int channel, Vector(&values)[1]) {
+      transform(values, [&](float value, int, int) { return (value - mean) * gain; });
+      run_chain(args.chain, sites, channel, values);
+    });
+  });
 }

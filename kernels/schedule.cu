@@ -132,7 +132,8 @@ ATCA_DEVICE void allocate(const ScheduleArgs& args) {
   for (int patch = threadIdx.x; patch < patches; patch += kBlockThreads) refused |= !write_priorities(group, patch);
   refused = __syncthreads_or(refused);
 
-  const uint32_t steps = min(args.control->steps, uint32_t(patches * args.max_depth));
+  const uint32_t budget = args.allowances ? args.allowances[blockIdx.x] : args.control->steps;
+  const uint32_t steps = min(budget, uint32_t(patches * args.max_depth));
   const uint64_t threshold = args.field ? threshold_to_meet(group, met) : steps > 0 ? threshold_for(group, steps) : 0;
   for (int patch = threadIdx.x; patch < patches; patch += kBlockThreads) {
     args.allocated[blockIdx.x * patches + patch] = depth_within(group, patch, threshold);

@@ -4,6 +4,17 @@
 #include "args.cuh"
 #include "device.cuh"
 
+// The value of the lane whose number differs from this one's in the bits of `distance`.
+ATCA_DEVICE float exchange(float own, int distance) {
+  return __uint_as_float(warp_read(__float_as_uint(own), threadIdx.x % 32 ^ distance));
+}
+
+// Over each run of `team` lanes, a power of two.
+ATCA_DEVICE float team_sum(float own, int team) {
+  for (int distance = team / 2; distance > 0; distance /= 2) own += exchange(own, distance);
+  return own;
+}
+
 ATCA_DEVICE double warp_sum(double own) {
   for (int distance = 16; distance > 0; distance /= 2) own += warp_read_double(own, threadIdx.x % 32 ^ distance);
   return own;

@@ -40,6 +40,9 @@ ATCA_DEVICE int tile_count(const Tiles& tiles) {
   return tiles.count ? *tiles.count - first_tile(tiles) : tiles.fixed_count;
 }
 
+// In a list of whole samples or windows.
+ATCA_DEVICE int sample_of(const Tiles& tiles, int tile) { return tiles.order ? tiles.order[tile] : tile; }
+
 ATCA_DEVICE int tile_side(const Tiles& tiles, int axis) { return tiles.grid.patch[axis] + 2 * tiles.margin[axis]; }
 
 ATCA_DEVICE int tile_area(const Tiles& tiles) { return tile_side(tiles, 0) * tile_side(tiles, 1); }

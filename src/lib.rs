@@ -32,7 +32,7 @@ mod selftest;
 
 pub use adapt::policy::Policy;
 pub use data::Array;
-pub use engine::{Engine, Prediction, Request};
+pub use engine::{Anytime, Engine, Prediction, Request};
 pub use error::{Error, Result};
 pub use model::Model;
 pub use options::{Device, Options, Precision};
@@ -44,6 +44,12 @@ pub mod internal {
     pub use crate::adapt::order::{Packing, pack};
     pub use crate::cli::main;
     pub use crate::selftest::layers::single_convolution;
+    pub use crate::selftest::operators::{single_attention, single_fourier_layer};
+
+    /// The device's time for one prediction.
+    pub fn device_time(engine: &mut crate::Engine, request: &crate::Request<'_>) -> crate::Result<std::time::Duration> {
+        Ok(std::time::Duration::from_secs_f64(engine.time(request, Default::default())?.total_ms * 1e-3))
+    }
 
     /// The device's time for the slowest kernel of one prediction.
     pub fn slowest_kernel(

@@ -1,10 +1,10 @@
-//! A stream of predictions, on whichever device is at hand. `scripts/test` also runs this on the stand-in driver.
+//! Streamed and anytime predictions, on whichever device is at hand. `scripts/test` also runs this on the stand-in.
 
 use atca::{Array, Device, Engine, Error, Model, Options, Request};
 
-fn engine() -> Engine {
+fn engine(model: &str) -> Engine {
     let device = std::env::var("ATCA_DEVICE").map_or(Device::Auto, |name| name.parse().unwrap());
-    Engine::new(&Model::open("burgers").unwrap(), &Options::default().device(device)).unwrap()
+    Engine::new(&Model::open(model).unwrap(), &Options::default().device(device)).unwrap()
 }
 
 fn waves(samples: usize, phase: usize) -> Array {
@@ -14,7 +14,7 @@ fn waves(samples: usize, phase: usize) -> Array {
 
 #[test]
 fn results_come_back_in_order_with_the_bits_of_single_predictions() {
-    let mut engine = engine();
+    let mut engine = engine("burgers");
     // Growing batches move the arena and the lanes while earlier ones are in flight.
     let inputs =
         Vec::from_iter([1, 1, 2, 5, 1, 1, 3].into_iter().zip(0..).map(|(size, index)| waves(size, 40 * index)));
@@ -37,7 +37,7 @@ fn results_come_back_in_order_with_the_bits_of_single_predictions() {
 
 #[test]
 fn a_refused_request_is_not_queued_and_a_failed_one_keeps_its_place() {
-    let (mut engine, input, huge) = (engine(), waves(1, 0), Array::new([256], vec![3e38; 256]).unwrap());
+    let (mut engine, input, huge) = (engine("burgers"), waves(1, 0), Array::new([256], vec![3e38; 256]).unwrap());
     assert!(matches!(engine.submit(&Request::new(&input).budget(9.0)), Err(Error::Input(_))));
     [&huge, &input].into_iter().try_for_each(|input| engine.submit(&Request::new(input))).unwrap();
     assert!(matches!(engine.receive(), Some(Err(Error::Numerical(_)))));
@@ -45,4 +45,17 @@ fn a_refused_request_is_not_queued_and_a_failed_one_keeps_its_place() {
     assert!(engine.receive().is_none());
     // An engine can be dropped with work in flight.
     engine.submit(&Request::new(&input)).unwrap();
+}
+
+#[test]
+fn an_anytime_prediction_resumes_and_has_the_bits_of_each_fixed_depth() {
+    let (mut engine, input) = (engine("ks"), waves(3, 0));
+    let mut anytime = engine.begin(&Request::new(&input)).unwrap();
+    assert!(matches!(anytime.advance(0), Err(Error::Input(_))));
+    let stages = [1, 2, 0, 4].map(|steps| anytime.advance(steps).unwrap());
+    for (stage, depth) in stages.iter().zip([1, 3, 3, 7]) {
+        let fixed = engine.predict(&Request::new(&input).uniform(depth)).unwrap();
+        assert_eq!((&stage.field, &stage.steps), (&fixed.field, &fixed.steps));
+    }
+    assert_ne!(stages[1].field, stages[3].field);
 }

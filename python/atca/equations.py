@@ -1,4 +1,4 @@
-"""Equations whose residual the engine computes (docs/equations.md).
+"""The equations, and the residuals that the engine computes (docs/equations.md).
 
 A residual is that of the step from `a` to `u`. `params` is `[sample, 1, ...]` and holds the equation's one parameter.
 """
@@ -13,12 +13,30 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Equation(ABC):
+class Equation:
+    """One that the engine can solve."""
+
     name: ClassVar[str]
-    local: ClassVar[bool] = True
-    """Whether a change to one cell changes the residual only there and in the cells that touch it."""
     length: float
     """Of each side of the domain."""
+
+
+@dataclass(frozen=True)
+class Kdv(Equation):
+    name = "kdv"
+    length: float = 128.0
+
+
+@dataclass(frozen=True)
+class Ks(Equation):
+    name = "ks"
+    length: float = 64.0
+
+
+@dataclass(frozen=True)
+class WithResidual(Equation, ABC):
+    local: ClassVar[bool] = True
+    """Whether a change to one cell changes the residual only there and in the cells that touch it."""
 
     def residual(self, a: Tensor, u: Tensor, params: Tensor, dt: float | None) -> Tensor:
         """At the step's midpoint, in the units of the field."""
@@ -51,7 +69,7 @@ def _sides(field: Tensor, axis: int, wall: int | None = None) -> tuple[Tensor, T
 
 
 @dataclass(frozen=True)
-class Burgers(Equation):
+class Burgers(WithResidual):
     """u_t + u u_x = nu u_xx on a periodic interval."""
 
     name = "burgers"
@@ -62,7 +80,7 @@ class Burgers(Equation):
 
 
 @dataclass(frozen=True)
-class Darcy(Equation):
+class Darcy(WithResidual):
     """-div(a grad u) = beta on a square, with u = 0 on its edge."""
 
     name = "darcy"
@@ -81,7 +99,7 @@ class Darcy(Equation):
 
 
 @dataclass(frozen=True)
-class NavierStokes(Equation):
+class NavierStokes(WithResidual):
     """w_t + v . grad w = laplacian(w) / re for the vorticity w, on a periodic square."""
 
     name = "navier-stokes"
@@ -100,7 +118,7 @@ class NavierStokes(Equation):
 
 
 @dataclass(frozen=True)
-class ShallowWater(Equation):
+class ShallowWater(WithResidual):
     """The channels are h, hu, hv and the bed, in a square basin with walls."""
 
     name = "shallow-water"
@@ -119,4 +137,6 @@ class ShallowWater(Equation):
         return torch.cat([mass, x, y, torch.zeros_like(bed)], 1)
 
 
-EQUATIONS: dict[str, Equation] = {one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater())}
+EQUATIONS: dict[str, Equation] = {
+    one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater(), Kdv(), Ks())
+}

@@ -41,6 +41,7 @@ STAGES = {
             "atca bench synthetic-small --batch 1,16 --coupled --halo 2,4 --tune --rounds 50",
             "atca bench navier-stokes --batch 1,16,256 --budget 0.375,0.5,1 --uniform 4 --tune --rounds 30",
             "atca bench burgers --batch 1,16,1024 --precision f16,bf16,f32 --rounds 50",
+            "atca bench burgers-recurrent --batch 1,256 --uniform 4,8 --tolerance 0.01 --rounds 50",
         ],
         ["atca bench burgers --batch 1,2 --samples 2 --rounds 1 --uniform 4 --budget 1 --ablation --tune"],
     ),
@@ -55,11 +56,15 @@ STAGES = {
         [
             f"{_PEERS} synthetic-paper --batch 1,16 --halo 4 --peers eager,graphs",
             f"{_PEERS} layers --batch 1,16 --peers graphs",
+            f"{_PEERS} fno --batch 1,16",
             f"{_PEERS} synthetic-small --batch 1,16 --halo 4 --peers eager,graphs",
             f"{_PEERS} synthetic-paper --batch 16 --peers compile",
             f"{_PEERS} synthetic-paper --batch 1 --peers compile",
         ],
-        [f"{_PEERS} {subject} --rehearse --rounds 1 --peers graphs" for subject in ("layers", "--grid 32 --halo 4")],
+        [
+            f"{_PEERS} {subject} --rehearse --rounds 1 --peers graphs"
+            for subject in ("layers", "fno --grid 32", "--grid 32 --halo 4")
+        ],
     ),
 }
 

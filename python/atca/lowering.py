@@ -174,10 +174,24 @@ class _Lowering:
         self.require(not isinstance(right, _Schedule), f"the schedule as an operand of {name}")
         constant = torch.as_tensor(right)
         per_channel = (1, self.shape[1], *[1] * (len(self.shape) - 2))
-        self.require(torch.broadcast_shapes(constant.shape, per_channel) == per_channel, "a constant field")
+        if torch.broadcast_shapes(constant.shape, per_channel) != per_channel:
+            one_sample = (1, *self.shape[1:])
+            fits = torch.broadcast_shapes(constant.shape, one_sample) == one_sample
+            self.require(name == "add" and fits, "a constant field, other than one that is added to every sample")
+            return self.emit({"cell_shift": self.store(constant.broadcast_to(one_sample)[0])}, left)
         values = constant.broadcast_to(per_channel).flatten()
         values = -values if name == "sub" else 1 / values if name == "div" else values
         return self.emit({"shift" if name in ("add", "sub") else "scale": self.store(values)}, left)
+
+    def spectral(self, _name: str, a: Arguments) -> _Value:
+        bypass = None if a["bypass"] is None else self.store(a["bypass"])
+        return self.emit({"spectral": {"weight": self.store(a["weight"]), "bypass": bypass}}, a["x"])
+
+    def channel_norm(self, _name: str, a: Arguments) -> _Value:
+        return self.emit({"layer_norm": {"epsilon": a["epsilon"]}}, a["x"])
+
+    def attention(self, _name: str, a: Arguments) -> _Value:
+        return self.emit({"attention": {"heads": a["heads"]}}, a["x"])
 
     def step_bias(self, _name: str, a: Arguments) -> _Value:
         return self.emit({"step_bias": self.store(a["table"])}, a["x"])
@@ -187,7 +201,7 @@ class _Lowering:
 
 
 _RULES: dict[str, Callable[[_Lowering, str, Arguments], Any]] = {
-    **dict.fromkeys(["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"], _Lowering.conv),
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"], _Lowering.conv),
     **dict.fromkeys(["avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"], _Lowering.pool),
     **dict.fromkeys(["gelu", "tanh", "sin", "exp", "log"], _Lowering.unary),
     **dict.fromkeys(["add", "sub", "mul", "div"], _Lowering.binary),
@@ -195,6 +209,9 @@ _RULES: dict[str, Callable[[_Lowering, str, Arguments], Any]] = {
     "pad": _Lowering.pad,
     "cat": _Lowering.cat,
     "group_norm": _Lowering.group_norm,
+    "spectral": _Lowering.spectral,
+    "channel_norm": _Lowering.channel_norm,
+    "attention": _Lowering.attention,
     "step_bias": _Lowering.step_bias,
     "depth_conv": _Lowering.depth_conv,
 }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atca.lowering import lower
-from atca.nn import Denoiser, ResidualGuided
+from atca.nn import Denoiser, RecurrSim, ResidualGuided
 from atca.pipeline import Pipeline, Refinement
 
 FORMAT = 1
@@ -25,7 +25,7 @@ def describe(
     # Two samples, since export treats an axis of length one as broadcast.
     a = torch.ones(2, problem.channels, *problem.grid)
     params = torch.tensor([[p.default for p in problem.parameters]] * 2) if problem.parameters else None
-    equation = problem.equation
+    equation, base, inputs = problem.equation, pipeline.base, pipeline.base_inputs(a, params)
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "name": name,
@@ -38,9 +38,17 @@ def describe(
         "parameters": [asdict(parameter) for parameter in problem.parameters],
         "synthetic": False,
         "recipe": recipe,
-        "base": lower(pipeline.base, pipeline.base_inputs(a, params), "base", weights),
+        "base": lower(base.encode if isinstance(base, RecurrSim) else base, inputs, "base", weights),
         "refinement": None,
     }
+    if isinstance(base, RecurrSim):
+        c = base.encode(**inputs).detach()
+        manifest["recurrence"] = {
+            "step": lower(base.step, {"z": c, "c": c}, "step", weights),
+            "decode": lower(base.decode, {"z": c, "a": a}, "decode", weights),
+            "depth": base.recurrence.depth,
+            "max_depth": base.recurrence.max_depth,
+        }
     if pipeline.refinement is not None:
         with torch.no_grad():
             manifest["refinement"] = _describe_refinement(pipeline.refinement, pipeline(a, params), weights)

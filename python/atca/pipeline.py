@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from atca.descent import descend, with_ring
-from atca.equations import Equation
+from atca.equations import Equation, WithResidual
 from atca.nn import Denoiser, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
@@ -55,8 +55,10 @@ class Refinement(nn.Module):
         super().__init__()
         if isinstance(refiner, Denoiser) and patching.halo is None:
             raise ValueError("a denoiser runs on isolated patches; give it a halo")
-        if isinstance(refiner, ResidualGuided) and (problem.equation is None or patching.halo is not None):
-            raise ValueError("a residual-guided refiner needs an equation, and coupled patches")
+        if isinstance(refiner, ResidualGuided) and (
+            not isinstance(problem.equation, WithResidual) or patching.halo is not None
+        ):
+            raise ValueError("a residual-guided refiner needs an equation with a residual, and coupled patches")
         self.problem, self.patching, self.estimator, self.refiner = problem, patching, estimator, refiner
         self.margin: float | None = None
         """Set if the estimator forecasts: the factor by which the true error seldom passes the forecast."""
@@ -116,7 +118,7 @@ class Refinement(nn.Module):
 
     def _descended(self, inputs: dict[str, Tensor], depth: Tensor) -> Tensor:
         equation, u = self.problem.equation, inputs["u0"]
-        assert equation is not None
+        assert isinstance(equation, WithResidual)
         residual = partial(equation.residual, inputs["a"], params=inputs["params"], dt=self.problem.dt)
         for step in range(int(depth.max())):
             active = (depth > step).to(u)
@@ -146,6 +148,6 @@ class Pipeline(nn.Module):
         """Runs the base, unless its prediction `u0` is given, and returns the inputs of the refinement."""
         inputs = self.base_inputs(a, params)
         inputs["u0"] = self.base(**inputs) if u0 is None else u0
-        if self.problem.equation is not None:
+        if isinstance(self.problem.equation, WithResidual):
             inputs["r0"] = self.problem.equation.residual(a, inputs["u0"], inputs["params"], self.problem.dt)
         return inputs

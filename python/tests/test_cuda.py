@@ -19,13 +19,12 @@ def test_the_selftest_passes_and_reaches_every_kernel_shape_and_split(atca, kern
 
 
 def test_a_warm_prediction_is_one_graph_launch_between_two_copies(atca):
-    log, _ = atca.driver_log("run", "burgers", atca.save("in.npy", waves(2)), "-o", "out.npz", "--rollout=4")
-    calls = [line for line in log if not line.startswith("kernel ") and line != "cuEventSynchronize"]
-    launches = [index for index, call in enumerate(calls) if call == "cuGraphLaunch"]
-    assert len(launches) == 4
+    # These budgets are four predictions by one program. The correlation then takes another.
+    log, _ = atca.driver_log("eval", "burgers", "--samples=2", "--uniform=0", "--policy=learned", "--budget=1,2,3,4")
+    calls = [line for line in log if not line.startswith(("kernel ", "upload ", "cuEventSynchronize"))]
+    launches = [index for index, call in enumerate(calls) if call == "cuGraphLaunch"][-5:-1]
     prediction = ["cuMemcpyHtoDAsync_v2", "cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"]
     assert calls[launches[0] + 3 : launches[-1] + 3] == 3 * prediction
-    assert sum(line.startswith("kernel schedule") for line in log) == 4
 
 
 def test_every_budget_replays_one_graph(atca):

@@ -35,6 +35,13 @@ def test_the_peers_match_the_engine_in_every_mode(atca, flags, others):
     assert headline["speedup"] == min(times["uniform K=4", name] for name in others) / times["adaptive b=1", "atca"]
 
 
+def test_pytorchs_fno_matches_the_engines(atca):
+    report = json.loads(peers(atca, "fno", "--peers=eager").stdout)
+    ours, theirs = report["rows"]
+    assert 0 < theirs["difference"] < 1e-4
+    assert report["ratios"] == [{"batch": 1, "peer": "eager", "speedup": theirs["total_ms"] / ours["total_ms"]}]
+
+
 def test_the_onnx_file_is_the_uniform_model(atca):
     assert peers(atca, "--onnx=uniform.onnx").returncode == 0
     pipeline, a = PRESETS["synthetic-small"].pipeline(32).requires_grad_(False), torch.rand(1, 1, 32, 32)

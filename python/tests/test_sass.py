@@ -21,6 +21,11 @@ def test_the_convolution_uses_tensor_cores_and_asynchronous_copies(sass):
     assert all({"HMMA", "LDSM", "LDGSTS"} <= opcodes for opcodes in halves)
 
 
+@pytest.mark.parametrize("name", ["product_f16", "product_bf16", "attention_f16", "attention_bf16"])
+def test_spectral_layers_and_attention_use_them_too(sass, name):
+    assert {"HMMA", "LDSM", "LDGSTS"} <= sass[name]
+
+
 def test_no_kernel_touches_local_memory(sass, kernel_names):
     assert set(sass) == kernel_names
     assert [name for name, opcodes in sass.items() if opcodes & {"LDL", "STL"} or "EXIT" not in opcodes] == []

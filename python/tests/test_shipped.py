@@ -30,6 +30,14 @@ def test_f16_on_cuda_agrees_with_the_cpu(atca, name):
     assert_agrees(found["prediction"], expected["prediction"], CUDA_F16.tolerance)
 
 
+@pytest.mark.parametrize("name", ["burgers-recurrent", "kdv", "ks"])
+def test_a_recurrent_fno_in_f16_predicts_the_cpus_increment(atca, name):
+    atca("solve", name.removesuffix("-recurrent"), "-o", "data.npz", "--samples=2", "--rollout=20")
+    fields = atca.load("data.npz")["solution"][:, -1]
+    found, expected = (atca.run(name, fields, *flags)["prediction"][:, 0] for flags in (CUDA_F16.flags, []))
+    assert_agrees(found - fields, expected - fields, CUDA_F16.tolerance)
+
+
 def test_the_weights_are_small():
     sizes = [path.stat().st_size for path in (ROOT / "models").glob("*.safetensors")]
     assert max(sizes) < 2e6 and sum(sizes) < 10e6

@@ -29,6 +29,12 @@ def test_no_block_shape_has_a_bank_conflict_in_its_main_loop(atca, case):
     assert totals(runs)["loop_conflicts"] == 0
 
 
+@pytest.mark.parametrize(("case", "kernel"), [("spectral 2D", "product_f16"), ("attention, wide", "attention_f16")])
+def test_spectral_layers_and_attention_have_no_bank_conflicts(atca, case, kernel):
+    runs = [run for run in counted(atca, "selftest", "--only", case, "--precision=f16") if run["name"] == kernel]
+    assert runs and totals(runs)["loop_conflicts"] == 0
+
+
 @pytest.mark.parametrize("flags", [[], ["--isolated"]])
 def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
     runs, planned = counted(atca, "profile", *SMALL, *flags, "--once"), plan(atca, *SMALL, *flags)

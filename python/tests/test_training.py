@@ -1,8 +1,10 @@
 """Training, at a tiny size."""
 
+import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -46,6 +48,49 @@ def test_a_recipe_ends_in_a_model_whose_refiner_helps(atca, kind, halo):
     truth = atca.load(data)["solution"][:, 1]
     base, refined = (atca.run("tiny.safetensors", data, f"--budget={b}")["prediction"] for b in (0, 1))
     assert mean_error(refined, truth) < 0.7 * mean_error(base, truth)
+
+
+def test_an_fno_can_be_the_base_of_an_adaptive_model(atca, tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
+    fno = {"kind": "fno", "width": 8, "modes": 8, "projection": 8, "widths": False}
+    tiny, workshop = recipe.load(tmp_path / "tiny.toml").varied({"base": fno}), Workshop(tmp_path, BINARY)
+    flags = ["--data", workshop.data(tiny).validation(), "--uniform=0", "--budget=1", "--policy=learned"]
+    base, adaptive = atca.json("eval", workshop.model(tiny), *flags)["rows"]
+    assert adaptive["error"] < 0.7 * base["error"]
+
+
+OWN_DATA = """
+name = "own"
+description = "A test"
+seed = 1
+data = {{ file = "own.npz" }}
+problem = {{ grid = {grid}, periodic = {periodic}, dt = 1.0 }}
+scaling = {{ field = [1.0], increment = [0.5] }}
+base = {{ {sizes}, blocks = 3, recurrence = {{ depth = 3, max_depth = 6, merge = "{merge}" }} }}
+schedules.base = {{ steps = 120, batch = 8, learning_rate = 2e-2 }}
+"""
+FNO = 'kind = "fno", width = 6, modes = 3, projection = 8'
+VIT = 'kind = "vit", width = 16, heads = 2, hidden = 16, patch = 2'
+
+
+@pytest.mark.parametrize(
+    ("grid", "sizes", "merge"),
+    [([4], FNO, "concatenated"), ([4, 4], FNO, "weighted"), ([4, 3, 4], FNO, "weighted"), ([2, 2], VIT, "weighted")],
+)
+def test_a_recurrence_learns_to_shift_a_users_fields(atca, monkeypatch, grid, sizes, merge):
+    start = np.random.default_rng(0).normal(size=(200, 1, 1, *grid))
+    np.savez(atca.folder / "own.npz", solution=np.concatenate([start, np.roll(start, 1, -1)], 1))
+    text = OWN_DATA.format(grid=grid, periodic=json.dumps([True] * len(grid)), sizes=sizes, merge=merge)
+    (atca.folder / "own.toml").write_text(text)
+    monkeypatch.chdir(atca.folder)
+    own, workshop = recipe.load(atca.folder / "own.toml"), Workshop(atca.folder, BINARY)
+    (row,) = atca.json("eval", workshop.model(own), "--data", workshop.data(own).validation(), "--uniform=3")["rows"]
+    # Leaving the field as it is has an error of 1.4.
+    assert row["error"] < 0.4
+
+    np.savez(atca.folder / "own.npz", solution=start[:, 0])
+    with pytest.raises(ValueError, match=r"as \[sample, time, 1"):
+        workshop.model(own)
 
 
 def test_an_interrupted_stage_resumes_to_the_same_weights(tmp_path, monkeypatch):
@@ -97,7 +142,7 @@ def test_the_straight_through_gradient_moves_steps_to_the_patch_that_needs_them(
 @pytest.mark.parametrize("periodic", [True, False])
 def test_a_crop_holds_the_chosen_patch_and_each_cells_own_depth(periodic):
     patches, numbers = PatchGrid([24, 20], [4, 4], [periodic] * 2), torch.arange(30).reshape(1, 6, 5).repeat(30, 1, 1)
-    crop = Crop(patches, 3, torch.eye(30).reshape(30, 6, 5))
+    crop = Crop(patches, 3, torch.eye(30).reshape(30, 6, 5), 2)
     depths = crop.depths(numbers)
     assert torch.equal(crop.field(patches.spread(numbers))[:, 0], torch.kron(depths, torch.ones(4, 4, dtype=int)))
     chosen = crop.field(patches.spread(numbers)) == torch.arange(30).reshape(30, 1, 1, 1)

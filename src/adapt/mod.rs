@@ -1,6 +1,7 @@
 //! Adaptive refinement: the patch grid, the allocation of a budget, and the packed schedule.
 
 pub mod allocate;
+pub mod carry;
 pub mod forecast;
 pub mod grid;
 pub mod order;

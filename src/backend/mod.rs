@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{BufferId, Program};
+use crate::compile::program::{BufferId, Part, Program};
 use crate::error::Result;
 
 /// A backend serves one model, whose weights it prepares once and shares among that model's programs. All of
@@ -27,8 +27,19 @@ pub trait Backend: Send {
     /// Frees every slot.
     fn unload(&mut self);
 
-    /// Writes the inputs, runs the program in `slot`, and reads the outputs.
-    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()>;
+    fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()>;
+
+    /// Runs a part of the program in `slot` on what the arena holds. It may return before that is done.
+    fn launch(&mut self, slot: usize, part: Part) -> Result<()>;
+
+    /// Waits for the outputs.
+    fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()>;
+
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+        self.write(slot, inputs)?;
+        self.launch(slot, Part::Whole)?;
+        self.read(slot, outputs)
+    }
 
     /// The way to overlap copies with compute, where there are copies.
     fn lanes(&mut self) -> Option<&mut dyn Lanes> {
@@ -60,8 +71,13 @@ pub trait Lanes {
     fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()>;
 }
 
-/// The 32-bit words of each input port.
-pub type Inputs<'a> = [(BufferId, &'a [u32])];
+pub struct Inputs<'a> {
+    /// The 32-bit words of the ports that change.
+    pub ports: Vec<(BufferId, &'a [u32])>,
+    /// The same program has just run, and its prediction becomes the input without leaving the device.
+    pub feeds_back: bool,
+}
+
 pub type Outputs<'a> = [(BufferId, &'a mut [u32])];
 
 #[derive(Clone, Debug, Default, Serialize)]

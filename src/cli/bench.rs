@@ -95,11 +95,11 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         csv.map(|csv| csv.write(|file| export::csv(file, &rows))),
         markdown.map(|markdown| markdown.write(|file| file.write_all(all(Section::markdown).as_bytes()))),
     ];
-    let Section { ceilings, synthetic, base_error, .. } = sections[0];
+    let Section { ceilings, synthetic, base_error, test_samples, .. } = sections[0];
     let json = json!({
         "model": models[0].name(), "synthetic": synthetic,
         "peak_flops": ceilings.map(|peak| peak.flops), "peak_bytes": ceilings.map(|peak| peak.bytes),
-        "base_error": base_error.map(|base| base.0), "test_samples": base_error.map(|base| base.1),
+        "base_error": base_error, "test_samples": test_samples,
         "warnings": warnings, "rows": rows,
         "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
     });
@@ -136,7 +136,8 @@ impl Sweep<'_> {
             peak_flops: ceilings.map(|peak| peak.flops),
             warnings,
         };
-        let base_error = bench.error(Effort::Uniform(0).into())?.map(|error| (error, test_set.samples()));
+        let base_error = if model.recurrence().is_none() { bench.error(Effort::Uniform(0).into())? } else { None };
+        let test_samples = test_set.truth.as_ref().map(|_| test_set.samples());
         let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.error(one)?))).collect::<Result<_>>()?;
         progress.inc(TICKS);
         let mut rows = Vec::new();
@@ -146,7 +147,7 @@ impl Sweep<'_> {
                 bench.rows(&scored, batch, |share| progress.set_position(start + (share * TICKS as f64) as u64))?,
             );
         }
-        Ok(Section { ceilings, synthetic: model.manifest.synthetic, base_error, rows })
+        Ok(Section { ceilings, synthetic: model.manifest.synthetic, base_error, test_samples, rows })
     }
 }
 
@@ -156,8 +157,9 @@ fn contenders<'a>(
     given: Option<&'a Array<u32>>,
     graphs: bool,
 ) -> Result<Vec<Contender<'a>>> {
+    ensure!(model.max_depth() > 0, Input, "{} has no refiner, so there is nothing to compare", model.name());
     let (depths, budgets) = args.trial.efforts(model)?;
-    let coupled = model.refinement().is_some_and(|refinement| refinement.halo.is_none());
+    let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
     let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {
         contenders.extend(depths.iter().map(|&depth| Contender::from(Effort::UniformOnWindows(depth))));
@@ -166,5 +168,6 @@ fn contenders<'a>(
         let adaptive = Contender { policy: args.policy, ..effort.into() };
         contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
     }
+    contenders.extend(args.trial.tolerance.iter().map(|&tolerance| Contender::from(Effort::Tolerance(tolerance))));
     Ok(contenders)
 }

@@ -11,8 +11,9 @@ use crate::measure::record::Row;
 pub struct Section {
     pub ceilings: Option<Ceilings>,
     pub synthetic: bool,
-    /// The base's error, and the size of the test set.
-    pub base_error: Option<(f64, usize)>,
+    pub base_error: Option<f64>,
+    /// Where the test set has the truth.
+    pub test_samples: Option<usize>,
     pub rows: Vec<Row>,
 }
 
@@ -31,10 +32,9 @@ impl Section {
     }
 
     fn preamble(&self) -> String {
-        let accuracy = match self.base_error {
-            Some((base, steps)) => {
-                format!("Error is the mean relative L2 over {steps} test steps; the base alone has {}.", error(base))
-            }
+        let base = self.base_error.map_or(String::new(), |base| format!("; the base alone has {}", error(base)));
+        let accuracy = match self.test_samples {
+            Some(steps) => format!("Error is the mean relative L2 over {steps} test steps{base}."),
             None if self.synthetic => {
                 "Seeded weights and given depths: these rows make no claim about accuracy.".into()
             }

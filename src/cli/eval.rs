@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::args::Shared;
+use super::eval_rollouts;
 use super::eval_table::{Concentration, Correlation, Findings};
 use super::print::{self, Report};
 use super::trial::Trial;
@@ -18,16 +19,23 @@ pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
     #[command(flatten)]
-    trial: Trial,
+    pub trial: Trial,
     /// Of learned, gain, residual, gradient, random and oracle [default: all that the model allows]
     #[arg(long, value_delimiter = ',', value_name = "P,..")]
-    policy: Vec<Policy>,
+    pub policy: Vec<Policy>,
     /// Let the samples of each batch share one budget
     #[arg(long)]
-    pooled: bool,
-    /// Also refine to these relative L2 errors, and count how often they are met
-    #[arg(long, value_delimiter = ',', value_name = "ERROR,..", allow_negative_numbers = true)]
-    tolerance: Vec<f64>,
+    pub pooled: bool,
+    /// Measure whole rollouts of N frames [default: one step; for a model without patches, all of each trajectory]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub rollout: Option<u32>,
+    /// Also run each budget with these shares of each frame's difficulties carried over
+    #[arg(long, value_delimiter = ',', value_name = "SHARE,..", allow_negative_numbers = true)]
+    #[arg(requires = "rollout", conflicts_with = "pooled")]
+    pub carry: Vec<f32>,
+    /// Also run each budget as one for the whole rollout
+    #[arg(long, requires = "rollout", conflicts_with = "pooled")]
+    pub over_rollout: bool,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
@@ -42,7 +50,9 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let has_truth = model.manifest.equation.is_some() || args.trial.data.is_some();
     ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
     args.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
-    args.tolerance.iter().try_for_each(|&tolerance| model.check_tolerance(tolerance))?;
+    if args.rollout.is_some() || model.refinement().is_none() {
+        return eval_rollouts::run(args, shared, &model, &rivals);
+    }
     let allowed = Policy::ALL.into_iter().filter(|&policy| model.check_policy(policy).is_ok());
     let policies = if args.policy.is_empty() { allowed.collect() } else { args.policy.clone() };
 
@@ -54,7 +64,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     for &budget in &budgets {
         ways.extend(policies.iter().map(|&policy| Way::Budget { policy, budget, pooled: args.pooled }));
     }
-    ways.extend(args.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
+    ways.extend(args.trial.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
 
     let (mut engine, progress) =
         (shared.engine(&model)?, print::progress("evaluating", (ways.len() + rivals.len()) as u64));

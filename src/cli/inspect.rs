@@ -11,7 +11,7 @@ use crate::backend::cuda::gpu::{self, Gpu, NVCC_RELEASE};
 use crate::compile::cost::uniform_flops;
 use crate::data::NumpyFile;
 use crate::error::{Result, ensure};
-use crate::model::manifest::Refiner;
+use crate::model::manifest::{Recurrence, Refiner};
 use crate::model::shipped::SHIPPED;
 use crate::options::{Device, Options};
 
@@ -123,12 +123,18 @@ fn describe(model: &Model) -> Result<Report> {
             "forecasts": refinement.forecast.is_some(),
         });
     }
+    let recurrence = model.recurrence().map(|&Recurrence { depth, max_depth, .. }| {
+        lines.push(("recurrence", format!("{depth} steps by default, and trained with up to {max_depth}")));
+        lines.push(("step", mega(step_flops)));
+        json!({ "depth": depth, "max_depth": max_depth, "step_flops": step_flops })
+    });
     let lines: Vec<_> = lines.into_iter().map(|(label, value)| vec![label.to_owned(), value]).collect();
     let json = json!({
         "name": manifest.name, "description": manifest.description, "format": manifest.format,
         "grid": manifest.grid, "periodic": manifest.periodic, "channels": manifest.channels, "dt": manifest.dt,
         "parameters": manifest.parameters, "synthetic": manifest.synthetic, "weights": weights,
-        "base_flops": base_flops, "refinement": refinement_json, "recipe": manifest.recipe,
+        "base_flops": base_flops, "refinement": refinement_json, "recurrence": recurrence,
+        "recipe": manifest.recipe,
     });
     Ok(Report::new(print::table(&lines, 2), json))
 }

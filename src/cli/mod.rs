@@ -5,6 +5,7 @@ mod bench;
 mod bench_table;
 mod compare;
 mod eval;
+mod eval_rollouts;
 mod eval_table;
 mod export;
 mod inspect;
@@ -37,7 +38,7 @@ struct Cli {
 enum Command {
     /// Compare uniform and adaptive refinement by error, FLOPs and time
     Bench(bench::Args),
-    /// Measure error by policy and budget, to see whether adaptivity pays
+    /// Measure error by policy, budget and depth, over one step or whole rollouts
     Eval(eval::Args),
     /// Show time, FLOP/s and bytes/s by stage and kernel
     Profile(profile::Args),

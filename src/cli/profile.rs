@@ -23,6 +23,9 @@ pub struct Args {
     /// Refine adaptively, with this many steps a patch on average [default: 1]
     #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
+    /// Refine to this relative L2 error, or stop a recurrent-depth model at this change of its latent
+    #[arg(long, group = "effort", value_name = "E", allow_negative_numbers = true)]
+    tolerance: Option<f64>,
     /// Refine the whole field for K steps; 0 is the base alone
     #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
     uniform: Option<usize>,
@@ -62,8 +65,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
     let effort =
         depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
-    let default = if model.max_depth() == 0 { Effort::Uniform(0) } else { Effort::Adaptive(1.0) };
-    let contender = Contender::from(effort.unwrap_or(default));
+    let default = model.default_depth().map_or(Effort::Adaptive(1.0), Effort::Uniform);
+    let contender = Contender::from(effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(default));
 
     let mut engine = shared.engine(&model)?;
     let fields = shared.options().pool()?.install(|| TestSet::built_in(&model, batch, batch))?.batch(0, batch);

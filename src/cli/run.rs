@@ -6,9 +6,10 @@ use serde_json::json;
 
 use super::args::{Assignment, Patching, Shared, assign, npz_destination, read_depths};
 use super::print::{self, Report};
-use crate::data::{Array, FieldFile, NpzWriter};
+use crate::data::{Array, FieldFile};
+use crate::engine::frames::{Frames, Tally};
 use crate::engine::rollout::{Effort, Job};
-use crate::error::Result;
+use crate::error::{Error, Result, fail};
 use crate::{Model, Policy};
 
 #[derive(clap::Args)]
@@ -29,7 +30,17 @@ pub struct Args {
     /// Let the samples of each batch share one budget
     #[arg(long, conflicts_with_all = ["tolerance", "uniform", "depths"])]
     pooled: bool,
-    /// Refine until each step's forecast relative L2 error is at most this
+    /// Let each sample's frames share one budget, so that a hard frame takes steps from the others
+    #[arg(long, conflicts_with_all = ["tolerance", "uniform", "depths", "pooled", "deadline"])]
+    over_rollout: bool,
+    /// The share of each frame's difficulties that the next one keeps
+    #[arg(long, default_value_t = 0.0, value_name = "SHARE", allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["tolerance", "uniform", "depths", "pooled"])]
+    carry: f32,
+    /// Take the greatest depth or budget whose measured time, for one frame of one batch, is at most this
+    #[arg(long, group = "effort", value_name = "MS", allow_negative_numbers = true)]
+    deadline: Option<f64>,
+    /// Refine until the forecast relative L2 error, or a recurrent-depth model's change of latent, is at most this
     #[arg(long, group = "effort", value_name = "ERROR", allow_negative_numbers = true)]
     tolerance: Option<f64>,
     /// Refine the whole field for K steps; 0 is the base alone
@@ -56,43 +67,45 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let destination =
         npz_destination(&args.output, &Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path)))?;
     let model = args.patching.open(&args.model)?;
-    let (job, mut warnings) = job(args, &model, shared.seed)?;
+    let (mut job, mut warnings) = job(args, &model, shared.seed)?;
     let mut engine = shared.engine(&model)?;
+    let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
 
-    let progress = print::progress("predicting", (job.inputs.shape()[0] * job.frames) as u64);
-    let frames = engine.roll_out(&job, |made| progress.inc(made as u64))?;
-    drop(progress);
-    destination.write(|file| {
-        let mut archive = NpzWriter::new(file);
-        archive.add("prediction", frames.prediction.shape(), frames.prediction.values())?;
-        archive.add::<i32>("steps", frames.steps.shape(), bytemuck::cast_slice(frames.steps.values()))?;
-        archive.add("difficulty", frames.difficulty.shape(), frames.difficulty.values())?;
-        if args.tolerance.is_some() {
-            archive.add("out_of_reach", frames.out_of_reach.shape(), frames.out_of_reach.values())?;
-        }
-        archive.finish()
+    let (samples, name, mut frames) = (job.inputs.shape()[0], model.name(), Frames::new(&destination, &model, &job)?);
+    let progress = print::progress("predicting", (samples * job.frames) as u64);
+    let outcome = engine.roll_out(&job, |first, time, prediction| {
+        progress.inc(prediction.steps.shape()[0] as u64);
+        frames.put(first, time, &prediction).map_err(Error::io(&args.output))
     })?;
+    drop(progress);
+    let (output, Tally { mean_steps, out_of_reach }) = (args.output.display().to_string(), frames.tally());
+    let shape = [vec![samples, outcome.frames], model.frame_shape(&job.inputs.shape()[2..])?].concat();
+    if outcome.frames > 0 {
+        destination.write(|file| frames.save(file, [samples, outcome.frames]))?;
+    }
+    match (outcome.failure, outcome.frames) {
+        (None, _) => {}
+        (Some(cause), 0) => return Err(cause),
+        (Some(cause), kept) => fail!(Numerical, "{cause}; {output} holds the {kept} frames before it"),
+    }
 
-    warnings.extend(frames.warnings);
-    let (flags, name) = (frames.out_of_reach.values(), model.name());
-    let out_of_reach = flags.iter().filter(|&&flag| flag != 0).count();
+    warnings.extend(outcome.warnings);
     warnings.extend((out_of_reach > 0).then(|| {
-        let all = flags.len();
-        format!(
-            "{name} is not expected to meet the tolerance in {out_of_reach} of {all} predictions; \
-             `out_of_reach` marks them"
-        )
+        let missed = if model.recurrence().is_some() { "did not settle within" } else { "is not expected to meet" };
+        let all = samples * job.frames;
+        format!("{name} {missed} the tolerance in {out_of_reach} of {all} predictions; `out_of_reach` marks them")
     }));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let steps = frames.steps.values();
-    let mean_steps = steps.iter().map(|&depth| f64::from(depth)).sum::<f64>() / steps.len() as f64;
-    let (output, shape) = (args.output.display().to_string(), frames.prediction.shape());
     let (device, precision) = (engine.device().to_string(), engine.precision().to_string());
+    let unit = if model.refinement().is_some() { "patch" } else { "sample" };
+    let timed = measured_ms.map_or(String::new(), |ms| format!(", measured at {} ms", print::significant(ms)));
     Ok(Report::new(
-        format!("wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a patch, on {device} in {precision}"),
+        format!(
+            "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}, on {device} in {precision}"
+        ),
         json!({
             "output": output, "shape": shape, "mean_steps": mean_steps, "out_of_reach": out_of_reach,
-            "device": device, "precision": precision, "warnings": warnings,
+            "measured_ms": measured_ms, "device": device, "precision": precision, "warnings": warnings,
         }),
     ))
 }
@@ -101,13 +114,16 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
     let (mut file, names) = (FieldFile::open(&args.input)?, model.parameter_names());
     let inputs = file.fields(model.field_kind(), Some(model.grid()), &names)?;
     let (samples, grid) = (inputs.shape()[0], &inputs.shape()[2..]);
-    let field = [&[samples, model.output_shape(grid)?.channels], grid].concat();
+    let field = [vec![samples], model.frame_shape(grid)?].concat();
     let mut parameters = file.parameters(&names, samples)?;
     let mut warnings = assign(&mut parameters, &args.param, model, samples);
     if file.is_solution() {
         warnings.push(format!("{} holds trajectories; only the first frame of each was read", args.input.display()));
     }
 
+    if args.policy != Policy::default() || args.pooled || args.carry != 0.0 || args.over_rollout {
+        model.check_patches()?;
+    }
     let effort = match (&args.depths, args.budget, args.uniform) {
         (Some(path), ..) => Effort::Depths(read_depths(path, model, grid, Some(samples))?),
         (_, Some(budget), _) => Effort::Budget(budget),
@@ -115,8 +131,8 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
         _ => args.tolerance.map_or(Effort::Default, Effort::Tolerance),
     };
     let initial = args.initial.as_ref().map(|path| read_initial(path, field)).transpose()?;
-    let Args { policy, pooled, .. } = *args;
-    Ok((Job { inputs, initial, parameters, effort, policy, pooled, frames: args.rollout as usize, seed }, warnings))
+    let (&Args { policy, pooled, carry, over_rollout, .. }, frames) = (args, args.rollout as usize);
+    Ok((Job { inputs, initial, parameters, effort, policy, pooled, carry, over_rollout, frames, seed }, warnings))
 }
 
 fn read_initial(path: &Path, shape: Vec<usize>) -> Result<Array> {

@@ -37,7 +37,7 @@ pub struct Args {
     /// Work on a grid N times finer than the result's [default: chosen by the solver]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     refine: Option<u32>,
-    /// The equation's parameter (nu, beta, re or g), or the domain's `length`
+    /// The equation's parameter (nu, beta, re, g or delta), or the domain's `length`
     #[arg(long, value_name = "NAME=VALUE")]
     param: Vec<Assignment>,
 }

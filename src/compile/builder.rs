@@ -12,6 +12,7 @@ pub type Bindings = Vec<(Source, Tensor)>;
 
 pub struct Builder<'a> {
     pub model: &'a Model,
+    pub grid: &'a [usize],
     pub target: Target,
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
@@ -20,8 +21,8 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(model: &'a Model, target: Target) -> Self {
-        Self { model, target, buffers: Vec::new(), kernels: Vec::new(), phase: Phase::Base }
+    pub fn new(model: &'a Model, grid: &'a [usize], target: Target) -> Self {
+        Self { model, grid, target, buffers: Vec::new(), kernels: Vec::new(), phase: Phase::Base }
     }
 
     pub fn buffer(&mut self, element: Element, length: usize, role: Role) -> BufferId {
@@ -52,6 +53,6 @@ impl<'a> Builder<'a> {
 
     pub fn shapes(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Shape>> {
         let inputs: Vec<_> = bindings.iter().map(|&(source, tensor)| (source, tensor.shape)).collect();
-        shape::infer(graph, &self.model.weights, self.model.grid().len(), &inputs)
+        shape::infer(graph, &self.model.weights, self.grid, &inputs)
     }
 }

@@ -1,11 +1,12 @@
 //! Counts a prediction's work.
 //!
 //! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
-//! Halos, the encoder's ring and the products of a Poisson solve count; padded channels and cell-wise work do not.
+//! Halos, the encoder's ring, and the products of attention, of a spectral layer and of a Poisson solve count. Padded
+//! channels and cell-wise work do not.
 
 use std::ops::Range;
 
-use super::program::{Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Transform, Work};
+use super::program::{Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Transform, Work};
 use super::{Batching, Mode, Specification, Target, compile};
 use crate::error::Result;
 use crate::model::Model;
@@ -30,7 +31,8 @@ pub struct Cost {
 /// For one sample of the model's own grid: the base, and one more uniform step (0 without a refiner).
 pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
     let at = |depth| {
-        let (grid, mode, batching) = (model.grid().to_vec(), Mode::Uniform { depth }, Batching::default());
+        let mode = model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::Repeated { depth, settles: false });
+        let (grid, batching) = (model.grid().to_vec(), Batching::default());
         let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true };
         let program = compile(model, &Specification { samples: 1, grid, mode, given_initial: false, batching }, target);
         program.map(|program| Load { program: &program, depths: &[] }.flops())
@@ -53,7 +55,22 @@ impl Load<'_> {
         Flops { base: sum(base), refinement: sum(refinement) }
     }
 
+    /// How many times a kernel goes over the whole batch.
+    pub fn repeats(self, kernel: &Kernel) -> f64 {
+        match (self.program.repeated.as_ref().filter(|_| kernel.phase == Phase::Steps), self.program.schedule) {
+            (None, _) => 1.0,
+            (Some(repeated), None) => repeated.times as f64,
+            (Some(_), Some(_)) => self.depths.iter().map(|&k| f64::from(k)).sum::<f64>() / self.depths.len() as f64,
+        }
+    }
+
     pub fn cost(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
+        let (once, all) =
+            (self.once(kernel, weight_bytes), |count| (count as f64 * self.repeats(kernel)).round() as u64);
+        Cost { flops: all(once.flops), useful_flops: all(once.useful_flops), bytes: all(once.bytes) }
+    }
+
+    fn once(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
         let Work::Map(map) = &kernel.work else {
             let flops = match &kernel.work {
                 Work::Transform(Transform { planes, source, matrix, .. }) => {
@@ -64,16 +81,15 @@ impl Load<'_> {
             return Cost { flops, useful_flops: flops, bytes: self.moved(&kernel.work) };
         };
         let computed = self.computed_cells(map);
-        let (weights, positions) = match &map.head {
-            Head::Conv(conv) if conv.geometry.transposed => (conv.weight.values().len(), conv.source.shape.extent),
-            Head::Conv(conv) => (conv.weight.values().len(), map.shape.extent),
-            Head::DepthConv(decoder) => (decoder.source.shape.channels * map.shape.channels, map.shape.extent),
-            Head::Concat(_) | Head::Pool { .. } | Head::Norm(_) => (0, map.shape.extent),
+        let (weights, products) = weights_and_products(map);
+        let positions = match &map.head {
+            Head::Conv(conv) if conv.geometry.transposed => conv.source.shape.extent,
+            _ => map.shape.extent,
         };
         let scaled =
             |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(map.shape.extent) as u128) as u64;
-        let flops = |count: usize| 2 * scaled(count, positions) * weights as u64;
-        let useful = match (self.program.schedule, kernel.phase) {
+        let flops = |count: usize| 2 * scaled(count, positions) * products as u64;
+        let useful = match (self.program.schedule.filter(|_| self.program.repeated.is_none()), kernel.phase) {
             (Some(_), Phase::Step(step)) => self.own_cells(active(map, step)).min(computed),
             (Some(_), Phase::Encode | Phase::Decode) => self.own_cells(active(map, 0)).min(computed),
             _ => computed,
@@ -92,13 +108,14 @@ impl Load<'_> {
     pub fn tiles(self, map: &Map) -> usize {
         match map.tiles {
             Tiles::Dense { samples } => samples,
+            Tiles::Running => self.program.schedule().samples,
             Tiles::Windows { step } | Tiles::Patches { step, .. } => self.count(active(map, step)),
         }
     }
 
     pub fn computed_cells(self, map: &Map) -> usize {
         match map.tiles {
-            Tiles::Dense { .. } | Tiles::Windows { .. } => self.tiles(map) * cells(map.shape.extent),
+            Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => self.tiles(map) * cells(map.shape.extent),
             Tiles::Patches { step, margin: [0, 0] } => self.own_cells(active(map, step)),
             Tiles::Patches { step, margin } => {
                 let (grid, [rows, columns]) = (self.program.schedule().grid, map.shape.extent);
@@ -135,9 +152,12 @@ impl Load<'_> {
             (self.count(step + 1..usize::MAX) * cells(tensor.shape.extent)) as u64 * self.cell_bytes(tensor)
         };
         match work {
-            Work::Stencil(_) | Work::Transform(_) | Work::Descend(_) | Work::Score(_) => {
-                work.buffers().iter().map(|buffer| self.program.buffers[buffer.0].bytes as u64).sum()
-            }
+            Work::Stencil(_)
+            | Work::Transform(_)
+            | Work::Descend(_)
+            | Work::Score(_)
+            | Work::Carry(_)
+            | Work::Settle(_) => work.buffers().iter().map(|buffer| self.program.buffers[buffer.0].bytes as u64).sum(),
             Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
             Work::Gather(gather) => 2 * windows(&gather.target, 0),
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
@@ -145,6 +165,24 @@ impl Load<'_> {
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
             Work::Map(_) => unreachable!("a map has a chain"),
         }
+    }
+}
+
+/// The constants that a kernel reads, and its multiply-adds for one cell.
+fn weights_and_products(map: &Map) -> (usize, usize) {
+    let (channels, each_once) = (map.shape.channels, |weights| (weights, weights));
+    match &map.head {
+        Head::Conv(conv) => each_once(conv.weight.values().len()),
+        Head::DepthConv(decoder) => each_once(decoder.source.shape.channels * channels),
+        Head::Axis(Axis { basis, bypass, .. }) => {
+            let ([rows, columns], bypass) = (basis.shape(), bypass.as_ref().map_or(0, |named| named.1.values().len()));
+            (rows * columns + bypass, columns * channels + bypass)
+        }
+        Head::Mix(mix) => {
+            (2 * mix.modes() * mix.source.shape.channels * channels, 2 * mix.source.shape.channels * channels)
+        }
+        Head::Attention { .. } => (0, 2 * cells(map.shape.extent) * channels),
+        Head::Concat(_) | Head::Pool { .. } | Head::Norm(_) | Head::LayerNorm { .. } => (0, 0),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a graph into kernels.
 //!
-//! Nodes are taken in order. A convolution, a norm, a pool or a concatenation opens a kernel. A cell-wise node
+//! Nodes are taken in order. A layer, a norm, a pool or a concatenation opens a kernel. A cell-wise node
 //! that takes the open kernel's latest value joins that kernel's chain. A value is stored only if something else
 //! needs it, so one convolution can write both a sum and the next layer's activated input.
 
@@ -10,7 +10,7 @@ use super::program::{
 };
 use crate::error::{Result, fail};
 use crate::model::graph::{self, Binary, Node, Op, Source};
-use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, lift};
+use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells, lift};
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]
@@ -109,7 +109,7 @@ struct Open {
 
 impl Fuser<'_, '_> {
     fn compute(&mut self, index: usize) -> Result<()> {
-        let Node { op, inputs, .. } = &self.job.graph[index];
+        let Node { name, op, inputs } = &self.job.graph[index];
         let weights = &self.builder.model.weights;
         match op {
             Op::Input(_) => unreachable!("inputs are bound"),
@@ -137,6 +137,21 @@ impl Fuser<'_, '_> {
                 let source = self.channels_last(inputs[0])?;
                 self.begin(index, Head::Norm(Norm { source, groups: *groups, epsilon: *epsilon, weight, bias }));
             }
+            &Op::LayerNorm { epsilon } => {
+                let source = self.channels_last(inputs[0])?;
+                self.begin(index, Head::LayerNorm { source, epsilon });
+            }
+            &Op::Attention { heads } => {
+                let source = self.channels_last(inputs[0])?;
+                self.begin(index, Head::Attention { source, heads });
+            }
+            Op::Spectral { weight, bypass } => {
+                let source = self.channels_last(inputs[0])?;
+                self.close();
+                let head = self.builder.spectral(name, (weight, bypass.as_deref()), source, self.scope);
+                self.begin(index, head);
+            }
+            Op::CellShift(name) => self.extend(index, inputs[0], self.constant_field(index, name))?,
             Op::Unary(function) => self.extend(index, inputs[0], Stage::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
             Op::Shift(name) => self.extend(index, inputs[0], self.constants(index, Combine::Add, name, 0))?,
@@ -189,6 +204,13 @@ impl Fuser<'_, '_> {
         let mut values = rows.take(row + 1).next_back().unwrap_or_default().to_vec();
         values.resize(self.builder.pitch(channels), 0.0);
         Stage::Channels(combine, values)
+    }
+
+    fn constant_field(&self, index: usize, name: &str) -> Stage {
+        let (pitch, cells) = (self.builder.pitch(self.shapes[index].channels), cells(self.shapes[index].extent));
+        let planes = self.builder.model.weights[name].values();
+        let value = |at: usize| planes.get(at % pitch * cells + at / pitch).copied().unwrap_or(0.0);
+        Stage::Cells((0..cells * pitch).map(value).collect())
     }
 
     /// Computes node `index` by applying `stage` to the value of node `running`.

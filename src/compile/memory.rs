@@ -10,14 +10,14 @@ pub const ALIGNMENT: usize = 256;
 /// Kernels index cells, and a buffer's groups of eight elements, in 32 bits.
 const MOST_ELEMENTS: usize = i32::MAX as usize;
 
-pub fn plan(program: &mut Program) -> Result<()> {
+pub fn plan(mut program: Program) -> Result<Program> {
     let longest = program.buffers.iter().map(|buffer| buffer.length).max().unwrap_or(0);
     ensure!(
         longest <= MOST_ELEMENTS,
         Input,
         "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; use a smaller batch"
     );
-    let lives = lives(program);
+    let lives = lives(&program);
     let buffers = &mut program.buffers;
     // Large buffers go first, which leaves gaps that the small ones can fill.
     let mut queue: Vec<usize> = (0..buffers.len()).collect();
@@ -38,7 +38,7 @@ pub fn plan(program: &mut Program) -> Result<()> {
         placed.insert(placed.partition_point(|&other| buffers[other].offset <= offset), index);
         program.arena_bytes = program.arena_bytes.max((offset + buffers[index].bytes).next_multiple_of(ALIGNMENT));
     }
-    Ok(())
+    Ok(program)
 }
 
 /// The kernels during which each buffer must keep its contents. A buffer that no kernel touches has none.
@@ -46,15 +46,16 @@ fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
     let end = program.kernels.len();
     let mut lives: Vec<_> = program.buffers.iter().map(|b| (b.role != Role::Internal).then_some(0..=end)).collect();
     if let Some(schedule) = &program.schedule {
-        for buffer in [schedule.order, schedule.rows, schedule.counts] {
-            lives[buffer.0] = Some(program.refinement_start..=end);
+        for buffer in [schedule.depths, schedule.order, schedule.rows, schedule.counts] {
+            lives[buffer.0].get_or_insert(program.refinement_start..=end);
         }
     }
+    let replayed = [program.refinement_start, program.repeated.as_ref().map_or(end, |steps| steps.kernels.start)];
     for (index, kernel) in program.kernels.iter().enumerate() {
         for buffer in kernel.work.buffers() {
             let (first, last) = lives[buffer.0].take().map_or((index, index), RangeInclusive::into_inner);
-            // What the base hands over is kept to the end, so that the refinement can be replayed alone.
-            let handed_over = first < program.refinement_start && index >= program.refinement_start;
+            // What the refinement or a repeated step is handed is kept to the end, so that each can be replayed.
+            let handed_over = replayed.iter().any(|&start| first < start && index >= start);
             lives[buffer.0] = Some(first..=if handed_over { end } else { last.max(index) });
         }
     }

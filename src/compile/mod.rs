@@ -8,6 +8,8 @@ mod physics;
 mod pipeline;
 pub mod program;
 mod recurrent;
+mod recurrsim;
+mod spectral;
 
 pub use pipeline::compile;
 
@@ -53,11 +55,18 @@ pub enum Mode {
     Uniform { depth: usize },
     /// Up to `steps` steps. The depths come from the allocation unless they are given; a preset has both.
     Adaptive { steps: usize, allocation: Option<Allocation>, given_depths: bool },
+    /// A recurrence, for `depth` steps or, if it `settles`, for at most that many.
+    Repeated { depth: usize, settles: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Allocation {
-    Budget { policy: Policy, pooled: bool },
+    /// A budget that `carries` takes difficulties or steps over from the frame before.
+    Budget {
+        policy: Policy,
+        pooled: bool,
+        carries: bool,
+    },
     Tolerance,
 }
 

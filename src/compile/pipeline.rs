@@ -5,10 +5,11 @@ use std::iter::repeat;
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
 use super::program::{
-    Allocate, Blend, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise, Operands, Phase,
-    Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
+    Allocate, Blend, BufferId, Carry, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise,
+    Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
 };
 use super::recurrent::Recurrent;
+use super::recurrsim::Repeating;
 use super::{Allocation, Batching, Mode, Specification, Target, memory};
 use crate::adapt::allocate::divisors;
 use crate::adapt::grid::PatchGrid;
@@ -19,15 +20,15 @@ use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Source, reads};
 use crate::model::manifest::{Refinement, Refiner};
-use crate::model::shape::{ONE_CELL, Shape, lift};
+use crate::model::shape::{ONE_CELL, Shape, extent_of, lift};
 use crate::pde::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
     let &Specification { samples, ref grid, mode, given_initial, batching } = specification;
     let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
-    let mut builder = Builder::new(model, target);
+    let mut builder = Builder::new(model, grid, target);
 
-    let input = builder.field(samples, Shape { channels: manifest.channels, extent: lift(grid, 1) }, Role::Input);
+    let input = builder.field(samples, Shape { channels: manifest.channels, extent: extent_of(grid) }, Role::Input);
     let parameters = Shape { channels: manifest.parameters.len(), extent: ONE_CELL };
     let parameters = (parameters.channels > 0).then(|| builder.field(samples, parameters, Role::Input));
     let initial = given_initial.then(|| builder.field(samples, field, Role::Input));
@@ -44,6 +45,9 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
 
     let mut bindings = vec![(Source::A, input)];
     bindings.extend(parameters.map(|tensor| (Source::Params, tensor)));
+    if let (Some(recurrence), Mode::Repeated { depth, settles }) = (model.recurrence(), mode) {
+        return memory::plan(Repeating { recurrence, samples, depth, settles }.program(builder, bindings, ports)?);
+    }
     let refinement = model.refinement().filter(|_| mode != Mode::Uniform { depth: 0 });
     let base = match (initial, refinement) {
         (Some(initial), Some(_)) => initial,
@@ -59,7 +63,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let (refinement_start, mut schedule) = (builder.kernels.len(), None);
     if let Some(refinement) = refinement {
         let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
-        let operands = manifest.equation.zip(parameters).map(|(equation, parameter)| {
+        let operands = manifest.residual().zip(parameters).map(|(equation, parameter)| {
             let discrete = Discrete { equation, extent: field.extent, dt: manifest.dt.unwrap_or(1.0) };
             let (step, residual, gradient, stream, potential) = Default::default();
             Operands {
@@ -78,7 +82,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         let mut refining = Refining { builder: &mut builder, refinement, grid, samples, bindings, base, operands };
         refining.residual(if let Mode::Adaptive { allocation, .. } = mode { allocation } else { None })?;
         match mode {
-            Mode::Uniform { depth } => refining.uniform(depth, ports.prediction)?,
+            Mode::Uniform { depth } | Mode::Repeated { depth, .. } => refining.uniform(depth, ports.prediction)?,
             Mode::Adaptive { steps, allocation, given_depths } => {
                 let packed = refining.schedule(steps, allocation, given_depths, &mut ports)?;
                 refining.adaptive(&packed, batching, ports.prediction)?;
@@ -90,9 +94,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         }
     }
     let Builder { buffers, kernels, .. } = builder;
-    let mut program = Program { buffers, kernels, refinement_start, schedule, ports, arena_bytes: 0 };
-    memory::plan(&mut program)?;
-    Ok(program)
+    memory::plan(Program { buffers, kernels, refinement_start, repeated: None, schedule, ports, arena_bytes: 0 })
 }
 
 /// Cuts a step's convolution into one for each depth that is active at that step.
@@ -150,16 +152,13 @@ impl Refining<'_, '_> {
     }
 
     /// Emits the kernels that give each patch its difficulty.
-    fn difficulty(&mut self, policy: Policy, ports: &mut Ports) -> Result<Tensor> {
+    fn difficulty(&mut self, policy: Policy, role: Role, ports: &mut Ports) -> Result<Tensor> {
         let (builder, samples, estimator) = (&mut *self.builder, self.samples, &self.refinement.estimator);
         builder.phase = Phase::Estimator;
         let field = match policy {
             Policy::Learned | Policy::Gain => {
-                let target = builder.field(
-                    samples,
-                    builder.shapes(estimator, &self.bindings)?[estimator.len() - 1],
-                    Role::Output,
-                );
+                let target =
+                    builder.field(samples, builder.shapes(estimator, &self.bindings)?[estimator.len() - 1], role);
                 return builder.run(estimator, &self.bindings, Scope::dense(samples), target).map(|()| target);
             }
             Policy::Residual => {
@@ -171,10 +170,19 @@ impl Refining<'_, '_> {
         };
         let minus = (policy == Policy::Oracle).then(|| builder.field(samples, self.base.shape, Role::Input));
         ports.truth = minus.map(|truth| truth.buffer);
-        let target = builder.field(samples, Shape { channels: 1, extent: self.grid.counts() }, Role::Output);
+        let target = builder.field(samples, Shape { channels: 1, extent: self.grid.counts() }, role);
         let periodic = lift(&builder.model.manifest.periodic, false);
         builder.push("score", Work::Score(Score { field, minus, periodic, target }));
         Ok(target)
+    }
+
+    /// Returns the difficulties and the budgets that result.
+    fn carry(&mut self, fresh: Tensor) -> (Tensor, Option<BufferId>) {
+        let difficulty = self.builder.field(self.samples, fresh.shape, Role::Output);
+        let [allowances, remaining, totals] = [Element::U32, Element::U32, Element::F32]
+            .map(|kind| self.builder.buffer(kind, self.samples, Role::Output));
+        self.builder.push("carry", Work::Carry(Carry { fresh, difficulty, allowances, remaining, totals }));
+        (difficulty, Some(allowances))
     }
 
     /// Emits the kernels that decide the depths and pack the patches.
@@ -188,7 +196,10 @@ impl Refining<'_, '_> {
         let (grid, samples) = (self.grid, self.samples);
         let (patches, mut allocate) = (samples.saturating_mul(grid.count()), None);
         if let Some(allocation) = allocation {
-            let difficulty = self.difficulty(allocation.policy(), ports)?;
+            let carries = matches!(allocation, Allocation::Budget { carries: true, .. });
+            let fresh =
+                self.difficulty(allocation.policy(), if carries { Role::Internal } else { Role::Output }, ports)?;
+            let (difficulty, allowances) = if carries { self.carry(fresh) } else { (fresh, None) };
             let [depths, status] = [patches, samples].map(|n| self.builder.buffer(Element::U32, n, Role::Output));
             allocate = Some(Allocate {
                 divisors: (allocation.policy() != Policy::Gain).then(|| divisors(self.refinement.gamma, steps)),
@@ -197,6 +208,7 @@ impl Refining<'_, '_> {
                     Allocation::Tolerance => Limit::Tolerance(self.base),
                 },
                 estimate: *ports.estimate.insert(Estimate { difficulty, depths, status }),
+                allowances,
             });
         }
         let builder = &mut *self.builder;

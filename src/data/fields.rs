@@ -21,7 +21,7 @@ impl FieldKind {
     /// Leading axes are taken to be left out from the front.
     pub fn full_shape(self, shape: &[usize], leading: &[&str]) -> Result<Vec<usize>> {
         let refuse = || {
-            let space = ["x", "y"][..self.dimensions].join(", ");
+            let space = ["x", "y", "z"][..self.dimensions].join(", ");
             let (leading, channels) = (leading.join(", "), self.channels);
             crate::Error::Input(format!(
                 "the shape {shape:?} is not [{leading}, channel, {space}] with {channels} channel{}; \

@@ -4,8 +4,10 @@ mod array;
 mod fields;
 mod numpy;
 mod output;
+mod spool;
 
 pub use array::{Array, element_count};
 pub use fields::{FieldFile, FieldKind, SOLUTION};
 pub use numpy::{NpzWriter, NumpyFile};
 pub use output::Destination;
+pub use spool::Spool;

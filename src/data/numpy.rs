@@ -166,12 +166,22 @@ impl<W: Write + Seek> NpzWriter<W> {
 
     pub fn add<T: npyz::AutoSerialize + Copy>(&mut self, name: &str, shape: &[usize], values: &[T]) -> io::Result<()> {
         debug_assert_eq!(element_count(shape), Some(values.len()));
+        self.add_in_pieces(name, shape, |write| write(values))
+    }
+
+    /// `pieces` writes all of the values in order.
+    pub fn add_in_pieces<T: npyz::AutoSerialize + Copy>(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        pieces: impl FnOnce(&mut dyn FnMut(&[T]) -> io::Result<()>) -> io::Result<()>,
+    ) -> io::Result<()> {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
         self.0.start_file(format!("{name}.npy"), options)?;
         let shape: Vec<u64> = shape.iter().map(|&length| length as u64).collect();
         let sink = io::BufWriter::new(&mut self.0);
         let mut array = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(sink).begin_nd()?;
-        array.extend(values.iter().copied())?;
+        pieces(&mut |values| array.extend(values.iter().copied()))?;
         array.finish()
     }
 

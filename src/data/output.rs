@@ -40,6 +40,11 @@ impl Destination {
         attempt().map_err(Error::io(&self.0))
     }
 
+    /// A nameless file on the same disk, which goes when it is closed.
+    pub fn scratch(&self) -> Result<File> {
+        tempfile::tempfile_in(self.folder()).map_err(Error::io(&self.0))
+    }
+
     fn folder(&self) -> &Path {
         self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }

@@ -1,5 +1,8 @@
 //! The engine: it compiles a request for its backend, keeps the program, and runs it.
 
+mod anytime;
+mod deadline;
+pub mod frames;
 mod prediction;
 mod queue;
 mod request;
@@ -8,6 +11,7 @@ mod timing;
 
 use std::sync::Arc;
 
+pub use anytime::Anytime;
 pub use prediction::Prediction;
 pub use request::Request;
 

@@ -14,12 +14,13 @@ use crate::options::Precision;
 pub struct Prediction {
     /// The predicted field, `[sample, channel, *space]`.
     pub field: Array,
-    /// The refinement steps that each patch took, `[sample, *patches]`.
+    /// The refinement steps that each patch took, `[sample, *patches]`. A model without patches has one.
     pub steps: Array<u32>,
     /// Each patch's difficulty, `[sample, *patches]`, if a policy ran. The estimator's is its guess at the patch's L2
-    /// error before refinement.
+    /// error before refinement. Under a tolerance, a recurrent-depth model gives its latent's last relative change.
     pub difficulty: Option<Array>,
     /// The samples that, by the forecast, cannot meet the tolerance. They took every step that should help.
+    /// For a recurrent-depth model, those whose latents had not settled.
     pub out_of_reach: Vec<usize>,
     /// Where the request lies outside what the model was trained on.
     pub warnings: Vec<String>,
@@ -46,7 +47,7 @@ impl Order {
     ) -> Result<Prediction> {
         let Specification { samples, ref grid, mode, .. } = self.specification;
         let (ports, shape) = (&program.ports, program.ports.prediction.shape);
-        let mut field: Array = Array::zeros([&[samples, shape.channels], &shape.extent[2 - grid.len()..]].concat())?;
+        let mut field: Array = Array::zeros([&[samples, shape.channels], &shape.sides(grid)[..]].concat())?;
         let mut steps: Array<u32> = Array::zeros(self.patch_shape.clone())?;
         let mut forecast = ports.estimate.map(|estimate| vec![0.0_f32; samples * estimate.difficulty.shape.elements()]);
         let mut status = vec![0; samples];
@@ -58,9 +59,9 @@ impl Order {
         fetch(&mut outputs)?;
 
         match mode {
-            Mode::Uniform { depth } => steps.values_mut().fill(depth as u32),
+            Mode::Uniform { depth } | Mode::Repeated { depth, settles: false } => steps.values_mut().fill(depth as u32),
             Mode::Adaptive { given_depths: true, .. } => steps.values_mut().copy_from_slice(&self.depths),
-            Mode::Adaptive { .. } => {}
+            Mode::Adaptive { .. } | Mode::Repeated { .. } => {}
         }
         check(&field, &status, precision)?;
         let first_channels = |forecast: Vec<f32>| {

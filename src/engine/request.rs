@@ -3,13 +3,15 @@
 use crate::adapt::allocate::steps_for;
 use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
-use crate::compile::program::{BufferId, Control, Ports};
+use crate::backend::Inputs;
+use crate::compile::program::{Control, Ports};
 use crate::compile::{Allocation, Batching, Mode, Specification};
 use crate::data::Array;
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
 
-/// One batch to predict. Unless told otherwise, it is refined at a budget of one step a patch.
+/// One batch to predict. Unless told otherwise, it is refined at a budget of one step a patch, and a
+/// recurrent-depth model takes its own default depth.
 #[derive(Clone, Debug)]
 pub struct Request<'a> {
     input: &'a Array,
@@ -23,6 +25,17 @@ pub struct Request<'a> {
     time_index: u32,
     first_sample: u32,
     batching: Batching,
+    rolling: Rolling,
+}
+
+/// How a request follows from the frames before it in a rollout.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Rolling {
+    /// The input is the prediction that the engine was last asked for, and the request's own gives only the shape.
+    pub feeds_back: bool,
+    /// As in [`Control`].
+    pub carry: f32,
+    pub frames: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +50,21 @@ impl<'a> Request<'a> {
     /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
     pub fn new(input: &'a Array) -> Self {
         let (effort, initial, parameters, seed, time_index, first_sample, batching) = Default::default();
-        let (policy, pooled, truth) = Default::default();
-        Self { input, effort, policy, pooled, truth, initial, parameters, seed, time_index, first_sample, batching }
+        let (policy, pooled, truth, rolling) = Default::default();
+        Self {
+            input,
+            effort,
+            policy,
+            pooled,
+            truth,
+            initial,
+            parameters,
+            seed,
+            time_index,
+            first_sample,
+            batching,
+            rolling,
+        }
     }
 
     /// Refines adaptively. Each sample spends `budget` steps a patch on average, where the estimator expects error.
@@ -67,12 +93,15 @@ impl<'a> Request<'a> {
 
     /// Refines each sample until its forecast relative L2 error is at most `tolerance`. The model must have been
     /// trained to forecast. [`crate::Prediction::out_of_reach`] lists the samples for which no depths are enough.
+    ///
+    /// A recurrent-depth model instead stops each sample once a step changes its latent by at most this share, or at
+    /// [`Model::max_depth`].
     #[must_use]
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { effort: Some(Effort::Tolerance(tolerance)), ..self }
     }
 
-    /// Refines the whole field for `depth` steps. Depth 0 is the base alone.
+    /// Refines the whole field for `depth` steps. Depth 0 is the base alone, which a recurrent-depth model has not.
     #[must_use]
     pub fn uniform(self, depth: usize) -> Self {
         Self { effort: Some(Effort::Uniform(depth)), ..self }
@@ -114,10 +143,16 @@ impl<'a> Request<'a> {
         Self { batching, ..self }
     }
 
+    pub(crate) fn rolling(self, rolling: Rolling) -> Self {
+        Self { rolling, ..self }
+    }
+
     pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
         let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
         let (samples, grid) = (shape[0], shape[2..].to_vec());
-        self.input.check_finite("the input")?;
+        if !self.rolling.feeds_back {
+            self.input.check_finite("the input")?;
+        }
         let mut warnings = Vec::new();
         if grid != model.grid() {
             warnings.push(format!("the grid is {grid:?}, but {} was trained on {:?}", model.name(), model.grid()));
@@ -125,7 +160,7 @@ impl<'a> Request<'a> {
         let parameters = self.parameter_table(model, samples, &mut warnings)?;
         for (what, field) in [("the initial prediction", self.initial), ("the truth", self.truth)] {
             let Some(field) = field else { continue };
-            field.check_shape(what, &[&[samples, model.output_shape(&grid)?.channels], grid.as_slice()].concat())?;
+            field.check_shape(what, &[vec![samples], model.frame_shape(&grid)?].concat())?;
             field.check_finite(what)?;
         }
 
@@ -139,13 +174,18 @@ impl<'a> Request<'a> {
             initial: self.initial.map_or(&[], Array::values),
             truth: self.truth.map_or(&[], Array::values),
             parameters,
+            feeds_back: self.rolling.feeds_back,
             control: Control {
+                carry: self.rolling.carry,
+                frames: self.rolling.frames,
                 steps: steps as u32,
                 seed: [self.seed as u32, (self.seed >> 32) as u32],
                 time: self.time_index,
                 first_sample: self.first_sample,
                 tolerance: match (self.effort, model.refinement().and_then(|refinement| refinement.forecast)) {
-                    (Some(Effort::Tolerance(tolerance)), Some(forecast)) => (tolerance / forecast.margin) as f32,
+                    (Some(Effort::Tolerance(tolerance)), forecast) => {
+                        (tolerance / forecast.map_or(1.0, |forecast| forecast.margin)) as f32
+                    }
                     _ => 0.0,
                 },
             },
@@ -155,14 +195,18 @@ impl<'a> Request<'a> {
     /// The mode, the budget in steps, and the depths if they are given.
     fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
         let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
-        let effort = self.effort.unwrap_or(if most == 0 { Effort::Uniform(0) } else { Effort::Budget(1.0) });
+        let effort = self.effort.unwrap_or(model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform));
+        let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
+        ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
         ensure!(most > 0 || matches!(effort, Effort::Uniform(0)), Input, "{name} has no refiner; only depth 0 runs");
         match effort {
             Effort::Uniform(depth) => {
                 model.check_depth(depth)?;
-                Ok((Mode::Uniform { depth }, 0, Vec::new()))
+                let mode = if repeats { Mode::Repeated { depth, settles: false } } else { Mode::Uniform { depth } };
+                Ok((mode, 0, Vec::new()))
             }
             Effort::Depths(depths) => {
+                model.check_patches()?;
                 depths.check_shape("the array of depths", patch_shape)?;
                 let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
                 model.check_depth(deepest)?;
@@ -171,11 +215,9 @@ impl<'a> Request<'a> {
             }
             Effort::Tolerance(tolerance) => {
                 model.check_tolerance(tolerance)?;
-                Ok((
-                    Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false },
-                    0,
-                    Vec::new(),
-                ))
+                let forecast =
+                    Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false };
+                Ok((if repeats { Mode::Repeated { depth: most, settles: true } } else { forecast }, 0, Vec::new()))
             }
             Effort::Budget(budget) => {
                 let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
@@ -187,15 +229,17 @@ impl<'a> Request<'a> {
                     "the oracle needs the truth; `atca eval` has it"
                 );
                 ensure!(
-                    !(pooled && given_depths),
+                    !((pooled || carries) && given_depths),
                     Input,
-                    "{name} is a preset, whose depths are given and cannot be pooled"
+                    "{name} is a preset, whose depths are given and cannot be pooled or carried"
                 );
                 let steps = steps_for(budget, patches * if pooled { patch_shape[0] } else { 1 });
-                let allocation = Some(Allocation::Budget { policy, pooled });
+                let all = steps.saturating_mul(self.rolling.frames.max(1) as usize);
+                ensure!(all <= u32::MAX as usize, Input, "one budget of {all} steps is over the limit of {}", u32::MAX);
+                let allocation = Some(Allocation::Budget { policy, pooled, carries });
                 let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
                 let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
-                Ok((Mode::Adaptive { steps: steps.clamp(1, most), allocation, given_depths }, steps, depths.collect()))
+                Ok((Mode::Adaptive { steps: all.clamp(1, most), allocation, given_depths }, steps, depths.collect()))
             }
         }
     }
@@ -243,10 +287,11 @@ pub(super) struct Resolved<'a> {
     truth: &'a [f32],
     parameters: Vec<f32>,
     control: Control,
+    feeds_back: bool,
 }
 
 impl Resolved<'_> {
-    pub fn inputs(&self, ports: &Ports) -> Vec<(BufferId, &[u32])> {
+    pub fn inputs(&self, ports: &Ports) -> Inputs<'_> {
         let all: [(_, &[u32]); 6] = [
             (Some(ports.input), bytemuck::cast_slice(self.input)),
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
@@ -255,6 +300,10 @@ impl Resolved<'_> {
             (ports.truth, bytemuck::cast_slice(self.truth)),
             (ports.given_depths, &self.order.depths),
         ];
-        all.into_iter().filter_map(|(port, words)| Some((port?, words))).collect()
+        let changing = all.into_iter().filter(|(port, _)| !self.feeds_back || *port == Some(ports.control));
+        Inputs {
+            ports: changing.filter_map(|(port, words)| Some((port?, words))).collect(),
+            feeds_back: self.feeds_back,
+        }
     }
 }

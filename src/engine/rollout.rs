@@ -1,8 +1,12 @@
 //! A whole job: any number of samples, in batches, each prediction feeding the next.
+//!
+//! A batch's field stays on the device from its first frame to its last. Each frame is started before the one before
+//! it is waited for, so that one's copy back overlaps with it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::request::Rolling;
 use super::{Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
 use crate::backend::LANES;
@@ -10,6 +14,7 @@ use crate::data::Array;
 use crate::error::{Error, Result, ensure};
 
 /// How hard each prediction works.
+#[derive(Clone)]
 pub enum Effort {
     Default,
     Budget(f64),
@@ -30,92 +35,93 @@ pub struct Job {
     pub policy: Policy,
     /// Each batch shares one budget.
     pub pooled: bool,
+    /// The share of each frame's difficulties that the next one keeps.
+    pub carry: f32,
+    /// Each sample's frames share one budget.
+    pub over_rollout: bool,
     pub frames: usize,
     pub seed: u64,
 }
 
-/// Each array is `[sample, time, ...]`.
-pub struct Frames {
-    pub prediction: Array,
-    pub steps: Array<u32>,
-    /// Zero where no policy ran.
-    pub difficulty: Array,
-    /// 1 where the forecast says that the tolerance cannot be met.
-    pub out_of_reach: Array<u8>,
+pub struct Outcome {
+    /// That every sample reached.
+    pub frames: usize,
+    /// Why that is short of the job's.
+    pub failure: Option<Error>,
     pub warnings: Vec<String>,
 }
 
 impl Engine {
-    /// `tick` gets the number of frames that each prediction made.
-    pub(crate) fn roll_out(&mut self, job: &Job, tick: impl Fn(usize)) -> Result<Frames> {
-        let (shape, name) = (job.inputs.shape(), self.model.name());
-        let output = self.model.output_shape(&shape[2..])?;
-        let field = [&[output.channels], &output.extent[4 - shape.len()..]].concat();
+    /// Gives `take` each prediction, with the number of its first sample and of its frame. Where one is not finite,
+    /// the other batches still run up to that frame.
+    pub(crate) fn roll_out(
+        &mut self,
+        job: &Job,
+        mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
+    ) -> Result<Outcome> {
+        let (shape, name, carry) = (job.inputs.shape(), self.model.name(), job.carry);
         let steps_in_time = self.model.dt().is_some() || self.model.manifest.synthetic;
         ensure!(
-            job.frames == 1 || steps_in_time && field == shape[1..],
+            job.frames == 1 || steps_in_time && self.model.frame_shape(&shape[2..])? == shape[1..],
             Input,
             "{name} does not step in time, so it has no rollout"
         );
-        let (samples, patches) = (shape[0], self.model.patch_shape(shape));
-        let over_time = |frame: &[usize]| [&[samples, job.frames], frame].concat();
-        let mut frames = Frames {
-            prediction: Array::zeros(over_time(&field))?,
-            steps: Array::zeros(over_time(&patches[1..]))?,
-            difficulty: Array::zeros(over_time(&patches[1..]))?,
-            out_of_reach: Array::zeros(over_time(&[]))?,
-            warnings: Vec::new(),
+        ensure!((0.0..1.0).contains(&carry), Input, "the carried share is {carry}; it must be from 0 to under 1");
+        let mut outcome = Outcome { frames: job.frames, failure: None, warnings: Vec::new() };
+        let (samples, size) = (shape[0], Self::comfortable_batch(&job.inputs));
+        let mut land = |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
+            _ if time >= outcome.frames => Ok(()),
+            Err(Error::Numerical(cause)) => {
+                let place = if job.frames > 1 { format!("at frame {}, ", time + 1) } else { String::new() };
+                (outcome.frames, outcome.failure) = (time, Some(Error::Numerical(format!("{place}{cause}"))));
+                Ok(())
+            }
+            result => result.and_then(|prediction| {
+                prediction.note_warnings(&mut outcome.warnings);
+                take(first, time, prediction)
+            }),
         };
-
-        let size = Self::comfortable_batch(&job.inputs);
-        let mut batches = (0..samples).step_by(size).map(|first| first..samples.min(first + size));
-        // A lone batch has nothing to overlap with, and is faster without the lanes' extra copies.
-        let start = |engine: &mut Self, rows: Range<usize>, time: usize, input: &Array| {
-            let done = job.with_request(rows.clone(), time, input, |request| match samples > size {
-                true => engine.submit(request).map(|()| None),
-                false => engine.predict(request).map(Some),
-            });
-            done.map(|done| Started { rows, time, done }).map_err(job.at_frame(time))
-        };
+        // A lone prediction has nothing to overlap with, and is faster without the lanes' extra copies.
+        if samples <= size && job.frames == 1 {
+            let result = job.with_request(0..samples, 0, &job.inputs, |request| self.predict(request));
+            return land(&mut outcome, (0, 0), result).map(|()| outcome);
+        }
         let mut started = VecDeque::new();
-        loop {
-            for rows in batches.by_ref().take(LANES - started.len()) {
-                started.push_back(start(self, rows.clone(), 0, &job.inputs.take_rows(rows))?);
-            }
-            let Some(Started { rows, time, done }) = started.pop_front() else { return Ok(frames) };
-            let next =
-                done.map(Ok).or_else(|| self.receive()).expect("it was submitted").map_err(job.at_frame(time))?;
-            next.note_warnings(&mut frames.warnings);
-            place(&mut frames.prediction, &next.field, rows.start, time);
-            place(&mut frames.steps, &next.steps, rows.start, time);
-            next.difficulty.iter().for_each(|difficulty| place(&mut frames.difficulty, difficulty, rows.start, time));
-            for sample in &next.out_of_reach {
-                frames.out_of_reach.values_mut()[(rows.start + sample) * job.frames + time] = 1;
-            }
-            tick(rows.len());
-            if time + 1 < job.frames {
-                started.push_back(start(self, rows, time + 1, &next.field)?);
+        for rows in (0..samples).step_by(size).map(|first| first..samples.min(first + size)) {
+            let (input, mut time) = (job.inputs.take_rows(rows.clone()), 0);
+            while time < outcome.frames {
+                job.with_request(rows.clone(), time, &input, |request| self.submit(request))?;
+                started.push_back((rows.start, time));
+                for place in started.drain(..started.len().saturating_sub(LANES - 1)) {
+                    land(&mut outcome, place, self.receive().expect("it was submitted"))?;
+                }
+                time += 1;
             }
         }
+        for place in started {
+            land(&mut outcome, place, self.receive().expect("it was submitted"))?;
+        }
+        Ok(outcome)
     }
 }
 
-/// One frame of one batch, which is either done or submitted.
-struct Started {
-    rows: Range<usize>,
-    time: usize,
-    done: Option<Prediction>,
-}
-
 impl Job {
-    fn with_request<T>(
+    /// With every default.
+    pub fn new(inputs: Array, frames: usize) -> Self {
+        let (initial, parameters, policy, pooled, carry, over_rollout, seed) = Default::default();
+        Self { inputs, initial, parameters, effort: Effort::Default, policy, pooled, carry, over_rollout, frames, seed }
+    }
+
+    pub fn with_request<T>(
         &self,
         rows: Range<usize>,
         time: usize,
         input: &Array,
         take: impl FnOnce(&Request<'_>) -> T,
     ) -> T {
+        let frames = if self.over_rollout { self.frames as u32 } else { 0 };
         let mut request = Request::new(input)
+            .rolling(Rolling { feeds_back: time > 0, carry: self.carry, frames })
             .policy(self.policy)
             .pooled(self.pooled)
             .seed(self.seed)
@@ -132,20 +138,5 @@ impl Job {
             Effort::Uniform(depth) => take(&request.uniform(*depth)),
             Effort::Depths(depths) => take(&request.depths(&depths.take_rows(rows))),
         }
-    }
-
-    fn at_frame(&self, time: usize) -> impl Fn(Error) -> Error {
-        move |error| match error {
-            Error::Numerical(cause) if self.frames > 1 => Error::Numerical(format!("at frame {}, {cause}", time + 1)),
-            other => other,
-        }
-    }
-}
-
-/// Copies one frame of a batch into `[sample, time, ...]`.
-fn place<T: Copy>(all: &mut Array<T>, batch: &Array<T>, first_sample: usize, time: usize) {
-    let frames = all.shape()[1];
-    for (sample, frame) in (first_sample..).zip(batch.rows()) {
-        all.values_mut()[(sample * frames + time) * frame.len()..][..frame.len()].copy_from_slice(frame);
     }
 }

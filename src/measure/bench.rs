@@ -96,10 +96,12 @@ impl Bench<'_> {
         let flops = Load { program: &program, depths }.flops();
         let series = |pick: fn(&Timing) -> f64| Times::from_iter(timings.iter().map(pick));
         let (refine, total) = (series(|timing| timing.refine_ms), series(|timing| timing.total_ms));
+        let mean_depth = mean(result.steps.map(|&depth| f64::from(depth)).values());
         let (mode, budget) = match contender.effort {
             Effort::Uniform(depth) | Effort::UniformOnWindows(depth) => ("uniform", depth as f64),
             Effort::Adaptive(budget) => ("adaptive", budget),
-            Effort::Given(_) => ("adaptive", depths.iter().map(|&k| f64::from(k)).sum::<f64>() / depths.len() as f64),
+            Effort::Given(_) => ("adaptive", mean_depth),
+            Effort::Tolerance(_) => ("tolerance", mean_depth),
         };
         let peak = self.peak_flops.filter(|_| flops.refinement > 0);
         Ok(Row {
@@ -156,7 +158,7 @@ fn relate(rows: &mut [Row], entries: &[Entry<'_>]) {
     for row in rows.iter_mut().filter(|row| row.budget > 0.0) {
         if row.mode == "adaptive" {
             row.realised_share = ms_a_step.map(|ms| ms * row.budget / row.refine_ms);
-        } else {
+        } else if row.mode == "uniform" {
             row.break_even_budget = line.map(|[intercept, slope]| ((row.refine_ms - intercept) / slope).max(0.0));
         }
     }

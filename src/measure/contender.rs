@@ -16,6 +16,7 @@ pub enum Effort<'a> {
     /// Every isolated window at one depth.
     UniformOnWindows(usize),
     Adaptive(f64),
+    Tolerance(f64),
     /// `[sample, *patches]`, repeated to fill the batch.
     Given(&'a Array<u32>),
 }
@@ -56,7 +57,7 @@ impl<'a> Contender<'a> {
                 Some(Array::<u32>::zeros(model.patch_shape(batch.inputs.shape()))?.map(|_| depth as u32))
             }
             Effort::Given(depths) => Some(depths.take_rows((0..batch.samples()).map(|row| row % depths.shape()[0]))),
-            Effort::Uniform(_) | Effort::Adaptive(_) => None,
+            Effort::Uniform(_) | Effort::Adaptive(_) | Effort::Tolerance(_) => None,
         };
         Ok(Entry { contender: self, batch, depths })
     }
@@ -71,6 +72,7 @@ impl fmt::Display for Contender<'_> {
                 write!(formatter, "{} b={budget}", self.policy)
             }
             Effort::Adaptive(budget) => write!(formatter, "adaptive b={budget}"),
+            Effort::Tolerance(tolerance) => write!(formatter, "tolerance {tolerance}"),
             Effort::Given(_) => write!(formatter, "given depths"),
         }?;
         formatter.write_str(match self.batching {
@@ -95,6 +97,7 @@ impl Entry<'_> {
         match self.contender.effort {
             Effort::Uniform(depth) => request.uniform(depth),
             Effort::Adaptive(budget) => request.budget(budget).policy(self.contender.policy),
+            Effort::Tolerance(tolerance) => request.tolerance(tolerance),
             Effort::UniformOnWindows(_) | Effort::Given(_) => self.depths.iter().fold(request, Request::depths),
         }
     }

@@ -106,7 +106,9 @@ impl Profile {
         let mut kernels = Vec::new();
         for ((kernel, execution), ms) in program.kernels.iter().zip(engine.backend().executions(slot, load)).zip(times)
         {
-            let cost = load.cost(kernel, weight_bytes);
+            let (cost, repeats) = (load.cost(kernel, weight_bytes), load.repeats(kernel));
+            let passes =
+                if kernel.phase == Phase::Steps { depths.iter().max().map_or(0, |&most| most as usize) } else { 1 };
             let name = KernelName {
                 name: kernel.name.clone(),
                 method: execution.method,
@@ -116,11 +118,11 @@ impl Profile {
                 stage: kernel.phase.to_string(),
                 kernel: Some(name),
                 ms,
-                launches: execution.launches,
-                convolutions: kernel.is_convolution().into(),
+                launches: passes * execution.launches,
+                convolutions: passes * usize::from(kernel.is_convolution()),
                 useful_flops: cost.useful_flops,
                 flops: cost.flops,
-                executed_flops: execution.flops.unwrap_or(cost.flops),
+                executed_flops: execution.flops.map_or(cost.flops, |flops| (flops as f64 * repeats) as u64),
                 bytes: cost.bytes,
                 ..Line::default()
             };

@@ -1,4 +1,4 @@
-//! Means, their confidence intervals, and rank correlation.
+//! Means, their confidence intervals, and correlations.
 
 use crate::random::Stream;
 
@@ -29,16 +29,23 @@ pub fn ratio_interval(values: &[f64], weights: &[f64], groups: &[usize]) -> Opti
 
 /// Spearman's ρ. Equal values share their mean rank, and a constant list has no correlation.
 pub fn spearman(first: &[f32], second: &[f32]) -> Option<f64> {
-    let centred_ranks = |values: &[f32]| {
+    let ranks = |values: &[f32]| {
         let mut sorted = values.to_vec();
         sorted.sort_by(f32::total_cmp);
         let rank = |value: &f32| {
             sorted.partition_point(|other| other < value) + sorted.partition_point(|other| other <= value)
         };
-        Vec::from_iter(values.iter().map(|value| rank(value) as f64 - values.len() as f64))
+        Vec::from_iter(values.iter().map(|value| rank(value) as f64))
     };
+    pearson(&ranks(first), &ranks(second))
+}
+
+pub fn pearson<T: Copy + Into<f64>>(first: &[T], second: &[T]) -> Option<f64> {
+    let [a, b] = [first, second].map(|values| {
+        let centre = values.iter().map(|&value| value.into()).sum::<f64>() / values.len() as f64;
+        Vec::from_iter(values.iter().map(|&value| value.into() - centre))
+    });
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let (a, b) = (centred_ranks(first), centred_ranks(second));
     Some(dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()).filter(|rho| rho.is_finite())
 }
 

@@ -1,17 +1,15 @@
 //! The inputs that a model is measured on, and their true next frames.
 
-use std::path::Path;
-
 use super::metrics::Difference;
-use crate::data::{Array, FieldFile};
+use super::trajectories::{SEED, Trajectories};
+use crate::data::Array;
 use crate::engine::{Engine, Request};
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
-use crate::pde::Domain;
 use crate::random::Stream;
 
-/// No recipe may train on this seed.
-const SEED: u64 = 0x7E57_5EED;
+pub const NOT_A_FRAME: &str = "this model's output is not a frame like its input";
+pub const ZERO_FRAME: &str = "a true frame is zero everywhere, so its relative error is undefined";
 
 pub struct TestSet {
     pub inputs: Array,
@@ -32,36 +30,12 @@ impl TestSet {
             inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
             return Ok(Self { inputs, truth: None, parameters: Vec::new(), trajectories: (0..samples).collect() });
         };
-        let (family, grid) = (equation.family(), model.grid().to_vec());
-        let domain = Domain { grid, length: equation.length(), refinement: None };
-        let trajectories = family.test_trajectories.min(limit.div_ceil(family.frames));
-        let problems = Vec::from_iter((0..trajectories).map(|sample| family.draw(SEED, sample, &domain.grid)));
-        let frames = family.solve(&problems, &domain, (model.dt().unwrap_or(1.0), family.frames), &|| ())?;
-        let shape = [&[trajectories * (family.frames + 1)], &frames.shape()[2..]].concat();
-        let values = problems.iter().map(|problem| problem.parameter as f32).collect();
-        Ok(Self::pairs(&frames.reshaped(shape)?, family.frames + 1, &[(family.parameter.into(), values)], limit))
+        let frames = equation.family().frames;
+        Ok(Self::pairs(&Trajectories::built_in(model, equation, limit.div_ceil(frames), frames)?, limit))
     }
 
-    /// Consecutive frames of a file of trajectories, and a warning if it does not say how far apart they are.
-    pub fn from_file(model: &Model, path: &Path, limit: usize) -> Result<(Self, Vec<String>)> {
-        let (mut file, names, shown) = (FieldFile::open(path)?, model.parameter_names(), path.display());
-        let (frames, frames_each) = file.frames(model.field_kind(), &names)?;
-        ensure!(frames_each > 1, Input, "{shown} has one frame to a trajectory; an error needs two or more");
-        let mut warnings = Vec::new();
-        match (file.parameter("dt", 1)?.as_deref(), model.dt()) {
-            (Some(&[found]), Some(dt)) => {
-                let same = (f64::from(found) / dt - 1.0).abs() < 1e-4;
-                ensure!(same, Input, "the frames of {shown} are {found} apart, but {} steps by {dt}", model.name());
-            }
-            (_, Some(dt)) => warnings.push(format!("{shown} holds no `dt`, so its frames were taken to be {dt} apart")),
-            (_, None) => {}
-        }
-        let parameters = file.parameters(&names, frames.shape()[0] / frames_each)?;
-        Ok((Self::pairs(&frames, frames_each, &parameters, limit), warnings))
-    }
-
-    /// Pairs are shuffled, so that any batch mixes early and late frames. `parameters` go by trajectory.
-    fn pairs(frames: &Array, frames_each: usize, parameters: &[(String, Vec<f32>)], limit: usize) -> Self {
+    /// Consecutive frames. They are shuffled, so that any batch mixes early and late ones.
+    pub fn pairs(&Trajectories { ref frames, frames_each, ref parameters }: &Trajectories, limit: usize) -> Self {
         let mut starts: Vec<usize> = (0..frames.shape()[0]).filter(|frame| (frame + 1) % frames_each != 0).collect();
         Stream::new(SEED, u64::MAX).shuffle(&mut starts);
         starts.truncate(limit);
@@ -99,10 +73,10 @@ impl TestSet {
     /// The relative L2 error of each sample's prediction.
     pub fn errors(&self, field: &Array) -> Result<Vec<f64>> {
         let Some(truth) = self.truth.as_ref().filter(|truth| truth.shape() == field.shape()) else {
-            fail!(Input, "this model's output is not a frame like its input")
+            fail!(Input, "{NOT_A_FRAME}")
         };
         let zero = truth.rows().any(|frame| frame.iter().all(|&value| value == 0.0));
-        ensure!(!zero, Input, "a true frame is zero everywhere, so its relative error is undefined");
+        ensure!(!zero, Input, "{ZERO_FRAME}");
         Ok(field
             .rows()
             .zip(truth.rows())

@@ -55,7 +55,11 @@ impl Coupling {
         use AtRest::{State, Unknown, Zero};
         let operands: Vec<AtRest> = node.inputs.iter().map(|&input| self.at_rest[input]).collect();
         let Some(radius) = shape::radius(&node.op, weights) else {
-            fail!(Model, "a coupled step may not normalise over space, pool or change the grid; isolate the patches")
+            fail!(
+                Model,
+                "a coupled step may not normalise over space, pool or change the grid, \
+                 and holds no spectral or attention layer; isolate the patches"
+            )
         };
         if radius != [0, 0] {
             ensure!(

@@ -31,6 +31,20 @@ pub enum Op {
         weight: String,
         bias: String,
     },
+    /// Over each cell's channels, with no weights.
+    LayerNorm {
+        epsilon: f64,
+    },
+    /// Mixes the channels of each kept Fourier mode by `[in, out, *modes, 2]` weights, and adds the `[out, in]`
+    /// bypass times each cell. On the last axis index j is the frequency j, and on the others j - ⌊modes / 2⌋.
+    Spectral {
+        weight: String,
+        bypass: Option<String>,
+    },
+    /// Self-attention among a sample's cells. Its input's channels are the queries, the keys and the values.
+    Attention {
+        heads: usize,
+    },
     /// Blocks that do not overlap. With `ceil`, a ragged last block is kept.
     Pool {
         kind: PoolKind,
@@ -45,6 +59,8 @@ pub enum Op {
     Scale(String),
     /// Adds a constant to each channel.
     Shift(String),
+    /// Adds a `[channel, *space]` constant.
+    CellShift(String),
     /// Adds the current step's row of a `[step, channel]` table. The last row serves all later steps.
     StepBias(String),
     /// Its input on active patches, and zero on resting ones.

@@ -28,6 +28,15 @@ pub struct Manifest {
     pub recipe: serde_json::Value,
     pub base: Graph,
     pub refinement: Option<Refinement>,
+    #[serde(default)]
+    pub recurrence: Option<Recurrence>,
+}
+
+impl Manifest {
+    /// The equation, if the engine can compute its residual.
+    pub fn residual(&self) -> Option<Equation> {
+        self.equation.filter(|equation| equation.has_residual())
+    }
 }
 
 /// `length` is that of each side of the domain.
@@ -38,6 +47,8 @@ pub enum Equation {
     Darcy { length: f64 },
     NavierStokes { length: f64 },
     ShallowWater { length: f64 },
+    Kdv { length: f64 },
+    Ks { length: f64 },
 }
 
 /// An equation parameter, and the range that training covered.
@@ -86,4 +97,17 @@ pub enum Refiner {
 pub struct Forecast {
     /// A tolerance is met by this many times the forecast error, so that the true one seldom passes it.
     pub margin: f64,
+}
+
+/// RecurrSim. The base gives the encoding, a step is repeated on a latent that starts at zero, and the decoder gives
+/// the prediction.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recurrence {
+    pub step: Graph,
+    pub decode: Graph,
+    /// The default.
+    pub depth: usize,
+    /// The deepest in training.
+    pub max_depth: usize,
 }

@@ -14,9 +14,10 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::manifest::{Manifest, Refinement, Refiner};
+use self::manifest::{Manifest, Recurrence, Refinement, Refiner};
 use self::shape::Shape;
 use self::shipped::SHIPPED;
+use self::validate::MOST_REPEATS;
 use crate::adapt::policy::Policy;
 use crate::data::{Array, Destination, FieldKind};
 use crate::error::{Error, Result, ensure, fail};
@@ -71,8 +72,11 @@ impl Model {
     }
 
     /// The most refinement steps that a patch can take. It is 0 for a base without a refiner.
+    ///
+    /// For a recurrent-depth model it is the deepest in training, which a request may pass.
     pub fn max_depth(&self) -> usize {
-        self.refinement().map_or(0, |refinement| refinement.max_depth)
+        let repeated = self.recurrence().map_or(0, |recurrence| recurrence.max_depth);
+        self.refinement().map_or(repeated, |refinement| refinement.max_depth)
     }
 
     pub(crate) fn new(mut manifest: Manifest, weights: Weights) -> Result<Self> {
@@ -91,13 +95,31 @@ impl Model {
         self.manifest.refinement.as_ref()
     }
 
+    pub(crate) fn recurrence(&self) -> Option<&Recurrence> {
+        self.manifest.recurrence.as_ref()
+    }
+
+    /// Of a model that has no patches to spend a budget on.
+    pub(crate) fn default_depth(&self) -> Option<usize> {
+        self.refinement().is_none().then(|| self.recurrence().map_or(0, |recurrence| recurrence.depth))
+    }
+
     pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {
-        let (name, most) = (self.name(), self.max_depth());
-        ensure!(depth <= most, Input, "the depth {depth} is impossible: {name} goes from 0 to {most} steps");
+        let (least, most) = self.recurrence().map_or((0, self.max_depth()), |_| (1, MOST_REPEATS));
+        let (name, possible) = (self.name(), (least..=most).contains(&depth));
+        ensure!(possible, Input, "the depth {depth} is impossible: {name} goes from {least} to {most} steps");
+        Ok(())
+    }
+
+    pub(crate) fn check_patches(&self) -> Result<()> {
+        let name = self.name();
+        ensure!(self.recurrence().is_none(), Input, "{name} has no patches; give it a uniform depth or a tolerance");
+        ensure!(self.refinement().is_some(), Input, "{name} has no refiner; only depth 0 runs");
         Ok(())
     }
 
     pub(crate) fn check_budget(&self, budget: f64) -> Result<()> {
+        self.check_patches()?;
         let (name, most) = (self.name(), self.max_depth());
         let possible = (0.0..=most as f64).contains(&budget);
         ensure!(possible, Input, "the budget {budget} is impossible: {name} takes from 0 to {most} steps a patch");
@@ -113,7 +135,7 @@ impl Model {
             Policy::Gain if !forecasts => {
                 "does not forecast the error after each step, which `gain` and a tolerance need"
             }
-            Policy::Residual if self.manifest.equation.is_none() => "names no equation, so it has no residual",
+            Policy::Residual if self.manifest.residual().is_none() => "names no equation that has a residual",
             _ => return Ok(()),
         };
         fail!(Input, "{name} {lacks}; use a budget with the policy `learned`")
@@ -121,7 +143,7 @@ impl Model {
 
     pub(crate) fn check_tolerance(&self, tolerance: f64) -> Result<()> {
         ensure!(tolerance > 0.0 && tolerance.is_finite(), Input, "the tolerance is {tolerance}; it must be positive");
-        self.check_policy(Policy::Gain)
+        if self.recurrence().is_some() { Ok(()) } else { self.check_policy(Policy::Gain) }
     }
 
     pub(crate) fn field_kind(&self) -> FieldKind {
@@ -137,6 +159,11 @@ impl Model {
         let patch = self.refinement().map_or(&input[2..], |refinement| &refinement.patch);
         let counts = input[2..].iter().zip(patch).map(|(cells, &side)| cells.div_ceil(side));
         std::iter::once(input[0]).chain(counts).collect()
+    }
+
+    /// `[channel, *space]` of a prediction on `grid`.
+    pub(crate) fn frame_shape(&self, grid: &[usize]) -> Result<Vec<usize>> {
+        self.output_shape(grid).map(|shape| [vec![shape.channels], shape.sides(grid)].concat())
     }
 
     /// The shape of a prediction on `grid`, or why the model cannot run there.

@@ -1,10 +1,12 @@
 //! Shapes, and their inference through a graph. Inference also checks each node against its weights.
 
+use std::ops::Range;
+
 use super::Weights;
 use super::graph::{Conv, Node, Op, Source};
 use crate::error::{Error, Result, ensure, fail};
 
-/// Rows and columns. A 1D field is one row.
+/// Rows and columns. A 1D field is one row, and the rows of a 3D field are its first two axes together.
 pub type Extent = [usize; 2];
 
 pub const ONE_CELL: Extent = [1, 1];
@@ -13,14 +15,33 @@ pub const MOST_CELLS: usize = 1 << 26;
 pub const MOST_CONCAT_INPUTS: usize = 8;
 /// Taps in one convolution's kernel, and the greatest stride or padding.
 pub const MOST_TAPS: usize = 81;
+/// The channels of an attention head are a multiple of eight, up to this.
+pub const MOST_HEAD_CHANNELS: usize = 64;
+/// The cells of an axis times its kept modes, which is the size of a transform's matrix.
+const MOST_FACTORS: usize = 1 << 24;
 
 /// Lifts one value for each spatial axis to rows and columns. A 1D model's missing axis gets `missing`.
+/// In 3D this serves only convolutions, whose values are the same on each axis.
 pub fn lift<T: Copy>(axes: &[T], missing: T) -> [T; 2] {
     match *axes {
-        [rows, columns] => [rows, columns],
+        [.., rows, columns] => [rows, columns],
         [columns] => [missing, columns],
-        _ => unreachable!("validation admits one or two spatial axes"),
+        [] => unreachable!("a validated model has a spatial axis"),
     }
+}
+
+pub fn extent_of(grid: &[usize]) -> Extent {
+    let (rows, columns) = grid.split_at(grid.len() - 1);
+    [rows.iter().product(), columns[0]]
+}
+
+/// The frequencies of a spectral layer's `modes` that each of these axes can hold.
+pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
+    let on_axis = |(axis, (&modes, &side)): (usize, (&usize, &usize))| match axis + 1 == sides.len() {
+        true => 0..modes.min(side / 2 + 1) as isize,
+        false => -((modes / 2).min(side / 2) as isize)..modes.div_ceil(2).min(side.div_ceil(2)) as isize,
+    };
+    modes.iter().zip(sides).enumerate().map(on_axis).collect()
 }
 
 pub fn cells(extent: Extent) -> usize {
@@ -37,6 +58,15 @@ pub struct Shape {
 impl Shape {
     pub fn elements(self) -> usize {
         self.channels * cells(self.extent)
+    }
+
+    /// The spatial axes, in a prediction on `grid`. No op changes a 3D grid.
+    pub fn sides(self, grid: &[usize]) -> Vec<usize> {
+        match grid.len() {
+            3 if self.extent == ONE_CELL => vec![1; 3],
+            3 => grid.to_vec(),
+            axes => self.extent[2 - axes..].to_vec(),
+        }
     }
 }
 
@@ -88,15 +118,15 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
             let ConvGeometry { kernel, stride, padding, transposed, .. } = ConvGeometry::of(conv, weights);
             (kernel == padding.map(|cells| 2 * cells + 1) && stride == [1, 1] && !transposed).then_some(padding)
         }
-        Op::GroupNorm { .. } | Op::Pool { .. } => None,
+        Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
         _ => Some([0, 0]),
     }
 }
 
-/// The shape of each node of `graph`, for a model with `dimensions` spatial axes.
-pub fn infer(graph: &[Node], weights: &Weights, dimensions: usize, inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
+/// The shape of each node of `graph`, in a prediction on `grid`.
+pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
     ensure!(!graph.is_empty(), Model, "a graph has no nodes");
-    let checker = Checker { weights, dimensions, inputs };
+    let checker = Checker { weights, grid, inputs };
     let mut shapes: Vec<Shape> = Vec::with_capacity(graph.len());
     for node in graph {
         let operands: Option<Vec<Shape>> = node.inputs.iter().map(|&input| shapes.get(input).copied()).collect();
@@ -109,7 +139,7 @@ pub fn infer(graph: &[Node], weights: &Weights, dimensions: usize, inputs: &[(So
 
 struct Checker<'a> {
     weights: &'a Weights,
-    dimensions: usize,
+    grid: &'a [usize],
     inputs: &'a [(Source, Shape)],
 }
 
@@ -134,7 +164,28 @@ impl Checker<'_> {
                 self.tensor(bias, &[Some(channels)])?;
                 input
             }
+            (Op::LayerNorm { epsilon }, &[input]) => {
+                ensure!(*epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
+                input
+            }
+            (Op::Spectral { weight, bypass }, &[input]) => self.spectral(weight, bypass.as_deref(), input)?,
+            (Op::Attention { heads }, &[input]) => {
+                let fits = |each: usize| heads.checked_mul(3 * each) == Some(input.channels);
+                ensure!(
+                    (8..=MOST_HEAD_CHANNELS).step_by(8).any(fits),
+                    Model,
+                    "{} channels are not the queries, keys and values of {heads} heads; \
+                     a head's width must be a multiple of 8, up to {MOST_HEAD_CHANNELS}",
+                    input.channels
+                );
+                Shape { channels: input.channels / 3, ..input }
+            }
+            (Op::CellShift(name), &[input]) => {
+                let expected = Vec::from_iter([input.channels].into_iter().chain(input.sides(self.grid)).map(Some));
+                self.tensor(name, &expected).map(|_| input)?
+            }
             (Op::Pool { size, ceil, .. }, &[input]) => {
+                ensure!(self.grid.len() < 3, Model, "a 3D model cannot pool");
                 self.per_axis("size", size, 1, MOST_CELLS)?;
                 let (size, round) = (lift(size, 1), if *ceil { usize::div_ceil } else { usize::div_euclid });
                 Shape { extent: [0, 1].map(|axis| round(input.extent[axis], size[axis])), ..input }
@@ -166,18 +217,30 @@ impl Checker<'_> {
     }
 
     fn conv(&self, conv: &Conv, input: Shape) -> Result<Shape> {
-        let mut expected = vec![None; 2 + self.dimensions];
+        let mut expected = vec![None; 2 + self.grid.len()];
         expected[usize::from(!conv.transposed)] = Some(input.channels);
-        self.tensor(&conv.weight, &expected)?;
+        let kernel = &self.tensor(&conv.weight, &expected)?[2..];
+        let pointwise = kernel.iter().chain(&conv.stride).all(|&n| n == 1) && conv.padding.iter().all(|&n| n == 0);
+        ensure!(self.grid.len() < 3 || pointwise, Model, "a 3D model's convolutions must be 1×1×1");
         self.per_axis("stride", &conv.stride, 1, MOST_TAPS)?;
         self.per_axis("padding", &conv.padding, 0, MOST_TAPS)?;
-        ensure!(conv.periodic.len() == self.dimensions, Model, "`periodic` needs one entry for each axis");
+        ensure!(conv.periodic.len() == self.grid.len(), Model, "`periodic` needs one entry for each axis");
         let geometry = ConvGeometry::of(conv, self.weights);
         ensure!(cells(geometry.kernel) <= MOST_TAPS, Model, "its kernel has more than {MOST_TAPS} taps");
         if let Some(bias) = &conv.bias {
             self.tensor(bias, &[Some(geometry.outputs)])?;
         }
         Ok(Shape { channels: geometry.outputs, extent: geometry.output_extent(input.extent).unwrap_or([0, 0]) })
+    }
+
+    fn spectral(&self, weight: &str, bypass: Option<&str>, input: Shape) -> Result<Shape> {
+        let expected = [&[Some(input.channels), None], &vec![None; self.grid.len()][..], &[Some(2)]].concat();
+        let (shape, sides) = (self.tensor(weight, &expected)?, input.sides(self.grid));
+        bypass.map(|bypass| self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])).transpose()?;
+        for (kept, side) in frequencies(&shape[2..], &sides).iter().map(Range::len).zip(sides.iter()) {
+            ensure!(kept * side <= MOST_FACTORS, Model, "{kept} modes times {side} cells is over {MOST_FACTORS}");
+        }
+        Ok(Shape { channels: shape[1], ..input })
     }
 
     /// The shape of a tensor, which must match `expected` wherever that names a length.
@@ -193,7 +256,7 @@ impl Checker<'_> {
     }
 
     fn per_axis(&self, what: &str, values: &[usize], least: usize, most: usize) -> Result<()> {
-        let valid = values.len() == self.dimensions && values.iter().all(|value| (least..=most).contains(value));
+        let valid = values.len() == self.grid.len() && values.iter().all(|value| (least..=most).contains(value));
         ensure!(valid, Model, "`{what}` is {values:?}; it needs one value from {least} to {most} for each axis");
         Ok(())
     }
@@ -202,7 +265,7 @@ impl Checker<'_> {
     fn joint(&self, operands: &[Shape]) -> Result<Extent> {
         let mut extents = operands.iter().map(|shape| shape.extent).filter(|&extent| extent != ONE_CELL);
         let first = extents.next().unwrap_or(ONE_CELL);
-        let axes = 2 - self.dimensions..;
+        let axes = 2 - self.grid.len().min(2)..;
         match extents.find(|&extent| extent != first) {
             Some(other) => fail!(Model, "it joins grids of {:?} and {:?} cells", &first[axes.clone()], &other[axes]),
             None => Ok(first),

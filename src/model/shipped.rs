@@ -36,7 +36,10 @@ macro_rules! trained {
 pub const SHIPPED: &[Shipped] = &[
     trained!("burgers"),
     trained!("burgers-dr"),
+    trained!("burgers-recurrent"),
     trained!("darcy"),
+    trained!("kdv"),
+    trained!("ks"),
     trained!("navier-stokes"),
     trained!("navier-stokes-dr"),
     trained!("navier-stokes-k1"),

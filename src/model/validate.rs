@@ -3,20 +3,22 @@
 use super::Weights;
 use super::coupling::Coupling;
 use super::graph::{Node, Op, Source};
-use super::manifest::{Equation, Manifest, Refinement, Refiner};
-use super::shape::{self, Extent, MOST_CELLS, MOST_CHANNELS, ONE_CELL, Shape, lift};
+use super::manifest::{Equation, Manifest, Recurrence, Refinement, Refiner};
+use super::shape::{self, Extent, MOST_CELLS, MOST_CHANNELS, ONE_CELL, Shape, extent_of, lift};
 use crate::data::element_count;
 use crate::error::{Result, ensure, fail};
 use crate::pde::Family;
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
 pub const MOST_DEPTH: usize = 64;
+/// The greatest depth of a recurrence.
+pub const MOST_REPEATS: usize = 1 << 16;
 const MOST_PATCH_SIDE: usize = 4096;
 
 /// Checks everything at the grid that the model was trained on.
 pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     let Manifest { grid, channels, .. } = manifest;
-    ensure!((1..=2).contains(&grid.len()), Model, "the grid {grid:?} must have one or two axes");
+    ensure!((1..=3).contains(&grid.len()), Model, "the grid {grid:?} must have one to three axes");
     ensure!(manifest.periodic.len() == grid.len(), Model, "`periodic` needs one entry for each axis");
     ensure!((1..=MOST_CHANNELS).contains(channels), Model, "`channels` must be from 1 to {MOST_CHANNELS}");
     ensure!(manifest.dt.is_none_or(|dt| dt > 0.0), Model, "`dt` must be positive");
@@ -29,10 +31,20 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
         ensure!(tensor.values().iter().all(|value| value.is_finite()), Model, "the tensor `{name}` is not finite");
     }
     if let Some(refinement) = &manifest.refinement {
+        ensure!(grid.len() < 3, Model, "only a 1D or 2D model is refined in patches");
+        ensure!(manifest.recurrence.is_none(), Model, "a model has a `refinement` or a `recurrence`, not both");
         check_patching(refinement, grid.len())?;
         let guided = matches!(refinement.refiner, Refiner::Residual {});
-        let can_be = manifest.equation.is_some() && refinement.halo.is_none();
-        ensure!(!guided || can_be, Model, "a residual-guided refiner needs an equation, and coupled patches");
+        let can_be = manifest.residual().is_some() && refinement.halo.is_none();
+        ensure!(
+            !guided || can_be,
+            Model,
+            "a residual-guided refiner needs an equation with a residual, and coupled patches"
+        );
+    }
+    if let Some(Recurrence { depth, max_depth, .. }) = manifest.recurrence {
+        let ordered = (1..=max_depth).contains(&depth) && max_depth <= MOST_REPEATS;
+        ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MOST_REPEATS}");
     }
     output_shape(manifest, weights, grid).map(drop)
 }
@@ -74,9 +86,15 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
 pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
     let sized = element_count(grid).is_some_and(|cells| (1..=MOST_CELLS).contains(&cells));
     ensure!(sized, Model, "the grid must have from 1 to {MOST_CELLS} cells");
-    let graphs = Graphs { manifest, weights };
-    let extent = lift(grid, 1);
+    let graphs = Graphs { manifest, weights, grid };
+    let extent = extent_of(grid);
     let output = graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?;
+    if let Some(Recurrence { step, decode, .. }) = &manifest.recurrence {
+        let inputs = [graphs.problem_inputs(extent), vec![(Source::Z, output), (Source::C, output)]].concat();
+        let next = graphs.output(step, &inputs[inputs.len() - 2..], &[])?;
+        ensure!(next == output, Model, "a step must return a latent in the shape of the encoding");
+        return graphs.output(decode, &inputs, &[]);
+    }
     let Some(refinement) = &manifest.refinement else { return Ok(output) };
     ensure!(output.extent == extent, Model, "a base that is refined must keep the grid");
     let same = output.channels == manifest.channels;
@@ -103,6 +121,7 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
 struct Graphs<'a> {
     manifest: &'a Manifest,
     weights: &'a Weights,
+    grid: &'a [usize],
 }
 
 type Inputs = Vec<(Source, Shape)>;
@@ -119,7 +138,7 @@ impl Graphs<'_> {
     fn refiner_inputs(&self, field: Shape) -> Inputs {
         let mut inputs = self.problem_inputs(field.extent);
         inputs.push((Source::U0, field));
-        inputs.extend(self.manifest.equation.map(|_| (Source::R0, field)));
+        inputs.extend(self.manifest.residual().map(|_| (Source::R0, field)));
         inputs
     }
 
@@ -134,7 +153,7 @@ impl Graphs<'_> {
             };
             ensure!(allowed.contains(&scheduled), Model, "{}: this graph may not hold `{scheduled}`", node.name);
         }
-        Ok(shape::infer(graph, self.weights, self.manifest.grid.len(), inputs)?[graph.len() - 1])
+        Ok(shape::infer(graph, self.weights, self.grid, inputs)?[graph.len() - 1])
     }
 
     fn check_refiner(&self, refinement: &Refinement, field: Shape) -> Result<()> {

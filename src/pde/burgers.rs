@@ -4,11 +4,10 @@
 //! A shock is far thinner than the caller's cells, so it works on a finer grid and samples the result.
 
 use std::f64::consts::PI;
-use std::sync::Arc;
 
-use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
 use rustfft::num_complex::Complex64;
 
+use super::line::Line;
 use super::runge_kutta::RungeKutta;
 use super::{Domain, Family, Problem, Solver, peak, steps_over};
 use crate::error::Result;
@@ -50,85 +49,32 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     (field.iter().map(|value| (value * scale) as f32).collect(), nu)
 }
 
-struct Spectral {
+struct Viscous {
     nu: f64,
-    /// Fine cells to one of the caller's.
-    refinement: usize,
-    /// The lowest wavenumber, in radians per unit length.
-    fundamental: f64,
-    /// The lowest two thirds of the fine grid's modes, whose products do not alias.
+    line: Line,
     modes: Vec<Complex64>,
-    fine: Vec<f64>,
-    spectrum: Vec<Complex64>,
-    scratch: Vec<Complex64>,
-    forward: Arc<dyn RealToComplex<f64>>,
-    inverse: Arc<dyn ComplexToReal<f64>>,
 }
 
-/// Starts from values at equally spaced points, with no repeated end point.
 fn start(&Problem { ref initial, parameter: nu }: &Problem, domain: &Domain) -> Result<Box<dyn Solver>> {
-    let (cells, fundamental) = (initial.len(), 2.0 * PI / domain.length);
-    let mut coarse: Vec<f64> = initial.iter().map(|&value| value.into()).collect();
-    let needed = 3.0 * DECAY * peak(&coarse) / (PI * nu * fundamental);
-    let least = domain.refinement_or(needed / cells as f64, "raise nu, which widens the shock")?;
-    let refinement = domain.refinement.unwrap_or_else(|| fast_factor(least));
-
-    let mut planner = RealFftPlanner::new();
-    let mut modes = vec![Complex64::ZERO; cells / 2 + 1];
-    planner.plan_fft_forward(cells).process(&mut coarse, &mut modes).expect("the lengths match the plan");
-    modes.iter_mut().for_each(|mode| *mode /= cells as f64);
-    if cells.is_multiple_of(2) {
-        // On the finer grid the Nyquist mode gains a conjugate twin.
-        modes[cells / 2] *= 0.5;
-    }
-    let fine_cells = cells * refinement;
-    modes.resize(fine_cells.div_ceil(3), Complex64::ZERO);
-    let (forward, inverse) = (planner.plan_fft_forward(fine_cells), planner.plan_fft_inverse(fine_cells));
-    let scratch = vec![Complex64::ZERO; forward.get_scratch_len().max(inverse.get_scratch_len())];
-    let (fine, spectrum) = (forward.make_input_vec(), forward.make_output_vec());
-    Ok(Box::new(Spectral { nu, refinement, fundamental, modes, fine, spectrum, scratch, forward, inverse }))
+    let speed = peak(&Vec::from_iter(initial.iter().map(|&value| value.into())));
+    let needed = 3.0 * DECAY * speed / (PI * nu * (2.0 * PI / domain.length));
+    let least = domain.refinement_or(needed / initial.len() as f64, "raise nu, which widens the shock")?;
+    let (line, modes) = Line::new(initial, domain.length, domain.refinement.unwrap_or_else(|| fast_factor(least)));
+    Ok(Box::new(Viscous { nu, line, modes }))
 }
 
-impl Solver for Spectral {
+impl Solver for Viscous {
     fn advance(&mut self, duration: f64) -> Result<Vec<f32>> {
-        let mut modes = std::mem::take(&mut self.modes);
-        self.synthesise(&modes);
-        let finest = self.fundamental * modes.len() as f64;
-        let steps = steps_over(duration, peak(&self.fine) * finest / COURANT)?;
+        let Self { nu, line, modes } = self;
+        let finest = line.fundamental * modes.len() as f64;
+        let steps = steps_over(duration, peak(line.synthesise(modes)) * finest / COURANT)?;
         let (dt, mut stepper) = (duration / steps, RungeKutta::default());
-        let half_decay = |mode: usize| (-0.5 * dt * self.nu * (self.fundamental * mode as f64).powi(2)).exp();
+        let half_decay = |mode: usize| (-0.5 * dt * *nu * (line.fundamental * mode as f64).powi(2)).exp();
         let decay: Vec<f64> = (0..modes.len()).map(half_decay).collect();
         for _ in 0..steps as usize {
-            stepper.step(&mut modes, &decay, |stage| self.advection(stage, dt));
+            stepper.step(modes, &decay, |stage| line.advection(stage, dt));
         }
-        self.synthesise(&modes);
-        self.modes = modes;
-        Ok(self.fine.iter().step_by(self.refinement).map(|&value| value as f32).collect())
-    }
-}
-
-impl Spectral {
-    /// Replaces `modes` by those of -dt·(u²/2)_x.
-    fn advection(&mut self, modes: &mut [Complex64], dt: f64) {
-        self.synthesise(modes);
-        self.fine.iter_mut().for_each(|value| *value *= *value);
-        self.forward
-            .process_with_scratch(&mut self.fine, &mut self.spectrum, &mut self.scratch)
-            .expect("the lengths match the plan");
-        let scale = -0.5 * dt * self.fundamental / self.fine.len() as f64;
-        for (index, (mode, square)) in modes.iter_mut().zip(&self.spectrum).enumerate() {
-            *mode = square * Complex64::new(0.0, scale * index as f64);
-        }
-    }
-
-    /// Fills the fine grid from `modes`.
-    fn synthesise(&mut self, modes: &[Complex64]) {
-        self.spectrum[..modes.len()].copy_from_slice(modes);
-        self.spectrum[modes.len()..].fill(Complex64::ZERO);
-        self.spectrum[0].im = 0.0;
-        self.inverse
-            .process_with_scratch(&mut self.spectrum, &mut self.fine, &mut self.scratch)
-            .expect("the lengths match the plan, and the first and last bins are real");
+        Ok(line.sample(modes))
     }
 }
 

@@ -3,12 +3,15 @@
 mod burgers;
 mod darcy;
 pub mod descent;
+mod exponential;
+mod line;
 mod navier_stokes;
 pub mod poisson;
 mod random_field;
 pub mod residual;
 mod runge_kutta;
 mod shallow_water;
+mod waves;
 
 use rayon::prelude::*;
 
@@ -17,7 +20,8 @@ use crate::error::{Result, ensure};
 use crate::model::manifest::Equation;
 use crate::random::Stream;
 
-pub const FAMILIES: [&Family; 4] = [&burgers::FAMILY, &darcy::FAMILY, &navier_stokes::FAMILY, &shallow_water::FAMILY];
+pub const FAMILIES: [&Family; 6] =
+    [&burgers::FAMILY, &darcy::FAMILY, &navier_stokes::FAMILY, &shallow_water::FAMILY, &waves::KDV, &waves::KS];
 
 const LEAST_SIDE: usize = 4;
 const MOST_FINE_CELLS: f64 = (1 << 24) as f64;
@@ -73,14 +77,22 @@ impl Equation {
             Self::Darcy { .. } => &darcy::FAMILY,
             Self::NavierStokes { .. } => &navier_stokes::FAMILY,
             Self::ShallowWater { .. } => &shallow_water::FAMILY,
+            Self::Kdv { .. } => &waves::KDV,
+            Self::Ks { .. } => &waves::KS,
         }
+    }
+
+    pub fn has_residual(self) -> bool {
+        !matches!(self, Self::Kdv { .. } | Self::Ks { .. })
     }
 
     pub fn length(self) -> f64 {
         let (Self::Burgers { length }
         | Self::Darcy { length }
         | Self::NavierStokes { length }
-        | Self::ShallowWater { length }) = self;
+        | Self::ShallowWater { length }
+        | Self::Kdv { length }
+        | Self::Ks { length }) = self;
         length
     }
 }

@@ -123,6 +123,7 @@ impl<'a, T: Float> Stencil<'a, T> {
                 }
                 return;
             }
+            (_, Equation::Kdv { .. } | Equation::Ks { .. }) => unreachable!("these have no residual"),
         };
         emit(cell, value);
     }

@@ -3,9 +3,10 @@
 use crate::adapt::allocate::{divisors, steps_for};
 use crate::backend::reference;
 use crate::compile::Batching;
+use crate::engine::rollout::{Effort, Job};
 use crate::error::{Result, ensure};
 use crate::measure::metrics::Difference;
-use crate::model::manifest::Refiner;
+use crate::model::manifest::{Equation, Refiner};
 use crate::random::Stream;
 use crate::{Array, Device, Engine, Options, Policy, Precision, Request};
 
@@ -21,6 +22,9 @@ pub fn compare(mut engine: Engine, samples: usize, seed: u64) -> Result<Differen
     let request =
         Request::new(&input).parameter(&parameter.name, &values).seed(seed ^ 0x9E37_79B9_7F4A_7C15).position(5, 7);
 
+    if model.recurrence().is_some() {
+        return depths(&mut engine, &mut reference, &request);
+    }
     let base = reference.predict(&request.clone().uniform(0))?.field;
     let mut worst = Difference::between(engine.predict(&request.clone().uniform(0))?.field.values(), base.values());
     let Some(refinement) = model.refinement() else { return Ok(worst) };
@@ -46,6 +50,12 @@ pub fn compare(mut engine: Engine, samples: usize, seed: u64) -> Result<Differen
 
     if model.manifest.equation.is_some() {
         worst = worst.worse(policies(&mut engine, &mut reference, &given.clone().truth(&input))?);
+    }
+    if matches!(
+        (model.manifest.equation, &refinement.refiner),
+        (Some(Equation::Burgers { .. }), Refiner::Recurrent { .. })
+    ) {
+        worst = worst.worse(rollout(&mut engine, &mut reference, &input)?);
     }
 
     // A flat field makes most difficulties equal, which tests the ties. A line search can end elsewhere if the base
@@ -95,5 +105,45 @@ fn policies(engine: &mut Engine, reference: &mut Engine, request: &Request<'_>) 
         ensure!(same, Numerical, "a policy's depths differ from the reference's");
         let [found, expected] = [found, expected].map(|prediction| prediction.difficulty.expect("a policy ran"));
         Ok(worst.worse(Difference::between(found.values(), expected.values())))
+    })
+}
+
+/// A recurrence at two fixed depths, and with samples that stop at different steps.
+fn depths(engine: &mut Engine, reference: &mut Engine, request: &Request<'_>) -> Result<Difference> {
+    let mut worst = Difference::default();
+    for depth in [1, 4] {
+        let [found, expected] = [&mut *engine, &mut *reference].map(|one| one.predict(&request.clone().uniform(depth)));
+        worst = worst.worse(Difference::between(found?.field.values(), expected?.field.values()));
+    }
+    // Every sample's first change is 1. A tolerance among the second ones then stops only some.
+    let mut changes = engine.predict(&request.clone().tolerance(0.99))?.difficulty.expect("it is kept").into_values();
+    changes.sort_by(f32::total_cmp);
+    let stopped = engine.predict(&request.clone().tolerance(changes[changes.len() / 2].into()))?;
+    let shallow = stopped.steps.values().iter().filter(|&&steps| steps == 2).count();
+    ensure!(shallow == changes.len() / 2 + 1, Numerical, "{shallow} samples stopped at the median change");
+    for (sample, &depth) in stopped.steps.values().iter().enumerate() {
+        let expected = reference.predict(&request.clone().uniform(depth as usize))?.field;
+        let [found, expected] = [&stopped.field, &expected].map(|field| field.take_rows(sample..sample + 1));
+        worst = worst.worse(Difference::between(found.values(), expected.values()));
+    }
+    Ok(worst)
+}
+
+/// Frames that stay on the device, carry their difficulties over and share a budget. No precision reorders random
+/// difficulties, so the depths must be the reference's.
+fn rollout(engine: &mut Engine, reference: &mut Engine, input: &Array) -> Result<Difference> {
+    let job = Job { policy: Policy::Random, carry: 0.3, over_rollout: true, ..Job::new(input.map(|a| 0.1 * a), 3) };
+    let job = Job { effort: Effort::Budget(1.2), ..job };
+    let [found, expected] = [engine, reference].map(|one| {
+        let mut frames = Vec::new();
+        let outcome = one.roll_out(&job, |_, _, frame| {
+            frames.push(frame);
+            Ok(())
+        });
+        outcome?.failure.map_or(Ok(frames), Err)
+    });
+    found?.iter().zip(&expected?).try_fold(Difference::default(), |worst, (found, expected)| {
+        ensure!(found.steps == expected.steps, Numerical, "a rollout's depths differ from the reference's");
+        Ok(worst.worse(Difference::between(found.field.values(), expected.field.values())))
     })
 }

@@ -9,7 +9,7 @@ use crate::model::graph::{Binary, Op, PoolKind, Source, Unary};
 const WALL: bool = false;
 const WRAP: bool = true;
 
-fn layer(name: &str, mut sketch: Sketch, build: impl FnOnce(&mut Sketch, Value) -> Value) -> Result<Model> {
+pub(super) fn layer(name: &str, mut sketch: Sketch, build: impl FnOnce(&mut Sketch, Value) -> Value) -> Result<Model> {
     let input = sketch.input(Source::A, sketch.channels);
     build(&mut sketch, input);
     let base = sketch.take();
@@ -29,7 +29,9 @@ pub fn single_convolution(channels: usize, side: usize) -> Result<Model> {
 pub(super) fn convolutions() -> Result<Vec<Case>> {
     // The name, the grid, its boundaries, inputs and outputs, kernel, stride and padding, and whether transposed.
     type Row = (&'static str, &'static [usize], &'static [bool], [usize; 2], [usize; 3], bool);
-    let rows: [Row; 14] = [
+    let rows: [Row; 16] = [
+        ("conv 1x1, few outputs", &[53], &[WALL], [75, 2], [1, 1, 0], false),
+        ("conv 1x1, many outputs", &[5], &[WALL], [7, 130], [1, 1, 0], false),
         ("conv 1x1", &[9, 11], &[WALL, WALL], [37, 21], [1, 1, 0], false),
         ("conv 3x3, zeros", &[10, 13], &[WALL, WALL], [5, 70], [3, 1, 1], false),
         ("conv 3x3, periodic", &[7, 10], &[WRAP, WRAP], [24, 139], [3, 1, 1], false),
@@ -48,7 +50,7 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
     let case = |(name, grid, periodic, [inputs, outputs], sizes, transposed): Row| {
         let model =
             layer(name, Sketch::new(grid, periodic, inputs), |s, x| s.general_conv(x, outputs, sizes, transposed))?;
-        Ok(Case { model, samples: 2, for_every_variant: true })
+        Ok(Case { model, samples: 2, for_every_variant: !name.ends_with("outputs") })
     };
     // Cells and channels that let a GPU's convolution gather the norm's statistics.
     let normalised = layer("conv and GroupNorm", Sketch::new(&[8, 12], &[WALL, WRAP], 3), |sketch, x| {

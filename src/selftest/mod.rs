@@ -2,6 +2,7 @@
 
 mod compare;
 pub mod layers;
+pub mod operators;
 mod pipelines;
 mod sketch;
 
@@ -59,7 +60,10 @@ impl SelfTest {
     /// On a GPU, every precision unless some are named. Only cases whose name holds `filter` run.
     pub fn new(device: Device, precisions: &[Precision], options: &Options, filter: &str) -> Result<Self> {
         let mut cases: Vec<Case> =
-            [layers::convolutions()?, layers::others()?, pipelines::cases()?].into_iter().flatten().collect();
+            [layers::convolutions()?, layers::others()?, operators::cases()?, pipelines::cases()?]
+                .into_iter()
+                .flatten()
+                .collect();
         cases.retain(|case| case.model.name().contains(filter));
         ensure!(!cases.is_empty(), Input, "no case has `{filter}` in its name");
         let setups = match device {

@@ -16,15 +16,17 @@ enum Kind {
     Recurrent(usize),
     /// A recurrent step whose convolutions read the latent itself, the encoding, and states that differ.
     Irregular,
+    /// A recurrent step with a spectral layer and attention, which only windows can run.
+    Global,
     Denoising,
     Guided,
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
-    use Kind::{Denoising, Guided, Irregular, Recurrent};
+    use Kind::{Denoising, Global, Guided, Irregular, Recurrent};
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 10] = [
+    let rows: [Row; 11] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
@@ -33,6 +35,7 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("coupled, many patches", &[700], &[false], &[2], None, Recurrent(1)),
         ("isolated", &[10, 13], &[true, false], &[4, 6], Some(2), Recurrent(1)),
         ("isolated, 1D, no halo", &[30], &[false], &[8], Some(0), Recurrent(2)),
+        ("isolated, spectral and attention", &[7, 8], &[false, true], &[4, 4], Some(1), Global),
         ("denoiser", &[9, 10], &[false, true], &[5, 4], Some(1), Denoising),
         ("denoiser, 1D, with a residual", &[37], &[true], &[8], Some(3), Denoising),
     ];
@@ -65,6 +68,7 @@ fn case(name: &str, mut sketch: Sketch, patch: &[usize], halo: Option<usize>, ki
             recurrent(&mut sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c)))
         }
         Kind::Irregular => recurrent(&mut sketch, irregular_step),
+        Kind::Global => recurrent(&mut sketch, global_step),
         Kind::Denoising => denoiser(&mut sketch),
         Kind::Guided => Refiner::Residual {},
     };
@@ -132,9 +136,17 @@ fn irregular_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
     let z = update(sketch, z, c);
     let both = sketch.concat(&[z, c]);
     let mixed = sketch.conv(both, 7, 1);
-    let state = sketch.unary(Unary::Tanh, mixed);
+    let normalised = sketch.layer_norm(mixed);
+    let state = sketch.unary(Unary::Tanh, normalised);
     let z = update(sketch, z, state);
     block(sketch, z, c)
+}
+
+fn global_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
+    let sum = sketch.binary(Binary::Add, z, c);
+    let mixed = sketch.spectral(sum, 8, &[3, 2], true);
+    let attended = sketch.attention(mixed, 1, 8);
+    update(sketch, z, attended)
 }
 
 fn recurrent(sketch: &mut Sketch, body: impl FnOnce(&mut Sketch, Value, Value) -> Value) -> Refiner {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::data::Array;
 use crate::error::Result;
 use crate::model::graph::{self, Binary, Conv, Graph, Op, Source, Unary};
-use crate::model::manifest::{Equation, FORMAT, Manifest, Parameter, Refinement};
+use crate::model::manifest::{Equation, FORMAT, Manifest, Parameter, Recurrence, Refinement};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -21,6 +21,7 @@ pub struct Sketch {
     pub periodic: Vec<bool>,
     pub channels: usize,
     pub equation: Option<Equation>,
+    pub recurrence: Option<Recurrence>,
     graph: Graph,
     weights: Weights,
 }
@@ -28,7 +29,15 @@ pub struct Sketch {
 impl Sketch {
     pub fn new(grid: &[usize], periodic: &[bool], channels: usize) -> Self {
         let (grid, periodic) = (grid.to_vec(), periodic.to_vec());
-        Self { grid, periodic, channels, equation: None, graph: Graph::new(), weights: Weights::new() }
+        Self {
+            grid,
+            periodic,
+            channels,
+            equation: None,
+            recurrence: None,
+            graph: Graph::new(),
+            weights: Weights::new(),
+        }
     }
 
     pub fn tensor(&mut self, shape: &[usize], centre: f64, spread: f64) -> String {
@@ -72,6 +81,24 @@ impl Sketch {
             transposed,
         };
         self.op(Op::Conv(conv), &[x], outputs)
+    }
+
+    /// `modes` has one count for each axis.
+    pub fn spectral(&mut self, x: Value, outputs: usize, modes: &[usize], bypass: bool) -> Value {
+        let spread = (3.0 / x.channels as f64).sqrt();
+        let weight = self.tensor(&[&[x.channels, outputs], modes, &[2]].concat(), 0.0, spread);
+        // A faint bypass cannot hide a fault in the few modes.
+        let bypass = bypass.then(|| self.tensor(&[outputs, x.channels], 0.0, spread / 4.0));
+        self.op(Op::Spectral { weight, bypass }, &[x], outputs)
+    }
+
+    pub fn attention(&mut self, x: Value, heads: usize, width: usize) -> Value {
+        let spread = self.conv(x, 3 * heads * width, 1);
+        self.op(Op::Attention { heads }, &[spread], heads * width)
+    }
+
+    pub fn layer_norm(&mut self, x: Value) -> Value {
+        self.op(Op::LayerNorm { epsilon: 1e-5 }, &[x], x.channels)
     }
 
     pub fn norm(&mut self, x: Value, groups: usize) -> Value {
@@ -128,6 +155,7 @@ impl Sketch {
             recipe: serde_json::Value::Null,
             base,
             refinement,
+            recurrence: self.recurrence,
         };
         Model::new(manifest, self.weights)
     }

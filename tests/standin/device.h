@@ -57,6 +57,7 @@ using standin::commit_copies;
 using standin::copy_async;
 using standin::increment_shared;
 using standin::load_matrices;
+using standin::load_transposed;
 using standin::shared_memory;
 using std::max;
 using std::min;

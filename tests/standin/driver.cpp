@@ -269,6 +269,7 @@ API cuMemFreeHost(char* address) {
 API cuMemcpyHtoDAsync_v2(void* target, const char* source, size_t bytes, Stream* stream) {
   ENTER(kContext);
   if (!is_allocated(target, bytes)) return kInvalidValue;
+  log("upload " + std::to_string(bytes));
   if (is_pinned(source, bytes)) return submit(stream, [=] { copy(target, source, bytes); });
   // The driver has staged pageable memory by the time that it returns.
   return submit(stream, [=, staged = std::string(source, bytes)] { copy(target, staged.data(), bytes); });

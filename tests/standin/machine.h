@@ -57,6 +57,7 @@ bool is_on_a_stack(const void* address);
 
 // warp.cpp: the instructions that a warp runs together.
 void load_matrices(uint32_t* fragment, const void* row);
+void load_transposed(uint32_t* fragment, const void* row);
 void multiply_accumulate(bool bf16, float* sum, const uint32_t* a, uint32_t b0, uint32_t b1);
 uint32_t ballot(bool vote);
 uint32_t shuffle(uint32_t value, int lane);

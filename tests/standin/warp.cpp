@@ -27,6 +27,18 @@ void run_load(Rows* const* lanes) {
   }
 }
 
+// Half h of register j is element g of the row that lane 8j + 2t + h addresses.
+void run_transposed_load(Rows* const* lanes) {
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int j = 0; j < 4; ++j) {
+      const auto half = [&](int h) {
+        return static_cast<const uint16_t*>(lanes[8 * j + lane % 4 * 2 + h]->row)[lane / 4];
+      };
+      lanes[lane]->fragment[j] = half(0) | uint32_t(half(1)) << 16;
+    }
+  }
+}
+
 struct Product {
   float* sum;
   uint16_t a[8], b[4];
@@ -78,6 +90,12 @@ void load_matrices(uint32_t* fragment, const void* row) {
   read_shared(row, 16, __builtin_return_address(0));
   Rows operand = {fragment, row};
   together<Rows, run_load>(operand);
+}
+
+void load_transposed(uint32_t* fragment, const void* row) {
+  read_shared(row, 16, __builtin_return_address(0));
+  Rows operand = {fragment, row};
+  together<Rows, run_transposed_load>(operand);
 }
 
 void multiply_accumulate(bool bf16, float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {

@@ -35,7 +35,7 @@ class Conv(nn.Module):
         self.bias = uniform_parameter([outputs], fan_in)
 
     def forward(self, x: Tensor) -> Tensor:
-        convolve = F.conv1d if len(self.periodic) == 1 else F.conv2d
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.periodic) - 1]
         padding = [0 if wraps else self.radius for wraps in self.periodic]
         return convolve(self.wrap(x, self.radius, self.periodic), self.weight, self.bias, self.stride, padding)
 
@@ -86,8 +86,8 @@ class Scaling:
     """Of each input channel."""
     increment: Sequence[float]
     """Of the change over one time step, for each output channel."""
-    correction: Sequence[float]
-    """Of the base's error where it matters, for each output channel."""
+    correction: Sequence[float] = ()
+    """Of the base's error where it matters, for each output channel; empty where nothing refines it."""
     residual: Sequence[float] = ()
     """Of each residual channel; empty where the equation is unknown."""
     parameters: Sequence[tuple[float, float]] = ()
@@ -157,3 +157,14 @@ class Features(nn.Module):
         if self.code is not None:
             parts.append(self.code(params).expand(-1, -1, *a.shape[2:]))
         return self.rescale(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
+
+
+class Increment(nn.Module):
+    """Turns a network's output into the next field. The field itself so never leaves f32."""
+
+    def __init__(self, scaling: Scaling) -> None:
+        super().__init__()
+        self.steady, self.restore = scaling.steady, Rescale(scaling.increment)
+
+    def forward(self, output: Tensor, a: Tensor) -> Tensor:
+        return self.restore(output) if self.steady else a + self.restore(output)

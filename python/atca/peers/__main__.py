@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from atca.peers import forms, layers, pipelines
+from atca.peers import forms, fourier, layers, pipelines
 from atca.peers.engine import Engine, PeerError
 from atca.peers.race import race
 from atca.peers.runtimes import PEERS, Runtime, write_onnx
@@ -34,7 +34,11 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m atca.peers", description=__doc__)
     add = parser.add_argument
     add(
-        "subject", nargs="?", default="synthetic-small", choices=[*PRESETS, "layers"], help="a preset, or single layers"
+        "subject",
+        nargs="?",
+        default="synthetic-small",
+        choices=[*PRESETS, "layers", "fno"],
+        help="a preset, single layers, or an FNO",
     )
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", type=lambda text: text.split(","), metavar="NAME,..", help=f"default: all of {PEERS}")
@@ -55,8 +59,12 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         parser.error(f"{unknown[0]} is not a peer on {args.device}; choose from {', '.join(PEERS[args.device])}")
     if args.grid % 16 or args.grid < 32 or any(halo > 16 for halo in args.halo):
         parser.error("patches are 16 cells wide, so the grid must be 32, 48, 64 and so on, and a halo at most 16")
-    if args.onnx and args.subject == "layers":
+    if args.onnx and args.subject not in PRESETS:
         parser.error("--onnx writes a preset")
+    if args.subject == "fno":
+        if "onnxruntime" in (args.peers or []):
+            parser.error("the FNO's peers are PyTorch's")
+        args.peers = args.peers or [name for name in PEERS[args.device] if name != "onnxruntime"]
     return args
 
 
@@ -83,6 +91,10 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
             rows += race(list(layers.contenders(engine, runtimes, size, args.batch)), args.rounds, "layer_ms", pauses)
         ratios = layers.ratios(rows)
         summary = layers.summary(ratios)
+    elif args.subject == "fno":
+        for batch in args.batch:
+            timed = race(list(fourier.contenders(engine, runtimes, args.grid, batch)), args.rounds, "total_ms", pauses)
+            rows, ratios = rows + timed, [*ratios, fourier.ratio(timed)]
     else:
         comparison = pipelines.Comparison(engine, runtimes, _pipeline(args), args.halo)
         for batch in args.batch:

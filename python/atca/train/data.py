@@ -71,6 +71,8 @@ class DataSet:
     def solve(self, name: str, *arguments: str | Path) -> Path:
         """The file that `atca solve` makes with these arguments, and the recipe's time step and rollout."""
         path, data, dt = self._path(name), self.recipe.data, self.recipe.problem.dt
+        if data.equation is None:
+            raise ValueError(f"{self.recipe.name} names no equation to solve")
         if not path.exists():
             steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
             subprocess.run([self.engine, "solve", data.equation, *arguments, *steps, "-o", path], check=True)
@@ -78,20 +80,34 @@ class DataSet:
 
     def pairs(self, path: Path, rows: slice = slice(None)) -> Pairs:
         solution, *parameters = map(torch.from_numpy, self._arrays(path, rows).values())
-        params = torch.stack(parameters, 1).float().repeat_interleave(solution.shape[1] - 1, 0)
-        return Pairs(solution[:, :-1].flatten(0, 1), solution[:, 1:].flatten(0, 1), params)
+        params = torch.stack(parameters, 1) if parameters else solution.new_empty(len(solution), 0)
+        before, after = solution[:, :-1].flatten(0, 1), solution[:, 1:].flatten(0, 1)
+        return Pairs(before, after, params.float().repeat_interleave(solution.shape[1] - 1, 0))
 
-    @property
+    @cached_property
     def _held_out(self) -> int:
-        return max(1, self.recipe.data.samples // 10)
+        return max(1, len(self._arrays(self._drawn(), slice(None))["solution"]) // 10)
 
     def _path(self, name: str) -> Path:
         return Path(f"{self.stem}-{name}.npz")
 
     def _drawn(self) -> Path:
+        if self.recipe.data.file is not None:
+            return Path(self.recipe.data.file)
         side = self.recipe.problem.grid[0]
         return self.solve("drawn", f"--samples={self.recipe.data.samples}", f"--grid={side}", f"--seed={_SEED}")
 
     def _arrays(self, path: Path, rows: slice) -> dict[str, Any]:
+        problem = self.recipe.problem
+        names = [parameter.name for parameter in problem.parameters]
         with np.load(path) as file:
-            return {name: file[name][rows] for name in ["solution", *(p.name for p in self.recipe.problem.parameters)]}
+            if missing := [name for name in ["solution", *names] if name not in file]:
+                raise ValueError(f"{path} has no array `{missing[0]}`")
+            solution = np.ascontiguousarray(file["solution"], np.float32)
+            if solution.shape[2:-1] != (problem.channels, *problem.grid[:-1]) or min(solution.shape[:2]) < 2:
+                raise ValueError(
+                    f"`solution` in {path} has the shape {list(solution.shape)}; it needs two or more trajectories of "
+                    f"two or more frames, as [sample, time, {problem.channels}, {', '.join(map(str, problem.grid))}]"
+                )
+            values = {name: np.broadcast_to(file[name], len(solution)).astype(np.float64) for name in names}
+        return {name: array[rows] for name, array in ({"solution": solution} | values).items()}

@@ -3,15 +3,21 @@
 import hashlib
 import json
 import tomllib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from atca.equations import EQUATIONS
 from atca.nn import Denoiser, Estimator, RecurrentRefiner, Refiner, ResidualGuided, Scaling, UNetBase
+from atca.nn.fourier import fno
+from atca.nn.recurrsim import Recurrence, repeating_the_middle
+from atca.nn.stack import Stack
+from atca.nn.transformer import vit
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 
 Source = dict[str, Any]
@@ -29,13 +35,18 @@ _READS = {
 
 @dataclass(frozen=True)
 class Data:
-    """The arguments of `atca solve`."""
+    """The arguments of `atca solve`, or else a file like those that it writes."""
 
-    equation: str
-    samples: int
+    equation: str | None = None
+    samples: int = 0
+    file: str | None = None
     rollout: int = 1
     closed_samples: int = 0
     """How many training trajectories are solved again on a grid whose last point repeats its first."""
+
+    def __post_init__(self) -> None:
+        if self.file is None and (self.equation is None or self.samples < 2):
+            raise ValueError("`data` needs a `file`, or an `equation` and at least two `samples`")
 
 
 @dataclass(frozen=True)
@@ -66,33 +77,46 @@ class Recipe:
     data: Data
     problem: Problem
     scaling: Scaling
-    patching: Patching
     base: dict[str, Any]
-    estimator: dict[str, Any]
-    refiner: dict[str, Any]
     schedules: Schedules
-    budgets: list[float]
-    uniform_share: float
     source: Source
     """The file as it was read, which the model records."""
+    patching: Patching | None = None
+    estimator: dict[str, Any] = field(default_factory=dict)
+    refiner: dict[str, Any] = field(default_factory=dict)
+    budgets: Sequence[float] = (1.0,)
+    uniform_share: float = 0.0
     rounding_noise: float = 0.0
     specialist: bool = False
     """The refiner trains for uniform refinement at its greatest depth alone."""
     crop: int | None = None
-    """The refiner trains on squares of this many patches a side."""
+    """The refiner trains on runs or squares of this many patches a side."""
     bf16: bool = False
     """The base and the refiner train with bf16 activations."""
 
     def pipeline(self) -> Pipeline:
         """The untrained model. Each part's weights follow from the seed and its own sizes."""
-        torch.manual_seed(self.seed)
-        base = UNetBase(self.scaling, periodic=self.problem.periodic, **self.base)
+        base = self._new_base()
         if self.schedules.estimator is None:
             return Pipeline(self.problem, base)
+        if self.patching is None or "recurrence" in self.base:
+            raise ValueError("a model with an estimator needs `patching`, and a base without a `recurrence`")
         refinement = Refinement(self.problem, self.patching, self.new_estimator(), self._new_refiner())
         return Pipeline(self.problem, base, refinement)
 
+    def _new_base(self) -> nn.Module:
+        torch.manual_seed(self.seed)
+        sizes, grid = dict(self.base), self.problem.grid
+        kind = sizes.pop("kind", "unet")
+        if kind == "unet":
+            return UNetBase(self.scaling, periodic=self.problem.periodic, **sizes)
+        recurrence = sizes.pop("recurrence", None)
+        stacked = {"fno": partial(fno, self.scaling, len(grid)), "vit": partial(vit, self.scaling, grid)}
+        parts = stacked[kind](**sizes)
+        return Stack(parts) if recurrence is None else repeating_the_middle(parts, len(grid), Recurrence(**recurrence))
+
     def new_estimator(self, forecast_depth: int = 0) -> Estimator:
+        assert self.patching is not None
         torch.manual_seed(self.seed)
         periodic, patch = self.problem.periodic, self.patching.patch
         return Estimator(self.scaling, patch, periodic=periodic, forecast_depth=forecast_depth, **self.estimator)
@@ -110,11 +134,14 @@ class Recipe:
 
     def key(self, stage: str) -> str:
         """A name for a stage's result, which is the same for all recipes that would make the same one."""
-        stages, read = list(_READS), []
+        stages, read = list(_READS), list[Any]()
+        if self.data.file is not None:
+            with open(self.data.file, "rb") as file:
+                read.append(hashlib.file_digest(file, "sha256").hexdigest())
         for earlier in stages[: stages.index(stage) + 1]:
             for path in [*_READS[earlier], f"schedules.{earlier}"]:
                 table, _, entry = path.partition(".")
-                read.append(self.source[table].get(entry) if entry else self.source.get(table))
+                read.append(self.source.get(table, {}).get(entry) if entry else self.source.get(table))
         return f"{stage}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
 
     def varied(self, changes: Source) -> "Recipe":
@@ -133,14 +160,15 @@ def parse(source: Source) -> Recipe:
     """A missing or misspelt key raises a ValueError that names it."""
     try:
         data = Data(**source["data"])
-        parameters = [Parameter(**entry) for entry in source["parameters"]]
+        parameters = [Parameter(**entry) for entry in source.get("parameters", [])]
         ranges = [(parameter.min, parameter.max) for parameter in parameters if parameter.min < parameter.max]
-        problem = Problem(**source["problem"], equation=EQUATIONS[data.equation], parameters=parameters)
+        equation = None if data.equation is None else EQUATIONS[data.equation]
+        problem = Problem(**source["problem"], equation=equation, parameters=parameters)
         parsed: dict[str, Any] = {
             "data": data,
             "problem": problem,
             "scaling": Scaling(**source["scaling"], parameters=ranges, steady=problem.dt is None),
-            "patching": Patching(**source["patching"]),
+            "patching": Patching(**source["patching"]) if "patching" in source else None,
             "schedules": Schedules(**{name: Schedule(**entry) for name, entry in source["schedules"].items()}),
         }
         plain = {key: value for key, value in source.items() if key != "parameters"}

@@ -28,6 +28,7 @@ class Workshop:
     def model(self, recipe: Recipe) -> Path:
         """The recipe's model file, which is trained unless the folder has it."""
         path = self.folder / f"{recipe.name}.safetensors"
-        if not path.exists() or modelfile.manifest_of(path)["recipe"] != recipe.source:
+        # A user's data may have changed under the same name. If it has not, every stage has its checkpoint.
+        if recipe.data.file or not path.exists() or modelfile.manifest_of(path)["recipe"] != recipe.source:
             modelfile.save(self.training(recipe).run(), path, recipe.name, recipe.description, recipe.source)
         return path

@@ -30,6 +30,10 @@ impl Arena {
         &mut bytemuck::cast_slice_mut(&mut self.0)[buffer.offset / 4..][..buffer.length]
     }
 
+    pub fn copy(&mut self, source: &Buffer, target: &Buffer) {
+        self.0.copy_within(source.offset / 4..source.offset / 4 + target.length, target.offset / 4);
+    }
+
     pub fn memory<'a>(&'a mut self, program: &'a Program) -> Memory<'a> {
         assert!(program.arena_bytes <= size_of_val(&*self.0));
         Memory { start: self.0.as_mut_ptr().cast(), program, arena: PhantomData }

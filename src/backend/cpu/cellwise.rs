@@ -1,5 +1,5 @@
 //! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), pooling, the
-//! norm and the decoder.
+//! norms and the decoder.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
 use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
-use super::simd::{Isa, vectors, vectors_mut};
+use super::simd::{Isa, dot, vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use super::{norm, runs_an_item, share};
 use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Tensor};
@@ -60,7 +60,12 @@ impl WithSimd for Item<'_> {
                 Head::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
                 Head::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
-                Head::Conv(_) => unreachable!("convolutions have their own kernel"),
+                Head::LayerNorm { source, epsilon } => {
+                    norm::each_cell(simd, memory, source, *epsilon as f32, &mut block)
+                }
+                Head::Conv(_) | Head::Axis(_) | Head::Mix(_) | Head::Attention { .. } => {
+                    unreachable!("products have their own kernels")
+                }
             }
             block.run(simd, memory, &map.chain);
         }
@@ -165,14 +170,4 @@ fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> (
         (Depth::OfWindow, Some((_, _, depths, order))) => (depths[order[cell.sample] as usize] as usize, BLOCK_CELLS),
         (_, None) => unreachable!("an adaptive program has a schedule"),
     }
-}
-
-#[inline(always)]
-fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
-    let ((left, left_rest), (right, right_rest)) = (S::as_simd_f32s(left), S::as_simd_f32s(right));
-    let mut sum = simd.splat_f32s(0.0);
-    for (&left, &right) in left.iter().zip(right) {
-        sum = simd.mul_add_e_f32s(left, right, sum);
-    }
-    left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sum), |sum, (left, right)| sum + left * right)
 }

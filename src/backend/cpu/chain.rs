@@ -25,15 +25,18 @@ pub struct Block {
     /// The channels that exist. They are padded with whole vectors to `width`.
     pub channels: Range<usize>,
     pub width: usize,
+    /// All of a cell's channels, padded likewise.
+    pub pitch: usize,
 }
 
 impl Block {
     /// Zeros, for the `index`-th group of a tensor's `channels`.
     #[inline(always)]
     pub fn new<S: Simd>(index: usize, channels: usize) -> Self {
+        let pitch = channels.next_multiple_of(S::F32_LANES);
         let channels = index * BLOCK_CHANNELS..channels.min((index + 1) * BLOCK_CHANNELS);
         let width = channels.len().next_multiple_of(S::F32_LANES);
-        Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels, width }
+        Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels, width, pitch }
     }
 
     /// Starts again with zeros, on the cells of another run of [`BLOCK_CELLS`] rows.
@@ -65,6 +68,12 @@ impl Block {
                     let constants = &constants[self.channels.start..][..self.width];
                     for (_, row) in self.rows() {
                         combine(simd, *how, row, constants);
+                    }
+                }
+                Stage::Cells(constants) => {
+                    let (first, pitch) = (self.channels.start, self.pitch);
+                    for (cell, row) in self.rows() {
+                        combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
                     }
                 }
                 Stage::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),

@@ -1,6 +1,7 @@
 //! The CPU backend: f32, SIMD chosen at run time, and a pool of threads.
 
 mod arena;
+mod attention;
 mod cellwise;
 mod chain;
 mod conv;
@@ -11,9 +12,11 @@ mod pages;
 mod patches;
 mod peak;
 mod physics;
+mod poisson;
+mod product;
 mod schedule;
+mod settle;
 mod simd;
-mod spectral;
 mod taps;
 mod tile;
 mod transform;
@@ -22,7 +25,7 @@ mod winograd;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ops::Range;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
@@ -33,16 +36,17 @@ use sysinfo::{CpuRefreshKind, RefreshKind, System};
 use self::arena::{Arena, Memory};
 use self::conv::PackedWeights;
 use self::norm::Statistics;
+use self::pages::Pages;
 use self::patches::Covers;
 use self::peak::Sweep;
+use self::poisson::Basis;
 use self::schedule::Candidates;
-use self::spectral::Basis;
 use self::taps::Taps;
 use super::gemm::{Gemm, WeightKey};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{Head, Kernel, Map, Program, Work};
+use crate::compile::program::{Head, Kernel, Map, MatrixKey, Part, Passes, Program, Tiles, Work};
 use crate::error::{Error, Result};
 use crate::model::shape::{Extent, cells};
 
@@ -55,6 +59,7 @@ pub struct Cpu {
     arena: Arena,
     weights: HashMap<WeightKey, Arc<PackedWeights>>,
     transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
+    matrices: HashMap<MatrixKey, Arc<Pages>>,
     scratch: winograd::Scratch,
     sweep: Option<Sweep>,
     programs: Vec<Loaded>,
@@ -71,6 +76,7 @@ enum Prepared {
     Direct(Arc<PackedWeights>, Taps),
     Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
     Norm(Statistics),
+    Matrices(Vec<Arc<Pages>>),
     Transform(Basis),
     Schedule(Candidates),
     Blend(Covers),
@@ -84,12 +90,16 @@ pub fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
 
 impl Cpu {
     pub fn new(isa: Isa, pool: Arc<ThreadPool>) -> Self {
-        let (arena, weights, transformed, scratch, sweep, programs) = Default::default();
-        Self { isa, pool, arena, weights, transformed, scratch, sweep, programs }
+        let (arena, weights, transformed, matrices, scratch, sweep, programs) = Default::default();
+        Self { isa, pool, arena, weights, transformed, matrices, scratch, sweep, programs }
     }
 
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
         Ok(match work {
+            Work::Map(Map { head: Head::Conv(conv), .. }) if product::suits(conv) => {
+                let key = MatrixKey::Pointwise(conv.weight_name.clone());
+                Prepared::Matrices(vec![once(&mut self.matrices, key, || product::pointwise(&conv.weight, self.isa))?])
+            }
             Work::Map(map @ Map { head: Head::Conv(conv), .. }) => {
                 let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(program, map, conv, self.isa.lanes()));
                 let Some(sides) = winograd::tile_sides(program, map, conv) else {
@@ -101,6 +111,18 @@ impl Cpu {
                 Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
             Work::Map(Map { head: Head::Norm(norm), .. }) => Prepared::Norm(Statistics::new(program, norm)),
+            Work::Map(Map { head: Head::Axis(axis), .. }) => {
+                let mut matrices =
+                    vec![once(&mut self.matrices, MatrixKey::Basis(axis.basis), || product::basis(axis.basis))?];
+                if let Some((name, weight)) = &axis.bypass {
+                    let key = MatrixKey::Pointwise(name.clone());
+                    matrices.push(once(&mut self.matrices, key, || product::pointwise(weight, self.isa))?);
+                }
+                Prepared::Matrices(matrices)
+            }
+            Work::Map(Map { head: Head::Mix(mix), .. }) => {
+                Prepared::Matrices(vec![once(&mut self.matrices, mix.key(), || product::factors(mix, self.isa))?])
+            }
             Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
             Work::Schedule(allocate) => Prepared::Schedule(Candidates::new(program, allocate.as_ref())),
             Work::Blend(blend) => Prepared::Blend([blend.windows.covers(0), blend.windows.covers(1)]),
@@ -108,23 +130,25 @@ impl Cpu {
         })
     }
 
-    /// Writes the inputs, and lets `drive` run the kernels, a range at a time, on one of the pool's threads.
+    /// Lets `drive` run parts of a program, on one of the pool's threads. `around` runs each kernel.
     fn drive<T: Send>(
         &mut self,
         slot: usize,
-        inputs: &Inputs<'_>,
-        drive: impl FnOnce(&Program, &mut dyn FnMut(Range<usize>)) -> T + Send,
+        mut around: impl FnMut(usize, &mut dyn FnMut()) + Send,
+        drive: impl FnOnce(&mut dyn FnMut(Part)) -> T + Send,
     ) -> T {
         let (Loaded { program, prepared }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
-        for &(buffer, words) in inputs {
-            self.arena.words(&program.buffers[buffer.0]).copy_from_slice(words);
-        }
         let memory = self.arena.memory(program);
-        let mut run = |kernels: Range<usize>| {
-            kernels
-                .for_each(|index| execute(isa, &memory, &program.kernels[index].work, &mut prepared[index], scratch));
+        let mut one = |index: usize| {
+            around(index, &mut || execute(isa, &memory, &program.kernels[index].work, &mut prepared[index], scratch));
         };
-        self.pool.install(|| drive(program, &mut run))
+        let any_runs = |_: &usize| program.schedule.is_none() || walk::tile_count(&memory, Tiles::Running) > 0;
+        let mut run = |part: Part| {
+            let Passes { before, repeated, after } = program.passes(part);
+            let steps = (0..repeated.times).take_while(any_runs).flat_map(|_| repeated.kernels.clone());
+            before.chain(steps).chain(after).for_each(&mut one);
+        };
+        self.pool.install(|| drive(&mut run))
     }
 }
 
@@ -154,8 +178,21 @@ impl Backend for Cpu {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
-        self.drive(slot, inputs, |program, run| run(0..program.kernels.len()));
+    fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let Program { buffers, ports, .. } = &*self.programs[slot].program;
+        if inputs.feeds_back {
+            self.arena.copy(&buffers[ports.prediction.buffer.0], &buffers[ports.input.0]);
+        }
+        inputs.ports.iter().for_each(|&(buffer, words)| self.arena.words(&buffers[buffer.0]).copy_from_slice(words));
+        Ok(())
+    }
+
+    fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
+        self.drive(slot, |_, kernel| kernel(), |run| run(part));
+        Ok(())
+    }
+
+    fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
         for (buffer, words) in outputs {
             words.copy_from_slice(self.arena.words(&self.programs[slot].program.buffers[buffer.0]));
         }
@@ -164,20 +201,23 @@ impl Backend for Cpu {
 
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {
         let mut sweep = self.sweep.take().or_else(|| conditions.cold.then(Sweep::default));
-        let [base_ms, refine_ms] = self.drive(slot, inputs, |program, run| {
-            [0..program.refinement_start, program.refinement_start..program.kernels.len()].map(|kernels| {
+        self.write(slot, inputs)?;
+        let both = |run: &mut dyn FnMut(Part)| {
+            [Part::Base, Part::Refinement].map(|part| {
                 sweep.as_mut().filter(|_| conditions.cold).map(Sweep::run);
-                milliseconds(|| run(kernels))
+                milliseconds(|| run(part))
             })
-        });
+        };
+        let [base_ms, refine_ms] = self.drive(slot, |_, kernel| kernel(), both);
         self.sweep = sweep;
         Ok(Timing { refine_ms, total_ms: base_ms + refine_ms, copy_ms: 0.0 })
     }
 
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
-        Ok(self.drive(slot, inputs, |program, run| {
-            (0..program.kernels.len()).map(|index| milliseconds(|| run(index..index + 1))).collect()
-        }))
+        self.write(slot, inputs)?;
+        let mut times = vec![0.0; self.programs[slot].prepared.len()];
+        self.drive(slot, |index, kernel| times[index] += milliseconds(kernel), |run| run(Part::Whole));
+        Ok(times)
     }
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
@@ -186,12 +226,16 @@ impl Backend for Cpu {
                 (Work::Map(map), Prepared::Winograd { weights, sides, .. }) => {
                     ("Winograd", Some(weights.flops(*sides, load.tiles(map))))
                 }
+                (Work::Map(Map { head: Head::Conv(_), .. }), Prepared::Matrices(_)) => ("pointwise", None),
                 (Work::Map(map @ Map { head: Head::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
                     let each = 2 * cells(Gemm::new(conv).taps) * conv.geometry.inputs * outputs;
                     ("direct", Some(load.computed_cells(map) as u64 * each as u64))
                 }
-                (Work::Map(Map { head: Head::Norm(_), .. }), _) => ("norm", None),
+                (Work::Map(Map { head: Head::Norm(_) | Head::LayerNorm { .. }, .. }), _) => ("norm", None),
+                (Work::Map(Map { head: Head::Axis(_), .. }), _) => ("transform", None),
+                (Work::Map(Map { head: Head::Mix(_), .. }), _) => ("mix", None),
+                (Work::Map(Map { head: Head::Attention { .. }, .. }), _) => ("attention", None),
                 (Work::Map(_), _) => ("cell-wise", None),
                 _ => (kernel.name.as_str(), None),
             };
@@ -208,7 +252,7 @@ impl Backend for Cpu {
 }
 
 /// Makes prepared weights unless another kernel already has.
-fn once<T>(made: &mut HashMap<WeightKey, Arc<T>>, key: WeightKey, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+fn once<K: Eq + Hash, T>(made: &mut HashMap<K, Arc<T>>, key: K, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
     Ok(match made.entry(key) {
         Entry::Occupied(entry) => entry.get().clone(),
         Entry::Vacant(entry) => entry.insert(Arc::new(make()?)).clone(),
@@ -227,11 +271,17 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             norm::gather(isa, memory, map.tiles, norm, statistics);
             cellwise::run(isa, memory, map, &statistics.scales);
         }
+        (Work::Map(map), Prepared::Matrices(matrices)) => product::run(isa, memory, map, matrices),
+        (Work::Map(map @ Map { head: Head::Attention { source, heads }, .. }), _) => {
+            attention::run(isa, memory, map, source, *heads);
+        }
         (Work::Map(map), _) => cellwise::run(isa, memory, map, &[]),
         (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
         (Work::Descend(descend), _) => physics::descend(memory, descend),
-        (Work::Transform(transform), Prepared::Transform(basis)) => spectral::run(isa, memory, transform, basis),
+        (Work::Transform(transform), Prepared::Transform(basis)) => poisson::run(isa, memory, transform, basis),
         (Work::Score(score), _) => schedule::score(memory, score),
+        (Work::Carry(carry), _) => schedule::carry(memory, carry),
+        (Work::Settle(settle), _) => settle::run(isa, memory, settle),
         (Work::Schedule(allocate), Prepared::Schedule(room)) => {
             allocate.iter().for_each(|allocate| schedule::allocate(memory, allocate, room));
             schedule::pack(memory);

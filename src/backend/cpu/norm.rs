@@ -1,4 +1,4 @@
-//! GroupNorm: its statistics become a scale and a shift for each sample and channel.
+//! The norms. GroupNorm's statistics become a scale and a shift for each sample and channel.
 //! Sums are f64, over fixed chunks of cells, so their order does not depend on the threads.
 
 use pulp::{Simd, WithSimd};
@@ -7,12 +7,12 @@ use super::arena::{Memory, Shared};
 use super::chain::Block;
 use super::share;
 use super::simd::{Isa, vectors, vectors_mut};
-use super::walk::tile_count;
-use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tiles};
+use super::walk::{sample_of, tile_count};
+use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tensor, Tiles};
 use crate::model::shape::cells;
 
 pub struct Statistics {
-    /// `[sample][chunk][sums, squares][padded channel]`.
+    /// `[tile][chunk][sums, squares][padded channel]`.
     partial_sums: Vec<f64>,
     /// `[sample][scale, shift][padded channel]`.
     pub scales: Vec<f32>,
@@ -44,22 +44,52 @@ pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32],
     }
 }
 
+/// LayerNorm.
+#[inline(always)]
+pub fn each_cell<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, epsilon: f32, block: &mut Block) {
+    let (view, channels) = (memory.view(source), block.channels.clone());
+    for (cell, row) in block.rows() {
+        let values = view.values.read(view.offset(cell.sample, cell.index, 0), view.channels);
+        let [mean, _] = moments_about(simd, values, 0.0);
+        let gain = (moments_about(simd, values, mean)[1] + epsilon).sqrt().recip();
+        row.iter_mut().zip(&values[channels.clone()]).for_each(|(slot, value)| *slot = (value - mean) * gain);
+    }
+}
+
+/// The mean distance from `centre`, and the mean of its square.
+#[inline(always)]
+fn moments_about<S: Simd>(simd: S, values: &[f32], centre: f32) -> [f32; 2] {
+    let ((whole, rest), mut sum, mut square) = (S::as_simd_f32s(values), simd.splat_f32s(0.0), simd.splat_f32s(0.0));
+    for &value in whole {
+        let distance = simd.sub_f32s(value, simd.splat_f32s(centre));
+        (sum, square) = (simd.add_f32s(sum, distance), simd.mul_add_e_f32s(distance, distance, square));
+    }
+    let (mut sum, mut square) = (simd.reduce_sum_f32s(sum), simd.reduce_sum_f32s(square));
+    for value in rest {
+        (sum, square) = (sum + (value - centre), square + (value - centre) * (value - centre));
+    }
+    [sum / values.len() as f32, square / values.len() as f32]
+}
+
 pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {
     let (samples, cells) = (tile_count(memory, tiles), cells(norm.source.shape.extent));
     let (source, partial_sums) = (memory.view(&norm.source), Shared::new(&mut statistics.partial_sums));
     let (chunks, pitch) = (cells.div_ceil(NORM_CHUNK_CELLS), source.strides.sample / cells);
     share(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, &|item| {
         let first = item % chunks * NORM_CHUNK_CELLS;
-        let values =
-            source.values.read(source.offset(item / chunks, first, 0), (cells - first).min(NORM_CHUNK_CELLS) * pitch);
+        let values = source.values.read(
+            source.offset(sample_of(memory, tiles, item / chunks), first, 0),
+            (cells - first).min(NORM_CHUNK_CELLS) * pitch,
+        );
         // SAFETY: each item writes its own sums.
         let (sums, squares) = unsafe { partial_sums.write(item * 2 * pitch, 2 * pitch) }.split_at_mut(pitch);
         isa.dispatch(Chunk { values, sums, squares });
     });
 
     let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.groups);
-    share(samples, 32 * (chunks + 4) * pitch, &|sample| {
-        let partial_sums = partial_sums.read(sample * chunks * 2 * pitch, chunks * 2 * pitch);
+    share(samples, 32 * (chunks + 4) * pitch, &|tile| {
+        let (partial_sums, sample) =
+            (partial_sums.read(tile * chunks * 2 * pitch, chunks * 2 * pitch), sample_of(memory, tiles, tile));
         // SAFETY: each item writes its own sample.
         let (scale, shift) = unsafe { scales.write(sample * 2 * pitch, 2 * pitch) }.split_at_mut(pitch);
         for first in (0..source.channels).step_by(width) {

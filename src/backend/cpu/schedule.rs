@@ -2,9 +2,10 @@
 
 use super::arena::Memory;
 use super::share;
+use crate::adapt::carry::{self, Ledger};
 use crate::adapt::order::Packing;
 use crate::adapt::{allocate, forecast, order, score};
-use crate::compile::program::{Allocate, Limit, Program, Score, Status, Tensor};
+use crate::compile::program::{Allocate, Carry, Limit, Program, Score, Status, Tensor};
 use crate::random::random_difficulty;
 
 /// Room for every candidate step of the samples that share a limit.
@@ -41,7 +42,28 @@ pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Sc
     });
 }
 
-pub fn allocate(memory: &Memory<'_>, Allocate { divisors, limit, estimate, .. }: &Allocate, room: &mut Candidates) {
+pub fn carry(memory: &Memory<'_>, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) {
+    let (schedule, control) = (memory.program.schedule(), memory.control());
+    // SAFETY: this kernel runs on one thread, and these are different buffers.
+    let [allowances, remaining] = [allowances, remaining].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
+    // SAFETY: as above.
+    let [carried, totals] = [difficulty.buffer, totals].map(|id| unsafe { memory.buffer::<f32>(id).write_all() });
+    for (sample, values) in carried.chunks_mut(fresh.shape.elements()).enumerate() {
+        for (value, &fresh) in values.iter_mut().zip(sample_of(memory, fresh, sample)) {
+            *value = carry::difficulty(&control, fresh.into(), (*value).into()) as f32;
+        }
+        let weight = values[..schedule.grid.count()].iter().map(|&value| f64::from(value)).sum();
+        let mut ledger = Ledger { remaining: remaining[sample], total: totals[sample] };
+        allowances[sample] = ledger.spend(&control, weight, schedule.grid.count() * schedule.steps);
+        (remaining[sample], totals[sample]) = (ledger.remaining, ledger.total);
+    }
+}
+
+pub fn allocate(
+    memory: &Memory<'_>,
+    Allocate { divisors, limit, estimate, allowances }: &Allocate,
+    room: &mut Candidates,
+) {
     let (schedule, control, samples) = (memory.program.schedule(), memory.control(), limit.samples());
     let (patches, each) = (schedule.grid.count(), estimate.difficulty.shape.elements());
     // SAFETY: this kernel runs on one thread, and these are different buffers.
@@ -57,7 +79,8 @@ pub fn allocate(memory: &Memory<'_>, Allocate { divisors, limit, estimate, .. }:
             let size: f64 = sample_of(memory, field, group).iter().map(|&value| f64::from(value).powi(2)).sum();
             forecast::meet(errors, &room.priorities, size * f64::from(control.tolerance).powi(2), depths)
         } else {
-            allocate::allocate(&room.priorities, patches, control.steps as usize, &mut room.keys, depths);
+            let steps = allowances.map_or(control.steps, |own| memory.buffer(own).all()[group]);
+            allocate::allocate(&room.priorities, patches, steps as usize, &mut room.keys, depths);
             true
         };
         status[group * samples..][..samples].fill(Status::of(errors, met) as u32);

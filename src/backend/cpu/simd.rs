@@ -73,6 +73,16 @@ pub fn vectors_mut<S: Simd>(floats: &mut [f32]) -> &mut [S::f32s] {
     S::as_mut_simd_f32s(floats).0
 }
 
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (S::as_simd_f32s(left), S::as_simd_f32s(right));
+    let mut sum = simd.splat_f32s(0.0);
+    for (&left, &right) in left.iter().zip(right) {
+        sum = simd.mul_add_e_f32s(left, right, sum);
+    }
+    left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sum), |sum, (left, right)| sum + left * right)
+}
+
 /// Asks for a cache line to be brought into L2. Any address will do, since nothing is read.
 #[inline(always)]
 pub fn prefetch(address: *const f32) {

@@ -1,4 +1,4 @@
-//! The inner loop of both convolutions: a tile of sums in registers, times rows of weights.
+//! The inner loop of every product: a tile of sums in registers, times rows of weights.
 //!
 //! The tile is 6 rows by 4 vectors, or by 2 with AVX2's sixteen registers. Each round loads one row of weights and
 //! broadcasts six inputs for 24 or 12 multiply-adds, which leaves the FMA units as the limit.
@@ -37,6 +37,31 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         }
     }
 
+    /// Adds `depth` inputs of each row, which are `stride` floats apart, times rows of weights that are `pitch` apart.
+    #[inline(always)]
+    pub fn add_strided(
+        &mut self,
+        simd: S,
+        (inputs, stride): ([&[f32]; ROWS], usize),
+        depth: usize,
+        weights: &[f32],
+        pitch: usize,
+    ) {
+        assert!(depth > 0 && weights.len() >= (depth - 1) * pitch + VECTORS * S::F32_LANES);
+        for row in inputs {
+            assert!(row.len() > (depth - 1) * stride);
+        }
+        for input in 0..depth {
+            // SAFETY: the last row of weights is within them.
+            let weights: [S::f32s; VECTORS] =
+                unsafe { weights.as_ptr().add(input * pitch).cast::<[_; VECTORS]>().read_unaligned() };
+            for (sums, row) in self.0.iter_mut().zip(inputs) {
+                // SAFETY: the last input of each row is within it.
+                accumulate(simd, sums, || unsafe { *row.get_unchecked(input * stride) }, weights);
+            }
+        }
+    }
+
     /// Adds each row's first inputs times a row of `weights` for each. With `ahead`, it also prefetches half as many
     /// weights from there on.
     #[inline(always)]
@@ -52,14 +77,24 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
                 }
             }
             for (sums, row) in self.0.iter_mut().zip(inputs) {
-                // Left to itself the compiler makes all six broadcasts first, and spills sums to find room for them.
-                compiler_fence(Ordering::SeqCst);
                 // SAFETY: no row is shorter than the weights.
-                let value = simd.splat_f32s(unsafe { *row.get_unchecked(input) });
-                for (sum, weight) in sums.iter_mut().zip(weights) {
-                    *sum = simd.mul_add_e_f32s(value, weight, *sum);
-                }
+                accumulate(simd, sums, || unsafe { *row.get_unchecked(input) }, weights);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn accumulate<S: Simd, const N: usize>(
+    simd: S,
+    sums: &mut [S::f32s; N],
+    input: impl Fn() -> f32,
+    weights: [S::f32s; N],
+) {
+    // Left to itself the compiler makes all six broadcasts first, and spills sums to find room for them.
+    compiler_fence(Ordering::SeqCst);
+    let value = simd.splat_f32s(input());
+    for (sum, weight) in sums.iter_mut().zip(weights) {
+        *sum = simd.mul_add_e_f32s(value, weight, *sum);
     }
 }

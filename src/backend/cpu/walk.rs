@@ -31,6 +31,16 @@ pub fn tile_count(memory: &Memory<'_>, tiles: Tiles) -> usize {
         Tiles::Windows { step } | Tiles::Patches { step, .. } => {
             memory.buffer::<u32>(memory.program.schedule().counts).all()[step] as usize
         }
+        Tiles::Running => tile_count(memory, Tiles::Windows { step: 0 }),
+    }
+}
+
+/// The sample of a tile, in a list of whole samples or windows.
+pub fn sample_of(memory: &Memory<'_>, tiles: Tiles, tile: usize) -> usize {
+    if tiles == Tiles::Running {
+        memory.buffer::<u32>(memory.program.schedule().order).all()[tile] as usize
+    } else {
+        tile
     }
 }
 
@@ -41,12 +51,17 @@ impl<'a> Walk<'a> {
             let counts = memory.buffer::<u32>(memory.program.schedule().counts).all();
             counts.get(depth).map_or(0, |&deeper| deeper as usize)..counts[depth - 1] as usize
         });
-        let Tiles::Patches { margin, .. } = map.tiles else {
-            return Self { grid: PatchGrid { extent, patch: extent }, margin: [0, 0], tiles, schedule: None };
+        let whole = PatchGrid { extent, patch: extent };
+        let (grid, margin) = match map.tiles {
+            Tiles::Patches { margin, .. } => (memory.program.schedule().grid, margin),
+            Tiles::Running => (whole, [0, 0]),
+            Tiles::Dense { .. } | Tiles::Windows { .. } => {
+                return Self { grid: whole, margin: [0, 0], tiles, schedule: None };
+            }
         };
         let schedule = memory.program.schedule();
         let lists = (memory.buffer(schedule.order).all(), memory.buffer(schedule.depths).all());
-        Self { grid: schedule.grid, margin, tiles, schedule: Some(lists) }
+        Self { grid, margin, tiles, schedule: Some(lists) }
     }
 
     pub fn tiles(&self) -> usize {

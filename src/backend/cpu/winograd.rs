@@ -43,7 +43,7 @@ pub fn tile_sides(program: &Program, map: &Map, conv: &Conv) -> Option<Extent> {
     let sides = match map.tiles {
         Tiles::Patches { margin: [0, 0], .. } => program.schedule().grid.patch,
         Tiles::Patches { .. } => return None,
-        Tiles::Dense { .. } | Tiles::Windows { .. } => map.shape.extent,
+        Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => map.shape.extent,
     };
     let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
     (inputs.min(outputs) >= LEAST_CHANNELS && inputs * outputs <= MOST_PAIRS && mostly_real).then_some(sides)

@@ -3,15 +3,21 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::compile::program::MOST_STAGES;
-use crate::model::shape::MOST_CONCAT_INPUTS;
+use crate::model::shape::{MOST_CONCAT_INPUTS, MOST_HEAD_CHANNELS};
 
 pub const BLOCK_THREADS: usize = 256;
+/// The shared memory of a sum over a block.
+pub const BLOCK_SUM_BYTES: usize = BLOCK_THREADS / 32 * size_of::<f64>();
 /// A thread's channels, and so the multiple to which cells are padded.
 pub const VECTOR: usize = 8;
 /// The cells that a convolution sums for a GroupNorm.
 pub const MOMENT_ROWS: usize = 32;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
+/// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
+pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
+/// The queries of a block of attention, the keys of a stage, and the widest head.
+pub const ATTENTION_SIDE: usize = MOST_HEAD_CHANNELS;
 
 /// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
 macro_rules! mirrored {
@@ -82,14 +88,30 @@ mirrored! {
         tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
         chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
     }
+    LayerNormArgs { tiles: Tiles, chain: Chain, source: View, epsilon: f32, team: i32 }
+    Factor { data: u64, sample_stride: i32, batch_stride: i32, row_stride: i32, unused: i32 }
+    Term { left: Factor, right: Factor, depth: i32, unused: i32 }
+    ProductArgs {
+        tiles: Tiles, chain: Chain, terms: [Term; 2], batches: i32, groups: i32, rows: i32, batch_cells: i32,
+        row_cells: i32, group_cells: i32,
+    }
+    AttentionArgs { tiles: Tiles, chain: Chain, source: View, heads: i32, scale: f32 }
+    CarryArgs {
+        fresh: u64, control: u64, difficulty: u64, allowances: u64, remaining: u64, totals: u64, patches: i32,
+        levels: i32, max_depth: i32, unused: i32,
+    }
+    SettleArgs {
+        latent: View, next: View, control: u64, running: u64, change: u64, steps: u64, status: u64, cells: i32,
+        unused: i32,
+    }
     ScoreArgs {
         field: u64, minus: u64, control: u64, target: u64, grid: Patches, periodic: Pair, samples: i32, channels: i32,
         roughness: i32, unused: i32,
     }
     ScheduleArgs {
-        difficulty: u64, divisors: u64, field: u64, control: u64, priorities: u64, allocated: u64, status: u64,
-        finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, samples: i32, patches: i32,
-        max_depth: i32, levels: i32, pooled_samples: i32, field_values: i32,
+        difficulty: u64, divisors: u64, field: u64, control: u64, allowances: u64, priorities: u64, allocated: u64,
+        status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, samples: i32,
+        patches: i32, max_depth: i32, levels: i32, pooled_samples: i32, field_values: i32,
     }
     Windows { order: u64, count: u64, grid: Patches, halo: Pair, periodic: Pair, fixed_count: i32, channels: i32 }
     GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
@@ -126,7 +148,11 @@ mod tests {
 
     #[test]
     fn the_header_has_the_same_layouts_and_constants() {
+        let [rows, columns, depth, stages] = PRODUCT_BLOCK;
         let shared = vec![
+            format!("kProductRows == {rows} && kProductColumns == {columns} && kProductDepth == {depth}"),
+            format!("kProductStages == {stages} && kAttentionSide == {ATTENTION_SIDE}"),
+            format!("offsetof(Control, frames) == {}", offset_of!(Control, frames)),
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
             format!(
                 "kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMostTrials == {MOST_TRIALS}"

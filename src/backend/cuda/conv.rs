@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::model::shape::cells;
 
 /// A dense layer has a block for each item up to this many a multiprocessor, so that the hardware balances them.
-const MOST_BLOCKS_A_MULTIPROCESSOR: usize = 16;
+pub const MOST_BLOCKS_A_MULTIPROCESSOR: usize = 16;
 
 /// How a convolution runs for each length of its list.
 pub struct ConvPlan {

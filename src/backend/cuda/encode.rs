@@ -16,8 +16,8 @@ use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
 use crate::backend::gemm::WeightKey;
 use crate::compile::program::{
-    Blend, BufferId, Combine, Depth, DepthConv, Gather, Head, Kernel, Layout, Map, Noise, Program, Stage, Tensor,
-    Tiles, Work,
+    Blend, BufferId, Combine, Depth, DepthConv, Gather, Head, Kernel, Layout, Map, MatrixKey, Noise, Program, Stage,
+    Tensor, Tiles, Work,
 };
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
@@ -30,6 +30,7 @@ const BLOCKS_A_MULTIPROCESSOR: usize = 8;
 /// What a model's programs share: the weights and small tables on the device, and the timed block shapes.
 pub struct Constants {
     pub weights: HashMap<WeightKey, Allocation>,
+    pub matrices: HashMap<MatrixKey, Allocation>,
     pub tables: HashMap<Vec<u8>, Allocation>,
     pub tuning: Tuning,
 }
@@ -69,6 +70,8 @@ impl Encoder<'_> {
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,
             Work::Score(score) => self.score(score)?,
+            Work::Carry(carry) => self.carry(carry)?,
+            Work::Settle(settle) => self.settle(settle)?,
             Work::Schedule(allocate) => self.schedule(allocate.as_ref())?,
             Work::Gather(gather) => self.gather(gather)?,
             Work::Noise(noise) => self.noise(noise)?,
@@ -85,6 +88,18 @@ impl Encoder<'_> {
         match &map.head {
             Head::Conv(conv) => return self.convolve(map, conv, later).map(Some),
             Head::Norm(norm) => self.normalise(map, norm)?,
+            Head::LayerNorm { source, epsilon } => {
+                let team = 1 << map.shape.channels.div_ceil(VECTOR).ilog2().min(5);
+                let (source, epsilon) = (self.view(source), *epsilon as f32);
+                self.spread(
+                    "layer_norm",
+                    capacity * area * team as usize,
+                    &args::LayerNormArgs { tiles, chain, source, epsilon, team },
+                )?;
+            }
+            Head::Axis(axis) => self.axis(map, axis)?,
+            Head::Mix(mix) => self.mix(map, mix)?,
+            Head::Attention { source, heads } => self.attention(map, source, *heads)?,
             Head::Concat(tensors) => {
                 let mut sources = [args::View::zeroed(); _];
                 sources.iter_mut().zip(tensors).for_each(|(view, tensor)| *view = self.view(tensor));
@@ -264,14 +279,20 @@ impl Encoder<'_> {
                     (Operation::Mask, args::View { data: self.at(schedule.depths), ..Zeroable::zeroed() })
                 }
                 Stage::Store(tensor) => (Operation::Store, self.view(tensor)),
-                Stage::Channels(how, values) => {
-                    let (data, format) = (self.table(values)?, Format::PackedF32 as u32);
-                    (combine(*how), args::View { data, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
+                Stage::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),
+                Stage::Cells(values) => {
+                    (Operation::Add, self.constants_view(values, channels, values.len() / cells(map.shape.extent))?)
                 }
             };
             chain.stages[index] = args::Stage { view, operation: operation as u32, ..chain.stages[index] };
         }
         Ok(chain)
+    }
+
+    /// Values that are the same in every sample.
+    fn constants_view(&mut self, values: &[f32], channels: i32, cell_stride: usize) -> Result<args::View> {
+        let (data, format, cell_stride) = (self.table(values)?, Format::PackedF32 as u32, cell_stride as i32);
+        Ok(args::View { data, cell_stride, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
     }
 
     /// A list of tiles over tensors of `extent`.
@@ -280,6 +301,9 @@ impl Encoder<'_> {
         match tiles {
             Tiles::Dense { samples } => args::Tiles { fixed_count: samples as i32, ..whole },
             Tiles::Windows { step } => args::Tiles { count: self.count_deeper_than(step), ..whole },
+            Tiles::Running => {
+                args::Tiles { order: self.at(self.program.schedule().order), count: self.count_deeper_than(0), ..whole }
+            }
             Tiles::Patches { step, margin } => {
                 let schedule = self.program.schedule();
                 let (order, depths, count) =
@@ -293,7 +317,7 @@ impl Encoder<'_> {
     pub(super) fn extent_of(&self, tiles: Tiles, extent: Extent) -> (usize, usize) {
         match tiles {
             Tiles::Dense { samples } => (samples, cells(extent)),
-            Tiles::Windows { .. } => (self.program.schedule().patches(), cells(extent)),
+            Tiles::Windows { .. } | Tiles::Running => (self.program.schedule().patches(), cells(extent)),
             Tiles::Patches { margin, .. } => {
                 let schedule = self.program.schedule();
                 (schedule.patches(), cells([0, 1].map(|axis| schedule.grid.patch[axis] + 2 * margin[axis])))

@@ -8,6 +8,7 @@ pub mod gpu;
 mod peak;
 mod physics;
 mod ports;
+mod products;
 mod replay;
 mod schedule;
 mod stopwatch;
@@ -22,14 +23,14 @@ use cudarc::driver::CudaStream;
 
 use self::encode::{Constants, Encoded, Encoder};
 use self::gpu::{Allocation, Gpu};
-use self::ports::{Lane, Staging, span};
-use self::replay::{Part, Replay};
+use self::ports::{Lane, Staging, feed_back, span};
+use self::replay::Replay;
 use self::stopwatch::{Stopwatch, timing_event};
 use self::tune::Tuning;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Timing};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{Kernel, Program, Role, Work};
+use crate::compile::program::{Kernel, Part, Program, Role, Work};
 use crate::error::{Error, Result};
 use crate::options::Precision;
 
@@ -84,7 +85,12 @@ impl Cuda {
             lanes: Default::default(),
             programs: Vec::new(),
             arena: Allocation::new(&stream, 0)?,
-            constants: Constants { weights: HashMap::new(), tables: HashMap::new(), tuning: Tuning::open(&gpu) },
+            constants: Constants {
+                weights: HashMap::new(),
+                matrices: HashMap::new(),
+                tables: HashMap::new(),
+                tuning: Tuning::open(&gpu),
+            },
             staging: Staging::new(&gpu, 1)?,
             sweep: None,
             stopwatch: Stopwatch::new(&gpu)?,
@@ -129,15 +135,7 @@ impl Cuda {
         let kernels = program.kernels.iter().enumerate().map(encode).collect::<Result<_>>()?;
         self.constants.tuning.save()?;
         // SAFETY: the other addresses are in the constants and the arena. Replays are dropped before either is.
-        self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, owned) });
-        Ok(program)
-    }
-
-    /// Prepares the program in `slot`, and starts the copy of its inputs.
-    fn upload(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Arc<Program>> {
-        let program = self.prepare(slot)?;
-        self.staging.fill(&program, inputs)?;
-        self.staging.upload(&self.stream, &program, &mut self.arena)?;
+        self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, &addresses, owned) });
         Ok(program)
     }
 
@@ -183,12 +181,22 @@ impl Backend for Cuda {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
-        let program = self.upload(slot, inputs)?;
-        self.programs[slot].replay().launch(&self.stream, Part::Whole, !self.variant.no_graph)?;
-        self.staging.download(&self.stream, &program, &self.arena)?;
+    fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let program = self.prepare(slot)?;
+        self.staging.fill(&program, inputs)?;
+        feed_back(&self.stream, &program, inputs, &mut self.arena)?;
+        self.staging.upload(&self.stream, (&program, inputs), &mut self.arena)
+    }
+
+    fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
+        self.programs[slot].replay().launch(&self.stream, part, !self.variant.no_graph)
+    }
+
+    fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
+        let program = &self.programs[slot].program;
+        self.staging.download(&self.stream, program, &self.arena)?;
         self.stream.synchronize()?;
-        self.staging.empty(&program, outputs)
+        self.staging.empty(program, outputs)
     }
 
     fn lanes(&mut self) -> Option<&mut dyn Lanes> {
@@ -198,7 +206,9 @@ impl Backend for Cuda {
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {
         let program = self.prepare(slot)?;
         self.staging.fill(&program, inputs)?;
-        let up = self.stopwatch.time(&self.stream, || self.staging.upload(&self.stream, &program, &mut self.arena))?;
+        let up = self
+            .stopwatch
+            .time(&self.stream, || self.staging.upload(&self.stream, (&program, inputs), &mut self.arena))?;
         let total_ms = self.time_part(slot, Part::Whole, conditions)?;
         let refines = program.refinement_start < program.kernels.len();
         let refine_ms = if refines { self.time_part(slot, Part::Refinement, conditions)? } else { 0.0 };
@@ -207,19 +217,25 @@ impl Backend for Cuda {
     }
 
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
-        let kernels = self.upload(slot, inputs)?.kernels.len();
-        let events: Vec<_> = (0..=kernels).map(|_| timing_event(&self.gpu)).collect::<Result<_>>()?;
+        self.write(slot, inputs)?;
+        let program = self.programs[slot].program.clone();
+        let (order, mut times) =
+            (Vec::from_iter(program.passes(Part::Whole).kernels()), vec![0.0; program.kernels.len()]);
+        let events: Vec<_> = (0..=order.len()).map(|_| timing_event(&self.gpu)).collect::<Result<_>>()?;
         let replay = self.programs[slot].replay();
         // The GPU is busy with this while the host queues the rest, so short kernels do not wait for the host.
         if !self.variant.no_graph {
             replay.launch(&self.stream, Part::Whole, true)?;
         }
         events[0].record(&self.stream)?;
-        for (index, end) in events[1..].iter().enumerate() {
+        for (&index, end) in order.iter().zip(&events[1..]) {
             replay.launch_named(&self.stream, index)?;
             end.record(&self.stream)?;
         }
-        events.windows(2).map(|pair| Ok(pair[0].elapsed_ms(&pair[1])?.into())).collect()
+        for (&index, pair) in order.iter().zip(events.windows(2)) {
+            times[index] += f64::from(pair[0].elapsed_ms(&pair[1])?);
+        }
+        Ok(times)
     }
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {

@@ -1,6 +1,6 @@
 //! The launches that evaluate an equation.
 
-use super::args::{self, BLOCK_THREADS, StencilArgs, TRANSFORM_TILE, TransformArgs};
+use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
 use super::encode::{Encoder, patches};
 use crate::adapt::grid::PatchGrid;
 use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
@@ -20,7 +20,7 @@ impl Encoder<'_> {
 
     pub(super) fn descend(&mut self, Descend(operands): &Descend) -> Result<()> {
         let args = self.stencil_args(operands, Pass::Residual, &operands.after);
-        self.launch("descend", operands.samples, BLOCK_THREADS / 32 * size_of::<f64>(), &args)
+        self.launch("descend", operands.samples, BLOCK_SUM_BYTES, &args)
     }
 
     fn stencil_args(&self, operands: &Operands, pass: Pass, target: &Tensor) -> StencilArgs {
@@ -47,6 +47,7 @@ impl Encoder<'_> {
                 Equation::Darcy { .. } => args::Equation::Darcy,
                 Equation::NavierStokes { .. } => args::Equation::NavierStokes,
                 Equation::ShallowWater { .. } => args::Equation::ShallowWater,
+                Equation::Kdv { .. } | Equation::Ks { .. } => unreachable!("these have no residual"),
             } as u32,
             pass: match pass {
                 Pass::Residual => args::Pass::Residual,

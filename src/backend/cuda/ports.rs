@@ -7,14 +7,40 @@ use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice};
 
 use super::gpu::{Allocation, Gpu};
 use crate::backend::{Inputs, Outputs};
-use crate::compile::program::{Program, Role};
+use crate::compile::program::{Buffer, Program, Role};
 use crate::error::Result;
 
 /// The bytes of the arena that the buffers of one role cover.
 pub fn span(program: &Program, role: Role) -> Range<usize> {
-    let buffers = || program.buffers.iter().filter(|buffer| buffer.role == role);
-    let start = buffers().map(|buffer| buffer.offset).min().unwrap_or(0);
-    start..buffers().map(|buffer| buffer.offset + buffer.bytes).max().unwrap_or(start)
+    covered(program.buffers.iter().filter(|buffer| buffer.role == role))
+}
+
+fn covered<'a>(buffers: impl Iterator<Item = &'a Buffer> + Clone) -> Range<usize> {
+    let start = buffers.clone().map(|buffer| buffer.offset).min().unwrap_or(0);
+    start..buffers.map(|buffer| buffer.offset + buffer.bytes).max().unwrap_or(start)
+}
+
+fn written(program: &Program, inputs: &Inputs<'_>) -> Range<usize> {
+    covered(inputs.ports.iter().map(|port| &program.buffers[port.0.0]))
+}
+
+/// Makes the last prediction the input, if that is asked for.
+pub fn feed_back(
+    stream: &Arc<CudaStream>,
+    program: &Program,
+    inputs: &Inputs<'_>,
+    arena: &mut Allocation,
+) -> Result<()> {
+    if inputs.feeds_back {
+        let [input, prediction] =
+            [program.ports.input, program.ports.prediction.buffer].map(|id| program.buffers[id.0]);
+        let (mut before, after) = arena.bytes.split_at_mut(prediction.offset);
+        stream.memcpy_dtod(
+            &after.slice(..input.bytes),
+            &mut before.slice_mut(input.offset..input.offset + input.bytes),
+        )?;
+    }
+    Ok(())
 }
 
 /// Page-locked memory that mirrors the start of the arena, where the ports are. A copy that is in flight must have
@@ -37,15 +63,21 @@ impl Staging {
 
     pub fn fill(&mut self, program: &Program, inputs: &Inputs<'_>) -> Result<()> {
         let bytes = self.0.as_mut_slice()?;
-        for &(buffer, words) in inputs {
+        for &(buffer, words) in &inputs.ports {
             let buffer = &program.buffers[buffer.0];
             bytes[buffer.offset..][..buffer.bytes].copy_from_slice(bytemuck::cast_slice(words));
         }
         Ok(())
     }
 
-    pub fn upload(&self, stream: &Arc<CudaStream>, program: &Program, target: &mut Allocation) -> Result<()> {
-        Ok(stream.memcpy_htod(&self.0.as_slice()?[span(program, Role::Input)], &mut target.bytes)?)
+    pub fn upload(
+        &self,
+        stream: &Arc<CudaStream>,
+        (program, inputs): (&Program, &Inputs<'_>),
+        target: &mut Allocation,
+    ) -> Result<()> {
+        let bytes = written(program, inputs);
+        Ok(stream.memcpy_htod(&self.0.as_slice()?[bytes.clone()], &mut target.bytes.slice_mut(bytes))?)
     }
 
     pub fn download(&mut self, stream: &Arc<CudaStream>, program: &Program, source: &Allocation) -> Result<()> {
@@ -96,10 +128,11 @@ impl Lane {
     ) -> Result<()> {
         self.stream.synchronize()?;
         self.staging.fill(program, inputs)?;
-        self.staging.upload(&self.stream, program, &mut self.mirror)?;
+        self.staging.upload(&self.stream, (program, inputs), &mut self.mirror)?;
         self.arrived.record(&self.stream)?;
 
-        let [inputs, outputs] = [Role::Input, Role::Output].map(|role| span(program, role));
+        feed_back(compute, program, inputs, arena)?;
+        let (inputs, outputs) = (written(program, inputs), span(program, Role::Output));
         compute.wait(&self.arrived)?;
         compute.memcpy_dtod(&self.mirror.bytes.slice(inputs.clone()), &mut arena.bytes.slice_mut(inputs))?;
         launch()?;

@@ -2,12 +2,13 @@
 
 use bytemuck::Zeroable;
 
-use super::args::{BLOCK_THREADS, ScheduleArgs, ScoreArgs};
+use super::args::{BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, ScheduleArgs, ScoreArgs, SettleArgs};
 use super::encode::{Encoder, patches};
 use super::gpu::Allocation;
 use crate::adapt::score::Measure;
-use crate::compile::program::{Allocate, Limit, Score};
+use crate::compile::program::{Allocate, Carry, Limit, Score, Settle};
 use crate::error::{Result, ensure};
+use crate::model::shape::cells;
 
 const WARP: usize = 32;
 
@@ -29,6 +30,38 @@ impl Encoder<'_> {
         self.spread("score", schedule.patches() * WARP, &args)
     }
 
+    pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) -> Result<()> {
+        let (schedule, levels) = (self.program.schedule(), fresh.shape.channels);
+        let [fresh, control, difficulty, allowances, remaining, totals] =
+            [fresh.buffer, self.program.ports.control, difficulty.buffer, allowances, remaining, totals]
+                .map(|id| self.at(id));
+        let [patches, levels, max_depth] = [schedule.grid.count(), levels, schedule.steps].map(|n| n as i32);
+        let args = CarryArgs {
+            fresh,
+            control,
+            difficulty,
+            allowances,
+            remaining,
+            totals,
+            patches,
+            levels,
+            max_depth,
+            unused: 0,
+        };
+        self.launch("carry", schedule.samples, BLOCK_SUM_BYTES, &args)
+    }
+
+    pub(super) fn settle(&mut self, &Settle { latents, estimate }: &Settle) -> Result<()> {
+        let schedule = self.program.schedule();
+        let buffers =
+            [self.program.ports.control, schedule.depths, estimate.difficulty.buffer, estimate.depths, estimate.status];
+        let [control, running, change, steps, status] = buffers.map(|id| self.at(id));
+        let [latent, next] = latents.map_or(Zeroable::zeroed(), |both| both.map(|tensor| self.view(&tensor)));
+        let cells = latents.map_or(0, |[latent, _]| cells(latent.shape.extent) as i32);
+        let args = SettleArgs { latent, next, control, running, change, steps, status, cells, unused: 0 };
+        self.launch("settle", schedule.samples, BLOCK_SUM_BYTES, &args)
+    }
+
     pub(super) fn schedule(&mut self, allocate: Option<&Allocate>) -> Result<()> {
         let schedule = self.program.schedule();
         let candidates = schedule.patches() * schedule.steps;
@@ -37,7 +70,8 @@ impl Encoder<'_> {
             [schedule.depths, schedule.order, schedule.rows, schedule.counts].map(|id| self.at(id));
         let [samples, patches, max_depth] = [schedule.samples, schedule.grid.count(), schedule.steps].map(|n| n as i32);
         let mut args = ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, ..Zeroable::zeroed() };
-        if let Some(Allocate { divisors, limit, estimate }) = allocate {
+        if let Some(Allocate { divisors, limit, estimate, allowances }) = allocate {
+            args.allowances = allowances.map_or(0, |own| self.at(own));
             let buffers = [estimate.difficulty.buffer, self.program.ports.control, estimate.depths, estimate.status];
             [args.difficulty, args.control, args.allocated, args.status] = buffers.map(|id| self.at(id));
             (args.levels, args.pooled_samples) = (estimate.difficulty.shape.channels as i32, limit.samples() as i32);

@@ -1,4 +1,4 @@
-//! The layout of a convolution's weights on the device.
+//! The layout of weights on the device.
 
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -23,14 +23,29 @@ pub fn pack(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> V
         let taps = &kernel_taps[tile / tiles * cells(gemm.taps)..][..cells(gemm.taps)];
         for (output, row) in rows.chunks_mut(ROW_BYTES).enumerate() {
             for (element, k) in row.chunks_mut(size).zip(tile % tiles * ROW_BYTES / size..) {
-                let weight = gemm.weight(taps.get(k / inputs).copied().flatten(), k % inputs, output);
-                match precision {
-                    Precision::F16 => element.copy_from_slice(&f16::from_f32(weight).to_le_bytes()),
-                    Precision::Bf16 => element.copy_from_slice(&bf16::from_f32(weight).to_le_bytes()),
-                    Precision::F32 => element.copy_from_slice(&weight.to_le_bytes()),
-                }
+                narrow(gemm.weight(taps.get(k / inputs).copied().flatten(), k % inputs, output), precision, element);
             }
         }
     });
     bytes
+}
+
+/// A row-major matrix.
+pub fn matrix(
+    [rows, columns]: [usize; 2],
+    precision: Precision,
+    entry: impl Fn(usize, usize) -> f32 + Sync,
+) -> Vec<u8> {
+    let mut bytes = vec![0; rows * columns * precision.bytes()];
+    let elements = bytes.par_chunks_mut(precision.bytes()).enumerate();
+    elements.for_each(|(index, element)| narrow(entry(index / columns, index % columns), precision, element));
+    bytes
+}
+
+fn narrow(value: f32, precision: Precision, element: &mut [u8]) {
+    match precision {
+        Precision::F16 => element.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+        Precision::Bf16 => element.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+        Precision::F32 => element.copy_from_slice(&value.to_le_bytes()),
+    }
 }

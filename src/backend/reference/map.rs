@@ -23,6 +23,10 @@ impl Memory<'_> {
                         Stage::Unary(function) => value = unary(*function, value),
                         Stage::Tensor(how, tensor) => value = combine(*how, value, self.get(tensor, site, channel)),
                         Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
+                        Stage::Cells(values) => {
+                            let cell = site.cell[0] * map.shape.extent[1] + site.cell[1];
+                            value += f64::from(values[cell * map.shape.channels + channel]);
+                        }
                         Stage::Mask(step) => value = if self.depth_at(site) > *step { value } else { 0.0 },
                         Stage::Store(tensor) => self.set(tensor, site, channel, value),
                     }
@@ -54,6 +58,14 @@ impl Memory<'_> {
                 (0..channels).map(pool).collect()
             }
             Head::DepthConv(decoder) => (0..channels).map(|output| self.decode(decoder, site, output)).collect(),
+            Head::Axis(axis) => self.axis(axis, map.shape, site),
+            Head::Mix(mix) => self.mix(mix, channels, site),
+            Head::Attention { source, heads } => self.attend(source, *heads, site),
+            Head::LayerNorm { source, epsilon } => {
+                let values = Vec::from_iter((0..channels).map(|channel| self.get(source, site, channel)));
+                let [mean, variance] = moments(&values);
+                values.iter().map(|value| (value - mean) / (variance + epsilon).sqrt()).collect()
+            }
             Head::Norm(norm) => {
                 let normalised = |channel| {
                     let [mean, variance] = statistics[site.sample * norm.groups + channel * norm.groups / channels];
@@ -115,12 +127,16 @@ impl Memory<'_> {
         let of_group = |[sample, group]: [usize; 2]| {
             let channels = group * width..(group + 1) * width;
             let members = channels.flat_map(|channel| block(extent).map(move |cell| (cell, channel)));
-            let values: Vec<f64> = members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c)).collect();
-            let mean = values.iter().sum::<f64>() / values.len() as f64;
-            [mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64]
+            moments(&Vec::from_iter(members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c))))
         };
         block([self.samples(tiles), norm.groups]).map(of_group).collect()
     }
+}
+
+/// The mean and the variance.
+fn moments(values: &[f64]) -> [f64; 2] {
+    let mean = values.iter().sum::<f64>() / values.len() as f64;
+    [mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64]
 }
 
 fn unary(function: Unary, x: f64) -> f64 {

@@ -3,6 +3,8 @@
 //! Its programs are not fused, and each buffer is its own vector that starts as NaN. So agreement with it also
 //! checks the fusion and the memory plan of the other backends.
 
+mod depth;
+mod global;
 mod map;
 mod patches;
 mod physics;
@@ -15,13 +17,15 @@ pub use schedule::allocate;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{BufferId, Element, Kernel, Program, Tensor, Tiles, Work};
+use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Tensor, Tiles, Work};
 use crate::error::Result;
 use crate::model::shape::Extent;
 
 #[derive(Default)]
 pub struct Reference {
     programs: Vec<Arc<Program>>,
+    /// Those of the program that was last written to.
+    buffers: Vec<Vec<f64>>,
 }
 
 impl Backend for Reference {
@@ -42,13 +46,33 @@ impl Backend for Reference {
         self.programs.clear();
     }
 
-    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+    fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let (program, buffers) = (&self.programs[slot], &mut self.buffers);
+        if inputs.feeds_back {
+            let rounded = buffers[program.ports.prediction.buffer.0].iter().map(|&value| f64::from(value as f32));
+            buffers[program.ports.input.0] = rounded.collect();
+        } else {
+            *buffers = vec![Vec::new(); program.buffers.len()];
+        }
+        for &(buffer, words) in &inputs.ports {
+            let whole = program.buffers[buffer.0].element == Element::U32;
+            let value = |&word: &u32| if whole { f64::from(word) } else { f32::from_bits(word).into() };
+            buffers[buffer.0] = words.iter().map(value).collect();
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
+        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers };
+        memory.program.passes(part).kernels().for_each(|index| memory.execute(&memory.program.kernels[index]));
+        Ok(())
+    }
+
+    fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
         let program = &self.programs[slot];
-        let mut memory = Memory::new(program, inputs);
-        program.kernels.iter().for_each(|kernel| memory.execute(kernel));
         for (buffer, words) in outputs {
             let whole = program.buffers[buffer.0].element == Element::U32;
-            for (word, &value) in words.iter_mut().zip(&memory.buffers[buffer.0]) {
+            for (word, &value) in words.iter_mut().zip(&self.buffers[buffer.0]) {
                 *word = if whole { value as u32 } else { (value as f32).to_bits() };
             }
         }
@@ -62,8 +86,13 @@ impl Backend for Reference {
     }
 
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
-        let mut memory = Memory::new(&self.programs[slot], inputs);
-        Ok(self.programs[slot].kernels.iter().map(|kernel| milliseconds(|| memory.execute(kernel))).collect())
+        self.write(slot, inputs)?;
+        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers };
+        let mut times = vec![0.0; memory.program.kernels.len()];
+        for index in memory.program.passes(Part::Whole).kernels() {
+            times[index] += milliseconds(|| memory.execute(&memory.program.kernels[index]));
+        }
+        Ok(times)
     }
 
     fn executions(&self, _: usize, load: Load<'_>) -> Vec<Execution> {
@@ -85,20 +114,10 @@ struct Site {
 /// Every buffer, whole numbers included, as f64. A buffer takes memory from its first write.
 struct Memory<'a> {
     program: &'a Program,
-    buffers: Vec<Vec<f64>>,
+    buffers: &'a mut [Vec<f64>],
 }
 
-impl<'a> Memory<'a> {
-    fn new(program: &'a Program, inputs: &Inputs<'_>) -> Self {
-        let mut buffers = vec![Vec::new(); program.buffers.len()];
-        for &(buffer, words) in inputs {
-            let whole = program.buffers[buffer.0].element == Element::U32;
-            let value = |&word: &u32| if whole { f64::from(word) } else { f32::from_bits(word).into() };
-            buffers[buffer.0] = words.iter().map(value).collect();
-        }
-        Self { program, buffers }
-    }
-
+impl Memory<'_> {
     fn execute(&mut self, kernel: &Kernel) {
         match &kernel.work {
             Work::Map(map) => self.map(map),
@@ -106,6 +125,8 @@ impl<'a> Memory<'a> {
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),
             Work::Score(score) => self.score(score),
+            Work::Carry(carry) => self.carry(carry),
+            Work::Settle(settle) => self.settle(settle),
             Work::Schedule(allocate) => {
                 allocate.iter().for_each(|allocate| self.allocate(allocate));
                 self.pack();
@@ -153,14 +174,15 @@ impl<'a> Memory<'a> {
         match tiles {
             Tiles::Dense { samples } => samples,
             Tiles::Windows { step } => self.word(self.program.schedule().counts, step),
-            Tiles::Patches { .. } => self.program.schedule().samples,
+            Tiles::Patches { .. } | Tiles::Running => self.program.schedule().samples,
         }
     }
 
     /// The cells that `tiles` stands for, in tensors of `extent`.
     fn sites(&self, tiles: Tiles, extent: Extent) -> Vec<Site> {
         let all = (0..self.samples(tiles)).flat_map(|sample| block(extent).map(move |cell| Site { sample, cell }));
-        let Tiles::Patches { step, margin } = tiles else { return all.collect() };
+        let runs = |site: &Site| tiles != Tiles::Running || self.word(self.program.schedule().depths, site.sample) > 0;
+        let Tiles::Patches { step, margin } = tiles else { return all.filter(runs).collect() };
         let near_active = |site: &Site| {
             block(margin.map(|cells| 2 * cells + 1)).any(|shift| {
                 let cell =

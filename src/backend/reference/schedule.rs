@@ -77,7 +77,7 @@ impl Memory<'_> {
         self.buffers[target.buffer.0] = squares.into_iter().map(f64::sqrt).collect();
     }
 
-    pub(super) fn allocate(&mut self, Allocate { divisors, limit, estimate }: &Allocate) {
+    pub(super) fn allocate(&mut self, Allocate { divisors, limit, estimate, allowances }: &Allocate) {
         let (schedule, control, shape) = (self.program.schedule(), self.control(), estimate.difficulty.shape);
         for first in (0..schedule.samples).step_by(limit.samples()) {
             let samples = first..first + limit.samples();
@@ -100,7 +100,7 @@ impl Memory<'_> {
                 let met = is_met(&depths);
                 (depths, met)
             } else {
-                (spend(&priorities, control.steps as usize), true)
+                (spend(&priorities, allowances.map_or(control.steps as usize, |own| self.word(own, first))), true)
             };
             samples.for_each(|sample| {
                 self.put(estimate.status, sample, (Status::of(&errors.concat(), met) as u32).into())

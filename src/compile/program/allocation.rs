@@ -19,7 +19,7 @@ pub enum Status {
     Allocated,
     /// A difficulty was negative or not finite.
     Refused,
-    /// By the forecast, no depths meet the tolerance.
+    /// By the forecast, no depths meet the tolerance. Or a latent has not settled.
     OutOfReach,
 }
 
@@ -47,6 +47,19 @@ pub struct Allocate {
     pub divisors: Option<Vec<f32>>,
     pub limit: Limit,
     pub estimate: Estimate,
+    /// Each sample's own budget, in place of the control block's.
+    pub allowances: Option<BufferId>,
+}
+
+/// What one frame of a rollout takes from those before it. See [`crate::adapt::carry`].
+/// All but `fresh` keep their values from one run to the next.
+pub struct Carry {
+    pub fresh: Tensor,
+    pub difficulty: Tensor,
+    /// For each sample: this frame's steps, those that are left after it, and the sum of its difficulties so far.
+    pub allowances: BufferId,
+    pub remaining: BufferId,
+    pub totals: BufferId,
 }
 
 /// What ends an allocation.

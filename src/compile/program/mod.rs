@@ -1,13 +1,17 @@
 //! A program: the buffers and the kernels of one prediction, in a form that every backend can run.
 
 mod allocation;
+mod depth;
 mod physics;
+mod spectral;
 
 use std::sync::Arc;
 
-pub use allocation::{Allocate, Estimate, Limit, Score, Status};
+pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
 use bytemuck::{Pod, Zeroable};
+pub use depth::{Part, Passes, Repeated, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
+pub use spectral::{Axis, Basis, MatrixKey, Mix};
 
 use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
@@ -25,6 +29,7 @@ pub struct Program {
     pub kernels: Vec<Kernel>,
     /// The kernels before this index are the base; the rest are the refinement.
     pub refinement_start: usize,
+    pub repeated: Option<Repeated>,
     pub schedule: Option<Schedule>,
     pub ports: Ports,
     pub arena_bytes: usize,
@@ -82,8 +87,12 @@ pub struct Control {
     pub time: u32,
     /// The index that keys the noise of the batch's first sample.
     pub first_sample: u32,
-    /// The relative error that a forecast must meet.
+    /// The relative error that a forecast must meet, or the relative change at which a latent has settled.
     pub tolerance: f32,
+    /// The share of the last frame's difficulty that this one keeps.
+    pub carry: f32,
+    /// The frames that share their budgets, or 0 if each has its own.
+    pub frames: u32,
 }
 
 impl Control {
@@ -145,7 +154,7 @@ impl Schedule {
     }
 }
 
-/// The cells that a kernel computes. The lengths of the last two lists are known only on the device.
+/// The cells that a kernel computes. The lengths of the last three lists are known only on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tiles {
     /// Every cell of every sample.
@@ -154,6 +163,8 @@ pub enum Tiles {
     Windows { step: usize },
     /// The patches of the field that are active at `step`, and the cells within `margin` of them.
     Patches { step: usize, margin: Extent },
+    /// Every cell of the samples that have not settled. The schedule has each sample as one patch.
+    Running,
 }
 
 pub struct Kernel {
@@ -179,6 +190,8 @@ pub enum Phase {
     Encode,
     /// Counted from 0, and shown from 1.
     Step(usize),
+    /// Those that the program repeats.
+    Steps,
     Decode,
     Blend,
 }
@@ -198,6 +211,8 @@ pub enum Work {
     Transform(Transform),
     Descend(Descend),
     Score(Score),
+    Carry(Carry),
+    Settle(Settle),
     /// Allocates, if there is an estimate, and fills the schedule's order, rows and counts from its depths.
     Schedule(Option<Allocate>),
     Gather(Gather),
@@ -226,6 +241,16 @@ pub enum Head {
     },
     DepthConv(DepthConv),
     Norm(Norm),
+    LayerNorm {
+        source: Tensor,
+        epsilon: f64,
+    },
+    Attention {
+        source: Tensor,
+        heads: usize,
+    },
+    Axis(Axis),
+    Mix(Mix),
 }
 
 #[derive(Clone)]
@@ -263,6 +288,8 @@ pub enum Stage {
     Tensor(Combine, Tensor),
     /// One constant for each channel, padded like a channels-last cell.
     Channels(Combine, Vec<f32>),
+    /// Adds a constant for each cell and channel, laid out as one channels-last sample.
+    Cells(Vec<f32>),
     /// Zero on the patches that rest at this step.
     Mask(usize),
     Store(Tensor),
@@ -328,9 +355,12 @@ impl Program {
 impl Head {
     pub fn sources(&self) -> &[Tensor] {
         match self {
-            Self::Concat(sources) => sources,
+            Self::Concat(sources) | Self::Axis(Axis { sources, .. }) => sources,
             Self::Conv(Conv { source, .. })
             | Self::Pool { source, .. }
+            | Self::LayerNorm { source, .. }
+            | Self::Attention { source, .. }
+            | Self::Mix(Mix { source, .. })
             | Self::DepthConv(DepthConv { source, .. })
             | Self::Norm(Norm { source, .. }) => std::slice::from_ref(source),
         }
@@ -346,7 +376,7 @@ impl Map {
     pub fn staged(&self) -> impl Iterator<Item = &Tensor> {
         self.chain.iter().filter_map(|stage| match stage {
             Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
-            Stage::Unary(_) | Stage::Channels(..) | Stage::Mask(_) => None,
+            Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(_) => None,
         })
     }
 }
@@ -359,7 +389,11 @@ impl Work {
             Self::Stencil(stencil) => stencil.operands.tensors().chain([stencil.target]).collect(),
             Self::Descend(Descend(operands)) => operands.tensors().collect(),
             Self::Transform(transform) => vec![transform.source, transform.target],
-            Self::Score(score) => score.field.map(|field| field.1).into_iter().chain(score.minus).collect(),
+            Self::Score(score) => {
+                score.field.map(|field| field.1).into_iter().chain(score.minus).chain([score.target]).collect()
+            }
+            Self::Carry(carry) => vec![carry.fresh],
+            Self::Settle(settle) => settle.latents.into_iter().flatten().collect(),
             Self::Schedule(Some(Allocate { limit: Limit::Tolerance(field), .. })) => vec![*field],
             Self::Schedule(_) => vec![],
             Self::Gather(gather) => vec![gather.source, gather.target],

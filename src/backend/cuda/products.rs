@@ -1,0 +1,107 @@
+//! The launches of spectral layers and of attention.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR};
+use super::blocks::THREADS;
+use super::conv::MOST_BLOCKS_A_MULTIPROCESSOR;
+use super::encode::Encoder;
+use super::gpu::{Allocation, LaunchShape};
+use super::weights;
+use crate::compile::program::{Axis, Map, MatrixKey, Mix, Tensor};
+use crate::error::Result;
+
+/// The strides are those of a sample, a batch and a row.
+fn factor(data: u64, strides: [usize; 3]) -> Factor {
+    let [sample_stride, batch_stride, row_stride] = strides.map(|stride| stride as i32);
+    Factor { data, sample_stride, batch_stride, row_stride, unused: 0 }
+}
+
+fn term(left: Factor, right: Factor, depth: usize) -> Term {
+    Term { left, right, depth: depth as i32, unused: 0 }
+}
+
+impl Encoder<'_> {
+    pub(super) fn axis(&mut self, map: &Map, axis @ &Axis { basis, inner, .. }: &Axis) -> Result<()> {
+        let ([rows, depth], pitch) = (basis.shape(), map.shape.channels.next_multiple_of(VECTOR));
+        let padded = depth.next_multiple_of(VECTOR);
+        let entry = |row, column| if column < depth { basis.entry(row, column) as f32 } else { 0.0 };
+        let matrix = factor(self.matrix(MatrixKey::Basis(basis), [rows, padded], entry)?, [0, 0, padded]);
+        let mut terms = [term(matrix, self.cells(&axis.sources[0], 0, [depth * inner, inner]), depth), Term::zeroed()];
+        if let Some((name, weight)) = &axis.bypass {
+            let inputs = weight.shape()[1];
+            let entry = |input, output| weight.values().get(output * inputs + input).copied().unwrap_or(0.0);
+            let weights =
+                factor(self.matrix(MatrixKey::Pointwise(name.clone()), [inputs, pitch], entry)?, [0, 0, pitch]);
+            terms[1] = term(self.cells(&axis.sources[1], 0, [rows, 1]), weights, inputs);
+        }
+        self.product(map, terms, [axis.outer(), rows, inner], [rows * inner, inner, 1])
+    }
+
+    /// A mode's weights are a real matrix, from the parts and channels of the source to those of the result.
+    pub(super) fn mix(&mut self, map: &Map, mix: &Mix) -> Result<()> {
+        let (modes, inputs, pitch) =
+            (mix.modes(), mix.source.shape.channels, map.shape.channels.next_multiple_of(VECTOR));
+        let entry = |row: usize, column: usize| {
+            let [real, imaginary] = mix.factor(row / inputs / 2, row % inputs, column % pitch);
+            [[real, imaginary], [-imaginary, real]][row / inputs % 2][column / pitch]
+        };
+        let (weights, half) = (self.matrix(mix.key(), [modes * 2 * inputs, 2 * pitch], entry)?, inputs * 2 * pitch);
+        let terms = [0, 1].map(|part| {
+            let right = factor(weights + (part * half * self.precision.bytes()) as u64, [0, 2 * half, 2 * pitch]);
+            term(self.cells(&mix.source, part * modes, [1, 0]), right, inputs)
+        });
+        self.product(map, terms, [modes, 0, 2], [1, 0, modes])
+    }
+
+    pub(super) fn attention(&mut self, map: &Map, source: &Tensor, heads: usize) -> Result<()> {
+        let (samples, tokens) = self.extent_of(map.tiles, map.shape.extent);
+        let args = AttentionArgs {
+            tiles: self.tiles(map.tiles, map.shape.extent),
+            chain: self.chain(map)?,
+            source: self.view(source),
+            heads: heads as i32,
+            scale: ((map.shape.channels / heads) as f32).sqrt().recip(),
+        };
+        self.launch_panels(
+            "attention",
+            samples * heads * tokens.div_ceil(ATTENTION_SIDE),
+            5 * ATTENTION_SIDE.pow(2),
+            &args,
+        )
+    }
+
+    /// A tensor from its cell `first` on, with the cells that a batch and a row move by.
+    fn cells(&self, tensor: &Tensor, first: usize, [batch, row]: [usize; 2]) -> Factor {
+        let strides = tensor.strides();
+        let data = self.at(tensor.buffer) + (first * strides.cell * self.precision.bytes()) as u64;
+        factor(data, [strides.sample, batch * strides.cell, row * strides.cell])
+    }
+
+    fn matrix(&mut self, key: MatrixKey, shape: [usize; 2], entry: impl Fn(usize, usize) -> f32 + Sync) -> Result<u64> {
+        if !self.constants.matrices.contains_key(&key) {
+            let values = Allocation::holding(self.stream, &weights::matrix(shape, self.precision, entry))?;
+            self.constants.matrices.insert(key.clone(), values);
+        }
+        Ok(self.constants.matrices[&key].address)
+    }
+
+    /// `counts` are the batches, rows and groups, and `moves` how far each moves the result's cell.
+    fn product(&mut self, map: &Map, terms: [Term; 2], counts: [usize; 3], moves: [usize; 3]) -> Result<()> {
+        let ([high, wide, deep, stages], samples) = (PRODUCT_BLOCK, self.extent_of(map.tiles, map.shape.extent).0);
+        let down = if counts[1] == 0 { samples.div_ceil(high) } else { samples * counts[1].div_ceil(high) };
+        let items = counts[0] * down * (counts[2] * map.shape.channels.next_multiple_of(VECTOR)).div_ceil(wide);
+        let [[batches, rows, groups], [batch_cells, row_cells, group_cells]] =
+            [counts, moves].map(|n| n.map(|n| n as i32));
+        let (tiles, chain) = (self.tiles(map.tiles, map.shape.extent), self.chain(map)?);
+        let args = ProductArgs { tiles, chain, terms, batches, groups, rows, batch_cells, row_cells, group_cells };
+        self.launch_panels("product", items, stages * (high + wide) * deep, &args)
+    }
+
+    fn launch_panels(&mut self, family: &str, items: usize, shared_elements: usize, args: &impl Pod) -> Result<()> {
+        let blocks = items.min(MOST_BLOCKS_A_MULTIPROCESSOR * self.gpu.multiprocessors);
+        let shape = LaunchShape { blocks, threads: THREADS, shared_bytes: shared_elements * self.precision.bytes() };
+        self.launches.push(self.gpu.launch(&format!("{family}_{}", self.precision), shape, args)?);
+        Ok(())
+    }
+}

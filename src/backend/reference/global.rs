@@ -1,0 +1,56 @@
+//! The reference's layers that read the whole field. Each gives every channel of one cell.
+
+use super::{Memory, Site, block};
+use crate::compile::program::{Axis, Mix, Tensor};
+use crate::model::shape::Shape;
+
+impl Memory<'_> {
+    /// A value of the cell with this row-major index.
+    fn at(&self, tensor: &Tensor, sample: usize, cell: usize, channel: usize) -> f64 {
+        let columns = tensor.shape.extent[1];
+        self.get(tensor, Site { sample, cell: [cell / columns, cell % columns] }, channel)
+    }
+
+    pub(super) fn axis(&self, Axis { sources, basis, inner, bypass }: &Axis, shape: Shape, site: Site) -> Vec<f64> {
+        let (cell, [rows, columns]) = (site.cell[0] * shape.extent[1] + site.cell[1], basis.shape());
+        let (outer, row, mut sums) = (cell / inner / rows, cell / inner % rows, vec![0.0; shape.channels]);
+        for column in 0..columns {
+            let (factor, from) = (basis.entry(row, column), (outer * columns + column) * inner + cell % inner);
+            (0..shape.channels).for_each(|c| sums[c] += factor * self.at(&sources[0], site.sample, from, c));
+        }
+        for (sum, weights) in sums.iter_mut().zip(bypass.iter().flat_map(|named| named.1.rows())) {
+            let terms = weights.iter().enumerate().map(|(input, &w)| f64::from(w) * self.get(&sources[1], site, input));
+            *sum += terms.sum::<f64>();
+        }
+        sums
+    }
+
+    pub(super) fn mix(&self, mix: &Mix, outputs: usize, site: Site) -> Vec<f64> {
+        let (imaginary, mode) = (site.cell[1] >= mix.modes(), site.cell[1] % mix.modes());
+        let term = |input: usize, output: usize| {
+            let [a, b] = [mode, mix.modes() + mode].map(|cell| self.at(&mix.source, site.sample, cell, input));
+            let [c, d] = mix.factor(mode, input, output).map(f64::from);
+            if imaginary { a * d + b * c } else { a * c - b * d }
+        };
+        (0..outputs).map(|output| (0..mix.source.shape.channels).map(|input| term(input, output)).sum()).collect()
+    }
+
+    pub(super) fn attend(&self, source: &Tensor, heads: usize, site: Site) -> Vec<f64> {
+        let (channels, mut result) = (source.shape.channels / 3, Vec::new());
+        let others = || block(source.shape.extent).map(|cell| Site { cell, ..site });
+        for own in (0..heads).map(|head| head * channels / heads..(head + 1) * channels / heads) {
+            let score = |other| {
+                let terms = own.clone().map(|c| self.get(source, site, c) * self.get(source, other, channels + c));
+                terms.sum::<f64>() / (own.len() as f64).sqrt()
+            };
+            let scores = Vec::from_iter(others().map(score));
+            let greatest = scores.iter().copied().fold(f64::MIN, f64::max);
+            let weights = Vec::from_iter(scores.iter().map(|score| (score - greatest).exp()));
+            result.extend(own.map(|c| {
+                let terms = others().zip(&weights).map(|(other, w)| w * self.get(source, other, 2 * channels + c));
+                terms.sum::<f64>() / weights.iter().sum::<f64>()
+            }));
+        }
+        result
+    }
+}

@@ -1,0 +1,120 @@
+//! `atca eval` over whole rollouts.
+
+use serde::Serialize;
+
+use super::args::Shared;
+use super::eval::Args;
+use super::print::{self, Report, optional, significant};
+use crate::engine::rollout::{Effort, Job};
+use crate::error::{Result, ensure};
+use crate::measure::record::Setting;
+use crate::measure::rollouts::Row;
+use crate::{Model, Policy};
+
+#[derive(Serialize)]
+struct Findings {
+    #[serde(flatten)]
+    setting: Setting,
+    trajectories: usize,
+    frames: usize,
+    warnings: Vec<String>,
+    rows: Vec<Row>,
+}
+
+/// What differs between the rows of one model.
+#[derive(Clone)]
+struct Way {
+    effort: Effort,
+    policy: Policy,
+    carry: f32,
+    over_rollout: bool,
+}
+
+impl From<Effort> for Way {
+    fn from(effort: Effort) -> Self {
+        Self { effort, policy: Policy::default(), carry: 0.0, over_rollout: false }
+    }
+}
+
+fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
+    let (depths, budgets) = args.trial.efforts(model)?;
+    if !args.policy.is_empty() || !args.carry.is_empty() || args.over_rollout || args.pooled {
+        model.check_patches()?;
+    }
+    ensure!(
+        !args.policy.contains(&Policy::Oracle),
+        Input,
+        "the oracle knows the truth of one step, and not of a rollout"
+    );
+    let base = model.recurrence().is_none().then_some(0);
+    let depths = base.into_iter().chain(depths.into_iter().filter(|&depth| depth > 0));
+    let mut ways = Vec::from_iter(depths.map(|depth| Way::from(Effort::Uniform(depth))));
+    for budget in budgets {
+        for &policy in if args.policy.is_empty() { &[Policy::Learned] } else { args.policy.as_slice() } {
+            let plain = Way { policy, ..Effort::Budget(budget).into() };
+            ways.push(plain.clone());
+            ways.extend(args.carry.iter().map(|&carry| Way { carry, ..plain.clone() }));
+            ways.extend(args.over_rollout.then_some(Way { over_rollout: true, ..plain }));
+        }
+    }
+    ways.extend(args.trial.tolerance.iter().map(|&tolerance| Way::from(Effort::Tolerance(tolerance))));
+    Ok(ways)
+}
+
+pub fn run(args: &Args, shared: &Shared, model: &Model, rivals: &[Model]) -> Result<Report> {
+    let (ways, wanted, mut engine) =
+        (ways(args, model)?, args.rollout.map(|frames| frames as usize), shared.engine(model)?);
+    let progress = print::progress("evaluating", (ways.len() + rivals.len()) as u64);
+    progress.tick();
+    let (truth, mut warnings) = shared.options().pool()?.install(|| args.trial.trajectories(model, wanted))?;
+    let (most, frames) = (truth.frames_each - 1, wanted.unwrap_or(truth.frames_each - 1));
+    ensure!(frames <= most, Input, "the trajectories have {most} frames after their first, and not {frames}");
+
+    let (parameters, pooled, seed) = (truth.parameters.clone(), args.pooled, shared.seed);
+    let (mut job, mut rows) = (Job { parameters, pooled, seed, ..Job::new(truth.starts(), frames) }, Vec::new());
+    for Way { effort, policy, carry, over_rollout } in progress.wrap_iter(ways.into_iter()) {
+        job = Job { effort, policy, carry, over_rollout, ..job };
+        rows.push(Row::measure(&mut engine, &job, &truth, &mut warnings)?);
+    }
+    for rival in progress.wrap_iter(rivals.iter()) {
+        job = Job { effort: Effort::Uniform(rival.max_depth()), carry: 0.0, over_rollout: false, ..job };
+        let row = Row::measure(&mut shared.engine(rival)?, &job, &truth, &mut warnings)?;
+        rows.push(Row { label: format!("{}, {}", rival.name(), row.label), mode: "against", ..row });
+    }
+    drop(progress);
+    let failures = rows.iter().filter_map(|row| Some((&row.label, row.failed_at_frame?)));
+    warnings
+        .extend(failures.map(|(label, frame)| format!("{label} is not finite from frame {frame}, so it has no error")));
+    warnings.iter().for_each(|warning| print::aside("warning", warning));
+    let findings = Findings { setting: Setting::of(&mut engine), trajectories: truth.count(), frames, warnings, rows };
+    Ok(Report::new(findings.text(), serde_json::json!(findings)))
+}
+
+impl Findings {
+    fn text(&self) -> String {
+        let (unit, size) = print::flop_unit(self.rows.iter().map(|row| row.total_flops as u64).max().unwrap_or(0));
+        let header = ["mode", "steps", "error %", "interval", "MSE", "horizon", "worst", unit].map(String::from);
+        let hundredths = |share: f64| significant(100.0 * share);
+        let line = |row: &Row| {
+            vec![
+                row.label.clone(),
+                format!("{:.2}", row.budget),
+                optional(row.error.map(hundredths)),
+                optional(row.error_interval.map(|ends| ends.map(hundredths).join(" to "))),
+                optional(row.mse.map(|mse| format!("{mse:.2e}"))),
+                optional(row.mean_horizon.map(significant)),
+                optional(row.worst_horizon.map(significant)),
+                significant(row.total_flops / size),
+            ]
+        };
+        format!(
+            "{}\nError is the mean relative L2 over {} rollouts of {} frames. Intervals are 95%, and FLOPs are of one \
+             frame.\nThe horizon is the time until the correlation with the truth falls under 0.70 to 0.99, \
+             on average.\n\n{}",
+            print::heading(&self.setting, None),
+            self.trajectories,
+            self.frames,
+            print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1)
+        )
+    }
+}
