@@ -73,7 +73,7 @@ def with_value(value):
         (FIELDS, ["--budget=4.5"], "the budget 4.5 is impossible: burgers takes from 0 to 4"),
         (FIELDS, ["--budget=-1"], "the budget -1 is impossible"),
         (FIELDS, ["--budget=nan"], "the budget NaN is impossible"),
-        (FIELDS, ["--uniform=5"], "the depth 5 is impossible"),
+        (FIELDS, ["--uniform=65"], "the depth 65 is impossible"),
         (FIELDS, ["--param=re=5"], "no parameter `re`; it has nu"),
         (FIELDS, ["--param=nu=0"], "must be finite and positive"),
         (FIELDS, ["--depths=in.npy"], "[3, 32]"),

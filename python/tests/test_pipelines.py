@@ -116,3 +116,10 @@ def test_networks_may_ignore_the_residual_and_the_parameters(atca, kind):
     fields = torch.randn(SAMPLES, 1, 52)
     found, inputs = atca.run("model.safetensors", fields), pipeline(fields, torch.full((SAMPLES, 1), 0.003))
     assert_agrees(found["prediction"][:, 0], refinement(inputs, torch.tensor(found["steps"][:, 0]).long()), 1e-5)
+
+
+def test_a_depth_past_training_runs_with_a_warning(atca):
+    command = ["run", "burgers", atca.save("in.npy", np.sin(np.arange(256) / 40)), "-o", "out.npz", "--param=nu=0.003"]
+    assert atca.json(*command, "--uniform=4")["warnings"] == []
+    (warning,) = atca.json(*command, "--uniform=6")["warnings"]
+    assert "trained for at most 4 steps" in warning and (atca.load("out.npz")["steps"] == 6).all()

@@ -5,6 +5,7 @@ import sys
 
 from atca.results import __main__ as results
 from atca.results import measure, pino
+from atca.results.depth_tables import DEPTH_TABLES
 from atca.results.frontier import Frontier, is_specialist
 from atca.results.study import load_studies
 from atca.results.tables import TABLES
@@ -64,6 +65,6 @@ def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monke
 
 def test_the_page_has_every_table_of_every_study():
     page = (ROOT / "docs/results.md").read_text()
-    assert sorted(re.findall(r"<!-- table: (.+) -->", page)) == sorted(TABLES)
+    assert sorted(re.findall(r"<!-- table: (.+) -->", page)) == sorted(TABLES | DEPTH_TABLES)
     for study in load_studies(ROOT / "python/recipes/studies.toml"):
         assert f"\n| {study.main.name} | " in page

@@ -14,7 +14,7 @@ use super::trial::Trial;
 use crate::backend::Conditions;
 use crate::data::{Array, Destination};
 use crate::error::{Result, ensure};
-use crate::measure::bench::Bench;
+use crate::measure::bench::{Bench, REFERENCE_DEPTH};
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::matching::matches;
 use crate::{Device, Engine, Model, Policy};
@@ -158,7 +158,7 @@ fn contenders<'a>(
     graphs: bool,
 ) -> Result<Vec<Contender<'a>>> {
     ensure!(model.max_depth() > 0, Input, "{} has no refiner, so there is nothing to compare", model.name());
-    let (depths, budgets) = args.trial.efforts(model)?;
+    let (depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
     let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
     let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {

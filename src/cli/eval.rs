@@ -41,7 +41,7 @@ pub struct Args {
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let model = Model::open(&args.model)?;
     let rivals = args.trial.rivals(&args.model, &model)?;
-    let (name, (depths, budgets)) = (model.name(), args.trial.efforts(&model)?);
+    let (name, (depths, budgets)) = (model.name(), args.trial.efforts(&model, 0)?);
     ensure!(
         !model.manifest.synthetic,
         Input,

@@ -37,7 +37,7 @@ impl From<Effort> for Way {
 }
 
 fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
-    let (depths, budgets) = args.trial.efforts(model)?;
+    let (depths, budgets) = args.trial.efforts(model, 0)?;
     if !args.policy.is_empty() || !args.carry.is_empty() || args.over_rollout || args.pooled {
         model.check_patches()?;
     }

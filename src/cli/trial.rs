@@ -36,12 +36,13 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// The uniform depths and the budgets.
-    pub fn efforts(&self, model: &Model) -> Result<(Vec<usize>, Vec<f64>)> {
+    /// The uniform depths and the budgets. The default depths reach `least`, also past the model's training.
+    pub fn efforts(&self, model: &Model, least: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         let (mut depths, mut budgets, most) = (self.uniform.clone(), self.budget.clone(), model.max_depth());
         if depths.is_empty() {
             let last = model.recurrence().map(|_| MOST_REPEATS.min(2 * most));
-            depths.extend((0..).map(|power| 1 << power).take_while(|&depth| depth < last.unwrap_or(most + 1)));
+            depths
+                .extend((0..).map(|power| 1 << power).take_while(|&depth| depth < last.unwrap_or(most.max(least) + 1)));
             depths.extend(last);
         }
         if budgets.is_empty() && model.refinement().is_some() {

@@ -166,6 +166,12 @@ impl<'a> Request<'a> {
 
         let patch_shape = model.patch_shape(&shape);
         let (mode, steps, depths) = self.plan(model, &patch_shape)?;
+        if let Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } = mode
+            && depth > model.max_depth()
+        {
+            let (name, most) = (model.name(), model.max_depth());
+            warnings.push(format!("{name} was trained for at most {most} steps; more may not lower the error"));
+        }
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
         let specification = Specification { samples, grid, mode, given_initial, batching };
         Ok(Resolved {

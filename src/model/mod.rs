@@ -17,7 +17,7 @@ use std::sync::Arc;
 use self::manifest::{Manifest, Recurrence, Refinement, Refiner};
 use self::shape::Shape;
 use self::shipped::SHIPPED;
-use self::validate::MOST_REPEATS;
+use self::validate::{MOST_DEPTH, MOST_REPEATS};
 use crate::adapt::policy::Policy;
 use crate::data::{Array, Destination, FieldKind};
 use crate::error::{Error, Result, ensure, fail};
@@ -71,9 +71,8 @@ impl Model {
         self.manifest.dt
     }
 
-    /// The most refinement steps that a patch can take. It is 0 for a base without a refiner.
-    ///
-    /// For a recurrent-depth model it is the deepest in training, which a request may pass.
+    /// The most steps that a budget or a tolerance gives a patch, and the most that training saw. A uniform or given
+    /// depth may pass it. It is 0 for a base alone.
     pub fn max_depth(&self) -> usize {
         let repeated = self.recurrence().map_or(0, |recurrence| recurrence.max_depth);
         self.refinement().map_or(repeated, |refinement| refinement.max_depth)
@@ -105,7 +104,11 @@ impl Model {
     }
 
     pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {
-        let (least, most) = self.recurrence().map_or((0, self.max_depth()), |_| (1, MOST_REPEATS));
+        let (least, most) = match (self.recurrence(), self.refinement()) {
+            (Some(_), _) => (1, MOST_REPEATS),
+            (None, Some(_)) => (0, MOST_DEPTH),
+            (None, None) => (0, 0),
+        };
         let (name, possible) = (self.name(), (least..=most).contains(&depth));
         ensure!(possible, Input, "the depth {depth} is impossible: {name} goes from {least} to {most} steps");
         Ok(())

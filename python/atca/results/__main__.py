@@ -6,15 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+from atca.results.depth_tables import DEPTH_TABLES
 from atca.results.measure import Bench
-from atca.results.study import Study, load_studies
-from atca.results.tables import TABLES, Table
+from atca.results.study import DepthStudy, Study, load_studies
+from atca.results.table import Table
+from atca.results.tables import TABLES
 from atca.train.workshop import Workshop
 
 
-def _markdown(table: Table, bench: Bench, studies: list[Study]) -> str:
+def _markdown(table: Table, bench: Bench, studies: list[Study | DepthStudy]) -> str:
     lines = [f"| equation | {table.header} |", "|---" * (table.header.count("|") + 2) + "|"]
-    for study in studies:
+    for study in (study for study in studies if isinstance(study, table.kind)):
         for index, cells in enumerate(table.lines(bench, study)):
             texts = (cell.replace("|", r"\|") for cell in ["" if index else study.main.name, *cells])
             lines.append(f"| {' | '.join(texts)} |")
@@ -37,7 +39,9 @@ def main() -> None:
         for recipe in (recipe for study in studies for recipe in study.recipes()):
             print(bench.workshop.model(recipe), flush=True)
         tables = {
-            name: _markdown(one, bench, studies) for name, one in TABLES.items() if not (args.prepare and one.timed)
+            name: _markdown(one, bench, studies)
+            for name, one in (TABLES | DEPTH_TABLES).items()
+            if not (args.prepare and one.timed)
         }
         if args.prepare:
             print(*tables.values(), sep="\n\n")

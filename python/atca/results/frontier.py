@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from atca.results.measure import Bench, Report
-from atca.results.study import specialists
+from atca.results.study import SPECIALIST_DEPTHS, specialists
 from atca.train.recipe import Recipe
 
 BUDGETS = (0.125, 0.1875, 0.25, 0.375, 0.5, 0.625, 0.75, 1, 1.25, 1.5, 2, 2.5, 3)
@@ -42,9 +42,11 @@ class Frontier:
     test: dict[str, Report]
 
     @staticmethod
-    def of(bench: Bench, recipe: Recipe, *wide: Recipe) -> "Frontier":
-        flags = ["--uniform=1,2,3,4", "--policy=learned,gain", f"--budget={','.join(map(str, BUDGETS))}"]
-        rivals, sets = [*specialists(recipe), *wide], (bench.validation(recipe), bench.test(recipe))
+    def of(bench: Bench, recipe: Recipe, *wide: Recipe, deepest: int | None = None) -> "Frontier":
+        most = recipe.refiner["max_depth"]
+        depths, budgets = (",".join(str(n) for n in tried if n <= most) for tried in (SPECIALIST_DEPTHS, BUDGETS))
+        flags = [f"--uniform={depths}", "--policy=learned,gain", f"--budget={budgets}"]
+        rivals, sets = [*specialists(recipe)[:deepest], *wide], (bench.validation(recipe), bench.test(recipe))
         return Frontier(*(by_label(bench.evaluate(recipe, data, *flags, against=rivals)) for data in sets))
 
     def _pairs(self, kind: Baselines) -> list[Pair]:

@@ -20,7 +20,7 @@ Report = dict[str, Any]
 
 # With these, `atca solve` draws the engine's built-in test sets.
 TEST_SEED = 0x7E57_5EED
-TEST_TRAJECTORIES = {"burgers": 64, "darcy": 256, "navier-stokes": 16, "shallow-water": 32}
+TEST_TRAJECTORIES = {"burgers": 64, "darcy": 256, "navier-stokes": 16, "shallow-water": 32, "kdv": 32, "ks": 32}
 _SOLVER_REFINEMENTS = (1, 2, 3, 4, 6, 8)
 
 
@@ -46,7 +46,7 @@ class Bench:
         return self.workshop.data(recipe).validation()
 
     def test(self, recipe: Recipe, parameter: str | None = None) -> Path:
-        samples = TEST_TRAJECTORIES[recipe.data.equation]
+        samples = TEST_TRAJECTORIES[str(recipe.data.equation)]
         drawn = [f"--samples={samples}", f"--seed={TEST_SEED}", f"--grid={recipe.problem.grid[0]}"]
         if parameter is None:
             return self.workshop.data(recipe).solve("test", *drawn)
@@ -69,19 +69,23 @@ class Bench:
         modelfile.write(manifest, safetensors.torch.load_file(source), copy)
         return copy
 
+    def bench(self, recipe: Recipe, data: Path, *flags: str | Path) -> Report:
+        """The JSON of `atca bench`."""
+        return self._call("bench", self.workshop.model(recipe), "--data", data, *flags)
+
+    def step_errors(self, recipe: Recipe, data: Path, *flags: str) -> Report:
+        """The same, where only the errors matter."""
+        about: list[str | Path] = ["bench", self.workshop.model(recipe), data.name, *flags]
+        return self.kept(about, lambda: self.bench(recipe, data, *flags, "--batch=1", "--rounds=1"))
+
+    def weights(self, recipe: Recipe) -> int:
+        return self._call("inspect", self.workshop.model(recipe))["weights"]
+
     def times(self, recipe: Recipe, rival: Recipe, row: Report, batches: Sequence[int]) -> Report:
-        """The JSON of `atca bench`, for one adaptive row and one rival."""
-        effort = [
-            f"--policy={row['policy']}",
-            f"--budget={row['label'].partition('=')[2]}",
-            "--uniform=0",
-            "--rounds=100",
-        ]
-        sizes, against = ",".join(map(str, batches)), self.workshop.model(rival)
-        model = self.workshop.model(recipe)
-        return self._call(
-            "bench", model, "--data", self.test(recipe), *effort, f"--batch={sizes}", "--against", against
-        )
+        """For one adaptive row and one rival."""
+        effort = [f"--policy={row['policy']}", f"--budget={row['label'].partition('=')[2]}", "--uniform=0"]
+        timing = [f"--batch={','.join(map(str, batches))}", "--rounds=100"]
+        return self.bench(recipe, self.test(recipe), *effort, *timing, "--against", self.workshop.model(rival))
 
     def classical(self, recipe: Recipe, error: float) -> tuple[int, float, float] | None:
         """The least `--refine` at which the solver reaches `error` on the test pairs, its error, and its ms a pair."""
@@ -95,7 +99,8 @@ class Bench:
         for factor in _SOLVER_REFINEMENTS:
             flags = [f"--refine={factor}", *([] if dt is None else [f"--dt={dt}"])]
             seconds = min(
-                self._call("solve", recipe.data.equation, starts, "-o", solved, *flags)["seconds"] for _ in range(3)
+                self._call("solve", str(recipe.data.equation), starts, "-o", solved, *flags)["seconds"]
+                for _ in range(3)
             )
             found = relative_error(data.pairs(solved).after - pairs.after, pairs.after).item() / 100
             if found <= error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from atca.train.recipe import Recipe, Source, load, specialist
 
 SPECIALIST_DEPTHS = (1, 2, 3, 4)
+SEEDED_DEPTH = 2
 DEEP = 8
 """The greatest depth of the models that are compared at b = 4."""
 
@@ -26,8 +27,11 @@ class Study:
     """The sizes of a base that costs about as much as the whole pipeline at a small budget."""
     brief_steps: int
     """The refiner's schedule in the ablations and in the model of depth 8."""
+    graded: Source = field(default_factory=dict)
+    """What turns a model that gives a patch all of its steps or none into one whose depths follow the difficulties.
+    The ablations, the model of depth 8 and the residual-guided one start from that."""
     seeds: list[int] = field(default_factory=list)
-    """Further seeds, each of which trains the model and its specialists anew."""
+    """Further seeds, each of which trains the model and its first two specialists anew."""
     ablations: dict[str, Source] = field(default_factory=dict)
     """Changes to the recipe, by label."""
     estimator_inputs: list[list[str]] = field(default_factory=list)
@@ -42,7 +46,12 @@ class Study:
         return recipe
 
     def _brief(self, suffix: str, change: Source) -> Recipe:
-        return self._varied(suffix, {"schedules": {"refiner": {"steps": self.brief_steps}, "forecast": False}}, change)
+        brief = {"schedules": {"refiner": {"steps": self.brief_steps}, "forecast": False}}
+        return self._varied(suffix, self.graded, brief, change)
+
+    @property
+    def regraded(self) -> list[Recipe]:
+        return [self._varied("graded", self.graded, {"schedules": {"forecast": False}})] if self.graded else []
 
     @property
     def wide(self) -> Recipe:
@@ -50,7 +59,7 @@ class Study:
 
     @property
     def guided(self) -> Recipe:
-        return self._varied("rr", _GUIDED)
+        return self._varied("rr", self.graded, _GUIDED)
 
     @property
     def deep(self) -> Recipe:
@@ -61,7 +70,7 @@ class Study:
 
     def reading(self, inputs: list[str]) -> Recipe:
         """Only its estimator is measured, so it takes the refiner that needs no training."""
-        return self._varied("-".join(inputs), _GUIDED, {"estimator": {"reads": inputs}})
+        return self._varied("-".join(inputs), self.graded, _GUIDED, {"estimator": {"reads": inputs}})
 
     def ablated(self) -> dict[str, Recipe]:
         numbered = enumerate(self.ablations.items())
@@ -69,19 +78,41 @@ class Study:
 
     def recipes(self) -> list[Recipe]:
         """Every model that the study trains."""
-        headline = [[one, *specialists(one)] for one in (self.main, *map(self.seeded, self.seeds))]
         others = [self.wide, self.denoiser, self.guided, self.deep, *map(self.reading, self.estimator_inputs)]
-        return [*headline[0], *others, *self.ablated().values(), *(one for seed in headline[1:] for one in seed)]
+        seeded = [recipe for one in map(self.seeded, self.seeds) for recipe in (one, *specialists(one)[:SEEDED_DEPTH])]
+        return [self.main, *specialists(self.main), *self.regraded, *others, *self.ablated().values(), *seeded]
+
+
+@dataclass(frozen=True)
+class DepthStudy:
+    """A recurrent-depth model."""
+
+    main: Recipe
+    plain_blocks: int
+    """Of the same operator without a recurrence."""
+    unet_widths: list[int] = field(default_factory=list)
+    """Of ACDM and PDE-Refiner. Without them, the plain operator is the only baseline."""
+
+    @property
+    def plain(self) -> Recipe:
+        base = {"blocks": self.plain_blocks, "recurrence": False}
+        return self.main.varied({"name": f"{self.main.name}-plain", "description": "No recurrence", "base": base})
+
+    def recipes(self) -> list[Recipe]:
+        return [self.main, self.plain]
 
 
 def specialists(recipe: Recipe) -> list[Recipe]:
     return [specialist(recipe, depth) for depth in SPECIALIST_DEPTHS]
 
 
-def load_studies(path: Path) -> list[Study]:
-    """Each table of the file is named after a recipe beside it, and names the recipe of its `denoiser`."""
+def load_studies(path: Path) -> list[Study | DepthStudy]:
+    """Each table of the file is named after a recipe beside it. One with patches names the recipe of its `denoiser`."""
+
+    def study(main: Recipe, table: Source) -> Study | DepthStudy:
+        if "recurrence" in main.base:
+            return DepthStudy(main, **table)
+        return Study(main, load(path.with_name(table.pop("denoiser"))), **table)
+
     tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    return [
-        Study(load(path.with_name(f"{name}.toml")), **table | {"denoiser": load(path.with_name(table["denoiser"]))})
-        for name, table in tables.items()
-    ]
+    return [study(load(path.with_name(f"{name}.toml")), table) for name, table in tables.items()]

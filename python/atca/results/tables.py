@@ -1,27 +1,20 @@
-"""The tables of docs/results.md. Each function gives one study's lines of one table."""
+"""The tables of docs/results.md on patches. Each function gives one study's lines of one table."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from atca.results.frontier import Frontier, Pair, by_label, has_same_weights, is_specialist, is_wider_base
 from atca.results.measure import Bench, Report
 from atca.results.pino import pino_error
-from atca.results.study import Study
+from atca.results.study import SEEDED_DEPTH, Study
+from atca.results.table import Lines, Table, digits, error
 from atca.train.recipe import Recipe, specialist
-
-Lines = Iterator[list[str]]
 
 _BASELINES = {"specialists": is_specialist, "same weights": has_same_weights, "wider base": is_wider_base}
 _TIMED_BATCHES = (1, 16)
 
 
-def _digits(value: float) -> str:
-    return f"{value:#.3g}".rstrip(".") if value < 999.5 else f"{value:.0f}"
-
-
-def _error(row: Report) -> str:
-    return _digits(100 * row["error"])
+def _error_and_cost(row: Report) -> str:
+    return f"{error(row)} ({digits(row['total_flops'] / 1e6)})"
 
 
 def _name(row: Report) -> str:
@@ -30,7 +23,7 @@ def _name(row: Report) -> str:
 
 
 def _pair(pair: Pair) -> list[str]:
-    return [f"{_name(row)}: {_error(row)}" for row in (pair.baseline, pair.adaptive)]
+    return [f"{_name(row)}: {error(row)}" for row in (pair.baseline, pair.adaptive)]
 
 
 def _saving(pair: Pair) -> list[str]:
@@ -58,9 +51,9 @@ def frontier(bench: Bench, study: Study) -> Lines:
     rows = Frontier.of(bench, study.main, study.wide).test
 
     def cells(chosen: list[Report]) -> list[str]:
-        return [f"{_error(row)} ({_digits(row['total_flops'] / 1e6)})" for row in chosen]
+        return [*map(_error_and_cost, chosen), *[""] * (4 - len(chosen))]
 
-    yield ["base, and wider base", *cells([rows["base"], *filter(is_wider_base, rows.values())]), "", ""]
+    yield ["base, and wider base", *cells([rows["base"], *filter(is_wider_base, rows.values())])]
     for name, kind in (("specialists", is_specialist), ("same weights", has_same_weights)):
         yield [f"{name}, K = 1, 2, 3, 4", *cells(list(filter(kind, rows.values())))]
     for policy in ("learned", "gain"):
@@ -69,9 +62,9 @@ def frontier(bench: Bench, study: Study) -> Lines:
 
 def seeds(bench: Bench, study: Study) -> Lines:
     for recipe in [study.main, *map(study.seeded, study.seeds)] if study.seeds else []:
-        found = Frontier.of(bench, recipe)
+        found = Frontier.of(bench, recipe, deepest=SEEDED_DEPTH)
         same_error, same_cost = found.at_matched_error(is_specialist), found.at_matched_cost(is_specialist)
-        errors = [_error(found.test[label]) for label in ("base", "learned b=1")]
+        errors = [error(found.test[label]) for label in ("base", "learned b=1")]
         saving = _saving(same_error)[::2] if same_error else ["–", "–"]
         yield [str(recipe.seed), *errors, *saving, _fall(same_cost) if same_cost else "–"]
 
@@ -86,7 +79,7 @@ def _pino(bench: Bench, recipe: Recipe, steps: int) -> str:
         validation, test = data.pairs(bench.validation(recipe)), data.pairs(bench.test(recipe))
         return pino_error(bench.workshop.training(recipe).run(), validation, test, steps)
 
-    return _digits(100 * bench.kept(["pino", recipe.key("base"), str(steps)], measure))
+    return digits(100 * bench.kept(["pino", recipe.key("base"), str(steps)], measure))
 
 
 def policies(budget: int, bench: Bench, study: Study) -> Lines:
@@ -94,15 +87,15 @@ def policies(budget: int, bench: Bench, study: Study) -> Lines:
     own, denoised, guided = (by_label(_at(bench, one, budget)) for one in (recurrent, study.denoiser, study.guided))
     simple = [own[f"{policy} b={budget}"] for policy in ("random", "gradient", "residual")]
     learned = [rows[f"learned b={budget}"] for rows in (denoised, guided, own)]
-    uniform = [_error(own[label]) for label in ("base", f"uniform K={budget}")]
-    yield [*uniform, _pino(bench, study.main, budget), *map(_error, [*simple, *learned, own[f"oracle b={budget}"]])]
+    uniform = [error(own[label]) for label in ("base", f"uniform K={budget}")]
+    yield [*uniform, _pino(bench, study.main, budget), *map(error, [*simple, *learned, own[f"oracle b={budget}"]])]
 
 
 def other_refiners(bench: Bench, study: Study) -> Lines:
     for budget in (1, 4):
         denoised, guided = (by_label(_at(bench, one, budget)) for one in (study.denoiser, study.guided))
         labels = ["base", f"windows K={budget}", f"uniform K={budget}", f"learned b={budget}"]
-        yield [str(budget), *(_error(denoised[label]) for label in labels), *(_error(guided[x]) for x in labels[2:])]
+        yield [str(budget), *(error(denoised[label]) for label in labels), *(error(guided[x]) for x in labels[2:])]
 
 
 def _rho(report: Report) -> str:
@@ -134,15 +127,18 @@ def tolerances(bench: Bench, study: Study) -> Lines:
 def ablations(bench: Bench, study: Study) -> Lines:
     def line(label: str, report: Report) -> list[str]:
         rows = {name.removesuffix(", pooled"): row for name, row in by_label(report).items()}
-        errors = [_error(rows[name]) for name in ("base", "uniform K=1", "learned b=0.5", "learned b=1")]
-        return [label, _rho(report), *errors, _digits(rows["learned b=1"]["total_flops"] / 1e6)]
+        errors = [error(rows[name]) for name in ("base", "uniform K=1", "learned b=0.5", "learned b=1")]
+        return [label, _rho(report), *errors, digits(rows["learned b=1"]["total_flops"] / 1e6)]
 
     main, test, flags = study.main, bench.test(study.main), ("--uniform=1", "--budget=0.5,1", "--policy=learned")
+    if study.ablations or study.graded:
+        yield line("as above", bench.evaluate(main, test, *flags))
+    for graded in study.regraded:
+        yield line("trained with γ = 1 and depths to 4", bench.evaluate(graded, test, *flags))
     if study.ablations:
-        yield line("as shipped", bench.evaluate(main, test, *flags))
         yield line("budget pooled over each batch", bench.evaluate(main, test, *flags, "--pooled"))
     for gamma in study.gammas:
-        yield line(f"γ = {gamma:g}", bench.evaluate(bench.with_gamma(main, gamma), test, *flags))
+        yield line(f"run with γ = {gamma:g}", bench.evaluate(bench.with_gamma(main, gamma), test, *flags))
     for label, recipe in study.ablated().items():
         yield line(label, bench.evaluate(recipe, test, *flags))
     for inputs in study.estimator_inputs:
@@ -164,7 +160,23 @@ def unseen(bench: Bench, study: Study) -> Lines:
     rows = by_label(report)
     for depth, rival in enumerate(filter(is_specialist, report["rows"]), start=1):
         compared = [rows["base"], rows[f"uniform K={depth}"], rival, rows[f"learned b={depth}"]]
-        yield [study.unseen, str(depth), _rho(report), *map(_error, compared)]
+        yield [study.unseen, str(depth), _rho(report), *map(error, compared)]
+
+
+def rollouts(bench: Bench, study: Study) -> Lines:
+    if study.main.problem.dt is None:
+        return
+    frames, rivals = study.main.data.rollout, [specialist(study.main, depth) for depth in (1, 2)]
+    flags = [f"--rollout={frames}", "--uniform=1,2", "--budget=0.5,1", "--carry=0.5", "--over-rollout"]
+    base, *rows = bench.evaluate(study.main, bench.test(study.main), *flags, against=rivals)["rows"]
+    uniform, half, one, special = rows[:2], rows[2:5], rows[5:8], rows[8:]
+    lines = {
+        "0.5": [None, None, *half],
+        "1": [uniform[0], special[0], *one],
+        "2": [uniform[1], special[1], *[None] * 3],
+    }
+    for steps, line in lines.items():
+        yield [str(frames), steps, error(base), *(_error_and_cost(row) if row else "–" for row in line)]
 
 
 def times(bench: Bench, study: Study) -> Lines:
@@ -176,7 +188,7 @@ def times(bench: Bench, study: Study) -> Lines:
     ]
     for timed in map(Pair, (row for row in rows if row["rival"]), (row for row in rows if row["policy"])):
         batch, speed_up, flops = timed.adaptive["batch"], timed.ratio("total_ms"), timed.ratio("total_flops")
-        each = [_digits(row["total_ms"] / batch) for row in (timed.baseline, timed.adaptive)]
+        each = [digits(row["total_ms"] / batch) for row in (timed.baseline, timed.adaptive)]
         yield [str(batch), *each, f"{speed_up:.2f}×", f"{flops:.2f}×", f"{speed_up / flops:.0%}"]
 
 
@@ -186,16 +198,9 @@ def classical(bench: Bench, study: Study) -> Lines:
     row = pair.adaptive if pair else found.test["learned b=1"]
     solved = bench.classical(study.main, row["error"])
     yield [
-        _error(row),
-        *([str(solved[0]), _digits(100 * solved[1]), _digits(solved[2])] if solved else ["none", "–", "–"]),
+        error(row),
+        *([str(solved[0]), digits(100 * solved[1]), digits(solved[2])] if solved else ["none", "–", "–"]),
     ]
-
-
-@dataclass(frozen=True)
-class Table:
-    header: str
-    lines: Callable[[Bench, Study], Lines]
-    timed: bool = False
 
 
 _POLICIES = "base | uniform | PINO | random | gradient | residual | DR | RR | recurrent | oracle"
@@ -211,6 +216,7 @@ TABLES = {
     "tolerances": Table("tolerance | mean steps | out of reach | met on the rest", tolerances),
     "ablations": Table("change | ρ | base | K = 1 | b = 0.5 | b = 1 | MFLOP at b = 1", ablations),
     "unseen": Table("parameter | steps | ρ | base | same weights | specialist | adaptive", unseen),
+    "rollouts": Table("frames | steps | base | same weights | specialist | adaptive | carried | one budget", rollouts),
     "times": Table("batch | specialist ms | adaptive ms | speed-up | FLOP ratio | share", times, timed=True),
     "classical": Table("model's error | `--refine` | solver's error | solver ms", classical, timed=True),
 }

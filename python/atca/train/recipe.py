@@ -203,6 +203,7 @@ def specialist(recipe: Recipe, depth: int) -> Recipe:
             "name": f"{recipe.name}-k{depth}",
             "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
             "specialist": True,
+            "patching": {"gamma": 1.0},  # it allocates nothing, so models that differ only in this share it
             "refiner": {"max_depth": depth},
             "schedules": {"forecast": False},
         }

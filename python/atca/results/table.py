@@ -1,0 +1,28 @@
+"""What a table of docs/results.md is made of."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from atca.results.measure import Bench, Report
+from atca.results.study import DepthStudy, Study
+
+Lines = Iterator[list[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: str
+    lines: Callable[[Bench, Any], Lines]
+    """Gives the lines of one study of this `kind`."""
+    timed: bool = False
+    kind: type[Study | DepthStudy] = Study
+
+
+def digits(value: float) -> str:
+    return f"{value:#.3g}".rstrip(".") if value < 999.5 else f"{value:.0f}"
+
+
+def error(row: Report) -> str:
+    """In per cent."""
+    return "not finite" if row["error"] is None else digits(100 * row["error"])
