@@ -95,6 +95,7 @@ def test_a_short_step_of_the_solver_nearly_zeroes_the_residual(atca, name):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["ks", "--param=nu=1e-4"], "the finest waves of this grid grow"),
         (["darcy", "--rollout=2"], "darcy is steady"),
         (["navier-stokes", "--param=re=1e12"], "lower re"),
         (["navier-stokes", "--param=nu=1"], "it has re and length"),

@@ -57,7 +57,7 @@ def normalise_over_space(manifest, weights):
     [
         (lambda m, _: m.update(format=99), "format 99, and this atca reads format 1"),
         (lambda m, _: m.update(colour="red"), "unknown field `colour`"),
-        (lambda m, _: m.update(grid=[]), "one or two axes"),
+        (lambda m, _: m.update(grid=[]), "one to three axes"),
         (lambda m, _: m["base"][-1].update(inputs=[0, 9999]), "does not come before it"),
         (lambda m, _: m["base"][-1].update(op="softmax"), "unknown variant `softmax`"),
         (lambda m, _: m["refinement"].update(patch=[0]), "the patch [0]"),

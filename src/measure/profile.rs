@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::times::{Times, repeat};
 use crate::backend::{Ceilings, Conditions};
 use crate::compile::cost::Load;
-use crate::compile::program::Phase;
+use crate::compile::program::{Kernel, Phase, Work};
 use crate::engine::{Engine, Request};
 use crate::error::Result;
 
@@ -131,7 +131,10 @@ impl Profile {
 
         let refinement = Line::sum("refinement", &kernels[program.refinement_start..], ceilings);
         let overheads = [Phase::Estimator, Phase::Schedule, Phase::Gather, Phase::Blend];
-        let overhead = program.kernels.iter().zip(&kernels).filter(|(kernel, _)| overheads.contains(&kernel.phase));
+        let is_overhead = |kernel: &Kernel| {
+            overheads.contains(&kernel.phase) || matches!(kernel.work, Work::Settle(_) | Work::Schedule(_))
+        };
+        let overhead = program.kernels.iter().zip(&kernels).filter(|(kernel, _)| is_overhead(kernel));
         let mut depth_histogram = vec![0; 1 + depths.iter().max().map_or(0, |&depth| depth as usize)];
         depths.iter().for_each(|&depth| depth_histogram[depth as usize] += 1);
         Ok(Self {

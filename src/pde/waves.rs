@@ -10,7 +10,7 @@ use rustfft::num_complex::Complex64;
 use super::exponential::Exponential;
 use super::line::Line;
 use super::{Domain, Family, Problem, Solver, peak, steps_over};
-use crate::error::Result;
+use crate::error::{Result, ensure, fail};
 use crate::random::Stream;
 
 pub const KDV: Family = Family {
@@ -39,6 +39,9 @@ pub const KS: Family = Family {
 
 /// The relative difference between the two solutions of a frame. The finer one is about fifteen times closer than that.
 const AGREEMENT: f64 = 1e-7;
+const MOST_DOUBLINGS: usize = 12;
+/// Of the longest stable step.
+const MOST_STEPS_A_CHECK: f64 = 500.0;
 
 /// Ten sines of one or two waves, as in Brandstetter, Welling and Worrall (2022).
 fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
@@ -64,7 +67,9 @@ struct Waves {
 /// `rate` takes a wavenumber.
 fn start(problem: &Problem, domain: &Domain, rate: impl Fn(f64) -> Complex64) -> Result<Box<dyn Solver>> {
     let (line, modes) = Line::new(&problem.initial, domain.length, domain.refinement_or(2.0, "use a smaller grid")?);
-    let rates = (0..modes.len()).map(|mode| rate(line.fundamental * mode as f64)).collect();
+    let rates = Vec::from_iter((0..modes.len()).map(|mode| rate(line.fundamental * mode as f64)));
+    let damped = rates.last().is_some_and(|finest| finest.re <= 0.0);
+    ensure!(damped, Input, "even the finest waves of this grid grow; raise nu or --refine, or shorten the domain");
     Ok(Box::new(Waves { line, modes, rates, steps: 0.0 }))
 }
 
@@ -75,26 +80,41 @@ impl Waves {
         (0..steps as usize).for_each(|_| stepper.step(&mut modes, |stage| self.line.advection(stage, dt)));
         modes
     }
-}
 
-impl Solver for Waves {
-    fn advance(&mut self, duration: f64) -> Result<Vec<f32>> {
-        let stable = peak(self.line.synthesise(&self.modes)) * self.line.fundamental * self.modes.len() as f64;
-        let mut steps = steps_over(duration, self.steps.max(stable))?;
+    /// Advances by `duration`, in at least `steps` steps.
+    fn advance_accurately(&mut self, duration: f64, mut steps: f64) -> Result<()> {
         let mut coarse = self.after(duration, steps);
-        loop {
-            let fine = self.after(duration, steps_over(2.0, steps)?);
+        for _ in 0..MOST_DOUBLINGS {
+            let fine = self.after(duration, 2.0 * steps);
             let difference: f64 = fine.iter().zip(&coarse).map(|(fine, coarse)| (fine - coarse).norm_sqr()).sum();
             let allowed = AGREEMENT.powi(2) * fine.iter().map(Complex64::norm_sqr).sum::<f64>();
-            // A solution that has overflowed at the finer step too is left for the caller to refuse.
-            if difference <= allowed || !allowed.is_finite() {
+            if difference <= allowed && allowed.is_finite() {
                 // The error goes as the fourth power of the step, and so its square as the eighth.
                 self.steps = 1.2 * steps / duration * (difference / allowed).powf(0.125).max(0.5);
                 self.modes = fine;
-                return Ok(self.line.sample(&self.modes));
+                return Ok(());
             }
             (coarse, steps) = (fine, 2.0 * steps);
         }
+        fail!(
+            Numerical,
+            "shorter time steps do not settle the solution; the grid is too coarse for it, so raise --refine"
+        )
+    }
+}
+
+impl Solver for Waves {
+    fn advance(&mut self, mut duration: f64) -> Result<Vec<f32>> {
+        let growth = self.rates.iter().map(|rate| rate.re).fold(0.0, f64::max);
+        while duration > 0.0 {
+            let stable = peak(self.line.synthesise(&self.modes)) * self.line.fundamental * self.modes.len() as f64;
+            // Over a long frame, chaos would part any two solutions, and a faint field could outgrow its step.
+            let piece = duration
+                / (steps_over(duration, stable.max(MOST_STEPS_A_CHECK * growth / 2.0))? / MOST_STEPS_A_CHECK).ceil();
+            self.advance_accurately(piece, steps_over(piece, self.steps.max(stable))?)?;
+            duration -= piece;
+        }
+        Ok(self.line.sample(&self.modes))
     }
 }
 
@@ -113,8 +133,16 @@ mod tests {
     #[test]
     fn a_soliton_keeps_its_shape_and_speed() {
         let (speed, delta) = (0.5_f64, 2.0);
-        let soliton = |x: f64, t| 3.0 * speed / ((speed / delta).sqrt() / 2.0 * (x - 55.0 - speed * t)).cosh().powi(2);
+        let soliton =
+            |x: f64, t: f64| 3.0 * speed / ((speed / delta).sqrt() / 2.0 * (x - 55.0 - speed * t)).cosh().powi(2);
         assert!(worst_error(&KDV, delta, 30.0, soliton) < 1e-6);
+    }
+
+    #[test]
+    fn one_long_frame_takes_a_faint_wave_into_bounded_chaos() {
+        let initial = (0..256).map(|cell| 1e-4 * ((0.17 * cell as f32).sin() + (0.1 * cell as f32).cos())).collect();
+        let field = frame_after(&KS, &Problem { initial, parameter: 1.0 }, &[256], None, 400.0);
+        assert!((2.0..4.0).contains(&field.iter().fold(0.0_f32, |most, value| most.max(value.abs()))));
     }
 
     #[test]

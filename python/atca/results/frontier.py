@@ -9,6 +9,9 @@ from atca.train.recipe import Recipe
 
 BUDGETS = (0.125, 0.1875, 0.25, 0.375, 0.5, 0.625, 0.75, 1, 1.25, 1.5, 2, 2.5, 3)
 
+# The best of many pairs lies at the very edge, so without a margin it would fail on test data half of the time.
+_MARGIN = 1.01
+
 Baselines = Callable[[Report], bool]
 
 
@@ -64,7 +67,7 @@ class Frontier:
 
     def at_matched_error(self, kind: Baselines) -> Pair | None:
         """The largest saving of FLOPs with no more error. A base alone has only its total to compare."""
-        pairs = [pair for pair in self._pairs(kind) if pair.ratio("error") >= 1]
+        pairs = [pair for pair in self._pairs(kind) if pair.ratio("error") >= _MARGIN]
         return self._best(pairs, lambda pair: pair.ratio("refine_flops") or pair.ratio("total_flops"))
 
     def at_matched_cost(self, kind: Baselines) -> Pair | None:

@@ -32,7 +32,7 @@ def _saving(pair: Pair) -> list[str]:
 
 
 def _fall(pair: Pair) -> str:
-    return f"{1 - 1 / pair.ratio('error'):.0%}"
+    return f"{1 - 1 / pair.ratio('error'):.1%}"
 
 
 def matched_error(bench: Bench, study: Study) -> Lines:

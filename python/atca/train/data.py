@@ -86,7 +86,10 @@ class DataSet:
 
     @cached_property
     def _held_out(self) -> int:
-        return max(1, len(self._arrays(self._drawn(), slice(None))["solution"]) // 10)
+        trajectories = len(self._arrays(self._drawn(), slice(None))["solution"])
+        if trajectories < 2:
+            raise ValueError(f"{self._drawn()} has one trajectory, and validation needs another")
+        return max(1, trajectories // 10)
 
     def _path(self, name: str) -> Path:
         return Path(f"{self.stem}-{name}.npz")
@@ -104,10 +107,10 @@ class DataSet:
             if missing := [name for name in ["solution", *names] if name not in file]:
                 raise ValueError(f"{path} has no array `{missing[0]}`")
             solution = np.ascontiguousarray(file["solution"], np.float32)
-            if solution.shape[2:-1] != (problem.channels, *problem.grid[:-1]) or min(solution.shape[:2]) < 2:
+            if solution.shape[2:-1] != (problem.channels, *problem.grid[:-1]) or solution.shape[1] < 2:
                 raise ValueError(
-                    f"`solution` in {path} has the shape {list(solution.shape)}; it needs two or more trajectories of "
-                    f"two or more frames, as [sample, time, {problem.channels}, {', '.join(map(str, problem.grid))}]"
+                    f"`solution` in {path} has the shape {list(solution.shape)}; it needs two or more frames, "
+                    f"as [sample, time, {problem.channels}, {', '.join(map(str, problem.grid))}]"
                 )
             values = {name: np.broadcast_to(file[name], len(solution)).astype(np.float64) for name in names}
         return {name: array[rows] for name, array in ({"solution": solution} | values).items()}
