@@ -39,7 +39,7 @@ STAGES = {
             "atca bench synthetic-paper --batch 1,16 --coupled --halo 2,4 --budget 1,2 --uniform 4 --tune --rounds 9",
             "atca bench synthetic-paper --batch 1,16 --budget 1 --uniform 4 --ablation --rounds 9",
             "atca bench synthetic-small --batch 1,16 --coupled --halo 2,4 --tune --rounds 50",
-            "atca bench navier-stokes --batch 1,16,256 --budget 0.375,0.5,1 --uniform 4 --tune --rounds 30",
+            "atca bench navier-stokes --batch 1,16,256 --budget 0.375,0.75,1 --uniform 4 --tune --rounds 30",
             "atca bench burgers --batch 1,16,1024 --precision f16,bf16,f32 --rounds 50",
             "atca bench burgers-recurrent --batch 1,256 --uniform 4,8 --tolerance 0.01 --rounds 50",
         ],
