@@ -98,7 +98,11 @@ def test_a_tolerance_out_of_reach_is_reported(atca, backend, case):
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--policy=residual", "no equation that has a residual"), ("--policy=oracle", "needs the truth"), ("--tolerance=-1", "positive")],
+    [
+        ("--policy=residual", "no equation that has a residual"),
+        ("--policy=oracle", "needs the truth"),
+        ("--tolerance=-1", "positive"),
+    ],
 )
 def test_what_a_model_cannot_do_is_refused(atca, case, flag, cause):
     assert cause in atca.refuses("run", case.path, atca.save("a.npy", np.asarray(case.fields)), "-o", "out.npz", flag)

@@ -42,7 +42,7 @@ def test_a_saving_is_chosen_on_validation_data_and_never_against_a_dominated_bas
 def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monkeypatch):
     (atca.folder / "tiny.toml").write_text(TINY)
     denoiser = 'extends = "tiny.toml"\nname = "tiny-dr"\npatching.halo = 2\nschedules.forecast = false\n'
-    refiner = 'refiner = { kind = "denoising", sigma = 1e-4, encoder_kernel = false }'
+    refiner = 'refiner = { kind = "denoising", sigma = 1e-4, max_depth = 8, encoder_kernel = false }'
     (atca.folder / "tiny-dr.toml").write_text(denoiser + refiner)
     (atca.folder / "studies.toml").write_text(
         'tiny = { denoiser = "tiny-dr.toml", wider_base.widths = [16], brief_steps = 2 }'
