@@ -45,7 +45,10 @@ impl Frames {
         let Prediction { field, steps, difficulty, out_of_reach, .. } = prediction;
         self.prediction.put(first, time, field.values())?;
         self.steps.put(first, time, bytemuck::cast_slice(steps.values()))?;
-        self.difficulty.put(first, time, difficulty.as_ref().unwrap_or(&steps.map(|_| 0.0)).values())?;
+        match difficulty {
+            Some(difficulty) => self.difficulty.put(first, time, difficulty.values())?,
+            None => self.difficulty.put(first, time, &vec![0.0; steps.values().len()])?,
+        }
         if let Some(spool) = &mut self.out_of_reach {
             let mut flags = vec![0; steps.shape()[0]];
             out_of_reach.iter().for_each(|&sample| flags[sample] = 1);

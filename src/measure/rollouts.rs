@@ -68,15 +68,16 @@ impl Row {
         })?;
 
         let (mut flops, mut frames, mut depths) = ([0.0; 2], 0.0, 0.0);
-        for (first, steps) in &steps {
-            let rows = *first..first + steps.shape()[0];
-            let program = job
-                .with_request(rows.clone(), 0, &job.inputs.take_rows(rows.clone()), |request| engine.planned(request))?
-                .1;
-            let more = Load { program: &program, depths: steps.values() }.flops();
-            flops = [flops[0] + more.base as f64, flops[1] + more.refinement as f64];
-            frames += rows.len() as f64;
-            depths += rows.len() as f64 * mean(steps.map(|&depth| f64::from(depth)).values());
+        for batch in steps.chunk_by(|a, b| a.0 == b.0) {
+            let rows = batch[0].0..batch[0].0 + batch[0].1.shape()[0];
+            let input = job.inputs.take_rows(rows.clone());
+            let (_, program) = job.with_request(rows.clone(), 0, &input, |request| engine.planned(request))?;
+            for (_, steps) in batch {
+                let more = Load { program: &program, depths: steps.values() }.flops();
+                flops = [flops[0] + more.base as f64, flops[1] + more.refinement as f64];
+                frames += rows.len() as f64;
+                depths += rows.len() as f64 * mean(steps.map(|&depth| f64::from(depth)).values());
+            }
         }
 
         let scores = outcome.failure.is_none().then_some(&scores);

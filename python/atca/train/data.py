@@ -86,7 +86,8 @@ class DataSet:
 
     @cached_property
     def _held_out(self) -> int:
-        trajectories = len(self._arrays(self._drawn(), slice(None))["solution"])
+        data = self.recipe.data
+        trajectories = data.samples if data.file is None else len(self._arrays(self._drawn(), slice(None))["solution"])
         if trajectories < 2:
             raise ValueError(f"{self._drawn()} has one trajectory, and validation needs another")
         return max(1, trajectories // 10)
