@@ -1,5 +1,5 @@
 //! The `atca` command.
 
 fn main() -> std::process::ExitCode {
-    atca::internal::main()
+    atca::internal::main(std::env::args_os()).into()
 }

@@ -1,1 +1,5 @@
-"""Models, training and export for the atca inference engine."""
+"""An inference engine for adaptive neural PDE solvers. The names listed here are the package's stable interface."""
+
+from atca.engine import Engine, Prediction
+
+__all__ = ["Engine", "Prediction"]

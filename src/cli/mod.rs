@@ -17,8 +17,8 @@ mod selftest;
 mod solve;
 mod trial;
 
+use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -57,13 +57,13 @@ enum Command {
     Pace,
 }
 
-/// Runs the `atca` command with the process's arguments.
-pub fn main() -> ExitCode {
-    match execute(&Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+/// Runs the `atca` command, whose name is the first of the `arguments`, and returns its exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    match execute(&Cli::parse_from(arguments)) {
+        Ok(()) => 0,
         Err(error) => {
             print::aside("error", error);
-            ExitCode::FAILURE
+            1
         }
     }
 }

@@ -1,0 +1,16 @@
+"""The `atca` command, for those who installed the Python package."""
+
+import signal
+import sys
+
+from atca import _native
+
+
+def main() -> None:
+    # Python's own handler would wait for the command to end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(_native.command(["atca", *sys.argv[1:]]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+//! An engine that any Python thread may call. It computes without the GIL.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use atca::{Array, Model, Options, Request};
+use numpy::{Element, PyArray, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::raised;
+
+#[pyclass(frozen, module = "atca._native")]
+pub struct Engine {
+    engine: Mutex<atca::Engine>,
+    #[pyo3(get)]
+    facts: Facts,
+}
+
+#[derive(Clone, IntoPyObject)]
+struct Facts {
+    name: String,
+    grid: Vec<usize>,
+    channels: usize,
+    dt: Option<f64>,
+    max_depth: usize,
+    device: String,
+    precision: String,
+    notice: Option<String>,
+}
+
+/// All of a request but its fields.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Settings {
+    budget: Option<f64>,
+    uniform: Option<usize>,
+    tolerance: Option<f64>,
+    policy: String,
+    pooled: bool,
+    parameters: Vec<(String, Vec<f32>)>,
+    seed: u64,
+    position: (u32, u32),
+}
+
+impl Settings {
+    fn apply<'a>(&'a self, request: Request<'a>) -> atca::Result<Request<'a>> {
+        let (sample, time) = self.position;
+        let request = request.policy(self.policy.parse()?).pooled(self.pooled).seed(self.seed).position(sample, time);
+        let request = self.budget.into_iter().fold(request, Request::budget);
+        let request = self.uniform.into_iter().fold(request, Request::uniform);
+        let request = self.tolerance.into_iter().fold(request, Request::tolerance);
+        Ok(self.parameters.iter().fold(request, |request, (name, values)| request.parameter(name, values)))
+    }
+}
+
+#[derive(IntoPyObject)]
+struct Predicted<'py> {
+    prediction: Bound<'py, PyAny>,
+    steps: Bound<'py, PyAny>,
+    difficulty: Option<Bound<'py, PyAny>>,
+    out_of_reach: Vec<usize>,
+    warnings: Vec<String>,
+}
+
+/// A copy, since another thread may write to the array once the GIL is released. It must be in C order.
+pub fn from_numpy(array: &PyReadonlyArrayDyn<'_, f32>) -> PyResult<Array> {
+    Array::new(array.shape(), array.to_vec()?).map_err(raised)
+}
+
+pub fn to_numpy<T: Element>(py: Python<'_>, array: Array<T>) -> PyResult<Bound<'_, PyAny>> {
+    let shape = array.shape().to_vec();
+    Ok(PyArray::from_vec(py, array.into_values()).reshape(shape)?.into_any())
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        model: PathBuf,
+        device: &str,
+        precision: Option<&str>,
+        threads: Option<usize>,
+    ) -> PyResult<Self> {
+        let open = || {
+            let options = threads.into_iter().fold(Options::default().device(device.parse()?), Options::threads);
+            let options = precision.map(str::parse).transpose()?.into_iter().fold(options, Options::precision);
+            let model = Model::open(model)?;
+            let engine = atca::Engine::new(&model, &options)?;
+            let facts = Facts {
+                name: model.name().into(),
+                grid: model.grid().into(),
+                channels: model.channels(),
+                dt: model.dt(),
+                max_depth: model.max_depth(),
+                device: engine.device().to_string(),
+                precision: engine.precision().to_string(),
+                notice: engine.notice().map(Into::into),
+            };
+            Ok(Self { engine: Mutex::new(engine), facts })
+        };
+        py.detach(open).map_err(raised)
+    }
+
+    fn predict<'py>(
+        &self,
+        py: Python<'py>,
+        input: PyReadonlyArrayDyn<'py, f32>,
+        initial: Option<PyReadonlyArrayDyn<'py, f32>>,
+        settings: Settings,
+    ) -> PyResult<Predicted<'py>> {
+        let (input, initial) = (from_numpy(&input)?, initial.as_ref().map(from_numpy).transpose()?);
+        let request = settings.apply(initial.iter().fold(Request::new(&input), Request::initial)).map_err(raised)?;
+        let result = py.detach(|| self.lock().predict(&request)).map_err(raised)?;
+        Ok(Predicted {
+            prediction: to_numpy(py, result.field)?,
+            steps: to_numpy(py, result.steps)?,
+            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
+            out_of_reach: result.out_of_reach,
+            warnings: result.warnings,
+        })
+    }
+}
+
+impl Engine {
+    /// Never call this with the GIL, which the holder of the lock may be waiting for.
+    fn lock(&self) -> MutexGuard<'_, atca::Engine> {
+        self.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,31 @@
+//! `atca._native`. The typed interface that users see is in `atca/engine.py`, and this one changes without notice.
+
+mod engine;
+
+use std::ffi::OsString;
+
+use atca::Error;
+use pyo3::exceptions::{PyFloatingPointError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+/// The built-in exception that suits an error.
+fn raised(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::Io { source, .. } => std::io::Error::new(source.kind(), message).into(),
+        Error::Model(_) | Error::Input(_) => PyValueError::new_err(message),
+        Error::Numerical(_) => PyFloatingPointError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}
+
+#[pyfunction]
+fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| atca::internal::main(arguments))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{command, engine::Engine};
+}
