@@ -313,6 +313,13 @@ struct TransformArgs {
   int unused;
 };
 
+struct FiniteArgs {
+  const uint32_t* values;  // the bits of floats
+  uint32_t* verdicts;      // for each block, 1 if it met a value that is not finite
+  uint32_t count;
+  int unused;
+};
+
 struct PeakArgs {
   float* sink;  // one value for each thread
   int rounds;

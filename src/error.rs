@@ -21,9 +21,12 @@ pub enum Error {
     /// The input or the settings do not suit the model.
     #[error("{0}")]
     Input(String),
-    /// The device is missing, too old, out of memory, or reported a fault.
+    /// The device is missing or too old, or reported a fault.
     #[error("{0}")]
     Device(String),
+    /// The work does not fit in the device's memory.
+    #[error("{0}")]
+    Memory(String),
     /// The computation produced a value that is not finite, or failed a numerical check.
     #[error("{0}")]
     Numerical(String),

@@ -32,7 +32,7 @@ mod selftest;
 
 pub use adapt::policy::Policy;
 pub use data::Array;
-pub use engine::{Anytime, Engine, Prediction, Request};
+pub use engine::{Anytime, DeviceArray, Engine, Enqueued, Prediction, Refinement, Request};
 pub use error::{Error, Result};
 pub use model::Model;
 pub use options::{Device, Options, Precision};

@@ -59,3 +59,13 @@ fn an_anytime_prediction_resumes_and_has_the_bits_of_each_fixed_depth() {
     }
     assert_ne!(stages[1].field, stages[3].field);
 }
+
+#[test]
+fn several_engines_share_a_device_from_several_threads() {
+    let predict = |model| engine(model).predict(&Request::new(&waves(2, 0))).unwrap().field;
+    let models = ["burgers", "kdv", "burgers", "ks"];
+    let together = std::thread::scope(|scope| {
+        models.map(|model| scope.spawn(move || predict(model))).map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(together, models.map(predict));
+}

@@ -4,20 +4,20 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from atca import _native
 
-Field = TypeVar("Field")
+_DLPACK_CUDA = 2
 
 
 @dataclass(frozen=True)
-class Prediction(Generic[Field]):
-    prediction: Field
-    """`[sample, channel, *space]` in float32, where the input was."""
+class Prediction:
+    prediction: Any
+    """`[sample, channel, *space]` in float32: a NumPy array or, for a CUDA input, `out` or a DLPack producer."""
     steps: NDArray[np.int32]
     """`[sample, *patches]`: the refinement steps that each patch took. A model without patches has one."""
     difficulty: NDArray[np.float32] | None
@@ -63,18 +63,23 @@ class Engine:
         uniform: int | None = None,
         tolerance: float | None = None,
         initial: Any = None,
+        out: Any = None,
         parameters: Mapping[str, ArrayLike] | None = None,
         policy: str = "learned",
         pooled: bool = False,
         seed: int = 0,
         position: tuple[int, int] = (0, 0),
-    ) -> Prediction[Any]:
+    ) -> Prediction:
         """Predicts one step from `x`, which is `[sample, channel, *space]`.
 
         Give at most one of `budget` (mean steps a patch; 1 by default), `uniform` (steps on the whole field; 0 is the
         base alone) and `tolerance` (a relative L2 error). `initial` is a prediction to refine in place of the base's.
         Each of the equation's `parameters` has one value, or one for each sample. `position` is the number of the first
         sample and of the frame within a larger job, so that noise does not depend on how the job is cut.
+
+        A CUDA tensor of any DLPack library stays on its GPU. It must be contiguous float32, and is read after the work
+        that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is
+        complete when this returns.
         """
         if sum(effort is not None for effort in (budget, uniform, tolerance)) > 1:
             raise ValueError("give only one of `budget`, `uniform` and `tolerance`")
@@ -90,10 +95,21 @@ class Engine:
             "seed": seed,
             "position": position,
         }
-        result = self._engine.predict(_real(x), None if initial is None else _real(initial), settings)
+        if any(_on_cuda(other) != _on_cuda(x) for other in (initial, out) if other is not None):
+            raise ValueError("`initial` and `out` must be on the input's device")
+        if _on_cuda(x):
+            result = self._engine.predict_on_device(x, initial, out, settings)
+        elif out is not None:
+            raise ValueError("`out` is for CUDA tensors alone")
+        else:
+            result = self._engine.predict(_real(x), None if initial is None else _real(initial), settings)
         for warning in result.pop("warnings"):
             warnings.warn(warning, stacklevel=2)
         return Prediction(**result | {"steps": result["steps"].view(np.int32)})
+
+
+def _on_cuda(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA
 
 
 def _real(values: ArrayLike) -> NDArray[np.float32]:

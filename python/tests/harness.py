@@ -10,6 +10,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 BINARY = Path(os.environ.get("ATCA_BINARY", ROOT / "target/debug/atca"))
+FIXTURES = ROOT / "tests/fixtures"
 STANDIN = ROOT / "target/standin"
 CUDA_TOOLS = ROOT / ".cuda/nvidia/cu13/bin"
 

@@ -80,10 +80,9 @@ def test_an_unusable_gpu_stops_cuda_and_is_named_by_auto(atca, setting, cause):
     assert "on cpu" in done.stdout
 
 
-def test_a_missing_or_full_gpu_is_an_error(atca):
-    command = ["run", "burgers", atca.save("in.npy", waves(64)), "-o", "out.npz", "--param=nu=0.003"]
+def test_a_missing_gpu_is_an_error(atca):
+    command = ["run", "burgers", atca.save("in.npy", waves(1)), "-o", "out.npz"]
     assert "there is no GPU 1" in atca.refuses(*command, "--device=cuda:1")
-    assert "out of memory" in atca.refuses(*command, "--device=cuda", ATCA_STANDIN_MEMORY=100_000)
 
 
 def test_results_have_the_same_bits_alone_and_in_a_batch(atca):

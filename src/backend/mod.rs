@@ -8,6 +8,7 @@ pub mod reference;
 use std::sync::Arc;
 
 use serde::Serialize;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::compile::Target;
 use crate::compile::cost::Load;
@@ -20,6 +21,15 @@ pub trait Backend: Send {
     fn hardware(&self) -> Hardware;
 
     fn target(&self) -> Target;
+
+    /// That the device could still allocate.
+    fn free_bytes(&self) -> Result<usize> {
+        let host =
+            System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+        // A container's files in the page cache count as used, but give way.
+        let container = host.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        Ok(host.available_memory().min(container) as usize)
+    }
 
     /// Prepares a program and returns its slot. Slots count up from zero.
     fn load(&mut self, program: Arc<Program>) -> Result<usize>;
@@ -46,6 +56,11 @@ pub trait Backend: Send {
         None
     }
 
+    /// The way to work on a caller's device memory, where there is such memory.
+    fn resident(&mut self) -> Option<&mut dyn Resident> {
+        None
+    }
+
     /// Runs the program in `slot` and times it.
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing>;
 
@@ -69,6 +84,28 @@ pub trait Lanes {
 
     /// Waits for the `program` that was last sent on the lane.
     fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()>;
+}
+
+/// The fields stay on the device.
+pub trait Resident {
+    /// Starts the program in `slot`.
+    ///
+    /// # Safety
+    /// Each address must be of memory as large as its port, and the stream must be live, all in this device's context.
+    unsafe fn enqueue(&mut self, slot: usize, handover: &Handover<'_>) -> Result<()>;
+
+    /// Waits for the outputs of the `program` that was last enqueued, and returns whether its prediction is finite.
+    fn finish(&mut self, program: &Program, outputs: &mut Outputs<'_>) -> Result<bool>;
+}
+
+pub struct Handover<'a> {
+    pub inputs: &'a Inputs<'a>,
+    /// The ports that are filled from device addresses.
+    pub resident: &'a [(BufferId, u64)],
+    /// The address that gets the prediction.
+    pub output: u64,
+    /// The caller's `CUstream`.
+    pub stream: *mut std::ffi::c_void,
 }
 
 pub struct Inputs<'a> {

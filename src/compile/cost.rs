@@ -34,7 +34,8 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
         let mode = model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::Repeated { depth, settles: false });
         let (grid, batching) = (model.grid().to_vec(), Batching::default());
         let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true };
-        let program = compile(model, &Specification { samples: 1, grid, mode, given_initial: false, batching }, target);
+        let given_initial = model.manifest.initial_channels.is_some();
+        let program = compile(model, &Specification { samples: 1, grid, mode, given_initial, batching }, target);
         program.map(|program| Load { program: &program, depths: &[] }.flops())
     };
     let (one, two) = (at(1)?, at(2)?);

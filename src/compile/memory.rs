@@ -14,8 +14,8 @@ pub fn plan(mut program: Program) -> Result<Program> {
     let longest = program.buffers.iter().map(|buffer| buffer.length).max().unwrap_or(0);
     ensure!(
         longest <= MOST_ELEMENTS,
-        Input,
-        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; use a smaller batch"
+        Memory,
+        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; use a smaller batch or grid"
     );
     let lives = lives(&program);
     let buffers = &mut program.buffers;

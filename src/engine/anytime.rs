@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::request::Order;
+use super::order::Order;
 use super::{Engine, Prediction, Request};
 use crate::compile::Mode;
 use crate::compile::program::{Part, Program};

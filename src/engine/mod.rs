@@ -3,29 +3,36 @@
 mod anytime;
 mod deadline;
 pub mod frames;
+mod order;
+mod pieces;
 mod prediction;
 mod queue;
 mod request;
+mod resident;
+mod resolve;
 pub mod rollout;
 mod timing;
 
 use std::sync::Arc;
 
 pub use anytime::Anytime;
-pub use prediction::Prediction;
+pub use prediction::{Prediction, Refinement};
 pub use request::Request;
+pub use resident::{DeviceArray, Enqueued};
 
+use self::order::Resolved;
 use self::queue::Queue;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
 use crate::data::Array;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options, Precision};
 
 /// Past this many programs an engine starts afresh, so that ever-changing batch sizes cannot exhaust memory.
 const MOST_PROGRAMS: usize = 128;
+const MIB: f64 = (1 << 20) as f64;
 
 /// A model on a device.
 ///
@@ -36,6 +43,8 @@ pub struct Engine {
     opened: Opened,
     /// In the order of the backend's slots.
     programs: Vec<(Specification, Arc<Program>)>,
+    /// The most that any of them has needed.
+    arena_bytes: usize,
     queue: Queue,
 }
 
@@ -61,15 +70,25 @@ impl Engine {
     }
 
     /// Predicts one step for a batch. The same request gives the same bits each time.
+    ///
+    /// A batch that is too large for the device runs in pieces, with the same depths and noise, unless its samples
+    /// share a budget.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
         let resolved = request.resolve(&self.model)?;
+        match self.fitting(&resolved)? {
+            size if size < resolved.order.specification.samples => self.predict_in_pieces(&resolved, size),
+            _ => self.run(&resolved),
+        }
+    }
+
+    fn run(&mut self, resolved: &Resolved<'_>) -> Result<Prediction> {
         let (slot, program) = self.program(&resolved.order.specification)?;
         let (inputs, Opened { backend, precision, .. }) = (resolved.inputs(&program.ports), &mut self.opened);
         resolved.order.collect(&program, *precision, |outputs| backend.run(slot, &inputs, outputs))
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
-        Self { model: model.clone(), opened, programs: Vec::new(), queue: Queue::default() }
+        Self { model: model.clone(), opened, programs: Vec::new(), arena_bytes: 0, queue: Queue::default() }
     }
 
     /// How many of these samples to predict at a time: enough to fill a device, without needing much memory.
@@ -89,15 +108,37 @@ impl Engine {
         if let Some(slot) = self.programs.iter().position(|(known, _)| known == specification) {
             return Ok((slot, self.programs[slot].1.clone()));
         }
+        let program = Arc::new(compile(&self.model, specification, self.opened.backend.target())?);
+        self.check_room(&program, specification.samples)?;
         let backend = &mut self.opened.backend;
         if self.programs.len() == MOST_PROGRAMS {
             self.programs.clear();
             backend.unload();
         }
-        let program = Arc::new(compile(&self.model, specification, backend.target())?);
         let slot = backend.load(program.clone())?;
+        self.arena_bytes = self.arena_bytes.max(program.arena_bytes);
         self.programs.push((specification.clone(), program.clone()));
         Ok((slot, program))
+    }
+
+    /// A tenth of the free memory is left for what a plan does not count, such as a kernel's own tables.
+    fn check_room(&self, program: &Program, samples: usize) -> Result<()> {
+        if program.arena_bytes <= self.arena_bytes {
+            return Ok(());
+        }
+        let weights = self.model.weights.values().map(|tensor| tensor.values().len() * self.precision().bytes());
+        let needed = program.arena_bytes + if self.arena_bytes == 0 { weights.sum() } else { 0 };
+        let allowed = self.opened.backend.free_bytes()? / 10 * 9;
+        let remedy = if samples > 1 { "use a smaller batch" } else { "use a smaller grid, or free some memory" };
+        ensure!(
+            needed <= allowed,
+            Memory,
+            "a batch of {samples} needs {:.2} MiB on {}, which allows {:.2} MiB; {remedy}",
+            needed as f64 / MIB,
+            self.device(),
+            allowed as f64 / MIB
+        );
+        Ok(())
     }
 }
 

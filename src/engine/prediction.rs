@@ -1,6 +1,6 @@
 //! A prediction, and how it is put together from a program's outputs.
 
-use super::request::Order;
+use super::order::Order;
 use crate::backend::Outputs;
 use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
@@ -37,6 +37,20 @@ impl Prediction {
     }
 }
 
+/// All of a [`Prediction`] but its field, which has stayed on the device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Refinement {
+    /// As [`Prediction::steps`].
+    pub steps: Array<u32>,
+    /// As [`Prediction::difficulty`].
+    pub difficulty: Option<Array>,
+    /// As [`Prediction::out_of_reach`].
+    pub out_of_reach: Vec<usize>,
+    /// As [`Prediction::warnings`].
+    pub warnings: Vec<String>,
+}
+
 impl Order {
     /// `fetch` fills in the program's outputs.
     pub fn collect(
@@ -45,41 +59,57 @@ impl Order {
         precision: Precision,
         fetch: impl FnOnce(&mut Outputs<'_>) -> Result<()>,
     ) -> Result<Prediction> {
-        let Specification { samples, ref grid, mode, .. } = self.specification;
-        let (ports, shape) = (&program.ports, program.ports.prediction.shape);
-        let mut field: Array = Array::zeros([&[samples, shape.channels], &shape.sides(grid)[..]].concat())?;
+        let (Specification { samples, grid, .. }, port) = (&self.specification, program.ports.prediction);
+        let mut field: Array = Array::zeros([&[*samples, port.shape.channels], &port.shape.sides(grid)[..]].concat())?;
+        let Refinement { steps, difficulty, out_of_reach, warnings } =
+            self.refinement(program, precision, |small| {
+                let mut outputs = vec![(port.buffer, bytemuck::cast_slice_mut(field.values_mut()))];
+                outputs.extend(small.iter_mut().map(|(buffer, words)| (*buffer, &mut **words)));
+                fetch(&mut outputs)?;
+                Ok(field.values().iter().all(|value| value.is_finite()))
+            })?;
+        Ok(Prediction { field, steps, difficulty, out_of_reach, warnings })
+    }
+
+    /// `fetch` fills in the outputs other than the field, and says whether the field is finite.
+    pub fn refinement(
+        &self,
+        program: &Program,
+        precision: Precision,
+        fetch: impl FnOnce(&mut Outputs<'_>) -> Result<bool>,
+    ) -> Result<Refinement> {
+        let (&Specification { samples, mode, .. }, ports) = (&self.specification, &program.ports);
         let mut steps: Array<u32> = Array::zeros(self.patch_shape.clone())?;
         let mut forecast = ports.estimate.map(|estimate| vec![0.0_f32; samples * estimate.difficulty.shape.elements()]);
-        let mut status = vec![0; samples];
-        let mut outputs = vec![(ports.prediction.buffer, bytemuck::cast_slice_mut(field.values_mut()))];
+        let (mut status, mut outputs) = (vec![0; samples], Vec::new());
         if let (Some(estimate), Some(forecast)) = (ports.estimate, &mut forecast) {
             outputs.push((estimate.difficulty.buffer, bytemuck::cast_slice_mut(forecast)));
             outputs.extend([(estimate.depths, steps.values_mut()), (estimate.status, &mut status)]);
         }
-        fetch(&mut outputs)?;
+        let finite = fetch(&mut outputs)?;
 
         match mode {
             Mode::Uniform { depth } | Mode::Repeated { depth, settles: false } => steps.values_mut().fill(depth as u32),
             Mode::Adaptive { given_depths: true, .. } => steps.values_mut().copy_from_slice(&self.depths),
             Mode::Adaptive { .. } | Mode::Repeated { .. } => {}
         }
-        check(&field, &status, precision)?;
+        check(finite, &status, precision)?;
         let first_channels = |forecast: Vec<f32>| {
             let rows = forecast.chunks(forecast.len() / samples).flat_map(|row| &row[..steps.values().len() / samples]);
             Array::new(steps.shape(), rows.copied().collect())
         };
         let difficulty = forecast.map(first_channels).transpose()?;
         let out_of_reach = (0..samples).filter(|&sample| status[sample] == Status::OutOfReach as u32).collect();
-        Ok(Prediction { field, steps, difficulty, out_of_reach, warnings: self.warnings.clone() })
+        Ok(Refinement { steps, difficulty, out_of_reach, warnings: self.warnings.clone() })
     }
 }
 
-fn check(field: &Array, status: &[u32], precision: Precision) -> Result<()> {
+fn check(finite: bool, status: &[u32], precision: Precision) -> Result<()> {
     let remedy = match precision {
         Precision::F16 => "f16 may have overflowed: check the input's scale, or use bf16 or f32",
         Precision::Bf16 | Precision::F32 => "check that the input has the scale that the model was trained on",
     };
-    if !field.values().iter().all(|value| value.is_finite()) {
+    if !finite {
         fail!(Numerical, "the prediction is not finite; {remedy}");
     }
     if status.contains(&(Status::Refused as u32)) {

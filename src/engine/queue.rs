@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::request::Order;
+use super::order::Order;
 use super::{Engine, Prediction, Request};
 use crate::backend::LANES;
 use crate::compile::program::Program;
@@ -29,6 +29,13 @@ impl Engine {
     /// finishes the prediction here. A request that gives an error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
         let resolved = request.resolve(&self.model)?;
+        let size = self.fitting(&resolved)?;
+        if size < resolved.order.specification.samples {
+            (0..LANES).for_each(|_| self.land());
+            let prediction = self.predict_in_pieces(&resolved, size);
+            self.queue.finished.push_back(prediction);
+            return Ok(());
+        }
         let (slot, program) = self.program(&resolved.order.specification)?;
         if self.queue.in_flight.len() == LANES {
             self.land();

@@ -1,6 +1,9 @@
 //! The model file: safetensors, with the manifest and a checksum in its metadata.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::tensor::TensorView;
@@ -13,6 +16,8 @@ use crate::error::{Error, Result, ensure, fail};
 
 const MANIFEST_KEY: &str = "atca.manifest";
 const CHECKSUM_KEY: &str = "atca.crc32";
+/// The header is the manifest and the list of tensors.
+const MOST_HEADER_BYTES: u64 = 1 << 24;
 
 /// CRC-32 of the manifest's text and then of each tensor's bytes, in the order of their names.
 fn checksum(manifest: &str, weights: &Weights) -> String {
@@ -22,6 +27,23 @@ fn checksum(manifest: &str, weights: &Weights) -> String {
     format!("{:08x}", hasher.finalize())
 }
 
+/// Looks at the header's length first, so that a large file of another kind is not read.
+pub fn open(path: &Path) -> Result<(Manifest, Weights)> {
+    let (mut file, mut bytes) = (File::open(path).map_err(Error::io(path))?, Vec::new());
+    file.by_ref().take(9).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    let Some((&length, b"{")) = bytes.split_first_chunk() else {
+        fail!(Model, "the model file is truncated, or is not a safetensors file; make one with atca.export")
+    };
+    let length = u64::from_le_bytes(length);
+    ensure!(
+        length <= MOST_HEADER_BYTES,
+        Model,
+        "the manifest has {length} bytes, over the limit of {MOST_HEADER_BYTES}"
+    );
+    file.read_to_end(&mut bytes).map_err(Error::io(path))?;
+    read(&bytes)
+}
+
 pub fn read(bytes: &[u8]) -> Result<(Manifest, Weights)> {
     let unreadable = |cause| {
         Error::Model(format!("the model file is truncated, or is not a safetensors file ({cause}); export it again"))
@@ -29,7 +51,7 @@ pub fn read(bytes: &[u8]) -> Result<(Manifest, Weights)> {
     let (_, header) = SafeTensors::read_metadata(bytes).map_err(unreadable)?;
     let entry = |key: &str| header.metadata().as_ref().and_then(|metadata| metadata.get(key));
     let (Some(text), Some(stored_checksum)) = (entry(MANIFEST_KEY), entry(CHECKSUM_KEY)) else {
-        fail!(Model, "this safetensors file has no atca manifest; export the model with atca.modelfile.save")
+        fail!(Model, "this safetensors file has no atca manifest; make one with atca.export")
     };
     check_format(text)?;
 

@@ -27,6 +27,9 @@ pub struct Manifest {
     /// How the model was made. The engine does not read it.
     pub recipe: serde_json::Value,
     pub base: Graph,
+    /// Set if the base stays with the caller, who hands over a prediction of this many channels. `base` is then empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub initial_channels: Option<usize>,
     pub refinement: Option<Refinement>,
     #[serde(default)]
     pub recurrence: Option<Recurrence>,

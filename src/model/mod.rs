@@ -37,7 +37,7 @@ impl Model {
         let path = name_or_path.as_ref();
         let contents = match SHIPPED.iter().find(|shipped| path.as_os_str() == shipped.name) {
             Some(shipped) => shipped.read(),
-            None if path.exists() => file::read(&std::fs::read(path).map_err(Error::io(path))?),
+            None if path.exists() => file::open(path),
             None => {
                 let names: Vec<&str> = SHIPPED.iter().map(|shipped| shipped.name).collect();
                 fail!(Model, "{} is neither a file nor a shipped model ({})", path.display(), names.join(", "))
@@ -76,6 +76,12 @@ impl Model {
     pub fn max_depth(&self) -> usize {
         let repeated = self.recurrence().map_or(0, |recurrence| recurrence.max_depth);
         self.refinement().map_or(repeated, |refinement| refinement.max_depth)
+    }
+
+    /// `[sample, channel, *space]` of the prediction for an input of this shape, or why the model cannot take it.
+    pub fn prediction_shape(&self, input: &[usize]) -> Result<Vec<usize>> {
+        let input = self.field_kind().full_shape(input, &["sample"])?;
+        Ok([vec![input[0]], self.frame_shape(&input[2..])?].concat())
     }
 
     pub(crate) fn new(mut manifest: Manifest, weights: Weights) -> Result<Self> {

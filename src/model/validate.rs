@@ -14,6 +14,9 @@ pub const MOST_DEPTH: usize = 64;
 /// The greatest depth of a recurrence.
 pub const MOST_REPEATS: usize = 1 << 16;
 const MOST_PATCH_SIDE: usize = 4096;
+/// Planning memory takes time in the square of a program's buffers, and a refiner's step is laid out for each depth.
+const MOST_NODES: usize = 8192;
+const MOST_STEP_NODES: usize = 512;
 
 /// Checks everything at the grid that the model was trained on.
 pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
@@ -22,6 +25,11 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     ensure!(manifest.periodic.len() == grid.len(), Model, "`periodic` needs one entry for each axis");
     ensure!((1..=MOST_CHANNELS).contains(channels), Model, "`channels` must be from 1 to {MOST_CHANNELS}");
     ensure!(manifest.dt.is_none_or(|dt| dt > 0.0), Model, "`dt` must be positive");
+    if let Some(channels) = manifest.initial_channels {
+        let alone =
+            manifest.base.is_empty() && manifest.refinement.is_some() && (1..=MOST_CHANNELS).contains(&channels);
+        ensure!(alone, Model, "`initial_channels` goes from 1 to {MOST_CHANNELS}, with a refinement and an empty base");
+    }
     for parameter in &manifest.parameters {
         let in_range = (parameter.min..=parameter.max).contains(&parameter.default);
         ensure!(in_range, Model, "the default of `{}` is outside its range", parameter.name);
@@ -85,10 +93,13 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
 /// Checks that every graph accepts `grid`, and returns the shape of a prediction.
 pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
     let sized = element_count(grid).is_some_and(|cells| (1..=MOST_CELLS).contains(&cells));
-    ensure!(sized, Model, "the grid must have from 1 to {MOST_CELLS} cells");
+    ensure!(sized, Model, "the grid {grid:?} must have from 1 to {MOST_CELLS} cells");
     let graphs = Graphs { manifest, weights, grid };
     let extent = extent_of(grid);
-    let output = graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?;
+    let output = match manifest.initial_channels {
+        Some(channels) => Shape { channels, extent },
+        None => graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?,
+    };
     if let Some(Recurrence { step, decode, .. }) = &manifest.recurrence {
         let inputs = [graphs.problem_inputs(extent), vec![(Source::Z, output), (Source::C, output)]].concat();
         let next = graphs.output(step, &inputs[inputs.len() - 2..], &[])?;
@@ -144,6 +155,8 @@ impl Graphs<'_> {
 
     /// The output's shape. Of the ops that depend on the schedule, the graph may hold those named in `allowed`.
     fn output(&self, graph: &[Node], inputs: &[(Source, Shape)], allowed: &[&str]) -> Result<Shape> {
+        let (nodes, most) = (graph.len(), if allowed.is_empty() { MOST_NODES } else { MOST_STEP_NODES });
+        ensure!(nodes <= most, Model, "a graph has {nodes} nodes, over the limit of {most}");
         for node in graph {
             let scheduled = match node.op {
                 Op::Mask => "mask",

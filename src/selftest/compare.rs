@@ -56,6 +56,7 @@ pub fn compare(mut engine: Engine, samples: usize, seed: u64) -> Result<Differen
         (Some(Equation::Burgers { .. }), Refiner::Recurrent { .. })
     ) {
         worst = worst.worse(rollout(&mut engine, &mut reference, &input)?);
+        super::resident::check(&mut engine, &input)?;
     }
 
     // A flat field makes most difficulties equal, which tests the ties. A line search can end elsewhere if the base

@@ -4,6 +4,7 @@ mod compare;
 pub mod layers;
 pub mod operators;
 mod pipelines;
+mod resident;
 mod sketch;
 
 use std::sync::Arc;

@@ -154,6 +154,7 @@ impl Sketch {
             synthetic: false,
             recipe: serde_json::Value::Null,
             base,
+            initial_channels: None,
             refinement,
             recurrence: self.recurrence,
         };

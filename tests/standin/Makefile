@@ -9,6 +9,7 @@ KERNEL_FLAGS := -O2 -x c++ -fsanitize=thread --param tsan-instrument-func-entry-
 
 $(OUT)/libcuda.so: $(addprefix $(OUT)/,module.o faults.o $(patsubst %.cpp,%.o,$(wildcard *.cpp)))
 	$(CXX) -shared -Wl,-z,nodelete -Wl,--no-undefined $^ -o $@
+	ln -sfn . $(OUT)/lib64  # where the cust crate looks for it, under CUDA_LIBRARY_PATH
 
 $(OUT)/%.o: %.cpp $(wildcard *.h) | $(OUT)
 	$(CXX) $(FLAGS) -O3 -c $< -o $@

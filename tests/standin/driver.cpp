@@ -11,6 +11,8 @@
 //   ATCA_STANDIN_VERSION     the driver's CUDA version (13000)
 //   ATCA_STANDIN_CAPABILITY  the device's compute capability (80)
 //   ATCA_STANDIN_MEMORY      the device's bytes (16 GiB)
+//   ATCA_STANDIN_FAILED_ALLOCATION, ATCA_STANDIN_FAILED_LAUNCH
+//                            the number, from 1, of an allocation that finds no memory, or of a kernel that faults
 
 #include <cstdio>
 #include <cstdlib>
@@ -75,6 +77,7 @@ std::mutex state_lock;
 std::set<Stream*> streams;
 std::map<const char*, size_t> pinned;
 bool faulted;
+long long allocations_made, kernels_run;
 char context, module;
 thread_local void* current_context;
 thread_local bool capturing;
@@ -99,7 +102,16 @@ Result give(T* target, Value value) {
   return kSuccess;
 }
 
+size_t device_bytes() { return setting("ATCA_STANDIN_MEMORY", 1ll << 34); }
+
+// The handles 0 to 2 name default streams. They are one stream here, which no other waits for by itself.
+Stream* named(Stream* stream) {
+  static Stream* const default_stream = *streams.insert(new Stream).first;
+  return uintptr_t(stream) <= 2 ? default_stream : stream;
+}
+
 Result submit(Stream* stream, Task task) {
+  stream = named(stream);
   if (!streams.count(stream)) return kInvalidValue;
   stream->capture ? stream->capture->push_back(task) : stream->queue.push_back(task);
   return kSuccess;
@@ -107,6 +119,7 @@ Result submit(Stream* stream, Task task) {
 
 // Runs a stream's work, as far as a mark if there is one.
 Result drain(Stream* stream, const Mark* mark = nullptr) {
+  stream = named(stream);
   while (!(mark && mark->reached) && !faulted && !stream->queue.empty()) {
     const Task task = std::move(stream->queue.front());
     stream->queue.pop_front();
@@ -209,6 +222,11 @@ API cuCtxSetCurrent(void* handle) {
   return give(&current_context, handle);
 }
 
+API cuCtxSynchronize() {
+  ENTER(kNoCapture);
+  return drain();
+}
+
 // Modules. The image is only checked to be a fatbin, since the kernels are already in this library.
 
 API cuModuleLoadData(void** handle, const void* image) {
@@ -243,8 +261,15 @@ API cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
 API cuMemAllocAsync(void** address, size_t bytes, Stream*) {
   ENTER(kNoCapture);
   if (bytes == 0) return kInvalidValue;
-  if (allocated_bytes() + bytes > size_t(setting("ATCA_STANDIN_MEMORY", 1ll << 34))) return kOutOfMemory;
+  if (++allocations_made == setting("ATCA_STANDIN_FAILED_ALLOCATION", 0)) return kOutOfMemory;
+  if (allocated_bytes() + bytes > device_bytes()) return kOutOfMemory;
   return (*address = allocate(bytes, !dry)) ? kSuccess : kOutOfMemory;
+}
+
+API cuMemGetInfo_v2(size_t* free, size_t* total) {
+  ENTER(kContext);
+  *total = device_bytes();
+  return give(free, *total - allocated_bytes());
 }
 
 API cuMemFreeAsync(void* address, Stream* stream) {
@@ -359,8 +384,8 @@ API cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned grid_y, unsigned gr
     ticks += blocks;
     const std::string failure = dry ? "" : run(*kernel, {blocks, threads, shared_bytes}, own.data());
     log("kernel " + std::string(kernel->name) + " blocks=" + std::to_string(blocks) + take_traffic());
-    faulted = !failure.empty();
-    if (faulted) fprintf(stderr, "stand-in: %s\n", failure.c_str());
+    faulted = !failure.empty() || ++kernels_run == setting("ATCA_STANDIN_FAILED_LAUNCH", 0);
+    if (!failure.empty()) fprintf(stderr, "stand-in: %s\n", failure.c_str());
   });
 }
 
@@ -396,6 +421,17 @@ API cuGraphDestroy(Graph* graph) {
 API cuGraphExecDestroy(Graph* instance) {
   ENTER(kContext);
   return destroy(instance);
+}
+
+// The older calls that the cust crate makes for the same things.
+
+API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
+
+API cuMemAlloc_v2(void** address, size_t bytes) { return cuMemAllocAsync(address, bytes, nullptr); }
+
+API cuMemFree_v2(void* address) {
+  const Result result = cuCtxSynchronize();
+  return result ? result : cuMemFreeAsync(address, nullptr);
 }
 
 }  // namespace standin

@@ -3,15 +3,20 @@
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use atca::{Array, Model, Options, Request};
+use atca::{Array, Device, Model, Options, Request};
 use numpy::{Element, PyArray, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::dlpack::{CudaArray, Stream};
 use crate::raised;
 
 #[pyclass(frozen, module = "atca._native")]
 pub struct Engine {
     engine: Mutex<atca::Engine>,
+    model: Model,
+    /// On a GPU, where callers' tensors are handed over.
+    stream: Option<Stream>,
     #[pyo3(get)]
     facts: Facts,
 }
@@ -97,7 +102,8 @@ impl Engine {
                 precision: engine.precision().to_string(),
                 notice: engine.notice().map(Into::into),
             };
-            Ok(Self { engine: Mutex::new(engine), facts })
+            let stream = if let Device::Cuda(ordinal) = engine.device() { Some(Stream::new(ordinal)?) } else { None };
+            Ok(Self { engine: Mutex::new(engine), model, stream, facts })
         };
         py.detach(open).map_err(raised)
     }
@@ -114,6 +120,48 @@ impl Engine {
         let result = py.detach(|| self.lock().predict(&request)).map_err(raised)?;
         Ok(Predicted {
             prediction: to_numpy(py, result.field)?,
+            steps: to_numpy(py, result.steps)?,
+            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
+            out_of_reach: result.out_of_reach,
+            warnings: result.warnings,
+        })
+    }
+
+    /// For CUDA tensors. The prediction goes to `out`, or else to new memory.
+    fn predict_on_device<'py>(
+        &self,
+        input: Bound<'py, PyAny>,
+        initial: Option<Bound<'py, PyAny>>,
+        out: Option<Bound<'py, PyAny>>,
+        settings: Settings,
+    ) -> PyResult<Predicted<'py>> {
+        let (py, device) = (input.py(), &self.facts.device);
+        let refusal = || PyValueError::new_err(format!("the tensor is on a GPU, but this engine runs on {device}"));
+        let stream = self.stream.as_ref().ok_or_else(refusal)?;
+        let input = stream.borrow("the input", &input)?;
+        let initial = initial.map(|initial| stream.borrow("`initial`", &initial)).transpose()?;
+        let prediction = match out {
+            Some(out) => out,
+            None => {
+                let array =
+                    self.model.prediction_shape(input.array.shape()).and_then(|shape| CudaArray::new(stream, shape));
+                Bound::new(py, array.map_err(raised)?)?.into_any()
+            }
+        };
+        let output = stream.borrow("`out`", &prediction)?;
+        if output.read_only {
+            return Err(PyValueError::new_err("`out` is read-only"));
+        }
+        let request = initial
+            .iter()
+            .map(|initial| &initial.array)
+            .fold(Request::on_device(&input.array), Request::initial_on_device);
+        let (request, target) = (settings.apply(request).map_err(raised)?, &output.array);
+        // SAFETY: the tensors' owners gave these shapes, for this GPU and this stream, and keep them until after the wait.
+        let result =
+            py.detach(|| unsafe { self.lock().enqueue(&request, target, stream.handle())?.wait() }).map_err(raised)?;
+        Ok(Predicted {
+            prediction,
             steps: to_numpy(py, result.steps)?,
             difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
             out_of_reach: result.out_of_reach,

@@ -1,11 +1,12 @@
 //! `atca._native`. The typed interface that users see is in `atca/engine.py`, and this one changes without notice.
 
+mod dlpack;
 mod engine;
 
 use std::ffi::OsString;
 
 use atca::Error;
-use pyo3::exceptions::{PyFloatingPointError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyFloatingPointError, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 /// The built-in exception that suits an error.
@@ -15,6 +16,7 @@ fn raised(error: Error) -> PyErr {
         Error::Io { source, .. } => std::io::Error::new(source.kind(), message).into(),
         Error::Model(_) | Error::Input(_) => PyValueError::new_err(message),
         Error::Numerical(_) => PyFloatingPointError::new_err(message),
+        Error::Memory(_) => PyMemoryError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
 }
@@ -27,5 +29,5 @@ fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{command, engine::Engine};
+    use super::{command, dlpack::CudaArray, engine::Engine};
 }

@@ -16,7 +16,7 @@ impl Pages {
     pub fn zeros(floats: usize) -> Result<Self> {
         let bytes = floats * size_of::<f32>();
         let refuse =
-            |_| Error::Device(format!("this batch needs {} MiB, which is not free; use a smaller one", bytes >> 20));
+            |_| Error::Memory(format!("this batch needs {} MiB, which is not free; use a smaller one", bytes >> 20));
         let map = MmapMut::map_anon(bytes).map_err(refuse)?;
         // Each row of a patch lies in another small page. This is only advice, and a system may decline it.
         #[cfg(target_os = "linux")]

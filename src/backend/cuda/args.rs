@@ -128,6 +128,7 @@ mirrored! {
     TransformArgs {
         source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32
     }
+    FiniteArgs { values: u64, verdicts: u64, count: u32, unused: i32 }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }
 

@@ -19,10 +19,12 @@ pub const NVCC_RELEASE: &str = env!("ATCA_NVCC_RELEASE");
 impl From<DriverError> for Error {
     fn from(DriverError(code): DriverError) -> Self {
         // Printing a `DriverError` calls the driver again, which may be what is broken.
-        Self::Device(match code {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => "the GPU is out of memory; use a smaller batch".into(),
-            code => format!("the CUDA driver reported {code:?}"),
-        })
+        match code {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::Memory("the GPU is out of memory; use a smaller batch".into()),
+            code => Self::Device(format!(
+                "the CUDA driver reported {code:?}; `atca selftest` checks this GPU, and --device cpu does without it"
+            )),
+        }
     }
 }
 

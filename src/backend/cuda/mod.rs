@@ -10,6 +10,7 @@ mod physics;
 mod ports;
 mod products;
 mod replay;
+mod resident;
 mod schedule;
 mod stopwatch;
 mod tune;
@@ -25,9 +26,10 @@ use self::encode::{Constants, Encoded, Encoder};
 use self::gpu::{Allocation, Gpu};
 use self::ports::{Lane, Staging, feed_back, span};
 use self::replay::Replay;
+use self::resident::Bridge;
 use self::stopwatch::{Stopwatch, timing_event};
 use self::tune::Tuning;
-use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Timing};
+use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Resident, Timing};
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{Kernel, Part, Program, Role, Work};
@@ -50,6 +52,7 @@ pub struct Variant {
 pub struct Cuda {
     lanes: [Option<Lane>; LANES],
     programs: Vec<Loaded>,
+    bridge: Option<Bridge>,
     arena: Allocation,
     constants: Constants,
     staging: Staging,
@@ -84,6 +87,7 @@ impl Cuda {
         Ok(Self {
             lanes: Default::default(),
             programs: Vec::new(),
+            bridge: None,
             arena: Allocation::new(&stream, 0)?,
             constants: Constants {
                 weights: HashMap::new(),
@@ -162,10 +166,18 @@ impl Backend for Cuda {
         Target { activation_bytes: self.precision.bytes(), channel_multiple: args::VECTOR, fuses: true }
     }
 
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(self.gpu.context.mem_get_info()?.0)
+    }
+
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
         if program.arena_bytes > self.arena.bytes.len() {
-            let too_large =
-                |error| Error::Device(format!("{error} (this one needs {} MiB)", program.arena_bytes >> 20));
+            let too_large = |error| match error {
+                Error::Memory(cause) => {
+                    Error::Memory(format!("{cause} (this one needs {} MiB)", program.arena_bytes >> 20))
+                }
+                other => other,
+            };
             let larger = Allocation::new(&self.stream, program.arena_bytes).map_err(too_large)?;
             self.programs.iter_mut().for_each(|loaded| loaded.replay = None);
             self.arena = larger;
@@ -200,6 +212,10 @@ impl Backend for Cuda {
     }
 
     fn lanes(&mut self) -> Option<&mut dyn Lanes> {
+        Some(self)
+    }
+
+    fn resident(&mut self) -> Option<&mut dyn Resident> {
         Some(self)
     }
 

@@ -1,0 +1,100 @@
+//! A request that has been checked, and the pieces that it can be cut into.
+
+use std::ops::Range;
+
+use crate::backend::Inputs;
+use crate::compile::program::{BufferId, Control, Ports};
+use crate::compile::{Allocation, Mode, Specification};
+
+/// What is still needed of a request once its inputs are on their way.
+pub(super) struct Order {
+    pub specification: Specification,
+    /// `[sample, *patches]`.
+    pub patch_shape: Vec<usize>,
+    /// Empty unless they are given.
+    pub depths: Vec<u32>,
+    pub warnings: Vec<String>,
+}
+
+/// Where a field's values are.
+#[derive(Clone, Copy)]
+pub(super) enum Place<'a> {
+    Host(&'a [f32]),
+    Device(u64),
+}
+
+pub(super) struct Resolved<'a> {
+    pub order: Order,
+    pub input: Place<'a>,
+    pub initial: Place<'a>,
+    pub truth: &'a [f32],
+    pub parameters: Vec<f32>,
+    pub control: Control,
+    pub feeds_back: bool,
+}
+
+impl<'a> Resolved<'a> {
+    /// Those that are on the host.
+    pub fn inputs(&self, ports: &Ports) -> Inputs<'_> {
+        let on_host = |port: Option<BufferId>, place| match place {
+            Place::Host(values) => (port, bytemuck::cast_slice(values)),
+            Place::Device(_) => (None, &[][..]),
+        };
+        let all: [(_, &[u32]); 6] = [
+            on_host(Some(ports.input), self.input),
+            (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
+            (ports.parameters, bytemuck::cast_slice(&self.parameters)),
+            on_host(ports.initial, self.initial),
+            (ports.truth, bytemuck::cast_slice(self.truth)),
+            (ports.given_depths, &self.order.depths),
+        ];
+        let changing = all.into_iter().filter(|(port, _)| !self.feeds_back || *port == Some(ports.control));
+        Inputs {
+            ports: changing.filter_map(|(port, words)| Some((port?, words))).collect(),
+            feeds_back: self.feeds_back,
+        }
+    }
+
+    /// The ports whose values are on the device, with their addresses.
+    pub fn resident(&self, ports: &Ports) -> Vec<(BufferId, u64)> {
+        let on_device = |(port, place): (Option<BufferId>, _)| match place {
+            Place::Device(address) => Some((port?, address)),
+            Place::Host(_) => None,
+        };
+        [(Some(ports.input), self.input), (ports.initial, self.initial)].into_iter().filter_map(on_device).collect()
+    }
+
+    /// Whether each sample's result follows from that sample's inputs alone.
+    pub fn is_divisible(&self) -> bool {
+        let shares = |allocation| matches!(allocation, Allocation::Budget { pooled, carries, .. } if pooled || carries);
+        let shared = matches!(self.order.specification.mode, Mode::Adaptive { allocation: Some(a), .. } if shares(a));
+        let on_host = matches!((self.input, self.initial), (Place::Host(_), Place::Host(_)));
+        on_host && !shared && !self.feeds_back
+    }
+
+    /// Some samples of a divisible request. They keep their numbers, and so their noise.
+    pub fn piece(&self, samples: Range<usize>) -> Self {
+        let Order { specification, patch_shape, depths, .. } = &self.order;
+        let span = |length: usize| {
+            length / specification.samples * samples.start..length / specification.samples * samples.end
+        };
+        let cut = |place| match place {
+            Place::Host(values) => Place::Host(&values[span(values.len())]),
+            Place::Device(_) => unreachable!("a field on the device is not divisible"),
+        };
+        Self {
+            order: Order {
+                specification: Specification { samples: samples.len(), ..specification.clone() },
+                patch_shape: [&[samples.len()], &patch_shape[1..]].concat(),
+                depths: depths[span(depths.len())].to_vec(),
+                warnings: Vec::new(),
+            },
+            input: cut(self.input),
+            initial: cut(self.initial),
+            truth: &self.truth[span(self.truth.len())],
+            parameters: self.parameters[span(self.parameters.len())].to_vec(),
+            control: Control { first_sample: self.control.first_sample + samples.start as u32, ..self.control },
+            feeds_back: false,
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! A batch that is too large for the device, as several smaller ones.
+
+use super::order::Resolved;
+use super::{Engine, Prediction};
+use crate::data::Array;
+use crate::error::{Error, Result};
+
+impl Engine {
+    /// Halves a batch until its plan fits, and returns that many samples.
+    pub(super) fn fitting(&mut self, resolved: &Resolved<'_>) -> Result<usize> {
+        let mut specification = resolved.order.specification.clone();
+        loop {
+            match self.program(&specification) {
+                Err(Error::Memory(_)) if specification.samples > 1 && resolved.is_divisible() => {
+                    specification.samples = specification.samples.div_ceil(2);
+                }
+                outcome => return outcome.map(|_| specification.samples),
+            }
+        }
+    }
+
+    pub(super) fn predict_in_pieces(&mut self, resolved: &Resolved<'_>, size: usize) -> Result<Prediction> {
+        let (order, specification) = (&resolved.order, &resolved.order.specification);
+        let mut whole = Prediction {
+            field: Array::zeros([vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat())?,
+            steps: Array::zeros(order.patch_shape.clone())?,
+            difficulty: None,
+            out_of_reach: Vec::new(),
+            warnings: order.warnings.clone(),
+        };
+        for first in (0..specification.samples).step_by(size) {
+            let piece = self.run(&resolved.piece(first..specification.samples.min(first + size)))?;
+            place(&mut whole.field, first, &piece.field);
+            place(&mut whole.steps, first, &piece.steps);
+            if let Some(difficulty) = &piece.difficulty {
+                place(whole.difficulty.get_or_insert_with(|| whole.steps.map(|_| 0.0)), first, difficulty);
+            }
+            whole.out_of_reach.extend(piece.out_of_reach.iter().map(|sample| first + sample));
+        }
+        Ok(whole)
+    }
+}
+
+fn place<T: Copy>(whole: &mut Array<T>, first: usize, piece: &Array<T>) {
+    let start = first * (piece.values().len() / piece.shape()[0]);
+    whole.values_mut()[start..][..piece.values().len()].copy_from_slice(piece.values());
+}

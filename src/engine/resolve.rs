@@ -1,0 +1,186 @@
+//! Checks a request against its model, and translates it into a program's specification and inputs.
+
+use super::order::{Order, Place, Resolved};
+use super::request::{Effort, Field, Request};
+use crate::adapt::allocate::steps_for;
+use crate::adapt::policy::Policy;
+use crate::adapt::synthetic;
+use crate::compile::program::Control;
+use crate::compile::{Allocation, Mode, Specification};
+use crate::data::Array;
+use crate::error::{Result, ensure, fail};
+use crate::model::Model;
+
+const MOST_SAMPLES: usize = 1 << 24;
+
+/// Axes of length one do not count.
+pub(super) fn check_shape(what: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+    let long = |length: &&usize| **length != 1;
+    let same = found.iter().filter(long).eq(expected.iter().filter(long));
+    ensure!(same, Input, "{what} has the shape {found:?}, not {expected:?}");
+    Ok(())
+}
+
+impl<'a> Field<'a> {
+    fn shape(self) -> &'a [usize] {
+        match self {
+            Self::Host(array) => array.shape(),
+            Self::Device(array) => array.shape(),
+        }
+    }
+
+    fn place(self) -> Place<'a> {
+        match self {
+            Self::Host(array) => Place::Host(array.values()),
+            Self::Device(array) => Place::Device(array.address),
+        }
+    }
+}
+
+impl<'a> Request<'a> {
+    /// For fields on the host.
+    pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
+        let on_host = [Some(self.input), self.initial].iter().all(|field| !matches!(field, Some(Field::Device(_))));
+        ensure!(on_host, Input, "a request with a field on the device goes to `Engine::enqueue`");
+        self.resolve_anywhere(model)
+    }
+
+    pub(super) fn resolve_anywhere(&self, model: &Model) -> Result<Resolved<'a>> {
+        let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
+        let (samples, grid, name) = (shape[0], shape[2..].to_vec(), model.name());
+        ensure!(samples <= MOST_SAMPLES, Input, "the batch has {samples} samples, over the limit of {MOST_SAMPLES}");
+        let numbered = self.first_sample.checked_add(samples as u32).is_some();
+        ensure!(numbered, Input, "a job's samples are numbered up to {}, and this batch passes that", u32::MAX);
+        ensure!(
+            self.initial.is_some() || model.manifest.initial_channels.is_none(),
+            Input,
+            "{name} has no base of its own, and refines another's prediction; give that as `initial` (--initial FILE)"
+        );
+        if let (Field::Host(input), false) = (self.input, self.rolling.feeds_back) {
+            input.check_finite("the input")?;
+        }
+        let mut warnings = Vec::new();
+        if grid != model.grid() {
+            warnings.push(format!("the grid is {grid:?}, but {name} was trained on {:?}", model.grid()));
+        }
+        let parameters = self.parameter_table(model, samples, &mut warnings)?;
+        for (what, field) in [("the initial prediction", self.initial), ("the truth", self.truth.map(Field::Host))] {
+            let Some(field) = field else { continue };
+            check_shape(what, field.shape(), &model.prediction_shape(&shape)?)?;
+            if let Field::Host(array) = field {
+                array.check_finite(what)?;
+            }
+        }
+
+        let patch_shape = model.patch_shape(&shape);
+        let (mode, steps, depths) = self.plan(model, &patch_shape)?;
+        if let Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } = mode
+            && depth > model.max_depth()
+        {
+            let most = model.max_depth();
+            warnings.push(format!("{name} was trained for at most {most} steps; more may not lower the error"));
+        }
+        let (given_initial, batching) = (self.initial.is_some(), self.batching);
+        let specification = Specification { samples, grid, mode, given_initial, batching };
+        Ok(Resolved {
+            order: Order { specification, patch_shape, depths, warnings },
+            input: self.input.place(),
+            initial: self.initial.map_or(Place::Host(&[]), Field::place),
+            truth: self.truth.map_or(&[], Array::values),
+            parameters,
+            feeds_back: self.rolling.feeds_back,
+            control: Control {
+                carry: self.rolling.carry,
+                frames: self.rolling.frames,
+                steps: steps as u32,
+                seed: [self.seed as u32, (self.seed >> 32) as u32],
+                time: self.time_index,
+                first_sample: self.first_sample,
+                tolerance: match (self.effort, model.refinement().and_then(|refinement| refinement.forecast)) {
+                    (Some(Effort::Tolerance(tolerance)), forecast) => {
+                        (tolerance / forecast.map_or(1.0, |forecast| forecast.margin)) as f32
+                    }
+                    _ => 0.0,
+                },
+            },
+        })
+    }
+
+    /// The mode, the budget in steps, and the depths if they are given.
+    fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
+        let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
+        let effort = self.effort.unwrap_or(model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform));
+        let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
+        ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
+        if most == 0 && !matches!(effort, Effort::Uniform(0)) {
+            model.check_patches()?;
+        }
+        match effort {
+            Effort::Uniform(depth) => {
+                model.check_depth(depth)?;
+                let mode = if repeats { Mode::Repeated { depth, settles: false } } else { Mode::Uniform { depth } };
+                Ok((mode, 0, Vec::new()))
+            }
+            Effort::Depths(depths) => {
+                model.check_patches()?;
+                depths.check_shape("the array of depths", patch_shape)?;
+                let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
+                model.check_depth(deepest)?;
+                let mode = Mode::Adaptive { steps: deepest.max(1), allocation: None, given_depths: true };
+                Ok((mode, 0, depths.values().to_vec()))
+            }
+            Effort::Tolerance(tolerance) => {
+                model.check_tolerance(tolerance)?;
+                let forecast =
+                    Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false };
+                Ok((if repeats { Mode::Repeated { depth: most, settles: true } } else { forecast }, 0, Vec::new()))
+            }
+            Effort::Budget(budget) => {
+                let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
+                model.check_budget(budget)?;
+                model.check_policy(policy)?;
+                ensure!(
+                    policy != Policy::Oracle || self.truth.is_some(),
+                    Input,
+                    "the oracle needs the truth; `atca eval` has it"
+                );
+                ensure!(
+                    !((pooled || carries) && given_depths),
+                    Input,
+                    "{name} is a preset, whose depths are given and cannot be pooled or carried"
+                );
+                let steps = steps_for(budget, patches * if pooled { patch_shape[0] } else { 1 });
+                let all = steps.saturating_mul(self.rolling.frames.max(1) as usize);
+                ensure!(all <= u32::MAX as usize, Input, "one budget of {all} steps is over the limit of {}", u32::MAX);
+                let allocation = Some(Allocation::Budget { policy, pooled, carries });
+                let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
+                let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
+                Ok((Mode::Adaptive { steps: all.clamp(1, most), allocation, given_depths }, steps, depths.collect()))
+            }
+        }
+    }
+
+    /// `[sample, parameter]`.
+    fn parameter_table(&self, model: &Model, samples: usize, warnings: &mut Vec<String>) -> Result<Vec<f32>> {
+        let known = &model.manifest.parameters;
+        let mut table: Vec<f32> = known.iter().map(|p| p.default as f32).cycle().take(samples * known.len()).collect();
+        for &(name, values) in &self.parameters {
+            let Some(column) = known.iter().position(|parameter| parameter.name == name) else {
+                let names = if known.is_empty() { "none".into() } else { model.parameter_names().join(", ") };
+                fail!(Input, "{} has no parameter `{name}`; it has {names}", model.name())
+            };
+            let count = values.len();
+            ensure!(count == 1 || count == samples, Input, "`{name}` has {count} values for {samples} samples");
+            let (min, max) = (known[column].min as f32, known[column].max as f32);
+            if let Some(bad) = values.iter().find(|&&value| !value.is_finite() || min > 0.0 && value <= 0.0) {
+                fail!(Input, "{name} is {bad}; it must be finite{}", if min > 0.0 { " and positive" } else { "" });
+            }
+            if !values.iter().all(|value| (min..=max).contains(value)) {
+                warnings
+                    .push(format!("{name} is outside {min} to {max}, the range that {} was trained on", model.name()));
+            }
+            table.iter_mut().skip(column).step_by(known.len()).zip(values.iter().cycle()).for_each(|(a, &b)| *a = b);
+        }
+        Ok(table)
+    }
+}
