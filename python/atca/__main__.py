@@ -5,6 +5,8 @@ import sys
 
 from atca import _native
 
+COMMAND = (sys.executable, "-m", "atca")
+
 
 def main() -> None:
     # Python's own handler would wait for the command to end.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from atca.lowering import lower
 from atca.nn import Denoiser, RecurrSim, ResidualGuided
-from atca.pipeline import Pipeline, Refinement
+from atca.pipeline import GivenBase, Pipeline, Refinement
 
 FORMAT = 1
 
@@ -38,9 +38,13 @@ def describe(
         "parameters": [asdict(parameter) for parameter in problem.parameters],
         "synthetic": False,
         "recipe": recipe,
-        "base": lower(base.encode if isinstance(base, RecurrSim) else base, inputs, "base", weights),
+        "base": [],
         "refinement": None,
     }
+    if isinstance(base, GivenBase):
+        manifest["initial_channels"] = base.channels
+    else:
+        manifest["base"] = lower(base.encode if isinstance(base, RecurrSim) else base, inputs, "base", weights)
     if isinstance(base, RecurrSim):
         c = base.encode(**inputs).detach()
         manifest["recurrence"] = {

@@ -131,6 +131,17 @@ def _fresh_noise(like: Tensor) -> Noise:
     return lambda _step: torch.randn_like(like)
 
 
+class GivenBase(nn.Module):
+    """Holds the place of a base whose predictions are handed over."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
+        return a.new_zeros(len(a), self.channels, *a.shape[2:])
+
+
 class Pipeline(nn.Module):
     """A base operator, and optionally what refines its prediction."""
 

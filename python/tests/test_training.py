@@ -1,6 +1,7 @@
 """Training, at a tiny size."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ from atca.train import losses, optimiser, recipe
 from atca.train.layout import wrap_channels_last
 from atca.train.predicted import Crop
 from atca.train.workshop import Workshop
-from harness import BINARY, ROOT, mean_error
+from harness import ROOT, mean_error
 
 RECIPES = ROOT / "python/recipes"
 TINY = """
@@ -42,7 +43,7 @@ refiner = { steps = 200, batch = 8, learning_rate = 1e-2 }
 @pytest.mark.parametrize(("kind", "halo"), [('"recurrent"', ""), ('"denoising", sigma = 1e-3', "halo = 4,")])
 def test_a_recipe_ends_in_a_model_whose_refiner_helps(atca, kind, halo):
     (atca.folder / "tiny.toml").write_text(TINY.replace("KIND", f"kind = {kind}").replace("HALO", halo))
-    command = [sys.executable, "-m", "atca.train", "tiny.toml", "--work=.", f"--engine={BINARY}"]
+    command = [sys.executable, "-m", "atca.train", "tiny.toml", "--work=."]
     subprocess.run(command, cwd=atca.folder, check=True)
     (data,) = atca.folder.glob("data-*-drawn.npz")
     truth = atca.load(data)["solution"][:, 1]
@@ -53,7 +54,7 @@ def test_a_recipe_ends_in_a_model_whose_refiner_helps(atca, kind, halo):
 def test_an_fno_can_be_the_base_of_an_adaptive_model(atca, tmp_path):
     (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
     fno = {"kind": "fno", "width": 8, "modes": 8, "projection": 8, "widths": False}
-    tiny, workshop = recipe.load(tmp_path / "tiny.toml").varied({"base": fno}), Workshop(tmp_path, BINARY)
+    tiny, workshop = recipe.load(tmp_path / "tiny.toml").varied({"base": fno}), Workshop(tmp_path)
     flags = ["--data", workshop.data(tiny).validation(), "--uniform=0", "--budget=1", "--policy=learned"]
     base, adaptive = atca.json("eval", workshop.model(tiny), *flags)["rows"]
     assert adaptive["error"] < 0.7 * base["error"]
@@ -83,7 +84,7 @@ def test_a_recurrence_learns_to_shift_a_users_fields(atca, monkeypatch, grid, si
     text = OWN_DATA.format(grid=grid, periodic=json.dumps([True] * len(grid)), sizes=sizes, merge=merge)
     (atca.folder / "own.toml").write_text(text)
     monkeypatch.chdir(atca.folder)
-    own, workshop = recipe.load(atca.folder / "own.toml"), Workshop(atca.folder, BINARY)
+    own, workshop = recipe.load(atca.folder / "own.toml"), Workshop(atca.folder)
     (row,) = atca.json("eval", workshop.model(own), "--data", workshop.data(own).validation(), "--uniform=3")["rows"]
     # Leaving the field as it is has an error of 1.4.
     assert row["error"] < 0.4
@@ -116,7 +117,7 @@ def test_a_specialist_shares_the_base_and_fine_tuning_moves_every_network(tmp_pa
     (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
     tiny = recipe.load(tmp_path / "tiny.toml").varied({"schedules": {"refiner": {"steps": 5}}})
     joint = tiny.varied({"schedules": {"joint": {"steps": 5, "batch": 4, "learning_rate": 0.1}}})
-    workshop = Workshop(tmp_path, BINARY)
+    workshop = Workshop(tmp_path)
     plain, special, tuned = (workshop.training(one).run() for one in (tiny, recipe.specialist(tiny, 1), joint))
 
     def same(one, other):
@@ -165,10 +166,22 @@ def test_a_paper_size_recipe_builds_a_model_that_fits_its_data(path):
         assert pipeline.base(**inputs).shape == inputs["a"].shape
 
 
-def test_a_misspelt_key_is_named(tmp_path):
-    (tmp_path / "recipe.toml").write_text((RECIPES / "burgers.toml").read_text().replace("gamma", "gama"))
-    with pytest.raises(ValueError, match="gama"):
+@pytest.mark.parametrize(
+    "key",
+    ["gamma", "seed", "rollout", "periodic", "widths", "coarsening", "kind", "learning_rate", "field", "schedules"],
+)
+def test_a_misspelt_key_is_named(tmp_path, key):
+    text = (RECIPES / "burgers.toml").read_text()
+    (tmp_path / "recipe.toml").write_text(re.sub(rf"\b{key}\b", f"{key}x", text))
+    with pytest.raises(ValueError, match=f"`{key}x`"):
         recipe.load(tmp_path / "recipe.toml")
+
+
+def test_a_recipe_saved_on_windows_is_the_same_recipe(tmp_path):
+    text = (RECIPES / "burgers.toml").read_text().replace('description = "', 'description = """\nTwo\nlines"""  # ')
+    (tmp_path / "unix.toml").write_text(text)
+    (tmp_path / "windows.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert recipe.load(tmp_path / "windows.toml") == recipe.load(tmp_path / "unix.toml")
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.safetensors")))

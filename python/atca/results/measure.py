@@ -27,9 +27,11 @@ _SOLVER_REFINEMENTS = (1, 2, 3, 4, 6, 8)
 @dataclass(frozen=True)
 class Bench:
     workshop: Workshop
+    engine: str
+    """The binary that is measured."""
 
     def _call(self, *arguments: str | Path) -> Report:
-        command = [self.workshop.engine, *arguments, "--device=cpu", "--json"]
+        command = [self.engine, *arguments, "--device=cpu", "--json"]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
     def kept(self, about: Sequence[str | Path], measure: Callable[[], Any]) -> Any:

@@ -5,8 +5,8 @@ import copy
 import torch
 
 from atca.pipeline import Pipeline
-from atca.train.data import Pairs
 from atca.train.losses import relative_error
+from atca.train.pairs import Pairs
 
 _RATES = (1e-6, 1e-5, 1e-4, 1e-3)
 _TUNING_PAIRS = 32

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from atca import ranks
+from atca.__main__ import COMMAND
 from atca.train.recipe import load, specialist
 from atca.train.workshop import Workshop
 
@@ -16,14 +18,15 @@ def main() -> None:
     parser.add_argument(
         "--work", type=Path, default=Path("runs"), help="the folder for data, checkpoints and the model"
     )
-    parser.add_argument("--engine", default="atca", help="the atca binary, which makes the data")
     args = parser.parse_args()
     try:
-        recipe, workshop = load(args.recipe), Workshop(args.work, args.engine)
+        recipe, workshop = load(args.recipe), Workshop(args.work)
         recipe = specialist(recipe, args.specialist) if args.specialist else recipe
-        path = workshop.model(recipe)
-        print(f"wrote {path}; on the validation data:", flush=True)
-        subprocess.run([args.engine, "eval", path, "--data", workshop.data(recipe).validation()], check=True)
+        with ranks.joined():
+            path, reports = workshop.model(recipe), ranks.rank() == 0
+        if reports:
+            print(f"wrote {path}; on the validation data:", flush=True)
+            subprocess.run([*COMMAND, "eval", path, "--data", workshop.data(recipe).validation()], check=True)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,60 +1,46 @@
 """Pairs of consecutive frames, from the trajectories that `atca solve` writes."""
 
 import subprocess
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from atca import ranks
+from atca.__main__ import COMMAND
+from atca.train.pairs import Pairs
 from atca.train.recipe import Recipe
 
 # A recipe's own seed changes its weights and batches, but not its data.
 _SEED = 1
 
 
-@dataclass(frozen=True)
-class Pairs:
-    before: Tensor
-    after: Tensor
-    params: Tensor
-
-    def __len__(self) -> int:
-        return len(self.before)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Pairs":
-        return Pairs(self.before[rows], self.after[rows], self.params[rows])
-
-    def __add__(self, other: "Pairs") -> "Pairs":
-        return Pairs(*(torch.cat(both) for both in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    def draw(self, count: int) -> "Pairs":
-        return self[torch.randint(len(self), (count,))]
-
-    def to(self, device: torch.device) -> "Pairs":
-        return Pairs(self.before.to(device), self.after.to(device), self.params.to(device))
-
-
 class DataSet:
     """A recipe's trajectories, solved on first use and split nine to one by trajectory."""
 
-    def __init__(self, recipe: Recipe, engine: str, folder: Path) -> None:
-        self.recipe, self.engine, self.stem = recipe, engine, folder / recipe.key("data")
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        self.recipe, self.stem = recipe, folder / recipe.key("data")
 
     @cached_property
     def training(self) -> Pairs:
         return self.pairs(self._drawn(), slice(-self._held_out))
 
     @cached_property
-    def closed(self) -> Pairs:
+    def held_out(self) -> Pairs:
+        return self.pairs(self._drawn(), slice(-self._held_out, None))
+
+    @cached_property
+    def closed(self) -> Pairs | None:
         """1D trajectories that are solved on one point fewer, and then repeat their first point."""
         starts, count = self._path("starts"), self.recipe.data.closed_samples
+        if not count:
+            return None
         arrays = self._arrays(self._drawn(), slice(count))
         spectrum = np.fft.rfft(arrays.pop("solution")[:, 0], norm="forward")
-        np.savez(starts, input=np.fft.irfft(spectrum, self.recipe.problem.grid[0] - 1, norm="forward"), **arrays)
+        fields = np.fft.irfft(spectrum, self.recipe.problem.grid[0] - 1, norm="forward")
+        ranks.on_first(lambda: np.savez(starts, input=fields, **arrays))
         pairs = self.pairs(self.solve("closed", starts))
         before, after = (torch.cat([field, field[..., :1]], -1) for field in (pairs.before, pairs.after))
         return Pairs(before, after, pairs.params)
@@ -73,9 +59,9 @@ class DataSet:
         path, data, dt = self._path(name), self.recipe.data, self.recipe.problem.dt
         if data.equation is None:
             raise ValueError(f"{self.recipe.name} names no equation to solve")
-        if not path.exists():
-            steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
-            subprocess.run([self.engine, "solve", data.equation, *arguments, *steps, "-o", path], check=True)
+        steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
+        command = [*COMMAND, "solve", data.equation, *map(str, arguments), *steps, "-o", str(path)]
+        ranks.on_first(lambda: path.exists() or subprocess.run(command, check=True))
         return path
 
     def pairs(self, path: Path, rows: slice = slice(None)) -> Pairs:

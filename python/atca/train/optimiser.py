@@ -1,12 +1,16 @@
 """One stage's optimisation, with progress and checkpoints."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from atca import ranks
 from atca.train.recipe import Schedule
 
 _CHECKPOINT_EVERY = 500
@@ -44,6 +48,23 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return matrix
 
 
+class _Objective(nn.Module):
+    """A loss as the `forward` of the module that it trains, which is the form that DDP wraps."""
+
+    def __init__(self, module: nn.Module, loss: Callable[[], Tensor]) -> None:
+        super().__init__()
+        self.trained, self.loss = module, loss
+
+    def forward(self, _step: int) -> Tensor:
+        return self.loss()
+
+
+def _save(state: dict[str, Any], checkpoint: Path) -> None:
+    draft = checkpoint.with_suffix(".draft")
+    torch.save(state, draft)
+    draft.replace(checkpoint)
+
+
 def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, checkpoint: Path) -> None:
     """Minimises `loss` over the module's parameters, carrying on from `checkpoint` where there is one."""
     hidden = {p for p in module.parameters() if p.dim() > 2 and min(p.shape[:2]) >= 8}
@@ -65,10 +86,14 @@ def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, check
 
     if done == schedule.steps:
         return
-    progress = tqdm(range(done, schedule.steps), checkpoint.stem, schedule.steps, initial=done, mininterval=2)
+    objective: nn.Module = _Objective(module, loss)
+    if ranks.count() > 1:
+        objective = DistributedDataParallel(objective, find_unused_parameters=True)
+    steps, quiet = range(done, schedule.steps), ranks.rank() > 0
+    progress = tqdm(steps, checkpoint.stem, schedule.steps, initial=done, mininterval=2, disable=quiet)
     recent: list[float] = []
     for step in progress:
-        value = loss()
+        value = objective(step)
         module.zero_grad()
         value.backward()
         nn.utils.clip_grad_norm_(module.parameters(), 1.0, error_if_nonfinite=True, foreach=True)
@@ -82,6 +107,4 @@ def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, check
             recent.clear()
             states = [optimiser.state_dict() for optimiser in optimisers]
             saved = {"module": module.state_dict(), "optimisers": states, "random": torch.get_rng_state()}
-            draft = checkpoint.with_suffix(".draft")
-            torch.save(saved | {"done": step + 1}, draft)
-            draft.replace(checkpoint)
+            ranks.on_first(partial(_save, saved | {"done": step + 1}, checkpoint))

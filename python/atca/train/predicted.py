@@ -9,7 +9,7 @@ from torch import Tensor
 
 from atca.patches import PatchGrid
 from atca.pipeline import Pipeline
-from atca.train.data import Pairs
+from atca.train.pairs import Pairs
 
 _CHUNK_VALUES = 1 << 16
 
@@ -22,7 +22,8 @@ class Predicted:
     @staticmethod
     @torch.no_grad()
     def of(pipeline: Pipeline, pairs: Pairs) -> "Predicted":
-        outputs = [pipeline(pairs[rows].before, pairs[rows].params) for rows in _chunks(pairs.after)]
+        parts = (pairs[rows] for rows in _chunks(pairs.after))
+        outputs = [pipeline(part.before, part.params, part.initial) for part in parts]
         return Predicted({name: torch.cat([output[name] for output in outputs]) for name in outputs[0]}, pairs.after)
 
     def __getitem__(self, rows: Tensor | slice) -> "Predicted":

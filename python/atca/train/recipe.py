@@ -1,7 +1,9 @@
 """A recipe: the TOML file that says how a model is made (docs/training.md)."""
 
 import hashlib
+import inspect
 import json
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ from atca.nn.fourier import fno
 from atca.nn.recurrsim import Recurrence, repeating_the_middle
 from atca.nn.stack import Stack
 from atca.nn.transformer import vit
-from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
+from atca.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Refinement
 
 Source = dict[str, Any]
 
@@ -35,7 +37,7 @@ _READS = {
 
 @dataclass(frozen=True)
 class Data:
-    """The arguments of `atca solve`, or else a file like those that it writes."""
+    """The arguments of `atca solve`, or else a user's file."""
 
     equation: str | None = None
     samples: int = 0
@@ -43,9 +45,13 @@ class Data:
     rollout: int = 1
     closed_samples: int = 0
     """How many training trajectories are solved again on a grid whose last point repeats its first."""
+    select: dict[str, Any] = field(default_factory=dict)
+    """What to read of the file, by the names of the command line's flags."""
+    digest: str | None = None
+    """Of the pairs and the base's predictions that `atca.adapt` holds, in place of all the above."""
 
     def __post_init__(self) -> None:
-        if self.file is None and (self.equation is None or self.samples < 2):
+        if self.file is None and self.digest is None and (self.equation is None or self.samples < 2):
             raise ValueError("`data` needs a `file`, or an `equation` and at least two `samples`")
 
 
@@ -62,7 +68,7 @@ class Schedule:
 class Schedules:
     """A stage without a schedule is left out. Without an estimator, the model is its base alone."""
 
-    base: Schedule
+    base: Schedule | None = None
     estimator: Schedule | None = None
     refiner: Schedule | None = None
     joint: Schedule | None = None
@@ -108,6 +114,10 @@ class Recipe:
         torch.manual_seed(self.seed)
         sizes, grid = dict(self.base), self.problem.grid
         kind = sizes.pop("kind", "unet")
+        if (kind == "given") != (self.schedules.base is None):
+            raise ValueError("the base needs a schedule, `schedules.base`")
+        if kind == "given":
+            return GivenBase(len(self.scaling.correction))
         if kind == "unet":
             return UNetBase(self.scaling, periodic=self.problem.periodic, **sizes)
         recurrence = sizes.pop("recurrence", None)
@@ -156,8 +166,20 @@ def merged(source: Source, changes: Source) -> Source:
     return {key: value for key, value in result.items() if value is not False}
 
 
+def _check_keys(
+    table: Source, place: str, *makers: Callable[..., Any], but: Sequence[str], also: Sequence[str]
+) -> None:
+    known = {name for maker in makers for name in inspect.signature(maker).parameters} - {*but} | {*also}
+    if unknown := sorted(set(table) - known):
+        raise ValueError(f"{place} has no key `{unknown[0]}`; it takes {', '.join(sorted(known))}")
+
+
 def parse(source: Source) -> Recipe:
     """A missing or misspelt key raises a ValueError that names it."""
+    _check_keys(source, "the recipe", Recipe, but=["source"], also=["parameters"])
+    _check_keys(
+        source.get("refiner", {}), "`refiner`", RecurrentRefiner, Denoiser, but=["scaling", "periodic"], also=["kind"]
+    )
     try:
         data = Data(**source["data"])
         parameters = [Parameter(**entry) for entry in source.get("parameters", [])]
@@ -177,7 +199,9 @@ def parse(source: Source) -> Recipe:
     except KeyError as error:
         raise ValueError(f"{error} is missing or unknown") from None
     except TypeError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(
+            re.sub(r".* unexpected keyword argument '(.*?)'.*", r"`\1` is an unknown key", str(error))
+        ) from None
     return recipe
 
 

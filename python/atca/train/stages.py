@@ -8,14 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from atca import ranks
 from atca.nn import Estimator
 from atca.nn.layers import Conv, on_windows
 from atca.patches import allocate, allocate_by_gain
 from atca.pipeline import Pipeline, Refinement
 from atca.train import losses
-from atca.train.data import DataSet, Pairs
 from atca.train.layout import channels_last
 from atca.train.optimiser import fit
+from atca.train.pairs import Pairs, Split
 from atca.train.predicted import Crop, Predicted
 from atca.train.recipe import Recipe, Schedule
 from atca.train.rounding import round_weights, rounding_noise
@@ -25,9 +26,9 @@ _COVERED = 0.95
 
 
 class Training:
-    def __init__(self, recipe: Recipe, data: DataSet, folder: Path, device: torch.device) -> None:
-        self.recipe, self.data, self.folder, self.device = recipe, data, folder, device
-        self.pipeline = recipe.pipeline().to(device)
+    def __init__(self, recipe: Recipe, data: Split, folder: Path) -> None:
+        self.recipe, self.data, self.folder, self.device = recipe, data, folder, ranks.device()
+        self.pipeline = recipe.pipeline().to(self.device)
 
     def run(self) -> Pipeline:
         """Runs the stages that the folder does not already hold."""
@@ -63,7 +64,7 @@ class Training:
 
     @cached_property
     def _predicted(self) -> Predicted:
-        pairs = self._pairs + self.data.closed.to(self.device) if self.recipe.data.closed_samples else self._pairs
+        pairs = self._pairs if self.data.closed is None else self._pairs + self.data.closed.to(self.device)
         # A resumed stage must go on with its own random numbers.
         with torch.random.fork_rng(), rounding_noise(self.pipeline.base, self.recipe.rounding_noise / 2):
             torch.manual_seed(self.recipe.seed)
@@ -102,12 +103,13 @@ class Training:
         return losses.relative_error(prediction - pairs.after, pairs.after)
 
     def _estimator_loss(self, batch: int) -> Tensor:
-        rows = self._predicted.some_rows(batch)
+        rows = ranks.share(self._predicted.some_rows(batch))
         return losses.log_error(self._refinement.difficulty(self._predicted[rows].inputs), self._base_errors[rows])
 
     def _refiner_loss(self, batch: int) -> Tensor:
         refinement, rows = self._refinement, self._predicted.some_rows(batch)
-        part, depths = self._predicted[rows], self._depths(self._difficulty[rows])
+        depths, rows = ranks.share(self._depths(self._difficulty[rows])), ranks.share(rows)
+        part = self._predicted[rows]
         if self.recipe.crop is None:
             with self._in_bf16():
                 return losses.relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
@@ -157,7 +159,7 @@ class Training:
         estimator.start_from(refinement.estimator)
 
         def loss(batch: int) -> Tensor:
-            rows = self._predicted.some_rows(batch)
+            rows = ranks.share(self._predicted.some_rows(batch))
             return losses.forecast_error(estimator(**self._predicted[rows].inputs), self._errors_by_depth[rows])
 
         def excess(part: Predicted) -> Tensor:
@@ -168,5 +170,5 @@ class Training:
 
         self._fit("forecast", estimator, loss)
         torch.manual_seed(self.recipe.seed)
-        validation = Predicted.of(self.pipeline, self.data.pairs(self.data.validation()).to(self.device))
+        validation = Predicted.of(self.pipeline, self.data.held_out.to(self.device))
         refinement.estimator, refinement.margin = estimator, round(validation.map(excess).quantile(_COVERED).item(), 3)
