@@ -118,4 +118,4 @@ def _real(values: ArrayLike) -> NDArray[np.float32]:
         raise TypeError(f"the array has the type {array.dtype}; give real numbers (float, integer or bool)")
     # The engine names a value that float32 cannot hold.
     with np.errstate(over="ignore"):
-        return np.require(array, np.float32, "CA")
+        return np.require(array, np.float32, ["C", "A"])

@@ -48,6 +48,7 @@ def rival_row(bench: Bench, study: DepthStudy, name: str) -> Report:
     schedule, key = recipe.schedules.base, "-".join([name, *map(str, study.unet_widths), recipe.key("base")])
 
     def measure() -> Report:
+        assert schedule is not None
         torch.manual_seed(recipe.seed)
         model = RIVALS[name](study)
 
