@@ -423,7 +423,9 @@ API cuGraphExecDestroy(Graph* instance) {
   return destroy(instance);
 }
 
-// The older calls that the cust crate makes for the same things.
+// Further calls that the cust crate makes.
+
+API cuGetErrorString(Result, const char** text) { return give(text, "an error of the stand-in"); }
 
 API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 
