@@ -43,6 +43,8 @@ pub mod internal {
     pub use crate::adapt::allocate::{allocate, averages, divisors};
     pub use crate::adapt::order::{Packing, pack};
     pub use crate::cli::main;
+    pub use crate::data::{Coordinate, DataSet, Selection};
+    pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
     pub use crate::selftest::operators::{single_attention, single_fourier_layer};
 

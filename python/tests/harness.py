@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +75,16 @@ class Atca:
         (message,) = done.stderr.splitlines()
         assert message.startswith("error: ")
         return message
+
+    def peak_kib(self, *args):
+        """The most memory that a command held."""
+        # A child's own peak starts at its parent's, so a small process stands between them.
+        script = "import os, sys; _, code, use = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], {}), 0); "
+        words = [sys.executable, "-S", "-c", script + "print(code, use.ru_maxrss)", BINARY, *args, "--device=cpu"]
+        done = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True)
+        code, peak = map(int, done.stdout.split()[-2:])
+        assert code == 0, done.stderr
+        return peak
 
     def save(self, name, array):
         np.save(self.folder / name, np.asarray(array))

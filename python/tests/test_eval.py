@@ -5,10 +5,53 @@ import pytest
 
 from atca.results.measure import TEST_SEED
 from harness import mean_error
+from layouts import noise, save_model
 
 
 def ranks(values):
     return values.argsort().argsort()
+
+
+def pdebench_metrics(prediction, truth):
+    """From their definitions, for `[sample, time, channel, *space]`."""
+    error, space = prediction.astype(float) - truth, tuple(range(3, truth.ndim))
+    rms, grid = np.sqrt(np.mean(error**2, space)), truth.shape[3:]
+    faces = np.concatenate([np.take(error, [0, -1], axis).reshape(*truth.shape[:3], -1) for axis in space], -1)
+    power = np.abs(np.fft.fftn(error, axes=space, norm="forward")) ** 2
+    if len(grid) == 1:
+        shells = power[..., : grid[0] // 2 + 1]
+    else:
+        indices = np.indices(grid)
+        positive = np.all([index < side // 2 for index, side in zip(indices, grid, strict=True)], 0)
+        shell = np.floor(np.linalg.norm(indices, axis=0))
+        shells = np.stack([power[..., positive & (shell == k)].sum(-1) for k in range(min(grid) // 2)], -1)
+    bands = np.split(np.sqrt(shells.mean(0)), [4, 12], -1)
+    return {
+        "relative_l2": mean_error(
+            *(array.reshape(-1, *truth.shape[2:]) for array in (prediction, truth.astype(float)))
+        ),
+        "rmse": rms.mean(),
+        "nrmse": np.mean(rms / np.sqrt(np.mean(truth.astype(float) ** 2, space))),
+        "crmse": np.sqrt(np.mean(error.mean(space) ** 2, 0)).mean(),
+        "max_error": np.abs(error).max((0, *space)).mean(),
+        "brmse": np.sqrt(np.mean(faces**2, -1)).mean(),
+    } | {f"frmse_{name}": b.mean() if b.size else None for name, b in zip(["low", "mid", "high"], bands, strict=True)}
+
+
+@pytest.mark.parametrize("grid", [(41,), (30, 27), (10, 12, 11)])
+def test_pdebenchs_metrics_of_a_rollout_leave_out_its_input(atca, grid):
+    u = noise(3, 4, 2, *grid) * (1 + noise(3, 4, 2, *[1] * len(grid), seed=1) ** 2)
+    (row,) = atca.json("eval", save_model(atca, grid, 2), "--data", atca.save("in.npy", u))["rows"]
+    expected = pdebench_metrics(u[:, [0, 0, 0]], u[:, 1:])
+    for name, figure in expected.items():
+        assert row["scores"][name] == (figure and pytest.approx(figure, rel=1e-9)), name
+
+
+def test_a_channel_that_is_zero_has_no_normalised_error(atca):
+    u = noise(2, 2, 2, 8) * np.float32([[1], [0]])
+    command = ["eval", save_model(atca, [8], 2), "--data", atca.save("in.npy", u)]
+    scores = atca.json(*command)["rows"][0]["scores"]
+    assert scores["nrmse"] is None and f"{scores['rmse']:.2e}".replace("e-0", "e-") in atca(*command).stdout
 
 
 def test_the_figures_are_those_of_the_predictions(atca):
@@ -27,6 +70,8 @@ def test_the_figures_are_those_of_the_predictions(atca):
         low, high = rows[label]["error_interval"]
         assert low < rows[label]["error"] == pytest.approx(mean_error(run["prediction"], after), rel=1e-4)
         assert rows[label]["error"] < high
+        expected = pdebench_metrics(run["prediction"], after[:, None])
+        assert {name: rows[label]["scores"][name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert rows["oracle b=0.5"]["error"] < rows["random b=0.5"]["error"]
 
     errors = np.linalg.norm((runs["base"]["prediction"][:, 0] - after).reshape(18, 32, 8), axis=2)

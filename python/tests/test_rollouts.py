@@ -1,8 +1,5 @@
 """Rollouts: on the device, streamed to the file, and measured as a whole."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.integrate
@@ -14,7 +11,7 @@ from atca import modelfile
 from atca.patches import allocate
 from atca.pipeline import Pipeline, Problem
 from atca.results.rivals import scores
-from harness import BINARY, CPU, CUDA_F32, assert_agrees, waves
+from harness import CPU, CUDA_F32, assert_agrees, waves
 
 ON_BOTH = pytest.mark.parametrize("backend", [CPU, CUDA_F32], ids=str)
 
@@ -72,15 +69,8 @@ def test_a_failure_at_the_first_frame_leaves_the_earlier_file(atca):
 
 
 def test_ten_thousand_frames_take_no_more_memory_than_a_hundred(atca):
-    command = [BINARY, "run", multiplier(atca, -1.0, 2048), atca.save("in.npy", waves(1, 2048)), "-o", "out.npz"]
-
-    def peak_kib(frames):
-        # A child's own peak starts at its parent's, so a small process stands between them.
-        script = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], {}), 0)[2].ru_maxrss)"
-        words = [sys.executable, "-S", "-c", script, *command, "--device=cpu", f"--rollout={frames}"]
-        return int(subprocess.run(words, cwd=atca.folder, capture_output=True, check=True).stdout.split()[-1])
-
-    short, long = peak_kib(100), peak_kib(10_000)
+    command = ["run", multiplier(atca, -1.0, 2048), atca.save("in.npy", waves(1, 2048)), "-o", "out.npz"]
+    short, long = (atca.peak_kib(*command, f"--rollout={frames}") for frames in (100, 10_000))
     # The frames are 80,000 KiB.
     assert long < short + 1000
     assert np.array_equal(atca.load("out.npz")["prediction"][0, -1], waves(1, 2048))

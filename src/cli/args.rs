@@ -1,10 +1,9 @@
 //! The arguments that several commands share.
 
 use std::path::Path;
-use std::str::FromStr;
 
 use super::print;
-use crate::data::{Array, Destination, FieldFile};
+use crate::data::{Array, Rows};
 use crate::error::{Result, ensure};
 use crate::model::variation::Variation;
 use crate::{Device, Engine, Model, Options, Precision};
@@ -101,53 +100,12 @@ impl Patching {
 }
 
 /// The depths in a `[sample, *patches]` array, or in the `steps` of an earlier run, for fields on `grid`.
-pub fn read_depths(path: &Path, model: &Model, grid: &[usize], samples: Option<usize>) -> Result<Array<u32>> {
-    let depths = FieldFile::open(path)?.main_array("steps", &[])?;
-    let mut shape = model.patch_shape(&[&[1, 1], grid].concat());
-    shape[0] = samples.unwrap_or((depths.values().len() / shape.iter().product::<usize>()).max(1));
-    depths.check_shape(&path.display().to_string(), &shape)?;
-    let whole = depths.values().iter().all(|&depth| depth >= 0.0 && depth.fract() == 0.0);
-    ensure!(whole, Input, "{}: depths must be whole numbers from 0 up", path.display());
-    depths.map(|&depth| depth as u32).reshaped(shape)
+pub fn open_depths(path: &Path, model: &Model, grid: &[usize], samples: Option<usize>) -> Result<Rows> {
+    Rows::open(path, "steps", samples, &model.patch_shape(&[&[1, 1], grid].concat())[1..])
 }
 
-/// `NAME=VALUE`.
-#[derive(Clone)]
-pub struct Assignment {
-    pub name: String,
-    pub value: f64,
-}
-
-impl FromStr for Assignment {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parsed = text.split_once('=').and_then(|(name, value)| Some((name.trim(), value.trim().parse().ok()?)));
-        parsed
-            .map(|(name, value)| Self { name: name.to_owned(), value })
-            .ok_or("write a name and a number, as in nu=0.003")
-    }
-}
-
-/// Lets `--param` override the values in `parameters`. Returns a warning for each that is left at its default.
-pub fn assign(
-    parameters: &mut Vec<(String, Vec<f32>)>,
-    given: &[Assignment],
-    model: &Model,
-    samples: usize,
-) -> Vec<String> {
-    for Assignment { name, value } in given {
-        parameters.retain(|(known, _)| known != name);
-        parameters.push((name.clone(), vec![*value as f32; samples]));
-    }
-    let unset = model.manifest.parameters.iter().filter(|p| parameters.iter().all(|(name, _)| *name != p.name));
-    unset
-        .map(|p| format!("{0} was not given, so {1} was used; set it with --param {0}=VALUE", p.name, p.default))
-        .collect()
-}
-
-pub fn npz_destination(path: &Path, inputs: &[&Path]) -> Result<Destination> {
-    let is_npz = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"));
-    ensure!(is_npz, Input, "the output holds several arrays, so its name must end in .npz, unlike {}", path.display());
-    Destination::new(path, inputs)
+/// All of them, for the model's own grid.
+pub fn read_depths(path: &Path, model: &Model) -> Result<Array<u32>> {
+    let mut depths = open_depths(path, model, model.grid(), None)?;
+    depths.read_depths(0..depths.count)
 }

@@ -17,6 +17,8 @@ use crate::error::{Result, ensure};
 use crate::measure::bench::{Bench, REFERENCE_DEPTH};
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::matching::matches;
+use crate::measure::pairs::Pairs;
+use crate::measure::test_set::TestSet;
 use crate::{Device, Engine, Model, Policy};
 
 /// Steps of the progress bar for each batch size.
@@ -117,19 +119,23 @@ struct Sweep<'a> {
 impl Sweep<'_> {
     fn section(&mut self, engines: &mut [Engine]) -> Result<Section> {
         let (Self { args, shared, batches, progress, warnings }, model) = (self, engines[0].model().clone());
-        let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
+        let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
         let graphs = matches!(engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
         let mut contenders = contenders(args, &model, depths.as_ref(), graphs)?;
         let rival = |engine: usize| Contender { engine, ..Effort::Uniform(engines[engine].model().max_depth()).into() };
         contenders.splice(0..0, (1..engines.len()).map(rival));
         let largest = batches.iter().copied().max().unwrap_or(1);
-        let (test_set, notes) = shared.options().pool()?.install(|| args.trial.test_set(&model, largest))?;
+        let (mut pairs, notes) = shared.options().pool()?.install(|| args.trial.pairs(&model))?;
+        let test_set =
+            pairs.as_mut().map_or_else(|| TestSet::built_in(&model, largest, largest), Pairs::first_piece)?;
+        let test_samples = pairs.as_ref().map(Pairs::count);
         warnings.extend(Vec::from_iter(notes.into_iter().filter(|note| !warnings.contains(note))));
 
         let ceilings = engines[0].backend().ceilings()?;
         let mut bench = Bench {
             engines,
             test_set: &test_set,
+            pairs: pairs.as_mut(),
             seed: shared.seed,
             rounds: args.rounds.map(|rounds| rounds as usize),
             conditions: Conditions { cold: args.cold, no_graph: shared.no_graph },
@@ -137,7 +143,6 @@ impl Sweep<'_> {
             warnings,
         };
         let base_error = if model.recurrence().is_none() { bench.error(Effort::Uniform(0).into())? } else { None };
-        let test_samples = test_set.truth.as_ref().map(|_| test_set.samples());
         let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.error(one)?))).collect::<Result<_>>()?;
         progress.inc(TICKS);
         let mut rows = Vec::new();

@@ -1,15 +1,14 @@
 //! `atca eval`: whether adaptivity pays on a test set.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::args::Shared;
 use super::eval_rollouts;
 use super::eval_table::{Concentration, Correlation, Findings};
 use super::print::{self, Report};
-use super::trial::Trial;
+use super::trial::{self, Trial};
 use crate::error::{Result, ensure};
-use crate::measure::eval::{Evaluation, Row, Saving, Way};
+use crate::measure::eval::{Entrant, Evaluation, Saving, Way};
 use crate::measure::record::Setting;
 use crate::measure::theory;
 use crate::{Model, Policy};
@@ -66,37 +65,35 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     }
     ways.extend(args.trial.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
 
-    let (mut engine, progress) =
-        (shared.engine(&model)?, print::progress("evaluating", (ways.len() + rivals.len()) as u64));
+    let rival_ways =
+        rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Way::Uniform(rival.max_depth())));
+    let entrants = Vec::from_iter(ways.into_iter().map(|way| Entrant::new(0, way)).chain(rival_ways));
+    let mut ranked = policies;
+    ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
+
+    let (mut engines, progress) = (trial::engines(shared, &model, &rivals)?, print::progress("evaluating", 1));
     progress.tick();
-    let (set, mut warnings) = shared.options().pool()?.install(|| args.trial.test_set(&model, 1))?;
-    let mut evaluation = Evaluation::new(&mut engine, &set, shared.seed)?;
-    let mut rows =
-        progress.wrap_iter(ways.iter()).map(|&way| evaluation.row(&mut engine, way)).collect::<Result<Vec<_>>>()?;
-    let own_uniform = rows.iter().filter(|row| row.mode == "uniform");
-    let decay_rate = theory::decay_rate(own_uniform.map(|row| (row.budget, row.share_of_base)));
-    for rival in progress.wrap_iter(rivals.iter()) {
-        let row = evaluation.row(&mut shared.engine(rival)?, Way::Uniform(rival.max_depth()))?;
-        rows.push(Row { label: format!("{}, {}", rival.name(), row.label), mode: "against", ..row });
-    }
-    let ranked =
-        policies.iter().filter(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
-    let correlation =
-        |&policy| Ok(Correlation { policy: format!("{policy}"), rho: evaluation.correlation(&mut engine, policy)? });
-    let spearman = ranked.map(correlation).collect::<Result<_>>()?;
+    let (pairs, mut warnings) = shared.options().pool()?.install(|| args.trial.pairs(&model))?;
+    let mut pairs = pairs.expect("there is a truth");
+    progress.set_length((entrants.len() * pairs.count()) as u64);
+    let tick = |samples: usize| progress.inc(samples as u64);
+    let evaluation = Evaluation::measure(&mut engines, entrants, &ranked, &mut pairs, shared.seed, tick)?;
     drop(progress);
 
-    let Evaluation { base_errors, patch_errors, .. } = &evaluation;
+    let Evaluation { rows, trajectories, correlations, ref base_errors, ref patch_errors, .. } = evaluation;
+    let own_uniform = rows.iter().filter(|row| row.mode == "uniform");
+    let decay_rate = theory::decay_rate(own_uniform.map(|row| (row.budget, row.share_of_base)));
+    let spearman = ranked.iter().zip(correlations).map(|(policy, rho)| Correlation { policy: policy.to_string(), rho });
     let expected =
         |rate: f64, budget: &f64| theory::expected(patch_errors, base_errors, rate, model.max_depth(), *budget);
     let baselines = rows[1..].iter().filter(|row| row.policy.is_none() && row.tolerance.is_none());
     warnings.extend_from_slice(&evaluation.warnings);
     warnings.iter().for_each(|warning| print::aside("warning", warning));
     let findings = Findings {
-        setting: Setting::of(&mut engine),
-        test_samples: set.samples(),
-        trajectories: BTreeSet::from_iter(&set.trajectories).len(),
-        spearman,
+        setting: Setting::of(&mut engines[0]),
+        test_samples: pairs.count(),
+        trajectories,
+        spearman: spearman.collect(),
         concentration: [0.1, 0.25]
             .map(|patches| Concentration { patches, error: theory::concentration(patch_errors, patches) }),
         decay_rate,

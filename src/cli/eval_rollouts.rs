@@ -5,10 +5,11 @@ use serde::Serialize;
 use super::args::Shared;
 use super::eval::Args;
 use super::print::{self, Report, optional, significant};
-use crate::engine::rollout::{Effort, Job};
+use super::{eval_table, trial};
+use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
 use crate::measure::record::Setting;
-use crate::measure::rollouts::Row;
+use crate::measure::rollouts::{self, Row, Way};
 use crate::{Model, Policy};
 
 #[derive(Serialize)]
@@ -19,21 +20,6 @@ struct Findings {
     frames: usize,
     warnings: Vec<String>,
     rows: Vec<Row>,
-}
-
-/// What differs between the rows of one model.
-#[derive(Clone)]
-struct Way {
-    effort: Effort,
-    policy: Policy,
-    carry: f32,
-    over_rollout: bool,
-}
-
-impl From<Effort> for Way {
-    fn from(effort: Effort) -> Self {
-        Self { effort, policy: Policy::default(), carry: 0.0, over_rollout: false }
-    }
 }
 
 fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
@@ -51,7 +37,7 @@ fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
     let mut ways = Vec::from_iter(depths.map(|depth| Way::from(Effort::Uniform(depth))));
     for budget in budgets {
         for &policy in if args.policy.is_empty() { &[Policy::Learned] } else { args.policy.as_slice() } {
-            let plain = Way { policy, ..Effort::Budget(budget).into() };
+            let plain = Way { policy, pooled: args.pooled, ..Effort::Budget(budget).into() };
             ways.push(plain.clone());
             ways.extend(args.carry.iter().map(|&carry| Way { carry, ..plain.clone() }));
             ways.extend(args.over_rollout.then_some(Way { over_rollout: true, ..plain }));
@@ -62,31 +48,29 @@ fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
 }
 
 pub fn run(args: &Args, shared: &Shared, model: &Model, rivals: &[Model]) -> Result<Report> {
-    let (ways, wanted, mut engine) =
-        (ways(args, model)?, args.rollout.map(|frames| frames as usize), shared.engine(model)?);
-    let progress = print::progress("evaluating", (ways.len() + rivals.len()) as u64);
+    let (mut ways, wanted) = (ways(args, model)?, args.rollout.map(|frames| frames as usize));
+    ways.extend(
+        rivals.iter().zip(1..).map(|(rival, engine)| Way { engine, ..Effort::Uniform(rival.max_depth()).into() }),
+    );
+    ensure!(args.trial.pairs.is_none(), Input, "whole rollouts are measured, so --pairs has no use; give --samples");
+    model.check_steps_in_time(wanted.unwrap_or(1))?;
+    let (mut engines, progress) = (trial::engines(shared, model, rivals)?, print::progress("evaluating", 1));
     progress.tick();
-    let (truth, mut warnings) = shared.options().pool()?.install(|| args.trial.trajectories(model, wanted))?;
-    let (most, frames) = (truth.frames_each - 1, wanted.unwrap_or(truth.frames_each - 1));
-    ensure!(frames <= most, Input, "the trajectories have {most} frames after their first, and not {frames}");
+    let (mut truth, mut warnings) = shared.options().pool()?.install(|| args.trial.trajectories(model, wanted))?;
+    let (most, frames) = (truth.steps(), wanted.unwrap_or(truth.steps()));
+    let first = if truth.history() == 1 { String::new() } else { format!(" {}", truth.history()) };
+    ensure!(frames <= most, Input, "the trajectories have {most} frames after their first{first}, and not {frames}");
 
-    let (parameters, pooled, seed) = (truth.parameters.clone(), args.pooled, shared.seed);
-    let (mut job, mut rows) = (Job { parameters, pooled, seed, ..Job::new(truth.starts(), frames) }, Vec::new());
-    for Way { effort, policy, carry, over_rollout } in progress.wrap_iter(ways.into_iter()) {
-        job = Job { effort, policy, carry, over_rollout, ..job };
-        rows.push(Row::measure(&mut engine, &job, &truth, &mut warnings)?);
-    }
-    for rival in progress.wrap_iter(rivals.iter()) {
-        job = Job { effort: Effort::Uniform(rival.max_depth()), carry: 0.0, over_rollout: false, ..job };
-        let row = Row::measure(&mut shared.engine(rival)?, &job, &truth, &mut warnings)?;
-        rows.push(Row { label: format!("{}, {}", rival.name(), row.label), mode: "against", ..row });
-    }
+    progress.set_length((ways.len() * truth.samples()) as u64);
+    let tick = |samples: usize| progress.inc(samples as u64);
+    let rows = rollouts::measure(&mut engines, &ways, &mut truth, (frames, shared.seed), &mut warnings, tick)?;
     drop(progress);
     let failures = rows.iter().filter_map(|row| Some((&row.label, row.failed_at_frame?)));
     warnings
         .extend(failures.map(|(label, frame)| format!("{label} is not finite from frame {frame}, so it has no error")));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let findings = Findings { setting: Setting::of(&mut engine), trajectories: truth.count(), frames, warnings, rows };
+    let findings =
+        Findings { setting: Setting::of(&mut engines[0]), trajectories: truth.samples(), frames, warnings, rows };
     Ok(Report::new(findings.text(), serde_json::json!(findings)))
 }
 
@@ -110,11 +94,12 @@ impl Findings {
         format!(
             "{}\nError is the mean relative L2 over {} rollouts of {} frames. Intervals are 95%, and FLOPs are of one \
              frame.\nThe horizon is the time until the correlation with the truth falls under 0.70 to 0.99, \
-             on average.\n\n{}",
+             on average.\n\n{}\n\n{}",
             print::heading(&self.setting, None),
             self.trajectories,
             self.frames,
-            print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1)
+            print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1),
+            eval_table::scores(self.rows.iter().map(|row| (&row.label, &row.scores)))
         )
     }
 }

@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::print::{self, optional, percent, significant};
 use crate::measure::eval::{Row, Saving, Tolerance};
 use crate::measure::record::Setting;
+use crate::measure::scores::Summary;
 use crate::measure::theory::Expected;
 
 #[derive(Serialize)]
@@ -35,6 +36,20 @@ pub struct Concentration {
     pub error: f64,
 }
 
+/// PDEBench's metrics for each labelled row.
+pub fn scores<'a>(rows: impl Iterator<Item = (&'a String, &'a Option<Summary>)>) -> String {
+    let header = ["PDEBench's", "RMSE", "nRMSE", "cRMSE", "max", "bRMSE", "fRMSE low", "mid", "high"].map(String::from);
+    let line = |(label, scores): (&String, &Option<Summary>)| {
+        let figures = scores.as_ref().map_or([None; 8], |one| {
+            let [rmse, crmse, max_error, brmse] = [one.rmse, one.crmse, one.max_error, one.brmse].map(Some);
+            [rmse, one.nrmse, crmse, max_error, brmse, one.frmse_low, one.frmse_mid, one.frmse_high]
+        });
+        let cells = figures.map(|figure| optional(figure.map(|figure| format!("{figure:.2e}"))));
+        [label.clone()].into_iter().chain(cells).collect()
+    };
+    print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(rows.map(line))), 1)
+}
+
 impl Findings {
     pub fn text(&self) -> String {
         let heading = format!(
@@ -52,8 +67,9 @@ impl Findings {
                     percent(out_of_reach)
                 )
             });
+        let scores = scores(self.rows.iter().map(|row| (&row.label, &row.scores)));
         let paragraphs =
-            [heading, self.table(), Vec::from_iter(tolerances).join("\n"), self.diagnosis(), self.verdict()];
+            [heading, self.table(), Vec::from_iter(tolerances).join("\n"), scores, self.diagnosis(), self.verdict()];
         Vec::from_iter(paragraphs.into_iter().filter(|text| !text.is_empty())).join("\n\n")
     }
 

@@ -1,15 +1,16 @@
 //! `atca inspect`: what a model or a data file holds, or which models and devices there are.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::args::Patching;
+use super::inspect_data;
 use super::print::{self, Report, significant};
 use crate::Model;
 use crate::backend::cuda::gpu::{self, Gpu, NVCC_RELEASE};
 use crate::compile::cost::uniform_flops;
-use crate::data::NumpyFile;
+use crate::data::{DataFile, Selection};
 use crate::error::{Result, ensure};
 use crate::model::manifest::{Recurrence, Refiner};
 use crate::model::shipped::SHIPPED;
@@ -17,22 +18,31 @@ use crate::options::{Device, Options};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A shipped model's name, a model file, or a .npy or .npz file
+    /// A shipped model's name, a model file, or a NumPy, HDF5 or MATLAB file
     #[arg(value_name = "MODEL|FILE")]
     subject: Option<PathBuf>,
     /// Write the model as a file; for a preset, with the weights that the engine seeds
     #[arg(long, value_name = "OUT.safetensors", requires = "subject")]
     save: Option<PathBuf>,
+    /// Show how a data file is read for this model, and how the two differ
+    #[arg(long, requires = "subject")]
+    model: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
     #[command(flatten)]
     patching: Patching,
 }
 
 pub fn run(args: &Args) -> Result<Report> {
+    let is_data = args.subject.as_deref().is_some_and(DataFile::recognises);
+    let for_data = args.model.is_some() || args.selection != Selection::default();
+    ensure!(is_data || !for_data, Input, "--model and the flags that read a data file need such a file to inspect");
     match &args.subject {
         None => overview(),
-        Some(path) if NumpyFile::recognises(path) => {
+        Some(path) if is_data => {
             ensure!(args.save.is_none(), Input, "--save writes a model, and {} holds arrays", path.display());
-            arrays(path)
+            let model = args.model.as_ref().map(|model| args.patching.open(model)).transpose()?;
+            inspect_data::describe(path, &args.selection, model.as_ref())
         }
         Some(name_or_path) => {
             let model = args.patching.open(name_or_path)?;
@@ -75,14 +85,6 @@ fn overview() -> Result<Report> {
         print::table(&device_lines, 2)
     );
     Ok(Report::new(text, json!({ "models": models, "devices": devices, "nvcc": nvcc })))
-}
-
-fn arrays(path: &Path) -> Result<Report> {
-    let mut file = NumpyFile::open(path)?;
-    let headers = file.names().iter().map(|name| file.header(name)).collect::<Result<Vec<_>>>()?;
-    let lines: Vec<_> =
-        headers.iter().map(|h| vec![h.name.clone(), h.dtype.clone(), format!("{:?}", h.shape)]).collect();
-    Ok(Report::new(print::table(&lines, 3), json!({ "arrays": headers })))
 }
 
 fn describe(model: &Model) -> Result<Report> {

@@ -9,6 +9,7 @@ mod eval_rollouts;
 mod eval_table;
 mod export;
 mod inspect;
+mod inspect_data;
 mod pace;
 mod print;
 mod profile;

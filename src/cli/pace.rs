@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::args::{Shared, npz_destination};
+use super::args::Shared;
 use crate::backend::Conditions;
-use crate::data::{FieldFile, NpzWriter};
+use crate::data::{ArchivePath, DataSet, Needs, Selection};
 use crate::error::{Error, Result};
 use crate::measure::record::Setting;
 use crate::model::variation::Variation;
@@ -46,18 +46,17 @@ pub fn run(shared: &Shared) -> Result<()> {
 }
 
 fn take(turn: &Turn, engine: &mut Engine) -> Result<serde_json::Value> {
-    let fields = FieldFile::open(&turn.input)?.fields(engine.model().field_kind(), None, &[])?;
+    let mut data = DataSet::open_inputs(&turn.input, &Selection::default(), &Needs::of(engine.model())?)?;
+    let (fields, _) = data.read_inputs(0..data.inputs())?;
     let request = turn.uniform.into_iter().fold(Request::new(&fields), Request::uniform);
     let Some(output) = &turn.output else {
         let timing = engine.time(&request, Conditions::default())?;
         return Ok(json!({ "refine_ms": timing.refine_ms, "total_ms": timing.total_ms }));
     };
     let prediction = engine.predict(&request)?;
-    npz_destination(output, &[&turn.model, &turn.input])?.write(|file| {
-        let mut archive = NpzWriter::new(file);
+    ArchivePath::new(output, &[&turn.model, &turn.input])?.write(|archive| {
         archive.add("prediction", prediction.field.shape(), prediction.field.values())?;
-        archive.add::<i32>("steps", prediction.steps.shape(), bytemuck::cast_slice(prediction.steps.values()))?;
-        archive.finish()
+        archive.add::<i32>("steps", prediction.steps.shape(), bytemuck::cast_slice(prediction.steps.values()))
     })?;
     Ok(json!(Setting::of(engine)))
 }

@@ -25,7 +25,13 @@ impl Report {
 
 /// Writes `label: message` to stderr. A closed stderr is no reason to stop.
 pub fn aside(label: &str, message: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{label}: {message}");
+    let _ = writeln!(std::io::stderr(), "{label}: {}", plain(&message.to_string()));
+}
+
+/// With control characters spelled out, so that a name in a file cannot break a line or command the terminal.
+pub fn plain(text: &str) -> String {
+    let spell = |letter: char| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() };
+    text.chars().map(spell).collect()
 }
 
 /// A bar on stderr, drawn only on a terminal and erased when it is dropped.
@@ -36,6 +42,7 @@ pub fn progress(activity: &'static str, total: u64) -> ProgressBar {
 
 /// Lines up cells in columns. The first `left_aligned` columns hold text, the rest numbers.
 pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
+    let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| {

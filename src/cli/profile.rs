@@ -62,7 +62,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let inputs = Vec::from_iter(args.depths.iter().chain([&args.model]).map(PathBuf::as_path));
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
-    let depths = args.depths.as_ref().map(|path| read_depths(path, &model, model.grid(), None)).transpose()?;
+    let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
     let effort =
         depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
     let default = model.default_depth().map_or(Effort::Adaptive(1.0), Effort::Uniform);

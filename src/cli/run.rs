@@ -1,12 +1,13 @@
 //! `atca run`: predictions for the fields in a file.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::args::{Assignment, Patching, Shared, assign, npz_destination, read_depths};
+use super::args::{Patching, Shared, open_depths};
 use super::print::{self, Report};
-use crate::data::{Array, FieldFile};
+use crate::data::{ArchivePath, DataSet, Needs, Rows, Selection};
+use crate::engine::feed::Feed;
 use crate::engine::frames::{Frames, Tally};
 use crate::engine::rollout::{Effort, Job};
 use crate::error::{Error, Result, fail};
@@ -16,9 +17,9 @@ use crate::{Model, Policy};
 pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
-    /// Fields as [sample, channel, *space] (.npy or .npz); axes of length one may be left out
+    /// A NumPy, HDF5 or MATLAB file of fields; a plain array is [sample, channel, *space], less any axes of length one
     input: PathBuf,
-    /// Where to write `prediction`, `steps` and `difficulty`
+    /// Where to write `prediction`, `steps` and `difficulty`: .npz, or .h5 for HDF5
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// Refine adaptively, with this many steps a patch on average [default: 1]
@@ -55,25 +56,24 @@ pub struct Args {
     /// Predict N frames, each from the one before
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rollout: u32,
-    /// An equation parameter, such as nu=0.003 [default: the input file's, or else the model's]
-    #[arg(long, value_name = "NAME=VALUE")]
-    param: Vec<Assignment>,
+    #[command(flatten)]
+    selection: Selection,
     #[command(flatten)]
     patching: Patching,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let files = [Some(&args.model), Some(&args.input), args.depths.as_ref(), args.initial.as_ref()];
-    let destination =
-        npz_destination(&args.output, &Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path)))?;
-    let model = args.patching.open(&args.model)?;
-    let (mut job, mut warnings) = job(args, &model, shared.seed)?;
+    let inputs = Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path));
+    let (archive, model) = (ArchivePath::new(&args.output, &inputs)?, args.patching.open(&args.model)?);
+    let (mut feed, mut job) = job(args, &model, shared.seed)?;
     let mut engine = shared.engine(&model)?;
     let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
 
-    let (samples, name, mut frames) = (job.inputs.shape()[0], model.name(), Frames::new(&destination, &model, &job)?);
+    let (samples, name, mut frames) =
+        (feed.data.inputs(), model.name(), Frames::new(&archive.destination, &model, &job)?);
     let progress = print::progress("predicting", (samples * job.frames) as u64);
-    let outcome = engine.roll_out(&job, |first, time, prediction| {
+    let outcome = feed.roll_out(&mut engine, &mut job, |first, time, prediction| {
         progress.inc(prediction.steps.shape()[0] as u64);
         frames.put(first, time, &prediction).map_err(Error::io(&args.output))
     })?;
@@ -81,7 +81,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (output, Tally { mean_steps, out_of_reach }) = (args.output.display().to_string(), frames.tally());
     let shape = [vec![samples, outcome.frames], model.frame_shape(&job.inputs.shape()[2..])?].concat();
     if outcome.frames > 0 {
-        destination.write(|file| frames.save(file, [samples, outcome.frames]))?;
+        archive.write(|archive| frames.save(archive, [samples, outcome.frames]))?;
     }
     match (outcome.failure, outcome.frames) {
         (None, _) => {}
@@ -89,7 +89,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         (Some(cause), kept) => fail!(Numerical, "{cause}; {output} holds the {kept} frames before it"),
     }
 
-    warnings.extend(outcome.warnings);
+    let mut warnings = [feed.data.warnings(), &outcome.warnings].concat();
     warnings.extend((out_of_reach > 0).then(|| {
         let missed = if model.recurrence().is_some() { "did not settle within" } else { "is not expected to meet" };
         let all = samples * job.frames;
@@ -110,33 +110,19 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     ))
 }
 
-fn job(args: &Args, model: &Model, seed: u64) -> Result<(Job, Vec<String>)> {
-    let (mut file, names) = (FieldFile::open(&args.input)?, model.parameter_names());
-    let inputs = file.fields(model.field_kind(), Some(model.grid()), &names)?;
-    let (samples, grid) = (inputs.shape()[0], &inputs.shape()[2..]);
-    let field = [vec![samples], model.frame_shape(grid)?].concat();
-    let mut parameters = file.parameters(&names, samples)?;
-    let mut warnings = assign(&mut parameters, &args.param, model, samples);
-    if file.is_solution() {
-        warnings.push(format!("{} holds trajectories; only the first frame of each was read", args.input.display()));
-    }
-
+/// The files, and a job of their first piece.
+fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
+    model.check_steps_in_time(args.rollout as usize)?;
+    let data = DataSet::open_inputs(&args.input, &args.selection, &Needs::of(model)?)?;
+    let (samples, field) = (Some(data.inputs()), model.frame_shape(data.grid())?);
     if args.policy != Policy::default() || args.pooled || args.carry != 0.0 || args.over_rollout {
         model.check_patches()?;
     }
-    let effort = match (&args.depths, args.budget, args.uniform) {
-        (Some(path), ..) => Effort::Depths(read_depths(path, model, grid, Some(samples))?),
-        (_, Some(budget), _) => Effort::Budget(budget),
-        (_, _, Some(depth)) => Effort::Uniform(depth),
-        _ => args.tolerance.map_or(Effort::Default, Effort::Tolerance),
-    };
-    let initial = args.initial.as_ref().map(|path| read_initial(path, field)).transpose()?;
-    let (&Args { policy, pooled, carry, over_rollout, .. }, frames) = (args, args.rollout as usize);
-    Ok((Job { inputs, initial, parameters, effort, policy, pooled, carry, over_rollout, frames, seed }, warnings))
-}
-
-fn read_initial(path: &Path, shape: Vec<usize>) -> Result<Array> {
-    let array = FieldFile::open(path)?.main_array("prediction", &[])?;
-    array.check_shape(&path.display().to_string(), &shape)?;
-    array.reshaped(shape)
+    let depths = args.depths.as_ref().map(|path| open_depths(path, model, data.grid(), samples)).transpose()?;
+    let initial = args.initial.as_ref().map(|path| Rows::open(path, "prediction", samples, &field)).transpose()?;
+    let mut feed = Feed { data, depths, initial };
+    let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
+    let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));
+    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(job.effort);
+    Ok((feed, Job { effort, policy, pooled, carry, over_rollout, seed, ..job }))
 }

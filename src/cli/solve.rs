@@ -6,25 +6,24 @@ use std::time::Instant;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
-use super::args::{Assignment, Shared, npz_destination};
+use super::args::Shared;
 use super::print::{self, Report};
-use crate::data::{Array, FieldFile, NpzWriter, SOLUTION};
+use crate::data::{ArchivePath, Array, DataSet, Needs, SOLUTION, Selection};
 use crate::error::{Result, ensure, fail};
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
+const MOST_DRAWN: usize = 1_000_000;
+
 #[derive(clap::Args)]
+#[command(after_help = "--param takes the equation's parameter (nu, beta, re, g or delta), or the domain's `length`.")]
 pub struct Args {
     #[arg(value_parser = families())]
     equation: &'static Family,
-    /// Initial fields (.npy or .npz) with no repeated end point [default: drawn from the equation's family]
+    /// A file of initial fields with no repeated end point [default: `--samples N` drawn from the equation's family]
     input: Option<PathBuf>,
-    /// Where to write `solution`, `dt` and the equation's parameter
+    /// Where to write `solution`, `dt` and the equation's parameter: .npz, or .h5 for HDF5
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
-    /// How many initial fields to draw
-    #[arg(long, default_value_t = 1, conflicts_with = "input")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    samples: u32,
     /// The side of the grid to draw them on [default: the family's]
     #[arg(long, value_name = "CELLS", conflicts_with = "input")]
     grid: Option<usize>,
@@ -37,9 +36,8 @@ pub struct Args {
     /// Work on a grid N times finer than the result's [default: chosen by the solver]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     refine: Option<u32>,
-    /// The equation's parameter (nu, beta, re, g or delta), or the domain's `length`
-    #[arg(long, value_name = "NAME=VALUE")]
-    param: Vec<Assignment>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 fn families() -> impl TypedValueParser<Value = &'static Family> {
@@ -49,13 +47,13 @@ fn families() -> impl TypedValueParser<Value = &'static Family> {
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let family @ &Family { name, parameter, .. } = args.equation;
-    let destination = npz_destination(&args.output, args.input.as_deref().as_slice())?;
+    let archive = ArchivePath::new(&args.output, args.input.as_deref().as_slice())?;
     let steps_in_time = args.dt.is_some() || args.rollout > 1;
     ensure!(family.dt.is_some() || !steps_in_time, Input, "{name} is steady, so it takes neither --dt nor --rollout");
     let grid = args.grid.map_or(family.grid.to_vec(), |side| vec![side; family.grid.len()]);
     let mut domain = Domain { grid, length: family.length, refinement: args.refine.map(|factor| factor as usize) };
-    let mut given = None;
-    for assignment in &args.param {
+    let (mut given, mut selection) = (None, args.selection.clone());
+    for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
             "length" => domain.length = assignment.value,
             known if known == parameter => given = Some(assignment.value),
@@ -63,12 +61,14 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         }
     }
     let mut problems = match &args.input {
-        Some(path) => read(family, path, given.is_some(), &mut domain)?,
+        Some(path) => read(family, path, &selection, given.is_some(), &mut domain)?,
         None => {
+            let samples = selection.count_alone("give one as the input")?.unwrap_or(1);
+            ensure!(samples <= MOST_DRAWN, Input, "at most {MOST_DRAWN} samples are drawn, and not {samples}");
             domain.check()?;
             // This refuses a job too large for memory before anything is drawn.
-            Array::<f32>::zeros([&[args.samples as usize, 3, family.channels], domain.grid.as_slice()].concat())?;
-            (0..args.samples as usize).map(|sample| family.draw(shared.seed, sample, &domain.grid)).collect()
+            Array::<f32>::zeros([&[samples, 3, family.channels], domain.grid.as_slice()].concat())?;
+            (0..samples).map(|sample| family.draw(shared.seed, sample, &domain.grid)).collect()
         }
     };
     problems.iter_mut().for_each(|problem| problem.parameter = given.unwrap_or(problem.parameter));
@@ -81,12 +81,10 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     drop(progress);
 
     let values: Vec<f64> = problems.iter().map(|problem| problem.parameter).collect();
-    destination.write(|file| {
-        let mut archive = NpzWriter::new(file);
+    archive.write(|archive| {
         archive.add(SOLUTION, solution.shape(), solution.values())?;
         archive.add(parameter, &[values.len()], &values)?;
-        dt.map_or(Ok(()), |dt| archive.add("dt", &[], &[dt]))?;
-        archive.finish()
+        dt.map_or(Ok(()), |dt| archive.add("dt", &[], &[dt]))
     })?;
     let output = args.output.display().to_string();
     let frames = dt.map_or("the coefficient and then the solution".into(), |dt| format!("frames {dt} apart"));
@@ -101,12 +99,29 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 }
 
 /// The problems in a file, whose grid becomes the domain's. An `overridden` parameter is not read.
-fn read(family: &Family, path: &Path, overridden: bool, domain: &mut Domain) -> Result<Vec<Problem>> {
-    let (mut file, name) = (FieldFile::open(path)?, family.parameter);
-    let fields = file.fields(family.field_kind(), None, &[name])?;
-    let samples = fields.shape()[0];
-    domain.grid = fields.shape()[2..].to_vec();
-    let stored = if overridden { Some(vec![f32::NAN; samples]) } else { file.parameter(name, samples)? };
+fn read(
+    family: &Family,
+    path: &Path,
+    selection: &Selection,
+    overridden: bool,
+    domain: &mut Domain,
+) -> Result<Vec<Problem>> {
+    let name = family.parameter;
+    let needs = Needs {
+        name: family.name.into(),
+        kind: family.field_kind(),
+        outputs: family.channels,
+        grid: None,
+        dt: None,
+        steady: family.dt.is_none(),
+        length: Some(domain.length),
+        parameters: Vec::from_iter((!overridden).then(|| (name.into(), None))),
+    };
+    let mut data = DataSet::open_inputs(path, selection, &needs)?;
+    data.warnings().iter().for_each(|warning| print::aside("warning", warning));
+    let (samples, (fields, mut parameters)) = (data.inputs(), data.read_inputs(0..data.inputs())?);
+    domain.grid = data.grid().to_vec();
+    let stored = if overridden { Some(vec![f32::NAN; samples]) } else { parameters.pop().map(|(_, values)| values) };
     let values = match (stored, family.fixed_value) {
         (Some(stored), _) => stored.into_iter().map(f64::from).collect(),
         (None, Some(value)) => vec![value; samples],

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::args::{Assignment, assign};
-use crate::Model;
+use super::args::Shared;
+use crate::data::{DataSet, Selection, positive};
 use crate::error::{Result, ensure};
-use crate::measure::test_set::TestSet;
-use crate::measure::trajectories::Trajectories;
+use crate::measure::pairs::{self, Pairs};
 use crate::model::shipped;
 use crate::model::validate::MOST_REPEATS;
+use crate::{Engine, Model};
 
 #[derive(clap::Args)]
 pub struct Trial {
@@ -21,18 +21,17 @@ pub struct Trial {
     /// Also refine to these relative L2 errors, or stop a recurrent-depth model at these changes of its latent
     #[arg(long, value_delimiter = ',', value_name = "E,..", allow_negative_numbers = true)]
     pub tolerance: Vec<f64>,
-    /// Trajectories as [sample, time, channel, *space], one model step apart [default: the model's test set]
+    /// A NumPy, HDF5 or MATLAB file of trajectories, or of a steady problem [default: the model's test set]
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
-    /// An equation parameter of the data, such as nu=0.003
-    #[arg(long, value_name = "NAME=VALUE", requires = "data")]
-    param: Vec<Assignment>,
-    /// Measure the error on at most N pairs of frames, or N trajectories for rollouts
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    samples: Option<u32>,
+    /// Measure one step's error on at most N pairs of frames, spread over the data
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub pairs: Option<usize>,
     /// Rival models, each run uniformly at its greatest depth [default: the model's shipped specialists]
     #[arg(long, value_delimiter = ',', value_name = "MODEL,..", num_args = 0..=1)]
     pub against: Option<Vec<PathBuf>>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 impl Trial {
@@ -65,36 +64,44 @@ impl Trial {
         self.against.clone().unwrap_or_else(|| shipped::specialists(path)).iter().map(open).collect()
     }
 
-    /// With its warnings. A model with no equation gets `random_fields` inputs and no truth.
-    pub fn test_set(&self, model: &Model, random_fields: usize) -> Result<(TestSet, Vec<String>)> {
-        let Some(path) = &self.data else {
-            return Ok((TestSet::built_in(model, random_fields, self.limit())?, Vec::new()));
-        };
-        self.read(model, path).map(|(trajectories, warnings)| (TestSet::pairs(&trajectories, self.limit()), warnings))
+    /// With their warnings. There are none without a file or an equation.
+    pub fn pairs(&self, model: &Model) -> Result<(Option<Pairs>, Vec<String>)> {
+        let limit = self.pairs.unwrap_or(usize::MAX);
+        if let Some(path) = &self.data {
+            return self.read(model, path).map(|(data, warnings)| (Some(Pairs::new(data, limit)), warnings));
+        }
+        let limit = limit.min(self.built_in_samples()?);
+        Ok((model.manifest.equation.map(|equation| Pairs::built_in(model, equation, limit)).transpose()?, Vec::new()))
     }
 
     /// With their warnings. Built-in ones have `steps` steps, or else those of their family.
-    pub fn trajectories(&self, model: &Model, steps: Option<usize>) -> Result<(Trajectories, Vec<String>)> {
-        let (mut trajectories, warnings) = match (&self.data, model.manifest.equation) {
-            (Some(path), _) => self.read(model, path)?,
+    pub fn trajectories(&self, model: &Model, steps: Option<usize>) -> Result<(DataSet, Vec<String>)> {
+        match (&self.data, model.manifest.equation) {
+            (Some(path), _) => self.read(model, path),
             (None, Some(equation)) => {
                 let steps = steps.unwrap_or(equation.family().frames);
-                (Trajectories::built_in(model, equation, self.limit(), steps)?, Vec::new())
+                Ok((pairs::solved(model, equation, self.built_in_samples()?, steps)?, Vec::new()))
             }
             (None, None) => unreachable!("the caller has checked that there is a truth"),
-        };
-        trajectories.truncate(self.limit());
-        Ok((trajectories, warnings))
+        }
     }
 
-    fn limit(&self) -> usize {
-        self.samples.map_or(usize::MAX, |limit| limit as usize)
+    fn built_in_samples(&self) -> Result<usize> {
+        Ok(self.selection.count_alone("give one with --data")?.unwrap_or(usize::MAX))
     }
 
-    fn read(&self, model: &Model, path: &Path) -> Result<(Trajectories, Vec<String>)> {
-        let (mut trajectories, mut warnings) = Trajectories::from_file(model, path)?;
-        let count = trajectories.count();
-        warnings.extend(assign(&mut trajectories.parameters, &self.param, model, count));
-        Ok((trajectories, warnings))
+    fn read(&self, model: &Model, path: &Path) -> Result<(DataSet, Vec<String>)> {
+        let data = DataSet::open(path, &self.selection, Some(model))?;
+        let warnings = data.warnings().to_vec();
+        Ok((data, warnings))
     }
+}
+
+/// The model's, and then its rivals'.
+pub fn engines(shared: &Shared, model: &Model, rivals: &[Model]) -> Result<Vec<Engine>> {
+    let mut engines = vec![shared.engine(model)?];
+    for rival in rivals {
+        engines.push(Engine::new(rival, &shared.options().device(engines[0].device()))?);
+    }
+    Ok(engines)
 }

@@ -14,6 +14,13 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length))
 }
 
+pub(super) fn check_shape(what: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
+    let long = |length: &&usize| **length != 1;
+    let same = shape.iter().filter(long).eq(expected.iter().filter(long));
+    ensure!(same, Input, "{what} has the shape {shape:?}, not {expected:?}");
+    Ok(())
+}
+
 impl<T> Array<T> {
     /// Wraps `values`, of which there must be as many as `shape` describes.
     pub fn new(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
@@ -56,10 +63,7 @@ impl<T> Array<T> {
 
     /// Refuses a shape that differs from `expected` by more than axes of length one. `what` names the array.
     pub(crate) fn check_shape(&self, what: &str, expected: &[usize]) -> Result<()> {
-        let long = |length: &&usize| **length != 1;
-        let same = self.shape.iter().filter(long).eq(expected.iter().filter(long));
-        ensure!(same, Input, "{what} has the shape {:?}, not {expected:?}", self.shape);
-        Ok(())
+        check_shape(what, &self.shape, expected)
     }
 
     pub(crate) fn reshaped(self, shape: Vec<usize>) -> Result<Self> {

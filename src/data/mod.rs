@@ -1,13 +1,38 @@
-//! Users' arrays and the files that hold them.
+//! Users' arrays and the files that hold them. `docs/data.md` describes the layouts and the flags.
+//!
+//! A format in `store` lists arrays and reads blocks of them. A `layout`, the user's `selection` or a `guess` says what
+//! their axes mean. A [`DataSet`] joins the chosen fields, and checks them against what a model `needs`.
 
+mod archive;
 mod array;
+mod axes;
+mod choose;
+mod context;
+mod field;
 mod fields;
-mod numpy;
+mod guess;
+mod layout;
+mod needs;
+mod open;
 mod output;
+mod rows;
+mod selection;
+mod set;
 mod spool;
+mod store;
 
+pub use archive::{Archive, ArchivePath};
 pub use array::{Array, element_count};
-pub use fields::{FieldFile, FieldKind, SOLUTION};
-pub use numpy::{NpzWriter, NumpyFile};
+pub use context::Coordinate;
+pub use field::{PIECE_VALUES, pieces};
+pub use fields::FieldKind;
+pub use needs::{Needs, Purpose};
 pub use output::Destination;
+pub use rows::Rows;
+pub use selection::{Selection, positive};
+pub use set::{DataSet, Source};
 pub use spool::Spool;
+pub use store::DataFile;
+
+/// The array that `atca solve` writes: `[sample, time, channel, *space]`.
+pub const SOLUTION: &str = "solution";

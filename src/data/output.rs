@@ -28,9 +28,14 @@ impl Destination {
 
     /// Lets `fill` write a neighbouring file, then renames that into place.
     pub fn write(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        self.write_draft(|draft| fill(draft.as_file_mut()))
+    }
+
+    /// The same, for a writer that needs the neighbouring file's path.
+    pub(super) fn write_draft(&self, fill: impl FnOnce(&mut NamedTempFile) -> io::Result<()>) -> Result<()> {
         let attempt = || {
             let mut draft = self.draft()?;
-            fill(draft.as_file_mut())?;
+            fill(&mut draft)?;
             if let Ok(earlier) = fs::metadata(&self.0) {
                 draft.as_file().set_permissions(earlier.permissions())?;
             }

@@ -6,7 +6,10 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::NpzWriter;
+use super::archive::{Archive, Stored};
+
+/// Short frames go to the archive this many values at a time.
+const RUN_VALUES: usize = 1 << 14;
 
 pub struct Spool<T> {
     file: File,
@@ -16,7 +19,7 @@ pub struct Spool<T> {
     values: PhantomData<T>,
 }
 
-impl<T: Pod + npyz::AutoSerialize> Spool<T> {
+impl<T: Pod + Stored> Spool<T> {
     pub fn new(file: File, frames: usize, frame: &[usize]) -> Self {
         Self { file, frames, frame: frame.to_vec(), values: PhantomData }
     }
@@ -38,23 +41,23 @@ impl<T: Pod + npyz::AutoSerialize> Spool<T> {
     }
 
     /// Adds the first `frames` frames of each sample to an archive.
-    pub fn drain(
-        mut self,
-        archive: &mut NpzWriter<impl Write + Seek>,
-        name: &str,
-        [samples, frames]: [usize; 2],
-    ) -> io::Result<()> {
+    pub fn drain(mut self, archive: &mut Archive, name: &str, [samples, frames]: [usize; 2]) -> io::Result<()> {
         self.file.rewind()?;
-        let (mut frame, mut reader) = (vec![T::zeroed(); self.length()], BufReader::new(&self.file));
+        let (length, mut run, mut reader) = (self.length(), Vec::new(), BufReader::new(&self.file));
         archive.add_in_pieces(name, &[&[samples, frames], &self.frame[..]].concat(), |write| {
             for _ in 0..samples {
                 for _ in 0..frames {
-                    reader.read_exact(bytemuck::cast_slice_mut(&mut frame))?;
-                    write(&frame)?;
+                    let filled = run.len();
+                    run.resize(filled + length, T::zeroed());
+                    reader.read_exact(bytemuck::cast_slice_mut(&mut run[filled..]))?;
+                    if run.len() >= RUN_VALUES {
+                        write(&run)?;
+                        run.clear();
+                    }
                 }
-                reader.seek_relative(((self.frames - frames) * size_of_val(&frame[..])) as i64)?;
+                reader.seek_relative(((self.frames - frames) * length * size_of::<T>()) as i64)?;
             }
-            Ok(())
+            write(&run)
         })
     }
 }

@@ -1,11 +1,10 @@
 //! A job's predictions on their way to a file. Memory does not grow with their number.
 
-use std::fs::File;
 use std::io;
 
 use super::Prediction;
 use super::rollout::{Effort, Job};
-use crate::data::{Destination, NpzWriter, Spool};
+use crate::data::{Archive, Destination, Spool};
 use crate::error::Result;
 use crate::model::Model;
 
@@ -68,13 +67,11 @@ impl Frames {
         Tally { mean_steps: steps as f64 / patches as f64, out_of_reach }
     }
 
-    /// Writes this many samples and frames as an `.npz` archive.
-    pub fn save(self, file: &mut File, counts: [usize; 2]) -> io::Result<()> {
-        let mut archive = NpzWriter::new(file);
-        self.prediction.drain(&mut archive, "prediction", counts)?;
-        self.steps.drain(&mut archive, "steps", counts)?;
-        self.difficulty.drain(&mut archive, "difficulty", counts)?;
-        self.out_of_reach.into_iter().try_for_each(|spool| spool.drain(&mut archive, "out_of_reach", counts))?;
-        archive.finish()
+    /// Writes this many samples and frames.
+    pub fn save(self, archive: &mut Archive, counts: [usize; 2]) -> io::Result<()> {
+        self.prediction.drain(archive, "prediction", counts)?;
+        self.steps.drain(archive, "steps", counts)?;
+        self.difficulty.drain(archive, "difficulty", counts)?;
+        self.out_of_reach.into_iter().try_for_each(|spool| spool.drain(archive, "out_of_reach", counts))
     }
 }

@@ -2,6 +2,7 @@
 
 mod anytime;
 mod deadline;
+pub mod feed;
 pub mod frames;
 mod order;
 mod pieces;
@@ -25,7 +26,6 @@ use self::queue::Queue;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
-use crate::data::Array;
 use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options, Precision};
@@ -91,9 +91,9 @@ impl Engine {
         Self { model: model.clone(), opened, programs: Vec::new(), arena_bytes: 0, queue: Queue::default() }
     }
 
-    /// How many of these samples to predict at a time: enough to fill a device, without needing much memory.
-    pub(crate) fn comfortable_batch(fields: &Array) -> usize {
-        ((1 << 18) / fields.shape()[2..].iter().product::<usize>()).max(1)
+    /// How many samples on this grid to predict at a time: enough to fill a device, without needing much memory.
+    pub(crate) fn comfortable_batch(grid: &[usize]) -> usize {
+        ((1 << 18) / grid.iter().product::<usize>()).max(1)
     }
 
     pub(crate) fn model(&self) -> &Model {

@@ -10,8 +10,9 @@ use super::request::Rolling;
 use super::{Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
 use crate::backend::LANES;
-use crate::data::Array;
+use crate::data::{Array, pieces};
 use crate::error::{Error, Result, ensure};
+use crate::model::Model;
 
 /// How hard each prediction works.
 #[derive(Clone)]
@@ -41,6 +42,10 @@ pub struct Job {
     pub over_rollout: bool,
     pub frames: usize,
     pub seed: u64,
+    /// The frames that an input's channels hold, oldest first.
+    pub history: usize,
+    /// The number that the first of `inputs` has in a larger job.
+    pub first_sample: usize,
 }
 
 pub struct Outcome {
@@ -59,16 +64,11 @@ impl Engine {
         job: &Job,
         mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
     ) -> Result<Outcome> {
-        let (shape, name, carry) = (job.inputs.shape(), self.model.name(), job.carry);
-        let steps_in_time = self.model.dt().is_some() || self.model.manifest.synthetic;
-        ensure!(
-            job.frames == 1 || steps_in_time && self.model.frame_shape(&shape[2..])? == shape[1..],
-            Input,
-            "{name} does not step in time, so it has no rollout"
-        );
+        let (shape, carry) = (job.inputs.shape(), job.carry);
+        self.model.check_rollout(job.frames, job.history, &shape[2..])?;
         ensure!((0.0..1.0).contains(&carry), Input, "the carried share is {carry}; it must be from 0 to under 1");
         let mut outcome = Outcome { frames: job.frames, failure: None, warnings: Vec::new() };
-        let (samples, size) = (shape[0], Self::comfortable_batch(&job.inputs));
+        let (samples, size) = (shape[0], Self::comfortable_batch(&shape[2..]));
         let mut land = |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
             _ if time >= outcome.frames => Ok(()),
             Err(Error::Numerical(cause)) => {
@@ -78,7 +78,7 @@ impl Engine {
             }
             result => result.and_then(|prediction| {
                 prediction.note_warnings(&mut outcome.warnings);
-                take(first, time, prediction)
+                take(job.first_sample + first, time, prediction)
             }),
         };
         // A lone prediction has nothing to overlap with, and is faster without the lanes' extra copies.
@@ -87,8 +87,15 @@ impl Engine {
             return land(&mut outcome, (0, 0), result).map(|()| outcome);
         }
         let mut started = VecDeque::new();
-        for rows in (0..samples).step_by(size).map(|first| first..samples.min(first + size)) {
-            let (input, mut time) = (job.inputs.take_rows(rows.clone()), 0);
+        for rows in pieces(0..samples, size) {
+            let (mut input, mut time) = (job.inputs.take_rows(rows.clone()), 0);
+            // The device feeds back only a whole input, so a history moves along on the host.
+            while time < outcome.frames && job.history > 1 {
+                let result = job.with_request(rows.clone(), time, &input, |request| self.predict(request));
+                result.iter().for_each(|prediction| advance(&mut input, &prediction.field));
+                land(&mut outcome, (rows.start, time), result)?;
+                time += 1;
+            }
             while time < outcome.frames {
                 job.with_request(rows.clone(), time, &input, |request| self.submit(request))?;
                 started.push_back((rows.start, time));
@@ -105,11 +112,62 @@ impl Engine {
     }
 }
 
+/// Drops each sample's oldest frame, and appends its newest.
+fn advance(history: &mut Array, newest: &Array) {
+    let length = history.values().len() / history.shape()[0];
+    for (frames, newest) in history.values_mut().chunks_mut(length).zip(newest.rows()) {
+        frames.rotate_left(newest.len());
+        frames[length - newest.len()..].copy_from_slice(newest);
+    }
+}
+
+impl Model {
+    pub(crate) fn check_steps_in_time(&self, frames: usize) -> Result<()> {
+        let (name, steps_in_time) = (self.name(), self.dt().is_some() || self.manifest.synthetic);
+        ensure!(
+            frames == 1 || steps_in_time,
+            Input,
+            "{name} is steady: it does not step in time, so it has no rollout"
+        );
+        Ok(())
+    }
+
+    /// Refuses a job in which a prediction would not fit into the next input.
+    fn check_rollout(&self, frames: usize, history: usize, grid: &[usize]) -> Result<()> {
+        self.check_steps_in_time(frames)?;
+        if frames == 1 && history == 1 {
+            return Ok(());
+        }
+        let (name, frame, channels) = (self.name(), self.frame_shape(grid)?, self.channels());
+        ensure!(
+            frame[0] * history == channels && frame[1..] == *grid,
+            Input,
+            "{name} predicts {frame:?} from {channels} channels on {grid:?}, so it has no rollout; if the channels are \
+             past frames, give their number with --history"
+        );
+        Ok(())
+    }
+}
+
 impl Job {
     /// With every default.
     pub fn new(inputs: Array, frames: usize) -> Self {
         let (initial, parameters, policy, pooled, carry, over_rollout, seed) = Default::default();
-        Self { inputs, initial, parameters, effort: Effort::Default, policy, pooled, carry, over_rollout, frames, seed }
+        let (effort, history, first_sample) = (Effort::Default, 1, 0);
+        Self {
+            inputs,
+            initial,
+            parameters,
+            effort,
+            policy,
+            pooled,
+            carry,
+            over_rollout,
+            frames,
+            seed,
+            history,
+            first_sample,
+        }
     }
 
     pub fn with_request<T>(
@@ -121,11 +179,11 @@ impl Job {
     ) -> T {
         let frames = if self.over_rollout { self.frames as u32 } else { 0 };
         let mut request = Request::new(input)
-            .rolling(Rolling { feeds_back: time > 0, carry: self.carry, frames })
+            .rolling(Rolling { feeds_back: time > 0 && self.history == 1, carry: self.carry, frames })
             .policy(self.policy)
             .pooled(self.pooled)
             .seed(self.seed)
-            .position(rows.start as u32, time as u32);
+            .position((self.first_sample + rows.start) as u32, time as u32);
         for (name, values) in &self.parameters {
             request = request.parameter(name, &values[rows.clone()]);
         }

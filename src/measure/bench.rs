@@ -1,6 +1,7 @@
 //! Uniform against adaptive refinement: error, FLOPs and time. `docs/benchmarks.md` defines each figure.
 
 use super::contender::{Contender, Effort, Entry};
+use super::pairs::Pairs;
 use super::record::{Row, Setting};
 use super::statistics::mean;
 use super::test_set::TestSet;
@@ -19,7 +20,10 @@ const NOISY: f64 = 0.1;
 pub struct Bench<'a> {
     /// The model's, and then its rivals'.
     pub engines: &'a mut [Engine],
+    /// The inputs that are timed.
     pub test_set: &'a TestSet,
+    /// What the error is measured on, if there is a truth.
+    pub pairs: Option<&'a mut Pairs>,
     pub seed: u64,
     pub rounds: Option<usize>,
     pub conditions: Conditions,
@@ -33,13 +37,16 @@ impl Bench<'_> {
     /// and an ablation has the error of the row that it stands beside.
     pub fn error(&mut self, contender: Contender<'_>) -> Result<Option<f64>> {
         let scored = !contender.is_ablation() && !matches!(contender.effort, Effort::Given(_));
-        if !scored || self.test_set.truth.is_none() {
-            return Ok(None);
-        }
+        let Some(pairs) = self.pairs.as_mut().filter(|_| scored) else { return Ok(None) };
         let mut errors = Vec::new();
-        for (first, batch) in self.test_set.batches() {
-            let entry = contender.on(self.engines[0].model(), &batch)?;
-            errors.extend(batch.errors(&self.predict(&entry, first)?.field)?);
+        for piece in pairs.pieces() {
+            for batch in piece?.batches() {
+                let entry = contender.on(self.engines[0].model(), &batch)?;
+                let request = entry.request(self.seed).position(batch.first as u32, 0);
+                let prediction = self.engines[contender.engine].predict(&request)?;
+                prediction.note_warnings(self.warnings);
+                errors.extend(batch.errors(&prediction.field)?);
+            }
         }
         Ok(Some(mean(&errors)))
     }
@@ -59,7 +66,7 @@ impl Bench<'_> {
         entries
             .iter()
             .try_for_each(|entry| self.engines[entry.contender.engine].planned(&entry.request(self.seed)).map(drop))?;
-        let warm: Vec<_> = entries.iter().map(|entry| self.predict(entry, 0)).collect::<Result<_>>()?;
+        let warm: Vec<_> = entries.iter().map(|entry| self.predict(entry)).collect::<Result<_>>()?;
 
         let mut timings = vec![Vec::new(); entries.len()];
         repeat(self.rounds, tick, || {
@@ -138,8 +145,8 @@ impl Bench<'_> {
         })
     }
 
-    fn predict(&mut self, entry: &Entry<'_>, first_sample: u32) -> Result<Prediction> {
-        let request = entry.request(self.seed).position(first_sample, 0);
+    fn predict(&mut self, entry: &Entry<'_>) -> Result<Prediction> {
+        let request = entry.request(self.seed);
         let prediction = self.engines[entry.contender.engine].predict(&request)?;
         prediction.note_warnings(self.warnings);
         Ok(prediction)

@@ -1,12 +1,19 @@
 //! Error by policy and budget on a test set. `docs/evaluation.md` defines each figure.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
-use super::statistics::{mean, ratio_interval, spearman};
+use super::pairs::Pairs;
+use super::scores::{Scores, Summary};
+use super::statistics::{ratio_interval, spearman};
 use super::test_set::TestSet;
 use crate::compile::cost::Load;
 use crate::error::Result;
-use crate::{Array, Engine, Policy};
+use crate::{Array, Engine, Policy, Prediction};
+
+/// The errors of single patches are kept for at most this many samples, spread evenly over the set.
+const MOST_DIAGNOSED: usize = 1 << 13;
 
 #[derive(Clone, Copy)]
 pub enum Way {
@@ -38,6 +45,7 @@ pub struct Row {
     pub refine_flops: f64,
     pub total_flops: f64,
     pub tolerance: Option<Tolerance>,
+    pub scores: Option<Summary>,
 }
 
 /// Shares of the samples.
@@ -49,50 +57,143 @@ pub struct Tolerance {
     pub met: Option<f64>,
 }
 
-/// One way's results for each sample of the test set.
-#[derive(Default)]
-struct Outcome {
-    errors: Vec<f64>,
-    out_of_reach: Vec<usize>,
-    difficulty: Vec<f32>,
-    depths: Vec<f64>,
-    base_flops: u64,
-    refine_flops: u64,
+/// A way of refining on one of the engines. The first has the model itself, and the others its rivals.
+pub struct Entrant {
+    engine: usize,
+    way: Way,
+    tally: Tally,
 }
 
-pub struct Evaluation<'a> {
-    set: &'a TestSet,
-    seed: u64,
-    /// The base's relative error on each sample.
+/// Sums over the samples so far.
+#[derive(Default)]
+struct Tally {
+    errors: Errors,
+    scores: Scores,
+    /// The steps, and the patches that took them.
+    steps: [u64; 2],
+    base_flops: u64,
+    refine_flops: u64,
+    out_of_reach: usize,
+    /// The others that met the tolerance.
+    met: usize,
+}
+
+#[derive(Default)]
+struct Errors {
+    total: f64,
+    by_trajectory: BTreeMap<usize, f64>,
+}
+
+pub struct Evaluation {
+    pub rows: Vec<Row>,
+    pub trajectories: usize,
+    /// For each ranked policy, the mean over samples of Spearman's ρ between its difficulties and the base's errors.
+    pub correlations: Vec<Option<f64>>,
+    /// The base's relative error on the diagnosed samples.
     pub base_errors: Vec<f64>,
-    /// The base's L2 error as `[sample, patch]`.
+    /// The base's L2 error on them, as `[sample, patch]`.
     pub patch_errors: Array,
     pub warnings: Vec<String>,
 }
 
-impl<'a> Evaluation<'a> {
-    /// The set must have the truth.
-    pub fn new(engine: &mut Engine, set: &'a TestSet, seed: u64) -> Result<Self> {
-        let mut warnings = Vec::new();
-        let oracle = Way::Budget { policy: Policy::Oracle, budget: 0.0, pooled: false };
-        let Outcome { errors, difficulty, .. } = oracle.run(engine, set, seed, &mut warnings)?;
-        let patch_errors = Array::new([errors.len(), difficulty.len() / errors.len()], difficulty)?;
-        Ok(Self { set, seed, base_errors: errors, patch_errors, warnings })
+impl Evaluation {
+    /// Reads each piece of the set once, and runs everything on it. `tick` gets the samples that an entrant has done.
+    pub fn measure(
+        engines: &mut [Engine],
+        mut entrants: Vec<Entrant>,
+        ranked: &[Policy],
+        pairs: &mut Pairs,
+        seed: u64,
+        tick: impl Fn(usize),
+    ) -> Result<Self> {
+        let (samples, spacing) = (pairs.count(), pairs.count().div_ceil(MOST_DIAGNOSED));
+        let (mut base, mut counts, mut rhos) = (Errors::default(), Errors::default(), vec![[0.0; 2]; ranked.len()]);
+        let (mut base_errors, mut patch_errors, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
+        for piece in pairs.pieces() {
+            for batch in piece?.batches() {
+                let mut difficulties = |policy: Policy| {
+                    let way = Way::Budget { policy, budget: 0.0, pooled: false };
+                    let Prediction { field, difficulty, .. } = way.run(&mut engines[0], &batch, seed, &mut warnings)?.0;
+                    Ok::<_, crate::Error>((field, difficulty.expect("a policy ran")))
+                };
+                let (field, truly) = difficulties(Policy::Oracle)?;
+                let errors = batch.errors(&field)?;
+                base.add(&batch, &errors);
+                counts.add(&batch, &vec![1.0; errors.len()]);
+                let numbered = (batch.first..).zip(errors.iter().zip(truly.rows()));
+                for (_, (error, patches)) in numbered.filter(|(sample, _)| sample.is_multiple_of(spacing)) {
+                    base_errors.push(*error);
+                    patch_errors.extend_from_slice(patches);
+                }
+                for (&policy, [sum, count]) in ranked.iter().zip(&mut rhos) {
+                    let (_, guessed) = difficulties(policy)?;
+                    for rho in guessed.rows().zip(truly.rows()).filter_map(|(guessed, truly)| spearman(guessed, truly))
+                    {
+                        (*sum, *count) = (*sum + rho, *count + 1.0);
+                    }
+                }
+                for entrant in &mut entrants {
+                    entrant.add(&mut engines[entrant.engine], &batch, seed, &mut warnings)?;
+                    tick(batch.samples());
+                }
+            }
+        }
+        Ok(Self {
+            rows: entrants
+                .iter()
+                .map(|entrant| entrant.row(&engines[entrant.engine], samples, &base, &counts))
+                .collect(),
+            trajectories: counts.by_trajectory.len(),
+            correlations: rhos.into_iter().map(|[sum, count]| (count > 0.0).then(|| sum / count)).collect(),
+            patch_errors: Array::new([base_errors.len(), patch_errors.len() / base_errors.len()], patch_errors)?,
+            base_errors,
+            warnings,
+        })
+    }
+}
+
+impl Errors {
+    fn add(&mut self, batch: &TestSet, errors: &[f64]) {
+        for (error, &trajectory) in errors.iter().zip(&batch.trajectories) {
+            self.total += error;
+            *self.by_trajectory.entry(trajectory).or_default() += error;
+        }
     }
 
-    /// The mean over samples of Spearman's ρ between a policy's difficulties and the base's errors on the patches.
-    pub fn correlation(&mut self, engine: &mut Engine, policy: Policy) -> Result<Option<f64>> {
-        let way = Way::Budget { policy, budget: 0.0, pooled: false };
-        let difficulty = way.run(engine, self.set, self.seed, &mut self.warnings)?.difficulty;
-        let pairs = difficulty.chunks(self.patch_errors.shape()[1]).zip(self.patch_errors.rows());
-        let each = Vec::from_iter(pairs.filter_map(|(guessed, errors)| spearman(guessed, errors)));
-        Ok((!each.is_empty()).then(|| mean(&each)))
+    /// Of the ratio of their totals.
+    fn interval_over(&self, weights: &Self) -> Option<[f64; 2]> {
+        let [values, weights] = [self, weights].map(|sums| Vec::from_iter(sums.by_trajectory.values().copied()));
+        ratio_interval(&values, &weights, &Vec::from_iter(0..values.len()))
+    }
+}
+
+impl Entrant {
+    pub fn new(engine: usize, way: Way) -> Self {
+        Self { engine, way, tally: Tally::default() }
     }
 
-    pub fn row(&mut self, engine: &mut Engine, way: Way) -> Result<Row> {
-        let outcome = way.run(engine, self.set, self.seed, &mut self.warnings)?;
-        let (errors, samples, groups) = (&outcome.errors, outcome.errors.len(), &self.set.trajectories);
-        let (label, mode, policy, pooled) = match way {
+    fn add(&mut self, engine: &mut Engine, batch: &TestSet, seed: u64, warnings: &mut Vec<String>) -> Result<()> {
+        let (Prediction { field, steps, out_of_reach, .. }, [base, refinement]) =
+            self.way.run(engine, batch, seed, warnings)?;
+        let (tally, errors) = (&mut self.tally, batch.errors(&field)?);
+        tally.errors.add(batch, &errors);
+        batch.truth.iter().try_for_each(|truth| tally.scores.add_frame(0, &field, truth))?;
+        tally.steps[0] += steps.values().iter().map(|&depth| u64::from(depth)).sum::<u64>();
+        tally.steps[1] += steps.values().len() as u64;
+        tally.base_flops += base;
+        tally.refine_flops += refinement;
+        tally.out_of_reach += out_of_reach.len();
+        if let Way::Tolerance(requested) = self.way {
+            let promised = (0..errors.len()).filter(|sample| out_of_reach.binary_search(sample).is_err());
+            tally.met += promised.filter(|&sample| errors[sample] <= requested).count();
+        }
+        Ok(())
+    }
+
+    /// `counts` has an error of one for each sample.
+    fn row(&self, engine: &Engine, samples: usize, base: &Errors, counts: &Errors) -> Row {
+        let (Self { way, tally, .. }, model) = (self, engine.model().name().to_owned());
+        let (label, mode, policy, pooled) = match *way {
             Way::Uniform(0) => ("base".into(), "uniform", None, false),
             Way::Uniform(depth) => (format!("uniform K={depth}"), "uniform", None, false),
             Way::Windows(depth) => (format!("windows K={depth}"), "windows", None, false),
@@ -104,63 +205,57 @@ impl<'a> Evaluation<'a> {
             ),
             Way::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance", None, false),
         };
-        let tolerance = if let Way::Tolerance(requested) = way { Some(outcome.judge(requested)) } else { None };
-        Ok(Row {
+        let (label, mode) = if self.engine > 0 { (format!("{model}, {label}"), "against") } else { (label, mode) };
+        let (mean, promised) = (|sum: f64| sum / samples as f64, samples - tally.out_of_reach);
+        let judge = |requested| Tolerance {
+            requested,
+            out_of_reach: mean(tally.out_of_reach as f64),
+            met: (promised > 0).then(|| tally.met as f64 / promised as f64),
+        };
+        Row {
             label,
-            model: engine.model().name().to_owned(),
+            model,
             mode,
             policy: policy.map(|policy| policy.to_string()),
             pooled,
-            budget: mean(&outcome.depths),
-            error: mean(errors),
-            error_interval: ratio_interval(errors, &vec![1.0; samples], groups),
-            share_of_base: mean(errors) / mean(&self.base_errors),
-            share_interval: ratio_interval(errors, &self.base_errors, groups),
-            refine_flops: outcome.refine_flops as f64 / samples as f64,
-            total_flops: (outcome.base_flops + outcome.refine_flops) as f64 / samples as f64,
-            tolerance,
-        })
+            budget: tally.steps[0] as f64 / tally.steps[1] as f64,
+            error: mean(tally.errors.total),
+            error_interval: tally.errors.interval_over(counts),
+            share_of_base: mean(tally.errors.total) / mean(base.total),
+            share_interval: tally.errors.interval_over(base),
+            refine_flops: mean(tally.refine_flops as f64),
+            total_flops: mean((tally.base_flops + tally.refine_flops) as f64),
+            tolerance: if let Way::Tolerance(requested) = *way { Some(judge(requested)) } else { None },
+            scores: tally.scores.summary(),
+        }
     }
 }
 
 impl Way {
-    fn run(self, engine: &mut Engine, set: &TestSet, seed: u64, warnings: &mut Vec<String>) -> Result<Outcome> {
-        let mut outcome = Outcome::default();
-        for (first, batch) in set.batches() {
-            let request = batch
-                .truth
-                .iter()
-                .fold(batch.request().seed(seed).position(first, 0), |request, truth| request.truth(truth));
-            let mut depths = Array::<u32>::zeros(engine.model().patch_shape(batch.inputs.shape()))?;
-            let request = match self {
-                Self::Uniform(depth) => request.uniform(depth),
-                Self::Windows(depth) => {
-                    depths.values_mut().fill(depth as u32);
-                    request.depths(&depths)
-                }
-                Self::Budget { policy, budget, pooled } => request.budget(budget).policy(policy).pooled(pooled),
-                Self::Tolerance(tolerance) => request.tolerance(tolerance),
-            };
-            let prediction = engine.predict(&request)?;
-            prediction.note_warnings(warnings);
-            let flops = Load { program: &engine.planned(&request)?.1, depths: prediction.steps.values() }.flops();
-            outcome.errors.extend(batch.errors(&prediction.field)?);
-            outcome.out_of_reach.extend(prediction.out_of_reach.iter().map(|sample| first as usize + sample));
-            outcome.difficulty.extend(prediction.difficulty.iter().flat_map(Array::values));
-            outcome.depths.extend(prediction.steps.values().iter().map(|&depth| f64::from(depth)));
-            outcome.base_flops += flops.base;
-            outcome.refine_flops += flops.refinement;
-        }
-        Ok(outcome)
-    }
-}
-
-impl Outcome {
-    fn judge(&self, requested: f64) -> Tolerance {
-        let promised = (0..self.errors.len()).filter(|sample| self.out_of_reach.binary_search(sample).is_err());
-        let met = Vec::from_iter(promised.map(|sample| f64::from(self.errors[sample] <= requested)));
-        let out_of_reach = self.out_of_reach.len() as f64 / self.errors.len() as f64;
-        Tolerance { requested, out_of_reach, met: (!met.is_empty()).then(|| mean(&met)) }
+    /// With the FLOPs of the base and of the refinement.
+    fn run(
+        self,
+        engine: &mut Engine,
+        batch: &TestSet,
+        seed: u64,
+        warnings: &mut Vec<String>,
+    ) -> Result<(Prediction, [u64; 2])> {
+        let request = batch.request().seed(seed).position(batch.first as u32, 0);
+        let request = batch.truth.iter().fold(request, |request, truth| request.truth(truth));
+        let mut depths = Array::<u32>::zeros(engine.model().patch_shape(batch.inputs.shape()))?;
+        let request = match self {
+            Self::Uniform(depth) => request.uniform(depth),
+            Self::Windows(depth) => {
+                depths.values_mut().fill(depth as u32);
+                request.depths(&depths)
+            }
+            Self::Budget { policy, budget, pooled } => request.budget(budget).policy(policy).pooled(pooled),
+            Self::Tolerance(tolerance) => request.tolerance(tolerance),
+        };
+        let prediction = engine.predict(&request)?;
+        prediction.note_warnings(warnings);
+        let flops = Load { program: &engine.planned(&request)?.1, depths: prediction.steps.values() }.flops();
+        Ok((prediction, [flops.base, flops.refinement]))
     }
 }
 

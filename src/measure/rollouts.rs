@@ -1,15 +1,18 @@
 //! Error over whole rollouts, and correlation horizons. `docs/rollouts.md` defines each figure.
 
+use std::ops::Range;
+
 use serde::Serialize;
 
 use super::metrics::Difference;
+use super::scores::{Scores, Summary};
 use super::statistics::{mean, pearson, ratio_interval};
 use super::test_set::{NOT_A_FRAME, ZERO_FRAME};
-use super::trajectories::Trajectories;
-use crate::Engine;
 use crate::compile::cost::Load;
+use crate::data::{Array, DataSet, PIECE_VALUES, pieces};
 use crate::engine::rollout::{Effort, Job};
 use crate::error::{Result, ensure};
+use crate::{Engine, Policy};
 
 /// The thresholds of the correlation, in hundredths.
 const THRESHOLDS: std::ops::RangeInclusive<u32> = 70..=99;
@@ -35,6 +38,7 @@ pub struct Row {
     pub mean_horizon: Option<f64>,
     pub worst_horizon: Option<f64>,
     pub horizons: Option<Vec<Horizon>>,
+    pub scores: Option<Summary>,
 }
 
 #[derive(Serialize)]
@@ -52,53 +56,160 @@ struct Score {
     correlation: Option<f64>,
 }
 
-impl Row {
-    /// `job` starts from the first frames of `truth`.
-    pub fn measure(engine: &mut Engine, job: &Job, truth: &Trajectories, warnings: &mut Vec<String>) -> Result<Self> {
-        let same = engine.model().frame_shape(&job.inputs.shape()[2..])? == job.inputs.shape()[1..];
-        ensure!(same, Input, "{NOT_A_FRAME}");
-        let (mut scores, mut steps) = (vec![vec![Score::default(); job.frames]; truth.count()], Vec::new());
-        let outcome = engine.roll_out(job, |first, time, prediction| {
-            prediction.note_warnings(warnings);
-            for (sample, found) in (first..).zip(prediction.field.rows()) {
-                scores[sample][time] = Score::of(found, truth.frame(sample, time + 1))?;
-            }
-            steps.push((first, prediction.steps));
-            Ok(())
-        })?;
+/// What differs between the rows.
+#[derive(Clone)]
+pub struct Way {
+    /// The first has the model itself, and the others its rivals.
+    pub engine: usize,
+    pub effort: Effort,
+    pub policy: Policy,
+    pub pooled: bool,
+    pub carry: f32,
+    pub over_rollout: bool,
+}
 
-        let (mut flops, mut frames, mut depths) = ([0.0; 2], 0.0, 0.0);
-        for batch in steps.chunk_by(|a, b| a.0 == b.0) {
-            let rows = batch[0].0..batch[0].0 + batch[0].1.shape()[0];
-            let input = job.inputs.take_rows(rows.clone());
-            let (_, program) = job.with_request(rows.clone(), 0, &input, |request| engine.planned(request))?;
-            for (_, steps) in batch {
-                let more = Load { program: &program, depths: steps.values() }.flops();
-                flops = [flops[0] + more.base as f64, flops[1] + more.refinement as f64];
-                frames += rows.len() as f64;
-                depths += rows.len() as f64 * mean(steps.map(|&depth| f64::from(depth)).values());
-            }
+impl From<Effort> for Way {
+    fn from(effort: Effort) -> Self {
+        Self { engine: 0, effort, policy: Policy::default(), pooled: false, carry: 0.0, over_rollout: false }
+    }
+}
+
+/// One way's results so far.
+#[derive(Default)]
+struct Tally {
+    /// For each trajectory, the means over its frames.
+    errors: Vec<f64>,
+    mses: Vec<f64>,
+    /// Each `mean` is still a sum.
+    horizons: Vec<Horizon>,
+    scores: Scores,
+    flops: [f64; 2],
+    frames: f64,
+    depths: f64,
+    failed_at_frame: Option<usize>,
+}
+
+/// The frames that one batch should predict, read a few at a time.
+struct Truth<'a> {
+    data: &'a mut DataSet,
+    samples: Range<usize>,
+    frames: usize,
+    held: Option<(Range<usize>, Array)>,
+}
+
+/// Rolls every way out for `frames` frames, a batch of trajectories at a time. `tick` gets the trajectories that a way
+/// has done.
+pub fn measure(
+    engines: &mut [Engine],
+    ways: &[Way],
+    data: &mut DataSet,
+    (frames, seed): (usize, u64),
+    warnings: &mut Vec<String>,
+    tick: impl Fn(usize),
+) -> Result<Vec<Row>> {
+    let (history, mut tallies) = (data.history(), Vec::from_iter(ways.iter().map(|_| Tally::default())));
+    for samples in pieces(0..data.samples(), Engine::comfortable_batch(data.grid())) {
+        let shape = [&[samples.len(), history * data.channels()], data.grid()].concat();
+        let inputs = data.read(samples.clone(), 0..history)?.reshaped(shape)?;
+        let (parameters, first_sample) = (data.parameters_of(samples.clone()), samples.start);
+        let mut job = Job { parameters, seed, history, first_sample, ..Job::new(inputs, frames) };
+        let mut truth = Truth { data, samples, frames, held: None };
+        for (Way { engine, effort, policy, pooled, carry, over_rollout }, tally) in
+            ways.iter().cloned().zip(&mut tallies)
+        {
+            job = Job { effort, policy, pooled, carry, over_rollout, ..job };
+            tally.add(&mut engines[engine], &job, &mut truth, warnings)?;
+            tick(truth.samples.len());
         }
+    }
+    Ok(ways.iter().zip(tallies).map(|(way, tally)| tally.row(way, engines[way.engine].model().name())).collect())
+}
 
-        let scores = outcome.failure.is_none().then_some(&scores);
-        let summary = |pick: fn(&Score) -> f64| {
-            let Some(scores) = scores else { return (None, None) };
-            let each = Vec::from_iter(scores.iter().map(|frames| mean(&Vec::from_iter(frames.iter().map(pick)))));
-            (Some(mean(&each)), ratio_interval(&each, &vec![1.0; each.len()], &Vec::from_iter(0..each.len())))
+impl Truth<'_> {
+    /// `[sample, channel, *space]`. The first is the one that follows the input.
+    fn frame(&mut self, time: usize) -> Result<Array> {
+        let Self { data, samples, frames, held } = self;
+        let (times, array) = match held.take().filter(|(times, _)| times.contains(&time)) {
+            Some(known) => held.insert(known),
+            None => {
+                let values = samples.len() * data.channels() * data.grid().iter().product::<usize>();
+                let (times, skipped) = (time..(*frames).min(time + (PIECE_VALUES / values).max(1)), data.history());
+                let array = match data.is_steady() {
+                    true => data.read_targets(samples.clone())?,
+                    false => data.read(samples.clone(), skipped + times.start..skipped + times.end)?,
+                };
+                let shape = [&[samples.len() * times.len()], &array.shape()[2..]].concat();
+                held.insert((times, array.reshaped(shape)?))
+            }
         };
-        let ((error, error_interval), (mse, mse_interval)) = (summary(|score| score.error), summary(|score| score.mse));
-        let horizons = scores.map(|scores| horizons(scores, engine.model().dt().unwrap_or(1.0)));
+        Ok(array.take_rows((time - times.start..array.shape()[0]).step_by(times.len())))
+    }
+}
+
+impl Tally {
+    /// `job` is one batch.
+    fn add(&mut self, engine: &mut Engine, job: &Job, truth: &mut Truth<'_>, warnings: &mut Vec<String>) -> Result<()> {
+        let samples = job.inputs.shape()[0];
+        let (_, program) = job.with_request(0..samples, 0, &job.inputs, |request| engine.planned(request))?;
+        let mut scores = vec![vec![Score::default(); job.frames]; samples];
+        let outcome = engine.roll_out(job, |_, time, prediction| {
+            prediction.note_warnings(warnings);
+            let (found, truth) = (&prediction.field, truth.frame(time)?);
+            ensure!(found.shape() == truth.shape(), Input, "{NOT_A_FRAME}");
+            for (frames, (found, truth)) in scores.iter_mut().zip(found.rows().zip(truth.rows())) {
+                frames[time] = Score::of(found, truth)?;
+            }
+            let more = Load { program: &program, depths: prediction.steps.values() }.flops();
+            self.flops = [self.flops[0] + more.base as f64, self.flops[1] + more.refinement as f64];
+            self.frames += samples as f64;
+            self.depths += samples as f64 * mean(prediction.steps.map(|&depth| f64::from(depth)).values());
+            self.scores.add_frame(time, found, &truth)
+        })?;
+        self.failed_at_frame =
+            outcome.failure.map(|_| outcome.frames + 1).into_iter().chain(self.failed_at_frame).min();
+        for frames in &scores {
+            self.errors.push(mean(&Vec::from_iter(frames.iter().map(|score| score.error))));
+            self.mses.push(mean(&Vec::from_iter(frames.iter().map(|score| score.mse))));
+            self.add_horizons(frames, engine.model().dt().unwrap_or(1.0));
+        }
+        Ok(())
+    }
+
+    /// A trajectory that never falls under a threshold counts as its whole length. A constant frame has no
+    /// correlation, and does not fall.
+    fn add_horizons(&mut self, frames: &[Score], dt: f64) {
+        if self.horizons.is_empty() {
+            let empty = |hundredths| Horizon { threshold: f64::from(hundredths) / 100.0, mean: 0.0, worst: f64::MAX };
+            self.horizons.extend(THRESHOLDS.map(empty));
+        }
+        for Horizon { threshold, mean, worst } in &mut self.horizons {
+            let falls = |score: &Score| score.correlation.is_some_and(|rho| rho < *threshold);
+            let time = dt * frames.iter().position(falls).map_or(frames.len(), |frame| frame + 1) as f64;
+            (*mean, *worst) = (*mean + time, worst.min(time));
+        }
+    }
+
+    fn row(mut self, way: &Way, model: &str) -> Row {
+        let (finite, count) = (self.failed_at_frame.is_none(), self.errors.len());
+        let summary = |each: &[f64]| match finite {
+            true => (Some(mean(each)), ratio_interval(each, &vec![1.0; count], &Vec::from_iter(0..count))),
+            false => (None, None),
+        };
+        let ((error, error_interval), (mse, mse_interval)) = (summary(&self.errors), summary(&self.mses));
+        self.horizons.iter_mut().for_each(|horizon| horizon.mean /= count as f64);
+        let horizons = finite.then_some(self.horizons);
         let overall =
             |pick: fn(&Horizon) -> f64| horizons.as_ref().map(|all| mean(&Vec::from_iter(all.iter().map(pick))));
-        let (label, mode) = describe(job);
-        Ok(Self {
+        let (label, mode) = way.describe();
+        let (label, mode) = if way.engine > 0 { (format!("{model}, {label}"), "against") } else { (label, mode) };
+        Row {
             label,
-            model: engine.model().name().to_owned(),
+            model: model.to_owned(),
             mode,
-            budget: depths / frames,
-            refine_flops: flops[1] / frames,
-            total_flops: (flops[0] + flops[1]) / frames,
-            failed_at_frame: outcome.failure.map(|_| outcome.frames + 1),
+            budget: self.depths / self.frames,
+            refine_flops: self.flops[1] / self.frames,
+            total_flops: (self.flops[0] + self.flops[1]) / self.frames,
+            failed_at_frame: self.failed_at_frame,
             error,
             error_interval,
             mse,
@@ -106,27 +217,30 @@ impl Row {
             mean_horizon: overall(|horizon| horizon.mean),
             worst_horizon: overall(|horizon| horizon.worst),
             horizons,
-        })
+            scores: self.scores.summary().filter(|_| finite),
+        }
     }
 }
 
-fn describe(job: &Job) -> (String, &'static str) {
-    match job.effort {
-        Effort::Uniform(0) => ("base".into(), "uniform"),
-        Effort::Uniform(depth) => (format!("uniform K={depth}"), "uniform"),
-        Effort::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance"),
-        Effort::Budget(budget) => {
-            let carried = if job.carry > 0.0 { format!(", carry {}", job.carry) } else { String::new() };
-            let shared = if job.over_rollout {
-                ", over the rollout"
-            } else if job.pooled {
-                ", pooled"
-            } else {
-                ""
-            };
-            (format!("{} b={budget}{carried}{shared}", job.policy), "adaptive")
+impl Way {
+    fn describe(&self) -> (String, &'static str) {
+        match self.effort {
+            Effort::Uniform(0) => ("base".into(), "uniform"),
+            Effort::Uniform(depth) => (format!("uniform K={depth}"), "uniform"),
+            Effort::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance"),
+            Effort::Budget(budget) => {
+                let carried = if self.carry > 0.0 { format!(", carry {}", self.carry) } else { String::new() };
+                let shared = if self.over_rollout {
+                    ", over the rollout"
+                } else if self.pooled {
+                    ", pooled"
+                } else {
+                    ""
+                };
+                (format!("{} b={budget}{carried}{shared}", self.policy), "adaptive")
+            }
+            Effort::Default | Effort::Depths(_) => ("given".into(), "adaptive"),
         }
-        Effort::Default | Effort::Depths(_) => ("given".into(), "adaptive"),
     }
 }
 
@@ -137,18 +251,4 @@ impl Score {
         let squares = found.iter().zip(truth).map(|(&found, &truth)| (f64::from(found) - f64::from(truth)).powi(2));
         Ok(Self { error, mse: squares.sum::<f64>() / found.len() as f64, correlation: pearson(found, truth) })
     }
-}
-
-/// A trajectory that never falls under a threshold counts as its whole length. A constant frame has no correlation, and
-/// does not fall.
-fn horizons(scores: &[Vec<Score>], dt: f64) -> Vec<Horizon> {
-    let at = |hundredths: u32| {
-        let threshold = f64::from(hundredths) / 100.0;
-        let falls = |score: &Score| score.correlation.is_some_and(|rho| rho < threshold);
-        let time =
-            |frames: &Vec<Score>| dt * frames.iter().position(falls).map_or(frames.len(), |frame| frame + 1) as f64;
-        let times = Vec::from_iter(scores.iter().map(time));
-        Horizon { threshold, mean: mean(&times), worst: times.into_iter().fold(f64::MAX, f64::min) }
-    };
-    THRESHOLDS.map(at).collect()
 }

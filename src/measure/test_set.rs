@@ -1,8 +1,8 @@
 //! The inputs that a model is measured on, and their true next frames.
 
 use super::metrics::Difference;
-use super::trajectories::{SEED, Trajectories};
-use crate::data::Array;
+use super::pairs::{Pairs, SEED};
+use crate::data::{Array, pieces};
 use crate::engine::{Engine, Request};
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
@@ -11,6 +11,7 @@ use crate::random::Stream;
 pub const NOT_A_FRAME: &str = "this model's output is not a frame like its input";
 pub const ZERO_FRAME: &str = "a true frame is zero everywhere, so its relative error is undefined";
 
+/// A piece of a test set, or all of it.
 pub struct TestSet {
     pub inputs: Array,
     pub truth: Option<Array>,
@@ -18,6 +19,8 @@ pub struct TestSet {
     pub parameters: Vec<(String, Vec<f32>)>,
     /// That each input comes from.
     pub trajectories: Vec<usize>,
+    /// The number of its first sample in the whole set.
+    pub first: usize,
 }
 
 impl TestSet {
@@ -28,24 +31,15 @@ impl TestSet {
             let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
             let mut random = Stream::new(SEED, 0);
             inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
-            return Ok(Self { inputs, truth: None, parameters: Vec::new(), trajectories: (0..samples).collect() });
+            return Ok(Self {
+                inputs,
+                truth: None,
+                parameters: Vec::new(),
+                trajectories: (0..samples).collect(),
+                first: 0,
+            });
         };
-        let frames = equation.family().frames;
-        Ok(Self::pairs(&Trajectories::built_in(model, equation, limit.div_ceil(frames), frames)?, limit))
-    }
-
-    /// Consecutive frames. They are shuffled, so that any batch mixes early and late ones.
-    pub fn pairs(&Trajectories { ref frames, frames_each, ref parameters }: &Trajectories, limit: usize) -> Self {
-        let mut starts: Vec<usize> = (0..frames.shape()[0]).filter(|frame| (frame + 1) % frames_each != 0).collect();
-        Stream::new(SEED, u64::MAX).shuffle(&mut starts);
-        starts.truncate(limit);
-        let by_pair = |values: &[f32]| starts.iter().map(|start| values[start / frames_each]).collect();
-        Self {
-            inputs: frames.take_rows(starts.iter().copied()),
-            truth: Some(frames.take_rows(starts.iter().map(|start| start + 1))),
-            parameters: parameters.iter().map(|(name, values)| (name.clone(), by_pair(values))).collect(),
-            trajectories: starts.iter().map(|start| start / frames_each).collect(),
-        }
+        Pairs::built_in(model, equation, limit)?.first_piece()
     }
 
     pub fn samples(&self) -> usize {
@@ -61,13 +55,14 @@ impl TestSet {
             truth: self.truth.as_ref().map(|truth| truth.take_rows(rows())),
             parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
             trajectories: rows().map(|row| self.trajectories[row]).collect(),
+            first: self.first + first,
         }
     }
 
-    /// The whole set, as batches of a comfortable size, each with the number of its first sample.
-    pub fn batches(&self) -> impl Iterator<Item = (u32, Self)> {
-        let (samples, size) = (self.samples(), Engine::comfortable_batch(&self.inputs));
-        (0..samples).step_by(size).map(move |first| (first as u32, self.batch(first, size.min(samples - first))))
+    /// All of it, as batches of a comfortable size.
+    pub fn batches(&self) -> impl Iterator<Item = Self> {
+        let size = Engine::comfortable_batch(&self.inputs.shape()[2..]);
+        pieces(0..self.samples(), size).map(|rows| self.batch(rows.start, rows.len()))
     }
 
     /// The relative L2 error of each sample's prediction.

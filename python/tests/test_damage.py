@@ -1,0 +1,9 @@
+"""A slice of the campaign in `damage.py`."""
+
+from damage import campaign
+
+
+def test_a_damaged_file_gives_one_message_or_a_result(atca):
+    outcomes, faults = campaign(atca, 200)
+    assert faults == []
+    assert set(outcomes) == {(kind, outcome) for kind in ("data", "model") for outcome in ("message", "result")}

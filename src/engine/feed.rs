@@ -1,0 +1,64 @@
+//! A job whose inputs come from files a piece at a time, so that memory does not grow with them.
+
+use std::ops::Range;
+
+use super::rollout::{Effort, Job, Outcome};
+use super::{Engine, Prediction};
+use crate::data::{Array, DataSet, PIECE_VALUES, Rows, pieces};
+use crate::error::Result;
+
+pub struct Feed {
+    pub data: DataSet,
+    pub depths: Option<Rows>,
+    /// The base's predictions.
+    pub initial: Option<Rows>,
+}
+
+impl Feed {
+    /// Whole batches, so that a result does not depend on the pieces.
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (data, batch) = (&self.data, Engine::comfortable_batch(self.data.grid()));
+        let values = batch * data.history() * data.channels() * data.grid().iter().product::<usize>();
+        pieces(0..data.inputs(), batch * (PIECE_VALUES / values).max(1))
+    }
+
+    /// A job of the first piece, with every other setting at its default.
+    pub fn job(&mut self, frames: usize) -> Result<Job> {
+        let mut job = Job { history: self.data.history(), ..Job::new(Array::zeros(vec![0])?, frames) };
+        self.load(&mut job, self.pieces().next().expect("there is an input"))?;
+        Ok(job)
+    }
+
+    fn load(&mut self, job: &mut Job, rows: Range<usize>) -> Result<()> {
+        (job.inputs, job.parameters) = self.data.read_inputs(rows.clone())?;
+        job.initial = self.initial.as_mut().map(|initial| initial.read(rows.clone())).transpose()?;
+        if let Some(depths) = &mut self.depths {
+            job.effort = Effort::Depths(depths.read_depths(rows.clone())?);
+        }
+        job.first_sample = rows.start;
+        Ok(())
+    }
+
+    /// [`Engine::roll_out`] for every piece. `job` holds the first.
+    pub fn roll_out(
+        &mut self,
+        engine: &mut Engine,
+        job: &mut Job,
+        mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
+    ) -> Result<Outcome> {
+        let mut all = engine.roll_out(job, &mut take)?;
+        for rows in self.pieces().skip(1) {
+            if all.frames == 0 {
+                break;
+            }
+            self.load(job, rows)?;
+            let Outcome { frames, failure, mut warnings } = engine.roll_out(job, &mut take)?;
+            warnings.retain(|warning| !all.warnings.contains(warning));
+            all.warnings.extend(warnings);
+            if frames < all.frames {
+                (all.frames, all.failure) = (frames, failure);
+            }
+        }
+        Ok(all)
+    }
+}

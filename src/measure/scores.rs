@@ -1,0 +1,225 @@
+//! Relative L2 error and PDEBench's metrics, as sums that can be merged. `docs/evaluation.md` defines each.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::metrics::Difference;
+use super::spectrum::Spectrum;
+use crate::data::Array;
+use crate::error::{Result, ensure};
+
+/// The wavenumbers of fRMSE's low, middle and high bands.
+const BANDS: [Range<usize>; 3] = [0..4, 4..12, 12..usize::MAX];
+
+/// Sums over samples, for each predicted frame and channel. Shards of a data set merge into the scores of the whole.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Scores {
+    /// `[channel, *space]`, once something has been added.
+    shape: Vec<usize>,
+    frames: Vec<Frame>,
+}
+
+/// A sum of relative errors is `None` once a truth was zero everywhere.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Frame {
+    samples: u64,
+    relative_l2: Option<f64>,
+    channels: Vec<Channel>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Channel {
+    rms: f64,
+    relative_rms: Option<f64>,
+    squared_mean: f64,
+    largest: f64,
+    boundary_rms: f64,
+    /// By wavenumber.
+    power: Vec<f64>,
+}
+
+/// Means over the frames and the channels. A figure that is undefined is `None`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    /// The mean relative L2 error of a frame, with its channels together.
+    pub relative_l2: Option<f64>,
+    /// The same for each predicted frame.
+    pub relative_l2_by_frame: Vec<Option<f64>>,
+    /// The root mean square error.
+    pub rmse: f64,
+    /// That over the truth's root mean square.
+    pub nrmse: Option<f64>,
+    /// The error of the conserved mean.
+    pub crmse: f64,
+    /// The largest error of any cell of any sample.
+    pub max_error: f64,
+    /// The error on the boundary's cells.
+    pub brmse: f64,
+    /// The error's spectrum at wavenumbers under 4.
+    pub frmse_low: Option<f64>,
+    /// From 4 to 11.
+    pub frmse_mid: Option<f64>,
+    /// From 12 up.
+    pub frmse_high: Option<f64>,
+}
+
+impl Scores {
+    /// Both are `[sample, time, channel, *space]`, and hold only predicted frames.
+    pub fn add(&mut self, prediction: &Array, truth: &Array) -> Result<()> {
+        let shape = truth.shape();
+        ensure!(
+            prediction.shape() == shape,
+            Input,
+            "the prediction is {:?}, and the truth {shape:?}",
+            prediction.shape()
+        );
+        let whole = (4..=6).contains(&shape.len()) && !shape.contains(&0);
+        ensure!(whole, Input, "the shape {shape:?} is not [sample, time, channel, *space]");
+        prediction.check_finite("the prediction")?;
+        truth.check_finite("the truth")?;
+        self.add_frames((0..shape[1]).cycle(), &shape[2..], prediction.values(), truth.values())
+    }
+
+    /// One frame of each sample, as `[sample, channel, *space]`. Frames come in order, and are finite.
+    pub(crate) fn add_frame(&mut self, time: usize, prediction: &Array, truth: &Array) -> Result<()> {
+        self.add_frames(std::iter::repeat(time), &truth.shape()[1..], prediction.values(), truth.values())
+    }
+
+    /// Takes in the samples that `other` has seen.
+    pub fn merge(&mut self, other: &Self) -> Result<()> {
+        if !other.frames.is_empty() {
+            self.take_shape(&other.shape)?;
+        }
+        other.frames.iter().enumerate().for_each(|(time, frame)| self.absorb(time, frame));
+        Ok(())
+    }
+
+    /// Unless nothing has been added.
+    pub fn summary(&self) -> Option<Summary> {
+        let each = || self.frames.iter().flat_map(|frame| frame.channels.iter().map(|one| (one, frame.samples as f64)));
+        let over_all =
+            |figure: &dyn Fn(&Channel, f64) -> Option<f64>| mean(each().map(|(one, count)| figure(one, count)));
+        let [frmse_low, frmse_mid, frmse_high] = BANDS.map(|band| {
+            over_all(&|one, count| {
+                mean(one.power.iter().take(band.end).skip(band.start).map(|power| Some((power / count).sqrt())))
+            })
+        });
+        let by_frame = Vec::from_iter(self.frames.iter().map(|frame| Some(frame.relative_l2? / frame.samples as f64)));
+        Some(Summary {
+            relative_l2: mean(by_frame.iter().copied()),
+            relative_l2_by_frame: by_frame,
+            rmse: over_all(&|one, count| Some(one.rms / count))?,
+            nrmse: over_all(&|one, count| Some(one.relative_rms? / count)),
+            crmse: over_all(&|one, count| Some((one.squared_mean / count).sqrt()))?,
+            max_error: over_all(&|one, _| Some(one.largest))?,
+            brmse: over_all(&|one, count| Some(one.boundary_rms / count))?,
+            frmse_low,
+            frmse_mid,
+            frmse_high,
+        })
+    }
+
+    fn add_frames(
+        &mut self,
+        times: impl Iterator<Item = usize>,
+        shape: &[usize],
+        found: &[f32],
+        truth: &[f32],
+    ) -> Result<()> {
+        self.take_shape(shape)?;
+        let (grid, size) = (&shape[1..], shape.iter().product::<usize>());
+        let (mut spectrum, boundary, cells) = (Spectrum::new(grid), boundary(grid), size / shape[0]);
+        for (time, (found, truth)) in times.zip(found.chunks(size).zip(truth.chunks(size))) {
+            let channel = |(found, truth)| Channel::of(found, truth, &boundary, &mut spectrum);
+            let channels = found.chunks(cells).zip(truth.chunks(cells)).map(channel).collect();
+            let relative_l2 = Some(Difference::between(found, truth).relative_l2).filter(|error| error.is_finite());
+            self.absorb(time, &Frame { samples: 1, relative_l2, channels });
+        }
+        Ok(())
+    }
+
+    fn take_shape(&mut self, shape: &[usize]) -> Result<()> {
+        let same = self.frames.is_empty() || self.shape == shape;
+        ensure!(same, Input, "frames of the shape {shape:?} cannot join scores of the shape {:?}", self.shape);
+        self.shape = shape.to_vec();
+        Ok(())
+    }
+
+    fn absorb(&mut self, time: usize, more: &Frame) {
+        let Some(frame) = self.frames.get_mut(time) else { return self.frames.push(more.clone()) };
+        let plus = |sum: Option<f64>, more: Option<f64>| Some(sum? + more?);
+        frame.samples += more.samples;
+        frame.relative_l2 = plus(frame.relative_l2, more.relative_l2);
+        for (sums, more) in frame.channels.iter_mut().zip(&more.channels) {
+            sums.rms += more.rms;
+            sums.relative_rms = plus(sums.relative_rms, more.relative_rms);
+            sums.squared_mean += more.squared_mean;
+            sums.largest = sums.largest.max(more.largest);
+            sums.boundary_rms += more.boundary_rms;
+            sums.power.iter_mut().zip(&more.power).for_each(|(sum, more)| *sum += more);
+        }
+    }
+}
+
+impl Channel {
+    fn of(found: &[f32], truth: &[f32], boundary: &[usize], spectrum: &mut Spectrum) -> Self {
+        fn rms(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+            let count = values.len() as f64;
+            (values.map(|value| value * value).sum::<f64>() / count).sqrt()
+        }
+        let errors =
+            Vec::from_iter(found.iter().zip(truth).map(|(&found, &truth)| f64::from(found) - f64::from(truth)));
+        let (error, size) = (rms(errors.iter().copied()), rms(truth.iter().map(|&value| value.into())));
+        Self {
+            rms: error,
+            relative_rms: (size > 0.0).then(|| error / size),
+            squared_mean: (errors.iter().sum::<f64>() / errors.len() as f64).powi(2),
+            largest: errors.iter().fold(0.0, |largest, error| error.abs().max(largest)),
+            boundary_rms: rms(boundary.iter().map(|&cell| errors[cell])),
+            power: spectrum.power(&errors),
+        }
+    }
+}
+
+/// The cells of each of the grid's faces. A cell that lies on two faces comes twice.
+fn boundary(grid: &[usize]) -> Vec<usize> {
+    let cells: usize = grid.iter().product();
+    let faces = (0..grid.len()).flat_map(|axis| [(axis, 0), (axis, grid[axis] - 1)]);
+    let on_face = |(axis, place): (usize, usize)| {
+        let stride: usize = grid[axis + 1..].iter().product();
+        (place * stride..cells).step_by(stride * grid[axis]).flat_map(move |first| first..first + stride)
+    };
+    faces.flat_map(on_face).collect()
+}
+
+/// Unless there are none, or one is undefined.
+fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
+    let values: Vec<f64> = values.collect::<Option<_>>()?;
+    (!values.is_empty()).then(|| super::statistics::mean(&values))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Stream;
+
+    #[test]
+    fn shards_that_travel_as_json_merge_into_the_scores_of_the_whole() {
+        let field = |stream| Array::new([5, 3, 2, 30, 28], Stream::new(1, stream).around(0.0, 1.0, 25_200)).unwrap();
+        let (found, truth, mut whole, mut merged) = (field(0), field(1), Scores::default(), Scores::default());
+        whole.add(&found, &truth).unwrap();
+        for rows in [0..1, 1..5] {
+            let mut shard = Scores::default();
+            shard.add(&found.take_rows(rows.clone()), &truth.take_rows(rows)).unwrap();
+            merged.merge(&serde_json::from_str(&serde_json::to_string(&shard).unwrap()).unwrap()).unwrap();
+        }
+        merged.merge(&Scores::default()).unwrap();
+        let [whole, parts] = [&whole, &merged].map(|scores| serde_json::json!(scores.summary()));
+        for (name, expected) in whole.as_object().unwrap().iter().filter(|(_, figure)| !figure.is_array()) {
+            assert!((parts[name].as_f64().unwrap() / expected.as_f64().unwrap() - 1.0).abs() < 1e-12, "{name}");
+        }
+        let other = Array::new([1, 1, 1, 2], vec![1.0; 2]).unwrap();
+        assert!(merged.add(&other, &other).is_err() && Scores::default().summary().is_none());
+    }
+}
