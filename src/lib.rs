@@ -37,13 +37,18 @@ pub use error::{Error, Result};
 pub use model::Model;
 pub use options::{Device, Options, Precision};
 
-/// For this package's own binary and benchmarks. It is not part of the API, and changes without notice.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;
+
+/// For this package's own binary, benchmarks and Python bindings. It is not part of the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adapt::allocate::{allocate, averages, divisors};
     pub use crate::adapt::order::{Packing, pack};
+    pub use crate::backend::cuda::gpu::count as gpu_count;
     pub use crate::cli::main;
-    pub use crate::data::{Coordinate, DataSet, Selection};
+    pub use crate::data::{DataSet, FieldKind, Needs, Selection};
     pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
     pub use crate::selftest::operators::{single_attention, single_fourier_layer};

@@ -9,7 +9,7 @@ COMMAND = (sys.executable, "-m", "atca")
 
 
 def main() -> None:
-    # Python's own handler would wait for the command to end.
+    # The command handles Ctrl-C itself.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.command(["atca", *sys.argv[1:]]))
 

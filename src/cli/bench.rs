@@ -1,24 +1,27 @@
 //! `atca bench`: uniform against adaptive refinement.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::args::{self, Patching, Shared, read_depths};
 use super::bench_table::Section;
-use super::export;
 use super::print::{self, Report};
 use super::trial::Trial;
+use super::{export, page};
 use crate::backend::Conditions;
 use crate::data::{Array, Destination};
-use crate::error::{Result, ensure};
+use crate::engine::rollout;
+use crate::error::Result;
 use crate::measure::bench::{Bench, REFERENCE_DEPTH};
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::matching::matches;
 use crate::measure::pairs::Pairs;
+use crate::measure::report::{Exhibit, Page};
 use crate::measure::test_set::TestSet;
+use crate::measure::way::Way;
 use crate::{Device, Engine, Model, Policy};
 
 /// Steps of the progress bar for each batch size.
@@ -56,15 +59,20 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
     #[command(flatten)]
+    page: page::Flag,
+    #[command(flatten)]
     patching: Patching,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let files = [&args.trial.data, &args.depths].into_iter().flatten().chain(args.trial.against.iter().flatten());
-    let inputs = Vec::from_iter(files.chain([&args.model]).map(PathBuf::as_path));
-    let destination = |path: Option<&Path>| path.map(|path| Destination::new(path, &inputs)).transpose();
-    let (csv, markdown) = (destination(args.csv.as_deref())?, destination(args.markdown.as_deref())?);
-    ensure!(args.csv.is_none() || args.csv != args.markdown, Input, "--csv and --markdown name the same file");
+    let mut files = args.trial.files(&args.model);
+    files.extend(args.depths.as_deref());
+    let [csv, markdown, page] = [&args.csv, &args.markdown, &args.page.report].map(|path| {
+        let destination = path.as_deref().map(|path| Destination::new(path, &files)).transpose();
+        files.extend(path.as_deref());
+        destination
+    });
+    let (csv, markdown, page) = (csv?, markdown?, page?);
 
     let models = args.patching.sweep(&args.model)?;
     let rivals = args.trial.rivals(&args.model, &models[0])?;
@@ -105,7 +113,21 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         "warnings": warnings, "rows": rows,
         "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
     });
-    Ok(Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) })
+    let report =
+        Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) };
+    Ok(report.with_page(page.as_ref(), || page_of(args, shared, &models[0], &sections)))
+}
+
+/// The pictures and the stages are those of the first model of a sweep.
+fn page_of(args: &Args, shared: &Shared, model: &Model, sections: &[Section]) -> Result<Page> {
+    let (depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
+    let adaptive =
+        budgets.into_iter().map(|budget| Way { policy: args.policy, ..rollout::Effort::Budget(budget).into() });
+    let ways = Vec::from_iter(depths.into_iter().map(|depth| rollout::Effort::Uniform(depth).into()).chain(adaptive));
+    let exhibit = shared.options().pool()?.install(|| args.trial.exhibit(model, page::FRAMES, shared.seed))?;
+    let mut exhibit = Exhibit { rounds: args.rounds.map(|rounds| rounds as usize), ..exhibit };
+    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut exhibit, &ways)?;
+    Ok(Page { sections: sections.iter().flat_map(|section| section.charts(sections.len() > 1)).collect(), ..page })
 }
 
 struct Sweep<'a> {
@@ -162,8 +184,9 @@ fn contenders<'a>(
     given: Option<&'a Array<u32>>,
     graphs: bool,
 ) -> Result<Vec<Contender<'a>>> {
-    ensure!(model.max_depth() > 0, Input, "{} has no refiner, so there is nothing to compare", model.name());
-    let (depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
+    let (mut depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
+    // A base alone is measured by itself.
+    depths.extend(depths.is_empty().then_some(0));
     let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
     let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {

@@ -6,6 +6,7 @@ use crate::backend::Ceilings;
 use crate::measure::bench::REFERENCE_DEPTH;
 use crate::measure::matching::{Match, SpeedUp, matches};
 use crate::measure::record::Row;
+use crate::measure::report::{self, Standing};
 
 /// The rows of one model in one precision, batch size after batch size.
 pub struct Section {
@@ -22,6 +23,35 @@ fn error(share: f64) -> String {
 }
 
 impl Section {
+    /// For each batch size. `in_sweep`, each says what ran.
+    pub fn charts(&self, in_sweep: bool) -> Vec<report::Section> {
+        let standing = |row: &Row| Standing {
+            label: row.label.clone(),
+            rival: row.rival,
+            steps: row.budget,
+            error: row.error,
+            flops: row.total_flops as f64 / row.batch as f64,
+            ms: Some(row.total_ms / row.batch as f64),
+        };
+        let what = match self.test_samples {
+            Some(samples) => {
+                format!("The error is the mean of one step over {samples} samples. Times are medians, with the base.")
+            }
+            None => {
+                "There is no truth, so this makes no claim about accuracy. Times are medians, with the base.".into()
+            }
+        };
+        let section = |rows: &[Row]| {
+            let setting = if in_sweep { print::heading(&rows[0].setting, None) + "\n" } else { String::new() };
+            report::Section::of(
+                format!("Batch {}", rows[0].batch),
+                setting + &what,
+                rows.iter().map(standing).collect(),
+            )
+        };
+        self.rows.chunk_by(|a, b| a.batch == b.batch).map(section).collect()
+    }
+
     pub fn text(&self) -> String {
         format!("{}\n\n{}\n\n{}", self.preamble(), print::table(&self.cells(), 1), self.verdicts()).trim_end().into()
     }

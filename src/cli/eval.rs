@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use super::args::Shared;
-use super::eval_rollouts;
 use super::eval_table::{Concentration, Correlation, Findings};
 use super::print::{self, Report};
 use super::trial::{self, Trial};
+use super::{eval_rollouts, page};
 use crate::error::{Result, ensure};
 use crate::measure::eval::{Entrant, Evaluation, Saving, Way};
 use crate::measure::record::Setting;
+use crate::measure::report::{Page, Standing};
 use crate::measure::theory;
 use crate::{Model, Policy};
 
@@ -35,10 +36,12 @@ pub struct Args {
     /// Also run each budget as one for the whole rollout
     #[arg(long, requires = "rollout", conflicts_with = "pooled")]
     pub over_rollout: bool,
+    #[command(flatten)]
+    page: page::Flag,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let model = Model::open(&args.model)?;
+    let (page, model) = (args.page.destination(&args.trial.files(&args.model))?, Model::open(&args.model)?);
     let rivals = args.trial.rivals(&args.model, &model)?;
     let (name, (depths, budgets)) = (model.name(), args.trial.efforts(&model, 0)?);
     ensure!(
@@ -50,7 +53,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
     args.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
     if args.rollout.is_some() || model.refinement().is_none() {
-        return eval_rollouts::run(args, shared, &model, &rivals);
+        return eval_rollouts::run(args, shared, &model, &rivals, page.as_ref());
     }
     let allowed = Policy::ALL.into_iter().filter(|&policy| model.check_policy(policy).is_ok());
     let policies = if args.policy.is_empty() { allowed.collect() } else { args.policy.clone() };
@@ -68,6 +71,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let rival_ways =
         rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Way::Uniform(rival.max_depth())));
     let entrants = Vec::from_iter(ways.into_iter().map(|way| Entrant::new(0, way)).chain(rival_ways));
+    let shown = Vec::from_iter(entrants.iter().map(|entrant| entrant.way.as_rollout(entrant.engine)));
     let mut ranked = policies;
     ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
 
@@ -106,5 +110,19 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         warnings,
         rows,
     };
-    Ok(Report::new(findings.text(), serde_json::json!(findings)))
+    Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page.as_ref(), || {
+        let mut exhibit = shared.options().pool()?.install(|| args.trial.exhibit(&model, page::FRAMES, shared.seed))?;
+        let standings = findings.rows.iter().map(|row| Standing {
+            label: row.label.clone(),
+            rival: row.mode == "against",
+            steps: row.budget,
+            error: Some(row.error),
+            flops: row.total_flops,
+            ms: None,
+        });
+        let errors = format!("The error is the mean of one step over {} samples.", findings.test_samples);
+        let sections = vec![page::frontier((&mut engines, &exhibit), &errors, standings, &shown)?];
+        let ways = Vec::from_iter(shown.iter().flatten().cloned());
+        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut exhibit, &ways)? })
+    }))
 }

@@ -5,11 +5,14 @@ use serde::Serialize;
 use super::args::Shared;
 use super::eval::Args;
 use super::print::{self, Report, optional, significant};
-use super::{eval_table, trial};
+use super::{eval_table, page, trial};
+use crate::data::Destination;
 use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
 use crate::measure::record::Setting;
-use crate::measure::rollouts::{self, Row, Way};
+use crate::measure::report::{Exhibit, Page};
+use crate::measure::rollouts::{self, Row};
+use crate::measure::way::Way;
 use crate::{Model, Policy};
 
 #[derive(Serialize)]
@@ -47,7 +50,13 @@ fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
     Ok(ways)
 }
 
-pub fn run(args: &Args, shared: &Shared, model: &Model, rivals: &[Model]) -> Result<Report> {
+pub fn run(
+    args: &Args,
+    shared: &Shared,
+    model: &Model,
+    rivals: &[Model],
+    page: Option<&Destination>,
+) -> Result<Report> {
     let (mut ways, wanted) = (ways(args, model)?, args.rollout.map(|frames| frames as usize));
     ways.extend(
         rivals.iter().zip(1..).map(|(rival, engine)| Way { engine, ..Effort::Uniform(rival.max_depth()).into() }),
@@ -71,7 +80,14 @@ pub fn run(args: &Args, shared: &Shared, model: &Model, rivals: &[Model]) -> Res
     warnings.iter().for_each(|warning| print::aside("warning", warning));
     let findings =
         Findings { setting: Setting::of(&mut engines[0]), trajectories: truth.samples(), frames, warnings, rows };
-    Ok(Report::new(findings.text(), serde_json::json!(findings)))
+    Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page, || {
+        let errors = format!("The error is the mean over {} rollouts of {frames} frames.", truth.samples());
+        let mut exhibit = Exhibit::new(model, Some(truth), frames, shared.seed)?;
+        let (standings, shown) =
+            (findings.rows.iter().map(page::standing), Vec::from_iter(ways.iter().cloned().map(Some)));
+        let sections = vec![page::frontier((&mut engines, &exhibit), &errors, standings, &shown)?];
+        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut exhibit, &ways)? })
+    }))
 }
 
 impl Findings {

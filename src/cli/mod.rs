@@ -10,7 +10,10 @@ mod eval_table;
 mod export;
 mod inspect;
 mod inspect_data;
+#[cfg(unix)]
+mod interrupt;
 mod pace;
+mod page;
 mod print;
 mod profile;
 mod run;
@@ -70,6 +73,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn execute(Cli { command, shared }: &Cli) -> Result<()> {
+    #[cfg(unix)]
+    interrupt::watch().map_err(|cause| Error::Device(format!("cannot watch for Ctrl-C: {cause}")))?;
     let report = match command {
         Command::Bench(args) => bench::run(args, shared),
         Command::Eval(args) => eval::run(args, shared),

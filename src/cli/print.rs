@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::Error;
 use crate::backend::Ceilings;
 use crate::measure::record::Setting;
+pub use crate::measure::statistics::significant;
 
 /// A command's result, for people and for scripts.
 pub struct Report {
@@ -52,12 +53,6 @@ pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
-}
-
-/// `value` to three significant digits, without an exponent.
-pub fn significant(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
-    format!("{value:.decimals$}")
 }
 
 pub fn percent(share: f64) -> String {

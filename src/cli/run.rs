@@ -5,13 +5,17 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::args::{Patching, Shared, open_depths};
+use super::page;
 use super::print::{self, Report};
 use crate::data::{ArchivePath, DataSet, Needs, Rows, Selection};
 use crate::engine::feed::Feed;
 use crate::engine::frames::{Frames, Tally};
 use crate::engine::rollout::{Effort, Job};
 use crate::error::{Error, Result, fail};
-use crate::{Model, Policy};
+use crate::measure::report::{Exhibit, Film, Page};
+use crate::measure::rollouts;
+use crate::measure::way::Way;
+use crate::{Engine, Model, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,6 +61,8 @@ pub struct Args {
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rollout: u32,
     #[command(flatten)]
+    page: page::Flag,
+    #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
     patching: Patching,
@@ -66,6 +72,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let files = [Some(&args.model), Some(&args.input), args.depths.as_ref(), args.initial.as_ref()];
     let inputs = Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path));
     let (archive, model) = (ArchivePath::new(&args.output, &inputs)?, args.patching.open(&args.model)?);
+    let page = args.page.destination(&[&inputs[..], &[&args.output]].concat())?;
     let (mut feed, mut job) = job(args, &model, shared.seed)?;
     let mut engine = shared.engine(&model)?;
     let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
@@ -73,7 +80,9 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (samples, name, mut frames) =
         (feed.data.inputs(), model.name(), Frames::new(&archive.destination, &model, &job)?);
     let progress = print::progress("predicting", (samples * job.frames) as u64);
+    let mut filmed = page.as_ref().map(|_| (Film::new(&job), job.first_alone()));
     let outcome = feed.roll_out(&mut engine, &mut job, |first, time, prediction| {
+        filmed.iter_mut().for_each(|(film, _)| film.take(first, time, &prediction));
         progress.inc(prediction.steps.shape()[0] as u64);
         frames.put(first, time, &prediction).map_err(Error::io(&args.output))
     })?;
@@ -99,7 +108,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (device, precision) = (engine.device().to_string(), engine.precision().to_string());
     let unit = if model.refinement().is_some() { "patch" } else { "sample" };
     let timed = measured_ms.map_or(String::new(), |ms| format!(", measured at {} ms", print::significant(ms)));
-    Ok(Report::new(
+    let report = Report::new(
         format!(
             "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}, on {device} in {precision}"
         ),
@@ -107,7 +116,29 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             "output": output, "shape": shape, "mean_steps": mean_steps, "out_of_reach": out_of_reach,
             "measured_ms": measured_ms, "device": device, "precision": precision, "warnings": warnings,
         }),
-    ))
+    );
+    Ok(report.with_page(page.as_ref(), || page_of(args, engine, filmed.expect("a page was asked for"))))
+}
+
+/// Where the input file also holds the frames that follow, the page has errors, and other efforts on the same sample.
+fn page_of(args: &Args, engine: Engine, (film, job): (Film, Job)) -> Result<Page> {
+    let (model, mut engines) = (engine.model().clone(), [engine]);
+    // A plain stack of samples would pass for a trajectory, but has no times.
+    let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
+    let truth =
+        DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows).map(DataSet::first_alone);
+    let (way, mut exhibit, mut page) =
+        (Way::of(&job), Exhibit { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
+    page.gallery = film.gallery(&mut engines[0], exhibit.truth.as_mut(), &way.describe().0)?;
+    page.profiles = exhibit.profiles(&mut engines[0], &[way])?;
+    if let (Some(truth), None) = (&mut exhibit.truth, &args.initial) {
+        let (ways, Job { frames, seed, .. }) = (page::usual_ways(&model), &exhibit.job);
+        let rows = rollouts::measure(&mut engines, &ways, truth, (*frames, *seed), &mut Vec::new(), |_| ())?;
+        let (errors, shown) =
+            ("The error is that of the first sample alone.", Vec::from_iter(ways.into_iter().map(Some)));
+        page.sections.push(page::frontier((&mut engines, &exhibit), errors, rows.iter().map(page::standing), &shown)?);
+    }
+    Ok(page)
 }
 
 /// The files, and a job of their first piece.
@@ -123,6 +154,11 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     let mut feed = Feed { data, depths, initial };
     let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
     let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));
-    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(job.effort);
+    let usual = model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform);
+    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(if args.depths.is_some() {
+        job.effort
+    } else {
+        usual
+    });
     Ok((feed, Job { effort, policy, pooled, carry, over_rollout, seed, ..job }))
 }

@@ -6,6 +6,8 @@ use super::args::Shared;
 use crate::data::{DataSet, Selection, positive};
 use crate::error::{Result, ensure};
 use crate::measure::pairs::{self, Pairs};
+use crate::measure::report::Exhibit;
+use crate::model::manifest::Equation;
 use crate::model::shipped;
 use crate::model::validate::MOST_REPEATS;
 use crate::{Engine, Model};
@@ -35,18 +37,10 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// The uniform depths and the budgets. The default depths reach `least`, also past the model's training.
+    /// The uniform depths and the budgets. The default depths reach `least`.
     pub fn efforts(&self, model: &Model, least: usize) -> Result<(Vec<usize>, Vec<f64>)> {
-        let (mut depths, mut budgets, most) = (self.uniform.clone(), self.budget.clone(), model.max_depth());
-        if depths.is_empty() {
-            let last = model.recurrence().map(|_| MOST_REPEATS.min(2 * most));
-            depths
-                .extend((0..).map(|power| 1 << power).take_while(|&depth| depth < last.unwrap_or(most.max(least) + 1)));
-            depths.extend(last);
-        }
-        if budgets.is_empty() && model.refinement().is_some() {
-            budgets.extend([0.5, 1.0, 2.0].into_iter().filter(|&budget| budget <= most as f64));
-        }
+        let depths = if self.uniform.is_empty() { usual_depths(model, least).collect() } else { self.uniform.clone() };
+        let budgets = if self.budget.is_empty() { usual_budgets(model).collect() } else { self.budget.clone() };
         depths.iter().try_for_each(|&depth| model.check_depth(depth))?;
         budgets.iter().try_for_each(|&budget| model.check_budget(budget))?;
         self.tolerance.iter().try_for_each(|&tolerance| model.check_tolerance(tolerance))?;
@@ -86,6 +80,22 @@ impl Trial {
         }
     }
 
+    /// The first trajectory, for at most `frames` frames.
+    pub fn exhibit(&self, model: &Model, frames: usize, seed: u64) -> Result<Exhibit> {
+        let solve =
+            |equation: Equation| pairs::solved(model, equation, 1, if model.dt().is_some() { frames } else { 1 });
+        let truth = match &self.data {
+            Some(path) => Some(self.read(model, path)?.0),
+            None => model.manifest.equation.map(solve).transpose()?,
+        };
+        Exhibit::new(model, truth, frames, seed)
+    }
+
+    /// Those that are read.
+    pub fn files<'a>(&'a self, model: &'a Path) -> Vec<&'a Path> {
+        self.data.iter().chain(self.against.iter().flatten()).map(PathBuf::as_path).chain([model]).collect()
+    }
+
     fn built_in_samples(&self) -> Result<usize> {
         Ok(self.selection.count_alone("give one with --data")?.unwrap_or(usize::MAX))
     }
@@ -95,6 +105,18 @@ impl Trial {
         let warnings = data.warnings().to_vec();
         Ok((data, warnings))
     }
+}
+
+/// They reach `least`, also past the model's training.
+pub fn usual_depths(model: &Model, least: usize) -> impl Iterator<Item = usize> + use<> {
+    let (most, last) = (model.max_depth(), model.recurrence().map(|_| MOST_REPEATS.min(2 * model.max_depth())));
+    let end = last.unwrap_or(if most == 0 { 0 } else { most.max(least) + 1 });
+    (0..).map(|power| 1 << power).take_while(move |&depth| depth < end).chain(last)
+}
+
+pub fn usual_budgets(model: &Model) -> impl Iterator<Item = f64> + use<> {
+    let most = model.refinement().map_or(0, |refinement| refinement.max_depth);
+    [0.5, 1.0, 2.0].into_iter().filter(move |&budget| budget <= most as f64)
 }
 
 /// The model's, and then its rivals'.

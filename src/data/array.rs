@@ -14,7 +14,7 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length))
 }
 
-pub(super) fn check_shape(what: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
+pub fn check_shape(what: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
     let long = |length: &&usize| **length != 1;
     let same = shape.iter().filter(long).eq(expected.iter().filter(long));
     ensure!(same, Input, "{what} has the shape {shape:?}, not {expected:?}");

@@ -5,7 +5,9 @@ use crate::error::{Result, ensure};
 /// What a field must look like.
 #[derive(Clone, Copy)]
 pub struct FieldKind {
+    /// Of one input.
     pub channels: usize,
+    /// The axes of its grid.
     pub dimensions: usize,
 }
 

@@ -22,7 +22,7 @@ mod spool;
 mod store;
 
 pub use archive::{Archive, ArchivePath};
-pub use array::{Array, element_count};
+pub use array::{Array, check_shape, element_count};
 pub use context::Coordinate;
 pub use field::{PIECE_VALUES, pieces};
 pub use fields::FieldKind;

@@ -17,13 +17,19 @@ pub enum Purpose {
     Truth,
 }
 
+/// What a file is read for.
 pub struct Needs {
+    /// Of the model or the equation, for messages.
     pub name: String,
+    /// Of an input.
     pub kind: FieldKind,
     /// The channels of a prediction.
     pub outputs: usize,
+    /// The one that is expected, if any is.
     pub grid: Option<Vec<usize>>,
+    /// The time that a prediction advances.
     pub dt: Option<f64>,
+    /// The result is another quantity than the input.
     pub steady: bool,
     /// Of each side of the domain.
     pub length: Option<f64>,
@@ -32,6 +38,7 @@ pub struct Needs {
 }
 
 impl Needs {
+    /// Of a model on its own grid.
     pub fn of(model: &Model) -> Result<Self> {
         let manifest = &model.manifest;
         Ok(Self {

@@ -3,10 +3,18 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result, ensure};
+
+/// The drafts that are being written.
+static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn drafts() -> MutexGuard<'static, Vec<PathBuf>> {
+    DRAFTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A path that is known to be writable, so that long work does not end in a mistyped folder.
 pub struct Destination(PathBuf);
@@ -15,11 +23,15 @@ impl Destination {
     /// Refuses a path that cannot be written, or that is one of the command's `inputs`.
     pub fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
         // Writing through a link replaces the file that it names and keeps the link.
-        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let target = resolved(path);
         let shown = path.display();
         ensure!(!target.exists() || target.is_file(), Input, "{shown} is not a regular file; name a file to write");
-        let is_input = inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target));
-        ensure!(!is_input, Input, "{shown} is also an input, which would be lost; write to another file");
+        let is_input = inputs.iter().any(|input| resolved(input) == target);
+        ensure!(
+            !is_input,
+            Input,
+            "{shown} is also an input or another output, which would be lost; write to another file"
+        );
         let destination = Self(target);
         ensure!(destination.folder().is_dir(), Input, "cannot write {shown}: its folder does not exist");
         destination.draft().map_err(Error::io(path))?;
@@ -40,6 +52,7 @@ impl Destination {
                 draft.as_file().set_permissions(earlier.permissions())?;
             }
             draft.as_file().sync_all()?;
+            let _not_abandoned = drafts();
             draft.persist(&self.0).map(drop).map_err(|failure| failure.error)
         };
         attempt().map_err(Error::io(&self.0))
@@ -50,14 +63,32 @@ impl Destination {
         tempfile::tempfile_in(self.folder()).map_err(Error::io(&self.0))
     }
 
+    /// Removes every draft, and lets `stop` end the process before another can be made.
+    #[cfg(unix)]
+    pub fn abandon_all(stop: impl FnOnce()) {
+        let drafts = drafts();
+        drafts.iter().for_each(|draft| drop(fs::remove_file(draft)));
+        stop();
+    }
+
     fn folder(&self) -> &Path {
         self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
 
     fn draft(&self) -> io::Result<NamedTempFile> {
         // `File::create_new` follows the umask, where a plain temporary file would be private.
-        tempfile::Builder::new().prefix(".atca-").make_in(self.folder(), |path| File::create_new(path))
+        let mut drafts = drafts();
+        let draft = tempfile::Builder::new().prefix(".atca-").make_in(self.folder(), |path| File::create_new(path))?;
+        drafts.retain(|earlier| earlier.exists());
+        drafts.push(draft.path().to_owned());
+        Ok(draft)
     }
+}
+
+/// Without links, as far as the path exists.
+fn resolved(path: &Path) -> PathBuf {
+    let in_folder = || Some(fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?.join(path.file_name()?));
+    fs::canonicalize(path).ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
 }
 
 #[cfg(test)]

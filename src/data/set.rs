@@ -51,8 +51,16 @@ pub struct Source<'a> {
 impl DataSet {
     /// Reads no field yet. A model settles axes that are otherwise asked for, and the file is checked against it.
     pub fn open(path: impl AsRef<Path>, selection: &Selection, model: Option<&Model>) -> Result<Self> {
-        let needs = model.map(Needs::of).transpose()?;
-        Self::new(DataFile::open(path.as_ref())?, selection, needs.as_ref(), Purpose::Truth)
+        Self::open_for(path.as_ref(), selection, model.map(Needs::of).transpose()?.as_ref())
+    }
+
+    /// The same, for a model that may not exist yet.
+    pub fn open_for(path: &Path, selection: &Selection, needs: Option<&Needs>) -> Result<Self> {
+        Self::new(DataFile::open(path)?, selection, needs, Purpose::Truth)
+    }
+
+    pub(crate) fn first_alone(self) -> Self {
+        Self { samples: self.samples.start..self.samples.start + 1, ..self }
     }
 
     /// As fields to start from, which need no truth.
@@ -131,6 +139,14 @@ impl DataSet {
         ensure!(self.is_steady(), Input, "{} holds trajectories, which have no target", self.path().display());
         let window = self.window(samples, 0..1, self.target_frame)?;
         join(&mut self.file, &self.targets, &Window { grid: &self.grid, ..window })
+    }
+
+    /// `[sample, step, channel, *space]`: what these steps of a rollout should predict.
+    pub(crate) fn read_truth(&mut self, samples: Range<usize>, steps: Range<usize>) -> Result<Array> {
+        match self.is_steady() {
+            true => self.read_targets(samples),
+            false => self.read(samples, self.history + steps.start..self.history + steps.end),
+        }
     }
 
     /// Without its grid, which would keep the file from being borrowed.

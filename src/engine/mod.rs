@@ -75,7 +75,7 @@ impl Engine {
     /// share a budget.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
         let resolved = request.resolve(&self.model)?;
-        match self.fitting(&resolved)? {
+        match self.fitting(&resolved.order.specification, resolved.is_divisible())? {
             size if size < resolved.order.specification.samples => self.predict_in_pieces(&resolved, size),
             _ => self.run(&resolved),
         }

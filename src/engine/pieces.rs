@@ -2,16 +2,17 @@
 
 use super::order::Resolved;
 use super::{Engine, Prediction};
+use crate::compile::Specification;
 use crate::data::Array;
 use crate::error::{Error, Result};
 
 impl Engine {
     /// Halves a batch until its plan fits, and returns that many samples.
-    pub(super) fn fitting(&mut self, resolved: &Resolved<'_>) -> Result<usize> {
-        let mut specification = resolved.order.specification.clone();
+    pub(super) fn fitting(&mut self, specification: &Specification, divisible: bool) -> Result<usize> {
+        let mut specification = specification.clone();
         loop {
             match self.program(&specification) {
-                Err(Error::Memory(_)) if specification.samples > 1 && resolved.is_divisible() => {
+                Err(Error::Memory(_)) if specification.samples > 1 && divisible => {
                     specification.samples = specification.samples.div_ceil(2);
                 }
                 outcome => return outcome.map(|_| specification.samples),

@@ -29,7 +29,7 @@ impl Engine {
     /// finishes the prediction here. A request that gives an error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
         let resolved = request.resolve(&self.model)?;
-        let size = self.fitting(&resolved)?;
+        let size = self.fitting(&resolved.order.specification, resolved.is_divisible())?;
         if size < resolved.order.specification.samples {
             (0..LANES).for_each(|_| self.land());
             let prediction = self.predict_in_pieces(&resolved, size);

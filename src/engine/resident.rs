@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::order::Order;
-use super::resolve::check_shape;
 use super::{Engine, Refinement, Request};
 use crate::backend::{Handover, Resident};
 use crate::compile::program::Program;
+use crate::data::check_shape;
 use crate::error::{Result, ensure, fail};
 
 /// Describes f32 values in row-major order in a GPU's memory. It neither owns nor touches them.

@@ -7,19 +7,11 @@ use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
 use crate::compile::program::Control;
 use crate::compile::{Allocation, Mode, Specification};
-use crate::data::Array;
+use crate::data::{Array, check_shape};
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
 
 const MOST_SAMPLES: usize = 1 << 24;
-
-/// Axes of length one do not count.
-pub(super) fn check_shape(what: &str, found: &[usize], expected: &[usize]) -> Result<()> {
-    let long = |length: &&usize| **length != 1;
-    let same = found.iter().filter(long).eq(expected.iter().filter(long));
-    ensure!(same, Input, "{what} has the shape {found:?}, not {expected:?}");
-    Ok(())
-}
 
 impl<'a> Field<'a> {
     fn shape(self) -> &'a [usize] {

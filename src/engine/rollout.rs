@@ -86,6 +86,7 @@ impl Engine {
             let result = job.with_request(0..samples, 0, &job.inputs, |request| self.predict(request));
             return land(&mut outcome, (0, 0), result).map(|()| outcome);
         }
+        let size = self.fitting_batch(job, size.min(samples))?;
         let mut started = VecDeque::new();
         for rows in pieces(0..samples, size) {
             let (mut input, mut time) = (job.inputs.take_rows(rows.clone()), 0);
@@ -109,6 +110,14 @@ impl Engine {
             land(&mut outcome, place, self.receive().expect("it was submitted"))?;
         }
         Ok(outcome)
+    }
+
+    /// At most `most` samples, as many as fit the device. A pooled batch stays whole, since its samples share a budget.
+    fn fitting_batch(&mut self, job: &Job, most: usize) -> Result<usize> {
+        let input = job.inputs.take_rows(0..most);
+        let order =
+            job.with_request(0..most, 0, &input, |request| request.resolve(&self.model).map(|found| found.order))?;
+        self.fitting(&order.specification, !job.pooled)
     }
 }
 
@@ -168,6 +177,26 @@ impl Job {
             history,
             first_sample,
         }
+    }
+
+    /// The same job for its first sample alone.
+    pub fn first_alone(&self) -> Self {
+        let effort = match &self.effort {
+            Effort::Depths(depths) => Effort::Depths(depths.take_rows(0..1)),
+            effort => effort.clone(),
+        };
+        Self {
+            inputs: self.inputs.take_rows(0..1),
+            initial: self.initial.as_ref().map(|initial| initial.take_rows(0..1)),
+            parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values[..1].to_vec())).collect(),
+            effort,
+            ..*self
+        }
+    }
+
+    /// Makes a prediction the newest frame of the inputs.
+    pub fn advance(&mut self, newest: &Array) {
+        advance(&mut self.inputs, newest);
     }
 
     pub fn with_request<T>(

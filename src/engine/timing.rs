@@ -4,13 +4,23 @@ use std::sync::Arc;
 
 use super::{Engine, Request};
 use crate::backend::{Conditions, Timing};
+use crate::compile::compile;
 use crate::compile::program::Program;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 impl Engine {
     /// The program of a request, and its slot in the backend.
     pub(crate) fn planned(&mut self, request: &Request<'_>) -> Result<(usize, Arc<Program>)> {
         self.program(&request.resolve(&self.model)?.order.specification)
+    }
+
+    /// The program of a request, for counting its work. The batch need not fit the device whole.
+    pub(crate) fn counted(&mut self, request: &Request<'_>) -> Result<Arc<Program>> {
+        let specification = request.resolve(&self.model)?.order.specification;
+        match self.program(&specification) {
+            Err(Error::Memory(_)) => compile(&self.model, &specification, self.opened.backend.target()).map(Arc::new),
+            outcome => outcome.map(|(_, program)| program),
+        }
     }
 
     pub(crate) fn time(&mut self, request: &Request<'_>, conditions: Conditions) -> Result<Timing> {

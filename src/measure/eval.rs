@@ -9,6 +9,7 @@ use super::scores::{Scores, Summary};
 use super::statistics::{ratio_interval, spearman};
 use super::test_set::TestSet;
 use crate::compile::cost::Load;
+use crate::engine::rollout::Effort;
 use crate::error::Result;
 use crate::{Array, Engine, Policy, Prediction};
 
@@ -59,8 +60,8 @@ pub struct Tolerance {
 
 /// A way of refining on one of the engines. The first has the model itself, and the others its rivals.
 pub struct Entrant {
-    engine: usize,
-    way: Way,
+    pub engine: usize,
+    pub way: Way,
     tally: Tally,
 }
 
@@ -232,6 +233,17 @@ impl Entrant {
 }
 
 impl Way {
+    /// Isolated windows at one depth have no such form.
+    pub fn as_rollout(self, engine: usize) -> Option<super::way::Way> {
+        let (effort, policy, pooled) = match self {
+            Self::Uniform(depth) => (Effort::Uniform(depth), Policy::default(), false),
+            Self::Budget { policy, budget, pooled } => (Effort::Budget(budget), policy, pooled),
+            Self::Tolerance(tolerance) => (Effort::Tolerance(tolerance), Policy::default(), false),
+            Self::Windows(_) => return None,
+        };
+        Some(super::way::Way { engine, policy, pooled, ..effort.into() })
+    }
+
     /// With the FLOPs of the base and of the refinement.
     fn run(
         self,
@@ -254,7 +266,7 @@ impl Way {
         };
         let prediction = engine.predict(&request)?;
         prediction.note_warnings(warnings);
-        let flops = Load { program: &engine.planned(&request)?.1, depths: prediction.steps.values() }.flops();
+        let flops = Load { program: &*engine.counted(&request)?, depths: prediction.steps.values() }.flops();
         Ok((prediction, [flops.base, flops.refinement]))
     }
 }

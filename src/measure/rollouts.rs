@@ -8,11 +8,12 @@ use super::metrics::Difference;
 use super::scores::{Scores, Summary};
 use super::statistics::{mean, pearson, ratio_interval};
 use super::test_set::{NOT_A_FRAME, ZERO_FRAME};
+use super::way::Way;
+use crate::Engine;
 use crate::compile::cost::Load;
 use crate::data::{Array, DataSet, PIECE_VALUES, pieces};
-use crate::engine::rollout::{Effort, Job};
+use crate::engine::rollout::Job;
 use crate::error::{Result, ensure};
-use crate::{Engine, Policy};
 
 /// The thresholds of the correlation, in hundredths.
 const THRESHOLDS: std::ops::RangeInclusive<u32> = 70..=99;
@@ -56,24 +57,6 @@ struct Score {
     correlation: Option<f64>,
 }
 
-/// What differs between the rows.
-#[derive(Clone)]
-pub struct Way {
-    /// The first has the model itself, and the others its rivals.
-    pub engine: usize,
-    pub effort: Effort,
-    pub policy: Policy,
-    pub pooled: bool,
-    pub carry: f32,
-    pub over_rollout: bool,
-}
-
-impl From<Effort> for Way {
-    fn from(effort: Effort) -> Self {
-        Self { engine: 0, effort, policy: Policy::default(), pooled: false, carry: 0.0, over_rollout: false }
-    }
-}
-
 /// One way's results so far.
 #[derive(Default)]
 struct Tally {
@@ -114,11 +97,9 @@ pub fn measure(
         let (parameters, first_sample) = (data.parameters_of(samples.clone()), samples.start);
         let mut job = Job { parameters, seed, history, first_sample, ..Job::new(inputs, frames) };
         let mut truth = Truth { data, samples, frames, held: None };
-        for (Way { engine, effort, policy, pooled, carry, over_rollout }, tally) in
-            ways.iter().cloned().zip(&mut tallies)
-        {
-            job = Job { effort, policy, pooled, carry, over_rollout, ..job };
-            tally.add(&mut engines[engine], &job, &mut truth, warnings)?;
+        for (way, tally) in ways.iter().zip(&mut tallies) {
+            job = way.applied(job);
+            tally.add(&mut engines[way.engine], &job, &mut truth, warnings)?;
             tick(truth.samples.len());
         }
     }
@@ -133,11 +114,8 @@ impl Truth<'_> {
             Some(known) => held.insert(known),
             None => {
                 let values = samples.len() * data.channels() * data.grid().iter().product::<usize>();
-                let (times, skipped) = (time..(*frames).min(time + (PIECE_VALUES / values).max(1)), data.history());
-                let array = match data.is_steady() {
-                    true => data.read_targets(samples.clone())?,
-                    false => data.read(samples.clone(), skipped + times.start..skipped + times.end)?,
-                };
+                let times = time..(*frames).min(time + (PIECE_VALUES / values).max(1));
+                let array = data.read_truth(samples.clone(), times.clone())?;
                 let shape = [&[samples.len() * times.len()], &array.shape()[2..]].concat();
                 held.insert((times, array.reshaped(shape)?))
             }
@@ -150,19 +128,27 @@ impl Tally {
     /// `job` is one batch.
     fn add(&mut self, engine: &mut Engine, job: &Job, truth: &mut Truth<'_>, warnings: &mut Vec<String>) -> Result<()> {
         let samples = job.inputs.shape()[0];
-        let (_, program) = job.with_request(0..samples, 0, &job.inputs, |request| engine.planned(request))?;
+        let program = job.with_request(0..samples, 0, &job.inputs, |request| engine.counted(request))?;
+        let mut steps = vec![Vec::new(); job.frames];
         let mut scores = vec![vec![Score::default(); job.frames]; samples];
-        let outcome = engine.roll_out(job, |_, time, prediction| {
+        let outcome = engine.roll_out(job, |first, time, prediction| {
             prediction.note_warnings(warnings);
-            let (found, truth) = (&prediction.field, truth.frame(time)?);
+            let (found, first) = (&prediction.field, first - job.first_sample);
+            let truth = truth.frame(time)?.take_rows(first..first + found.shape()[0]);
             ensure!(found.shape() == truth.shape(), Input, "{NOT_A_FRAME}");
-            for (frames, (found, truth)) in scores.iter_mut().zip(found.rows().zip(truth.rows())) {
+            for (frames, (found, truth)) in scores[first..].iter_mut().zip(found.rows().zip(truth.rows())) {
                 frames[time] = Score::of(found, truth)?;
             }
-            let more = Load { program: &program, depths: prediction.steps.values() }.flops();
-            self.flops = [self.flops[0] + more.base as f64, self.flops[1] + more.refinement as f64];
-            self.frames += samples as f64;
-            self.depths += samples as f64 * mean(prediction.steps.map(|&depth| f64::from(depth)).values());
+            let depths: &mut Vec<u32> = &mut steps[time];
+            depths.extend_from_slice(prediction.steps.values());
+            if first + found.shape()[0] == samples {
+                let (more, total) =
+                    (Load { program: &program, depths }.flops(), depths.iter().map(|&depth| f64::from(depth)));
+                self.flops = [self.flops[0] + more.base as f64, self.flops[1] + more.refinement as f64];
+                self.frames += samples as f64;
+                self.depths += samples as f64 * total.sum::<f64>() / depths.len() as f64;
+                *depths = Vec::new();
+            }
             self.scores.add_frame(time, found, &truth)
         })?;
         self.failed_at_frame =
@@ -218,28 +204,6 @@ impl Tally {
             worst_horizon: overall(|horizon| horizon.worst),
             horizons,
             scores: self.scores.summary().filter(|_| finite),
-        }
-    }
-}
-
-impl Way {
-    fn describe(&self) -> (String, &'static str) {
-        match self.effort {
-            Effort::Uniform(0) => ("base".into(), "uniform"),
-            Effort::Uniform(depth) => (format!("uniform K={depth}"), "uniform"),
-            Effort::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance"),
-            Effort::Budget(budget) => {
-                let carried = if self.carry > 0.0 { format!(", carry {}", self.carry) } else { String::new() };
-                let shared = if self.over_rollout {
-                    ", over the rollout"
-                } else if self.pooled {
-                    ", pooled"
-                } else {
-                    ""
-                };
-                (format!("{} b={budget}{carried}{shared}", self.policy), "adaptive")
-            }
-            Effort::Default | Effort::Depths(_) => ("given".into(), "adaptive"),
         }
     }
 }

@@ -82,7 +82,7 @@ impl Scores {
     }
 
     /// One frame of each sample, as `[sample, channel, *space]`. Frames come in order, and are finite.
-    pub(crate) fn add_frame(&mut self, time: usize, prediction: &Array, truth: &Array) -> Result<()> {
+    pub fn add_frame(&mut self, time: usize, prediction: &Array, truth: &Array) -> Result<()> {
         self.add_frames(std::iter::repeat(time), &truth.shape()[1..], prediction.values(), truth.values())
     }
 

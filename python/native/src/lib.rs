@@ -1,5 +1,6 @@
 //! `atca._native`. The typed interface that users see is in `atca/engine.py`, and this one changes without notice.
 
+mod data;
 mod dlpack;
 mod engine;
 
@@ -26,8 +27,13 @@ fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| atca::internal::main(arguments))
 }
 
+#[pyfunction]
+fn gpu_count() -> PyResult<usize> {
+    atca::internal::gpu_count().map_err(raised)
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{command, dlpack::CudaArray, engine::Engine};
+    use super::{command, data::DataSet, data::Scores, dlpack::CudaArray, engine::Engine, gpu_count};
 }

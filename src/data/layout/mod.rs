@@ -64,6 +64,9 @@ impl Layout {
                 return self.settle(layout, &[name], &[]);
             }
         }
+        if file.find("input").is_some() && file.find("target").is_some() {
+            self.settle("input and target", &["input"], &["target"]);
+        }
     }
 
     /// The FNO paper's sets pair an input with a solution, which has time last if it has a time.
