@@ -29,12 +29,32 @@ struct View {
   uint32_t unused;
 };
 
-enum Operation : uint32_t { kAdd, kSubtract, kSubtractFrom, kMultiply, kGelu, kTanh, kSin, kExp, kLog, kMask, kStore };
+enum Operation : uint32_t {
+  kAdd,
+  kSubtract,
+  kSubtractFrom,
+  kMultiply,
+  kGelu,
+  kTanh,
+  kSin,
+  kExp,
+  kLog,
+  kMask,
+  kStore,
+  kLeakyRelu,
+  kElu,
+  kSigmoid,
+  kSilu,
+  kGeluTanh,
+  kSoftplus,
+  kSqrt,
+  kReciprocal
+};
 
 struct Stage {
   View view;
   uint32_t operation;
-  uint32_t step;  // of a mask, whose view's data is the depths
+  uint32_t operand;  // the bits of an activation's factor, or the step of a mask, whose view's data is the depths
 };
 
 struct Patches {
@@ -69,11 +89,11 @@ struct ConvArgs {
   Tiles tiles;  // of the output; for a transposed convolution, of one phase of it
   Chain chain;
   View source;
-  const void* weights;    // [phase][k tile][padded output channel][64 bytes]
+  const void* weights;    // [phase][k tile][padded output channel][64 bytes]; if depthwise, f32 [tap][padded channel]
   const uint8_t* shapes;  // the block shape for each length of the list; null where it is `shape`
   Moments* moments;       // [chunk of 32 rows][vector of channels] of the chain's result; null for none
   int source_extent[2], target_extent[2];
-  int taps[2], stride[2], padding[2], phases[2], periodic[2];
+  int taps[2], stride[2], padding[2], dilation[2], phases[2], periodic[2];
   int resting_step;  // the source is zero on patches whose depth is at most this; -1 for none
   int k_tiles;
   int split_tiles;  // of K, in each split
@@ -103,6 +123,27 @@ struct PoolArgs {
   int source_extent[2], size[2];
   int takes_max;
   int unused;
+};
+
+struct SelectArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  const int* listed;  // the source's channel for each padded one of the result; -1 for zeros
+};
+
+// One axis's part of a source cell's index, and of its weight.
+struct alignas(8) Share {
+  int cell;
+  float weight;
+};
+
+struct ResampleArgs {
+  Tiles tiles;
+  Chain chain;
+  View source;
+  const Share* shares;  // two for each plane, then for each row of a plane, then for each column
+  int planes, rows;
 };
 
 struct DepthConvArgs {
@@ -135,7 +176,8 @@ struct LayerNormArgs {
   Tiles tiles;
   Chain chain;
   View source;
-  float epsilon;
+  float epsilon, floor;
+  int centred;
   int team;  // threads that share a cell: a power of two, up to a warp
 };
 

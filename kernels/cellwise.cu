@@ -1,24 +1,9 @@
-// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), pooling, the
-// decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the listed tiles, and
-// neighbouring threads take neighbouring channels. All are bound by memory.
+// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), selection, pooling,
+// resampling, the decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the
+// listed tiles, and neighbouring threads take neighbouring channels. All are bound by memory.
 
 #include "chain.cuh"
 #include "tiles.cuh"
-
-// Runs `head` and then the chain on each vector of channels of each listed cell.
-template <class Head>
-ATCA_DEVICE void map_cells(const Tiles& tiles, const Chain& chain, Head head) {
-  const int vectors = vectors_in(chain.channels);
-  for_each_index(row_count(tiles) * vectors, [&](int index) {
-    const Cell cell = locate(tiles, index / vectors);
-    if (cell.sample < 0) return;
-    const int channel = index % vectors * kVector;
-    const Site sites[1] = {{cell.sample, cell.y * tiles.grid.extent[1] + cell.x}};
-    Vector values[1] = {};
-    head(cell, sites[0], channel, values[0]);
-    run_chain(chain, sites, channel, values);
-  });
-}
 
 ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
   map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
@@ -69,6 +54,40 @@ ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
     if (args.takes_max) return;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values[i] /= height * width;
+  });
+}
+
+ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const int listed = args.listed[channel + i];
+      if (listed >= 0) values[i] = load_one(args.source, site, listed);
+    }
+  });
+}
+
+// A pad or a crop has one share with any weight on each axis, so it reads one cell.
+ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
+  map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
+    const Share* planes = args.shares + 2 * (cell.y / args.rows);
+    const Share* rows = args.shares + 2 * (args.planes + cell.y % args.rows);
+    const Share* columns = args.shares + 2 * (args.planes + args.rows + cell.x);
+#pragma unroll 1
+    for (int line = 0; line < 4; ++line) {
+      const Share plane = planes[line / 2], row = rows[line % 2];
+      if (plane.weight * row.weight == 0) continue;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const Share column = columns[side];
+        if (column.weight == 0) continue;
+        Vector next;
+        load(args.source, {cell.sample, plane.cell + row.cell + column.cell}, channel, next);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i)
+          values[i] = fmaf(next[i], plane.weight * row.weight * column.weight, values[i]);
+      }
+    }
   });
 }
 

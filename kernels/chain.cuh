@@ -128,6 +128,15 @@ ATCA_DEVICE float gelu(float x) {
   return x * (0.5f + __fdividef(t * p, q));
 }
 
+// expm1f and log1pf would cost every kernel with a chain some registers. A series keeps small arguments accurate.
+ATCA_DEVICE float exp_minus_one(float x) {
+  return x > -0.1f ? x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f)))) : __expf(x) - 1;
+}
+
+ATCA_DEVICE float log_one_plus(float x) {
+  return x < 0.04f ? x * (1 + x * (-0.5f + x * (1 / 3.0f - x * 0.25f))) : __logf(1 + x);
+}
+
 template <int kCells, class Function>
 ATCA_DEVICE void transform(Vector (&values)[kCells], Function function) {
 #pragma unroll
@@ -169,9 +178,19 @@ ATCA_DEVICE void mask(const Patches& grid, const Stage& stage, const Site (&site
   for (int i = 0; i < kCells; ++i) {
     const auto [sample, cell] = sites[i];
     active[i] =
-        sample >= 0 && depths[patch_of(grid, sample, cell / grid.extent[1], cell % grid.extent[1])] > stage.step;
+        sample >= 0 && depths[patch_of(grid, sample, cell / grid.extent[1], cell % grid.extent[1])] > stage.operand;
   }
   transform(values, [&](float value, int cell, int) { return active[cell] ? value : 0; });
+}
+
+// Sigmoid, SiLU and GELU's tanh form are one loop, since every kernel with a chain holds a copy of each loop.
+template <int kCells>
+ATCA_DEVICE void logistic(uint32_t operation, Vector (&values)[kCells]) {
+  const float linear = operation == kGeluTanh ? 1.5957692f : 1, cubic = operation == kGeluTanh ? 0.071354814f : 0;
+  transform(values, [&](float x, int, int) {
+    const float t = fminf(fmaxf(x, -80), 80);
+    return __fdividef(operation == kSigmoid && x == x ? 1 : x, 1 + __expf(-t * (linear + cubic * t * t)));
+  });
 }
 
 template <int kCells>
@@ -179,6 +198,7 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
 #pragma unroll 1
   for (int index = 0; index < chain.length; ++index) {
     const Stage& stage = chain.stages[index];
+    const float factor = __uint_as_float(stage.operand);
     switch (stage.operation) {
       case kGelu:
         transform(values, [](float value, int, int) { return gelu(value); });
@@ -196,6 +216,27 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
       case kLog:
         transform(values, [](float value, int, int) { return logf(value); });
         break;
+      case kLeakyRelu:
+        transform(values, [&](float value, int, int) { return value < 0 ? factor * value : value; });
+        break;
+      case kElu:
+        transform(values, [&](float value, int, int) { return value < 0 ? factor * exp_minus_one(value) : value; });
+        break;
+      case kSigmoid:
+      case kSilu:
+      case kGeluTanh:
+        logistic(stage.operation, values);
+        break;
+      case kSoftplus:
+        transform(values, [](float value, int, int) { return fmaxf(value, 0) + log_one_plus(__expf(-fabsf(value))); });
+        break;
+      // The correctly rounded root and quotient would each call a subroutine.
+      case kSqrt:
+        transform(values, [](float value, int, int) { return __fdividef(1, rsqrtf(value)); });
+        break;
+      case kReciprocal:
+        transform(values, [](float value, int, int) { return __fdividef(1, value); });
+        break;
       case kMask:
         mask(chain.grid, stage, sites, values);
         break;
@@ -209,4 +250,19 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
         combine(stage, sites, channel, values);
     }
   }
+}
+
+// Runs `head` and then the chain on each vector of channels of each listed cell.
+template <class Head>
+ATCA_DEVICE void map_cells(const Tiles& tiles, const Chain& chain, Head head) {
+  const int vectors = vectors_in(chain.channels);
+  for_each_index(row_count(tiles) * vectors, [&](int index) {
+    const Cell cell = locate(tiles, index / vectors);
+    if (cell.sample < 0) return;
+    const int channel = index % vectors * kVector;
+    const Site sites[1] = {{cell.sample, cell.y * tiles.grid.extent[1] + cell.x}};
+    Vector values[1] = {};
+    head(cell, sites[0], channel, values[0]);
+    run_chain(chain, sites, channel, values);
+  });
 }

@@ -14,6 +14,7 @@
 
 #include "chain.cuh"
 #include "gemm.cuh"
+#include "taps.cuh"
 #include "tiles.cuh"
 
 namespace conv {
@@ -39,23 +40,6 @@ ATCA_DEVICE void with_block(int shape, Body body) {
   body(Block<kFormat, 128, 16, 32, 16, 4>());
 }
 
-// The source position of a row's first tap. See src/backend/gemm.rs.
-ATCA_DEVICE int first_tap(const ConvArgs& args, int axis, int position, int phase) {
-  if (args.phases[axis] == 1) return position * args.stride[axis] - args.padding[axis];
-  return position + (phase + args.padding[axis]) / args.phases[axis] - (args.taps[axis] - 1);
-}
-
-// The offset of a source cell, or -1 if it reads as zero. `own` is the corner of the row's patch, which is active.
-ATCA_DEVICE int source_offset(const ConvArgs& args, Cell own, int y, int x) {
-  if (y < 0 || x < 0) return -1;
-  const Patches& grid = args.tiles.grid;
-  const bool outside = uint32_t(y - own.y) >= uint32_t(grid.patch[0]) || uint32_t(x - own.x) >= uint32_t(grid.patch[1]);
-  if (args.resting_step >= 0 && outside) {
-    if (int(args.tiles.depths[patch_of(grid, own.sample, y, x)]) <= args.resting_step) return -1;
-  }
-  return offset_of(args.source, {own.sample, y * args.source_extent[1] + x}, 0);
-}
-
 // Fills in each row's output site, and its source offset for each tap.
 ATCA_DEVICE void tabulate(const ConvArgs& args, Layout layout, Item item, int rows) {
   const int row = threadIdx.x;
@@ -68,15 +52,14 @@ ATCA_DEVICE void tabulate(const ConvArgs& args, Layout layout, Item item, int ro
   const int sample = cell.sample + item.split * args.tiles.fixed_count;
   layout.sites()[row] = {live ? sample : -1, target_y * args.target_extent[1] + target_x};
 
-  const int* patch = args.tiles.grid.patch;
-  const Cell own = {cell.sample, cell.y - cell.y % patch[0], cell.x - cell.x % patch[1]};
+  const Cell own = own_corner(args, cell);
   const int top = first_tap(args, 0, cell.y, phase_y), left = first_tap(args, 1, cell.x, phase_x);
 #pragma unroll 1
   for (int tap_y = 0; tap_y < args.taps[0]; ++tap_y) {
-    const int y = live ? wrapped(top + tap_y, args.source_extent[0], args.periodic[0]) : -1;
+    const int y = live ? wrapped(top + tap_y * args.dilation[0], args.source_extent[0], args.periodic[0]) : -1;
 #pragma unroll 1
     for (int tap_x = 0; tap_x < args.taps[1]; ++tap_x) {
-      const int x = wrapped(left + tap_x, args.source_extent[1], args.periodic[1]);
+      const int x = wrapped(left + tap_x * args.dilation[1], args.source_extent[1], args.periodic[1]);
       layout.offset(tap_y * args.taps[1] + tap_x, row) = source_offset(args, own, y, x);
     }
   }

@@ -3,6 +3,7 @@
 #include "attention.cu"
 #include "cellwise.cu"
 #include "conv.cu"
+#include "depthwise.cu"
 #include "finite.cu"
 #include "norm.cu"
 #include "patches.cu"

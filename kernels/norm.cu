@@ -1,4 +1,4 @@
-// LayerNorm, and GroupNorm from moments of parts of the source.
+// LayerNorm and RMSNorm, and GroupNorm from moments of parts of the source.
 //
 // Where it can, the convolution that writes the source also writes its moments, and `normalise` is the only
 // launch. Otherwise `channel_moments` comes first. Moments are f64, so a mean far from zero costs no accuracy, and
@@ -133,8 +133,9 @@ ATCA_KERNEL(layer_norm, LayerNormArgs, kBlockThreads) {
       });
       return team_sum(sum, team) / channels;
     };
-    const float mean = mean_of([](float value) { return value; });
-    const float gain = 1 / sqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + args.epsilon);
+    const float mean = args.centred ? mean_of([](float value) { return value; }) : 0;
+    const float size = sqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + args.epsilon);
+    const float gain = 1 / (size < args.floor ? args.floor : size);
     for_each_vector([&](int channel, Vector(&values)[1]) {
       transform(values, [&](float value, int, int) { return (value - mean) * gain; });
       run_chain(args.chain, sites, channel, values);

@@ -35,6 +35,11 @@ def test_no_kernel_has_a_stack_to_spill_to(fatbin):
     assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", cuobjdump("-res-usage", fatbin))) == {"0"}
 
 
+def test_three_blocks_of_a_narrow_convolution_fit_an_a100s_registers(fatbin):
+    usage = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", cuobjdump("-res-usage", "-arch", "sm_80", fatbin)))
+    assert max(int(usage[f"conv_{precision}"]) for precision in ("f16", "bf16", "f32")) * 3 * 128 <= 65536
+
+
 def test_later_gpus_get_ptx(fatbin):
     assert "sm_80.ptx" in cuobjdump("-lptx", fatbin)
 

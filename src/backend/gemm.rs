@@ -2,6 +2,7 @@
 //!
 //! A transposed convolution of stride s splits into s phases on each axis. Phase p computes the outputs
 //! s·i + p by an ordinary convolution of stride one, with every s-th tap of the kernel in reverse.
+//! A grouped convolution is a dense one with zeros between its groups, unless it is depthwise, which is no product.
 
 use crate::compile::program::Conv;
 use crate::model::shape::{ConvGeometry, Extent, cells};
@@ -41,7 +42,7 @@ impl<'a> Gemm<'a> {
         }
     }
 
-    /// The source position of the first tap; the others follow it.
+    /// The source position of the first tap; the others follow it, a dilation apart.
     pub fn first_tap(&self, axis: usize, position: usize, phase: usize) -> isize {
         let (stride, padding) = self.stride_and_padding(axis);
         match self.phases[axis] {
@@ -66,13 +67,23 @@ impl<'a> Gemm<'a> {
         (0..cells(self.phases) * cells(self.taps)).map(entry).collect()
     }
 
-    /// One weight, or zero for a tap or a channel that is only padding.
+    /// One weight, or zero between groups and for a tap or a channel that is only padding.
     pub fn weight(&self, kernel_tap: Option<usize>, input: usize, output: usize) -> f32 {
-        let ConvGeometry { inputs, outputs, kernel, transposed, .. } = self.conv.geometry;
-        let pair = if transposed { input * outputs + output } else { output * inputs + input };
-        match kernel_tap {
-            Some(tap) if input < inputs && output < outputs => self.conv.weight.values()[pair * cells(kernel) + tap],
-            _ => 0.0,
+        let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = self.conv.geometry;
+        let Some(tap) = kernel_tap.filter(|_| input < inputs && output < outputs) else { return 0.0 };
+        let [row, column] = if transposed { [input, output] } else { [output, input] };
+        let &[rows, columns, ..] = self.conv.weight.shape() else { unreachable!("the shape is validated") };
+        let first = if groups == 1 { 0 } else { row * groups / rows * columns };
+        match column.checked_sub(first).filter(|&column| column < columns) {
+            Some(column) => self.conv.weight.values()[(row * columns + column) * cells(kernel) + tap],
+            None => 0.0,
         }
     }
+}
+
+/// A depthwise convolution's weights as `[tap][channel]`, with the channels padded to `pitch`.
+pub fn depthwise_weights(conv: &Conv, pitch: usize) -> Vec<f32> {
+    let taps = cells(conv.geometry.kernel);
+    let weight = |at: usize| conv.weight.values().get(at % pitch * taps + at / pitch).copied().unwrap_or(0.0);
+    (0..taps * pitch).map(weight).collect()
 }

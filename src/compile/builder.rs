@@ -5,7 +5,7 @@ use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Ten
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Node, Source};
-use crate::model::shape::{self, Shape, cells};
+use crate::model::shape::{self, Form, Shape, cells};
 
 /// The tensors that a graph's inputs are bound to.
 pub type Bindings = Vec<(Source, Tensor)>;
@@ -52,7 +52,11 @@ impl<'a> Builder<'a> {
     }
 
     pub fn shapes(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Shape>> {
+        Ok(self.forms(graph, bindings)?.iter().map(Form::shape).collect())
+    }
+
+    pub fn forms(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Form>> {
         let inputs: Vec<_> = bindings.iter().map(|&(source, tensor)| (source, tensor.shape)).collect();
-        shape::infer(graph, &self.model.weights, self.grid, &inputs)
+        shape::forms(graph, &self.model.weights, self.grid, &inputs)
     }
 }

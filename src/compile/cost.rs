@@ -2,11 +2,14 @@
 //!
 //! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
 //! Halos, the encoder's ring, and the products of attention, of a spectral layer and of a Poisson solve count. Padded
-//! channels and cell-wise work do not.
+//! channels, the zeros between a convolution's groups, interpolation and cell-wise work do not.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::program::{Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Tensor, Tiles, Transform, Work};
+use super::program::{
+    Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
+};
 use super::{Batching, Mode, Specification, Target, compile};
 use crate::error::Result;
 use crate::model::Model;
@@ -100,6 +103,7 @@ impl Load<'_> {
         let multiplied = if skips { useful } else { computed };
         let bytes = |count, tensor: &Tensor| scaled(count, tensor.shape.extent) * self.cell_bytes(tensor);
         let read: u64 = map.head.sources().iter().map(|source| bytes(multiplied, source)).sum();
+        let read = (read as f64 * share_read(map)).round() as u64;
         let staged: u64 = map.staged().map(|tensor| bytes(computed, tensor)).sum();
         let weights = if computed > 0 { (weights * weight_bytes) as u64 } else { 0 };
         Cost { flops: flops(multiplied), useful_flops: flops(useful), bytes: read + staged + weights }
@@ -169,6 +173,22 @@ impl Load<'_> {
     }
 }
 
+/// How much of its source a kernel needs.
+fn share_read(map: &Map) -> f64 {
+    let distinct = |indices: &mut dyn Iterator<Item = usize>| BTreeSet::from_iter(indices).len() as f64;
+    match &map.head {
+        Head::Select { source, channels } => {
+            distinct(&mut channels.iter().flatten().copied()) / source.shape.channels as f64
+        }
+        Head::Resample(Resample { source, shares }) => {
+            let weighed = shares.iter().map(|axis| axis.iter().flatten().filter(|share| share.weight != 0.0));
+            let read: f64 = weighed.map(|axis| distinct(&mut axis.map(|share| share.cell as usize))).product();
+            read / cells(source.shape.extent) as f64
+        }
+        _ => 1.0,
+    }
+}
+
 /// The constants that a kernel reads, and its multiply-adds for one cell.
 fn weights_and_products(map: &Map) -> (usize, usize) {
     let (channels, each_once) = (map.shape.channels, |weights| (weights, weights));
@@ -183,7 +203,8 @@ fn weights_and_products(map: &Map) -> (usize, usize) {
             (2 * mix.modes() * mix.source.shape.channels * channels, 2 * mix.source.shape.channels * channels)
         }
         Head::Attention { .. } => (0, 2 * cells(map.shape.extent) * channels),
-        Head::Concat(_) | Head::Pool { .. } | Head::Norm(_) | Head::LayerNorm { .. } => (0, 0),
+        Head::Concat(_) | Head::Select { .. } | Head::Pool { .. } | Head::Resample(_) => (0, 0),
+        Head::Norm(_) | Head::LayerNorm(_) => (0, 0),
     }
 }
 

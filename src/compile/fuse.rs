@@ -6,11 +6,12 @@
 
 use super::builder::Builder;
 use super::program::{
-    Combine, Conv, Depth, DepthConv, Head, Layout, MOST_STAGES, Map, Norm, Stage, Tensor, Tiles, Work,
+    Combine, Conv, Depth, DepthConv, Head, LayerNorm, Layout, MOST_STAGES, Map, Norm, Resample, Stage, Tensor, Tiles,
+    Work,
 };
 use crate::error::{Result, fail};
-use crate::model::graph::{self, Binary, Node, Op, Source};
-use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells, lift};
+use crate::model::graph::{self, Binary, Node, Op, PadMode, Source};
+use crate::model::shape::{ConvGeometry, Extent, Form, ONE_CELL, Shape, lift};
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]
@@ -57,7 +58,8 @@ impl Builder<'_> {
     }
 
     pub fn fuse(&mut self, job: &Job<'_>, scope: Scope) -> Result<()> {
-        let shapes = self.shapes(job.graph, job.bindings)?;
+        let forms = self.forms(job.graph, job.bindings)?;
+        let shapes = forms.iter().map(Form::shape).collect();
         let mut places = vec![Vec::new(); job.graph.len()];
         job.known.iter().for_each(|&(node, tensor)| places[node].push(tensor));
         for (node, place) in job.graph.iter().zip(&mut places) {
@@ -70,7 +72,7 @@ impl Builder<'_> {
             job.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
         }
 
-        let mut fuser = Fuser { builder: self, job, scope, shapes, places, uses, open: None };
+        let mut fuser = Fuser { builder: self, job, scope, forms, shapes, places, uses, open: None };
         for &(node, tensor) in &job.stores {
             if fuser.places[node].first().is_some_and(|&place| place != tensor) {
                 fuser.reload(node)?;
@@ -92,6 +94,7 @@ struct Fuser<'a, 'model> {
     builder: &'a mut Builder<'model>,
     job: &'a Job<'a>,
     scope: Scope,
+    forms: Vec<Form>,
     shapes: Vec<Shape>,
     /// The tensors that hold each node's value now.
     places: Vec<Vec<Tensor>>,
@@ -118,9 +121,23 @@ impl Fuser<'_, '_> {
                 self.begin(index, Head::Concat(Vec::new()));
                 return Ok(());
             }
-            Op::Concat => {
+            Op::Concat | Op::CheckGrid(_) => {
                 let sources = inputs.iter().map(|&input| self.place(input)).collect::<Result<_>>()?;
                 self.begin(index, Head::Concat(sources));
+            }
+            Op::Select(channels) => {
+                let source = self.place(inputs[0])?;
+                self.begin(index, Head::Select { source, channels: channels.clone() });
+            }
+            Op::Pad { before, mode, .. } => {
+                // A window is no torus, for a pad as for a convolution.
+                let walled = *mode == PadMode::Circular && matches!(self.scope.tiles, Tiles::Windows { .. });
+                let (source, mode) = (self.place(inputs[0])?, if walled { PadMode::Zeros } else { *mode });
+                self.begin(index, Head::Resample(Resample::padding(source, self.sides(index), before, mode)));
+            }
+            Op::Resize { mode, .. } => {
+                let source = self.place(inputs[0])?;
+                self.begin(index, Head::Resample(Resample::resizing(source, self.sides(index), *mode)));
             }
             Op::Conv(conv) => self.convolve(index, conv)?,
             Op::DepthConv { weight, bias } => {
@@ -139,7 +156,11 @@ impl Fuser<'_, '_> {
             }
             &Op::LayerNorm { epsilon } => {
                 let source = self.channels_last(inputs[0])?;
-                self.begin(index, Head::LayerNorm { source, epsilon });
+                self.begin(index, Head::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
+            }
+            &Op::RmsNorm { epsilon, floor } => {
+                let source = self.channels_last(inputs[0])?;
+                self.begin(index, Head::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
             }
             &Op::Attention { heads } => {
                 let source = self.channels_last(inputs[0])?;
@@ -148,10 +169,16 @@ impl Fuser<'_, '_> {
             Op::Spectral { weight, bypass } => {
                 let source = self.channels_last(inputs[0])?;
                 self.close();
-                let head = self.builder.spectral(name, (weight, bypass.as_deref()), source, self.scope);
+                let input = (source, self.forms[index].sides.as_slice());
+                let head = self.builder.spectral(name, (weight, bypass.as_deref()), input, self.scope);
                 self.begin(index, head);
             }
-            Op::CellShift(name) => self.extend(index, inputs[0], self.constant_field(index, name))?,
+            Op::CellShift(name) => {
+                self.extend(index, inputs[0], self.builder.constant_field(&self.forms[index], name))?
+            }
+            Op::Ramp { weight, closed } => {
+                self.extend(index, inputs[0], self.builder.ramp(&self.forms[index], weight, *closed))?;
+            }
             Op::Unary(function) => self.extend(index, inputs[0], Stage::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
             Op::Shift(name) => self.extend(index, inputs[0], self.constants(index, Combine::Add, name, 0))?,
@@ -197,20 +224,8 @@ impl Fuser<'_, '_> {
         Ok(())
     }
 
-    /// A stage with one row of a table of constants. The last row stands for all later ones.
     fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> Stage {
-        let channels = self.shapes[index].channels;
-        let rows = self.builder.model.weights[name].values().chunks(channels);
-        let mut values = rows.take(row + 1).next_back().unwrap_or_default().to_vec();
-        values.resize(self.builder.pitch(channels), 0.0);
-        Stage::Channels(combine, values)
-    }
-
-    fn constant_field(&self, index: usize, name: &str) -> Stage {
-        let (pitch, cells) = (self.builder.pitch(self.shapes[index].channels), cells(self.shapes[index].extent));
-        let planes = self.builder.model.weights[name].values();
-        let value = |at: usize| planes.get(at % pitch * cells + at / pitch).copied().unwrap_or(0.0);
-        Stage::Cells((0..cells * pitch).map(value).collect())
+        self.builder.constants(&self.forms[index], combine, name, row)
     }
 
     /// Computes node `index` by applying `stage` to the value of node `running`.
@@ -316,6 +331,11 @@ impl Fuser<'_, '_> {
             }
             tiles => tiles,
         }
+    }
+
+    /// Of a node's input, and its own.
+    fn sides(&self, node: usize) -> [&[usize]; 2] {
+        [self.job.graph[node].inputs[0], node].map(|node| self.forms[node].sides.as_slice())
     }
 
     fn is_open(&self, node: usize) -> bool {

@@ -1,6 +1,7 @@
 //! From a model's graphs to a program: fusion, layouts and the memory plan.
 
 mod builder;
+mod constants;
 pub mod cost;
 mod fuse;
 pub mod memory;

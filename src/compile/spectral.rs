@@ -13,12 +13,12 @@ impl Builder<'_> {
         &mut self,
         name: &str,
         (weight, bypass): (&str, Option<&str>),
-        input: Tensor,
+        (input, sides): (Tensor, &[usize]),
         scope: Scope,
     ) -> Head {
-        let (weights, sides) = (self.model.weights[weight].clone(), input.shape.sides(self.grid));
+        let weights = self.model.weights[weight].clone();
         let bypass = bypass.map(|name| (name.to_owned(), self.model.weights[name].clone()));
-        let (kept, last) = (frequencies(&weights.shape()[2..], &sides), sides.len() - 1);
+        let (kept, last) = (frequencies(&weights.shape()[2..], sides), sides.len() - 1);
         let along = |axis: usize, inverse: bool, source: Tensor| {
             let (lowest, modes) = (kept[axis].start, kept[axis].len());
             let basis = Basis { points: sides[axis], lowest, modes, real: axis == last, inverse };

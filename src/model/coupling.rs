@@ -57,7 +57,7 @@ impl Coupling {
         let Some(radius) = shape::radius(&node.op, weights) else {
             fail!(
                 Model,
-                "a coupled step may not normalise over space, pool or change the grid, \
+                "a coupled step may not normalise over space, pool, pad or change the grid, \
                  and holds no spectral or attention layer; isolate the patches"
             )
         };

@@ -35,6 +35,11 @@ pub enum Op {
     LayerNorm {
         epsilon: f64,
     },
+    /// Divides a cell's channels by √(their mean square + `epsilon`), or by `floor` if that is more.
+    RmsNorm {
+        epsilon: f64,
+        floor: f64,
+    },
     /// Mixes the channels of each kept Fourier mode by `[in, out, *modes, 2]` weights, and adds the `[out, in]`
     /// bypass times each cell. On the last axis index j is the frequency j, and on the others j - ⌊modes / 2⌋.
     Spectral {
@@ -51,8 +56,22 @@ pub enum Op {
         size: Vec<usize>,
         ceil: bool,
     },
+    /// Adds cells at both ends of each axis. A negative amount crops.
+    Pad {
+        before: Vec<isize>,
+        after: Vec<isize>,
+        mode: PadMode,
+    },
+    /// Turns every `from` cells of an axis into `to` cells.
+    Resize {
+        from: Vec<usize>,
+        to: Vec<usize>,
+        mode: ResizeMode,
+    },
     /// Along the channels.
     Concat,
+    /// The listed channels of its input. `None` gives zeros.
+    Select(Vec<Option<usize>>),
     Unary(Unary),
     Binary(Binary),
     /// Multiplies each channel by a constant.
@@ -61,6 +80,13 @@ pub enum Op {
     Shift(String),
     /// Adds a `[channel, *space]` constant.
     CellShift(String),
+    /// Adds `[channel, axis]` weights times the coordinates. Cell i of n lies at i / n, or if `closed` at i / (n - 1).
+    Ramp {
+        weight: String,
+        closed: bool,
+    },
+    /// Its input, whose axes must have such lengths. The rule holds even if no node reads this one.
+    CheckGrid(Vec<Length>),
     /// Adds the current step's row of a `[step, channel]` table. The last row serves all later steps.
     StepBias(String),
     /// Its input on active patches, and zero on resting ones.
@@ -103,6 +129,39 @@ pub struct Conv {
     /// Whether the input wraps round, rather than reading as zero past its edge.
     pub periodic: Vec<bool>,
     pub transposed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dilation: Option<Vec<usize>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<usize>,
+}
+
+/// What lies past the ends of an axis, as in PyTorch's `pad`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PadMode {
+    Zeros,
+    Circular,
+    Reflect,
+    Replicate,
+}
+
+/// As in PyTorch's `interpolate`. `LinearCorners` is its `align_corners`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ResizeMode {
+    Nearest,
+    NearestExact,
+    Linear,
+    LinearCorners,
+}
+
+/// The lengths that an axis may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Length {
+    Any,
+    Even,
+    Exactly(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,10 +171,19 @@ pub enum PoolKind {
     Max,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Unary {
     Gelu,
+    GeluTanh,
+    /// With this slope below zero: 0 is ReLU, and -1 the absolute value.
+    LeakyRelu(f32),
+    Elu(f32),
+    Silu,
+    Sigmoid,
+    Softplus,
+    Sqrt,
+    Reciprocal,
     Tanh,
     Sin,
     Exp,

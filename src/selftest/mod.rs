@@ -1,9 +1,12 @@
 //! Every kernel of a device against the f64 reference, on random input.
 
 mod compare;
+mod exported;
 pub mod layers;
 pub mod operators;
 mod pipelines;
+#[cfg(test)]
+mod random_graphs;
 mod resident;
 mod sketch;
 
@@ -61,7 +64,7 @@ impl SelfTest {
     /// On a GPU, every precision unless some are named. Only cases whose name holds `filter` run.
     pub fn new(device: Device, precisions: &[Precision], options: &Options, filter: &str) -> Result<Self> {
         let mut cases: Vec<Case> =
-            [layers::convolutions()?, layers::others()?, operators::cases()?, pipelines::cases()?]
+            [layers::convolutions()?, layers::others()?, exported::cases()?, operators::cases()?, pipelines::cases()?]
                 .into_iter()
                 .flatten()
                 .collect();

@@ -3,7 +3,8 @@
 use super::Case;
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
-use crate::model::graph::{Binary, Graph, Op, PoolKind, Source, Unary};
+use crate::model::Model;
+use crate::model::graph::{Binary, Graph, Op, PadMode, PoolKind, ResizeMode, Source, Unary};
 use crate::model::manifest::{Equation, Forecast, Refinement, Refiner};
 
 const MAX_DEPTH: usize = 3;
@@ -18,15 +19,19 @@ enum Kind {
     Irregular,
     /// A recurrent step with a spectral layer and attention, which only windows can run.
     Global,
+    /// A recurrent step of depthwise, dilated and grouped convolutions, with coordinates in its state.
+    Separable,
+    /// A recurrent step that pads and resizes, which only windows can run.
+    Resampled,
     Denoising,
     Guided,
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
-    use Kind::{Denoising, Global, Guided, Irregular, Recurrent};
+    use Kind::{Denoising, Global, Guided, Irregular, Recurrent, Resampled, Separable};
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 11] = [
+    let rows: [Row; 13] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
@@ -36,6 +41,8 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("isolated", &[10, 13], &[true, false], &[4, 6], Some(2), Recurrent(1)),
         ("isolated, 1D, no halo", &[30], &[false], &[8], Some(0), Recurrent(2)),
         ("isolated, spectral and attention", &[7, 8], &[false, true], &[4, 4], Some(1), Global),
+        ("coupled, depthwise and dilated", &[10, 9], &[true, false], &[4, 3], None, Separable),
+        ("isolated, padded and resized", &[6, 8], &[false, true], &[4, 4], Some(1), Resampled),
         ("denoiser", &[9, 10], &[false, true], &[5, 4], Some(1), Denoising),
         ("denoiser, 1D, with a residual", &[37], &[true], &[8], Some(3), Denoising),
     ];
@@ -60,21 +67,32 @@ pub(super) fn cases() -> Result<Vec<Case>> {
     plain.chain(physical).collect()
 }
 
-fn case(name: &str, mut sketch: Sketch, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
-    let forecast = sketch.equation.map(|_| Forecast { margin: 1.25 });
-    let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
-    let refiner = match kind {
-        Kind::Recurrent(blocks) => {
-            recurrent(&mut sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c)))
-        }
-        Kind::Irregular => recurrent(&mut sketch, irregular_step),
-        Kind::Global => recurrent(&mut sketch, global_step),
-        Kind::Denoising => denoiser(&mut sketch),
+fn case(name: &str, sketch: Sketch, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
+    let refiner = |sketch: &mut Sketch| match kind {
+        Kind::Recurrent(blocks) => recurrent(sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c))),
+        Kind::Irregular => recurrent(sketch, irregular_step),
+        Kind::Global => recurrent(sketch, global_step),
+        Kind::Separable => recurrent(sketch, separable_step),
+        Kind::Resampled => recurrent(sketch, resampled_step),
+        Kind::Denoising => denoiser(sketch),
         Kind::Guided => Refiner::Residual {},
     };
+    Ok(Case { model: refined(name, sketch, patch, halo, refiner)?, samples: 2, for_every_variant: false })
+}
+
+pub(super) fn refined(
+    name: &str,
+    mut sketch: Sketch,
+    patch: &[usize],
+    halo: Option<usize>,
+    refiner: impl FnOnce(&mut Sketch) -> Refiner,
+) -> Result<Model> {
+    let forecast = sketch.equation.map(|_| Forecast { margin: 1.25 });
+    let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
+    let refiner = refiner(&mut sketch);
     let refinement =
         Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner };
-    Ok(Case { model: sketch.finish(name, base, Some(refinement))?, samples: 2, for_every_variant: false })
+    sketch.finish(name, base, Some(refinement))
 }
 
 fn base(sketch: &mut Sketch) -> Graph {
@@ -115,7 +133,7 @@ fn with_step_bias(sketch: &mut Sketch, x: Value) -> Value {
 }
 
 /// z + mask * conv(x).
-fn update(sketch: &mut Sketch, z: Value, x: Value) -> Value {
+pub(super) fn update(sketch: &mut Sketch, z: Value, x: Value) -> Value {
     let change = sketch.conv(x, WIDTH, 3);
     let masked = sketch.op(Op::Mask, &[change], WIDTH);
     sketch.binary(Binary::Add, z, masked)
@@ -149,7 +167,31 @@ fn global_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
     update(sketch, z, attended)
 }
 
-fn recurrent(sketch: &mut Sketch, body: impl FnOnce(&mut Sketch, Value, Value) -> Value) -> Refiner {
+fn separable_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
+    let reversed = sketch.select(c, (0..WIDTH).rev().map(Some));
+    let sum = sketch.binary(Binary::Add, z, reversed);
+    let placed = sketch.ramp(sum, false);
+    let state = sketch.rms_norm(placed, 0.0);
+    let hidden = sketch.depthwise(state, 3, 2);
+    let activated = sketch.unary(Unary::Silu, hidden);
+    let scratch = sketch.op(Op::Mask, &[activated], WIDTH);
+    // The second reaches past the neighbouring patch.
+    let [near, far] = [sketch.depthwise(scratch, 5, 1), sketch.grouped_conv(scratch, WIDTH, [3, 1, 4], [2, 4], false)];
+    let change = sketch.binary(Binary::Add, near, far);
+    let masked = sketch.op(Op::Mask, &[change], WIDTH);
+    sketch.binary(Binary::Add, z, masked)
+}
+
+fn resampled_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
+    let sum = sketch.binary(Binary::Add, z, c);
+    let coarse = sketch.resize(sum, &[2, 2], &[1, 1], ResizeMode::Linear);
+    let moved = sketch.pad(coarse, &[1, -1], &[-1, 1], PadMode::Circular);
+    let filtered = sketch.depthwise(moved, 3, 1);
+    let fine = sketch.resize(filtered, &[1, 1], &[2, 2], ResizeMode::Nearest);
+    update(sketch, z, fine)
+}
+
+pub(super) fn recurrent(sketch: &mut Sketch, body: impl FnOnce(&mut Sketch, Value, Value) -> Value) -> Refiner {
     let u0 = sketch.input(Source::U0, sketch.channels);
     let stacked = features(sketch, u0);
     sketch.conv(stacked, WIDTH, 3);

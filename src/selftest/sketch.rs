@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::data::Array;
 use crate::error::Result;
-use crate::model::graph::{self, Binary, Conv, Graph, Op, Source, Unary};
+use crate::model::graph::{self, Binary, Conv, Graph, Op, PadMode, ResizeMode, Source, Unary};
 use crate::model::manifest::{Equation, FORMAT, Manifest, Parameter, Recurrence, Refinement};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
@@ -62,16 +62,26 @@ impl Sketch {
         self.general_conv(x, outputs, [kernel, 1, kernel / 2], false)
     }
 
-    pub fn general_conv(
+    pub fn general_conv(&mut self, x: Value, outputs: usize, sizes: [usize; 3], transposed: bool) -> Value {
+        self.grouped_conv(x, outputs, sizes, [1, 1], transposed)
+    }
+
+    /// A convolution that keeps the grid, with a filter for each channel.
+    pub fn depthwise(&mut self, x: Value, kernel: usize, dilation: usize) -> Value {
+        self.grouped_conv(x, x.channels, [kernel, 1, kernel / 2 * dilation], [x.channels, dilation], false)
+    }
+
+    pub fn grouped_conv(
         &mut self,
         x: Value,
         outputs: usize,
         [kernel, stride, padding]: [usize; 3],
+        [groups, dilation]: [usize; 2],
         transposed: bool,
     ) -> Value {
         let axes = self.grid.len();
-        let pair = if transposed { [x.channels, outputs] } else { [outputs, x.channels] };
-        let spread = (3.0 / (x.channels * kernel.pow(axes as u32)) as f64).sqrt();
+        let pair = if transposed { [x.channels, outputs / groups] } else { [outputs, x.channels / groups] };
+        let spread = (3.0 / (x.channels / groups * kernel.pow(axes as u32)) as f64).sqrt();
         let conv = Conv {
             weight: self.tensor(&[pair.as_slice(), &vec![kernel; axes]].concat(), 0.0, spread),
             bias: Some(self.tensor(&[outputs], 0.0, 0.3)),
@@ -79,8 +89,32 @@ impl Sketch {
             padding: vec![padding; axes],
             periodic: self.periodic.clone(),
             transposed,
+            dilation: Some(vec![dilation; axes]),
+            groups: Some(groups),
         };
         self.op(Op::Conv(conv), &[x], outputs)
+    }
+
+    pub fn pad(&mut self, x: Value, before: &[isize], after: &[isize], mode: PadMode) -> Value {
+        self.op(Op::Pad { before: before.to_vec(), after: after.to_vec(), mode }, &[x], x.channels)
+    }
+
+    pub fn resize(&mut self, x: Value, from: &[usize], to: &[usize], mode: ResizeMode) -> Value {
+        self.op(Op::Resize { from: from.to_vec(), to: to.to_vec(), mode }, &[x], x.channels)
+    }
+
+    pub fn select(&mut self, x: Value, listed: impl Iterator<Item = Option<usize>>) -> Value {
+        let listed = Vec::from_iter(listed);
+        self.op(Op::Select(listed.clone()), &[x], listed.len())
+    }
+
+    pub fn ramp(&mut self, x: Value, closed: bool) -> Value {
+        let weight = self.tensor(&[x.channels, self.grid.len()], 0.0, 1.0);
+        self.op(Op::Ramp { weight, closed }, &[x], x.channels)
+    }
+
+    pub fn rms_norm(&mut self, x: Value, floor: f64) -> Value {
+        self.op(Op::RmsNorm { epsilon: 1e-6, floor }, &[x], x.channels)
     }
 
     /// `modes` has one count for each axis.

@@ -110,6 +110,11 @@ ATCA_DEVICE float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(flo
 ATCA_DEVICE float __fdividef(float a, float b) { return a / b; }
 ATCA_DEVICE float __fdiv_rn(float a, float b) { return a / b; }
 ATCA_DEVICE double rsqrt(double value) { return 1 / sqrt(value); }
+ATCA_DEVICE float rsqrtf(float value) { return 1 / sqrtf(value); }
+
+// The C library declares functions of these names, but does not export them.
+#define __expf expf
+#define __logf logf
 
 // Only recent C libraries have these two.
 #define sinpif(turns) float(sin(M_PI * (turns)))

@@ -1,5 +1,5 @@
-//! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), pooling, the
-//! norms and the decoder.
+//! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), selection,
+//! pooling, resampling, the norms and the decoder.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, dot, vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use super::{norm, runs_an_item, share};
-use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Tensor};
+use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Resample, Tensor};
 use crate::model::graph::PoolKind;
 use crate::model::shape::{Extent, cells};
 
@@ -60,9 +60,9 @@ impl WithSimd for Item<'_> {
                 Head::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
                 Head::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
-                Head::LayerNorm { source, epsilon } => {
-                    norm::each_cell(simd, memory, source, *epsilon as f32, &mut block)
-                }
+                Head::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
+                Head::Select { source, channels } => select(memory, source, channels, &mut block),
+                Head::Resample(resampling) => resample(simd, memory, resampling, &mut block),
                 Head::Conv(_) | Head::Axis(_) | Head::Mix(_) | Head::Attention { .. } => {
                     unreachable!("products have their own kernels")
                 }
@@ -96,6 +96,39 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Blo
             }
         }
         start += source.shape.channels;
+    }
+}
+
+fn select(memory: &Memory<'_>, source: &Tensor, listed: &[Option<usize>], block: &mut Block) {
+    let (view, listed) = (memory.view(source), &listed[block.channels.clone()]);
+    for (cell, row) in block.rows() {
+        for (value, listed) in row.iter_mut().zip(listed) {
+            *value =
+                listed.map_or(0.0, |channel| view.values.read(view.offset(cell.sample, cell.index, channel), 1)[0]);
+        }
+    }
+}
+
+#[inline(always)]
+fn resample<S: Simd>(simd: S, memory: &Memory<'_>, resample: &Resample, block: &mut Block) {
+    let (view, channels) = (memory.view(&resample.source), block.channels.clone());
+    let mut gathered = [0.0; BLOCK_CHANNELS];
+    for (cell, row) in block.rows() {
+        resample.for_each_source(
+            cell.at,
+            #[inline(always)]
+            |from, weight| {
+                let next = if resample.source.layout == Layout::Planar {
+                    view.copy_channels(cell.sample, from, channels.start, &mut gathered[..channels.len()]);
+                    &gathered
+                } else {
+                    view.values.read(view.offset(cell.sample, from, channels.start), row.len())
+                };
+                for (sum, &next) in vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(next)) {
+                    *sum = simd.mul_add_e_f32s(next, simd.splat_f32s(weight), *sum);
+                }
+            },
+        );
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use pulp::Simd;
+use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
 use super::gelu::gelu;
+use super::logistic::{gelu_tanh, sigmoid};
 use super::simd::{vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Combine, Layout, Stage, Tensor};
@@ -55,15 +56,7 @@ impl Block {
     pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, chain: &[Stage]) {
         for stage in chain {
             match stage {
-                Stage::Unary(Unary::Gelu) => {
-                    for value in vectors_mut::<S>(&mut self.values[..self.count * self.width]) {
-                        *value = gelu(simd, *value);
-                    }
-                }
-                Stage::Unary(Unary::Tanh) => self.apply(f32::tanh),
-                Stage::Unary(Unary::Sin) => self.apply(f32::sin),
-                Stage::Unary(Unary::Exp) => self.apply(f32::exp),
-                Stage::Unary(Unary::Log) => self.apply(f32::ln),
+                Stage::Unary(function) => simd.vectorize(Activation { block: self, function: *function }),
                 Stage::Channels(how, constants) => {
                     let constants = &constants[self.channels.start..][..self.width];
                     for (_, row) in self.rows() {
@@ -90,9 +83,15 @@ impl Block {
         self.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
     }
 
+    /// The padding is left alone, since a function need not be finite at zero.
+    #[inline(always)]
     fn apply(&mut self, function: impl Fn(f32) -> f32) {
         let channels = self.channels.len();
-        self.rows().flat_map(|(_, row)| &mut row[..channels]).for_each(|value| *value = function(*value));
+        for (_, row) in self.rows() {
+            for value in &mut row[..channels] {
+                *value = function(*value);
+            }
+        }
     }
 
     #[inline(always)]
@@ -136,6 +135,40 @@ impl Block {
                 let slot = unsafe { view.values.write(view.offset(cell.sample, cell.index, channel), 1) };
                 slot[0] = row[lane];
             }
+        }
+    }
+}
+
+/// A task of its own, so that the functions are compiled once for each instruction set and not into every kernel.
+struct Activation<'a> {
+    block: &'a mut Block,
+    function: Unary,
+}
+
+impl WithSimd for Activation<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let block = self.block;
+        match self.function {
+            Unary::Gelu => {
+                for value in vectors_mut::<S>(&mut block.values[..block.count * block.width]) {
+                    *value = gelu(simd, *value);
+                }
+            }
+            Unary::GeluTanh => block.apply(gelu_tanh),
+            Unary::LeakyRelu(slope) => block.apply(|x| if x < 0.0 { slope * x } else { x }),
+            Unary::Elu(alpha) => block.apply(|x| if x < 0.0 { alpha * x.exp_m1() } else { x }),
+            Unary::Silu => block.apply(|x| x * sigmoid(x)),
+            Unary::Sigmoid => block.apply(sigmoid),
+            Unary::Softplus => block.apply(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
+            Unary::Sqrt => block.apply(f32::sqrt),
+            Unary::Reciprocal => block.apply(f32::recip),
+            Unary::Tanh => block.apply(f32::tanh),
+            Unary::Sin => block.apply(f32::sin),
+            Unary::Exp => block.apply(f32::exp),
+            Unary::Log => block.apply(f32::ln),
         }
     }
 }

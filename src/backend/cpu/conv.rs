@@ -21,12 +21,14 @@ use super::{fetch, runs_an_item, share};
 use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, Map};
 use crate::error::Result;
-use crate::model::shape::{Extent, MOST_TAPS, cells};
+use crate::model::shape::{Extent, cells};
 
 /// With no more inputs than this, a cell's taps are first copied into one row, to give the inner loop some length.
 const FEW_INPUTS: usize = 4;
 /// Taps are taken in groups whose weights fit in half of a small L2 cache.
 const CACHED_WEIGHTS: usize = 256 * 1024 / size_of::<f32>();
+/// The most taps of a group, whose sources are listed on the stack.
+const GROUP_TAPS: usize = 81;
 
 /// `[phase][panel][tap][input][output in the panel]`. A panel is as wide as the register tile, but the last may
 /// be narrower.
@@ -109,14 +111,18 @@ impl<'a> Convolution<'a> {
         }
     }
 
+    /// Fills `sources` for the taps from `first_tap` on.
     #[inline(always)]
-    fn look_up(&self, cells: &[Cell], sources: &mut Sources<'a>) {
+    fn look_up(&self, cells: &[Cell], first_tap: usize, sources: &mut Sources<'a>) {
         let ([rows, columns], taps) = (&self.source.taps.along, self.taps);
         for (slot, &Cell { sample, at: [y, x], .. }) in cells.iter().enumerate() {
-            let columns = &columns[x * taps[1]..][..taps[1]];
-            for (row, sources) in rows[y * taps[0]..][..taps[0]].iter().zip(sources.chunks_mut(taps[1])) {
-                for (column, sources) in columns.iter().zip(sources) {
-                    sources[slot] = self.source.cell(sample, *row, *column);
+            let (columns, mut tap) = (&columns[x * taps[1]..][..taps[1]], first_tap.wrapping_neg());
+            for row in &rows[y * taps[0]..][..taps[0]] {
+                for column in columns {
+                    if let Some(sources) = sources.get_mut(tap) {
+                        sources[slot] = self.source.cell(sample, *row, *column);
+                    }
+                    tap = tap.wrapping_add(1);
                 }
             }
         }
@@ -138,10 +144,10 @@ impl WithSimd for Item<'_> {
         let &Convolution { memory, map, ref source, ref walk, phases, taps, inputs, .. } = self.kernel;
         let mut block = Block::new::<S>(self.channel_block, map.shape.channels);
         let (taps, width, first_output) = (cells(taps), block.width, block.channels.start);
-        let group = (CACHED_WEIGHTS / (inputs * width)).max(1);
+        let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
-        let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; MOST_TAPS];
-        let mut joined = [[0.0; (MOST_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
+        let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
+        let mut joined = [[0.0; (GROUP_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
         for row_block in self.row_blocks.clone() {
             block.move_to(walk, row_block);
             if phases != [1, 1] {
@@ -153,9 +159,9 @@ impl WithSimd for Item<'_> {
                 let tiles =
                     block.cells[..block.count].chunks(TILE_ROWS).zip(block.values.chunks_mut(TILE_ROWS * width));
                 for (cells, sums) in tiles {
-                    self.kernel.look_up(cells, &mut sources);
+                    self.kernel.look_up(cells, first_tap, &mut sources[..group.len()]);
                     fetch::operands_of_cells(memory, map, cells, first_output..first_output + width);
-                    let (mut sources, mut length, one) = (&sources[group.clone()], inputs, &mut [[&[][..]; TILE_ROWS]]);
+                    let (mut sources, mut length, one) = (&sources[..group.len()], inputs, &mut [[&[][..]; TILE_ROWS]]);
                     if inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS {
                         for (cell, row) in joined.iter_mut().enumerate() {
                             for (tap, cells) in sources.iter().enumerate() {

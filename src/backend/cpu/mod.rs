@@ -5,8 +5,10 @@ mod attention;
 mod cellwise;
 mod chain;
 mod conv;
+mod depthwise;
 mod fetch;
 mod gelu;
+mod logistic;
 mod norm;
 mod pages;
 mod patches;
@@ -42,7 +44,7 @@ use self::peak::Sweep;
 use self::poisson::Basis;
 use self::schedule::Candidates;
 use self::taps::Taps;
-use super::gemm::{Gemm, WeightKey};
+use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
@@ -74,6 +76,7 @@ struct Loaded {
 enum Prepared {
     Nothing,
     Direct(Arc<PackedWeights>, Taps),
+    Depthwise(Vec<f32>, Taps),
     Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
     Norm(Statistics),
     Matrices(Vec<Arc<Pages>>),
@@ -102,6 +105,9 @@ impl Cpu {
             }
             Work::Map(map @ Map { head: Head::Conv(conv), .. }) => {
                 let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(program, map, conv, self.isa.lanes()));
+                if conv.geometry.is_depthwise() {
+                    return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
+                }
                 let Some(sides) = winograd::tile_sides(program, map, conv) else {
                     let pack = || self.pool.install(|| PackedWeights::new(&gemm, conv, isa));
                     return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
@@ -227,12 +233,13 @@ impl Backend for Cpu {
                     ("Winograd", Some(weights.flops(*sides, load.tiles(map))))
                 }
                 (Work::Map(Map { head: Head::Conv(_), .. }), Prepared::Matrices(_)) => ("pointwise", None),
+                (_, Prepared::Depthwise(..)) => ("depthwise", None),
                 (Work::Map(map @ Map { head: Head::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
                     let each = 2 * cells(Gemm::new(conv).taps) * conv.geometry.inputs * outputs;
                     ("direct", Some(load.computed_cells(map) as u64 * each as u64))
                 }
-                (Work::Map(Map { head: Head::Norm(_) | Head::LayerNorm { .. }, .. }), _) => ("norm", None),
+                (Work::Map(Map { head: Head::Norm(_) | Head::LayerNorm(_), .. }), _) => ("norm", None),
                 (Work::Map(Map { head: Head::Axis(_), .. }), _) => ("transform", None),
                 (Work::Map(Map { head: Head::Mix(_), .. }), _) => ("mix", None),
                 (Work::Map(Map { head: Head::Attention { .. }, .. }), _) => ("attention", None),
@@ -263,6 +270,9 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
     match (work, prepared) {
         (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
             conv::run(isa, memory, map, conv, weights, taps);
+        }
+        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Depthwise(weights, taps)) => {
+            depthwise::run(isa, memory, map, conv, weights, taps);
         }
         (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Winograd { weights, taps, .. }) => {
             winograd::run(isa, memory, map, conv, (weights, taps, scratch));

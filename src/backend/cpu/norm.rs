@@ -8,7 +8,7 @@ use super::chain::Block;
 use super::share;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
-use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tensor, Tiles};
+use crate::compile::program::{LayerNorm, NORM_CHUNK_CELLS, Norm, Program, Tiles};
 use crate::model::shape::cells;
 
 pub struct Statistics {
@@ -44,14 +44,15 @@ pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32],
     }
 }
 
-/// LayerNorm.
 #[inline(always)]
-pub fn each_cell<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, epsilon: f32, block: &mut Block) {
-    let (view, channels) = (memory.view(source), block.channels.clone());
+pub fn each_cell<S: Simd>(simd: S, memory: &Memory<'_>, norm: &LayerNorm, block: &mut Block) {
+    let (view, channels) = (memory.view(&norm.source), block.channels.clone());
+    let (epsilon, floor) = (norm.epsilon as f32, norm.floor as f32);
     for (cell, row) in block.rows() {
         let values = view.values.read(view.offset(cell.sample, cell.index, 0), view.channels);
-        let [mean, _] = moments_about(simd, values, 0.0);
-        let gain = (moments_about(simd, values, mean)[1] + epsilon).sqrt().recip();
+        let mean = if norm.centred { moments_about(simd, values, 0.0)[0] } else { 0.0 };
+        let size = (moments_about(simd, values, mean)[1] + epsilon).sqrt();
+        let gain = if size < floor { floor } else { size }.recip();
         row.iter_mut().zip(&values[channels.clone()]).for_each(|(slot, value)| *slot = (value - mean) * gain);
     }
 }

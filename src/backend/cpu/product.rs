@@ -26,8 +26,8 @@ const MOST_OUTPUTS: usize = 128;
 const FEW_OUTPUTS: usize = 4;
 
 pub fn suits(conv: &Conv) -> bool {
-    let ConvGeometry { outputs, kernel, stride, padding, transposed, .. } = conv.geometry;
-    (kernel, stride, padding, transposed) == ([1, 1], [1, 1], [0, 0], false) && outputs <= MOST_OUTPUTS
+    let ConvGeometry { outputs, kernel, stride, padding, groups, transposed, .. } = conv.geometry;
+    (kernel, stride, padding, groups, transposed) == ([1, 1], [1, 1], [0, 0], 1, false) && outputs <= MOST_OUTPUTS
 }
 
 fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {

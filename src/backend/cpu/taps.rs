@@ -29,8 +29,8 @@ impl Taps {
             let (taps, phases) = (gemm.taps[axis], gemm.phases[axis]);
             let entry = |index: usize| {
                 let first = gemm.first_tap(axis, index / taps / phases, index / taps % phases);
-                let mut at = [0, 0];
-                at[axis] = wrapped(first + (index % taps) as isize, source[axis], conv.geometry.periodic[axis])?;
+                let (mut at, shift) = ([0, 0], index % taps * conv.geometry.dilation[axis]);
+                at[axis] = wrapped(first + shift as isize, source[axis], conv.geometry.periodic[axis])?;
                 Some(Tap { cell: (at[0] * source[1] + at[1]) as u32, patch: grid.map_or(0, |g| g.patch_of(at) as u32) })
             };
             (0..map.shape.extent[axis] * taps).map(entry).collect()

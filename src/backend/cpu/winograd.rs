@@ -37,9 +37,10 @@ const MOST_PAIRS: usize = 512 * 512;
 
 /// The sides of a tile of the list, if Winograd's method suits the convolution.
 pub fn tile_sides(program: &Program, map: &Map, conv: &Conv) -> Option<Extent> {
-    let ConvGeometry { inputs, outputs, kernel: [3, 3], stride: [1, 1], transposed: false, .. } = conv.geometry else {
+    let ConvGeometry { inputs, outputs, kernel, stride, dilation, groups, transposed, .. } = conv.geometry;
+    if (kernel, stride, dilation, groups, transposed) != ([3, 3], [1, 1], [1, 1], 1, false) {
         return None;
-    };
+    }
     let sides = match map.tiles {
         Tiles::Patches { margin: [0, 0], .. } => program.schedule().grid.patch,
         Tiles::Patches { .. } => return None,

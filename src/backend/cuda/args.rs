@@ -55,7 +55,27 @@ macro_rules! numbered {
 }
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
-numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Gelu, Tanh, Sin, Exp, Log, Mask, Store });
+numbered!(Operation {
+    Add,
+    Subtract,
+    SubtractFrom,
+    Multiply,
+    Gelu,
+    Tanh,
+    Sin,
+    Exp,
+    Log,
+    Mask,
+    Store,
+    LeakyRelu,
+    Elu,
+    Sigmoid,
+    Silu,
+    GeluTanh,
+    Softplus,
+    Sqrt,
+    Reciprocal
+});
 numbered!(Equation { Burgers, Darcy, NavierStokes, ShallowWater });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 
@@ -65,7 +85,7 @@ mirrored! {
     View {
         data: u64, sample_stride: i32, cell_stride: i32, channel_stride: i32, channels: i32, format: u32, unused: u32,
     }
-    Stage { view: View, operation: u32, step: u32 }
+    Stage { view: View, operation: u32, operand: u32 }
     Patches { extent: Pair, patch: Pair, counts: Pair }
     Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32, grid: Patches }
     Tiles {
@@ -74,12 +94,14 @@ mirrored! {
     Moments { sum: f64, square: f64 }
     ConvArgs {
         tiles: Tiles, chain: Chain, source: View, weights: u64, shapes: u64, moments: u64, source_extent: Pair,
-        target_extent: Pair, taps: Pair, stride: Pair, padding: Pair, phases: Pair, periodic: Pair,
-        resting_step: i32, k_tiles: i32, split_tiles: i32, shape: i32,
+        target_extent: Pair, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, phases: Pair,
+        periodic: Pair, resting_step: i32, k_tiles: i32, split_tiles: i32, shape: i32,
     }
     AddSplitsArgs { tiles: Tiles, chain: Chain, source: View, splits: i32, unused: i32 }
     ConcatArgs { tiles: Tiles, chain: Chain, sources: [View; MOST_CONCAT_INPUTS], source_count: i32, unused: i32 }
     PoolArgs { tiles: Tiles, chain: Chain, source: View, source_extent: Pair, size: Pair, takes_max: i32, unused: i32 }
+    SelectArgs { tiles: Tiles, chain: Chain, source: View, listed: u64 }
+    ResampleArgs { tiles: Tiles, chain: Chain, source: View, shares: u64, planes: i32, rows: i32 }
     DepthConvArgs {
         tiles: Tiles, chain: Chain, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
         uniform_depth: i32, deepest: i32,
@@ -88,7 +110,7 @@ mirrored! {
         tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
         chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
     }
-    LayerNormArgs { tiles: Tiles, chain: Chain, source: View, epsilon: f32, team: i32 }
+    LayerNormArgs { tiles: Tiles, chain: Chain, source: View, epsilon: f32, floor: f32, centred: i32, team: i32 }
     Factor { data: u64, sample_stride: i32, batch_stride: i32, row_stride: i32, unused: i32 }
     Term { left: Factor, right: Factor, depth: i32, unused: i32 }
     ProductArgs {
@@ -144,7 +166,7 @@ mod tests {
 
     use super::*;
     use crate::adapt::windows::Cover;
-    use crate::compile::program::{Control, NORM_CHUNK_CELLS, Status};
+    use crate::compile::program::{Control, NORM_CHUNK_CELLS, Share, Status};
     use crate::pde::descent::MOST_TRIALS;
 
     #[test]
@@ -160,6 +182,7 @@ mod tests {
             ),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
             format!("sizeof(Control) == {}", size_of::<Control>()),
+            format!("sizeof(Share) == {} && offsetof(Share, cell) == {}", size_of::<Share>(), offset_of!(Share, cell)),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
             format!(
                 "sizeof(Cover) == {} && offsetof(Cover, local) == {}",

@@ -10,7 +10,7 @@ use super::encode::Encoder;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::{tune, weights};
 use crate::backend::Execution;
-use crate::backend::gemm::Gemm;
+use crate::backend::gemm::{Gemm, depthwise_weights};
 use crate::compile::program::{Conv, Head, Kernel, Map, NORM_CHUNK_CELLS, Norm, Stage, Tiles, Work};
 use crate::error::Result;
 use crate::model::shape::cells;
@@ -41,7 +41,12 @@ impl ConvPlan {
 impl Encoder<'_> {
     /// `later` is the kernels that follow.
     pub(super) fn convolve(&mut self, map: &Map, conv: &Conv, later: &[Kernel]) -> Result<ConvPlan> {
-        let (gemm, mut args) = (Gemm::new(conv), self.conv_args(map, conv)?);
+        let gemm = Gemm::new(conv);
+        if !self.constants.weights.contains_key(&gemm.weight_key()) {
+            let packed = Allocation::holding(self.stream, &weights::pack(&gemm, &conv.geometry, self.precision))?;
+            self.constants.weights.insert(gemm.weight_key(), packed);
+        }
+        let mut args = self.conv_args(map, conv, self.constants.weights[&gemm.weight_key()].address)?;
         let (tiles, area) = self.extent_of(map.tiles, gemm.phase_extent(map.shape.extent));
         let (precision, outputs, k_tiles) = (self.precision, map.shape.channels, args.k_tiles as usize);
         let (taps, phases, dense) = (cells(gemm.taps), cells(gemm.phases), args.tiles.count == 0);
@@ -77,12 +82,15 @@ impl Encoder<'_> {
         Ok(ConvPlan { problem, shapes, blocks })
     }
 
-    fn conv_args(&mut self, map: &Map, conv: &Conv) -> Result<ConvArgs> {
+    /// `items` is the most vectors of channels that it computes.
+    pub(super) fn depthwise(&mut self, map: &Map, conv: &Conv, items: usize) -> Result<()> {
+        let weights = self.table(&depthwise_weights(conv, map.shape.channels.next_multiple_of(VECTOR)))?;
+        let args = self.conv_args(map, conv, weights)?;
+        self.spread("depthwise", items, &args)
+    }
+
+    fn conv_args(&mut self, map: &Map, conv: &Conv, weights: u64) -> Result<ConvArgs> {
         let gemm = Gemm::new(conv);
-        if !self.constants.weights.contains_key(&gemm.weight_key()) {
-            let packed = Allocation::holding(self.stream, &weights::pack(&gemm, &conv.geometry, self.precision))?;
-            self.constants.weights.insert(gemm.weight_key(), packed);
-        }
         let mut tiles = self.tiles(map.tiles, gemm.phase_extent(map.shape.extent));
         if let Some(depth) = conv.only_depth {
             tiles.count = self.count_deeper_than(depth - 1);
@@ -92,12 +100,13 @@ impl Encoder<'_> {
             tiles,
             chain: self.chain(map)?,
             source: self.view(&conv.source),
-            weights: self.constants.weights[&gemm.weight_key()].address,
+            weights,
             source_extent: pair(conv.source.shape.extent),
             target_extent: pair(map.shape.extent),
             taps: pair(gemm.taps),
             stride: [0, 1].map(|axis| gemm.stride_and_padding(axis).0 as i32),
             padding: [0, 1].map(|axis| gemm.stride_and_padding(axis).1 as i32),
+            dilation: pair(conv.geometry.dilation),
             phases: pair(gemm.phases),
             periodic: conv.geometry.periodic.map(i32::from),
             resting_step: conv.zero_at_rest.map_or(-1, |step| step as i32),
@@ -120,7 +129,7 @@ impl Encoder<'_> {
             unused: 0,
         };
         let (tiles, chain) = (self.tiles(map.tiles, map.shape.extent), args.chain);
-        args.chain.stages[0] = args::Stage { view: source, operation: Operation::Store as u32, step: 0 };
+        args.chain.stages[0] = args::Stage { view: source, operation: Operation::Store as u32, operand: 0 };
         args.chain.length = 1;
         Ok(args::AddSplitsArgs { tiles, chain, source, splits: splits as i32, unused: 0 })
     }

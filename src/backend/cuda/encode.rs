@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaStream;
 
 use super::Variant;
-use super::args::{self, BLOCK_THREADS, Format, Operation, VECTOR, pair};
+use super::args::{self, BLOCK_THREADS, Format, pair};
 use super::conv::ConvPlan;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::stopwatch::Stopwatch;
@@ -15,12 +15,8 @@ use super::tune::Tuning;
 use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
 use crate::backend::gemm::WeightKey;
-use crate::compile::program::{
-    Blend, BufferId, Combine, Depth, DepthConv, Gather, Head, Kernel, Layout, Map, MatrixKey, Noise, Program, Stage,
-    Tensor, Tiles, Work,
-};
-use crate::error::{Result, ensure};
-use crate::model::graph::{PoolKind, Unary};
+use crate::compile::program::{Blend, BufferId, Gather, Layout, MatrixKey, Noise, Program, Tensor, Tiles, Work};
+use crate::error::Result;
 use crate::model::shape::{Extent, ONE_CELL, cells};
 use crate::options::Precision;
 
@@ -78,76 +74,6 @@ impl Encoder<'_> {
             Work::Blend(blend) => self.blend(blend)?,
         }
         Ok(Encoded { launches: std::mem::take(&mut self.launches), plan })
-    }
-
-    fn map(&mut self, map: &Map, later: &[Kernel]) -> Result<Option<ConvPlan>> {
-        let (chain, tiles) = (self.chain(map)?, self.tiles(map.tiles, map.shape.extent));
-        let (capacity, area) = self.extent_of(map.tiles, map.shape.extent);
-        let items = capacity * area * map.shape.channels.div_ceil(VECTOR);
-        ensure!(items <= i32::MAX as usize, Input, "this batch has too many cells for one launch; use a smaller one");
-        match &map.head {
-            Head::Conv(conv) => return self.convolve(map, conv, later).map(Some),
-            Head::Norm(norm) => self.normalise(map, norm)?,
-            Head::LayerNorm { source, epsilon } => {
-                let team = 1 << map.shape.channels.div_ceil(VECTOR).ilog2().min(5);
-                let (source, epsilon) = (self.view(source), *epsilon as f32);
-                self.spread(
-                    "layer_norm",
-                    capacity * area * team as usize,
-                    &args::LayerNormArgs { tiles, chain, source, epsilon, team },
-                )?;
-            }
-            Head::Axis(axis) => self.axis(map, axis)?,
-            Head::Mix(mix) => self.mix(map, mix)?,
-            Head::Attention { source, heads } => self.attention(map, source, *heads)?,
-            Head::Concat(tensors) => {
-                let mut sources = [args::View::zeroed(); _];
-                sources.iter_mut().zip(tensors).for_each(|(view, tensor)| *view = self.view(tensor));
-                let source_count = tensors.len() as i32;
-                self.spread("concat", items, &args::ConcatArgs { tiles, chain, sources, source_count, unused: 0 })?;
-            }
-            Head::Pool { source, kind, size } => {
-                let (source_extent, size, takes_max) =
-                    (pair(source.shape.extent), pair(*size), (*kind == PoolKind::Max).into());
-                let args = args::PoolArgs {
-                    tiles,
-                    chain,
-                    source: self.view(source),
-                    source_extent,
-                    size,
-                    takes_max,
-                    unused: 0,
-                };
-                self.spread("pool", items, &args)?;
-            }
-            Head::DepthConv(decoder) => {
-                let args = args::DepthConvArgs { tiles, chain, ..self.decoder(decoder)? };
-                self.spread("depth_conv", items, &args)?;
-            }
-        }
-        Ok(None)
-    }
-
-    /// All of the decoder's arguments but the tiles and the chain.
-    fn decoder(&mut self, DepthConv { source, weight, bias, depth }: &DepthConv) -> Result<args::DepthConvArgs> {
-        let &[deepest, outputs, inputs] = weight.shape() else { unreachable!("the shape is validated") };
-        let (rows, columns) = (inputs.next_multiple_of(VECTOR) + 1, outputs.next_multiple_of(VECTOR));
-        let mut table = vec![0.0_f32; deepest * rows * columns];
-        for (filter, (weights, &bias)) in weight.values().chunks(inputs).zip(bias.values()).enumerate() {
-            let column = &mut table[filter / outputs * rows * columns + filter % outputs..];
-            column.iter_mut().step_by(columns).zip(weights).for_each(|(slot, &weight)| *slot = weight);
-            column[(rows - 1) * columns] = bias;
-        }
-        let (source, weights) = (self.view(source), self.table(&table)?);
-        let mut args = args::DepthConvArgs { source, weights, deepest: deepest as i32, ..Zeroable::zeroed() };
-        if let Depth::Uniform(depth) = depth {
-            args.uniform_depth = *depth as i32;
-        } else {
-            let schedule = self.program.schedule();
-            (args.depths, args.grid) = (self.at(schedule.depths), patches(schedule.grid));
-            args.order = if matches!(depth, Depth::OfWindow) { self.at(schedule.order) } else { 0 };
-        }
-        Ok(args)
     }
 
     fn gather(&mut self, Gather { windows, source, target }: &Gather) -> Result<()> {
@@ -266,35 +192,6 @@ impl Encoder<'_> {
         }
     }
 
-    pub(super) fn chain(&mut self, map: &Map) -> Result<args::Chain> {
-        let channels = map.shape.channels as i32;
-        let mut chain = args::Chain { length: map.chain.len() as i32, channels, ..Zeroable::zeroed() };
-        for (index, stage) in map.chain.iter().enumerate() {
-            let (operation, view) = match stage {
-                Stage::Unary(function) => (unary(*function), args::View::zeroed()),
-                Stage::Tensor(how, tensor) => (combine(*how), self.view(tensor)),
-                Stage::Mask(step) => {
-                    let schedule = self.program.schedule();
-                    (chain.grid, chain.stages[index].step) = (patches(schedule.grid), *step as u32);
-                    (Operation::Mask, args::View { data: self.at(schedule.depths), ..Zeroable::zeroed() })
-                }
-                Stage::Store(tensor) => (Operation::Store, self.view(tensor)),
-                Stage::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),
-                Stage::Cells(values) => {
-                    (Operation::Add, self.constants_view(values, channels, values.len() / cells(map.shape.extent))?)
-                }
-            };
-            chain.stages[index] = args::Stage { view, operation: operation as u32, ..chain.stages[index] };
-        }
-        Ok(chain)
-    }
-
-    /// Values that are the same in every sample.
-    fn constants_view(&mut self, values: &[f32], channels: i32, cell_stride: usize) -> Result<args::View> {
-        let (data, format, cell_stride) = (self.table(values)?, Format::PackedF32 as u32, cell_stride as i32);
-        Ok(args::View { data, cell_stride, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
-    }
-
     /// A list of tiles over tensors of `extent`.
     pub(super) fn tiles(&self, tiles: Tiles, extent: Extent) -> args::Tiles {
         let whole = args::Tiles { grid: patches(PatchGrid { extent, patch: extent }), ..Zeroable::zeroed() };
@@ -341,23 +238,4 @@ impl Encoder<'_> {
 
 pub fn patches(grid: PatchGrid) -> args::Patches {
     args::Patches { extent: pair(grid.extent), patch: pair(grid.patch), counts: pair(grid.counts()) }
-}
-
-fn unary(function: Unary) -> Operation {
-    match function {
-        Unary::Gelu => Operation::Gelu,
-        Unary::Tanh => Operation::Tanh,
-        Unary::Sin => Operation::Sin,
-        Unary::Exp => Operation::Exp,
-        Unary::Log => Operation::Log,
-    }
-}
-
-fn combine(how: Combine) -> Operation {
-    match how {
-        Combine::Add => Operation::Add,
-        Combine::Subtract => Operation::Subtract,
-        Combine::SubtractFrom => Operation::SubtractFrom,
-        Combine::Multiply => Operation::Multiply,
-    }
 }

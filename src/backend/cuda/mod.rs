@@ -5,6 +5,7 @@ mod blocks;
 mod conv;
 mod encode;
 pub mod gpu;
+mod maps;
 mod peak;
 mod physics;
 mod ports;

@@ -6,7 +6,7 @@ use crate::model::shape::Shape;
 
 impl Memory<'_> {
     /// A value of the cell with this row-major index.
-    fn at(&self, tensor: &Tensor, sample: usize, cell: usize, channel: usize) -> f64 {
+    pub(super) fn at(&self, tensor: &Tensor, sample: usize, cell: usize, channel: usize) -> f64 {
         let columns = tensor.shape.extent[1];
         self.get(tensor, Site { sample, cell: [cell / columns, cell % columns] }, channel)
     }

@@ -1,9 +1,9 @@
 //! The reference's layers.
 
-use std::f64::consts::SQRT_2;
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, block};
-use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, Map, Norm, Stage, Tiles};
+use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, LayerNorm, Map, Norm, Stage, Tiles};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::{ConvGeometry, cells};
 
@@ -61,10 +61,24 @@ impl Memory<'_> {
             Head::Axis(axis) => self.axis(axis, map.shape, site),
             Head::Mix(mix) => self.mix(mix, channels, site),
             Head::Attention { source, heads } => self.attend(source, *heads, site),
-            Head::LayerNorm { source, epsilon } => {
+            Head::LayerNorm(LayerNorm { source, centred, epsilon, floor }) => {
                 let values = Vec::from_iter((0..channels).map(|channel| self.get(source, site, channel)));
                 let [mean, variance] = moments(&values);
-                values.iter().map(|value| (value - mean) / (variance + epsilon).sqrt()).collect()
+                let [centre, square] = if *centred { [mean, variance] } else { [0.0, variance + mean * mean] };
+                let size = (square + epsilon).sqrt();
+                values.iter().map(|value| (value - centre) / if size < *floor { *floor } else { size }).collect()
+            }
+            Head::Select { source, channels } => {
+                channels.iter().map(|listed| listed.map_or(0.0, |channel| self.get(source, site, channel))).collect()
+            }
+            Head::Resample(resample) => {
+                let mut sums = vec![0.0; channels];
+                resample.for_each_source(site.cell, |cell, weight| {
+                    for (channel, sum) in sums.iter_mut().enumerate() {
+                        *sum += f64::from(weight) * self.at(&resample.source, site.sample, cell, channel);
+                    }
+                });
+                sums
             }
             Head::Norm(norm) => {
                 let normalised = |channel| {
@@ -78,10 +92,12 @@ impl Memory<'_> {
     }
 
     fn convolve(&self, conv: &Conv, site: Site) -> Vec<f64> {
-        let ConvGeometry { inputs, outputs, kernel, stride, padding, periodic, transposed } = conv.geometry;
+        let ConvGeometry { inputs, outputs, kernel, stride, padding, dilation, groups, periodic, transposed } =
+            conv.geometry;
         let source_of = |axis: usize, tap: usize| {
             let [at, tap, stride, padding, length] =
-                [site.cell[axis], tap, stride[axis], padding[axis], conv.source.shape.extent[axis]].map(|n| n as isize);
+                [site.cell[axis], tap * dilation[axis], stride[axis], padding[axis], conv.source.shape.extent[axis]]
+                    .map(|n| n as isize);
             let position = match transposed {
                 false => at * stride + tap - padding,
                 true if (at + padding - tap) % stride == 0 => (at + padding - tap) / stride,
@@ -89,7 +105,7 @@ impl Memory<'_> {
             };
             (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
         };
-        let mut sums = vec![0.0; outputs];
+        let (mut sums, reads, writes) = (vec![0.0; outputs], inputs / groups, outputs / groups);
         for (tap, [tap_y, tap_x]) in block(kernel).enumerate() {
             let (Some(y), Some(x)) = (source_of(0, tap_y), source_of(1, tap_x)) else { continue };
             let from = Site { cell: [y, x], ..site };
@@ -98,8 +114,9 @@ impl Memory<'_> {
             }
             for input in 0..inputs {
                 let value = self.get(&conv.source, from, input);
-                for (output, sum) in sums.iter_mut().enumerate() {
-                    let pair = if transposed { input * outputs + output } else { output * inputs + input };
+                for (output, sum) in sums.iter_mut().enumerate().skip(input / reads * writes).take(writes) {
+                    let pair =
+                        if transposed { input * writes + output % writes } else { output * reads + input % reads };
                     *sum += value * f64::from(conv.weight.values()[pair * cells(kernel) + tap]);
                 }
             }
@@ -142,6 +159,16 @@ fn moments(values: &[f64]) -> [f64; 2] {
 fn unary(function: Unary, x: f64) -> f64 {
     match function {
         Unary::Gelu => x * (1.0 + libm::erf(x / SQRT_2)) / 2.0,
+        Unary::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0,
+        Unary::LeakyRelu(slope) if x < 0.0 => f64::from(slope) * x,
+        Unary::Elu(alpha) if x < 0.0 => f64::from(alpha) * x.exp_m1(),
+        Unary::LeakyRelu(_) | Unary::Elu(_) => x,
+        Unary::Silu => x / (1.0 + (-x).exp()),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Softplus if x > 40.0 => x,
+        Unary::Softplus => x.exp().ln_1p(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Reciprocal => x.recip(),
         Unary::Tanh => x.tanh(),
         Unary::Sin => x.sin(),
         Unary::Exp => x.exp(),

@@ -3,6 +3,7 @@
 mod allocation;
 mod depth;
 mod physics;
+mod resample;
 mod spectral;
 
 use std::sync::Arc;
@@ -11,6 +12,9 @@ pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
 use bytemuck::{Pod, Zeroable};
 pub use depth::{Part, Passes, Repeated, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
+pub use resample::Resample;
+#[cfg(test)]
+pub use resample::Share;
 pub use spectral::{Axis, Basis, MatrixKey, Mix};
 
 use crate::adapt::grid::PatchGrid;
@@ -241,9 +245,12 @@ pub enum Head {
     },
     DepthConv(DepthConv),
     Norm(Norm),
-    LayerNorm {
+    LayerNorm(LayerNorm),
+    Resample(Resample),
+    /// The listed channels of the source, and zeros where the list has none.
+    Select {
         source: Tensor,
-        epsilon: f64,
+        channels: Vec<Option<usize>>,
     },
     Attention {
         source: Tensor,
@@ -314,6 +321,16 @@ pub struct Norm {
     pub bias: Arc<Array>,
 }
 
+/// Divides a cell's channels by √(their mean square + `epsilon`), or by `floor` if that is more.
+#[derive(Clone, Copy)]
+pub struct LayerNorm {
+    pub source: Tensor,
+    /// Their mean is taken away first.
+    pub centred: bool,
+    pub epsilon: f64,
+    pub floor: f64,
+}
+
 /// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.
 pub struct Gather {
     pub windows: Windows,
@@ -358,7 +375,9 @@ impl Head {
             Self::Concat(sources) | Self::Axis(Axis { sources, .. }) => sources,
             Self::Conv(Conv { source, .. })
             | Self::Pool { source, .. }
-            | Self::LayerNorm { source, .. }
+            | Self::LayerNorm(LayerNorm { source, .. })
+            | Self::Resample(Resample { source, .. })
+            | Self::Select { source, .. }
             | Self::Attention { source, .. }
             | Self::Mix(Mix { source, .. })
             | Self::DepthConv(DepthConv { source, .. })

@@ -1,0 +1,88 @@
+//! Depthwise convolution. Channels are the vectors, so a tap is one multiply-add for each, with its own load.
+//!
+//! A cell's sums stay in registers over all its taps, which are added in one fixed order.
+
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+
+use super::arena::Memory;
+use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::simd::{Isa, vectors, vectors_mut};
+use super::taps::{Source, Taps};
+use super::walk::Walk;
+use super::{runs_an_item, share};
+use crate::compile::program::{Conv, Map};
+use crate::model::shape::{Extent, cells};
+
+/// What a tap costs, in the multiply-adds of a product.
+const TAP_COST: usize = 4;
+
+/// `weights` is `[tap][padded channel]`.
+pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &[f32], taps: &Taps) {
+    let (walk, source) = (&Walk::new(memory, map, map.shape.extent), &Source::new(memory, conv, taps));
+    let (kernel, channel_blocks) = (conv.geometry.kernel, map.shape.channels.div_ceil(BLOCK_CHANNELS));
+    let cost = BLOCK_CELLS * (TAP_COST * cells(kernel) + 32) * taps.zeros.len().min(BLOCK_CHANNELS);
+    let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
+    share(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
+        let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
+        let row_blocks = first..runs.min(first + each);
+        isa.dispatch(Item { memory, map, walk, source, weights, kernel, row_blocks, channel_block });
+    });
+}
+
+struct Item<'a> {
+    memory: &'a Memory<'a>,
+    map: &'a Map,
+    walk: &'a Walk<'a>,
+    source: &'a Source<'a>,
+    weights: &'a [f32],
+    kernel: Extent,
+    row_blocks: Range<usize>,
+    channel_block: usize,
+}
+
+impl WithSimd for Item<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let mut block = Block::new::<S>(self.channel_block, self.map.shape.channels);
+        for row_block in self.row_blocks.clone() {
+            block.move_to(self.walk, row_block);
+            let mut done = 0;
+            while done < block.width {
+                done += match (block.width - done) / S::F32_LANES {
+                    1 => self.filter::<S, 1>(simd, &mut block, done),
+                    2 | 3 => self.filter::<S, 2>(simd, &mut block, done),
+                    _ => self.filter::<S, 4>(simd, &mut block, done),
+                };
+            }
+            block.run(simd, self.memory, &self.map.chain);
+        }
+    }
+}
+
+impl Item<'_> {
+    /// Computes some vectors of each cell, from the block's channel `first` on, and returns how many channels that is.
+    #[inline(always)]
+    fn filter<S: Simd, const VECTORS: usize>(&self, simd: S, block: &mut Block, first: usize) -> usize {
+        let ([rows, columns], [high, wide]) = (&self.source.taps.along, self.kernel);
+        let (start, pitch, span) = (block.channels.start + first, block.pitch, VECTORS * S::F32_LANES);
+        for (cell, values) in block.rows() {
+            let (mut sums, mut filter) = ([simd.splat_f32s(0.0); VECTORS], start);
+            for &row in &rows[cell.at[0] * high..][..high] {
+                for &column in &columns[cell.at[1] * wide..][..wide] {
+                    let source = vectors::<S>(&self.source.cell(cell.sample, row, column)[start..start + span]);
+                    let weights = vectors::<S>(&self.weights[filter..filter + span]);
+                    for index in 0..VECTORS {
+                        sums[index] = simd.mul_add_e_f32s(source[index], weights[index], sums[index]);
+                    }
+                    filter += pitch;
+                }
+            }
+            vectors_mut::<S>(&mut values[first..first + span]).copy_from_slice(&sums);
+        }
+        span
+    }
+}

@@ -1,0 +1,252 @@
+//! The inference of shapes through a graph, which also checks each node against its weights.
+
+use std::ops::Range;
+
+use super::{
+    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_TAPS, Shape,
+    cells, extent_of, frequencies,
+};
+use crate::error::{Error, Result, ensure, fail};
+use crate::model::Weights;
+use crate::model::graph::{Conv, Length, Node, Op, Source, Unary};
+
+/// A shape with each spatial axis apart, which an extent does not tell in 3D.
+#[derive(Clone, Debug)]
+pub struct Form {
+    pub channels: usize,
+    pub sides: Vec<usize>,
+}
+
+impl Form {
+    pub fn shape(&self) -> Shape {
+        Shape { channels: self.channels, extent: extent_of(&self.sides) }
+    }
+
+    fn is_one_cell(&self) -> bool {
+        self.sides.iter().all(|&side| side == 1)
+    }
+
+    fn with_channels(&self, channels: usize) -> Self {
+        Self { channels, sides: self.sides.clone() }
+    }
+
+    fn with_sides(&self, side: impl Fn(usize, usize) -> usize) -> Self {
+        Self { sides: self.sides.iter().enumerate().map(|(axis, &old)| side(axis, old)).collect(), ..*self }
+    }
+}
+
+/// The shape of each node of `graph`, in a prediction on `grid`.
+pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
+    let forms = forms(graph, weights, grid, inputs)?;
+    let output = &forms[graph.len() - 1];
+    let kept = output.shape().sides(grid) == output.sides;
+    ensure!(kept, Model, "a 3D graph must end with the first two axes of its grid, not with {:?}", output.sides);
+    Ok(forms.iter().map(Form::shape).collect())
+}
+
+pub fn forms(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Form>> {
+    ensure!(!graph.is_empty(), Model, "a graph has no nodes");
+    let checker = Checker { weights, grid, inputs };
+    let mut forms: Vec<Form> = Vec::with_capacity(graph.len());
+    for node in graph {
+        let operands: Option<Vec<&Form>> = node.inputs.iter().map(|&input| forms.get(input)).collect();
+        let operands = operands.ok_or_else(|| Error::Model("it reads a node that does not come before it".into()));
+        let form = operands.and_then(|operands| checker.node(&node.op, &operands)).and_then(within_limits);
+        forms.push(form.map_err(|error| error.within(&node.name))?);
+    }
+    Ok(forms)
+}
+
+fn within_limits(form: Form) -> Result<Form> {
+    let (channels, cells) =
+        (form.channels, form.sides.iter().fold(1, |cells: usize, &side| cells.saturating_mul(side)));
+    ensure!(cells > 0, Model, "its input is too small");
+    ensure!(
+        channels <= MOST_CHANNELS && cells <= MOST_CELLS,
+        Model,
+        "its output has {channels} channels and {cells} cells; the limits are {MOST_CHANNELS} and {MOST_CELLS}"
+    );
+    Ok(form)
+}
+
+struct Checker<'a> {
+    weights: &'a Weights,
+    grid: &'a [usize],
+    inputs: &'a [(Source, Shape)],
+}
+
+impl Checker<'_> {
+    fn node(&self, op: &Op, operands: &[&Form]) -> Result<Form> {
+        Ok(match (op, operands) {
+            (Op::Input(source), []) => match self.inputs.iter().find(|(offered, _)| offered == source) {
+                Some((_, shape)) => Form { channels: shape.channels, sides: shape.sides(self.grid) },
+                None => fail!(Model, "this graph has no input `{}`", format!("{source:?}").to_lowercase()),
+            },
+            (Op::Conv(conv), [input]) => self.conv(conv, input)?,
+            (Op::DepthConv { weight, bias }, [input]) => {
+                let shape = self.tensor(weight, &[None, None, Some(input.channels)])?;
+                self.tensor(bias, &[Some(shape[0]), Some(shape[1])])?;
+                input.with_channels(shape[1])
+            }
+            (Op::Spectral { weight, bypass }, [input]) => self.spectral(weight, bypass.as_deref(), input)?,
+            (Op::Attention { heads }, [input]) => {
+                let fits = |each: usize| heads.checked_mul(3 * each) == Some(input.channels);
+                ensure!(
+                    (8..=MOST_HEAD_CHANNELS).step_by(8).any(fits),
+                    Model,
+                    "{} channels are not the queries, keys and values of {heads} heads; \
+                     a head's width must be a multiple of 8, up to {MOST_HEAD_CHANNELS}",
+                    input.channels
+                );
+                input.with_channels(input.channels / 3)
+            }
+            (Op::Pool { size, ceil, .. }, [input]) => {
+                ensure!(self.grid.len() < 3, Model, "a 3D model cannot pool");
+                self.per_axis("size", size, 1, MOST_CELLS)?;
+                let round = if *ceil { usize::div_ceil } else { usize::div_euclid };
+                input.with_sides(|axis, side| round(side, size[axis]))
+            }
+            (Op::Pad { before, after, .. }, [input]) => {
+                self.per_axis("before", before, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
+                self.per_axis("after", after, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
+                input.with_sides(|axis, side| side.saturating_add_signed(before[axis] + after[axis]))
+            }
+            (Op::Resize { from, to, .. }, [input]) => {
+                self.per_axis("from", from, 1, MOST_CELLS)?;
+                self.per_axis("to", to, 1, MOST_CELLS)?;
+                let whole = input.sides.iter().zip(from).all(|(side, &from)| side.is_multiple_of(from));
+                ensure!(whole, Model, "it resizes blocks of {from:?} cells, which do not divide {:?}", input.sides);
+                input.with_sides(|axis, side| side / from[axis] * to[axis])
+            }
+            (Op::Concat, _) if (1..=MOST_CONCAT_INPUTS).contains(&operands.len()) => {
+                joint(operands)?.with_channels(operands.iter().map(|form| form.channels).sum())
+            }
+            (Op::Select(listed), [input]) => {
+                let exist = !listed.is_empty() && listed.iter().flatten().all(|&channel| channel < input.channels);
+                ensure!(exist, Model, "it must list channels of its input, which has {}", input.channels);
+                input.with_channels(listed.len())
+            }
+            (Op::Binary(_), [left, right]) => {
+                let (one, other) = (left.channels, right.channels);
+                ensure!(one == other, Model, "its operands have {one} and {other} channels");
+                joint(operands)?.clone()
+            }
+            (_, &[input]) => self.keeping_shape(op, input).map(|()| input.clone())?,
+            _ => fail!(Model, "this op does not take {} inputs", operands.len()),
+        })
+    }
+
+    fn keeping_shape(&self, op: &Op, &Form { channels, ref sides }: &Form) -> Result<()> {
+        let has = |name: &str, expected: &[Option<usize>]| self.tensor(name, expected).map(drop);
+        match op {
+            Op::GroupNorm { groups, epsilon, weight, bias } => {
+                ensure!(channels.is_multiple_of(*groups), Model, "{groups} groups do not divide {channels} channels");
+                ensure!(*epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
+                has(weight, &[Some(channels)])?;
+                has(bias, &[Some(channels)])?;
+            }
+            Op::LayerNorm { epsilon } => {
+                ensure!(*epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
+            }
+            &Op::RmsNorm { epsilon, floor } => {
+                let valid = epsilon.min(floor) >= 0.0 && epsilon.max(floor) > 0.0;
+                ensure!(valid, Model, "`epsilon` or `floor` must be positive, and neither negative");
+            }
+            Op::Scale(name) | Op::Shift(name) => has(name, &[Some(channels)])?,
+            Op::StepBias(name) => has(name, &[None, Some(channels)])?,
+            Op::CellShift(name) => has(name, &Vec::from_iter([&channels].into_iter().chain(sides).copied().map(Some)))?,
+            Op::Ramp { weight, .. } => {
+                ensure!(sides == self.grid, Model, "a ramp needs the whole grid, not {sides:?} cells");
+                has(weight, &[Some(channels), Some(sides.len())])?;
+            }
+            Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
+            Op::Unary(Unary::LeakyRelu(factor) | Unary::Elu(factor)) => {
+                ensure!(factor.is_finite(), Model, "its factor is not finite");
+            }
+            Op::Unary(_) | Op::Mask | Op::Zeros => {}
+            _ => fail!(Model, "this op does not take 1 input"),
+        }
+        Ok(())
+    }
+
+    fn conv(&self, conv: &Conv, input: &Form) -> Result<Form> {
+        let (axes, groups) = (self.grid.len(), conv.groups.unwrap_or(1));
+        ensure!(
+            input.channels.is_multiple_of(groups),
+            Model,
+            "{groups} groups do not divide {} channels",
+            input.channels
+        );
+        let mut expected = vec![None; 2 + axes];
+        expected[usize::from(!conv.transposed)] = Some(input.channels / if conv.transposed { 1 } else { groups });
+        let shape = self.tensor(&conv.weight, &expected)?;
+        ensure!(shape[0].is_multiple_of(groups), Model, "{groups} groups do not divide {} channels", shape[0]);
+        let pointwise = shape[2..].iter().chain(&conv.stride).all(|&n| n == 1) && conv.padding.iter().all(|&n| n == 0);
+        ensure!(axes < 3 || pointwise, Model, "a 3D model's convolutions must be 1×1×1");
+        self.per_axis("stride", &conv.stride, 1, MOST_TAPS)?;
+        self.per_axis("padding", &conv.padding, 0, MOST_TAPS)?;
+        conv.dilation.iter().try_for_each(|dilation| self.per_axis("dilation", dilation, 1, MOST_TAPS))?;
+        ensure!(conv.periodic.len() == axes, Model, "`periodic` needs one entry for each axis");
+        let geometry = ConvGeometry::of(conv, self.weights);
+        ensure!(cells(geometry.kernel) <= MOST_TAPS, Model, "its kernel has more than {MOST_TAPS} taps");
+        ensure!(!conv.transposed || geometry.dilation == [1, 1], Model, "a transposed convolution cannot be dilated");
+        if let Some(bias) = &conv.bias {
+            self.tensor(bias, &[Some(geometry.outputs)])?;
+        }
+        let extent = geometry.output_extent(input.shape().extent).unwrap_or([0, 0]);
+        let sides = if axes == 3 { input.sides.clone() } else { extent[2 - axes..].to_vec() };
+        Ok(Form { channels: geometry.outputs, sides })
+    }
+
+    fn spectral(&self, weight: &str, bypass: Option<&str>, input: &Form) -> Result<Form> {
+        let expected = [&[Some(input.channels), None], &vec![None; self.grid.len()][..], &[Some(2)]].concat();
+        let shape = self.tensor(weight, &expected)?;
+        bypass.map(|bypass| self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])).transpose()?;
+        let modes = &shape[2..shape.len() - 1];
+        for (kept, side) in frequencies(modes, &input.sides).iter().map(Range::len).zip(&input.sides) {
+            ensure!(kept * side <= MOST_FACTORS, Model, "{kept} modes times {side} cells is over {MOST_FACTORS}");
+        }
+        Ok(input.with_channels(shape[1]))
+    }
+
+    /// The shape of a tensor, which must match `expected` wherever that names a length.
+    fn tensor(&self, name: &str, expected: &[Option<usize>]) -> Result<&[usize]> {
+        let Some(tensor) = self.weights.get(name) else { fail!(Model, "the file has no tensor `{name}`") };
+        let shape = tensor.shape();
+        let fits = |(&length, wanted): (&usize, &Option<usize>)| length > 0 && wanted.is_none_or(|w| w == length);
+        if shape.len() != expected.len() || !shape.iter().zip(expected).all(fits) {
+            let wanted: Vec<_> = expected.iter().map(|length| length.map_or("any".into(), |l| l.to_string())).collect();
+            fail!(Model, "the tensor `{name}` has the shape {shape:?}, not [{}]", wanted.join(", "));
+        }
+        Ok(shape)
+    }
+
+    fn per_axis<T: Ord + std::fmt::Debug>(&self, what: &str, values: &[T], least: T, most: T) -> Result<()> {
+        let valid = values.len() == self.grid.len() && values.iter().all(|value| (&least..=&most).contains(&value));
+        ensure!(valid, Model, "`{what}` is {values:?}; it needs one value from {least:?} to {most:?} for each axis");
+        Ok(())
+    }
+}
+
+fn check_grid(lengths: &[Length], sides: &[usize]) -> Result<()> {
+    ensure!(lengths.len() == sides.len(), Model, "`check_grid` needs one entry for each axis");
+    for (axis, (&length, &side)) in lengths.iter().zip(sides).enumerate() {
+        let wanted = match length {
+            Length::Even if side % 2 == 1 => "an even number of".to_owned(),
+            Length::Exactly(cells) if cells != side => cells.to_string(),
+            _ => continue,
+        };
+        fail!(Model, "it matches the module that it was exported from only with {wanted} cells on axis {axis}")
+    }
+    Ok(())
+}
+
+/// An operand with the grid that they all share, apart from those of one cell.
+fn joint<'a>(operands: &[&'a Form]) -> Result<&'a Form> {
+    let mut fields = operands.iter().filter(|form| !form.is_one_cell());
+    let first = fields.next().unwrap_or(&operands[0]);
+    match fields.find(|form| form.sides != first.sides) {
+        Some(other) => fail!(Model, "it joins grids of {:?} and {:?} cells", first.sides, other.sides),
+        None => Ok(first),
+    }
+}

@@ -1,0 +1,144 @@
+//! Shapes, their limits, and the geometry of ops.
+
+mod infer;
+
+use std::ops::Range;
+
+pub use infer::{Form, forms, infer};
+
+use super::Weights;
+use super::graph::{Conv, Op};
+
+/// Rows and columns. A 1D field is one row, and the rows of a 3D field are its first two axes together.
+pub type Extent = [usize; 2];
+
+pub const ONE_CELL: Extent = [1, 1];
+pub const MOST_CHANNELS: usize = 1 << 14;
+pub const MOST_CELLS: usize = 1 << 26;
+pub const MOST_CONCAT_INPUTS: usize = 8;
+/// Taps in one convolution's kernel, and the greatest stride, padding or dilation.
+pub const MOST_TAPS: usize = 169;
+/// The channels of an attention head are a multiple of eight, up to this.
+pub const MOST_HEAD_CHANNELS: usize = 64;
+/// The cells of an axis times its kept modes, which is the size of a transform's matrix.
+const MOST_FACTORS: usize = 1 << 24;
+
+/// Lifts one value for each spatial axis to rows and columns. A 1D model's missing axis gets `missing`.
+/// In 3D this serves only convolutions, whose values are the same on each axis.
+pub fn lift<T: Copy>(axes: &[T], missing: T) -> [T; 2] {
+    match *axes {
+        [.., rows, columns] => [rows, columns],
+        [columns] => [missing, columns],
+        [] => unreachable!("a validated model has a spatial axis"),
+    }
+}
+
+pub fn extent_of(grid: &[usize]) -> Extent {
+    let (rows, columns) = grid.split_at(grid.len() - 1);
+    [rows.iter().product(), columns[0]]
+}
+
+/// The frequencies of a spectral layer's `modes` that each of these axes can hold.
+pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
+    let on_axis = |(axis, (&modes, &side)): (usize, (&usize, &usize))| match axis + 1 == sides.len() {
+        true => 0..modes.min(side / 2 + 1) as isize,
+        false => -((modes / 2).min(side / 2) as isize)..modes.div_ceil(2).min(side.div_ceil(2)) as isize,
+    };
+    modes.iter().zip(sides).enumerate().map(on_axis).collect()
+}
+
+pub fn cells(extent: Extent) -> usize {
+    extent[0] * extent[1]
+}
+
+/// One sample of a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub channels: usize,
+    pub extent: Extent,
+}
+
+impl Shape {
+    pub fn elements(self) -> usize {
+        self.channels * cells(self.extent)
+    }
+
+    /// The spatial axes of a graph's input or output, in a prediction on `grid`. In 3D the first two are the grid's.
+    pub fn sides(self, grid: &[usize]) -> Vec<usize> {
+        match grid.len() {
+            3 if self.extent == ONE_CELL => vec![1; 3],
+            3 => vec![grid[0], grid[1], self.extent[1]],
+            axes => self.extent[2 - axes..].to_vec(),
+        }
+    }
+}
+
+/// A convolution's sizes, on two axes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvGeometry {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub kernel: Extent,
+    pub stride: Extent,
+    pub padding: Extent,
+    pub dilation: Extent,
+    pub groups: usize,
+    pub periodic: [bool; 2],
+    pub transposed: bool,
+}
+
+impl ConvGeometry {
+    /// For a convolution that has passed shape inference.
+    pub fn of(conv: &Conv, weights: &Weights) -> Self {
+        let (shape, groups) = (weights[&conv.weight].shape(), conv.groups.unwrap_or(1));
+        let (outputs, inputs) =
+            if conv.transposed { (groups * shape[1], shape[0]) } else { (shape[0], groups * shape[1]) };
+        Self {
+            inputs,
+            outputs,
+            kernel: lift(&shape[2..], 1),
+            stride: lift(&conv.stride, 1),
+            padding: lift(&conv.padding, 0),
+            dilation: conv.dilation.as_ref().map_or([1, 1], |dilation| lift(dilation, 1)),
+            groups,
+            periodic: lift(&conv.periodic, false),
+            transposed: conv.transposed,
+        }
+    }
+
+    /// Each channel has a filter of its own.
+    pub fn is_depthwise(&self) -> bool {
+        self.groups > 1 && (self.inputs, self.outputs) == (self.groups, self.groups) && !self.transposed
+    }
+
+    /// The cells from the first tap to the last.
+    fn span(&self) -> Extent {
+        [0, 1].map(|axis| (self.kernel[axis] - 1) * self.dilation[axis] + 1)
+    }
+
+    fn output_extent(&self, input: Extent) -> Option<Extent> {
+        let along = |axis: usize| {
+            let (kernel, stride, padding) = (self.span()[axis], self.stride[axis], self.padding[axis]);
+            if self.transposed {
+                ((input[axis] - 1) * stride + kernel).checked_sub(2 * padding).filter(|&length| length > 0)
+            } else {
+                Some((input[axis] + 2 * padding).checked_sub(kernel)? / stride + 1)
+            }
+        };
+        Some([along(0)?, along(1)?])
+    }
+}
+
+/// How far an op reads round each cell, unless it reads the whole field or changes the grid.
+pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
+    match op {
+        Op::Conv(conv) => {
+            let geometry @ ConvGeometry { stride, padding, transposed, .. } = ConvGeometry::of(conv, weights);
+            (geometry.span() == padding.map(|cells| 2 * cells + 1) && stride == [1, 1] && !transposed)
+                .then_some(padding)
+        }
+        Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
+        Op::Pad { .. } | Op::Resize { .. } => None,
+        _ => Some([0, 0]),
+    }
+}

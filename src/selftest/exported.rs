@@ -1,0 +1,81 @@
+//! The ops that other people's models bring: groups, dilation, pads, resizing, selection and more activations.
+
+use super::Case;
+use super::layers::layer;
+use super::sketch::{Sketch, Value};
+use crate::error::Result;
+use crate::model::graph::{Binary, Op, PadMode, ResizeMode, Unary};
+
+/// Those that are finite everywhere, and never much larger than their argument.
+pub(super) const ACTIVATIONS: [Unary; 10] = [
+    Unary::Gelu,
+    Unary::GeluTanh,
+    Unary::LeakyRelu(0.0),
+    Unary::LeakyRelu(-0.3),
+    Unary::Elu(1.3),
+    Unary::Silu,
+    Unary::Sigmoid,
+    Unary::Softplus,
+    Unary::Tanh,
+    Unary::Sin,
+];
+pub(super) const PAD_MODES: [PadMode; 4] = [PadMode::Zeros, PadMode::Circular, PadMode::Reflect, PadMode::Replicate];
+pub(super) const RESIZE_MODES: [ResizeMode; 4] =
+    [ResizeMode::Nearest, ResizeMode::NearestExact, ResizeMode::Linear, ResizeMode::LinearCorners];
+
+/// Only the last axis is periodic.
+fn on(grid: &[usize], channels: usize) -> Sketch {
+    Sketch::new(grid, &Vec::from_iter((1..=grid.len()).map(|axis| axis == grid.len())), channels)
+}
+
+pub(super) fn cases() -> Result<Vec<Case>> {
+    // The name, the grid, inputs and outputs, kernel, stride and padding, groups and dilation, and whether transposed.
+    type Row = (&'static str, &'static [usize], [usize; 2], [usize; 3], [usize; 2], bool);
+    let rows: [Row; 7] = [
+        ("conv 7x7, depthwise", &[5, 9], [115, 115], [7, 1, 3], [115, 1], false),
+        ("conv 1D, depthwise, strided, dilated", &[61], [5, 5], [4, 2, 5], [5, 3], false),
+        ("conv 3x3, dilated", &[9, 8], [17, 18], [3, 1, 2], [1, 2], false),
+        ("conv 3x3, grouped", &[8, 7], [18, 21], [3, 1, 1], [3, 1], false),
+        ("conv 1x1, grouped", &[30], [6, 10], [1, 1, 0], [2, 1], false),
+        ("conv 4x4, transposed, grouped", &[3, 4], [4, 6], [4, 2, 1], [2, 1], true),
+        ("conv 13x13", &[6, 5], [3, 4], [13, 1, 6], [1, 1], false),
+    ];
+    let convolutions = rows.map(|(name, grid, [inputs, outputs], sizes, spacing, transposed)| {
+        layer(name, on(grid, inputs), |sketch, x| sketch.grouped_conv(x, outputs, sizes, spacing, transposed))
+    });
+    let others = [
+        layer("pads and crops", on(&[5, 7], 3), |sketch, x| {
+            let wide = sketch.conv(x, 70, 1);
+            let parts = PAD_MODES.map(|mode| [x, wide].map(|x| sketch.pad(x, &[3, -2], &[1, 6], mode)));
+            sketch.concat(parts.as_flattened())
+        }),
+        layer("resizing", on(&[4, 9], 11), |sketch, x| {
+            let parts = RESIZE_MODES.map(|mode| sketch.resize(x, &[2, 3], &[5, 2], mode));
+            sketch.concat(&parts)
+        }),
+        layer("coordinates, and a padded and resized 3D grid", on(&[3, 4, 5], 2), |sketch, x| {
+            let placed = sketch.ramp(x, true);
+            let padded = sketch.pad(placed, &[1, 0, 0], &[2, -2, 3], PadMode::Zeros);
+            let mixed = sketch.spectral(padded, 3, &[4, 2, 3], true);
+            sketch.resize(mixed, &[2, 1, 2], &[1, 2, 3], ResizeMode::Linear)
+        }),
+        layer("selection and RMSNorm", on(&[23], 9), |sketch, x| {
+            let spread = sketch.select(x, (0..75).map(|index| Some(index * 7 % 10).filter(|&channel| channel < 9)));
+            // About half of the cells are smaller than this floor.
+            let normalised = sketch.rms_norm(spread, 0.55);
+            sketch.select(normalised, (60..70).rev().map(Some))
+        }),
+        layer("activations", on(&[37], 11), activations),
+    ];
+    let models = convolutions.into_iter().chain(others);
+    models.map(|model| Ok(Case { model: model?, samples: 2, for_every_variant: false })).collect()
+}
+
+fn activations(sketch: &mut Sketch, x: Value) -> Value {
+    let wide = sketch.channelwise(Op::Scale, x, 4.0);
+    let mut parts = Vec::from_iter(ACTIVATIONS[1..8].iter().map(|&function| sketch.unary(function, wide)));
+    let positive = sketch.unary(Unary::Exp, x);
+    let [root, inverse] = [Unary::Sqrt, Unary::Reciprocal].map(|function| sketch.unary(function, positive));
+    parts.push(sketch.binary(Binary::Add, root, inverse));
+    sketch.concat(&parts)
+}

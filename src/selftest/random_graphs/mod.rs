@@ -1,0 +1,101 @@
+//! Random graphs over every op, against the reference. `ATCA_DEVICE=cuda` tests the GPU, and `ATCA_GRAPHS` sets how
+//! many graphs each test draws.
+
+mod grower;
+
+use self::grower::{CHANNELS, Grower, Known, Place};
+use super::compare::compare;
+use super::pipelines::{recurrent, refined, update};
+use super::sketch::{Sketch, Value};
+use crate::error::Result;
+use crate::model::graph::{Op, ResizeMode, Source, Unary};
+use crate::random::Stream;
+use crate::{Device, Engine, Model, Options, Precision};
+
+/// On a grid with as many axes as `longest`.
+fn sketch(random: &mut Stream, shortest: usize, longest: &[usize], channels: usize) -> Sketch {
+    let grid = Vec::from_iter(longest.iter().map(|longest| shortest + random.below(longest + 1 - shortest)));
+    Sketch::new(&grid, &Vec::from_iter(longest.iter().map(|_| random.below(2) == 0)), channels)
+}
+
+/// The output joins some of the last values, resized to the grid.
+fn base(random: &mut Stream) -> Result<Model> {
+    let longest: &[usize] = [&[70][..], &[12, 12], &[12, 12], &[5, 5, 5]][random.below(4)];
+    let (channels, layers) = (CHANNELS[random.below(CHANNELS.len())], 4 + random.below(14));
+    let mut sketch = sketch(random, 1, longest, channels);
+    let grid = sketch.grid.clone();
+    let known = vec![
+        Known { value: sketch.input(Source::Params, 1), sides: vec![1; grid.len()] },
+        Known { value: sketch.input(Source::A, channels), sides: grid.clone() },
+    ];
+    let known = Grower { random, sketch: &mut sketch, place: Place::Base, known }.grow(layers);
+    let resized = |end: &Known| match end.sides == grid {
+        true => end.value,
+        false => sketch.resize(end.value, &end.sides, &grid, ResizeMode::Linear),
+    };
+    let parts = Vec::from_iter(known.iter().rev().step_by(3).take(1 + random.below(4)).map(resized));
+    let joined = sketch.concat(&parts);
+    // An output that happens to be zero would have no relative error.
+    sketch.channelwise(Op::Shift, joined, 0.3);
+    let base = sketch.take();
+    sketch.finish("random", base, None)
+}
+
+/// A recurrent refiner, whose step is one or two random blocks.
+fn refiner(random: &mut Stream) -> Result<Model> {
+    let longest: &[usize] = [&[24][..], &[7, 8]][random.below(2)];
+    let sketch = sketch(random, 3, longest, 1);
+    let patch = Vec::from_iter(longest.iter().map(|_| 2 + random.below(4)));
+    let (halo, blocks) = ([None, None, Some(0), Some(1)][random.below(4)], 1 + random.below(2));
+    let place = if halo.is_some() { Place::IsolatedStep } else { Place::CoupledStep };
+    let mut block = |sketch: &mut Sketch, z: Value, c: Value| {
+        let known = [c, z].map(|value| Known { value, sides: sketch.grid.clone() }).to_vec();
+        let layers = 2 + random.below(6);
+        let last = Grower { random, sketch, place, known }.grow(layers).pop().expect("the inputs are known").value;
+        let bounded = sketch.unary(Unary::Tanh, last);
+        let scratch = sketch.op(Op::Mask, &[bounded], last.channels);
+        update(sketch, z, scratch)
+    };
+    let step = |sketch: &mut Sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c));
+    refined("random", sketch, &patch, halo, |sketch| recurrent(sketch, step))
+}
+
+/// `counts` are the graphs to draw for the CPU and for a GPU.
+fn assert_agreement(draw: fn(&mut Stream) -> Result<Model>, counts: [u64; 2]) {
+    let device = std::env::var("ATCA_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap());
+    let (precisions, count): (&[_], _) = match device {
+        Device::Cuda(_) => (&[(Precision::F32, 1e-5), (Precision::F16, 1e-2)], counts[1]),
+        _ => (&[(Precision::F32, 1e-5)], counts[0]),
+    };
+    let count = std::env::var("ATCA_GRAPHS").map_or(count, |count| count.parse().unwrap());
+    let (mut failures, mut refused) = (Vec::new(), 0);
+    for seed in 0..count {
+        let model = match draw(&mut Stream::new(seed, 0)) {
+            Ok(model) => model,
+            Err(error) => {
+                assert!(error.to_string().contains("must read either a masked value"), "graph {seed}: {error}");
+                refused += 1;
+                continue;
+            }
+        };
+        for &(precision, tolerance) in precisions {
+            let engine = Engine::new(&model, &Options::default().device(device).precision(precision));
+            match engine.and_then(|engine| compare(engine, 1 + seed as usize % 3, seed)) {
+                Ok(difference) if difference.is_within(tolerance) => {}
+                outcome => failures.push(format!("graph {seed} in {precision}: {outcome:?}")),
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    assert!(2 * refused <= count, "{refused} of {count} graphs were not valid");
+}
+
+#[test]
+fn random_bases_agree_with_the_reference() {
+    assert_agreement(base, [400, 80]);
+}
+
+#[test]
+fn random_steps_agree_with_the_reference() {
+    assert_agreement(refiner, [40, 6]);
+}
