@@ -89,8 +89,7 @@ def test_an_op_agrees_with_pytorch(atca, backend, case):
     ("module", "message"),
     [
         (nn.Softmax(1), "base.layers.0 uses aten.softmax"),
-        (nn.Conv1d(2, 2, 3, groups=2), "base.layers.0 uses a grouped or dilated convolution"),
-        (nn.GELU("tanh"), "tanh approximation"),
+        (nn.ConvTranspose1d(2, 2, 3, dilation=2), "base.layers.0 uses a dilated transposed convolution"),
         (nn.AvgPool1d(3, 1), "overlapping"),
     ],
 )

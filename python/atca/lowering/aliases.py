@@ -1,0 +1,33 @@
+"""Which nodes of a traced program share memory, which matters where an op writes in place."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+from torch import fx
+
+
+def _first_alias(node: fx.Node) -> Any:
+    results = node.target._schema.returns if hasattr(node.target, "_schema") else []
+    return results[0].alias_info if results else None
+
+
+def writes(node: fx.Node) -> bool:
+    alias = _first_alias(node)
+    return alias is not None and alias.is_write
+
+
+class Aliases:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.families: dict[Any, list[fx.Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if node.args and (_first_alias(node) is not None or node.target is operator.getitem):
+                self.families[node] = self.families[node.args[0]]
+            self.families[node].append(node)
+
+    def writers(self, node: fx.Node, before: fx.Node) -> list[fx.Node]:
+        return [other for other in self.families[node] if writes(other) and other < before]
+
+    def is_seen_elsewhere(self, writer: fx.Node) -> bool:
+        """Whether what a node writes is later read through another view."""
+        return any(user > writer for other in self.families[writer] if other < writer for user in other.users)

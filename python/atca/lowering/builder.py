@@ -1,0 +1,158 @@
+"""The graph that is being built, and the table of rules that add to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from atca.lowering.layout import CHANNEL, Dim, Value, dim_of, length_of, require
+
+Graph = list[dict[str, Any]]
+
+MOST_CHANNELS, MOST_CONCAT_INPUTS = 1 << 14, 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One of the inputs that the engine supplies itself: `mask`, `step` or `depth`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of PyTorch's ops, with its arguments by name."""
+
+    name: str
+    arguments: dict[str, Any]
+    node: fx.Node
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    @property
+    def x(self) -> Value:
+        """The first argument, which must be computed from the inputs."""
+        first = next(iter(self.arguments.values()))
+        require(isinstance(first, Value), f"{self.name} of a constant, with other operands that depend on the input")
+        return first
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.node.meta["val"].shape)
+
+
+class Builder:
+    def __init__(self, prefix: str, grid: Sequence[int] = ()) -> None:
+        """On `grid`, a constant that is linear in the coordinates is kept as such, so that it suits other grids."""
+        self.prefix, self.place, self.grid = prefix, prefix, list(grid)
+        self.graph: Graph = []
+        self.weights: dict[str, Tensor] = {}
+        self.names: dict[Tensor, str] = {}
+
+    def emit(self, op: str | dict[str, Any], *inputs: int) -> int:
+        self.graph.append({"name": self.place, "op": op, "inputs": list(inputs)})
+        return len(self.graph) - 1
+
+    def input(self, source: str) -> int:
+        self.place = f"{self.prefix}.{source}"
+        return self.emit({"input": source})
+
+    def apply(self, op: str | dict[str, Any], x: Value) -> Value:
+        """An op that keeps the shape."""
+        return x.at(self.emit(op, x.node))
+
+    def look_through(self, node: int, kind: str) -> tuple[Any, int]:
+        """The attributes and the input of a node of this kind, or else None and the node itself."""
+        op, inputs = self.graph[node]["op"], self.graph[node]["inputs"]
+        return (op[kind], inputs[0]) if isinstance(op, dict) and kind in op else (None, node)
+
+    def store(self, tensor: Any) -> str:
+        require(isinstance(tensor, Tensor), "weights that depend on the input")
+        require(not tensor.is_complex(), "complex numbers outside a spectral layer")
+        name = self.names.setdefault(tensor, f"{self.place}.constant_{len(self.names)}")
+        self.weights[name] = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+        return name
+
+    def select(self, node: int, channels: int, listed: Tensor) -> int:
+        """The `listed` channels of a node that has `channels`. A negative number gives zeros."""
+        require(listed.numel() <= MOST_CHANNELS, f"more than {MOST_CHANNELS} channels")
+        wanted = [None if channel < 0 else channel for channel in listed.flatten().tolist()]
+        if wanted == list(range(channels)):
+            return node
+        earlier, source = self.look_through(node, "select")
+        if earlier is not None:
+            wanted = [None if channel is None else earlier[channel] for channel in wanted]
+        return self.emit({"select": wanted}, source)
+
+    def concat(self, nodes: list[int]) -> int:
+        lists, sources = zip(*(self.look_through(node, "select") for node in nodes), strict=True)
+        if len(set(sources)) == 1 and None not in lists:
+            return self.emit({"select": [channel for listed in lists for channel in listed]}, sources[0])
+        while len(nodes) > MOST_CONCAT_INPUTS:
+            nodes = [self.emit("concat", *nodes[:MOST_CONCAT_INPUTS]), *nodes[MOST_CONCAT_INPUTS:]]
+        return nodes[0] if len(nodes) == 1 else self.emit("concat", *nodes)
+
+    def broadcast(self, x: Value, dims: Sequence[Dim]) -> int:
+        """A node with the channels of `dims`."""
+        return self.select(x.node, x.channels, x.numbered_channels().expand([length_of(d, CHANNEL) for d in dims]))
+
+    def spread(self, x: Value, shape: Sequence[int]) -> Value:
+        """Repeats the axes of length one to fill `shape`, as channels."""
+        dims = [dim or dim_of(CHANNEL, length) for dim, length in zip(x.dims, shape, strict=True)]
+        return x.at(self.broadcast(x, dims), dims)
+
+    def finish(self, output: int, weights: dict[str, Tensor]) -> Graph:
+        """The nodes that `output` needs. The constants that they name are added to `weights`."""
+        graph = pruned(self.graph, output)
+        weights |= named_weights(graph, self.weights)
+        return graph
+
+
+def named_weights(graph: Graph, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    named = set(_strings([node["op"] for node in graph]))
+    return {name: tensor for name, tensor in weights.items() if name in named}
+
+
+def pruned(graph: Graph, output: int) -> Graph:
+    """The graph's inputs, and the nodes that `output` needs."""
+    needed = {output}
+    for index in range(output, -1, -1):
+        if index in needed or not graph[index]["inputs"]:
+            needed.update([index, *graph[index]["inputs"]])
+    places = {old: new for new, old in enumerate(sorted(needed))}
+    return [graph[old] | {"inputs": [places[source] for source in graph[old]["inputs"]]} for old in places]
+
+
+def _strings(item: Any) -> Iterator[str]:
+    if isinstance(item, str):
+        yield item
+    elif isinstance(item, dict | list):
+        for member in item.values() if isinstance(item, dict) else item:
+            yield from _strings(member)
+
+
+Lower = Callable[[Builder, Call], Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Lower
+    broadcasts: bool
+    """It takes operands whose repeated axes are still empty."""
+
+
+class Rules(dict[str, Rule]):
+    """By the name of PyTorch's op."""
+
+    def add(self, *names: str, broadcasts: bool = False) -> Callable[[Lower], Lower]:
+        def register(lower: Lower) -> Lower:
+            self.update(dict.fromkeys(names, Rule(lower, broadcasts)))
+            return lower
+
+        return register

@@ -1,0 +1,149 @@
+"""Activations and arithmetic."""
+
+from math import pi
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from atca.lowering.builder import Builder, Call, Rules, Schedule
+from atca.lowering.constants import with_constant
+from atca.lowering.layout import Value, joint_dims, require
+from atca.lowering.views import with_rank
+
+RULES = Rules()
+
+_FUNCTIONS: dict[str, list[Any]] = {
+    **{name: [name] for name in ("tanh", "sin", "exp", "log", "silu", "sigmoid", "sqrt", "reciprocal")},
+    "relu": [{"leaky_relu": 0.0}],
+    "abs": [{"leaky_relu": -1.0}],
+    "rsqrt": ["sqrt", "reciprocal"],
+}
+
+
+def unary(builder: Builder, x: Value, *functions: Any) -> Value:
+    for function in functions:
+        x = builder.apply({"unary": function}, x)
+    return x
+
+
+def _scaled(builder: Builder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else with_constant(builder, "mul", x, factor)
+
+
+def combined(builder: Builder, how: str, left: Value, right: Value) -> Value:
+    """Of two values of one rank."""
+    dims = joint_dims([left.dims, right.dims])
+    return left.at(builder.emit({"binary": how}, builder.broadcast(left, dims), builder.broadcast(right, dims)), dims)
+
+
+@RULES.add(*_FUNCTIONS, broadcasts=True)
+def _function(builder: Builder, call: Call) -> Value:
+    return unary(builder, call.x, *_FUNCTIONS[call.name])
+
+
+@RULES.add("gelu", broadcasts=True)
+def _gelu(builder: Builder, call: Call) -> Value:
+    return unary(builder, call.x, "gelu_tanh" if call["approximate"] == "tanh" else "gelu")
+
+
+@RULES.add("leaky_relu", broadcasts=True)
+def _leaky_relu(builder: Builder, call: Call) -> Value:
+    return unary(builder, call.x, {"leaky_relu": call["negative_slope"]})
+
+
+@RULES.add("elu", "celu", "selu", broadcasts=True)
+def _elu(builder: Builder, call: Call) -> Value:
+    if call.name == "selu":
+        return _scaled(builder, unary(builder, call.x, {"elu": 1.6732632423543772}), 1.0507009873554805)
+    if call.name == "celu":
+        require(call["alpha"] > 0, "CELU with a negative alpha")
+        return _scaled(builder, unary(builder, _scaled(builder, call.x, 1 / call["alpha"]), {"elu": 1}), call["alpha"])
+    require(call["input_scale"] == 1, "ELU with an input scale")
+    return _scaled(builder, unary(builder, call.x, {"elu": call["alpha"]}), call["scale"])
+
+
+@RULES.add("softplus", broadcasts=True)
+def _softplus(builder: Builder, call: Call) -> Value:
+    require(call["threshold"] >= 15, "softplus with a low threshold")
+    return _scaled(builder, unary(builder, _scaled(builder, call.x, call["beta"]), "softplus"), 1 / call["beta"])
+
+
+@RULES.add("mish", broadcasts=True)
+def _mish(builder: Builder, call: Call) -> Value:
+    return combined(builder, "mul", call.x, unary(builder, call.x, "softplus", "tanh"))
+
+
+@RULES.add("cos", broadcasts=True)
+def _cos(builder: Builder, call: Call) -> Value:
+    return unary(builder, with_constant(builder, "add", call.x, pi / 2), "sin")
+
+
+@RULES.add("neg", broadcasts=True)
+def _neg(builder: Builder, call: Call) -> Value:
+    return _scaled(builder, call.x, -1)
+
+
+@RULES.add("pow", "square", broadcasts=True)
+def _power(builder: Builder, call: Call) -> Value:
+    result, exponent = call.x, call.get("exponent", 2)
+    require(isinstance(exponent, int | float) and abs(exponent) in (0.5, 1, 2, 3, 4), f"the power {exponent}")
+    for _ in range(1, int(abs(exponent))):
+        result = combined(builder, "mul", result, call.x)
+    return unary(builder, result, *["sqrt"] * (abs(exponent) == 0.5), *["reciprocal"] * (exponent < 0))
+
+
+@RULES.add("clamp", "clamp_min", "clamp_max", "hardtanh", "relu6", broadcasts=True)
+def _clamp(builder: Builder, call: Call) -> Value:
+    x, given = call.x, [call.get(end, call.get(f"{end}_val")) for end in ("min", "max")]
+    for bound, sign in zip((0, 6) if call.name == "relu6" else given, (1, -1), strict=True):
+        require(not isinstance(bound, Value), "a bound that depends on the input")
+        if bound is not None:
+            # This takes away the excess, so a value within a distant bound keeps all its bits.
+            excess = with_constant(builder, "add", _scaled(builder, x, -sign), sign * bound)
+            x = combined(builder, "add" if sign > 0 else "sub", x, unary(builder, excess, {"leaky_relu": 0.0}))
+    return x
+
+
+@RULES.add("add", "sub", "rsub", "mul", "div", broadcasts=True)
+def _binary(builder: Builder, call: Call) -> Value:
+    require(call.get("alpha", 1) == 1 and call.get("rounding_mode") is None, f"{call.name} with an option")
+    name, operands = call.name, [call["self"], call["other"]]
+    if name == "rsub":
+        name, operands = "sub", operands[::-1]
+    left, right = (with_rank(x, len(call.shape)) if isinstance(x, Value) else x for x in operands)
+    if isinstance(left, Schedule) or isinstance(right, Schedule):
+        schedule, x = (left, right) if isinstance(left, Schedule) else (right, left)
+        masks = name == "mul" and schedule == Schedule("mask") and isinstance(x, Value)
+        require(masks, f"the schedule as an operand of {name}")
+        return builder.apply("mask", x)
+    if name == "div" and (floor := _normalising_floor(call)) is not None:
+        root = left.channels**0.5
+        return _scaled(builder, builder.apply({"rms_norm": {"epsilon": 0.0, "floor": floor / root}}, left), 1 / root)
+    if name == "div":
+        name, right = "mul", unary(builder, right, "reciprocal") if isinstance(right, Value) else 1 / _tensor(right)
+    if isinstance(left, Value) and isinstance(right, Value):
+        return combined(builder, name, left, right)
+    if name == "sub":
+        name, right = "add", _scaled(builder, right, -1) if isinstance(right, Value) else -_tensor(right)
+    operands = [left, right] if isinstance(left, Value) else [right, left]
+    return with_constant(builder, name, *operands)
+
+
+def _tensor(constant: Tensor | float) -> Tensor:
+    tensor = torch.as_tensor(constant)
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
+
+
+def _normalising_floor(call: Call) -> float | None:
+    """The floor of a division by the length of each cell's channels, which is how `F.normalize` traces."""
+    source: Any = call.node.args[1]
+    steps: list[Any] = []
+    for name in ("expand_as", "clamp_min", "linalg_vector_norm"):
+        if not isinstance(source, fx.Node) or getattr(source.target, "_opname", "") != name:
+            return None
+        steps.append(source.args)
+        source = source.args[0]
+    floor, norm = steps[1][1], steps[2]
+    fits = source is call.node.args[0] and norm[1:2] == (2,) and norm[3:4] == (True,) and isinstance(floor, float)
+    return floor if fits and isinstance(norm[2], list) and call.x.are_the_channels(norm[2]) else None

@@ -1,0 +1,205 @@
+"""Ops that move values without changing them: reshapes, permutations, slices, pads and concatenation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atca.lowering.builder import Builder, Call, Rules
+from atca.lowering.constants import with_constant
+from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, joint_dims, length_of, only_channels, require
+
+RULES = Rules()
+
+
+@RULES.add("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", broadcasts=True)
+def _unchanged(_builder: Builder, call: Call) -> Value:
+    return call.x
+
+
+@RULES.add("_assert_tensor_metadata", broadcasts=True)
+def _nothing(_builder: Builder, _call: Call) -> None:
+    return None
+
+
+@RULES.add("dropout", "feature_dropout", "alpha_dropout", broadcasts=True)
+def _dropout(_builder: Builder, call: Call) -> Value:
+    require(not call["train"] or call["p"] == 0, "dropout that is active outside training")
+    return call.x
+
+
+@RULES.add("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", broadcasts=True)
+def _filled(_builder: Builder, call: Call) -> Tensor:
+    return torch.full(call.shape, call.get("fill_value", int("ones" in call.name)), dtype=call.node.meta["val"].dtype)
+
+
+@RULES.add("expand", "expand_as", "broadcast_to", broadcasts=True)
+def _expand(_builder: Builder, call: Call) -> Any:
+    x = call["self"]
+    return x.expand(call.shape) if isinstance(x, Tensor) else with_rank(call.x, len(call.shape))
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    return x.at(x.node, [*[()] * (rank - len(x.dims)), *x.dims])
+
+
+@RULES.add("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+def _reshape(_builder: Builder, call: Call) -> Any:
+    x = call["self"]
+    return x.reshape(call.shape) if isinstance(x, Tensor) else call.x.reshaped(call.shape)
+
+
+@RULES.add("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT", "t", broadcasts=True)
+def _permute(builder: Builder, call: Call) -> Value:
+    # The op shows its own order when it permutes a tensor whose axis i has length i.
+    x, target = call.x, call.node.target
+    assert callable(target)
+    order = target(torch.empty(*range(len(x.dims))), *list(call.arguments.values())[1:]).shape
+    return x.at(builder.select(x.node, x.channels, x.numbered_channels().permute(order)), [x.dims[i] for i in order])
+
+
+def _along_channels(builder: Builder, x: Value, index: int, pick: Callable[[Tensor], Tensor]) -> Value:
+    """`pick` rearranges the numbers of the channels along one axis."""
+    require(only_channels(x.dims[index]), "indexing or repetition across space or the batch")
+    listed = pick(x.numbered_channels())
+    require(listed.numel() > 0, "an empty slice")
+    return x.at(builder.select(x.node, x.channels, listed), x.with_dim(index, dim_of(CHANNEL, listed.shape[index])))
+
+
+def padded(builder: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode: str) -> Value:
+    """Adds cells before and after some of the tensor's axes, or crops them."""
+    before, after, dims = [0] * x.axes, [0] * x.axes, list(x.dims)
+    for index, amount in amounts.items():
+        if (axis := x.axis(index)) is None:
+            raise RefusalError("a pad or a slice of an axis that is not one of space")
+        before[axis], after[axis] = amount
+        require(x.sides[axis] + sum(amount) > 0, "an empty slice")
+        dims[index] = dim_of(axis, x.sides[axis] + sum(amount))
+    if not any(before + after):
+        return x
+    earlier, source = builder.look_through(x.node, "pad")
+    if earlier is None or max(before + after + earlier["before"] + earlier["after"]) > 0:
+        source = x.node
+    else:
+        before, after = (
+            [sum(pair) for pair in zip(earlier[end], own, strict=True)]
+            for end, own in (("before", before), ("after", after))
+        )
+    return x.at(builder.emit({"pad": {"before": before, "after": after, "mode": mode}}, source), dims)
+
+
+@RULES.add("pad", "constant_pad_nd")
+def _pad(builder: Builder, call: Call) -> Value:
+    x, mode, pairs = call.x, call.get("mode", "constant"), zip(call["pad"][::2], call["pad"][1::2], strict=True)
+    require(not call["value"], "a pad with another constant than zero")
+    amounts = {-1 - index: pair for index, pair in enumerate(pairs) if any(pair)}
+    for index in [index for index in amounts if mode == "constant" and x.axis(index) is None]:
+        wider = [0, 0] * (-1 - index) + list(amounts.pop(index))
+        listed = torch.nn.functional.pad(x.numbered_channels(), wider, value=-1)
+        x = _along_channels(builder, x, index, listed.type_as)
+    return padded(builder, x, amounts, "zeros" if mode == "constant" else mode)
+
+
+@RULES.add("roll")
+def _roll(builder: Builder, call: Call) -> Value:
+    require(0 < len(call["dims"]) == len(set(call["dims"])), "a roll without distinct axes")
+    amounts = {index: (shift, -shift) for index, shift in zip(call["dims"], call["shifts"], strict=True)}
+    return padded(builder, call.x, amounts, "circular")
+
+
+def _sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
+    kept = range(x.shape[index])[cut]
+    if len(kept) == x.shape[index]:
+        return x
+    if x.axis(index) is None:
+        return _along_channels(builder, x, index, lambda listed: listed.index_select(index, torch.tensor(kept).long()))
+    require(kept.step == 1, "a strided slice of space")
+    return padded(builder, x, {index: (-kept.start, kept.stop - x.shape[index])}, "zeros")
+
+
+def _selected(builder: Builder, x: Value, index: int, position: int) -> Value:
+    one = _sliced(builder, x, index, slice(position, position + 1 or None))
+    return one.at(one.node, [dim for other, dim in enumerate(one.dims) if other != index % len(x.dims)])
+
+
+@RULES.add("slice")
+def _slice(builder: Builder, call: Call) -> Value:
+    return _sliced(builder, call.x, call["dim"], slice(call["start"], call["end"], call["step"]))
+
+
+@RULES.add("narrow")
+def _narrow(builder: Builder, call: Call) -> Value:
+    return _sliced(builder, call.x, call["dim"], slice(call["start"], call["start"] + call["length"] or None))
+
+
+@RULES.add("select")
+def _select(builder: Builder, call: Call) -> Value:
+    return _selected(builder, call.x, call["dim"], call["index"])
+
+
+@RULES.add("unbind")
+def _unbind(builder: Builder, call: Call) -> list[Value]:
+    return [_selected(builder, call.x, call["dim"], position) for position in range(call.x.shape[call["dim"]])]
+
+
+@RULES.add("chunk", "split", "split_with_sizes")
+def _split(builder: Builder, call: Call) -> list[Value]:
+    pieces, start = [], 0
+    for piece in call.node.meta["val"]:
+        pieces.append(_sliced(builder, call.x, call["dim"], slice(start, start := start + piece.shape[call["dim"]])))
+    return pieces
+
+
+@RULES.add("index", "index_select")
+def _index(builder: Builder, call: Call) -> Value:
+    given = dict(enumerate(call["indices"])) if call.name == "index" else {call["dim"]: call["index"]}
+    (index, wanted), *others = (item for item in given.items() if item[1] is not None)
+    require(not others and isinstance(wanted, Tensor) and wanted.dim() == 1, "indexing by more than one fixed list")
+    return _along_channels(builder, call.x, index, lambda listed: listed.movedim(index, 0)[wanted].movedim(0, index))
+
+
+@RULES.add("repeat")
+def _repeat(builder: Builder, call: Call) -> Value:
+    x = with_rank(call.x, len(call.shape))
+    for index, times in enumerate(call["repeats"]):
+        if times > 1 and x.dims[index]:
+            x = _along_channels(builder, x, index, torch.cat([x.numbered_channels()] * times, index).type_as)
+    return x
+
+
+@RULES.add("cat", "concat", "concatenate", "stack", broadcasts=True)
+def _cat(builder: Builder, call: Call) -> Value:
+    index, pieces = call["dim"] % len(call.shape), []
+    for piece in call["tensors"]:
+        require(isinstance(piece, Tensor | Value), "the schedule in a concatenation")
+        if isinstance(piece, Value) and call.name == "stack":
+            pieces.append((piece.at(piece.node, [*piece.dims[:index], (), *piece.dims[index:]]), 1))
+        elif isinstance(piece, Value):
+            pieces.append((piece, piece.expanded[index]))
+        elif piece.numel() > 0:
+            pieces.append((piece.unsqueeze(index), 1) if call.name == "stack" else (piece, piece.shape[index]))
+    return concatenated(builder, pieces, index, call.shape)
+
+
+def concatenated(
+    builder: Builder, pieces: Sequence[tuple[Value | Tensor, int]], index: int, shape: Sequence[int]
+) -> Value:
+    """Joins values and constants, each with its length, along an axis of channels."""
+    values = [piece for piece, _ in pieces if isinstance(piece, Value)]
+    require(all(only_channels(x.dims[index]) for x in values), "concatenation along another axis than the channels")
+    dims = joint_dims([x.with_dim(index, ()) for x in values])
+    lists, constants, channels = [], [], 0
+    for piece, length in pieces:
+        extents = [length if other == index else length_of(dim, CHANNEL) for other, dim in enumerate(dims)]
+        if isinstance(piece, Value):
+            lists.append((channels + piece.numbered_channels()).expand(extents))
+            constants.append(torch.zeros(()).expand(*shape[:index], length, *shape[index + 1 :]))
+            channels += piece.channels
+        else:
+            lists.append(torch.full(extents, -1))
+            constants.append(piece)
+    dims[index] = dim_of(CHANNEL, shape[index])
+    joined = builder.select(builder.concat([x.node for x in values]), channels, torch.cat(lists, index))
+    result = values[0].at(joined, dims)
+    return result if len(values) == len(pieces) else with_constant(builder, "add", result, torch.cat(constants, index))
