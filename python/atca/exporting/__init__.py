@@ -1,0 +1,157 @@
+"""Exports a PyTorch module that was not written for the engine (docs/export.md)."""
+
+import copy
+import math
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atca import modelfile
+from atca.exporting.checking import Comparison, MismatchError
+from atca.exporting.folding import folded
+from atca.exporting.signature import Signature, signatures
+from atca.lowering import Graph, UnsupportedError
+from atca.lowering.builder import Builder
+from atca.lowering.layout import Value
+from atca.lowering.walk import walk
+
+__all__ = ["MismatchError", "UnsupportedError", "export"]
+
+
+def export(
+    module: nn.Module,
+    example: Tensor | tuple[Any, ...],
+    path: str | PathLike[str],
+    *,
+    name: str | None = None,
+    dt: float | None = None,
+    periodic: bool | Sequence[bool] = False,
+    parameters: Mapping[str, tuple[float, float]] | None = None,
+) -> None:
+    """Writes `module`, as it computes in eval mode, to the model file `path`.
+
+    `example` is a typical batch: a tensor, or a tuple of the arguments of `forward`. Whatever their layout, the engine
+    takes `[sample, channel, *space]`, with the channels of the fields in order. Tensors of `[sample]` or `[sample, k]`
+    beside a field are the equation's parameters, and `parameters` gives the name and the trained range of each.
+    A model that steps in time needs `dt` to roll out.
+
+    Raises `UnsupportedError` if the engine lacks an op, and `MismatchError` if its output differs from the module's.
+    Then nothing is written. The module is never changed.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"export takes a live torch.nn.Module, not {type(module).__name__}. It opens no checkpoint, since "
+            "unpickling one can run code: build the module, load its weights yourself, and pass the module"
+        )
+    path, label = Path(path), type(module).__name__
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give the name of the model file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder {path.parent} does not exist")
+    if dt is not None and not 0 < dt < math.inf:
+        raise ValueError(f"`dt` is {dt}; it must be positive")
+    arguments = _arguments(example)
+
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        # Tracing, and runs on other grids, warn of nothing that the caller can act on.
+        warnings.simplefilter("ignore")
+        twin = _twin(module)
+        signature, output, graph, weights = _lowered(twin, arguments, label)
+        field = signature.field(arguments)
+        if dt is not None and (output.channels, *output.sides) != field.shape[1:]:
+            raise ValueError(
+                f"with `dt`, a prediction is the next input, but {label} turns the channels and grid "
+                f"{list(field.shape[1:])} into {[output.channels, *output.sides]}"
+            )
+        described = signature.parameters(arguments, twin, parameters)
+        manifest = {
+            "format": modelfile.FORMAT,
+            "name": path.stem if name is None else name,
+            "description": f"{label}, exported from PyTorch",
+            "grid": signature.grid,
+            "periodic": [periodic] * output.axes if isinstance(periodic, bool) else list(periodic),
+            "channels": field.shape[1],
+            "dt": None if dt is None else float(dt),
+            "equation": None,
+            "parameters": [asdict(parameter) for parameter in described],
+            "synthetic": False,
+            "recipe": None,
+            "base": graph,
+            "refinement": None,
+        }
+        with tempfile.TemporaryDirectory(prefix=".atca-", dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            modelfile.write(manifest, weights, draft)
+            comparison = Comparison(twin, arguments, signature, output, described, draft)
+            comparison.check()
+            if set(map(str, lengths := comparison.safe_lengths())) != {"any"}:
+                graph = _guarded(graph, {"name": label, "op": {"check_grid": lengths}, "inputs": [0]})
+                modelfile.write(manifest | {"base": graph}, weights, draft)
+            draft.replace(path)
+
+
+def _arguments(example: Any) -> list[Any]:
+    """Copies on the CPU, with real tensors in at least single precision."""
+    arguments = list(example) if isinstance(example, tuple | list) else [example]
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, Tensor) and argument.is_floating_point() and argument.dim() and argument.numel():
+            if not argument.isfinite().all():
+                raise ValueError(f"argument {index} of the example is not finite")
+            arguments[index] = argument.detach().to("cpu", torch.promote_types(argument.dtype, torch.float32))
+        elif not isinstance(argument, float | int | str | None):
+            found = f"{argument.dtype} of {list(argument.shape)}" if isinstance(argument, Tensor) else None
+            raise TypeError(
+                f"argument {index} of the example is {found or type(argument).__name__}; "
+                "give a floating-point tensor whose first axis is the samples, or a plain constant"
+            )
+    return arguments
+
+
+def _twin(module: nn.Module) -> nn.Module:
+    """A copy on the CPU, in eval mode and at least single precision. Merely running a module may fill its caches."""
+    # Tensors that autograd has a history for, such as weight_norm leaves behind, refuse to be copied.
+    held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    twin = copy.deepcopy(module, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in held}).cpu()
+    twin.eval()
+    return twin.float() if any(p.dtype in (torch.float16, torch.bfloat16) for p in twin.parameters()) else twin
+
+
+def _lowered(twin: nn.Module, arguments: list[Any], label: str) -> tuple[Signature, Value, Graph, dict[str, Tensor]]:
+    """Tries each reading of the example's axes. If none fits, the one that got furthest has the telling error."""
+    candidates, failures = signatures(arguments), list[UnsupportedError]()
+
+    def pair() -> tuple[Any, ...]:
+        # An axis of one sample could not be told from one that broadcasts.
+        return tuple(x[[0, -1]].contiguous() if isinstance(x, Tensor) else x for x in arguments)
+
+    # A module that cannot run raises its own error here, and one that caches a tensor keeps a real one.
+    twin(*pair())
+    try:
+        program = torch.export.export(twin, pair())
+    except Exception as cause:
+        reason = str(cause).strip().partition("\n")[0]
+        raise UnsupportedError(f"torch.export cannot trace {label}: {reason}") from cause
+    for signature in candidates:
+        builder, weights = Builder(label, signature.grid), dict[str, Tensor]()
+        try:
+            output = walk(program, signature.inputs(builder, arguments), builder)
+        except UnsupportedError as failure:
+            failures.append(failure)
+            continue
+        space = [part.role for part in output.parts if part.role >= 0]
+        if space != sorted(space):
+            raise UnsupportedError(f"{label} returns the axes of space in another order than it takes them")
+        return signature, output, *folded(builder.finish(output.node, weights), weights)
+    raise max(failures, key=lambda failure: failure.progress)
+
+
+def _guarded(graph: Graph, guard: dict[str, Any]) -> Graph:
+    """Puts `guard` after the input. Nothing reads it, so it costs no kernel, unless the input is all there is."""
+    return [graph[0], guard, *(node | {"inputs": [i + (i > 0) for i in node["inputs"]]} for node in graph[1:])]

@@ -1,0 +1,79 @@
+"""Folds nodes into the layers before them: BatchNorm into a convolution, and a skip into a spectral layer."""
+
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from atca.lowering.builder import Graph, named_weights, pruned
+
+# A factor outside this range stays apart, in f32, since it could take the weights out of f16's range.
+_FOLDED_FACTORS = (1e-2, 1e2)
+
+
+def folded(graph: Graph, weights: dict[str, Tensor]) -> tuple[Graph, dict[str, Tensor]]:
+    folder = _Folder(graph, weights)
+    places: list[int] = []
+    for index, node in enumerate(graph):
+        node["inputs"] = [places[source] for source in node["inputs"]]
+        places.append(folder.fold(index))
+        if places[-1] != index:
+            folder.uses[places[-1]] = folder.uses[index]
+    graph = pruned(graph, places[-1])
+    return graph, named_weights(graph, weights)
+
+
+class _Folder:
+    def __init__(self, graph: Graph, weights: dict[str, Tensor]) -> None:
+        self.graph, self.weights = graph, weights
+        self.uses = Counter(source for node in graph for source in node["inputs"])
+
+    def attributes(self, index: int, kind: str) -> Any:
+        op = self.graph[index]["op"]
+        return op.get(kind) if isinstance(op, dict) else None
+
+    def unshared(self, index: int, kind: str) -> Any:
+        """The attributes of a node of this kind that only one other reads."""
+        return self.attributes(index, kind) if self.uses[index] == 1 else None
+
+    def store(self, index: int, tensor: Tensor) -> str:
+        """Under a new name, since layers may share weights."""
+        name = f"{self.graph[index]['name']}.folded_{len(self.weights)}"
+        self.weights[name] = tensor.contiguous().clone()
+        return name
+
+    def fold(self, index: int) -> int:
+        """The node that now has this one's value."""
+        inputs = self.graph[index]["inputs"]
+        if self.attributes(index, "binary") == "add":
+            joined = (self.join_bypass(index, *pair) for pair in (inputs, inputs[::-1]))
+            return next((node for node in joined if node is not None), index)
+        if not inputs or (conv := self.unshared(inputs[0], "conv")) is None:
+            return index
+        weight, bias = self.weights[conv["weight"]], self.weights.get(conv["bias"])
+        if (shift := self.weights.get(self.attributes(index, "shift"))) is not None:
+            conv["bias"] = self.store(inputs[0], shift if bias is None else bias + shift)
+            return inputs[0]
+        scale, (least, most) = self.weights.get(self.attributes(index, "scale")), _FOLDED_FACTORS
+        if scale is None or (conv["transposed"] and "groups" in conv) or not least <= scale.abs().max() <= most:
+            return index
+        axes = weight.dim() - 1 - conv["transposed"]
+        conv["weight"] = self.store(inputs[0], weight * scale.reshape(-1, *[1] * axes))
+        conv["bias"] = None if bias is None else self.store(inputs[0], bias * scale)
+        return inputs[0]
+
+    def join_bypass(self, index: int, branch: int, skip: int) -> int | None:
+        """Makes the 1×1 convolution `skip` the bypass of the spectral layer at `branch`, which may add a bias."""
+        layer = branch if self.unshared(branch, "shift") is None else self.graph[branch]["inputs"][0]
+        spectral, conv = self.unshared(layer, "spectral"), self.unshared(skip, "conv")
+        if spectral is None or conv is None or spectral["bypass"] or "groups" in conv or conv["transposed"]:
+            return None
+        weight = self.weights[conv["weight"]]
+        pointwise = {*weight.shape[2:], *conv["stride"]} == {1} and not any(conv["padding"])
+        if not pointwise or self.graph[layer]["inputs"] != self.graph[skip]["inputs"]:
+            return None
+        spectral["bypass"] = self.store(skip, weight.flatten(1))
+        if conv["bias"] is None:
+            return branch
+        self.graph[index] |= {"op": {"shift": conv["bias"]}, "inputs": [branch]}
+        return index

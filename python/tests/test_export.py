@@ -1,0 +1,245 @@
+"""What `export` promises of any module: its ops, its checks, its errors, and that it harms nothing."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from atca import Engine
+from atca.exporting import MismatchError, UnsupportedError, export
+from atca.modelfile import manifest_of
+from foreign import Corners, Lambda, trained
+from harness import assert_agrees
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def side_by_side(*layers):
+    return Lambda(lambda x, *layers: torch.cat([layer(x) for layer in layers], 1), *layers)
+
+
+def each(*functions):
+    return Lambda(lambda x: torch.cat([function(x) for function in functions], 1))
+
+
+def in_place(x, conv):
+    y = F.relu(conv(x), inplace=True)
+    y += x
+    return y.mul_(2)
+
+
+def attention(x, project):
+    queries, keys, values = project(x.flatten(2).mT).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(queries, keys, values, scale=0.5).transpose(2, 3).reshape(-1, 16, 6, 8)
+
+
+def own_norms(x):
+    mean = x.mean(1, keepdim=True)
+    standard = (x - mean) / torch.sqrt((x - mean).pow(2).mean(1, keepdim=True) + 0.1)
+    return standard + x / x.std((2, 3), keepdim=True) + x.sum((2, 3))[..., None, None] / 9
+
+
+def coordinates(x):
+    rows, columns = torch.meshgrid(torch.linspace(-1, 1, x.shape[2]), torch.linspace(0, 3, x.shape[3]), indexing="ij")
+    return torch.cat([torch.stack([rows, columns]).expand(len(x), -1, -1, -1), x], 1)
+
+
+FIELD = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
+# Each takes [sample, 4, 6, 8]. The outputs that one module joins are of like size, so that none hides another.
+CASES = {
+    "activations": lambda: side_by_side(
+        *(nn.ReLU(), nn.LeakyReLU(0.2), nn.SiLU(), nn.Sigmoid(), nn.ELU(0.7), nn.SELU(), nn.CELU(2), nn.Mish()),
+        *(nn.Softplus(2), nn.GELU("tanh"), nn.Hardtanh(-0.5, 1), nn.ReLU6(), nn.Dropout()),
+    ),
+    "arithmetic": lambda: each(
+        *(torch.abs, torch.cos, torch.neg, lambda x: 1 - x, lambda x: 2 / (x * x + 1), lambda x: x**3 / 9),
+        *(lambda x: (x.square() + 1).rsqrt(), lambda x: x.exp() ** 0.5, lambda x: x.clamp(min=0.3)),
+        *(lambda x: x * FIELD, lambda x: FIELD[0] - x, lambda x: x * x[:, :1], torch.ones_like),
+    ),
+    "convolutions": lambda: side_by_side(
+        nn.Conv2d(4, 4, 7, padding=3, groups=4),
+        nn.Conv2d(4, 8, 3, padding=(2, 3), dilation=(2, 3), groups=4, padding_mode="circular"),
+        nn.Conv2d(4, 6, (4, 3), padding="same", groups=2),
+        nn.Conv2d(4, 2, 11, padding=5),
+        nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect"),
+        nn.ConvTranspose2d(4, 6, 1, groups=2),
+        nn.Sequential(nn.AvgPool2d(2), nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm2d(6)),
+        nn.Sequential(nn.ZeroPad2d(1), nn.ConvTranspose2d(4, 3, 3, 1, 2), nn.BatchNorm2d(3)),
+        nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 2, 1)),
+    ),
+    "pads": lambda: each(
+        *(lambda x, m=m: F.pad(x, [2, 1, 0, 3], m) for m in ("constant", "circular", "reflect", "replicate")),
+        lambda x: F.pad(x[..., 1:, :-2].roll((1, -2), (2, 3)), [5, 0, 2, 2, 1, 0]),
+    ),
+    "resizing": lambda: each(
+        *(lambda x, m=m: F.interpolate(x, (12, 6), mode=m) for m in ("nearest", "nearest-exact", "bilinear")),
+        lambda x: F.interpolate(x, scale_factor=(2, 0.75), mode="bilinear", align_corners=True),
+        lambda x: F.interpolate(F.adaptive_avg_pool2d(x, (3, 2)), scale_factor=(4, 3)),
+    ),
+    "channels": lambda: each(
+        *(lambda x: x[:, 1::2], lambda x: x[:, [3, 0, -2]], lambda x: x[:, -1, None], lambda x: x.repeat(1, 2, 1, 1)),
+        lambda x: x.unflatten(1, (2, 2)).transpose(1, 2).flatten(1, 2),
+        lambda x: torch.stack(x.unbind(1)[::-1], -1).permute(0, 3, 1, 2),
+        lambda x: torch.stack(x.split([2, 2], 1), 2).flatten(1, 2),
+        lambda x: x[:, 2:3].expand(-1, 3, -1, -1),
+        lambda x: (x.movedim(1, -1) @ FIELD[:, 0]).movedim(-1, 1),
+    ),
+    "norms": lambda: side_by_side(
+        *(nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm([4, 6, 8]), Lambda(own_norms)),
+        Lambda(lambda x: 2 * F.normalize(x, dim=1, eps=1.5)),
+        Lambda(lambda x, norm: norm(x.movedim(1, -1)).movedim(-1, 1), nn.RMSNorm(4)),
+    ),
+    "in place": lambda: Lambda(in_place, nn.Conv2d(4, 4, 1)),
+    "attention": lambda: Lambda(attention, nn.Linear(4, 48)),
+    "an inline spectral filter": lambda: Lambda(
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x.tanh(), norm="ortho") * FIELD[0, :, :5]) + x / 9
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CASES)
+def test_ops_agree_with_pytorch(path, name):
+    module, fields = trained(CASES[name]()), torch.randn(3, 4, 6, 8)
+    export(module, torch.randn(1, 4, 6, 8), path)
+    for device in ("cpu", "reference"):
+        assert_agrees(Engine(path, device).predict(fields).prediction, module(fields).detach(), 1e-5)
+
+
+@pytest.mark.parametrize(("shape", "mode"), [([7], "linear"), ([3, 4, 5], "trilinear"), ([3, 4, 5], "nearest")])
+def test_lines_and_volumes_resize(path, shape, mode):
+    module = Lambda(lambda x: F.interpolate(F.interpolate(x, scale_factor=3, mode=mode).sin(), shape, mode=mode))
+    export(module, fields := torch.randn(2, 2, *shape), path)
+    assert_agrees(Engine(path, "cpu").predict(fields).prediction, module(fields), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*grid")
+def test_a_model_runs_on_another_grid_only_if_the_module_does_the_same_there(path):
+    other = torch.randn(1, 1, 9, 5)
+    export(Lambda(coordinates), torch.randn(1, 1, 6, 8), path)
+    assert_agrees(Engine(path, "cpu").predict(other).prediction, coordinates(other), 1e-5)
+    export(Lambda(lambda x: x / x.shape[-1]), torch.randn(1, 1, 6, 8), path)
+    Engine(path, "cpu").predict(torch.randn(1, 1, 9, 8))
+    with pytest.raises(ValueError, match="only with 8 cells on axis 1"):
+        Engine(path, "cpu").predict(other)
+
+
+def test_options_name_the_model_and_let_it_roll_out(atca, path):
+    module = Lambda(
+        lambda u, nu, power, conv: u + nu.log()[:, None] ** power * conv(u[:, None])[:, 0], nn.Conv1d(1, 1, 1)
+    )
+    u, nu = torch.randn(1, 10).double(), torch.tensor([0.5]).double()
+    export(module.double(), (u, nu, 2), str(path), name="heat", dt=0.1, periodic=True, parameters={"nu": (0.1, 1)})
+    manifest = manifest_of(path)
+    assert [manifest[key] for key in ("name", "dt", "periodic", "refinement")] == ["heat", 0.1, [True], None]
+    assert manifest["parameters"] == [{"name": "nu", "default": 0.5, "min": 0.1, "max": 1}]
+    last = atca.run(path, u, "--rollout=2")["prediction"][:, -1, 0]
+    assert_agrees(last, module(module(u, nu, 2), nu, 2).detach(), 1e-5)
+
+
+def test_the_module_the_example_and_the_generator_are_left_as_they_were(path):
+    module = nn.Sequential(nn.ReLU(inplace=True), nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.Dropout()).half()
+    module[1].register_forward_hook(lambda layer, *_: setattr(layer, "cache", 1))
+    example = torch.randn(2, 2, 9).half()
+    before = copy.deepcopy([module.state_dict(), example, torch.get_rng_state()])
+    export(module, example, path)
+    torch.testing.assert_close([module.state_dict(), example, torch.get_rng_state()], before, rtol=0, atol=0)
+    assert all(layer.training and not hasattr(layer, "cache") for layer in module.modules())
+    assert_agrees(
+        Engine(path, "cpu").predict(example).prediction, module.float().eval()(example.float()).detach(), 1e-5
+    )
+
+
+def unless_traced(function):
+    """A module whose trace is the identity, whatever it does when it runs."""
+    return Lambda(lambda x: x * 1 if torch.compiler.is_exporting() else function(x))
+
+
+def one_cell_off(x):
+    x = x.clone()
+    x[0, 0, 0] += 5e-4
+    return x
+
+
+def overwrites_a_part(x):
+    y = x * 2
+    y[:, :1].mul_(3)
+    return y
+
+
+def clips_the_spectrum(x):
+    spectrum = torch.fft.rfft(x)
+    return torch.fft.irfft(spectrum / (1 + spectrum.abs()))
+
+
+LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
+
+
+@pytest.mark.parametrize(
+    ("module", "error", "message"),
+    [
+        (nn.Sequential(nn.Tanh(), nn.Sequential(nn.Softmax(1))), UnsupportedError, "Sequential.1.0 uses aten.softmax"),
+        (Lambda(lambda x: x - x.mean(0)), UnsupportedError, "a sum or a mean over anything but"),
+        (Lambda(lambda x: x + torch.arange(len(x))[:, None, None]), UnsupportedError, "from sample to sample"),
+        (Lambda(lambda x: x if x.sum() > 0 else -x), UnsupportedError, "torch.export cannot trace Lambda"),
+        (Lambda(lambda x: (x, -x)), UnsupportedError, "must return one tensor"),
+        (Lambda(overwrites_a_part), UnsupportedError, "change part of a tensor in place"),
+        (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),
+        (Lambda(lambda x: torch.fft.rfft(x).abs()), UnsupportedError, "Fourier transform outside a spectral layer"),
+        (nn.Sequential(nn.Conv1d(2, 2, 171)), UnsupportedError, "Sequential.0: its kernel has more than 169 taps"),
+        (Lambda(torch.log), MismatchError, "own output on the example is not finite"),
+        (Lambda(lambda x: (x.double() * 1e30).square().sqrt()), MismatchError, "by nan in norm"),
+        (unless_traced(one_cell_off), MismatchError, r"on the example .* 3.8e-05 in norm and 5.0e-04 in the worst"),
+        (unless_traced(lambda x: x.sort().values), MismatchError, "on a random input"),
+    ],
+)
+def test_a_failure_is_explained_and_keeps_the_earlier_file(path, module, error, message):
+    path.write_bytes(b"earlier")
+    with pytest.raises(error, match=message):
+        export(module, LINE, path)
+    assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"earlier")]
+
+
+def test_the_error_is_that_of_the_layout_which_the_module_uses(path):
+    module = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 4), nn.Hardshrink())
+    with pytest.raises(UnsupportedError, match=r"Sequential\.2 uses aten\.hardshrink"):
+        export(module, torch.randn(1, 5, 6, 3), path)
+
+
+class Payload:
+    def __reduce__(self):
+        return pytest.fail, ("the checkpoint was unpickled",)
+
+
+def test_a_checkpoint_is_never_opened(path):
+    checkpoint = path.with_suffix(".pt")
+    checkpoint.write_bytes(pickle.dumps(Payload()))
+    for given in (checkpoint, str(checkpoint), Corners(2, 2, [3]).state_dict()):
+        with pytest.raises(TypeError, match=r"takes a live torch\.nn\.Module.* load its weights yourself"):
+            export(given, LINE, path)
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "message"),
+    [
+        (LINE.numpy(), {}, "argument 0 of the example is ndarray"),
+        (LINE.long(), {}, "is torch.int64 of"),
+        (LINE / 0, {}, "argument 0 of the example is not finite"),
+        (LINE.flatten(), {}, "It needs fields on one grid"),
+        ((LINE, torch.ones(3)), {}, "one number of samples"),
+        (LINE, {"dt": 0}, "`dt` is 0"),
+        (LINE, {"dt": 1}, r"turns the channels and grid \[2, 256\] into \[3, 256\]"),
+        (LINE, {"parameters": {"nu": (0, 1)}}, "has 1 names, and the example has 0"),
+        (LINE, {"periodic": [True, True]}, "`periodic` needs one entry for each axis"),
+    ],
+)
+def test_a_wrong_argument_is_named(path, example, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        export(nn.Conv1d(2, 3, 1), example, path, **options)
+    assert not any(path.parent.iterdir())
