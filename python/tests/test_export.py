@@ -55,7 +55,7 @@ FIELD = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 CASES = {
     "activations": lambda: side_by_side(
         *(nn.ReLU(), nn.LeakyReLU(0.2), nn.SiLU(), nn.Sigmoid(), nn.ELU(0.7), nn.SELU(), nn.CELU(2), nn.Mish()),
-        *(nn.Softplus(2), nn.GELU("tanh"), nn.Hardtanh(-0.5, 1), nn.ReLU6(), nn.Dropout()),
+        *(nn.Softplus(2), nn.GELU("tanh"), nn.Hardtanh(-0.5, 1), nn.ReLU6(), nn.PReLU(4), nn.Dropout()),
     ),
     "arithmetic": lambda: each(
         *(torch.abs, torch.cos, torch.neg, lambda x: 1 - x, lambda x: 2 / (x * x + 1), lambda x: x**3 / 9),
@@ -88,6 +88,8 @@ CASES = {
         lambda x: torch.stack(x.unbind(1)[::-1], -1).permute(0, 3, 1, 2),
         lambda x: torch.stack(x.split([2, 2], 1), 2).flatten(1, 2),
         lambda x: x[:, 2:3].expand(-1, 3, -1, -1),
+        lambda x: torch.einsum("oi,bi...->bo...", FIELD[:, 1, :4], x.flip(1)),
+        lambda x: torch.einsum("...i,io->...o", x.movedim(1, -1), FIELD[:, 2]).movedim(-1, 1),
         lambda x: (x.movedim(1, -1) @ FIELD[:, 0]).movedim(-1, 1),
     ),
     "norms": lambda: side_by_side(
@@ -188,6 +190,7 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
         (Lambda(lambda x: x - x.mean(0)), UnsupportedError, "a sum or a mean over anything but"),
         (Lambda(lambda x: x + torch.arange(len(x))[:, None, None]), UnsupportedError, "from sample to sample"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), UnsupportedError, "torch.export cannot trace Lambda"),
+        (Lambda(lambda x: x.flip(2)), UnsupportedError, "flipping or repetition across space"),
         (Lambda(lambda x: (x, -x)), UnsupportedError, "must return one tensor"),
         (Lambda(overwrites_a_part), UnsupportedError, "change part of a tensor in place"),
         (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),

@@ -60,7 +60,7 @@ def test_a_padded_factorised_and_normalised_fno_is_tied_to_its_grid(atca):
 
 def test_neuraloperators_wrong_shift_on_an_odd_axis_is_refused(atca):
     module, odd = neuralop_fno([4, 4], n_layers=1), torch.randn(1, 2, 9, 8)
-    with pytest.raises(UnsupportedError, match=r"FNO.fno_blocks.convs.0 .* shifted back wrongly .* use even sizes"):
+    with pytest.raises(UnsupportedError, match=r"FNO.fno_blocks.convs.0 .* back wrongly on the odd .* use even sizes"):
         export(module, odd, atca.folder / MODEL)
     export(module, torch.randn(1, 2, 8, 8), atca.folder / MODEL)
     assert "only with an even number of cells on axis 0" in refusal(atca, odd)

@@ -91,7 +91,11 @@ class Comparison:
         low, high = self.field.transpose(0, 1).flatten(1).aminmax(dim=1)
         widening = torch.where(low < high, 0, torch.where(low == 0, 1, low.abs() / 2))
         low, high = ((end + sign * widening).reshape(-1, *[1] * len(grid)) for end, sign in ((low, -1), (high, 1)))
-        field = low + (high - low) * torch.rand(samples, len(low), *grid, generator=self.random)
+        # White noise alone has too little in the few modes that a spectral layer keeps of a large grid.
+        fine, coarse = (
+            torch.rand(samples, len(low), *sides, generator=self.random) for sides in (grid, [4] * len(grid))
+        )
+        field = low + (high - low) * (fine + nn.functional.interpolate(coarse, grid)) / 2
         least, most = torch.tensor([[p.min, p.max] for p in self.parameters]).reshape(-1, 2).T
         return field, least + (most - least) * torch.rand(samples, len(least), generator=self.random)
 

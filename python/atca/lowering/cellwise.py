@@ -52,6 +52,15 @@ def _leaky_relu(builder: Builder, call: Call) -> Value:
     return unary(builder, call.x, {"leaky_relu": call["negative_slope"]})
 
 
+@RULES.add("prelu")
+def _prelu(builder: Builder, call: Call) -> Value:
+    require(isinstance(call["weight"], Tensor), "weights that depend on the input")
+    positive = unary(builder, call.x, {"leaky_relu": 0.0})
+    slopes = call["weight"].reshape(-1, *[1] * (len(call.shape) - 2))
+    negative = with_constant(builder, "mul", combined(builder, "sub", call.x, positive), slopes)
+    return combined(builder, "add", positive, negative)
+
+
 @RULES.add("elu", "celu", "selu", broadcasts=True)
 def _elu(builder: Builder, call: Call) -> Value:
     if call.name == "selu":

@@ -63,6 +63,19 @@ def _matmul(builder: Builder, call: Call) -> Value:
     return pointwise(builder, call.x, -1, matrix.T)
 
 
+@RULES.add("einsum", broadcasts=True)
+def _einsum(builder: Builder, call: Call) -> Value:
+    terms, _, result = call["equation"].replace(" ", "").replace("...", ".").partition("->")
+    operands = sorted(zip(terms.split(","), call["tensors"], strict=True), key=lambda pair: isinstance(pair[1], Tensor))
+    (letters, x), (sides, matrix) = operands[0], operands[-1]
+    inner, outer = sorted([sides[:1], sides[1:]], key=lambda letter: letter not in letters)
+    plain = len(operands) == 2 and isinstance(matrix, Tensor) and matrix.dim() == len(set(sides) - {"."}) == 2
+    plain = plain and letters.count(inner) == 1 and outer not in letters and result == letters.replace(inner, outer)
+    require(plain, "an einsum that is not a constant matrix times the channels")
+    index = letters.index(inner) - len(letters) * ("." in letters.partition(inner)[0])
+    return pointwise(builder, builder.spread(x, x.expanded), index, matrix.T if sides[0] == inner else matrix)
+
+
 @RULES.add(*(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
 def _conv(builder: Builder, call: Call) -> Value:
     x, weight, groups, transposed = call.x, call["weight"], call["groups"], "transpose" in call.name

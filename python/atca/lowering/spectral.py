@@ -127,8 +127,8 @@ def _weights(middle: _Middle, sides: list[int]) -> Tensor:
         odd = [2 + axis for axis, side in enumerate(sides[:-1]) if side % 2]
         if odd and any(explains(noise.roll([shift] * len(odd), odd)) for shift in (-1, 1)):
             raise RefusalError(
-                f"a spectrum that is shifted back wrongly on the odd axes of the grid {sides} (neuraloperator 2.0.0 "
-                "calls fftshift where it needs ifftshift; use even sizes). That moves each mode to the next frequency"
+                "a shift of each mode to the next frequency (neuraloperator 2.0.0 shifts its spectrum back wrongly "
+                f"on the odd axes of a grid such as {sides}; use even sizes)"
             )
         raise RefusalError("a spectral layer that is not one constant complex matrix for each mode")
     return weight

@@ -1,6 +1,6 @@
 """Ops that move values without changing them: reshapes, permutations, slices, pads and concatenation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from atca.lowering.constants import with_constant
 from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, joint_dims, length_of, only_channels, require
 
 RULES = Rules()
+
+_NOT_CHANNELS = "indexing, flipping or repetition across space or the batch"
 
 
 @RULES.add("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", broadcasts=True)
@@ -59,12 +61,16 @@ def _permute(builder: Builder, call: Call) -> Value:
     return x.at(builder.select(x.node, x.channels, x.numbered_channels().permute(order)), [x.dims[i] for i in order])
 
 
-def _along_channels(builder: Builder, x: Value, index: int, pick: Callable[[Tensor], Tensor]) -> Value:
-    """`pick` rearranges the numbers of the channels along one axis."""
-    require(only_channels(x.dims[index]), "indexing or repetition across space or the batch")
-    listed = pick(x.numbered_channels())
+def _along_channels(builder: Builder, x: Value, index: int, listed: Tensor) -> Value:
+    """`listed` is the numbers of the channels, rearranged along one axis."""
+    require(only_channels(x.dims[index]), _NOT_CHANNELS)
     require(listed.numel() > 0, "an empty slice")
     return x.at(builder.select(x.node, x.channels, listed), x.with_dim(index, dim_of(CHANNEL, listed.shape[index])))
+
+
+def _indexed(builder: Builder, x: Value, index: int, wanted: Tensor) -> Value:
+    require(only_channels(x.dims[index]), _NOT_CHANNELS)
+    return _along_channels(builder, x, index, x.numbered_channels().movedim(index, 0)[wanted].movedim(0, index))
 
 
 def padded(builder: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode: str) -> Value:
@@ -95,9 +101,10 @@ def _pad(builder: Builder, call: Call) -> Value:
     require(not call["value"], "a pad with another constant than zero")
     amounts = {-1 - index: pair for index, pair in enumerate(pairs) if any(pair)}
     for index in [index for index in amounts if mode == "constant" and x.axis(index) is None]:
+        require(only_channels(x.dims[index]), "a pad of flattened space or of the batch")
         wider = [0, 0] * (-1 - index) + list(amounts.pop(index))
         listed = torch.nn.functional.pad(x.numbered_channels(), wider, value=-1)
-        x = _along_channels(builder, x, index, listed.type_as)
+        x = _along_channels(builder, x, index, listed)
     return padded(builder, x, amounts, "zeros" if mode == "constant" else mode)
 
 
@@ -113,7 +120,7 @@ def _sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
     if len(kept) == x.shape[index]:
         return x
     if x.axis(index) is None:
-        return _along_channels(builder, x, index, lambda listed: listed.index_select(index, torch.tensor(kept).long()))
+        return _indexed(builder, x, index, torch.tensor(kept).long())
     require(kept.step == 1, "a strided slice of space")
     return padded(builder, x, {index: (-kept.start, kept.stop - x.shape[index])}, "zeros")
 
@@ -156,7 +163,15 @@ def _index(builder: Builder, call: Call) -> Value:
     given = dict(enumerate(call["indices"])) if call.name == "index" else {call["dim"]: call["index"]}
     (index, wanted), *others = (item for item in given.items() if item[1] is not None)
     require(not others and isinstance(wanted, Tensor) and wanted.dim() == 1, "indexing by more than one fixed list")
-    return _along_channels(builder, call.x, index, lambda listed: listed.movedim(index, 0)[wanted].movedim(0, index))
+    return _indexed(builder, call.x, index, wanted)
+
+
+@RULES.add("flip")
+def _flip(builder: Builder, call: Call) -> Value:
+    x = call.x
+    for index in call["dims"]:
+        x = _along_channels(builder, x, index, x.numbered_channels().flip(index))
+    return x
 
 
 @RULES.add("repeat")
@@ -164,7 +179,7 @@ def _repeat(builder: Builder, call: Call) -> Value:
     x = with_rank(call.x, len(call.shape))
     for index, times in enumerate(call["repeats"]):
         if times > 1 and x.dims[index]:
-            x = _along_channels(builder, x, index, torch.cat([x.numbered_channels()] * times, index).type_as)
+            x = _along_channels(builder, x, index, torch.cat([x.numbered_channels()] * times, index))
     return x
 
 

@@ -1,0 +1,70 @@
+"""The ops of exported models inside a refiner, in the counts of work, and in damaged files."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from atca import modelfile
+from atca.exporting import export
+from foreign import Lambda
+from harness import ROOT
+
+SHIPPED = ROOT / "models/burgers.safetensors"
+
+
+def refusal_of_step_with(atca, change):
+    """`change` edits the nodes of a coupled step."""
+    manifest = modelfile.manifest_of(SHIPPED)
+    change(manifest["refinement"]["refiner"]["recurrent"]["step"])
+    modelfile.write(manifest, safetensors.torch.load_file(SHIPPED), atca.folder / "model.safetensors")
+    return atca.refuses("inspect", "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("op", "cause"),
+    [
+        ({"pad": {"before": [1], "after": [-1], "mode": "circular"}}, "a coupled step may not"),
+        ({"resize": {"from": [1], "to": [1], "mode": "linear"}}, "a coupled step may not"),
+        ({"pad": {"before": [2**63 - 1], "after": [1], "mode": "zeros"}}, "`before` is"),
+        ({"pad": {"before": [-999], "after": [0], "mode": "zeros"}}, "its input is too small"),
+        ({"resize": {"from": [0], "to": [1], "mode": "nearest"}}, "`from` is [0]"),
+        ({"resize": {"from": [3], "to": [1], "mode": "nearest"}}, "do not divide [256]"),
+        ({"resize": {"from": [1], "to": [2**26], "mode": "nearest"}}, "the limits are"),
+        ({"select": []}, "must list channels of its input"),
+        ({"select": [None, 9999]}, "must list channels of its input"),
+        ({"rms_norm": {"epsilon": 0, "floor": 0}}, "must be positive"),
+        ({"unary": {"leaky_relu": 1e300}}, "number out of range"),
+        ({"ramp": {"weight": "encode.conv.bias", "closed": False}}, "has the shape"),
+        ({"check_grid": []}, "one entry for each axis"),
+    ],
+    ids=json.dumps,
+)
+def test_a_wrong_op_in_a_step_is_named(atca, op, cause):
+    assert cause in refusal_of_step_with(atca, lambda step: next(n for n in step if n["op"] == "mask").update(op=op))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [({"groups": 0}, "0 groups do not"), ({"groups": 2}, "has the shape"), ({"dilation": [0]}, "`dilation` is [0]")],
+)
+def test_a_wrong_convolution_is_named(atca, attributes, cause):
+    def change(step):
+        next(node["op"]["conv"] for node in step if "conv" in node["op"]).update(attributes)
+
+    assert cause in refusal_of_step_with(atca, change)
+
+
+def test_flops_and_bytes_count_only_what_an_op_needs(atca):
+    def layers(x, depthwise, grouped):
+        return F.interpolate(grouped(depthwise(x))[:, :3, 2:], scale_factor=2)
+
+    module = Lambda(layers, nn.Conv1d(8, 8, 7, padding=3, groups=8), nn.Conv1d(8, 6, 3, 1, 2, 2, groups=2))
+    export(module, torch.randn(1, 8, 10), atca.folder / "model.safetensors")
+    kernels = atca.json("profile", "model.safetensors", "--rounds=1", "--batch=1")["kernels"][1:]
+    assert [kernel["flops"] for kernel in kernels] == [2 * 10 * 8 * 7, 2 * 10 * 6 * 4 * 3, 0, 0, 0]
+    values = [80 + 8 * 7 + 80, 80 + 6 * 4 * 3 + 60, 30 + 30, 24 + 24, 24 + 48]
+    assert [kernel["bytes"] for kernel in kernels] == [4 * count for count in values]
