@@ -190,7 +190,11 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
         (Lambda(lambda x: x - x.mean(0)), UnsupportedError, "a sum or a mean over anything but"),
         (Lambda(lambda x: x + torch.arange(len(x))[:, None, None]), UnsupportedError, "from sample to sample"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), UnsupportedError, "torch.export cannot trace Lambda"),
-        (Lambda(lambda x: x.flip(2)), UnsupportedError, "flipping or repetition across space"),
+        (
+            Lambda(lambda x, conv: conv(x).flip(2), nn.Conv1d(2, 2, 3)),
+            UnsupportedError,
+            "flipping or repetition across space",
+        ),
         (Lambda(lambda x: (x, -x)), UnsupportedError, "must return one tensor"),
         (Lambda(overwrites_a_part), UnsupportedError, "change part of a tensor in place"),
         (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),
