@@ -19,10 +19,10 @@ def test_the_selftest_passes_and_reaches_every_kernel_shape_and_split(atca, kern
 
 
 def test_a_warm_prediction_is_one_graph_launch_between_two_copies(atca):
-    # These budgets are four predictions by one program. The correlation then takes another.
+    # These budgets are four predictions by one program, and the last that the command makes.
     log, _ = atca.driver_log("eval", "burgers", "--samples=2", "--uniform=0", "--policy=learned", "--budget=1,2,3,4")
     calls = [line for line in log if not line.startswith(("kernel ", "upload ", "cuEventSynchronize"))]
-    launches = [index for index, call in enumerate(calls) if call == "cuGraphLaunch"][-5:-1]
+    launches = [index for index, call in enumerate(calls) if call == "cuGraphLaunch"][-4:]
     prediction = ["cuMemcpyHtoDAsync_v2", "cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"]
     assert calls[launches[0] + 3 : launches[-1] + 3] == 3 * prediction
 

@@ -114,7 +114,10 @@ def test_a_file_that_differs_from_the_model_is_named(atca, burgers):
     assert "`x-coordinate`" in domain and "to 0.998" in domain and "the domain of burgers has the length 2" in domain
     assert "0.01 apart" in step and "nu is outside 0.001 to 0.01" in viscosity
     assert atca.json("eval", "burgers", "--data", file, "--time-stride=5", *QUICK)["warnings"] == [domain, viscosity]
-    assert atca.json("inspect", file, "--model=burgers", "--time-stride=5")["reading"]["warnings"] == [domain]
+    first, second = atca.json("inspect", file, "--model=burgers", "--time-stride=5")["reading"]["warnings"]
+    assert first == domain and "nu is 0.0318" in second
+    np.savez(atca.folder / "short.npz", u=burgers[:, :, 0], T=1.0, t=[0, 0.01, 0.02])
+    assert "has 3 times for 11 frames" in atca("inspect", "short.npz", "--model=burgers").stderr
     np.savez(atca.folder / "uneven.npz", u=burgers[0, :4, 0], t=[0, 0.05, 0.1, 0.2])
     assert "unevenly spaced" in atca.refuses("eval", "burgers", "--data=uneven.npz")
     assert atca.json("eval", "burgers", "--data=uneven.npz", "--frames=3", *QUICK)["test_samples"] == 2

@@ -8,6 +8,7 @@ use super::print::{self, Report};
 use crate::Model;
 use crate::data::{Coordinate, DataFile, DataSet, Needs, Purpose, Selection, Source};
 use crate::error::Result;
+use crate::model::manifest::Parameter;
 
 /// A file with a group for each sample has thousands.
 const MOST_ARRAYS_SHOWN: usize = 24;
@@ -30,17 +31,19 @@ pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Re
         Err(refusal) => {
             json["refusal"] = refusal.to_string().into();
             let (refusal, data) = (print::plain(&refusal.to_string()), as_inputs().ok());
+            let hint = if model.is_none() { "\nA model may settle it; name one with --model." } else { "" };
             match data {
                 Some(_) => (data, format!("`eval` cannot read it: {refusal}\n`run` reads it as")),
-                None => (data, format!("It cannot be read like this: {refusal}")),
+                None => (data, format!("It cannot be read like this: {refusal}{hint}")),
             }
         }
     };
     text += &format!("\n{heading}");
     if let Some(data) = data {
-        data.warnings().iter().for_each(|warning| print::aside("warning", warning));
+        let warnings = Vec::from_iter(data.warnings().iter().cloned().chain(out_of_range(&data, model)));
+        warnings.iter().for_each(|warning| print::aside("warning", warning));
         text += &format!("\n{}", print::table(&lines(&data), 2));
-        json["reading"] = reading(&data);
+        json["reading"] = reading(&data, &warnings);
     }
     Ok(Report::new(text, json))
 }
@@ -48,6 +51,15 @@ pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Re
 /// Of a parameter's values.
 fn extremes(values: &[f32]) -> [f32; 2] {
     [f32::min, f32::max].map(|pick| values.iter().copied().fold(f32::NAN, pick))
+}
+
+/// The other commands hear of this from the engine, when it predicts.
+fn out_of_range<'a>(data: &'a DataSet, model: Option<&'a Model>) -> impl Iterator<Item = String> {
+    model.into_iter().flat_map(|model| &model.manifest.parameters).filter_map(|Parameter { name, min, max, .. }| {
+        let (_, values) = data.parameters().iter().find(|(given, _)| given == name)?;
+        let outside = values.iter().find(|value| !(*min as f32..=*max as f32).contains(value))?;
+        Some(format!("{name} is {outside}, but the model was trained from {min} to {max}"))
+    })
 }
 
 fn lines(data: &DataSet) -> Vec<Vec<String>> {
@@ -77,7 +89,7 @@ fn lines(data: &DataSet) -> Vec<Vec<String>> {
     lines.into_iter().map(|(label, value)| vec![format!("  {label}"), value]).collect()
 }
 
-fn reading(data: &DataSet) -> Value {
+fn reading(data: &DataSet, warnings: &[String]) -> Value {
     let [variables, targets] = data.sources();
     let parameters = data.parameters().iter().map(|(name, values)| {
         let [min, max] = extremes(values);
@@ -87,6 +99,6 @@ fn reading(data: &DataSet) -> Value {
         "layout": data.layout(), "variables": variables, "targets": targets, "steady": data.is_steady(),
         "samples": data.samples(), "frames": data.frames(), "channels": data.channels(),
         "target_channels": data.target_channels(), "grid": data.grid(), "dt": data.dt(),
-        "coordinates": data.coordinates(), "parameters": Vec::from_iter(parameters), "warnings": data.warnings(),
+        "coordinates": data.coordinates(), "parameters": Vec::from_iter(parameters), "warnings": warnings,
     })
 }

@@ -1,7 +1,7 @@
 //! An output file of named arrays: `.npz` or HDF5, by its extension.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use npyz::WriterBuilder;
@@ -26,8 +26,36 @@ pub struct ArchivePath {
 
 /// It is written one array at a time.
 pub enum Archive {
-    Npz(Box<ZipWriter<File>>),
+    Npz(Box<ZipWriter<Deferred>>),
     Hdf5(H5File),
+}
+
+/// Keeps a write's error for the end, since a `ZipWriter` that cannot finish prints to stderr as it is dropped.
+pub struct Deferred {
+    file: File,
+    outcome: io::Result<()>,
+}
+
+impl Write for Deferred {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.outcome.is_ok() {
+            self.outcome = self.file.write_all(bytes);
+        }
+        if self.outcome.is_err() {
+            self.file.seek_relative(bytes.len() as i64)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Seek for Deferred {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.file.seek(position)
+    }
 }
 
 impl ArchivePath {
@@ -49,11 +77,14 @@ impl ArchivePath {
         self.destination.write_draft(|draft| {
             let mut archive = match self.is_hdf5 {
                 true => Archive::Hdf5(H5File::options().no_locking().create(draft.path()).map_err(io::Error::other)?),
-                false => Archive::Npz(Box::new(ZipWriter::new(draft.as_file().try_clone()?))),
+                false => {
+                    let file = draft.as_file().try_clone()?;
+                    Archive::Npz(Box::new(ZipWriter::new(Deferred { file, outcome: Ok(()) })))
+                }
             };
             fill(&mut archive)?;
             match archive {
-                Archive::Npz(writer) => writer.finish()?.flush(),
+                Archive::Npz(writer) => writer.finish()?.outcome,
                 Archive::Hdf5(file) => file.close().map_err(io::Error::other),
             }
         })

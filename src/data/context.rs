@@ -59,9 +59,9 @@ impl Context {
         let group = stored.name[..stored.name.len() - stored.leaf().len()].to_owned();
         let context = Self { group, time: None, space: [None; 3] };
         // A published layout may repeat a coordinate for each sample.
-        let fits = |found: &Variable| {
-            found.is_vector() || layout.name.is_some() && found.shape.len() == 2 && found.count() > 0
-        };
+        let shaped = |found: &Variable| found.is_vector() || layout.name.is_some() && found.shape.len() == 2;
+        // A lone `T` is the end of time, and would hide `t`.
+        let fits = |found: &Variable| shaped(found) && found.count() > 1;
         let find = |names: &[&str]| {
             let named =
                 |index: &usize| names.iter().any(|name| name.eq_ignore_ascii_case(file.variables[*index].leaf()));

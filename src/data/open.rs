@@ -48,7 +48,7 @@ impl DataSet {
             *values = chosen_samples.clone().map(|sample| values[sample % values.len()]).collect();
         }
 
-        let (mut dt, mut uneven) = (None, false);
+        let (mut dt, mut uneven, mut warnings) = (None, false, Vec::new());
         if let Some(frames) = frames {
             if let Some(times) = context.read_times(&mut file, frames)? {
                 let times = Vec::from_iter(times[chosen_frames.clone()].iter().copied().step_by(time_stride));
@@ -57,6 +57,8 @@ impl DataSet {
             } else if let [(_, step)] = &context.parameters(&mut file, &layout, &all, 1, Some(&["dt"]))?[..] {
                 ensure!(step[0] > 0.0 && step[0].is_finite(), Input, "{shown}: dt is {}; it must be positive", step[0]);
                 dt = Some(rounded(f64::from(step[0]) * time_stride as f64));
+            } else if let Some(times) = context.times(&file).filter(|_| frames > 1) {
+                warnings.push(format!("{shown} has {times} times for {frames} frames, so they were not used"));
             }
         }
         let coordinate = |(dimension, &side): (usize, &usize)| context.coordinate(&mut file, dimension, side);
@@ -70,7 +72,7 @@ impl DataSet {
             grid: sides.iter().map(|side| side.div_ceil(space_stride)).collect(),
             paired_by_user: !selection.target.is_empty(),
             target_frame: 0,
-            warnings: Vec::new(),
+            warnings,
             file,
             fields,
             targets,

@@ -106,3 +106,34 @@ impl Pairs {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_pair_comes_once_with_its_history_however_small_the_pieces() {
+        for piece in [1, 2, 5, 11, 100] {
+            // A frame holds its own number, counted through 3 trajectories of 7.
+            let frames = Array::new([3, 7, 2], (0..42).map(|cell| (cell / 2) as f32).collect()).unwrap();
+            let selection = Selection::parse(["--axes=stx", "--history=2"]).unwrap();
+            let data = DataSet::new(DataFile::holding("", vec![("u", frames)]), &selection, None, Purpose::Truth);
+            let (mut pairs, mut seen) = (Pairs { piece, ..Pairs::new(data.unwrap(), usize::MAX) }, Vec::new());
+            for set in pairs.pieces().map(Result::unwrap) {
+                assert!(set.first == seen.len() && set.samples() <= piece);
+                for ((input, truth), &trajectory) in
+                    set.inputs.rows().zip(set.truth.unwrap().rows()).zip(&set.trajectories)
+                {
+                    let next = truth[0];
+                    assert_eq!(
+                        (input, next as usize / 7),
+                        (&[next - 2.0, next - 2.0, next - 1.0, next - 1.0][..], trajectory)
+                    );
+                    seen.push(next as usize);
+                }
+            }
+            seen.sort_unstable();
+            assert_eq!(seen, Vec::from_iter((0..21).filter(|frame| frame % 7 >= 2)));
+        }
+    }
+}
