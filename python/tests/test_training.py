@@ -90,7 +90,7 @@ def test_a_recurrence_learns_to_shift_a_users_fields(atca, monkeypatch, grid, si
     assert row["error"] < 0.4
 
     np.savez(atca.folder / "own.npz", solution=start[:, 0])
-    with pytest.raises(ValueError, match=r"as \[sample, time, 1"):
+    with pytest.raises(ValueError, match="read as one sample or trajectory"):
         workshop.model(own)
 
 

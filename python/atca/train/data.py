@@ -1,6 +1,7 @@
-"""Pairs of consecutive frames, from the trajectories that `atca solve` writes."""
+"""A recipe's data: the trajectories that `atca solve` draws, or a user's file."""
 
 import subprocess
+import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 
 from atca import ranks
 from atca.__main__ import COMMAND
+from atca.datafile import DataFile, as_flags
+from atca.train import examples
 from atca.train.pairs import Pairs
 from atca.train.recipe import Recipe
 
@@ -18,39 +21,41 @@ _SEED = 1
 
 
 class DataSet:
-    """A recipe's trajectories, solved on first use and split nine to one by trajectory."""
+    """Solved on first use, and split nine to one by trajectory."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe, self.stem = recipe, folder / recipe.key("data")
 
     @cached_property
     def training(self) -> Pairs:
-        return self.pairs(self._drawn(), slice(-self._held_out))
+        return examples.read(self._file, examples.split(self._file.samples)[0], self.recipe.problem.parameters)
 
     @cached_property
     def held_out(self) -> Pairs:
-        return self.pairs(self._drawn(), slice(-self._held_out, None))
+        return examples.read(self._file, examples.split(self._file.samples)[1], self.recipe.problem.parameters)
 
     @cached_property
     def closed(self) -> Pairs | None:
         """1D trajectories that are solved on one point fewer, and then repeat their first point."""
-        starts, count = self._path("starts"), self.recipe.data.closed_samples
-        if not count:
+        starts, samples = self._path("starts"), range(min(self.recipe.data.closed_samples, self._file.samples))
+        if not samples:
             return None
-        arrays = self._arrays(self._drawn(), slice(count))
-        spectrum = np.fft.rfft(arrays.pop("solution")[:, 0], norm="forward")
+        spectrum = np.fft.rfft(self._file.first_inputs(samples), norm="forward")
         fields = np.fft.irfft(spectrum, self.recipe.problem.grid[0] - 1, norm="forward")
-        ranks.on_first(lambda: np.savez(starts, input=fields, **arrays))
+        ranks.on_first(lambda: np.savez(starts, input=fields, **self._parameters(samples)))
         pairs = self.pairs(self.solve("closed", starts))
         before, after = (torch.cat([field, field[..., :1]], -1) for field in (pairs.before, pairs.after))
         return Pairs(before, after, pairs.params)
 
     def validation(self) -> Path:
-        """A file of the held-out trajectories."""
-        path, dt = self._path("validation"), self.recipe.problem.dt
-        arrays = self._arrays(self._drawn(), slice(-self._held_out, None))
-        if dt is not None:
-            arrays["dt"] = dt
+        """A file of the held-out samples, which `atca eval` reads without flags."""
+        file, path, dt = self._file, self._path("validation"), self.recipe.problem.dt
+        samples = examples.split(file.samples)[1]
+        arrays: dict[str, Any] = self._parameters(samples) | ({} if dt is None else {"dt": dt})
+        if file.steady:
+            arrays |= {"input": self.held_out.before, "target": self.held_out.after}
+        else:
+            arrays["solution"] = file.frames(samples, range(file.history + file.steps))
         np.savez(path, **arrays)
         return path
 
@@ -64,40 +69,39 @@ class DataSet:
         ranks.on_first(lambda: path.exists() or subprocess.run(command, check=True))
         return path
 
-    def pairs(self, path: Path, rows: slice = slice(None)) -> Pairs:
-        solution, *parameters = map(torch.from_numpy, self._arrays(path, rows).values())
-        params = torch.stack(parameters, 1) if parameters else solution.new_empty(len(solution), 0)
-        before, after = solution[:, :-1].flatten(0, 1), solution[:, 1:].flatten(0, 1)
-        return Pairs(before, after, params.float().repeat_interleave(solution.shape[1] - 1, 0))
+    def pairs(self, path: Path) -> Pairs:
+        """All those of a file that `solve` or `validation` has made."""
+        file = self._open(path, {})
+        return examples.read(file, range(file.samples), self.recipe.problem.parameters)
 
     @cached_property
-    def _held_out(self) -> int:
-        data = self.recipe.data
-        trajectories = data.samples if data.file is None else len(self._arrays(self._drawn(), slice(None))["solution"])
-        if trajectories < 2:
-            raise ValueError(f"{self._drawn()} has one trajectory, and validation needs another")
-        return max(1, trajectories // 10)
+    def _file(self) -> DataFile:
+        data, grid = self.recipe.data, list(self.recipe.problem.grid)
+        if data.file is None:
+            return self._open(
+                self.solve("drawn", f"--samples={data.samples}", f"--grid={grid[0]}", f"--seed={_SEED}"), {}
+            )
+        file = self._open(Path(data.file), data.select)
+        if file.grid != grid:
+            raise ValueError(f"{data.file} has the grid {file.grid}, but the recipe's is {grid}")
+        for warning in file.warnings:
+            warnings.warn(warning, stacklevel=1)
+        return file
+
+    def _open(self, path: Path, select: dict[str, Any]) -> DataFile:
+        problem = self.recipe.problem
+        planned = {
+            "name": self.recipe.name,
+            "grid": problem.grid,
+            "channels": problem.channels,
+            "outputs": len(self.recipe.scaling.increment),
+            "dt": problem.dt,
+            "parameters": [(parameter.name, parameter.default) for parameter in problem.parameters],
+        }
+        return DataFile(path, as_flags(select), planned)
+
+    def _parameters(self, samples: range) -> dict[str, Any]:
+        return {name: values[samples] for name, values in self._file.parameters.items()}
 
     def _path(self, name: str) -> Path:
         return Path(f"{self.stem}-{name}.npz")
-
-    def _drawn(self) -> Path:
-        if self.recipe.data.file is not None:
-            return Path(self.recipe.data.file)
-        side = self.recipe.problem.grid[0]
-        return self.solve("drawn", f"--samples={self.recipe.data.samples}", f"--grid={side}", f"--seed={_SEED}")
-
-    def _arrays(self, path: Path, rows: slice) -> dict[str, Any]:
-        problem = self.recipe.problem
-        names = [parameter.name for parameter in problem.parameters]
-        with np.load(path) as file:
-            if missing := [name for name in ["solution", *names] if name not in file]:
-                raise ValueError(f"{path} has no array `{missing[0]}`")
-            solution = np.ascontiguousarray(file["solution"], np.float32)
-            if solution.shape[2:-1] != (problem.channels, *problem.grid[:-1]) or solution.shape[1] < 2:
-                raise ValueError(
-                    f"`solution` in {path} has the shape {list(solution.shape)}; it needs two or more frames, "
-                    f"as [sample, time, {problem.channels}, {', '.join(map(str, problem.grid))}]"
-                )
-            values = {name: np.broadcast_to(file[name], len(solution)).astype(np.float64) for name in names}
-        return {name: array[rows] for name, array in ({"solution": solution} | values).items()}

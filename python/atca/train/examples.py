@@ -1,0 +1,79 @@
+"""Pairs to train on, from a user's file or arrays."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from atca.datafile import DataFile
+from atca.pipeline import Parameter
+from atca.train.pairs import Pairs
+
+
+@dataclass(frozen=True)
+class Examples:
+    training: Pairs
+    held_out: Pairs
+    closed: None = None
+
+
+def split(samples: int) -> tuple[range, range]:
+    """Nine samples in ten to train on, and the last tenth to hold out."""
+    if samples < 2:
+        raise ValueError("the data is read as one sample or trajectory, and validation needs another")
+    first = samples - max(1, samples // 10)
+    return range(first), range(first, samples)
+
+
+def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pairs:
+    """Every pair of these samples, in order. `parameters` that the file lacks keep their defaults."""
+    if file.steady:
+        before, after = torch.from_numpy(file.first_inputs(samples)), torch.from_numpy(file.truths(samples, range(1)))
+    else:
+        frames = torch.from_numpy(file.frames(samples, range(file.history + file.steps)))
+        before = torch.cat([frames[:, past : past + file.steps] for past in range(file.history)], 2).flatten(0, 1)
+        after = frames[:, file.history :]
+    table = _table(file.parameters, parameters, file.samples)[samples.start : samples.stop]
+    return _checked(Pairs(before, after.flatten(0, 1), table.repeat_interleave(file.steps, 0)))
+
+
+def of_file(file: DataFile, parameters: Sequence[Parameter]) -> Examples:
+    for warning in file.warnings:
+        warnings.warn(warning, stacklevel=3)
+    training, held_out = (read(file, samples, parameters) for samples in split(file.samples))
+    return Examples(training, held_out)
+
+
+def of_arrays(
+    inputs: ArrayLike, truths: ArrayLike, values: Mapping[str, ArrayLike], parameters: Sequence[Parameter]
+) -> Examples:
+    before, after = (
+        torch.from_numpy(np.asarray(array).astype(np.float32, "C", "same_kind")) for array in (inputs, truths)
+    )
+    if before.dim() < 3 or (len(before), before.shape[2:]) != (len(after), after.shape[2:]):
+        raise ValueError(
+            f"the inputs are {list(before.shape)} and the truths {list(after.shape)}; "
+            "both must be [sample, channel, *space], with the same samples and grid"
+        )
+    if unknown := set(values) - {parameter.name for parameter in parameters}:
+        raise ValueError(f"the base has no parameter `{min(unknown)}`")
+    if not (before.isfinite().all() and after.isfinite().all()):
+        raise ValueError("the data holds a value that is not finite")
+    pairs = _checked(Pairs(before, after, _table(values, parameters, len(before))))
+    training, held_out = (pairs[rows.start : rows.stop] for rows in split(len(pairs)))
+    return Examples(training, held_out)
+
+
+def _table(values: Mapping[str, ArrayLike], parameters: Sequence[Parameter], samples: int) -> Tensor:
+    columns = [np.broadcast_to(values.get(parameter.name, parameter.default), samples) for parameter in parameters]
+    return torch.from_numpy(np.array(columns, np.float32).reshape(len(parameters), samples).T.copy())
+
+
+def _checked(pairs: Pairs) -> Pairs:
+    if not pairs.after.flatten(1).any(1).all():
+        raise ValueError("a true frame is zero everywhere, so its relative error is undefined")
+    return pairs

@@ -1,0 +1,87 @@
+"""The two kinds of base that `atca.adapt` takes: a model file, and whatever PyTorch can run."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from atca import modelfile
+from atca.engine import Engine
+from atca.pipeline import Parameter
+from atca.train.pairs import Pairs
+
+Manifest = dict[str, Any]
+Weights = dict[str, Tensor]
+
+_BATCH = 16
+
+
+def _in_batches(predict: Callable[[Pairs], Tensor], pairs: Pairs) -> Tensor:
+    found = torch.cat([predict(pairs[first : first + _BATCH]) for first in range(0, len(pairs), _BATCH)])
+    if found.shape != pairs.after.shape:
+        raise ValueError(
+            f"the base's predictions have the shape {list(found.shape)}, but the truth has {list(pairs.after.shape)}"
+        )
+    if not found.isfinite().all():
+        raise ValueError("one of the base's predictions is not finite")
+    return found
+
+
+class Exported:
+    """The engine runs it, so the refiner learns the errors of the base that it will follow."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is not a file; write one with atca.export, or `atca inspect NAME --save`")
+        # Every rank must find the same predictions, whatever its GPU.
+        self.path, self.engine = path, Engine(path, "cpu")
+        self.manifest, self.name = modelfile.manifest_of(path), self.engine.name
+        self.parameters = [Parameter(**entry) for entry in self.manifest["parameters"]]
+        if self.manifest.get("recurrence") or not self.manifest["base"]:
+            raise ValueError(f"{path} has no base that gives a prediction by itself")
+
+    def predict(self, pairs: Pairs) -> Tensor:
+        def batch(part: Pairs) -> Tensor:
+            values = {parameter.name: column for parameter, column in zip(self.parameters, part.params.T, strict=True)}
+            return torch.from_numpy(self.engine.predict(part.before, uniform=0, parameters=values).prediction)
+
+        return _in_batches(batch, pairs)
+
+    def joined_to(self, manifest: Manifest, weights: Weights) -> tuple[Manifest, Weights]:
+        """This base with the refinement of `manifest`, in place of any that it had."""
+        graph, stored = json.dumps(self.manifest["base"]), safetensors.torch.load_file(self.path)
+        own = {name: tensor for name, tensor in stored.items() if json.dumps(name) in graph}
+        new = {key: manifest[key] for key in ("name", "description", "grid", "periodic", "refinement")}
+        return self.manifest | new | {"recipe": manifest["recipe"] | {"base": self.manifest["recipe"]}}, own | weights
+
+
+class InPytorch:
+    path = None
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+        self.manifest: Manifest = {}
+        self.parameters: list[Parameter] = []
+
+    @torch.no_grad()
+    def predict(self, pairs: Pairs) -> Tensor:
+        """A module runs where its weights are, in evaluation mode, and is left as it was."""
+        module = self.function if isinstance(self.function, nn.Module) else nn.Module()
+        device, modes = (
+            next(module.parameters(), pairs.before).device,
+            {part: part.training for part in module.modules()},
+        )
+        module.eval()
+        try:
+            # A copy, since a base may work in place.
+            return _in_batches(lambda part: self.function(part.before.to(device, copy=True)).float().cpu(), pairs)
+        finally:
+            for part, training in modes.items():
+                part.training = training
+
+    def joined_to(self, manifest: Manifest, weights: Weights) -> tuple[Manifest, Weights]:
+        return manifest, weights
