@@ -101,7 +101,7 @@ fn release_of(nvcc: &Path) -> Option<String> {
 /// Returns whether it succeeded.
 fn compile(nvcc: &Path, fatbin: &Path) -> bool {
     let output = Command::new(nvcc)
-        .args(["-O3", "-std=c++17", "-lineinfo", "-fatbin", "--threads=0"])
+        .args(["-O3", "-std=c++17", "-lineinfo", "-fatbin", "-Xfatbin=-compress-all", "--threads=0"])
         .args(["-gencode", "arch=compute_80,code=[sm_80,compute_80]", "-gencode", "arch=compute_90,code=sm_90"])
         .args(["kernels/module.cu", "-o"])
         .arg(fatbin)

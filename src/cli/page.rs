@@ -88,7 +88,7 @@ impl Report {
         let write = |destination: &Destination| {
             let warnings = serde_json::from_value(self.json["warnings"].clone()).unwrap_or_default();
             let page = Page { warnings, text: self.text.clone(), ..make()? };
-            destination.write(|file| file.write_all(page.html().as_bytes()))
+            destination.write(|file| file.write_all(page.html().into_string().as_bytes()))
         };
         let failure = destination.and_then(|destination| write(destination).err());
         Self { failure: self.failure.or(failure), ..self }

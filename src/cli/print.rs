@@ -7,8 +7,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Error;
 use crate::backend::Ceilings;
+pub use crate::measure::figures::{flop_unit, significant};
 use crate::measure::record::Setting;
-pub use crate::measure::statistics::significant;
 
 /// A command's result, for people and for scripts.
 pub struct Report {
@@ -77,9 +77,4 @@ pub fn heading(setting: &Setting, ceilings: Option<Ceilings>) -> String {
         format!("; measured peaks {} GFLOP/s and {} GB/s", significant(flops / 1e9), significant(bytes / 1e9))
     });
     format!("{model}, {} cells{patches}\n{}, {precision}{peaks}", sides(grid), hardware.name)
-}
-
-/// The name and the size of the unit in which to show FLOPs up to `largest`.
-pub fn flop_unit(largest: u64) -> (&'static str, f64) {
-    if largest >= 1_000_000_000 { ("GFLOP", 1e9) } else { ("MFLOP", 1e6) }
 }

@@ -30,8 +30,8 @@ pub struct Trial {
     #[arg(long, value_name = "N", value_parser = positive())]
     pub pairs: Option<usize>,
     /// Rival models, each run uniformly at its greatest depth [default: the model's shipped specialists]
-    #[arg(long, value_delimiter = ',', value_name = "MODEL,..", num_args = 0..=1)]
-    pub against: Option<Vec<PathBuf>>,
+    #[arg(long, value_name = "MODEL,..", num_args = 0..=1)]
+    against: Option<Vec<String>>,
     #[command(flatten)]
     selection: Selection,
 }
@@ -49,13 +49,22 @@ impl Trial {
 
     /// The rivals of the `model` that `path` names.
     pub fn rivals(&self, path: &Path, model: &Model) -> Result<Vec<Model>> {
-        let open = |path: &PathBuf| {
+        let open = |path: &Path| {
             let rival = Model::open(path)?;
             let same = (rival.dt(), rival.channels()) == (model.dt(), model.channels());
             ensure!(same, Input, "{} differs from {} in its time step or its channels", rival.name(), model.name());
             Ok(rival)
         };
-        self.against.clone().unwrap_or_else(|| shipped::specialists(path)).iter().map(open).collect()
+        match self.against {
+            Some(_) => self.named_rivals().map(open).collect(),
+            None => shipped::specialists(path).iter().map(|path| open(path)).collect(),
+        }
+    }
+
+    /// Commas part them, except in the name of a file.
+    fn named_rivals(&self) -> impl Iterator<Item = &Path> {
+        let lists = self.against.iter().flatten();
+        lists.flat_map(|list| list.splitn(if Path::new(list).is_file() { 1 } else { usize::MAX }, ',')).map(Path::new)
     }
 
     /// With their warnings. There are none without a file or an equation.
@@ -93,7 +102,7 @@ impl Trial {
 
     /// Those that are read.
     pub fn files<'a>(&'a self, model: &'a Path) -> Vec<&'a Path> {
-        self.data.iter().chain(self.against.iter().flatten()).map(PathBuf::as_path).chain([model]).collect()
+        self.data.as_deref().into_iter().chain(self.named_rivals()).chain([model]).collect()
     }
 
     fn built_in_samples(&self) -> Result<usize> {

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod compare;
 pub mod contender;
 pub mod eval;
+pub mod figures;
 pub mod matching;
 pub mod metrics;
 pub mod pairs;

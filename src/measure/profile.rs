@@ -91,6 +91,8 @@ impl Profile {
         rounds: Option<usize>,
         tick: impl Fn(f64),
     ) -> Result<Self> {
+        // A batch that does not fit is refused here, where a prediction would run it in pieces.
+        let (slot, program) = engine.planned(request)?;
         let (ceilings, prediction) = (engine.backend().ceilings()?, engine.predict(request)?);
         let (mut totals, mut series) = (Vec::new(), Vec::new());
         repeat(rounds, tick, || {
@@ -101,7 +103,7 @@ impl Profile {
         let median = |kernel: usize| Times::from_iter(series.iter().map(|times| times[kernel])).median();
         let times = Vec::from_iter((0..series[0].len()).map(median));
 
-        let ((slot, program), depths) = (engine.planned(request)?, prediction.steps.values());
+        let depths = prediction.steps.values();
         let (load, weight_bytes) = (Load { program: &program, depths }, engine.precision().bytes());
         let mut kernels = Vec::new();
         for ((kernel, execution), ms) in program.kernels.iter().zip(engine.backend().executions(slot, load)).zip(times)

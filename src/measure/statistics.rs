@@ -4,12 +4,6 @@ use crate::random::Stream;
 
 const RESAMPLES: usize = 2000;
 
-/// `value` to three significant digits, without an exponent.
-pub fn significant(value: f64) -> String {
-    let decimals = if value != 0.0 { (2.0 - value.abs().log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
-    format!("{value:.decimals$}")
-}
-
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }

@@ -33,7 +33,8 @@ macro_rules! trained {
     };
 }
 
-pub const SHIPPED: &[Shipped] = &[
+/// A constant would be copied into the binary wherever it is used.
+pub static SHIPPED: &[Shipped] = &[
     trained!("burgers"),
     trained!("burgers-dr"),
     trained!("burgers-recurrent"),

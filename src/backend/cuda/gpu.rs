@@ -11,7 +11,7 @@ use cudarc::nvrtc::Ptx;
 use crate::backend::Hardware;
 use crate::error::{Error, Result, ensure};
 
-const FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
+static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 /// The release of the nvcc that compiled the kernels, or nothing in a CPU-only build.
 pub const NVCC_RELEASE: &str = env!("ATCA_NVCC_RELEASE");
 

@@ -1,6 +1,7 @@
 //! The ways of refining as points on the page's charts.
 
 use super::{Chart, Point, Section};
+use crate::measure::figures::flop_unit;
 
 /// One way of refining, for one sample.
 pub struct Standing {
@@ -30,7 +31,7 @@ impl Section {
     pub fn of(title: String, note: String, mut standings: Vec<Standing>) -> Self {
         standings.sort_by_key(|standing| standing.rival);
         let largest = standings.iter().map(|standing| standing.flops).fold(0.0, f64::max);
-        let (unit, size) = if largest >= 1e9 { ("GFLOP", 1e9) } else { ("MFLOP", 1e6) };
+        let (unit, size) = flop_unit(largest as u64);
         type Axis<'a> = (&'a str, &'a dyn Fn(&Standing) -> Option<f64>);
         let flops: Axis<'_> = (&format!("{unit} a sample"), &|standing| Some(standing.flops / size));
         let time: Axis<'_> = ("ms a sample", &|standing| standing.ms);

@@ -12,8 +12,8 @@ use self::chart::{Chart, Point};
 pub use self::exhibit::Exhibit;
 pub use self::film::{Film, Gallery};
 pub use self::frontier::Standing;
+use super::figures::significant;
 use super::profile::Profile;
-use super::statistics::significant;
 
 /// The page may load nothing, so no text from a user's file could make it do so.
 const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
@@ -41,34 +41,33 @@ pub struct Section {
 }
 
 impl Page {
-    pub fn html(&self) -> String {
-        let page = html! {
-                   (DOCTYPE)
-                   html lang="en" {
-                       head {
-                           meta charset="utf-8";
-                           meta name="viewport" content="width=device-width, initial-scale=1";
-                           meta http-equiv="Content-Security-Policy" content=(POLICY);
-                           title { (self.title) }
-                           style { (PreEscaped(include_str!("page.css"))) }
-                       }
-                       body {
-                           h1 { (self.title) }
-                           p.setting { (self.setting) }
-                           @for warning in &self.warnings { p.warning { (warning) } }
-                           @for section in &self.sections {
-                               h2 { (section.title) }
-        p.note { (section.note) }
-                               (chart::figures(&section.charts))
-                           }
-                           @if let Some(gallery) = &self.gallery { (gallery.figures()) }
-                           @if !self.profiles.is_empty() { (stages(&self.profiles)) }
-                           h2 { "All figures" }
-                           pre { (self.text) }
-                       }
-                   }
-               };
-        page.into_string()
+    pub fn html(&self) -> Markup {
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content=(POLICY);
+                    title { (self.title) }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { (self.title) }
+                    p.setting { (self.setting) }
+                    @for warning in &self.warnings { p.warning { (warning) } }
+                    @for section in &self.sections {
+                        h2 { (section.title) }
+                        p.note { (section.note) }
+                        (chart::figures(&section.charts))
+                    }
+                    @if let Some(gallery) = &self.gallery { (gallery.figures()) }
+                    @if !self.profiles.is_empty() { (stages(&self.profiles)) }
+                    h2 { "All figures" }
+                    pre { (self.text) }
+                }
+            }
+        }
     }
 }
 

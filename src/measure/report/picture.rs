@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use colorous::Gradient;
 use maud::{Markup, html};
 
-use crate::measure::statistics::significant;
+use crate::measure::figures::significant;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
-use crate::model::graph::{Conv, Length, Node, Op, Source, Unary};
+use crate::model::graph::{Conv, Length, Node, Op, Source};
 
 /// A shape with each spatial axis apart, which an extent does not tell in 3D.
 #[derive(Clone, Debug)]
@@ -160,9 +160,6 @@ impl Checker<'_> {
                 has(weight, &[Some(channels), Some(sides.len())])?;
             }
             Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
-            Op::Unary(Unary::LeakyRelu(factor) | Unary::Elu(factor)) => {
-                ensure!(factor.is_finite(), Model, "its factor is not finite");
-            }
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
             _ => fail!(Model, "this op does not take 1 input"),
         }

@@ -53,7 +53,9 @@ fn refiner(random: &mut Stream) -> Result<Model> {
         let layers = 2 + random.below(6);
         let last = Grower { random, sketch, place, known }.grow(layers).pop().expect("the inputs are known").value;
         let bounded = sketch.unary(Unary::Tanh, last);
-        let scratch = sketch.op(Op::Mask, &[bounded], last.channels);
+        // Undamped, a step that multiplies the latent by itself magnifies the rounding of the steps before it.
+        let damped = sketch.channelwise(Op::Scale, bounded, 0.25);
+        let scratch = sketch.op(Op::Mask, &[damped], last.channels);
         update(sketch, z, scratch)
     };
     let step = |sketch: &mut Sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c));

@@ -1,0 +1,110 @@
+"""The page of `--report`."""
+
+import base64
+import io
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import safetensors.torch
+from PIL import Image
+
+from atca import modelfile
+from harness import FIXTURES, waves
+
+TINY = FIXTURES / "format-1/model.safetensors"
+NAME = """=a,"b" 'c' <script>alert(1)<&amp;"""
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.texts = [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+    def all(self, tag):
+        return [attributes for name, attributes in self.elements if name == tag]
+
+    def pictures(self, title):
+        """`[frame, row, column]`, as shares of the colour scale."""
+        files = (base64.b64decode(img["src"].split(",")[1]) for img in self.all("img") if img["alt"] == title)
+        return np.stack([Image.open(io.BytesIO(file)) for file in files]) / 255
+
+
+def test_the_pictures_are_those_of_the_run_and_nothing_is_loaded(atca):
+    atca("solve", "shallow-water", "-o", "data.npz", "--samples=1", "--rollout=1")
+    out = atca.run("shallow-water", "data.npz", "--rollout=3", "--report=page.html")
+    page = Page(atca.folder / "page.html")
+    by_cell = np.ones((1, *(64 // side for side in out["steps"].shape[2:])))
+    height, depths, difficulty = out["prediction"][0, :, 0], out["steps"][0], out["difficulty"][0]
+    expected = {
+        "Field": (height - height.min()) / np.ptp(height),
+        "Depth": np.kron(depths / depths.max(), by_cell),
+        "Difficulty": np.kron(difficulty / difficulty.max(), by_cell),
+    }
+    for title, shares in expected.items():
+        assert np.abs(page.pictures(title) - shares).max() < 0.51 / 255, title
+    assert [(slider["type"], slider["max"]) for slider in page.all("input")] == [("range", "2")]
+    links = [value for _, attributes in page.elements for key, value in attributes.items() if key in ("src", "href")]
+    assert all(link.startswith("data:image/png") for link in links)
+
+
+@pytest.mark.parametrize("command", [["bench", "--rounds=2", "--batch=1"], ["eval"], ["eval", "--rollout=2"]], ids=str)
+def test_the_error_is_that_of_the_rollout_and_each_row_is_on_both_charts(atca, command):
+    atca("solve", "burgers", "-o", "data.npz", "--samples=2", "--rollout=2")
+    flags = ["--data=data.npz", "--uniform=1,2", "--budget=1", "--policy=learned", "--report=page.html"]
+    rows, page = atca.json(*command, "burgers", *flags)["rows"], Page(atca.folder / "page.html")
+    assert len(page.all("circle")) == 2 * len(rows)
+    assert {"MFLOP a sample", "ms a sample", "relative L2 error, %", "Where the time goes"} <= set(page.texts)
+    error = np.abs(
+        atca.run("burgers", "data.npz", "--rollout=2")["prediction"] - atca.load("data.npz")["solution"][:, 1:]
+    )
+    assert np.abs(page.pictures("Error") - error[0] / error[0].max()).max() < 0.51 / 255
+
+
+@pytest.mark.parametrize("model", ["synthetic-small", "kdv"])
+def test_a_model_without_errors_or_without_patches_has_a_page(atca, model):
+    atca(
+        "bench",
+        model,
+        "--uniform=1",
+        "--batch=1",
+        "--rounds=1",
+        "--report=page.html",
+        *["--samples=1"] * (model == "kdv"),
+    )
+    page = Page(atca.folder / "page.html")
+    assert page.all("circle") and page.pictures("Field").std() > 0
+
+
+@pytest.mark.parametrize("command", ["run", "eval", "bench"])
+def test_names_stay_text(atca, command):
+    model, data = f"{NAME}.safetensors", atca.save(f"{NAME}.npy", waves(6, 32).reshape(2, 3, 1, 32))
+    manifest = modelfile.manifest_of(TINY) | {"name": NAME}
+    modelfile.write(manifest, safetensors.torch.load_file(TINY), atca.folder / model)
+    measure = ["--data", data, "--against", model, "--uniform=1", "--budget=1"]
+    flags = {
+        "run": [data, "--axes=stcx", "-o", f"{NAME}.npz"],
+        "eval": [*measure, "--policy=learned"],
+        "bench": [*measure, "--rounds=1", "--batch=1"],
+    }
+    atca(command, model, *flags[command], "--report=page.html")
+    page = Page(atca.folder / "page.html")
+    assert f"atca {command}: {NAME}" in page.texts and any(f"{NAME}.np" in text for text in page.texts)
+    assert not any(
+        "alert" in script for script in re.findall(r"<script>[^<]*", (atca.folder / "page.html").read_text())
+    )
+
+
+def test_a_page_replaces_no_other_file_of_its_command(atca):
+    before = (atca.folder / atca.save("in.npy", waves(1, 32))).read_bytes()
+    for name in ("in.npy", "out.npz"):
+        assert name in atca.refuses("run", TINY, "in.npy", "-o", "out.npz", "--report", name)
+    assert (atca.folder / "in.npy").read_bytes() == before and not (atca.folder / "out.npz").exists()

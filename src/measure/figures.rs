@@ -1,0 +1,12 @@
+//! Numbers as tables and charts show them.
+
+/// `value` to three significant digits, without an exponent.
+pub fn significant(value: f64) -> String {
+    let decimals = if value != 0.0 { (2.0 - value.abs().log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
+    format!("{value:.decimals$}")
+}
+
+/// The name and the size of the unit in which to show FLOPs up to `largest`.
+pub fn flop_unit(largest: u64) -> (&'static str, f64) {
+    if largest >= 1_000_000_000 { ("GFLOP", 1e9) } else { ("MFLOP", 1e6) }
+}
