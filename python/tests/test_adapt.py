@@ -50,6 +50,21 @@ def test_the_engine_refines_a_base_that_stays_in_pytorch(atca):
     assert atca.json("inspect", path)["grid"] == [18, 14]
 
 
+def test_the_training_datas_scaling_is_in_the_model_file(tmp_path):
+    def corrections(unit, x):
+        def base(x):
+            return unit * Blurring().eval()(x / unit)
+
+        path, x = tmp_path / "model.safetensors", torch.from_numpy(unit * x)
+        adapt(base, [unit * array for array in discs(10)], path, **QUICK | {"steps": 4})
+        guess = base(x).detach()
+        return (Engine(path, "cpu").predict(x, initial=guess, uniform=2).prediction - guess.numpy()) / unit
+
+    # Neither the unit of the training data nor the statistics of the new data may change a sample's result.
+    x = discs(2, seed=1)[0]
+    assert_agrees(corrections(1000, np.concatenate([x, 9 + 5 * x]))[:2], corrections(1, x), 1e-2)
+
+
 def test_a_model_files_base_keeps_its_bits_and_its_parameters(atca):
     atca("solve", "burgers", "-o", "data.h5", "--samples=6", "--rollout=4")
     path, select = atca.folder / "again.safetensors", {"samples": "1:", "frames": 3}

@@ -38,6 +38,7 @@ def test_the_default_is_navier_stokes_beside_its_specialists(atca):
     assert (match["rival"], match["adaptive"]) == (rivals[0]["label"], cheapest["label"])
     assert match["total_flops_ratio"] == pytest.approx(rivals[0]["total_flops"] / cheapest["total_flops"])
     assert match["speed_ups"][1]["total_ms_ratio"] == pytest.approx(rivals[0]["total_ms"] / cheapest["total_ms"])
+    assert atca("bench", "--against=navier-stokes-k1", *QUICK).stdout.startswith("navier-stokes, ")
     assert "differs from burgers" in atca.refuses("bench", "burgers", "--against=navier-stokes-k1")
 
 

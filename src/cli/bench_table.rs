@@ -5,7 +5,7 @@ use super::print::{self, optional, percent, significant};
 use crate::backend::Ceilings;
 use crate::measure::bench::REFERENCE_DEPTH;
 use crate::measure::matching::{Match, SpeedUp, matches};
-use crate::measure::record::Row;
+use crate::measure::record::{Row, Setting};
 use crate::measure::report::{self, Standing};
 
 /// The rows of one model in one precision, batch size after batch size.
@@ -42,7 +42,7 @@ impl Section {
             }
         };
         let section = |rows: &[Row]| {
-            let setting = if in_sweep { print::heading(&rows[0].setting, None) + "\n" } else { String::new() };
+            let setting = if in_sweep { print::heading(self.setting(), None) + "\n" } else { String::new() };
             report::Section::of(
                 format!("Batch {}", rows[0].batch),
                 setting + &what,
@@ -71,7 +71,12 @@ impl Section {
             None => "No error is shown, since this model has no test set; give trajectories with --data.".into(),
         };
         let cache = if self.rows[0].cache == "cold" { " The cache is cold." } else { "" };
-        format!("{}\n{accuracy}{cache}", print::heading(&self.rows[0].setting, self.ceilings))
+        format!("{}\n{accuracy}{cache}", print::heading(self.setting(), self.ceilings))
+    }
+
+    /// The model's own, since its rivals come first.
+    fn setting(&self) -> &Setting {
+        &self.rows[self.rows.len() - 1].setting
     }
 
     fn cells(&self) -> Vec<Vec<String>> {

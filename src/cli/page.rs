@@ -66,7 +66,7 @@ pub fn frontier(
     ways: &[Option<Way>],
 ) -> Result<Section> {
     let standings = standings.zip(exhibit.times(engines, ways)?).map(|(standing, ms)| Standing { ms, ..standing });
-    let note = format!("{errors} Times are medians for one frame of the first sample; `atca bench` times batches.");
+    let note = format!("{errors} Times are medians for one frame of the first sample.");
     Ok(Section::of("Error against cost".into(), note, standings.collect()))
 }
 

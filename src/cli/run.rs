@@ -130,7 +130,8 @@ fn page_of(args: &Args, engine: Engine, (film, job): (Film, Job)) -> Result<Page
     let (way, mut exhibit, mut page) =
         (Way::of(&job), Exhibit { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
     page.gallery = film.gallery(&mut engines[0], exhibit.truth.as_mut(), &way.describe().0)?;
-    page.profiles = exhibit.profiles(&mut engines[0], &[way])?;
+    let uniform = (!matches!(way.effort, Effort::Uniform(_))).then(|| Effort::Uniform(model.max_depth()).into());
+    page.profiles = exhibit.profiles(&mut engines[0], &Vec::from_iter(uniform.into_iter().chain([way])))?;
     if let (Some(truth), None) = (&mut exhibit.truth, &args.initial) {
         let (ways, Job { frames, seed, .. }) = (page::usual_ways(&model), &exhibit.job);
         let rows = rollouts::measure(&mut engines, &ways, truth, (*frames, *seed), &mut Vec::new(), |_| ())?;

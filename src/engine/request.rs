@@ -105,7 +105,7 @@ impl<'a> Request<'a> {
     /// trained to forecast. [`crate::Prediction::out_of_reach`] lists the samples for which no depths are enough.
     ///
     /// A recurrent-depth model instead stops each sample once a step changes its latent by at most this share, or at
-    /// [`Model::max_depth`].
+    /// [`crate::Model::max_depth`].
     #[must_use]
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { effort: Some(Effort::Tolerance(tolerance)), ..self }

@@ -3,6 +3,7 @@
 use maud::{Markup, PreEscaped, html};
 use plotters::coord::combinators::BindKeyPoints;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{COLOURS, legend};
 
@@ -41,15 +42,16 @@ pub fn figures(charts: &[Chart]) -> Markup {
     }
 }
 
-/// Round values within a positive range, the roundest that give at least four.
+/// Round values within a positive range, the roundest that give at least four. A narrow range has even steps.
 fn ticks(low: f64, high: f64) -> Vec<f64> {
-    let decades = low.log10().floor() as i32..=high.log10().ceil() as i32;
-    let fine = |step: usize| Vec::from_iter((100..1000).step_by(step).map(|hundredths| f64::from(hundredths) / 100.0));
-    let within = |leads: Vec<f64>| {
-        let all = decades.clone().flat_map(|power| leads.iter().map(move |lead| lead * 10_f64.powi(power)));
-        Vec::from_iter(all.filter(|tick| (low..=high).contains(tick)))
-    };
-    let mut choices = [vec![1.0], vec![1.0, 2.0, 5.0]].into_iter().chain([100, 50, 20, 10, 5].map(fine)).map(within);
+    let within = |all: Vec<f64>| Vec::from_iter(all.into_iter().filter(|tick| (low..=high).contains(tick)));
+    let decades = (low.log10().floor() as i32..=high.log10().ceil() as i32).map(|power| 10_f64.powi(power));
+    let by_decade =
+        |leads: &[f64]| Vec::from_iter(decades.clone().flat_map(|decade| leads.iter().map(move |lead| lead * decade)));
+    let unit = 10_f64.powf((high - low).log10().floor());
+    let even = |step: f64| Vec::from_iter((0..=50).map(|index| ((low / step).floor() + f64::from(index)) * step));
+    let steps = [2.0, 1.0, 0.5, 0.2].map(|lead| even(lead * unit));
+    let mut choices = [by_decade(&[1.0]), by_decade(&[1.0, 2.0, 5.0])].into_iter().chain(steps).map(within);
     choices.find(|ticks| ticks.len() >= 4).unwrap_or(vec![low, high])
 }
 
@@ -95,8 +97,8 @@ impl Chart {
             let line = Vec::from_iter(own.clone().map(|point| (point.across, point.up)));
             chart.draw_series([PathElement::new(line, colour.stroke_width(2))])?;
             // Neighbouring series put their tags on opposite sides, and a crowded chart has them for two alone.
-            let (offset, font) =
-                (if index % 2 == 0 { (6, -16) } else { (-6, 8) }, ("sans-serif", 15).into_font().color(&colour));
+            let (offset, side) = if index % 2 == 0 { ((6, -16), HPos::Left) } else { ((-5, 6), HPos::Right) };
+            let font = ("sans-serif", 15).into_font().color(&colour).pos(Pos::new(side, VPos::Top));
             chart.draw_series(own.map(|point| {
                 let tag = if index < 2 || series.len() < 4 { point.tag.clone() } else { String::new() };
                 EmptyElement::at((point.across, point.up))
@@ -120,5 +122,6 @@ mod tests {
         assert_eq!(labels(5e-6, 0.02), "1e-5 0.0001 0.001 0.01");
         assert_eq!(labels(0.9, 12.0), "1 2 5 10");
         assert_eq!(labels(0.0021, 0.0041), "0.0025 0.003 0.0035 0.004");
+        assert_eq!(labels(0.079, 0.122), "0.08 0.09 0.1 0.11 0.12");
     }
 }
