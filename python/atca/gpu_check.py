@@ -23,7 +23,7 @@ class Stage:
 
 def _sanitizer(tool: str, seconds: int, flags: str) -> Stage:
     # The sanitizer needs a GPU. The stand-in checks bounds and races itself, so a rehearsal leaves it out.
-    prefix = f"compute-sanitizer --tool {tool} --error-exitcode 9 --log-file /dev/stderr"
+    prefix = f"compute-sanitizer --tool {tool} --target-processes all --error-exitcode 9 --log-file /dev/stderr"
     return Stage(seconds, [f"{prefix} atca selftest {flags}"], ["atca selftest --only denoiser --precision f16"])
 
 

@@ -7,11 +7,11 @@ import subprocess
 
 from atca.gpu_check import STAGES
 from atca.peers.__main__ import arguments
-from harness import BINARY, ROOT
+from harness import ROOT
 
 
 def rehearse(folder, *stages, **env):
-    env = os.environ | {"ATCA_BINARY": str(BINARY), "ATCA_GPU_CHECK": str(folder)} | env
+    env = os.environ | {"ATCA_BUILT": "1", "ATCA_GPU_CHECK": str(folder)} | env
     done = subprocess.run([ROOT / "scripts/gpu-check", "--rehearse", *stages], env=env)
     return done.returncode, json.loads((folder / "rehearsal/gpu-check.json").read_text())["records"]
 

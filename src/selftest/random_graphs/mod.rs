@@ -58,7 +58,11 @@ fn refiner(random: &mut Stream) -> Result<Model> {
         let scratch = sketch.op(Op::Mask, &[damped], last.channels);
         update(sketch, z, scratch)
     };
-    let step = |sketch: &mut Sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c));
+    let step = |sketch: &mut Sketch, z, c| {
+        let z = (0..blocks).fold(z, |z, _| block(sketch, z, c));
+        // A step that never read the encoding would give every cell the same correction, which may be near zero.
+        update(sketch, z, c)
+    };
     refined("random", sketch, &patch, halo, |sketch| recurrent(sketch, step))
 }
 
