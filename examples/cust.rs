@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     cust::init(cust::CudaFlags::empty())?;
     let _context = Context::new(cust::device::Device::get_device(0)?)?;
     let stream = Stream::new(StreamFlags::DEFAULT, None)?;
-    // SAFETY: both buffers and both vectors outlive the wait for the stream, and the output is written before it is read.
+    // SAFETY: both buffers and both vectors outlive the wait for the stream.
+    // The output is written before it is read.
     let refinement = unsafe {
         let (mut source, target) = (DeviceBuffer::uninitialized(256)?, DeviceBuffer::uninitialized(256)?);
         source.async_copy_from(&wave, &stream)?;

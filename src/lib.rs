@@ -41,7 +41,7 @@ pub use options::{Device, Options, Precision};
 #[doc = include_str!("../docs/rust.md")]
 struct Manual;
 
-/// For this package's own binary, benchmarks and Python bindings. It is not part of the API, and changes without notice.
+/// For this package's own binary, benchmarks and Python bindings. It is outside the API, and changes without notice.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adapt::allocate::{allocate, averages, divisors};

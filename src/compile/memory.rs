@@ -15,7 +15,8 @@ pub fn plan(mut program: Program) -> Result<Program> {
     ensure!(
         longest <= MOST_ELEMENTS,
         Memory,
-        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; use a smaller batch or grid"
+        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; \
+         use a smaller batch or grid"
     );
     let lives = lives(&program);
     let buffers = &mut program.buffers;

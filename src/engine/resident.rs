@@ -46,7 +46,7 @@ pub struct Enqueued<'a> {
 }
 
 impl Engine {
-    /// Starts a prediction into `output` on a GPU, and returns without waiting for it. No field passes through the host.
+    /// Starts a prediction into `output` on a GPU, and returns without waiting. No field passes through the host.
     ///
     /// The prediction begins after the work that is on `stream` now, and work that is put there later begins after it.
     /// `stream` is a `CUstream`, or null for the default stream. [`crate::Model::prediction_shape`] gives the shape of

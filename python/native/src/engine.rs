@@ -157,7 +157,7 @@ impl Engine {
             .map(|initial| &initial.array)
             .fold(Request::on_device(&input.array), Request::initial_on_device);
         let (request, target) = (settings.apply(request).map_err(raised)?, &output.array);
-        // SAFETY: the tensors' owners gave these shapes, for this GPU and this stream, and keep them until after the wait.
+        // SAFETY: the tensors' owners gave these shapes, for this GPU and stream, and keep them until after the wait.
         let result =
             py.detach(|| unsafe { self.lock().enqueue(&request, target, stream.handle())?.wait() }).map_err(raised)?;
         Ok(Predicted {

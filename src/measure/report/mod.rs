@@ -104,7 +104,8 @@ fn stages(profiles: &[(String, Profile)]) -> Markup {
                     i style=(format!("width:{:.2}%;background:{}", 100.0 * ms / longest, colour(index))) {}
                 }
             }
-            @let names = Vec::from_iter(times.iter().map(|&(index, ms)| format!("{} {}", kinds[index], significant(ms))));
+            @let names =
+                Vec::from_iter(times.iter().map(|&(index, ms)| format!("{} {}", kinds[index], significant(ms))));
             (legend(times.iter().zip(&names).map(|(time, name)| (time.0, name.as_str()))))
         }
     }
