@@ -102,7 +102,8 @@ fn release_of(nvcc: &Path) -> Option<String> {
 fn compile(nvcc: &Path, fatbin: &Path) -> bool {
     let output = Command::new(nvcc)
         .args(["-O3", "-std=c++17", "-lineinfo", "-fatbin", "-Xfatbin=-compress-all", "--threads=0"])
-        .args(["-gencode", "arch=compute_80,code=[sm_80,compute_80]", "-gencode", "arch=compute_90,code=sm_90"])
+        // The kernels use nothing newer than sm_80, so one translation to PTX serves both GPUs.
+        .args(["-gencode", "arch=compute_80,code=[sm_80,sm_90,compute_80]"])
         .args(["kernels/module.cu", "-o"])
         .arg(fatbin)
         .output()

@@ -326,7 +326,7 @@ struct BlendArgs {
 enum Equation : uint32_t { kBurgers, kDarcy, kNavierStokes, kShallowWater };
 enum Pass : uint32_t { kResidual, kGradient, kMidpoint, kSensitivity };
 
-// Fields are [sample][channel][cell]. src/pde/residual.rs describes them; those that a pass does not read are null.
+// Fields are [sample][channel][cell]. src/physics/residual.rs describes them; those that a pass does not read are null.
 struct StencilArgs {
   const float* before;
   const float* after;

@@ -38,9 +38,10 @@ struct Layout {
     const int bytes = max(stages * (rows + columns) * kRowBytes, rows * (columns + 8) * int(sizeof(float)));
     return reinterpret_cast<Site*>(shared_memory() + bytes);
   }
-  // Where a row's source cell for a tap is, or -1 for zeros. With few channels a warp reads four taps at once.
+  // Where a row's source cell for a tap is, or -1 for zeros. With few channels a warp reads eight rows of four taps
+  // at once, so each tap permutes its runs of eight rows. Padding would cost a 128x64 block its third resident copy.
   ATCA_DEVICE int& offset(int tap, int row) const {
-    return reinterpret_cast<int*>(sites() + rows)[tap * (rows + 8) + row];
+    return reinterpret_cast<int*>(sites() + rows)[tap * rows + (row ^ (tap & 3) * 8)];
   }
 };
 
@@ -110,11 +111,10 @@ struct Loader {
     const int chunk = threadIdx.x % kRowChunks, first = threadIdx.x / kRowChunks;
     const char* source = static_cast<const char*>(args.source.data) + channel * B::kElementBytes;
     const int last_tap = args.taps[0] * args.taps[1] - 1;
+    const int* table = &B::layout().offset(min(tap, last_tap), first);
     int offsets[B::kRows / kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < B::kRows / kRowsAtOnce; ++i) {
-      offsets[i] = B::layout().offset(min(tap, last_tap), first + i * kRowsAtOnce);
-    }
+    for (int i = 0; i < B::kRows / kRowsAtOnce; ++i) offsets[i] = table[i * kRowsAtOnce];
 #pragma unroll
     for (int row = 0; row < B::kColumns; row += kRowsAtOnce) {
       if (B::kColumns < kRowsAtOnce && first >= B::kColumns) break;

@@ -30,7 +30,7 @@ ATCA_KERNEL(stencil, StencilArgs, kBlockThreads) {
   });
 }
 
-// The search of src/pde/descent.rs. Its target is `after` itself. Shared memory: a double for each warp.
+// The search of src/physics/descent.rs. Its target is `after` itself. Shared memory: a double for each warp.
 ATCA_KERNEL(descend, StencilArgs, kBlockThreads) {
   const int width = args.grid.extent[1], area = args.grid.extent[0] * width, count = args.channels * area;
   const int first = blockIdx.x * count + threadIdx.x, end = (blockIdx.x + 1) * count;

@@ -1,4 +1,4 @@
-// The equations' residuals and their adjoints at one cell: the stencils of src/pde/residual.rs.
+// The equations' residuals and their adjoints at one cell: the stencils of src/physics/residual.rs.
 #pragma once
 
 #include "tiles.cuh"

@@ -15,40 +15,58 @@
 //! assert_eq!(next.steps.values().iter().sum::<u32>(), 32);
 //! # Ok::<(), atca::Error>(())
 //! ```
+//!
+//! All of this API is there without the default features, which add only the `atca` command and what it needs.
+
+// The command is the only caller of some of the engine's internals.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod adapt;
 mod backend;
+#[cfg(feature = "cli")]
 mod cli;
 mod compile;
+#[cfg(feature = "formats")]
 mod data;
+mod domain;
 mod engine;
 mod error;
+#[cfg(feature = "formats")]
+mod jobs;
+#[cfg(feature = "reports")]
 mod measure;
 mod model;
 mod options;
+mod output;
+#[cfg(feature = "reports")]
 mod pde;
+mod physics;
 mod random;
+#[cfg(any(test, feature = "cli"))]
 mod selftest;
 
 pub use adapt::policy::Policy;
-pub use data::Array;
+pub use domain::{Array, Precision};
 pub use engine::{Anytime, DeviceArray, Engine, Enqueued, Prediction, Refinement, Request};
 pub use error::{Error, Result};
 pub use model::Model;
-pub use options::{Device, Options, Precision};
+pub use options::{Device, Options};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 struct Manual;
 
 /// For this package's own binary, benchmarks and Python bindings. It is outside the API, and changes without notice.
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adapt::allocate::{allocate, averages, divisors};
     pub use crate::adapt::order::{Packing, pack};
+    pub use crate::backend::cuda::context::CallersContext;
     pub use crate::backend::cuda::gpu::count as gpu_count;
     pub use crate::cli::main;
-    pub use crate::data::{DataSet, FieldKind, Needs, Selection};
+    pub use crate::data::{DataSet, Needs, Selection};
+    pub use crate::domain::FieldKind;
     pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
     pub use crate::selftest::operators::{single_attention, single_fourier_layer};

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, Isa, thread_pool};
 use crate::backend::cuda::gpu::{self, Gpu};
-use crate::backend::cuda::{Cuda, Variant};
+use crate::backend::cuda::{Cuda, Submission, Variant};
 use crate::backend::reference::Reference;
+use crate::domain::Precision;
 use crate::error::{Error, Result, ensure, fail};
 
 const MOST_THREADS: usize = 1024;
@@ -26,18 +27,6 @@ pub enum Device {
     Cuda(usize),
     /// Plain f64 loops, for checking results. It is far too slow for anything else.
     Reference,
-}
-
-/// The precision of the networks' operands. Sums, fields, residuals and statistics are always f32 or wider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Precision {
-    /// Tensor cores; the default on a GPU.
-    F16,
-    /// Tensor cores, with the range of f32 and three bits less precision than f16.
-    Bf16,
-    /// The only precision on the CPU.
-    F32,
 }
 
 /// Settings for [`crate::Engine::new`]. The default is [`Device::Auto`] in its own precision, on all cores.
@@ -126,41 +115,10 @@ impl Options {
 
     fn open_gpu(&self, ordinal: usize) -> Result<Opened> {
         let precision = self.precision.unwrap_or(Precision::F16);
-        let variant = Variant { no_graph: self.no_graph, tune: self.tune, ..Variant::default() };
-        let backend = Box::new(Cuda::new(Arc::new(Gpu::open(ordinal)?), precision, variant)?);
+        let submission = if self.no_graph { Submission::Kernels } else { Submission::Graph };
+        let variant = Variant { submission, tune: self.tune, ..Variant::default() };
+        let backend = Box::new(Cuda::new(&Arc::new(Gpu::open(ordinal)?), precision, variant)?);
         Ok(Opened { backend, device: Device::Cuda(ordinal), precision, notice: None })
-    }
-}
-
-impl Precision {
-    pub(crate) fn bytes(self) -> usize {
-        match self {
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 => 4,
-        }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-            Self::F32 => "f32",
-        })
-    }
-}
-
-impl FromStr for Precision {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "f16" => Ok(Self::F16),
-            "bf16" => Ok(Self::Bf16),
-            "f32" => Ok(Self::F32),
-            _ => fail!(Input, "the precision must be f16, bf16 or f32"),
-        }
     }
 }
 

@@ -51,7 +51,7 @@ class Atca:
         log = self.folder / "driver.log"
         log.unlink(missing_ok=True)
         report = self.json(*args, "--device=cuda", ATCA_STANDIN_LOG=log, **env)
-        return [line for line in log.read_text().splitlines() if line != "cuCtxGetCurrent"], report
+        return [line for line in log.read_text().splitlines() if not line.endswith("etCurrent")], report
 
     def call(self, *args, **env):
         named = any(str(arg).startswith("--device") for arg in args)

@@ -9,6 +9,8 @@ from torch import nn
 from atca import Engine, adapt
 from harness import ROOT, assert_agrees, mean_error
 
+pytestmark = pytest.mark.full
+
 QUICK = {"steps": 150, "width": 8, "batch": 8, "max_depth": 2}
 
 

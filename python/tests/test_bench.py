@@ -26,6 +26,7 @@ def test_the_table_has_uniform_depths_beside_budgets(atca):
     assert "Realised share at batch 16: R = " in atca("bench", "burgers", "--rounds=1", "--samples=1").stdout
 
 
+@pytest.mark.full
 def test_the_default_is_navier_stokes_beside_its_specialists(atca):
     report = atca.json("bench", "--rounds=1", "--samples=16", "--batch=1,2")
     rows = [row for row in report["rows"] if row["batch"] == 2]

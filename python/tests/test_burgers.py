@@ -66,6 +66,7 @@ def test_the_correction_in_f16_agrees_to_two_per_cent(atca, family):
     assert_agrees(found["prediction"] - u0, expected["prediction"] - u0, 0.02)
 
 
+@pytest.mark.full
 def test_the_error_in_f16_is_within_five_per_cent_of_that_in_f32(atca):
     flags = ["--uniform=0", "--budget=1", "--batch=1", "--rounds=1", "--samples=160"]
     half, single = (

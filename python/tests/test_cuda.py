@@ -1,5 +1,6 @@
 """The CUDA backend, through the stand-in driver."""
 
+import json
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from harness import ROOT, STANDIN, kernel_runs, waves
 
 
+@pytest.mark.full
 def test_the_selftest_passes_and_reaches_every_kernel_shape_and_split(atca, kernel_names):
     log, report = atca.driver_log("selftest")
     assert {run["name"] for run in kernel_runs(log)} == {name for name in kernel_names if not name.startswith("peak")}
@@ -16,6 +18,37 @@ def test_the_selftest_passes_and_reaches_every_kernel_shape_and_split(atca, kern
     forced = {f"{p}, {m}x{n} blocks{k}" for p in compiled for m, n in compiled[p] for k in ("", ", split K")}
     assert len(forced) == 32
     assert forced <= {check["variant"] for check in report["checks"]}
+
+
+def test_the_brief_selftest_reaches_every_kernel_and_block_shape_too(atca, kernel_names):
+    log, report = atca.driver_log("selftest", "--brief")
+    assert {run["name"] for run in kernel_runs(log)} == {name for name in kernel_names if not name.startswith("peak")}
+    assert len({check["variant"] for check in report["checks"] if "blocks" in check["variant"]}) == 32
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "layer"),
+    [
+        ("conv and GroupNorm", "normalise", "base: node 3"),
+        ("coupled, irregular", "layer_norm", "encode: node 11"),
+        ("isolated, 1D", "gather", "gather: gather"),
+    ],
+)
+def test_a_failed_check_names_the_kernel_the_shape_and_the_first_wrong_cell(atca, case, kernel, layer):
+    done = atca.call(
+        "selftest", "--only", case, "--precision=f16", "--device=cuda", "--json", ATCA_STANDIN_WRONG=kernel
+    )
+    culprit = json.loads(done.stdout)["checks"][0]["culprit"]
+    assert kernel in culprit["kernel"] and culprit["layer"].startswith(layer)
+    # This is the value that the stand-in plants, as an f16 or as an f32.
+    assert culprit["found"] in (512, np.uint32(0x60006000).view(np.float32)) and abs(culprit["expected"]) < 10
+    assert done.returncode == 1 and f"at {culprit['cell']} of the shape {culprit['shape']}" in done.stderr
+
+
+def test_a_fault_names_its_kernel_and_ends_the_selftest(atca):
+    done = atca.call("selftest", "--only", "conv 1D", "--device=cuda", ATCA_STANDIN_FAILED_LAUNCH=2)
+    assert done.returncode == 1 and "the kernel conv_f16 (base: node 1) failed in " in done.stderr
+    assert re.search(r"\n0 passed, 1 failed, \d+ not run", done.stdout)
 
 
 def test_a_warm_prediction_is_one_graph_launch_between_two_copies(atca):

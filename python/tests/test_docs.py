@@ -35,10 +35,12 @@ def follow(page, monkeypatch, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if runnable(page) and page.stem != "tutorial"], ids=lambda page: page.stem
 )
+@pytest.mark.full
 def test_a_pages_commands_run(page, monkeypatch, tmp_path):
     follow(page, monkeypatch, tmp_path)
 
 
+@pytest.mark.full
 def test_the_tutorial_ends_in_a_model_that_beats_its_base(monkeypatch, tmp_path):
     follow(ROOT / "docs/tutorial.md", monkeypatch, tmp_path)
     flags = ["--data=test.h5", "--uniform=0", "--budget=1", "--policy=learned,random"]
@@ -48,6 +50,7 @@ def test_the_tutorial_ends_in_a_model_that_beats_its_base(monkeypatch, tmp_path)
     assert learned < 0.8 * base and learned < by_chance
 
 
+@pytest.mark.full
 def test_the_darcy_example_runs_on_the_public_files(atca, public_data):
     command = [sys.executable, ROOT / "python/examples/darcy.py", public_data, "--steps=4"]
     assert "adaptive b=1" in subprocess.check_output(command, cwd=atca.folder, text=True)

@@ -10,6 +10,8 @@ from atca.modelfile import manifest_of
 from foreign import ChannelsLastFno, Corners, ModernUNet, trained
 from harness import CPU, CUDA_F16, assert_agrees
 
+pytestmark = pytest.mark.full
+
 pytestmark = pytest.mark.filterwarnings("ignore:Importing from timm")
 MODEL = "model.safetensors"
 

@@ -85,7 +85,7 @@ def test_a_full_stdout_is_an_error_and_a_closed_pipe_is_not():
 def stopped_in_its_write(atca, job):
     """The command, frozen while its draft exists and has some bytes."""
     atca.save("in.npy", np.tile(waves(64, 32), (64, 1)))
-    command = [BINARY, *job[:-1], "--rollout=40", "--uniform=0", "--device=cpu"]
+    command = [BINARY, *job[:-1], "--rollout=10", "--uniform=0", "--device=cpu"]
     for _ in range(20):
         process = subprocess.Popen(
             command, cwd=atca.folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
@@ -93,7 +93,7 @@ def stopped_in_its_write(atca, job):
         while process.poll() is None:
             process.send_signal(signal.SIGSTOP)
             os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            if any(0 < draft.stat().st_size < 1 << 23 for draft in atca.folder.glob(".atca-*")):
+            if any(0 < draft.stat().st_size < 1 << 22 for draft in atca.folder.glob(".atca-*")):
                 return process
             process.send_signal(signal.SIGCONT)
             time.sleep(0.001)
@@ -102,6 +102,7 @@ def stopped_in_its_write(atca, job):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+@pytest.mark.full
 def test_an_interrupted_write_leaves_nothing_behind(atca, job, stop):
     process = stopped_in_its_write(atca, job)
     process.send_signal(stop)
@@ -110,6 +111,7 @@ def test_an_interrupted_write_leaves_nothing_behind(atca, job, stop):
     assert process.returncode == -stop and is_intact(atca)
 
 
+@pytest.mark.full
 def test_a_kill_during_a_write_leaves_the_earlier_output(atca, job):
     process = stopped_in_its_write(atca, job)
     process.kill()

@@ -105,6 +105,7 @@ print(json.dumps([pages[1] - pages[0], np.array_equal(first, last)]))
 """
 
 
+@pytest.mark.full
 def test_a_hundred_thousand_predictions_take_no_more_memory_than_a_thousand():
     grown, same = json.loads(subprocess.check_output([sys.executable, "-c", LONG_USE, TINY]))
     # One byte a prediction would be 24 pages.

@@ -81,6 +81,7 @@ def test_the_validator_names_what_is_wrong(atca, change, cause):
 
 
 @pytest.mark.parametrize("name", presets.PRESETS)
+@pytest.mark.full
 def test_a_preset_is_what_its_definition_renders(name):
     assert (ROOT / f"models/{name}.json").read_text() == presets.render(name)
 

@@ -99,6 +99,7 @@ def test_an_unsupported_op_is_named_with_its_module(tmp_path, module, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.full
 def test_the_selftest_passes_on_every_instruction_set(atca):
     checks = atca.json("selftest")["checks"]
     assert all(check["passed"] for check in checks)

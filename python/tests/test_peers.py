@@ -14,6 +14,8 @@ from atca.peers.race import Contender, race, require_agreement
 from atca.presets import PRESETS
 from harness import BINARY, assert_agrees
 
+pytestmark = pytest.mark.full
+
 
 def peers(atca, *args):
     command = [sys.executable, "-m", "atca.peers", "--grid=32", "--rounds=1", f"--engine={BINARY}", "--json", *args]

@@ -9,6 +9,8 @@ import safetensors.torch
 
 from harness import assert_agrees
 
+pytestmark = pytest.mark.full
+
 RECIPE = """
 name = "tiny"
 description = "A test"

@@ -92,6 +92,7 @@ def test_flops_follow_the_steps_that_were_taken(atca):
 
 
 @pytest.mark.parametrize("name", ["burgers-recurrent", "kdv", "ks"])
+@pytest.mark.full
 def test_error_falls_with_depth_and_then_holds_to_twice_the_deepest_in_training(atca, name):
     twice = 2 * atca.json("inspect", name)["recurrence"]["max_depth"]
     flags = [f"--uniform=1,2,4,8,16,{twice}", "--samples=200", "--batch=1", "--rounds=1"]
@@ -101,6 +102,7 @@ def test_error_falls_with_depth_and_then_holds_to_twice_the_deepest_in_training(
 
 
 @pytest.mark.parametrize(("flag", "greatest"), [("--uniform", 12), ("--budget", 4)])
+@pytest.mark.full
 def test_a_deadline_takes_the_most_that_fits(atca, flag, greatest):
     tiny = repeating_the_middle(fno(Scaling([1.0], [1.0]), 1, 4, 2, 1, 4), 1, Recurrence(3, 12))
     modelfile.save(Pipeline(Problem([256], [True]), tiny), atca.folder / "tiny.safetensors", "tiny")

@@ -38,6 +38,7 @@ class Page(HTMLParser):
         return np.stack([Image.open(io.BytesIO(file)) for file in files]) / 255
 
 
+@pytest.mark.full
 def test_the_pictures_are_those_of_the_run_and_nothing_is_loaded(atca):
     atca("solve", "shallow-water", "-o", "data.npz", "--samples=1", "--rollout=1")
     out = atca.run("shallow-water", "data.npz", "--rollout=3", "--report=page.html")
@@ -57,6 +58,7 @@ def test_the_pictures_are_those_of_the_run_and_nothing_is_loaded(atca):
 
 
 @pytest.mark.parametrize("command", [["bench", "--rounds=2", "--batch=1"], ["eval"], ["eval", "--rollout=2"]], ids=str)
+@pytest.mark.full
 def test_the_error_is_that_of_the_rollout_and_each_row_is_on_both_charts(atca, command):
     atca("solve", "burgers", "-o", "data.npz", "--samples=2", "--rollout=2")
     flags = ["--data=data.npz", "--uniform=1,2", "--budget=1", "--policy=learned", "--report=page.html"]
@@ -70,6 +72,7 @@ def test_the_error_is_that_of_the_rollout_and_each_row_is_on_both_charts(atca, c
 
 
 @pytest.mark.parametrize("model", ["synthetic-small", "kdv"])
+@pytest.mark.full
 def test_a_model_without_errors_or_without_patches_has_a_page(atca, model):
     atca(
         "bench",

@@ -3,6 +3,8 @@
 import re
 import sys
 
+import pytest
+
 from atca.results import __main__ as results
 from atca.results import measure, pino
 from atca.results.depth_tables import DEPTH_TABLES
@@ -10,6 +12,8 @@ from atca.results.frontier import Frontier, is_specialist
 from atca.results.study import load_studies
 from atca.results.tables import TABLES
 from harness import BINARY, ROOT
+
+pytestmark = pytest.mark.full
 
 TINY = f"""
 extends = "{ROOT}/python/recipes/burgers-short.toml"

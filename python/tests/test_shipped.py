@@ -4,6 +4,8 @@ import pytest
 
 from harness import CUDA_F16, ROOT, assert_agrees
 
+pytestmark = pytest.mark.full
+
 
 def errors(atca, name, *flags):
     report = atca.json("eval", name, "--uniform=1", "--budget=1", "--against", *flags)

@@ -6,6 +6,8 @@ import pytest
 from harness import mean_error
 from layouts import noise, pdebench_burgers, save_model
 
+pytestmark = pytest.mark.full
+
 CELLS, FRAMES = 256, 8
 PIECE = 2**22 // CELLS  # in frames
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from harness import kernel_runs
+from harness import cuobjdump, kernel_runs
 
 SMALL = ["synthetic-small", "--grid=64"]
 
@@ -36,6 +36,7 @@ def test_spectral_layers_and_attention_have_no_bank_conflicts(atca, case, kernel
 
 
 @pytest.mark.parametrize("flags", [[], ["--isolated"]])
+@pytest.mark.full
 def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
     runs, planned = counted(atca, "profile", *SMALL, *flags, "--once"), plan(atca, *SMALL, *flags)
     convolutions = [run for run in runs if run["name"].startswith("conv")]
@@ -57,6 +58,7 @@ def test_a_refinement_makes_one_launch_a_convolution_and_at_most_twelve_more(atc
     assert 0 < refinement["launches"] <= refinement["convolutions"] + 12
 
 
+@pytest.mark.full
 def test_the_papers_model_fills_an_a100_from_four_patches_up(atca):
     profile = plan(atca, "synthetic-paper")
     assert profile["refinement"]["launches"] <= profile["refinement"]["convolutions"] + 12
@@ -66,3 +68,16 @@ def test_the_papers_model_fills_an_a100_from_four_patches_up(atca):
     assert min(kernel["working_blocks"] for kernel in convolutions) >= 108
     middle = [kernel for kernel in profile["kernels"] if "middle" in kernel["name"] and kernel["convolutions"]]
     assert [("split" in kernel["method"], kernel["working_blocks"] >= 108) for kernel in middle] == [(True, True)] * 4
+
+
+@pytest.mark.parametrize("model", ["synthetic-small", "navier-stokes"])
+def test_no_persistent_block_waits_for_a_place_on_an_a100(atca, fatbin, model):
+    registers = atca.folder / "registers"
+    registers.write_text(cuobjdump("-res-usage", "-arch", "sm_80", fatbin))
+    command = ["profile", model, "--batch=16", "--once"]
+    runs = kernel_runs(atca.driver_log(*command, ATCA_STANDIN_DRY=1, ATCA_STANDIN_REGISTERS=registers)[0])
+    names = [run["name"] for run in runs]
+    listed = [run for run in runs[names.index("schedule") :] if run["name"].startswith("conv")]
+    norms = [run for run in runs if run["name"] == "normalise"]
+    assert listed and all(run["blocks"] <= run["slots"] for run in listed + norms)
+    assert {run["slots"] for run in listed} == {3 * 108}

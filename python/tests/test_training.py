@@ -18,6 +18,8 @@ from atca.train.predicted import Crop
 from atca.train.workshop import Workshop
 from harness import ROOT, mean_error
 
+pytestmark = pytest.mark.full
+
 RECIPES = ROOT / "python/recipes"
 TINY = """
 name = "tiny"

@@ -23,12 +23,26 @@ def test_shapes_are_timed_once_and_never_change_the_result(atca):
     assert np.array_equal(cached, untuned)
 
     (path,) = (atca.folder / "cache").iterdir()
-    path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()), "128x128")))
+    # A shorter list's choice holds only within the launch that it was timed in, so the longest list's is forced first.
+    path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()), "128x16")))
+    tune(atca)
+    path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()), "128x16")))
     kernels = atca.json("profile", "burgers", "--rounds=1", "--device=cuda")["kernels"]
-    assert {kernel["method"] for kernel in kernels if kernel["working_blocks"] is not None} == {"conv 128x128"}
+    assert {kernel["method"] for kernel in kernels if kernel["working_blocks"] is not None} == {"conv 128x16"}
     assert np.array_equal(tune(atca)[1], untuned)
 
     path.write_text('{"cut sh')
     launches, again = tune(atca)
     assert launches == first
     assert np.array_equal(again, untuned)
+
+
+def test_a_list_is_timed_in_the_launch_that_then_runs_it(atca):
+    fields = atca.save("in.npy", np.ones((4, 1, 128, 128), np.float32))
+    command = ["run", "synthetic-small", fields, "-o", "out.npz", "--tune"]
+    tuning, tuned = (kernel_runs(atca.driver_log(*command, ATCA_STANDIN_DRY=1)[0]) for _ in range(2))
+    trials = [(run["name"], run["blocks"], run["shared"]) for run in tuning[: -len(tuned)]]
+    schedule = [run["name"] for run in tuned].index("schedule")
+    listed = {(run["name"], run["blocks"], run["shared"]) for run in tuned[schedule:] if run["name"].startswith("conv")}
+    # Each of the 16 lengths up to 256 patches is timed six times for each shape.
+    assert listed and all(trials.count(launch) >= 16 * 6 for launch in listed)

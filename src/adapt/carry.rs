@@ -3,7 +3,7 @@
 //! Under one budget for a whole rollout, a frame's steps go by its summed difficulty. Later frames are not known yet,
 //! so each is taken to be as hard as the mean of those so far. The last frame takes what is left.
 
-use crate::compile::program::Control;
+use crate::adapt::control::Control;
 
 /// `last` is read only after the first frame.
 pub fn difficulty(control: &Control, fresh: f64, last: f64) -> f64 {

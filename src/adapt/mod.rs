@@ -1,9 +1,9 @@
-//! Adaptive refinement: the patch grid, the allocation of a budget, and the packed schedule.
+//! Adaptive refinement: policies, the allocation of a budget, and the packed schedule.
 
 pub mod allocate;
 pub mod carry;
+pub mod control;
 pub mod forecast;
-pub mod grid;
 pub mod order;
 pub mod policy;
 pub mod region;

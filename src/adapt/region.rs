@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::grid::PatchGrid;
-use crate::model::shape::Extent;
+use crate::domain::{Extent, PatchGrid};
 
 /// A cell. For each axis it has the offsets of the line before it, its own, and the one after. Past a wall, a cell is
 /// its own neighbour.

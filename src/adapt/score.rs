@@ -1,7 +1,7 @@
 //! The difficulties that need no estimator.
 
-use super::grid::PatchGrid;
 use super::region::Region;
+use crate::domain::PatchGrid;
 
 /// What is summed in squares over each patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

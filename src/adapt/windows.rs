@@ -2,8 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::grid::PatchGrid;
-use crate::model::shape::Extent;
+use crate::domain::{Extent, PatchGrid};
 
 /// Each patch with a halo round it. All windows have one size, also those of short patches.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,8 @@
 //! A grouped convolution is a dense one with zeros between its groups, unless it is depthwise, which is no product.
 
 use crate::compile::program::Conv;
-use crate::model::shape::{ConvGeometry, Extent, cells};
+use crate::domain::{Extent, cells};
+use crate::model::shape::ConvGeometry;
 
 /// What makes one prepared copy of a weight tensor differ from another.
 pub type WeightKey = (String, ConvGeometry);
@@ -67,17 +68,15 @@ impl<'a> Gemm<'a> {
         (0..cells(self.phases) * cells(self.taps)).map(entry).collect()
     }
 
-    /// One weight, or zero between groups and for a tap or a channel that is only padding.
-    pub fn weight(&self, kernel_tap: Option<usize>, input: usize, output: usize) -> f32 {
+    /// One output's weights for one tap: the first input that has any, and those of the inputs from there on.
+    pub fn filter(&self, kernel_tap: Option<usize>, output: usize) -> (usize, impl Iterator<Item = f32>) {
         let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = self.conv.geometry;
-        let Some(tap) = kernel_tap.filter(|_| input < inputs && output < outputs) else { return 0.0 };
-        let [row, column] = if transposed { [input, output] } else { [output, input] };
-        let &[rows, columns, ..] = self.conv.weight.shape() else { unreachable!("the shape is validated") };
-        let first = if groups == 1 { 0 } else { row * groups / rows * columns };
-        match column.checked_sub(first).filter(|&column| column < columns) {
-            Some(column) => self.conv.weight.values()[(row * columns + column) * cells(kernel) + tap],
-            None => 0.0,
-        }
+        let (reads, writes) = (inputs / groups, outputs / groups);
+        let first = output / writes * reads;
+        let (pair, step) = if transposed { (first * writes + output % writes, writes) } else { (output * reads, 1) };
+        let start = kernel_tap.filter(|_| output < outputs).map(|tap| pair * cells(kernel) + tap);
+        let values = start.map_or(&[][..], |start| &self.conv.weight.values()[start..]);
+        (first, values.iter().step_by(step * cells(kernel)).take(reads).copied())
     }
 }
 

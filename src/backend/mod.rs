@@ -45,6 +45,10 @@ pub trait Backend: Send {
     /// Waits for the outputs.
     fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()>;
 
+    /// Waits for the device, and returns all that a buffer holds. An internal buffer is valid only just after the
+    /// kernel that wrote it.
+    fn peek(&mut self, slot: usize, buffer: BufferId) -> Result<Vec<f64>>;
+
     fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
         self.write(slot, inputs)?;
         self.launch(slot, Part::Whole)?;

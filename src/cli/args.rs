@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::print;
-use crate::data::{Array, Rows};
+use crate::data::Rows;
+use crate::domain::Array;
 use crate::error::{Result, ensure};
 use crate::model::variation::Variation;
 use crate::{Device, Engine, Model, Options, Precision};

@@ -12,7 +12,7 @@ use super::print::{self, Report};
 use super::trial::Trial;
 use super::{export, page};
 use crate::backend::Conditions;
-use crate::data::{Array, Destination};
+use crate::domain::Array;
 use crate::engine::rollout;
 use crate::error::Result;
 use crate::measure::bench::{Bench, REFERENCE_DEPTH};
@@ -22,6 +22,7 @@ use crate::measure::pairs::Pairs;
 use crate::measure::report::{Exhibit, Page};
 use crate::measure::test_set::TestSet;
 use crate::measure::way::Way;
+use crate::output::Destination;
 use crate::{Device, Engine, Model, Policy};
 
 /// Steps of the progress bar for each batch size.

@@ -6,13 +6,13 @@ use super::args::Shared;
 use super::eval::Args;
 use super::print::{self, Report, optional, significant};
 use super::{eval_table, page, trial};
-use crate::data::Destination;
 use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
 use crate::measure::record::Setting;
 use crate::measure::report::{Exhibit, Page};
 use crate::measure::rollouts::{self, Row};
 use crate::measure::way::Way;
+use crate::output::Destination;
 use crate::{Model, Policy};
 
 #[derive(Serialize)]

@@ -63,8 +63,8 @@ fn overview() -> Result<Report> {
     let mut devices =
         vec![("cpu".to_owned(), Ok(Options::default().device(Device::Cpu).open()?.backend.hardware().name))];
     // With no GPU, trying the first one gives the reason.
-    let gpus =
-        (0..gpu::count().unwrap_or(0).max(1)).map(|ordinal| (ordinal, Gpu::open(ordinal).map(|gpu| gpu.hardware.name)));
+    let gpus = (0..gpu::count().unwrap_or(0).max(1))
+        .map(|ordinal| (ordinal, Gpu::open(ordinal).map(|gpu| gpu.hardware.name.clone())));
     devices.extend(gpus.map(|(ordinal, name)| (Device::Cuda(ordinal).to_string(), name)));
     let described =
         |outcome: &Result<String>| outcome.as_ref().map_or_else(|cause| format!("not usable: {cause}"), String::clone);

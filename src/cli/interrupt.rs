@@ -4,7 +4,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::print;
-use crate::data::Destination;
+use crate::output::Destination;
 
 /// Removes any half-written output, and then ends the process by the signal itself, so that a shell's loop stops too.
 pub fn watch() -> std::io::Result<()> {

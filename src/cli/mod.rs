@@ -22,7 +22,6 @@ mod solve;
 mod trial;
 
 use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
 
 use clap::Parser;
 
@@ -87,9 +86,6 @@ fn execute(Cli { command, shared }: &Cli) -> Result<()> {
         Command::Selftest(args) => selftest::run(args, shared),
     }?;
     let text = if shared.json { format!("{:#}", report.json) } else { report.text };
-    match writeln!(std::io::stdout(), "{text}") {
-        // A reader such as `head` may stop early.
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::io("stdout".as_ref())(cause)),
-        _ => report.failure.map_or(Ok(()), Err),
-    }
+    print::line(&text)?;
+    report.failure.map_or(Ok(()), Err)
 }

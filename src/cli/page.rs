@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::print::{self, Report};
 use crate::Engine;
-use crate::data::Destination;
 use crate::engine::rollout::Effort;
 use crate::error::Result;
 use crate::measure::record::Setting;
@@ -13,6 +12,7 @@ use crate::measure::report::{Exhibit, Page, Section, Standing};
 use crate::measure::rollouts::Row;
 use crate::measure::way::Way;
 use crate::model::Model;
+use crate::output::Destination;
 
 /// The frames of the pictures, where the command names no rollout.
 pub const FRAMES: usize = 16;

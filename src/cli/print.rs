@@ -1,12 +1,12 @@
 //! What commands print: results on stdout; notes and progress on stderr.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::Error;
 use crate::backend::Ceilings;
+use crate::error::{Error, Result};
 pub use crate::measure::figures::{flop_unit, significant};
 use crate::measure::record::Setting;
 
@@ -21,6 +21,14 @@ pub struct Report {
 impl Report {
     pub fn new(text: String, json: serde_json::Value) -> Self {
         Self { text, json, failure: None }
+    }
+}
+
+/// Writes a line to stdout. A reader such as `head` may stop early, which is no error.
+pub fn line(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::io("stdout".as_ref())(cause)),
+        _ => Ok(()),
     }
 }
 

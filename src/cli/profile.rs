@@ -7,12 +7,12 @@ use serde_json::json;
 
 use super::args::{Patching, Shared, read_depths};
 use super::print::{self, Report, optional, percent, significant};
-use crate::data::Destination;
 use crate::error::Result;
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::profile::{Line, Profile};
 use crate::measure::record::Setting;
 use crate::measure::test_set::TestSet;
+use crate::output::Destination;
 
 const TICKS: u64 = 100;
 

@@ -8,8 +8,10 @@ use serde_json::json;
 
 use super::args::Shared;
 use super::print::{self, Report};
-use crate::data::{ArchivePath, Array, DataSet, Needs, SOLUTION, Selection};
+use crate::data::{ArchivePath, DataSet, Needs, SOLUTION, Selection};
+use crate::domain::Array;
 use crate::error::{Result, ensure, fail};
+use crate::model::equation::Signature;
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
 const MOST_DRAWN: usize = 1_000_000;
@@ -41,17 +43,20 @@ pub struct Args {
 }
 
 fn families() -> impl TypedValueParser<Value = &'static Family> {
-    PossibleValuesParser::new(FAMILIES.map(|family| family.name))
-        .map(|name| FAMILIES.into_iter().find(|family| family.name == name).expect("it is one of the names"))
+    PossibleValuesParser::new(FAMILIES.map(|family| family.equation.signature().name)).map(|name| {
+        FAMILIES.into_iter().find(|family| family.equation.signature().name == name).expect("it is one of the names")
+    })
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let family @ &Family { name, parameter, .. } = args.equation;
+    let family = args.equation;
+    let Signature { name, parameter, channels, .. } = family.equation.signature();
     let archive = ArchivePath::new(&args.output, args.input.as_deref().as_slice())?;
     let steps_in_time = args.dt.is_some() || args.rollout > 1;
     ensure!(family.dt.is_some() || !steps_in_time, Input, "{name} is steady, so it takes neither --dt nor --rollout");
     let grid = args.grid.map_or(family.grid.to_vec(), |side| vec![side; family.grid.len()]);
-    let mut domain = Domain { grid, length: family.length, refinement: args.refine.map(|factor| factor as usize) };
+    let mut domain =
+        Domain { grid, length: family.equation.length(), refinement: args.refine.map(|factor| factor as usize) };
     let (mut given, mut selection) = (None, args.selection.clone());
     for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
@@ -67,7 +72,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             ensure!(samples <= MOST_DRAWN, Input, "at most {MOST_DRAWN} samples are drawn, and not {samples}");
             domain.check()?;
             // This refuses a job too large for memory before anything is drawn.
-            Array::<f32>::zeros([&[samples, 3, family.channels], domain.grid.as_slice()].concat())?;
+            Array::<f32>::zeros([&[samples, 3, channels], domain.grid.as_slice()].concat())?;
             (0..samples).map(|sample| family.draw(shared.seed, sample, &domain.grid)).collect()
         }
     };
@@ -106,11 +111,12 @@ fn read(
     overridden: bool,
     domain: &mut Domain,
 ) -> Result<Vec<Problem>> {
-    let name = family.parameter;
+    let signature = family.equation.signature();
+    let name = signature.parameter;
     let needs = Needs {
-        name: family.name.into(),
+        name: signature.name.into(),
         kind: family.field_kind(),
-        outputs: family.channels,
+        outputs: signature.channels,
         grid: None,
         dt: None,
         steady: family.dt.is_none(),

@@ -7,7 +7,7 @@ use crate::data::{DataSet, Selection, positive};
 use crate::error::{Result, ensure};
 use crate::measure::pairs::{self, Pairs};
 use crate::measure::report::Exhibit;
-use crate::model::manifest::Equation;
+use crate::model::equation::Equation;
 use crate::model::shipped;
 use crate::model::validate::MOST_REPEATS;
 use crate::{Engine, Model};

@@ -2,10 +2,11 @@
 
 use super::Target;
 use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Tensor, Work};
+use crate::domain::{Shape, cells};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Node, Source};
-use crate::model::shape::{self, Form, Shape, cells};
+use crate::model::shape::{self, Form};
 
 /// The tensors that a graph's inputs are bound to.
 pub type Bindings = Vec<(Source, Tensor)>;

@@ -2,7 +2,8 @@
 
 use super::builder::Builder;
 use super::program::{Combine, Stage};
-use crate::model::shape::{Form, cells};
+use crate::domain::cells;
+use crate::model::shape::Form;
 
 impl Builder<'_> {
     /// One row of a table with a value for each channel. The last row stands for all later ones.

@@ -11,9 +11,9 @@ use super::program::{
     Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
 };
 use super::{Batching, Mode, Specification, Target, compile};
+use crate::domain::cells;
 use crate::error::Result;
 use crate::model::Model;
-use crate::model::shape::cells;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flops {
@@ -82,7 +82,7 @@ impl Load<'_> {
                 }
                 _ => 0,
             };
-            return Cost { flops, useful_flops: flops, bytes: self.moved(&kernel.work) };
+            return Cost { flops, useful_flops: flops, bytes: self.moved(kernel) };
         };
         let computed = self.computed_cells(map);
         let (weights, products) = weights_and_products(map);
@@ -151,18 +151,18 @@ impl Load<'_> {
     }
 
     /// The bytes of a kernel with no chain.
-    fn moved(self, work: &Work) -> u64 {
+    fn moved(self, kernel: &Kernel) -> u64 {
         let whole = |tensor: &Tensor| self.program.buffers[tensor.buffer.0].bytes as u64;
         let windows = |tensor: &Tensor, step: usize| {
             (self.count(step + 1..usize::MAX) * cells(tensor.shape.extent)) as u64 * self.cell_bytes(tensor)
         };
-        match work {
+        match &kernel.work {
             Work::Stencil(_)
             | Work::Transform(_)
             | Work::Descend(_)
             | Work::Score(_)
             | Work::Carry(_)
-            | Work::Settle(_) => work.buffers().iter().map(|buffer| self.program.buffers[buffer.0].bytes as u64).sum(),
+            | Work::Settle(_) => self.program.reads(kernel).iter().chain(&self.program.writes(kernel)).map(whole).sum(),
             Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
             Work::Gather(gather) => 2 * windows(&gather.target, 0),
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),

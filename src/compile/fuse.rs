@@ -9,9 +9,10 @@ use super::program::{
     Combine, Conv, Depth, DepthConv, Head, LayerNorm, Layout, MOST_STAGES, Map, Norm, Resample, Stage, Tensor, Tiles,
     Work,
 };
+use crate::domain::{Extent, ONE_CELL, Shape, lift};
 use crate::error::{Result, fail};
 use crate::model::graph::{self, Binary, Node, Op, PadMode, Source};
-use crate::model::shape::{ConvGeometry, Extent, Form, ONE_CELL, Shape, lift};
+use crate::model::shape::{ConvGeometry, Form};
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]

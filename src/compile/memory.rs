@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::program::{Program, Role};
+use super::program::{Program, Role, Tensor};
 use crate::error::{Result, ensure};
 
 /// Every buffer starts on a boundary of this many bytes, which covers a GPU's transactions and a cache line.
@@ -39,6 +39,7 @@ pub fn plan(mut program: Program) -> Result<Program> {
         placed.insert(placed.partition_point(|&other| buffers[other].offset <= offset), index);
         program.arena_bytes = program.arena_bytes.max((offset + buffers[index].bytes).next_multiple_of(ALIGNMENT));
     }
+    program.verify()?;
     Ok(program)
 }
 
@@ -53,7 +54,7 @@ fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
     }
     let replayed = [program.refinement_start, program.repeated.as_ref().map_or(end, |steps| steps.kernels.start)];
     for (index, kernel) in program.kernels.iter().enumerate() {
-        for buffer in kernel.work.buffers() {
+        for Tensor { buffer, .. } in [program.reads(kernel), program.writes(kernel)].concat() {
             let (first, last) = lives[buffer.0].take().map_or((index, index), RangeInclusive::into_inner);
             // What the refinement or a repeated step is handed is kept to the end, so that each can be replayed.
             let handed_over = replayed.iter().any(|&start| first < start && index >= start);

@@ -11,6 +11,9 @@ pub mod program;
 mod recurrent;
 mod recurrsim;
 mod spectral;
+#[cfg(test)]
+mod tests;
+mod verify;
 
 pub use pipeline::compile;
 

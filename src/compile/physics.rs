@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::builder::Builder;
 use super::program::{Descend, Operands, Role, Stencil, Tensor, Transform, Work};
+use crate::domain::Shape;
 use crate::error::Result;
-use crate::model::shape::Shape;
-use crate::pde::poisson::{hartley, inverse_laplacian};
-use crate::pde::residual::Pass;
+use crate::physics::poisson::{hartley, inverse_laplacian};
+use crate::physics::residual::Pass;
 
 impl Builder<'_> {
     /// Fills in the operands' residual, and the stream function if the equation has one.

@@ -5,23 +5,23 @@ use std::iter::repeat;
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
 use super::program::{
-    Allocate, Blend, BufferId, Carry, Control, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise,
+    Allocate, Blend, BufferId, Carry, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise,
     Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
 };
 use super::recurrent::Recurrent;
 use super::recurrsim::Repeating;
 use super::{Allocation, Batching, Mode, Specification, Target, memory};
 use crate::adapt::allocate::divisors;
-use crate::adapt::grid::PatchGrid;
+use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
 use crate::adapt::score::Measure;
 use crate::adapt::windows::Windows;
+use crate::domain::{ONE_CELL, PatchGrid, Shape, extent_of, lift};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Source, reads};
 use crate::model::manifest::{Refinement, Refiner};
-use crate::model::shape::{ONE_CELL, Shape, extent_of, lift};
-use crate::pde::residual::Discrete;
+use crate::physics::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
     let &Specification { samples, ref grid, mode, given_initial, batching } = specification;

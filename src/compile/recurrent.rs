@@ -7,12 +7,12 @@
 use super::builder::{Bindings, Builder};
 use super::fuse::{Job, Scope};
 use super::program::{Depth, Phase, Tensor, Tiles};
-use crate::adapt::grid::PatchGrid;
+use crate::domain::{Extent, PatchGrid};
 use crate::error::Result;
 use crate::model::Weights;
 use crate::model::coupling::{AtRest, Coupling, ENCODING, LATENT};
 use crate::model::graph::{Binary, Graph, Node, Op, Source, push};
-use crate::model::shape::{self, Extent};
+use crate::model::shape::{self};
 
 pub struct Recurrent<'a> {
     pub encode: &'a [Node],

@@ -5,11 +5,10 @@ use super::fuse::Scope;
 use super::program::{
     Element, Estimate, Head, Map, Phase, Ports, Program, Repeated, Role, Schedule, Settle, Stage, Tiles, Work,
 };
-use crate::adapt::grid::PatchGrid;
+use crate::domain::{ONE_CELL, PatchGrid, Shape};
 use crate::error::Result;
 use crate::model::graph::Source;
 use crate::model::manifest::Recurrence;
-use crate::model::shape::{ONE_CELL, Shape};
 
 pub struct Repeating<'a> {
     pub recurrence: &'a Recurrence,

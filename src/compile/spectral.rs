@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::builder::Builder;
 use super::fuse::Scope;
 use super::program::{Axis, Basis, Combine, Head, Map, Mix, Stage, Tensor, Work};
-use crate::model::shape::{Shape, frequencies};
+use crate::domain::Shape;
+use crate::model::shape::frequencies;
 
 impl Builder<'_> {
     /// Emits all of the layer but its last transform. That is returned, with the bypass, so that a chain can follow it.

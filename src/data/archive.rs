@@ -9,9 +9,9 @@ use rust_hdf5::{H5File, H5Type};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use super::output::Destination;
 use super::store::strides;
 use crate::error::{Result, fail};
+use crate::output::Destination;
 
 /// A number that both formats store.
 pub trait Stored: npyz::AutoSerialize + H5Type {}

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::array::Array;
 use super::axes::{Axes, Axis};
 use super::store::{Block, DataFile, offsets};
+use crate::domain::{Array, pieces};
 use crate::error::{Result, fail};
 
 /// The most values that are held at once on their way from a file, unless one frame is larger.
@@ -105,11 +105,6 @@ pub fn join(file: &mut DataFile, fields: &[Field], window: &Window<'_>) -> Resul
         first_channel += field.channels();
     }
     Ok(joined)
-}
-
-/// `range` in parts of `size`, of which the last may be shorter.
-pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start.saturating_add(size)))
 }
 
 fn not_finite(file: &DataFile, variable: usize, ranges: &[Range<usize>], block: &Block, position: usize) -> Result<()> {

@@ -4,17 +4,14 @@
 //! their axes mean. A [`DataSet`] joins the chosen fields, and checks them against what a model `needs`.
 
 mod archive;
-mod array;
 mod axes;
 mod choose;
 mod context;
 mod field;
-mod fields;
 mod guess;
 mod layout;
 mod needs;
 mod open;
-mod output;
 mod rows;
 mod selection;
 mod set;
@@ -22,12 +19,9 @@ mod spool;
 mod store;
 
 pub use archive::{Archive, ArchivePath};
-pub use array::{Array, check_shape, element_count};
 pub use context::Coordinate;
-pub use field::{PIECE_VALUES, pieces};
-pub use fields::FieldKind;
+pub use field::PIECE_VALUES;
 pub use needs::{Needs, Purpose};
-pub use output::Destination;
 pub use rows::Rows;
 pub use selection::{Selection, positive};
 pub use set::{DataSet, Source};

@@ -1,8 +1,8 @@
 //! What a model or a solver needs of a file, and where the file falls short.
 
-use super::fields::FieldKind;
 use super::guess::counted;
 use super::set::DataSet;
+use crate::domain::FieldKind;
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
 

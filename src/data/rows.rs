@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::array::{Array, check_shape};
 use super::axes::{Axes, Axis};
 use super::field::{Field, Window, join};
 use super::store::DataFile;
+use crate::domain::{Array, check_shape};
 use crate::error::{Result, ensure, fail};
 
 pub struct Rows {

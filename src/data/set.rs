@@ -5,12 +5,12 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::array::Array;
 use super::context::Coordinate;
 use super::field::{Field, Window, join};
 use super::needs::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::DataFile;
+use crate::domain::Array;
 use crate::error::{Result, ensure};
 use crate::model::Model;
 

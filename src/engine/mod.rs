@@ -2,8 +2,6 @@
 
 mod anytime;
 mod deadline;
-pub mod feed;
-pub mod frames;
 mod order;
 mod pieces;
 mod prediction;
@@ -12,6 +10,8 @@ mod request;
 mod resident;
 mod resolve;
 pub mod rollout;
+#[cfg(test)]
+mod tests;
 mod timing;
 
 use std::sync::Arc;
@@ -26,9 +26,10 @@ use self::queue::Queue;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
+use crate::domain::Precision;
 use crate::error::{Result, ensure};
 use crate::model::Model;
-use crate::options::{Device, Opened, Options, Precision};
+use crate::options::{Device, Opened, Options};
 
 /// Past this many programs an engine starts afresh, so that ever-changing batch sizes cannot exhaust memory.
 const MOST_PROGRAMS: usize = 128;

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use crate::adapt::control::Control;
 use crate::backend::Inputs;
-use crate::compile::program::{BufferId, Control, Ports};
+use crate::compile::program::{BufferId, Ports};
 use crate::compile::{Allocation, Mode, Specification};
 
 /// What is still needed of a request once its inputs are on their way.

@@ -3,7 +3,7 @@
 use super::order::Resolved;
 use super::{Engine, Prediction};
 use crate::compile::Specification;
-use crate::data::Array;
+use crate::domain::Array;
 use crate::error::{Error, Result};
 
 impl Engine {

@@ -4,9 +4,8 @@ use super::order::Order;
 use crate::backend::Outputs;
 use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
-use crate::data::Array;
+use crate::domain::{Array, Precision};
 use crate::error::{Result, fail};
-use crate::options::Precision;
 
 /// The result of [`crate::Engine::predict`].
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use super::DeviceArray;
 use crate::adapt::policy::Policy;
 use crate::compile::Batching;
-use crate::data::Array;
+use crate::domain::Array;
 
 /// One batch to predict. Unless told otherwise, it is refined at a budget of one step a patch, and a
 /// recurrent-depth model takes its own default depth.
@@ -28,7 +28,7 @@ pub struct Request<'a> {
 pub(crate) struct Rolling {
     /// The input is the prediction that the engine was last asked for, and the request's own gives only the shape.
     pub feeds_back: bool,
-    /// As in [`crate::compile::program::Control`].
+    /// As in [`crate::adapt::control::Control`].
     pub carry: f32,
     pub frames: u32,
 }

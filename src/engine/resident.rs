@@ -7,7 +7,7 @@ use super::order::Order;
 use super::{Engine, Refinement, Request};
 use crate::backend::{Handover, Resident};
 use crate::compile::program::Program;
-use crate::data::check_shape;
+use crate::domain::check_shape;
 use crate::error::{Result, ensure, fail};
 
 /// Describes f32 values in row-major order in a GPU's memory. It neither owns nor touches them.
@@ -27,7 +27,7 @@ impl DeviceArray {
     #[cfg(feature = "cust")]
     pub fn from_cust(buffer: &cust::memory::DeviceSlice<f32>, shape: impl Into<Vec<usize>>) -> Result<Self> {
         let (shape, count) = (shape.into(), buffer.len());
-        let fills = crate::data::element_count(&shape) == Some(count);
+        let fills = crate::domain::element_count(&shape) == Some(count);
         ensure!(fills, Input, "{count} values do not fill the shape {shape:?}");
         Ok(Self::new(buffer.as_device_ptr().as_raw(), shape))
     }

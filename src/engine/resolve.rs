@@ -3,11 +3,11 @@
 use super::order::{Order, Place, Resolved};
 use super::request::{Effort, Field, Request};
 use crate::adapt::allocate::steps_for;
+use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
-use crate::compile::program::Control;
 use crate::compile::{Allocation, Mode, Specification};
-use crate::data::{Array, check_shape};
+use crate::domain::{Array, check_shape};
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;
 

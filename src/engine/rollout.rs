@@ -10,7 +10,7 @@ use super::request::Rolling;
 use super::{Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
 use crate::backend::LANES;
-use crate::data::{Array, pieces};
+use crate::domain::{Array, pieces};
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
 

@@ -1,9 +1,9 @@
-//! What benchmarks and profiles ask of an engine.
+//! What benchmarks, profiles and the self-test ask of an engine.
 
 use std::sync::Arc;
 
 use super::{Engine, Request};
-use crate::backend::{Conditions, Timing};
+use crate::backend::{Backend, Conditions, Inputs, Timing};
 use crate::compile::compile;
 use crate::compile::program::Program;
 use crate::error::{Error, Result};
@@ -24,15 +24,22 @@ impl Engine {
     }
 
     pub(crate) fn time(&mut self, request: &Request<'_>, conditions: Conditions) -> Result<Timing> {
-        let resolved = request.resolve(&self.model)?;
-        let (slot, program) = self.program(&resolved.order.specification)?;
-        self.opened.backend.time(slot, &resolved.inputs(&program.ports), conditions)
+        self.with_inputs(request, |backend, slot, _, inputs| backend.time(slot, inputs, conditions))
     }
 
-    /// In milliseconds, for each kernel of the request's program.
+    /// The milliseconds that each kernel of the request's program takes.
     pub(crate) fn time_kernels(&mut self, request: &Request<'_>) -> Result<Vec<f64>> {
+        self.with_inputs(request, |backend, slot, _, inputs| backend.time_kernels(slot, inputs))
+    }
+
+    /// Plans a request, and lets `drive` run it: it gets the backend, the program's slot, the program and its inputs.
+    pub(crate) fn with_inputs<T>(
+        &mut self,
+        request: &Request<'_>,
+        drive: impl FnOnce(&mut dyn Backend, usize, &Arc<Program>, &Inputs<'_>) -> Result<T>,
+    ) -> Result<T> {
         let resolved = request.resolve(&self.model)?;
         let (slot, program) = self.program(&resolved.order.specification)?;
-        self.opened.backend.time_kernels(slot, &resolved.inputs(&program.ports))
+        drive(self.backend(), slot, &program, &resolved.inputs(&program.ports))
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use super::test_set::TestSet;
 use crate::adapt::policy::Policy;
 use crate::compile::Batching;
-use crate::data::Array;
+use crate::domain::Array;
 use crate::engine::Request;
 use crate::error::Result;
 use crate::model::Model;

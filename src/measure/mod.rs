@@ -6,7 +6,6 @@ pub mod contender;
 pub mod eval;
 pub mod figures;
 pub mod matching;
-pub mod metrics;
 pub mod pairs;
 pub mod profile;
 pub mod record;

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::test_set::TestSet;
-use crate::data::{Array, DataFile, DataSet, Needs, PIECE_VALUES, Purpose, SOLUTION, Selection, pieces};
+use crate::data::{DataFile, DataSet, Needs, PIECE_VALUES, Purpose, SOLUTION, Selection};
+use crate::domain::{Array, pieces};
 use crate::error::Result;
 use crate::model::Model;
-use crate::model::manifest::Equation;
+use crate::model::equation::Equation;
 use crate::pde::Domain;
 use crate::random::Stream;
 
@@ -21,7 +22,7 @@ pub fn solved(model: &Model, equation: Equation, most: usize, steps: usize) -> R
     let problems = Vec::from_iter((0..count).map(|sample| family.draw(SEED, sample, &domain.grid)));
     let solution = family.solve(&problems, &domain, (model.dt().unwrap_or(1.0), steps), &|| ())?;
     let values = Array::new([count], problems.iter().map(|problem| problem.parameter as f32).collect())?;
-    let file = DataFile::holding("the test set", vec![(SOLUTION, solution), (family.parameter, values)]);
+    let file = DataFile::holding("the test set", vec![(SOLUTION, solution), (equation.signature().parameter, values)]);
     DataSet::new(file, &Selection::default(), Some(&Needs::of(model)?), Purpose::Truth)
 }
 

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::metrics::Difference;
 use super::scores::{Scores, Summary};
 use super::statistics::{mean, pearson, ratio_interval};
 use super::test_set::{NOT_A_FRAME, ZERO_FRAME};
 use super::way::Way;
 use crate::Engine;
 use crate::compile::cost::Load;
-use crate::data::{Array, DataSet, PIECE_VALUES, pieces};
+use crate::data::{DataSet, PIECE_VALUES};
+use crate::domain::{Array, Difference, pieces};
 use crate::engine::rollout::Job;
 use crate::error::{Result, ensure};
 

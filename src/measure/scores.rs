@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::metrics::Difference;
 use super::spectrum::Spectrum;
-use crate::data::Array;
+use crate::domain::{Array, Difference};
 use crate::error::{Result, ensure};
 
 /// The wavenumbers of fRMSE's low, middle and high bands.

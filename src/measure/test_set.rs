@@ -1,8 +1,7 @@
 //! The inputs that a model is measured on, and their true next frames.
 
-use super::metrics::Difference;
 use super::pairs::{Pairs, SEED};
-use crate::data::{Array, pieces};
+use crate::domain::{Array, Difference, pieces};
 use crate::engine::{Engine, Request};
 use crate::error::{Result, ensure, fail};
 use crate::model::Model;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::statistics::mean;
 use crate::adapt::allocate::{allocate, averages, steps_for};
-use crate::data::Array;
+use crate::domain::Array;
 
 /// Errors as shares of the base's.
 #[derive(Clone, Copy, Serialize)]

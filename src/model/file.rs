@@ -11,7 +11,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::Weights;
 use super::manifest::{FORMAT, Manifest};
-use crate::data::Array;
+use crate::domain::Array;
 use crate::error::{Error, Result, ensure, fail};
 
 const MANIFEST_KEY: &str = "atca.manifest";

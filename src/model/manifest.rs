@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::equation::Equation;
 use super::graph::Graph;
 
 /// The newest format that this version reads, and the one that it writes.
@@ -40,18 +41,6 @@ impl Manifest {
     pub fn residual(&self) -> Option<Equation> {
         self.equation.filter(|equation| equation.has_residual())
     }
-}
-
-/// `length` is that of each side of the domain.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", deny_unknown_fields)]
-pub enum Equation {
-    Burgers { length: f64 },
-    Darcy { length: f64 },
-    NavierStokes { length: f64 },
-    ShallowWater { length: f64 },
-    Kdv { length: f64 },
-    Ks { length: f64 },
 }
 
 /// An equation parameter, and the range that training covered.

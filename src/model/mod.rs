@@ -1,11 +1,14 @@
 //! Models: the file format, the op graph and its validation.
 
 pub mod coupling;
+pub mod equation;
 mod file;
 pub mod graph;
 pub mod manifest;
 pub mod shape;
 pub mod shipped;
+#[cfg(test)]
+mod tests;
 pub mod validate;
 pub mod variation;
 
@@ -15,12 +18,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::manifest::{Manifest, Recurrence, Refinement, Refiner};
-use self::shape::Shape;
 use self::shipped::SHIPPED;
 use self::validate::{MOST_DEPTH, MOST_REPEATS};
 use crate::adapt::policy::Policy;
-use crate::data::{Array, Destination, FieldKind};
+use crate::domain::{Array, FieldKind, Shape};
 use crate::error::{Error, Result, ensure, fail};
+use crate::output::Destination;
 
 pub type Weights = BTreeMap<String, Arc<Array>>;
 

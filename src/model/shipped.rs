@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::manifest::Manifest;
 use super::{Weights, file};
-use crate::data::Array;
+use crate::domain::Array;
 use crate::error::{Error, Result};
 use crate::random::Stream;
 

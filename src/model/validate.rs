@@ -2,12 +2,12 @@
 
 use super::Weights;
 use super::coupling::Coupling;
+use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{Equation, Manifest, Recurrence, Refinement, Refiner};
-use super::shape::{self, Extent, MOST_CELLS, MOST_CHANNELS, ONE_CELL, Shape, extent_of, lift};
-use crate::data::element_count;
+use super::manifest::{Manifest, Recurrence, Refinement, Refiner};
+use super::shape::{self, MOST_CELLS, MOST_CHANNELS};
+use crate::domain::{Extent, ONE_CELL, Shape, element_count, extent_of, lift};
 use crate::error::{Result, ensure, fail};
-use crate::pde::Family;
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
 pub const MOST_DEPTH: usize = 64;
@@ -58,13 +58,13 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
 }
 
 fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {
-    let family @ &Family { name, parameter, channels, .. } = equation.family();
-    let periodic = vec![family.periodic; family.grid.len()];
+    let Signature { name, parameter, channels, dimensions, periodic, steady } = equation.signature();
+    let periodic = vec![periodic; dimensions];
     ensure!(manifest.periodic == periodic, Model, "{name} needs `periodic` to be {periodic:?}");
     ensure!(manifest.channels == channels, Model, "{name} needs `channels` to be {channels}");
     ensure!(equation.length() > 0.0, Model, "{name} needs a positive `length`");
-    let dt = if family.dt.is_some() { "given" } else { "null" };
-    ensure!(manifest.dt.is_some() == family.dt.is_some(), Model, "{name} needs `dt` to be {dt}");
+    let dt = if steady { "null" } else { "given" };
+    ensure!(manifest.dt.is_none() == steady, Model, "{name} needs `dt` to be {dt}");
     let named = matches!(manifest.parameters.as_slice(), [only] if only.name == parameter && only.min > 0.0);
     ensure!(named, Model, "{name} needs the one parameter `{parameter}`, with a positive range");
     Ok(())

@@ -11,16 +11,13 @@ use super::line::Line;
 use super::runge_kutta::RungeKutta;
 use super::{Domain, Family, Problem, Solver, peak, steps_over};
 use crate::error::Result;
+use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILY: Family = Family {
-    name: "burgers",
-    parameter: "nu",
+    equation: Equation::Burgers { length: 2.0 },
     fixed_value: None,
-    length: 2.0,
     grid: &[256],
-    channels: 1,
-    periodic: true,
     dt: Some(0.05),
     frames: 20,
     test_trajectories: 64,

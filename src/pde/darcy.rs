@@ -5,16 +5,13 @@
 
 use super::{Domain, Family, Problem, Solver, coarsened, random_field};
 use crate::error::{Result, ensure, fail};
+use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILY: Family = Family {
-    name: "darcy",
-    parameter: "beta",
+    equation: Equation::Darcy { length: 1.0 },
     fixed_value: Some(1.0),
-    length: 1.0,
     grid: &[64, 64],
-    channels: 1,
-    periodic: false,
     dt: None,
     frames: 1,
     test_trajectories: 256,
@@ -158,7 +155,7 @@ mod tests {
 
     use super::super::{centres, frame_after};
     use super::*;
-    use crate::measure::metrics::Difference;
+    use crate::domain::Difference;
 
     /// The worst cell's error for u = sin(pi·x)·sin(2·pi·y) and a = exp(x + 2y).
     fn manufactured_error(extent: [usize; 2]) -> f64 {

@@ -1,23 +1,20 @@
-//! Equations: classical solvers, the families that models are trained on, and residuals.
+//! Equations: classical solvers, and the families of problems that models are trained on.
 
 mod burgers;
 mod darcy;
-pub mod descent;
 mod exponential;
 mod line;
 mod navier_stokes;
-pub mod poisson;
 mod random_field;
-pub mod residual;
 mod runge_kutta;
 mod shallow_water;
 mod waves;
 
 use rayon::prelude::*;
 
-use crate::data::{Array, FieldKind};
+use crate::domain::{Array, FieldKind};
 use crate::error::{Result, ensure};
-use crate::model::manifest::Equation;
+use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILIES: [&Family; 6] =
@@ -29,19 +26,14 @@ const MOST_STEPS_A_FRAME: f64 = 1e7;
 
 /// An equation, and the problems that its models are trained and tested on.
 pub struct Family {
-    pub name: &'static str,
-    /// The equation's one parameter, which is positive.
-    pub parameter: &'static str,
-    /// Its value, if that is the same throughout the family.
+    /// The equation, on the family's own domain.
+    pub equation: Equation,
+    /// The value of the equation's parameter, if that is the same throughout the family.
     pub fixed_value: Option<f64>,
-    /// Of each side of the domain.
-    pub length: f64,
     pub grid: &'static [usize],
-    pub channels: usize,
-    pub periodic: bool,
-    /// A steady equation has none. Its one step goes from the coefficient to the solution.
+    /// The time from one frame to the next. A steady equation has none.
     pub dt: Option<f64>,
-    /// The steps in a trajectory.
+    /// The frames of a trajectory after its first.
     pub frames: usize,
     pub test_trajectories: usize,
     /// An initial field on a grid, and the parameter.
@@ -81,25 +73,11 @@ impl Equation {
             Self::Ks { .. } => &waves::KS,
         }
     }
-
-    pub fn has_residual(self) -> bool {
-        !matches!(self, Self::Kdv { .. } | Self::Ks { .. })
-    }
-
-    pub fn length(self) -> f64 {
-        let (Self::Burgers { length }
-        | Self::Darcy { length }
-        | Self::NavierStokes { length }
-        | Self::ShallowWater { length }
-        | Self::Kdv { length }
-        | Self::Ks { length }) = self;
-        length
-    }
 }
 
 impl Family {
     pub fn field_kind(&self) -> FieldKind {
-        FieldKind { channels: self.channels, dimensions: self.grid.len() }
+        FieldKind { channels: self.equation.signature().channels, dimensions: self.grid.len() }
     }
 
     /// Member `sample` of a seed's problems. It is the same problem on any grid.
@@ -119,11 +97,12 @@ impl Family {
     ) -> Result<Array> {
         domain.check()?;
         ensure!(dt > 0.0 && dt.is_finite(), Input, "dt is {dt}; it must be positive");
-        let shape = [&[problems.len(), frames.saturating_add(1), self.channels], domain.grid.as_slice()].concat();
+        let shape =
+            [&[problems.len(), frames.saturating_add(1), self.field_kind().channels], domain.grid.as_slice()].concat();
         let (size, mut solution) = (shape[2..].iter().product(), Array::zeros(shape)?);
         solution.values_mut().par_chunks_mut((frames + 1) * size).zip(problems).try_for_each(
             |(trajectory, problem)| {
-                let (name, value) = (self.parameter, problem.parameter);
+                let (name, value) = (self.equation.signature().parameter, problem.parameter);
                 ensure!(value > 0.0 && value.is_finite(), Input, "{name} is {value}; it must be positive");
                 let mut solver = (self.start)(problem, domain)?;
                 trajectory[..size].copy_from_slice(&problem.initial);
@@ -198,6 +177,6 @@ fn frame_after(
     refinement: Option<usize>,
     duration: f64,
 ) -> Vec<f32> {
-    let domain = Domain { grid: grid.to_vec(), length: family.length, refinement };
+    let domain = Domain { grid: grid.to_vec(), length: family.equation.length(), refinement };
     (family.start)(problem, &domain).unwrap().advance(duration).unwrap()
 }

@@ -13,16 +13,13 @@ use rustfft::{Fft, FftPlanner};
 use super::runge_kutta::RungeKutta;
 use super::{Domain, Family, Problem, Solver, centres, peak, steps_over};
 use crate::error::Result;
+use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILY: Family = Family {
-    name: "navier-stokes",
-    parameter: "re",
+    equation: Equation::NavierStokes { length: TAU },
     fixed_value: None,
-    length: TAU,
     grid: &[64, 64],
-    channels: 1,
-    periodic: true,
     dt: Some(0.5),
     frames: 16,
     test_trajectories: 16,
@@ -200,7 +197,7 @@ impl Solver for Spectral {
 mod tests {
     use super::super::frame_after;
     use super::*;
-    use crate::measure::metrics::Difference;
+    use crate::domain::Difference;
 
     fn sampled(grid: &[usize], field: impl Fn(f64, f64) -> f64) -> Vec<f32> {
         centres(grid).map(|[x, y]| field(TAU * x, TAU * y) as f32).collect()

@@ -5,16 +5,13 @@
 
 use super::{Domain, Family, Problem, Solver, centres, coarsened, random_field, steps_over};
 use crate::error::{Result, fail};
+use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILY: Family = Family {
-    name: "shallow-water",
-    parameter: "g",
+    equation: Equation::ShallowWater { length: 5.0 },
     fixed_value: Some(1.0),
-    length: 5.0,
     grid: &[64, 64],
-    channels: 4,
-    periodic: false,
     dt: Some(0.2),
     frames: 5,
     test_trajectories: 32,
@@ -33,7 +30,7 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let bed = random_field::draw(random, grid, 10, |squared| 0.2 * (-squared / 200.0).exp());
     let bed = Vec::from_iter(bed.iter().map(|height| 0.4 * height.tanh()));
     let centre = [(); 2].map(|()| random.uniform(0.3, 0.7));
-    let (radius, raised) = (random.uniform(0.3, 0.7) / FAMILY.length, random.uniform(0.5, 1.0));
+    let (radius, raised) = (random.uniform(0.3, 0.7) / FAMILY.equation.length(), random.uniform(0.5, 1.0));
     let depth = |(point, bed): ([f64; 2], &f64)| {
         let inside = radius - (point[0] - centre[0]).hypot(point[1] - centre[1]);
         1.0 + raised * (0.5 + inside * grid[0] as f64).clamp(0.0, 1.0) - bed
@@ -56,7 +53,7 @@ struct Volumes {
 }
 
 fn start(Problem { initial, parameter }: &Problem, domain: &Domain) -> Result<Box<dyn Solver>> {
-    let (grid, area) = (&domain.grid, initial.len() / FAMILY.channels);
+    let (grid, area) = (&domain.grid, initial.len() / FAMILY.field_kind().channels);
     if let Some(depth) = initial[..area].iter().find(|&&depth| depth < 0.0) {
         fail!(Input, "the first channel is the water's depth, which cannot be {depth}");
     }
@@ -187,7 +184,7 @@ mod tests {
 
     use super::super::frame_after;
     use super::*;
-    use crate::measure::metrics::Difference;
+    use crate::domain::Difference;
 
     /// Still water, from the depth and the bed at each point of the unit square.
     fn still(grid: &[usize], column: impl Fn([f64; 2]) -> [f64; 2]) -> Problem {

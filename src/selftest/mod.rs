@@ -1,6 +1,8 @@
 //! Every kernel of a device against the f64 reference, on random input.
 
 mod compare;
+mod culprit;
+mod expected;
 mod exported;
 pub mod layers;
 pub mod operators;
@@ -8,37 +10,44 @@ mod pipelines;
 #[cfg(test)]
 mod random_graphs;
 mod resident;
+mod setup;
 mod sketch;
-
-use std::sync::Arc;
 
 use serde::Serialize;
 
-use self::compare::compare;
-use crate::backend::Backend;
-use crate::backend::cpu::{Cpu, Isa};
-use crate::backend::cuda::gpu::Gpu;
-use crate::backend::cuda::{BlockShape, Cuda, Variant};
+use self::compare::Comparison;
+use self::culprit::Culprit;
+use self::expected::{Expected, Input};
+use self::setup::Setup;
+use crate::domain::{Difference, Precision};
 use crate::engine::Engine;
-use crate::error::{Error, Result, ensure, fail};
-use crate::measure::metrics::Difference;
+use crate::error::{Error, Result, ensure};
 use crate::model::Model;
-use crate::model::manifest::Equation;
-use crate::options::{Device, Opened, Options, Precision};
+use crate::model::equation::Equation;
+use crate::options::{Device, Options};
+
+/// The cases that together launch every kernel of a GPU, and the first of them in every block shape.
+const BRIEF_CASES: [&str; 13] = [
+    "conv 1D, stride 2",
+    "conv 1D, depthwise, strided, dilated",
+    "conv and GroupNorm",
+    "max pool",
+    "resizing",
+    "selection and RMSNorm",
+    "spectral 1D, every mode",
+    "attention, one token",
+    "recurrence, transformer",
+    "coupled, 1D, with a residual",
+    "denoiser",
+    "residual-guided, burgers",
+    "coupled, navier-stokes",
+];
 
 struct Case {
     model: Model,
     samples: usize,
     /// Whether the case is repeated with each block shape and split of the GPU's convolution.
     for_every_variant: bool,
-}
-
-/// One way of running a device.
-struct Setup {
-    label: String,
-    precision: Precision,
-    runs_every_case: bool,
-    open: Box<dyn Fn() -> Result<Box<dyn Backend>>>,
 }
 
 /// One case in one setup.
@@ -51,101 +60,130 @@ pub struct Check {
     pub tolerance: f64,
     /// What stopped the case, if anything did.
     pub fault: Option<String>,
+    /// The first wrong value that a kernel stored, if the check failed and one was found.
+    pub culprit: Option<Culprit>,
     pub passed: bool,
 }
 
+impl Check {
+    /// Why the check failed, unless it passed.
+    pub fn cause(&self) -> Option<String> {
+        let cause = self.fault.as_deref().unwrap_or("it differs from the reference");
+        let culprit = self.culprit.as_ref().map_or(String::new(), |culprit| format!("; {culprit}"));
+        (!self.passed).then(|| format!("{cause}{culprit}"))
+    }
+}
+
+/// Which checks to make.
+#[derive(Default)]
+pub struct Scope<'a> {
+    /// A GPU runs every precision unless some are named.
+    pub precisions: &'a [Precision],
+    /// Only the cases with this text in their name run.
+    pub filter: &'a str,
+    /// Only as few checks run as reach every kernel, for a sanitizer.
+    pub brief: bool,
+}
+
 pub struct SelfTest {
-    device: Device,
     cases: Vec<Case>,
     setups: Vec<Setup>,
 }
 
 impl SelfTest {
-    /// On a GPU, every precision unless some are named. Only cases whose name holds `filter` run.
-    pub fn new(device: Device, precisions: &[Precision], options: &Options, filter: &str) -> Result<Self> {
-        let mut cases: Vec<Case> =
-            [layers::convolutions()?, layers::others()?, exported::cases()?, operators::cases()?, pipelines::cases()?]
-                .into_iter()
-                .flatten()
-                .collect();
-        cases.retain(|case| case.model.name().contains(filter));
-        ensure!(!cases.is_empty(), Input, "no case has `{filter}` in its name");
-        let setups = match device {
-            Device::Cuda(ordinal) => {
-                let gpu = Arc::new(Gpu::open(ordinal)?);
-                let all = [Precision::F16, Precision::Bf16, Precision::F32];
-                let precisions = if precisions.is_empty() { &all } else { precisions };
-                precisions.iter().flat_map(|&precision| gpu_setups(&gpu, precision)).collect()
-            }
-            Device::Reference => fail!(Input, "the reference is what devices are tested against; choose cpu or cuda"),
-            _ => {
-                let pool = Arc::new(options.pool()?);
-                let setup = |isa: Isa| {
-                    let pool = pool.clone();
-                    let open = Box::new(move || Ok(Box::new(Cpu::new(isa, pool.clone())) as _));
-                    Setup { label: isa.name().into(), precision: Precision::F32, runs_every_case: true, open }
-                };
-                Isa::available().into_iter().map(setup).collect()
-            }
-        };
-        Ok(Self { device, cases, setups })
+    pub fn new(device: Device, options: &Options, scope: &Scope<'_>) -> Result<Self> {
+        let groups =
+            [layers::convolutions()?, layers::others()?, exported::cases()?, operators::cases()?, pipelines::cases()?];
+        let mut cases = Vec::from_iter(groups.into_iter().flatten());
+        let mut setups = Setup::all(device, scope.precisions, options)?;
+        if scope.brief {
+            cases.retain(|case| BRIEF_CASES.contains(&case.model.name()));
+            cases.iter_mut().for_each(|case| case.for_every_variant &= case.model.name() == BRIEF_CASES[0]);
+            setups.retain(Setup::isolates_buffers);
+        }
+        cases.retain(|case| case.model.name().contains(scope.filter));
+        ensure!(!cases.is_empty(), Input, "no case has `{}` in its name", scope.filter);
+        Ok(Self { cases, setups })
     }
 
-    fn pairs(&self) -> impl Iterator<Item = (&Case, &Setup)> {
-        let all = self.cases.iter().flat_map(|case| self.setups.iter().map(move |setup| (case, setup)));
-        all.filter(|(case, setup)| setup.runs_every_case || case.for_every_variant)
+    fn setups_of<'a>(&'a self, case: &'a Case) -> impl Iterator<Item = &'a Setup> {
+        self.setups.iter().filter(|setup| setup.runs_every_case() || case.for_every_variant)
     }
 
-    pub fn count(&self) -> usize {
-        self.pairs().count()
+    /// The case and the variant of each check.
+    pub fn names(&self) -> impl Iterator<Item = [&str; 2]> {
+        self.cases.iter().flat_map(|case| self.setups_of(case).map(|setup| [case.model.name(), setup.label.as_str()]))
     }
 
-    /// Runs each check as it is asked for.
-    pub fn checks(&self, seed: u64) -> impl Iterator<Item = Check> {
-        self.pairs().map(move |(case, setup)| {
-            let outcome = (setup.open)().and_then(|backend| {
-                let opened = Opened { backend, device: self.device, precision: setup.precision, notice: None };
-                compare(Engine::on(&case.model, opened), case.samples, seed)
-            });
-            let tolerance = match setup.precision {
-                Precision::F16 => 5e-3,
-                // Three bits fewer than f16.
-                Precision::Bf16 => 8.0 * 5e-3,
-                Precision::F32 => 1e-5,
-            };
-            Check {
-                case: case.model.name().to_owned(),
-                variant: setup.label.clone(),
-                tolerance,
-                passed: outcome.as_ref().is_ok_and(|difference| difference.is_within(tolerance)),
-                fault: outcome.as_ref().err().map(Error::to_string),
-                difference: outcome.unwrap_or(Difference { relative_l2: f64::NAN, worst_cell: f64::NAN }),
+    /// Gives `take` each check as it ends. A GPU's fault is final, so the check that meets one is the last.
+    pub fn run(&self, seed: u64, mut take: impl FnMut(Check) -> Result<()>) -> Result<()> {
+        for case in &self.cases {
+            let input = Input::draw(&case.model, case.samples, seed)?;
+            let mut expected = Expected::new(&case.model)?;
+            for setup in self.setups_of(case) {
+                let tolerance = tolerance_of(setup.precision);
+                let mut comparison = Comparison::new(Engine::on(&case.model, setup.open()?), &mut expected, tolerance);
+                let fault = comparison.run(&input).err();
+                let unknown = Difference { relative_l2: f64::NAN, worst_cell: f64::NAN };
+                let difference = if fault.is_none() { comparison.difference } else { unknown };
+                take(Check {
+                    case: case.model.name().to_owned(),
+                    variant: setup.label.clone(),
+                    difference,
+                    tolerance,
+                    fault: fault.as_ref().map(Error::to_string),
+                    culprit: comparison.culprit,
+                    passed: difference.is_within(tolerance),
+                })?;
+                if let Some(Error::Device(_)) = fault {
+                    return Ok(());
+                }
             }
-        })
+        }
+        Ok(())
     }
 }
 
-fn gpu_setups(gpu: &Arc<Gpu>, precision: Precision) -> Vec<Setup> {
-    let setup = |label: String, variant: Variant| {
-        let gpu = gpu.clone();
-        let open = Box::new(move || Ok(Box::new(Cuda::new(gpu.clone(), precision, variant)?) as _));
-        Setup { label, precision, runs_every_case: variant.block_shape.is_none(), open }
-    };
-    let separate = Variant { separate_buffers: true, ..Variant::default() };
-    let mut setups = vec![
-        setup(precision.to_string(), Variant::default()),
-        setup(format!("{precision}, separate buffers, no graph"), Variant { no_graph: true, ..separate }),
-    ];
-    for shape in BlockShape::all(precision) {
-        for (splits, label) in [(1, ""), (3, ", split K")] {
-            let variant = Variant { block_shape: Some(shape), splits: Some(splits), ..separate };
-            setups.push(setup(format!("{precision}, {shape} blocks{label}"), variant));
-        }
+fn tolerance_of(precision: Precision) -> f64 {
+    match precision {
+        Precision::F16 => 5e-3,
+        // Three bits fewer than f16.
+        Precision::Bf16 => 8.0 * 5e-3,
+        Precision::F32 => 1e-5,
     }
-    setups
 }
 
 /// A depth of water and Darcy's coefficient are positive.
 fn needs_positive_fields(equation: Equation) -> bool {
     matches!(equation, Equation::Darcy { .. } | Equation::ShallowWater { .. })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kernel_of_the_cpu_agrees_with_the_reference() {
+        let test = SelfTest::new(Device::Cpu, &Options::default(), &Scope::default()).unwrap();
+        let mut made = 0;
+        let take = |check: Check| {
+            assert_eq!(check.cause(), None, "{} ({})", check.case, check.variant);
+            made += 1;
+            Ok(())
+        };
+        test.run(0, take).unwrap();
+        assert_eq!(made, test.names().count());
+    }
+
+    /// The search would otherwise name an innocent kernel that runs before the guilty one.
+    #[test]
+    fn no_sound_kernel_is_blamed() {
+        for Case { model, samples, .. } in pipelines::cases().unwrap() {
+            let input = Input::draw(&model, samples, 0).unwrap();
+            let mut engine = Engine::new(&model, &Options::default().device(Device::Cpu)).unwrap();
+            let furthest =
+                culprit::find(&mut engine, &input.request().depths(&input.depths[1]), 1e-4).unwrap().unwrap();
+            assert!(furthest.departure < 1e-4, "{}: {furthest}", model.name());
+        }
+    }
 }

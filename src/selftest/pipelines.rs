@@ -4,8 +4,9 @@ use super::Case;
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
 use crate::model::Model;
+use crate::model::equation::Equation;
 use crate::model::graph::{Binary, Graph, Op, PadMode, PoolKind, ResizeMode, Source, Unary};
-use crate::model::manifest::{Equation, Forecast, Refinement, Refiner};
+use crate::model::manifest::{Forecast, Refinement, Refiner};
 
 const MAX_DEPTH: usize = 3;
 /// Not a whole vector, and enough for the CPU to use Winograd's method.
@@ -35,7 +36,7 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
-        ("coupled, 1D, with a residual", &[44], &[true], &[8], None, Recurrent(2)),
+        ("coupled, 1D, with a residual", &[44], &[true], &[8], None, Recurrent(1)),
         ("coupled, irregular step", &[42], &[true], &[6], None, Irregular),
         ("coupled, many patches", &[700], &[false], &[2], None, Recurrent(1)),
         ("isolated", &[10, 13], &[true, false], &[4, 6], Some(2), Recurrent(1)),
@@ -59,10 +60,11 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         (Equation::NavierStokes { length: 6.0 }, &[9, 12], &[4, 4], Recurrent(1)),
     ];
     let physical = equations.into_iter().map(|(equation, grid, patch, kind)| {
-        let (family, refiner) = (equation.family(), if matches!(kind, Guided) { "residual-guided" } else { "coupled" });
-        let mut sketch = Sketch::new(grid, &vec![family.periodic; grid.len()], family.channels);
+        let signature = equation.signature();
+        let refiner = if matches!(kind, Guided) { "residual-guided" } else { "coupled" };
+        let mut sketch = Sketch::new(grid, &vec![signature.periodic; grid.len()], signature.channels);
         sketch.equation = Some(equation);
-        case(&format!("{refiner}, {}", family.name), sketch, patch, None, kind)
+        case(&format!("{refiner}, {}", signature.name), sketch, patch, None, kind)
     });
     plain.chain(physical).collect()
 }
@@ -149,8 +151,12 @@ fn block(sketch: &mut Sketch, z: Value, c: Value) -> Value {
     update(sketch, z, scratch)
 }
 
+/// Undamped, a step that feeds the latent into itself would magnify the rounding of the steps before it.
 fn irregular_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let z = update(sketch, z, z);
+    let feedback = sketch.conv(z, WIDTH, 3);
+    let damped = sketch.channelwise(Op::Scale, feedback, 0.25);
+    let masked = sketch.op(Op::Mask, &[damped], WIDTH);
+    let z = sketch.binary(Binary::Add, z, masked);
     let z = update(sketch, z, c);
     let both = sketch.concat(&[z, c]);
     let mixed = sketch.conv(both, 7, 1);

@@ -2,6 +2,7 @@
 
 use cudarc::driver::{CudaContext, DevicePtr};
 
+use crate::backend::cuda::context::CallersContext;
 use crate::error::{Result, ensure};
 use crate::{Array, Device, DeviceArray, Engine, Request};
 
@@ -9,6 +10,7 @@ use crate::{Array, Device, DeviceArray, Engine, Request};
 pub fn check(engine: &mut Engine, input: &Array) -> Result<()> {
     let Device::Cuda(ordinal) = engine.device() else { return Ok(()) };
     let expected = engine.predict(&Request::new(input))?;
+    let _callers = CallersContext::note()?;
     let stream = CudaContext::new(ordinal)?.new_stream()?;
     let (source, target) =
         (stream.clone_htod(input.values())?, stream.alloc_zeros::<f32>(expected.field.values().len())?);

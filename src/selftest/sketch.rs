@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::data::Array;
+use crate::domain::Array;
 use crate::error::Result;
+use crate::model::equation::Equation;
 use crate::model::graph::{self, Binary, Conv, Graph, Op, PadMode, ResizeMode, Source, Unary};
-use crate::model::manifest::{Equation, FORMAT, Manifest, Parameter, Recurrence, Refinement};
+use crate::model::manifest::{FORMAT, Manifest, Parameter, Recurrence, Refinement};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -173,8 +174,9 @@ impl Sketch {
     }
 
     pub fn finish(self, name: &str, base: Graph, refinement: Option<Refinement>) -> Result<Model> {
-        let (family, default) = (self.equation.map(Equation::family), self.parameter());
-        let parameter = family.map_or("nu", |family| family.parameter).into();
+        let signature = self.equation.map(Equation::signature);
+        let default = self.parameter();
+        let parameter = signature.map_or("nu", |signature| signature.parameter).into();
         let manifest = Manifest {
             format: FORMAT,
             name: name.to_owned(),
@@ -182,7 +184,7 @@ impl Sketch {
             grid: self.grid,
             periodic: self.periodic,
             channels: self.channels,
-            dt: family.is_none_or(|family| family.dt.is_some()).then_some(0.05),
+            dt: signature.is_none_or(|signature| !signature.steady).then_some(0.05),
             equation: self.equation,
             parameters: vec![Parameter { name: parameter, default, min: default / 4.0, max: 4.0 * default }],
             synthetic: false,

@@ -3,7 +3,7 @@
 OUT := ../../target/standin
 HEADERS := $(wildcard *.h) $(wildcard ../../kernels/*)
 FLAGS := -std=c++17 -march=native -fPIC -fvisibility=hidden -fno-strict-aliasing -fcf-protection=none \
-	-Wall -Werror -Wno-unknown-pragmas -I ..
+	-Wall -Werror -Wno-unknown-pragmas -Wno-psabi -I ..
 # Instruments each memory access. memory.cpp supplies the hooks, in place of libtsan.
 KERNEL_FLAGS := -O2 -x c++ -fsanitize=thread --param tsan-instrument-func-entry-exit=0
 

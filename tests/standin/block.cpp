@@ -22,12 +22,12 @@ namespace {
 constexpr size_t kStackBytes = 64 * 1024;
 
 // What __builtin_setjmp saves. Unlike swapcontext, it makes no system call.
-using Context = void* [5];
+using Registers = void* [5];
 
 enum class State { kReady, kAtCollective, kAtBarrier, kDone };
 
 struct Fiber {
-  Context context;
+  Registers context;
   State state;
   Collective collective;
 };
@@ -36,7 +36,7 @@ alignas(64) char stacks[kMostThreads][kStackBytes + 64];  // the odd size spread
 Fiber fibers[kMostThreads];
 void* operands[kMostThreads];
 unsigned made_fibers;
-Context scheduler;
+Registers scheduler;
 
 const Kernel* kernel;
 const void* kernel_args;
@@ -44,9 +44,9 @@ std::string failure;
 bool votes, outcome;
 std::mt19937 shuffler;
 
-[[noreturn, gnu::noinline]] void jump(Context& to) { __builtin_longjmp(to, 1); }
+[[noreturn, gnu::noinline]] void jump(Registers& to) { __builtin_longjmp(to, 1); }
 
-[[gnu::noinline]] void transfer(Context& from, Context& to) {
+[[gnu::noinline]] void transfer(Registers& from, Registers& to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
@@ -130,11 +130,11 @@ void run_block(unsigned threads) {
 
 }  // namespace
 
-std::string run(const Kernel& launched, LaunchShape shape, const void* args) {
+std::string run(const Kernel& launched, LaunchShape shape, int device, const void* args) {
   while (made_fibers < shape.threads) make_fiber();
   kernel = &launched, kernel_args = args;
   position.grid.x = shape.blocks;
-  begin_launch(args, launched.args_bytes, shape.shared_bytes);
+  begin_launch(device, args, launched.args_bytes, shape.shared_bytes);
   std::vector<unsigned> blocks(shape.blocks);
   std::iota(blocks.begin(), blocks.end(), 0);
   std::shuffle(blocks.begin(), blocks.end(), shuffler);

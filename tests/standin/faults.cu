@@ -37,3 +37,12 @@ ATCA_KERNEL(reverse, ReverseArgs, kReverseThreads) {
   const int to = (args.mistake == kBlocksOverlap ? 0 : first) + own + (args.mistake == kWritesPastTheEnd ? 4 : 0);
   *reinterpret_cast<float4*>(args.target + to) = *reinterpret_cast<const float4*>(staged + from);
 }
+
+// Each lane adds three quarters of a float's last place to one, on the tensor cores.
+ATCA_KERNEL(nudge, ReverseArgs, kReverseThreads) {
+  const uint32_t a[4] = {pack_halves(0x1p-12f, 0), pack_halves(0x1p-12f, 0), 0, 0};
+  const uint32_t b = pack_halves(threadIdx.x % 4 == 0 ? 0x3p-13f : 0, 0);
+  float sums[4] = {1, 1, 1, 1};
+  multiply_accumulate<false>(sums, a, b, 0);
+  args.target[blockIdx.x * kReverseThreads + threadIdx.x] = sums[0];
+}

@@ -19,7 +19,6 @@ struct Kernel {
   void (*body)(const void* args);
   size_t args_bytes;
   unsigned most_threads;
-  int shared_limit = kDefaultSharedBytes;
 };
 
 struct LaunchShape {
@@ -37,7 +36,7 @@ extern Position position;
 // Stands in for time. It counts work, so the same run always takes as long.
 extern uint64_t ticks;
 
-// driver.cpp
+// devices.cpp and launches.cpp
 long long setting(const char* name, long long otherwise);
 void log(const std::string& line);
 bool register_kernel(Kernel kernel);
@@ -45,7 +44,7 @@ bool register_kernel(Kernel kernel);
 // block.cpp: threads, and how they wait for each other.
 
 // Runs a launch. Returns what went wrong, or nothing.
-std::string run(const Kernel& kernel, LaunchShape shape, const void* args);
+std::string run(const Kernel& kernel, LaunchShape shape, int device, const void* args);
 // Abandons the launch.
 [[noreturn]] void fault(const std::string& what);
 // Waits for the block, and returns whether any thread voted yes.
@@ -65,15 +64,17 @@ uint32_t shuffle(uint32_t value, int lane);
 // memory.cpp: allocations, and the check of each access.
 
 // Returns null if there is no room.
-void* allocate(size_t bytes, bool poisoned);
+void* allocate(size_t bytes, int device, bool poisoned);
 bool release(void* address);
 bool is_allocated(const void* address, size_t bytes);
 size_t allocated_bytes();
 
-void begin_launch(const void* args, size_t args_bytes, size_t shared_bytes);
+void begin_launch(int device, const void* args, size_t args_bytes, size_t shared_bytes);
 void begin_block();
 void pass_barrier();
 void end_thread();
+// Overwrites the first word of global memory that the last launch wrote.
+void spoil_first_store();
 
 char* shared_memory();
 void read_shared(const void* address, size_t bytes, const void* instruction);

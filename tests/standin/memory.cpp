@@ -7,6 +7,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <vector>
@@ -26,26 +27,24 @@ constexpr size_t kGapBytes = 1 << 20;
 // NaN as a half, a float and a double, and out of range as an index.
 constexpr int kPoison = 0xff;
 
-// An interval is the part of one block between two barriers. They are numbered in the order that they run.
-struct Stamp {
-  uint64_t interval : 48, thread : 16;
-};
+// An interval is the part of one block between two barriers. They are numbered in the order that they run. A stamp
+// is an interval and then 16 bits of a thread, so that stamps are ordered as their intervals are.
+using Stamp = int64_t;
+typedef Stamp FourStamps __attribute__((vector_size(4 * sizeof(Stamp))));
+constexpr Stamp stamp_of(uint64_t interval, unsigned thread) { return interval << 16 | thread; }
 constexpr unsigned kSeveralThreads = 0xffff, kAtomically = 0xfffe, kInFlight = 0xfffd;
-
-struct History {
-  Stamp written, read;
-};
 
 struct Region {
   char* start;
   size_t bytes;
-  History* words;
+  Stamp *written, *read;  // the last of each for each word
+  int device;
 
   bool holds(const void* address, size_t length) const {
     const size_t offset = uintptr_t(address) - uintptr_t(start);
     return offset <= bytes && length <= bytes - offset;
   }
-  History* history(const void* address) const { return words + (uintptr_t(address) - uintptr_t(start)) / kWord; }
+  size_t word_of(const void* address) const { return (uintptr_t(address) - uintptr_t(start)) / kWord; }
 };
 
 struct Copy {
@@ -62,29 +61,39 @@ struct Copies {
 
 std::map<const char*, Region> allocations;
 size_t total_bytes;
-Region recent, arguments, shared;
+// A kernel alternates among a few allocations.
+Region recent[4];
+unsigned next_recent;
+Region arguments, shared;
 uint64_t interval, block_start, launch_start;
 Copies copies[kMostThreads];
+int running_device;
+const void* first_store;
 
 char* map_zeros(size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return start == MAP_FAILED ? nullptr : static_cast<char*>(start);
 }
 
-size_t mapped_bytes(size_t bytes) { return (bytes / kWord + 1) * (kWord + sizeof(History)) + 2 * kGapBytes + 8; }
+// Rounded up, so that the stamps are aligned as their words are.
+size_t words_in(size_t bytes) { return (bytes / (8 * kWord) + 1) * 8; }
+
+size_t mapped_bytes(size_t bytes) { return words_in(bytes) * (kWord + 2 * sizeof(Stamp)) + 2 * kGapBytes; }
 
 Region make_region(size_t bytes) {
   char* mapping = map_zeros(mapped_bytes(bytes));
   if (!mapping) return {};
-  return {mapping + kGapBytes, bytes, reinterpret_cast<History*>(mapping + 2 * kGapBytes + (bytes + 7) / 8 * 8)};
+  Stamp* stamps = reinterpret_cast<Stamp*>(mapping + 2 * kGapBytes + words_in(bytes) * kWord);
+  return {mapping + kGapBytes, bytes, stamps, stamps + words_in(bytes)};
 }
 
 const Region* find(const void* address, size_t bytes) {
-  if (recent.holds(address, bytes)) return &recent;
+  for (const Region& region : recent) {
+    if (region.holds(address, bytes)) return &region;
+  }
   auto after = allocations.upper_bound(static_cast<const char*>(address));
   if (after == allocations.begin() || !(--after)->second.holds(address, bytes)) return nullptr;
-  recent = after->second;
-  return &recent;
+  return &(recent[next_recent++ % std::size(recent)] = after->second);
 }
 
 enum Kind { kRead, kWrite };
@@ -93,21 +102,44 @@ enum Kind { kRead, kWrite };
   fault((kind == kRead ? "reads " : "writes ") + std::string(what));
 }
 
-// `since` is the first interval whose accesses are not already ordered before this one.
-inline void record(History* word, size_t bytes, Kind kind, uint64_t since, unsigned thread) {
-  const auto other_block = [&](Stamp stamp) { return stamp.interval >= since && stamp.interval < block_start; };
-  const auto other_thread = [&](Stamp stamp) { return stamp.interval == interval && stamp.thread != thread; };
-  for (History* end = word + (bytes + kWord - 1) / kWord; word < end; ++word) {
-    if (word->written.thread == kInFlight) refuse(kind, "the target of an asynchronous copy before its wait");
-    if (other_thread(word->written)) refuse(kind, "what another thread wrote, with no barrier between");
-    if (other_block(word->written)) refuse(kind, "what another block of the same launch wrote");
-    if (kind == kWrite) {
-      if (other_thread(word->read)) refuse(kind, "what another thread read, with no barrier between");
-      if (other_block(word->read)) refuse(kind, "what another block of the same launch read");
-      word->written = {interval, thread};
-    } else if (!other_block(word->read)) {
-      word->read = {interval, other_thread(word->read) ? kSeveralThreads : thread};
-    }
+inline bool any(bool condition) { return condition; }
+inline bool any(FourStamps conditions) { return conditions[0] | conditions[1] | conditions[2] | conditions[3]; }
+
+// Checks and stamps one word, or four at once. `since` is the first interval whose accesses are not already ordered
+// before this one.
+template <class Stamps>
+[[gnu::always_inline]] inline void record_words(Stamps& written, Stamps& read, Kind kind, uint64_t since,
+                                                unsigned thread) {
+  const Stamp own = stamp_of(interval, thread);
+  const auto other_block = [&](Stamps stamp) {
+    return (stamp >= stamp_of(since, 0)) & (stamp < stamp_of(block_start, 0));
+  };
+  const auto other_thread = [&](Stamps stamp) { return (stamp >= stamp_of(interval, 0)) & (stamp != own); };
+  const auto in_flight = (written & 0xffff) == kInFlight;
+  if (any(in_flight | other_thread(written) | other_block(written))) {
+    if (any(in_flight)) refuse(kind, "the target of an asynchronous copy before its wait");
+    if (any(other_thread(written))) refuse(kind, "what another thread wrote, with no barrier between");
+    refuse(kind, "what another block of the same launch wrote");
+  }
+  if (kind == kWrite) {
+    if (any(other_thread(read))) refuse(kind, "what another thread read, with no barrier between");
+    if (any(other_block(read))) refuse(kind, "what another block of the same launch read");
+    written = Stamps{} + own;
+  } else {
+    const Stamps reader = other_thread(read) ? Stamps{} + stamp_of(interval, kSeveralThreads) : Stamps{} + own;
+    read = other_block(read) ? read : reader;
+  }
+}
+
+[[gnu::always_inline]] inline void record(const Region& region, const void* address, size_t bytes, Kind kind,
+                                          uint64_t since, unsigned thread) {
+  const size_t first = region.word_of(address);
+  if (bytes == 4 * kWord && first % 4 == 0) {
+    return record_words(*reinterpret_cast<FourStamps*>(region.written + first),
+                        *reinterpret_cast<FourStamps*>(region.read + first), kind, since, thread);
+  }
+  for (size_t word = first; word < first + (bytes + kWord - 1) / kWord; ++word) {
+    record_words(region.written[word], region.read[word], kind, since, thread);
   }
 }
 
@@ -121,16 +153,20 @@ inline void spend(const void* instruction, const void* address, size_t bytes, bo
     note({instruction, address, bytes, in_shared, kind == kWrite, copies[position.thread.x].pipelined});
 }
 
-inline void access_shared(const void* instruction, const void* address, size_t bytes, Kind kind, unsigned thread) {
+[[gnu::always_inline]] inline void access_shared(const void* instruction, const void* address, size_t bytes, Kind kind,
+                                                 unsigned thread) {
   if (!shared.holds(address, bytes)) refuse(kind, "out of bounds in shared memory");
-  record(shared.history(address), bytes, kind, block_start, thread);
+  record(shared, address, bytes, kind, block_start, thread);
   spend(instruction, address, bytes, true, kind);
 }
 
-void access_global(const void* instruction, const void* address, size_t bytes, Kind kind) {
+[[gnu::always_inline]] inline void access_global(const void* instruction, const void* address, size_t bytes,
+                                                 Kind kind) {
   const Region* region = find(address, bytes);
   if (!region) refuse(kind, "out of bounds in global memory");
-  record(region->history(address), bytes, kind, launch_start, position.thread.x);
+  if (region->device != running_device) refuse(kind, "another device's memory");
+  if (kind == kWrite && !first_store) first_store = address;
+  record(*region, address, bytes, kind, launch_start, position.thread.x);
   spend(instruction, address, bytes, false, kind);
 }
 
@@ -148,9 +184,10 @@ void access_global(const void* instruction, const void* address, size_t bytes, K
 
 }  // namespace
 
-void* allocate(size_t bytes, bool poisoned) {
-  const Region region = make_region(bytes);
+void* allocate(size_t bytes, int device, bool poisoned) {
+  Region region = make_region(bytes);
   if (!region.start) return nullptr;
+  region.device = device;
   if (poisoned) memset(region.start, kPoison, bytes);
   allocations[region.start] = region;
   total_bytes += bytes;
@@ -162,7 +199,7 @@ bool release(void* address) {
   if (!entry) return false;
   munmap(entry.mapped().start - kGapBytes, mapped_bytes(entry.mapped().bytes));
   total_bytes -= entry.mapped().bytes;
-  recent = {};
+  for (Region& region : recent) region = {};
   return true;
 }
 
@@ -170,10 +207,12 @@ bool is_allocated(const void* address, size_t bytes) { return find(address, byte
 
 size_t allocated_bytes() { return total_bytes; }
 
-void begin_launch(const void* args, size_t args_bytes, size_t shared_bytes) {
+void begin_launch(int device, const void* args, size_t args_bytes, size_t shared_bytes) {
+  running_device = device;
+  first_store = nullptr;
   if (!shared.start) shared = make_region(kMostSharedBytes);
   shared.bytes = shared_bytes;
-  arguments = {static_cast<char*>(const_cast<void*>(args)), args_bytes, nullptr};
+  arguments = {static_cast<char*>(const_cast<void*>(args)), args_bytes};
   launch_start = ++interval;
 }
 
@@ -186,6 +225,11 @@ void pass_barrier() { ++interval; }
 
 void end_thread() {
   if (!copies[position.thread.x].in_flight.empty()) fault("ends before the wait for an asynchronous copy");
+}
+
+void spoil_first_store() {
+  constexpr uint32_t kLargeInEveryPrecision = 0x60006000;
+  if (first_store) memcpy(const_cast<void*>(first_store), &kLargeInEveryPrecision, kWord);
 }
 
 char* shared_memory() { return shared.start; }
@@ -214,7 +258,7 @@ void copy_async(void* target, const void* source, bool real) {
   if (real) access_global(__builtin_return_address(0), source, kCopyBytes, kRead);
   copies[position.thread.x].pipelined = true;
   access_shared(__builtin_return_address(0), target, kCopyBytes, kWrite, position.thread.x);
-  for (size_t word = 0; word < kCopyBytes / kWord; ++word) shared.history(target)[word].written.thread = kInFlight;
+  std::fill_n(shared.written + shared.word_of(target), kCopyBytes / kWord, stamp_of(interval, kInFlight));
   Copies& own = copies[position.thread.x];
   own.in_flight.push_back({target, real ? source : nullptr, own.committed});
 }
@@ -226,9 +270,8 @@ void wait_for_copies(size_t pending) {
   auto copy = own.in_flight.begin();
   for (; copy != own.in_flight.end() && copy->group + pending < own.committed; ++copy) {
     copy->source ? memcpy(copy->target, copy->source, kCopyBytes) : memset(copy->target, 0, kCopyBytes);
-    for (size_t word = 0; word < kCopyBytes / kWord; ++word) {
-      shared.history(copy->target)[word].written = {interval, position.thread.x};
-    }
+    std::fill_n(shared.written + shared.word_of(copy->target), kCopyBytes / kWord,
+                stamp_of(interval, position.thread.x));
   }
   own.in_flight.erase(own.in_flight.begin(), copy);
   own.pipelined &= pending > 0;

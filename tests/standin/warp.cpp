@@ -1,8 +1,6 @@
 // The instructions that a warp runs together, with the fragment layouts of the PTX manual.
 // Below, g is lane / 4 and t is lane % 4.
 
-#include <cstring>
-
 #include "machine.h"
 
 namespace standin {
@@ -41,30 +39,44 @@ void run_transposed_load(Rows* const* lanes) {
 
 struct Product {
   float* sum;
-  uint16_t a[8], b[4];
+  uint32_t a[4], b[2];
 };
 
+// A row of the product.
+typedef float Eight __attribute__((vector_size(8 * sizeof(float))));
+
 template <bool kBf16>
-float widen(uint16_t bits) {
+float widen(uint32_t pair, int half) {
+  const uint16_t bits = pair >> 16 * half;
   return kBf16 ? __builtin_bit_cast(float, uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+// Tensor cores round their sums toward zero.
+float truncated(double value) {
+  constexpr uint64_t kBitsPastFloat = (1 << 29) - 1;
+  return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, value) & ~kBitsPastFloat);
 }
 
 template <bool kBf16>
 void run_product(Product* const* lanes) {
-  float a[16][16], b[16][8], sums[16][8] = {};
+  float a[16][16];
+  Eight b[16], sums[16] = {};
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const int g = lane / 4, t = lane % 4;
-    for (int i = 0; i < 8; ++i)
-      a[g + 8 * (i >> 1 & 1)][2 * t + (i & 1) + 8 * (i >> 2)] = widen<kBf16>(lanes[lane]->a[i]);
-    for (int i = 0; i < 4; ++i) b[2 * t + (i & 1) + 8 * (i >> 1)][g] = widen<kBf16>(lanes[lane]->b[i]);
-  }
-  for (int m = 0; m < 16; ++m) {
-    for (int k = 0; k < 16; ++k) {
-      for (int n = 0; n < 8; ++n) sums[m][n] += a[m][k] * b[k][n];
+    for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < 4; ++i)
+        a[g + 8 * (i & 1)][2 * t + half + 8 * (i >> 1)] = widen<kBf16>(lanes[lane]->a[i], half);
+      for (int i = 0; i < 2; ++i) b[2 * t + half + 8 * i][g] = widen<kBf16>(lanes[lane]->b[i], half);
     }
   }
+  for (int k = 0; k < 16; ++k) {
+    for (int m = 0; m < 16; ++m) sums[m] += a[m][k] * b[k];
+  }
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    for (int i = 0; i < 4; ++i) lanes[lane]->sum[i] += sums[lane / 4 + 8 * (i >> 1)][2 * (lane % 4) + (i & 1)];
+    for (int i = 0; i < 4; ++i) {
+      float& sum = lanes[lane]->sum[i];
+      sum = truncated(double(sum) + sums[lane / 4 + 8 * (i >> 1)][2 * (lane % 4) + (i & 1)]);
+    }
   }
 }
 
@@ -99,11 +111,7 @@ void load_transposed(uint32_t* fragment, const void* row) {
 }
 
 void multiply_accumulate(bool bf16, float* sum, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  Product operand;
-  operand.sum = sum;
-  memcpy(operand.a, a, sizeof(operand.a));
-  memcpy(operand.b, &b0, sizeof(b0));
-  memcpy(operand.b + 2, &b1, sizeof(b1));
+  Product operand = {sum, {a[0], a[1], a[2], a[3]}, {b0, b1}};
   bf16 ? together<Product, run_product<true>>(operand) : together<Product, run_product<false>>(operand);
 }
 

@@ -4,7 +4,6 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use atca::DeviceArray;
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
 use dlpark::ffi::{DLDevice, DLManagedTensor, DLManagedTensorVersioned};
 use dlpark::metadata::Dynamic;
 use dlpark::python::consumer::stream;
@@ -16,44 +15,41 @@ use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-/// A tensor's library makes this stream wait for the tensor, and the engine then follows it.
-pub struct Stream(Arc<CudaStream>);
+use crate::stream::{Memory, Reader, Streams};
+
+/// The driver's handle for the legacy default stream.
+const LEGACY_STREAM: usize = 1;
 
 /// A caller's tensor, which lives at least as long as this does.
 pub struct Borrowed {
     pub array: DeviceArray,
     pub read_only: bool,
-    _owner: ImportedDlpack,
+    /// Absent for one of the engine's own results, which the caller of `borrow` holds.
+    _owner: Option<ImportedDlpack>,
 }
 
 // SAFETY: the handle is live for as long as `self`, and `borrow` has checked the device.
-unsafe impl DlpackStream for Stream {
+unsafe impl DlpackStream for Streams {
     fn as_python_arg(&self, _: Python<'_>, _: DLDevice) -> PyResult<StreamArg> {
         Ok(stream::cuda(self.handle()))
     }
 }
 
-impl Stream {
-    pub fn new(ordinal: usize) -> atca::Result<Self> {
-        let context = CudaContext::new(ordinal)?;
-        // SAFETY: a prediction is complete before another stream sees its memory.
-        unsafe { context.disable_event_tracking() };
-        Ok(Self(context.new_stream()?))
-    }
-
-    pub fn handle(&self) -> *mut c_void {
-        self.0.cu_stream().cast()
-    }
-
+impl Streams {
     fn device(&self) -> DLDevice {
-        DLDevice::cuda(self.0.context().ordinal() as i32)
+        DLDevice::cuda(self.ordinal() as i32)
     }
 
+    /// The GPU must be the thread's current one, since PyTorch exports tensors of no other.
     pub fn borrow(&self, what: &str, tensor: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
         let request = ImportRequest::new(tensor.as_borrowed())?;
         let (theirs, ours) = (request.device()?.device_id, self.device().device_id);
         if theirs != ours {
             return Err(PyValueError::new_err(format!("{what} is on cuda:{theirs}, but the engine is on cuda:{ours}")));
+        }
+        // The engine has finished reading when it returns, so it need not become a reader, whose stream must live on.
+        if let Ok(result) = tensor.cast::<CudaArray>() {
+            return Ok(Borrowed { array: result.get().described(), read_only: false, _owner: None });
         }
         let owner = request.import(Some(self), None)?;
         let view = owner.validate().map_err(invalid)?;
@@ -65,7 +61,7 @@ impl Stream {
         }
         let shape = Vec::from_iter(view.shape().iter().map(|&length| length as usize));
         let array = DeviceArray::new(view.data_ptr() as u64 + view.byte_offset(), shape);
-        Ok(Borrowed { array, read_only: owner.flags().contains(DlpackFlags::READ_ONLY), _owner: owner })
+        Ok(Borrowed { array, read_only: owner.flags().contains(DlpackFlags::READ_ONLY), _owner: Some(owner) })
     }
 }
 
@@ -79,13 +75,14 @@ fn invalid(cause: impl std::error::Error) -> PyErr {
     PyBufferError::new_err(cause.to_string())
 }
 
-struct Memory(CudaSlice<f32>);
-
-impl Drop for Memory {
-    /// DLPack does not say which streams still read the memory, so this waits for all of them, as `cudaFree` does.
-    fn drop(&mut self) {
-        let context = self.0.context();
-        context.record_err(context.synchronize());
+/// DLPack numbers the legacy default stream 1 and a thread's own default stream 2, and has -1 for "do not ask".
+fn reader_of(request: &ExportRequest<'_>) -> Reader {
+    let number = request.stream().map(|stream| stream.extract::<isize>().unwrap_or(-1));
+    match number {
+        // Work on the legacy stream follows that on every thread's own default stream.
+        None | Some(0..=2) => Reader::Stream(LEGACY_STREAM),
+        Some(handle @ 3..) => Reader::Stream(handle as usize),
+        Some(_) => Reader::Unknown,
     }
 }
 
@@ -98,19 +95,19 @@ pub struct CudaArray {
 }
 
 impl CudaArray {
-    pub fn new(stream: &Stream, shape: Vec<usize>) -> atca::Result<Self> {
-        // SAFETY: a prediction fills the memory before any caller sees it.
-        let memory = Arc::new(Memory(unsafe { stream.0.alloc(shape.iter().product()) }?));
-        Ok(Self { memory, shape: shape.iter().map(|&length| length as i64).collect(), device: stream.device() })
+    pub fn new(streams: &Streams, shape: Vec<usize>) -> atca::Result<Self> {
+        let memory = Arc::new(Memory::new(streams, shape.iter().product())?);
+        Ok(Self { memory, shape: shape.iter().map(|&length| length as i64).collect(), device: streams.device() })
+    }
+
+    fn described(&self) -> DeviceArray {
+        DeviceArray::new(self.memory.address(), Vec::from_iter(self.shape.iter().map(|&length| length as usize)))
     }
 
     fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
-        let (slice, layout) = (&self.memory.0, Dynamic::compact(self.shape.as_slice()));
+        let layout = Dynamic::compact(self.shape.as_slice());
         let mut tensor = layout.prepare_as::<M>().map_err(invalid)?.initialize(self.memory.clone());
-        tensor
-            .set_device(self.device)
-            .set_dtype(f32::DTYPE)
-            .set_data(slice.device_ptr(slice.stream()).0 as *mut c_void);
+        tensor.set_device(self.device).set_dtype(f32::DTYPE).set_data(self.memory.address() as *mut c_void);
         // SAFETY: the tensor describes the memory that it holds.
         Ok(unsafe { tensor.finish() })
     }
@@ -125,8 +122,9 @@ impl DlpackExporter for CudaArray {
         DlpackFlags::empty()
     }
 
-    /// The prediction has been waited for, so it is ready on every stream.
-    fn prepare_export(&self, _: Python<'_>, _: &ExportRequest<'_>) -> PyResult<()> {
+    /// The prediction has been waited for, so it is ready on every stream. Only its release must wait.
+    fn prepare_export(&self, _: Python<'_>, request: &ExportRequest<'_>) -> PyResult<()> {
+        self.memory.add_reader(reader_of(request));
         Ok(())
     }
 

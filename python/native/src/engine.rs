@@ -8,15 +8,16 @@ use numpy::{Element, PyArray, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::dlpack::{CudaArray, Stream};
+use crate::dlpack::CudaArray;
 use crate::raised;
+use crate::stream::Streams;
 
 #[pyclass(frozen, module = "atca._native")]
 pub struct Engine {
     engine: Mutex<atca::Engine>,
     model: Model,
     /// On a GPU, where callers' tensors are handed over.
-    stream: Option<Stream>,
+    streams: Option<Streams>,
     #[pyo3(get)]
     facts: Facts,
 }
@@ -102,8 +103,8 @@ impl Engine {
                 precision: engine.precision().to_string(),
                 notice: engine.notice().map(Into::into),
             };
-            let stream = if let Device::Cuda(ordinal) = engine.device() { Some(Stream::new(ordinal)?) } else { None };
-            Ok(Self { engine: Mutex::new(engine), model, stream, facts })
+            let streams = if let Device::Cuda(ordinal) = engine.device() { Some(Streams::new(ordinal)?) } else { None };
+            Ok(Self { engine: Mutex::new(engine), model, streams, facts })
         };
         py.detach(open).map_err(raised)
     }
@@ -137,18 +138,19 @@ impl Engine {
     ) -> PyResult<Predicted<'py>> {
         let (py, device) = (input.py(), &self.facts.device);
         let refusal = || PyValueError::new_err(format!("the tensor is on a GPU, but this engine runs on {device}"));
-        let stream = self.stream.as_ref().ok_or_else(refusal)?;
-        let input = stream.borrow("the input", &input)?;
-        let initial = initial.map(|initial| stream.borrow("`initial`", &initial)).transpose()?;
+        let streams = self.streams.as_ref().ok_or_else(refusal)?;
+        let _callers = streams.enter().map_err(raised)?;
+        let input = streams.borrow("the input", &input)?;
+        let initial = initial.as_ref().map(|initial| streams.borrow("`initial`", initial)).transpose()?;
         let prediction = match out {
             Some(out) => out,
             None => {
                 let array =
-                    self.model.prediction_shape(input.array.shape()).and_then(|shape| CudaArray::new(stream, shape));
+                    self.model.prediction_shape(input.array.shape()).and_then(|shape| CudaArray::new(streams, shape));
                 Bound::new(py, array.map_err(raised)?)?.into_any()
             }
         };
-        let output = stream.borrow("`out`", &prediction)?;
+        let output = streams.borrow("`out`", &prediction)?;
         if output.read_only {
             return Err(PyValueError::new_err("`out` is read-only"));
         }
@@ -159,7 +161,7 @@ impl Engine {
         let (request, target) = (settings.apply(request).map_err(raised)?, &output.array);
         // SAFETY: the tensors' owners gave these shapes, for this GPU and stream, and keep them until after the wait.
         let result =
-            py.detach(|| unsafe { self.lock().enqueue(&request, target, stream.handle())?.wait() }).map_err(raised)?;
+            py.detach(|| unsafe { self.lock().enqueue(&request, target, streams.handle())?.wait() }).map_err(raised)?;
         Ok(Predicted {
             prediction,
             steps: to_numpy(py, result.steps)?,

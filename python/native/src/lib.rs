@@ -3,6 +3,7 @@
 mod data;
 mod dlpack;
 mod engine;
+mod stream;
 
 use std::ffi::OsString;
 

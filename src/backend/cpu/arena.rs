@@ -2,15 +2,16 @@
 //!
 //! Threads of a kernel write to the same buffer at once, which the borrow checker cannot follow. Sharing is sound
 //! because of three facts about a compiled program. Each work item writes only its own cells. No kernel writes a
-//! buffer that it reads at other cells. Buffers that are alive together do not overlap. Every access is still
-//! checked against the bounds of its buffer.
+//! buffer that it reads at other cells. Buffers that are alive together do not overlap. `Program::verify` checks the
+//! last two for every program, and every access is checked against the bounds of its buffer.
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
 use super::pages::Pages;
-use crate::compile::program::{Buffer, BufferId, Control, Program, Strides, Tensor};
+use crate::adapt::control::Control;
+use crate::compile::program::{Buffer, BufferId, Program, Strides, Tensor};
 use crate::error::Result;
 
 #[derive(Default)]

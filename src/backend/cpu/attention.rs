@@ -11,7 +11,8 @@ use super::simd::Isa;
 use super::tile::Tile;
 use super::walk::{Cell, sample_of, tile_count};
 use crate::compile::program::{Map, Tensor};
-use crate::model::shape::{MOST_HEAD_CHANNELS, cells};
+use crate::domain::cells;
+use crate::model::shape::MOST_HEAD_CHANNELS;
 
 const KEYS: usize = 64;
 /// The register tile.

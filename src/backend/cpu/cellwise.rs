@@ -11,8 +11,8 @@ use super::simd::{Isa, dot, vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use super::{norm, runs_an_item, share};
 use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Resample, Tensor};
+use crate::domain::{Extent, cells};
 use crate::model::graph::PoolKind;
-use crate::model::shape::{Extent, cells};
 
 /// What moving one value costs, in multiply-adds.
 const VALUE_COST: usize = 32;

@@ -20,8 +20,8 @@ use super::walk::{Cell, Walk};
 use super::{fetch, runs_an_item, share};
 use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, Map};
+use crate::domain::{Extent, cells};
 use crate::error::Result;
-use crate::model::shape::{Extent, cells};
 
 /// With no more inputs than this, a cell's taps are first copied into one row, to give the inner loop some length.
 const FEW_INPUTS: usize = 4;
@@ -47,9 +47,12 @@ impl PackedWeights {
         let phases = values.chunks_mut(depth * padded_outputs);
         for (phase, taps) in phases.zip(gemm.kernel_taps().chunks(cells(gemm.taps))) {
             phase.par_chunks_mut(depth * panel_width).enumerate().for_each(|(panel, values)| {
-                for (k, row) in values.chunks_mut(values.len() / depth).enumerate() {
-                    for (column, value) in row.iter_mut().enumerate() {
-                        *value = gemm.weight(taps[k / inputs], k % inputs, panel * panel_width + column);
+                let width = values.len() / depth;
+                for (rows, &tap) in values.chunks_mut(inputs * width).zip(taps) {
+                    for column in 0..width {
+                        let (first, filter) = gemm.filter(tap, panel * panel_width + column);
+                        let slots = rows.iter_mut().skip(first * width + column).step_by(width);
+                        slots.zip(filter).for_each(|(slot, weight)| *slot = weight);
                     }
                 }
             });

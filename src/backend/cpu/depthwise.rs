@@ -13,7 +13,7 @@ use super::taps::{Source, Taps};
 use super::walk::Walk;
 use super::{runs_an_item, share};
 use crate::compile::program::{Conv, Map};
-use crate::model::shape::{Extent, cells};
+use crate::domain::{Extent, cells};
 
 /// What a tap costs, in the multiply-adds of a product.
 const TAP_COST: usize = 4;

@@ -48,9 +48,9 @@ use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{Head, Kernel, Map, MatrixKey, Part, Passes, Program, Tiles, Work};
+use crate::compile::program::{BufferId, Head, Kernel, Map, MatrixKey, Part, Passes, Program, Tiles, Work};
+use crate::domain::{Extent, cells};
 use crate::error::{Error, Result};
-use crate::model::shape::{Extent, cells};
 
 /// Waking another thread costs about as much as this many multiply-adds.
 const LEAST_SHARED_WORK: usize = 1 << 18;
@@ -203,6 +203,12 @@ impl Backend for Cpu {
             words.copy_from_slice(self.arena.words(&self.programs[slot].program.buffers[buffer.0]));
         }
         Ok(())
+    }
+
+    fn peek(&mut self, slot: usize, buffer: BufferId) -> Result<Vec<f64>> {
+        let buffer = &self.programs[slot].program.buffers[buffer.0];
+        let value = |&word: &u32| buffer.element.value_of(word);
+        Ok(self.arena.words(buffer).iter().map(value).collect())
     }
 
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {

@@ -9,7 +9,7 @@ use super::share;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
 use crate::compile::program::{LayerNorm, NORM_CHUNK_CELLS, Norm, Program, Tiles};
-use crate::model::shape::cells;
+use crate::domain::cells;
 
 pub struct Statistics {
     /// `[tile][chunk][sums, squares][padded channel]`.

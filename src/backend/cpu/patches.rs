@@ -5,7 +5,7 @@ use super::share;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
 use crate::compile::program::{Blend, Gather, Noise, Tensor, Tiles};
-use crate::model::shape::{ONE_CELL, cells};
+use crate::domain::{ONE_CELL, cells};
 use crate::random::{NoiseSite, normal};
 
 /// [`Windows::covers`] of each axis.

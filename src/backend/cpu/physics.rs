@@ -3,8 +3,8 @@
 use super::arena::Memory;
 use super::share;
 use crate::compile::program::{Descend, Operands, Stencil};
-use crate::pde::descent::search;
-use crate::pde::residual::{self, Fields, Pass};
+use crate::physics::descent::search;
+use crate::physics::residual::{self, Fields, Pass};
 
 /// What one value of a stencil costs, in multiply-adds of a convolution.
 const VALUE_COST: usize = 256;

@@ -17,7 +17,7 @@ use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk, sample_of, tile_count};
 use super::{runs_an_item, share};
 use crate::compile::program::{Axis, Basis, Conv, Head, Map, Mix, Tensor};
-use crate::data::Array;
+use crate::domain::Array;
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 

@@ -7,7 +7,7 @@ use super::share;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
 use crate::compile::program::{Settle, Status, Tiles};
-use crate::model::shape::cells;
+use crate::domain::cells;
 
 pub fn run(isa: Isa, memory: &Memory<'_>, &Settle { latents, estimate }: &Settle) {
     let (schedule, tolerance) = (memory.program.schedule(), memory.control().tolerance);

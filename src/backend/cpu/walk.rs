@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use super::arena::Memory;
-use crate::adapt::grid::PatchGrid;
 use crate::compile::program::{Map, Tiles};
-use crate::model::shape::{Extent, cells};
+use crate::domain::{Extent, PatchGrid, cells};
 
 #[derive(Clone, Copy, Default)]
 pub struct Cell {

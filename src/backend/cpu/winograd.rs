@@ -24,8 +24,9 @@ use super::tile::{TILE_ROWS, Tile};
 use super::transform::{self, OUTPUTS, POINTS};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Conv, Map, Program, Tiles};
+use crate::domain::{Extent, cells};
 use crate::error::Result;
-use crate::model::shape::{ConvGeometry, Extent, cells};
+use crate::model::shape::ConvGeometry;
 
 const PLANES: usize = POINTS * POINTS;
 /// In a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.

@@ -165,9 +165,10 @@ mod tests {
     use std::process::Command;
 
     use super::*;
+    use crate::adapt::control::Control;
     use crate::adapt::windows::Cover;
-    use crate::compile::program::{Control, NORM_CHUNK_CELLS, Share, Status};
-    use crate::pde::descent::MOST_TRIALS;
+    use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status};
+    use crate::physics::descent::MOST_TRIALS;
 
     #[test]
     fn the_header_has_the_same_layouts_and_constants() {

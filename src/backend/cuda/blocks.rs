@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::gpu::Gpu;
-use crate::options::Precision;
+use crate::domain::Precision;
 
 pub const THREADS: usize = 128;
 /// Of K, in one stage of the pipeline.
@@ -32,15 +32,20 @@ impl BlockShape {
         SHAPES[usize::from(self.0)]
     }
 
-    /// The kernel that holds this shape and all smaller ones, and how many of its blocks the registers have room for.
-    pub fn kernel(self, precision: Precision) -> (String, usize) {
-        if self.0 == 0 { (format!("conv_{precision}_wide"), 2) } else { (format!("conv_{precision}"), 3) }
+    /// The values that a block computes at a time.
+    pub fn outputs(self) -> usize {
+        self.sizes()[0] * self.sizes()[1]
+    }
+
+    /// The kernel that holds this shape and all smaller ones.
+    pub fn kernel(self, precision: Precision) -> String {
+        if self.0 == 0 { format!("conv_{precision}_wide") } else { format!("conv_{precision}") }
     }
 
     /// The pipeline or the sums, whichever is larger, and for each row a site and an offset for each tap.
     pub fn shared_bytes(self, taps: usize) -> usize {
         let [rows, columns, stages] = self.sizes();
-        (stages * (rows + columns) * ROW_BYTES).max(rows * (columns + 8) * 4) + rows * 8 + taps * (rows + 8) * 4
+        (stages * (rows + columns) * ROW_BYTES).max(rows * (columns + 8) * 4) + rows * 8 + taps * rows * 4
     }
 }
 

@@ -12,13 +12,11 @@ use super::conv::ConvPlan;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::stopwatch::Stopwatch;
 use super::tune::Tuning;
-use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
 use crate::backend::gemm::WeightKey;
 use crate::compile::program::{Blend, BufferId, Gather, Layout, MatrixKey, Noise, Program, Tensor, Tiles, Work};
+use crate::domain::{Extent, ONE_CELL, PatchGrid, Precision, cells};
 use crate::error::Result;
-use crate::model::shape::{Extent, ONE_CELL, cells};
-use crate::options::Precision;
 
 /// Kernels that walk a list loop over it, so a launch needs only enough blocks to keep the chip full.
 const BLOCKS_A_MULTIPROCESSOR: usize = 8;

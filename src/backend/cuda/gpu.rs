@@ -1,13 +1,14 @@
 //! Finding and opening a GPU, and the thin layer over the driver that the rest of the backend uses.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use cudarc::nvrtc::Ptx;
 
+use super::context::CallersContext;
 use crate::backend::Hardware;
 use crate::error::{Error, Result, ensure};
 
@@ -29,7 +30,8 @@ impl From<DriverError> for Error {
 }
 
 pub fn kernels_checksum() -> u32 {
-    crc32fast::hash(FATBIN)
+    static CHECKSUM: LazyLock<u32> = LazyLock::new(|| crc32fast::hash(FATBIN));
+    *CHECKSUM
 }
 
 fn has_driver() -> bool {
@@ -52,9 +54,16 @@ pub struct Gpu {
     functions: Mutex<HashMap<String, CudaFunction>>,
     pub hardware: Hardware,
     pub multiprocessors: usize,
-    /// That one block may have.
+    /// The most shared memory that one block may have.
     pub shared_bytes: usize,
     pub cache_bytes: usize,
+    restored_last: Option<CallersContext>,
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        self.restored_last = self.enter().ok();
+    }
 }
 
 impl Gpu {
@@ -69,6 +78,7 @@ impl Gpu {
         );
         let driver = Some(driver_version()?);
 
+        let _callers = CallersContext::note()?;
         let context = CudaContext::new(ordinal)?;
         // SAFETY: the only buffers that two streams use are the lanes', which order those uses themselves.
         unsafe { context.disable_event_tracking() };
@@ -86,21 +96,39 @@ impl Gpu {
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             context,
+            restored_last: None,
         })
+    }
+
+    /// Makes this GPU's context current until the result is dropped. Every entry to the backend begins with this.
+    pub fn enter(&self) -> Result<CallersContext> {
+        CallersContext::switch_to(&self.context)
     }
 
     /// A launch of the named kernel. `args` must be the struct that the kernel declares.
     pub fn launch(&self, kernel: &str, shape: LaunchShape, args: &impl Pod) -> Result<Launch> {
+        let function = self.function(kernel)?;
+        Ok(Launch { kernel: kernel.to_owned(), function, shape, args: bytemuck::bytes_of(args).to_vec() })
+    }
+
+    /// How many blocks of a kernel the whole GPU runs at once. Only the driver knows the kernel's registers, and the
+    /// shared memory that it reserves for each block.
+    pub fn resident_blocks(&self, kernel: &str, threads: usize, shared_bytes: usize) -> Result<usize> {
+        let function = self.function(kernel)?;
+        let each = function.occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None)?;
+        ensure!(each > 0, Device, "{} has no room for a block of the kernel {kernel}", self.hardware.name);
+        Ok(each as usize * self.multiprocessors)
+    }
+
+    fn function(&self, kernel: &str) -> Result<CudaFunction> {
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         if !functions.contains_key(kernel) {
-            self.context.bind_to_thread()?;
             let function = self.module.load_function(kernel)?;
             let opt_in = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(opt_in, self.shared_bytes as i32 - function.shared_size_bytes()?)?;
             functions.insert(kernel.to_owned(), function);
         }
-        let (function, args) = (functions[kernel].clone(), bytemuck::bytes_of(args).to_vec());
-        Ok(Launch { kernel: kernel.to_owned(), function, shape, args })
+        Ok(functions[kernel].clone())
     }
 }
 
@@ -130,20 +158,19 @@ pub struct LaunchShape {
 /// A kernel with its arguments.
 pub struct Launch {
     pub kernel: String,
-    function: CudaFunction,
+    pub(super) function: CudaFunction,
     pub shape: LaunchShape,
-    args: Vec<u8>,
+    pub(super) args: Vec<u8>,
 }
 
 impl Launch {
     /// # Safety
     /// The addresses in the arguments must be of live allocations that are as large as the kernel takes them to
-    /// be, for as long as the launch, or any graph that captures it, can run.
+    /// be, for as long as the launch, or any graph that holds it, can run.
     pub unsafe fn enqueue(&self, stream: &CudaStream) -> Result<()> {
         let LaunchShape { blocks, threads, shared_bytes } = self.shape;
         let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
         let mut args = [self.args.as_ptr().cast_mut().cast()];
-        stream.context().bind_to_thread()?;
         // SAFETY: every kernel takes one struct, which the driver copies; the caller vouches for its addresses.
         let launched = unsafe {
             result::launch_kernel(

@@ -6,9 +6,9 @@ use super::args::{self, Format, Operation, VECTOR, pair};
 use super::conv::ConvPlan;
 use super::encode::{Encoder, patches};
 use crate::compile::program::{Combine, Depth, DepthConv, Head, Kernel, LayerNorm, Map, Resample, Stage};
+use crate::domain::cells;
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
-use crate::model::shape::cells;
 
 impl Encoder<'_> {
     pub(super) fn map(&mut self, map: &Map, later: &[Kernel]) -> Result<Option<ConvPlan>> {

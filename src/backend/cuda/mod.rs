@@ -2,10 +2,14 @@
 
 mod args;
 mod blocks;
+mod choice;
+pub mod context;
 mod conv;
 mod encode;
 pub mod gpu;
+mod graph;
 mod maps;
+mod norm;
 mod peak;
 mod physics;
 mod ports;
@@ -22,7 +26,9 @@ use std::sync::Arc;
 
 pub use blocks::BlockShape;
 use cudarc::driver::CudaStream;
+pub use replay::Submission;
 
+use self::context::CallersContext;
 use self::encode::{Constants, Encoded, Encoder};
 use self::gpu::{Allocation, Gpu};
 use self::ports::{Lane, Staging, feed_back, span};
@@ -33,17 +39,17 @@ use self::tune::Tuning;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Resident, Timing};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{Kernel, Part, Program, Role, Work};
+use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Role, Work};
+use crate::domain::Precision;
 use crate::error::{Error, Result};
-use crate::options::Precision;
 
-/// Departures from normal running. The self-test reaches every path by the last three.
+/// Departures from normal running. The self-test uses them to reach every path.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Variant {
-    pub no_graph: bool,
+    pub submission: Submission,
     pub tune: bool,
     pub block_shape: Option<BlockShape>,
-    /// Of K, in every dense convolution.
+    /// The number of parts that every dense convolution splits K into.
     pub splits: Option<usize>,
     /// Each internal buffer is its own allocation, so that a memory checker sees an overrun between two.
     pub separate_buffers: bool,
@@ -64,11 +70,14 @@ pub struct Cuda {
     gpu: Arc<Gpu>,
     precision: Precision,
     variant: Variant,
+    restored_last: Option<CallersContext>,
 }
 
-// SAFETY: only `CudaGraph` is not `Send`. The driver lets any thread use a graph as long as no two do so at once,
-// and every use here is through `&mut self`.
-unsafe impl Send for Cuda {}
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        self.restored_last = self.gpu.enter().ok();
+    }
+}
 
 struct Loaded {
     program: Arc<Program>,
@@ -83,7 +92,8 @@ impl Loaded {
 }
 
 impl Cuda {
-    pub fn new(gpu: Arc<Gpu>, precision: Precision, variant: Variant) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, precision: Precision, variant: Variant) -> Result<Self> {
+        let _callers = gpu.enter()?;
         let stream = gpu.context.new_stream()?;
         Ok(Self {
             lanes: Default::default(),
@@ -94,15 +104,16 @@ impl Cuda {
                 weights: HashMap::new(),
                 matrices: HashMap::new(),
                 tables: HashMap::new(),
-                tuning: Tuning::open(&gpu),
+                tuning: Tuning::open(gpu),
             },
-            staging: Staging::new(&gpu, 1)?,
+            staging: Staging::new(gpu, 1)?,
             sweep: None,
-            stopwatch: Stopwatch::new(&gpu)?,
+            stopwatch: Stopwatch::new(gpu)?,
             stream,
-            gpu,
+            gpu: gpu.clone(),
             precision,
             variant,
+            restored_last: None,
         })
     }
 
@@ -140,21 +151,22 @@ impl Cuda {
         let kernels = program.kernels.iter().enumerate().map(encode).collect::<Result<_>>()?;
         self.constants.tuning.save()?;
         // SAFETY: the other addresses are in the constants and the arena. Replays are dropped before either is.
-        self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, &addresses, owned) });
+        self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, addresses, owned) });
         Ok(program)
     }
 
     fn time_part(&mut self, slot: usize, part: Part, conditions: Conditions) -> Result<f64> {
-        let (replay, as_graph) = (self.programs[slot].replay(), !(self.variant.no_graph || conditions.no_graph));
-        if as_graph {
-            replay.capture(&self.stream, part)?;
+        let replay = self.programs[slot].replay();
+        let submission = if conditions.no_graph { Submission::Kernels } else { self.variant.submission };
+        if submission == Submission::Graph {
+            replay.build_graphs(part)?;
         }
         if conditions.cold {
             let sweep =
                 self.sweep.take().map_or_else(|| Allocation::new(&self.stream, 2 * self.gpu.cache_bytes), Ok)?;
             self.stream.memset_zeros(&mut self.sweep.insert(sweep).bytes)?;
         }
-        self.stopwatch.time(&self.stream, || replay.launch(&self.stream, part, as_graph))
+        self.stopwatch.time(&self.stream, || replay.launch(&self.stream, part, submission))
     }
 }
 
@@ -168,10 +180,12 @@ impl Backend for Cuda {
     }
 
     fn free_bytes(&self) -> Result<usize> {
+        let _callers = self.gpu.enter()?;
         Ok(self.gpu.context.mem_get_info()?.0)
     }
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
+        let _callers = self.gpu.enter()?;
         if program.arena_bytes > self.arena.bytes.len() {
             let too_large = |error| match error {
                 Error::Memory(cause) => {
@@ -191,10 +205,12 @@ impl Backend for Cuda {
     }
 
     fn unload(&mut self) {
+        let _callers = self.gpu.enter();
         self.programs.clear();
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
         self.staging.fill(&program, inputs)?;
         feed_back(&self.stream, &program, inputs, &mut self.arena)?;
@@ -202,14 +218,27 @@ impl Backend for Cuda {
     }
 
     fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
-        self.programs[slot].replay().launch(&self.stream, part, !self.variant.no_graph)
+        let _callers = self.gpu.enter()?;
+        self.programs[slot].replay().launch(&self.stream, part, self.variant.submission)
     }
 
     fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
+        let _callers = self.gpu.enter()?;
         let program = &self.programs[slot].program;
         self.staging.download(&self.stream, program, &self.arena)?;
         self.stream.synchronize()?;
         self.staging.empty(program, outputs)
+    }
+
+    fn peek(&mut self, slot: usize, id: BufferId) -> Result<Vec<f64>> {
+        let _callers = self.gpu.enter()?;
+        let buffer = self.programs[slot].program.buffers[id.0];
+        let bytes = self.programs[slot].replay().download(&self.stream, id, buffer.bytes)?;
+        Ok(match buffer.element {
+            Element::Activation => weights::widened(&bytes, self.precision),
+            Element::F32 => weights::widened(&bytes, Precision::F32),
+            Element::U32 => bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word).into()).collect(),
+        })
     }
 
     fn lanes(&mut self) -> Option<&mut dyn Lanes> {
@@ -221,6 +250,7 @@ impl Backend for Cuda {
     }
 
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, conditions: Conditions) -> Result<Timing> {
+        let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
         self.staging.fill(&program, inputs)?;
         let up = self
@@ -234,15 +264,16 @@ impl Backend for Cuda {
     }
 
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
+        let _callers = self.gpu.enter()?;
         self.write(slot, inputs)?;
         let program = self.programs[slot].program.clone();
-        let (order, mut times) =
-            (Vec::from_iter(program.passes(Part::Whole).kernels()), vec![0.0; program.kernels.len()]);
+        let order = Vec::from_iter(program.passes(Part::Whole).kernels());
+        let mut times = vec![0.0; program.kernels.len()];
         let events: Vec<_> = (0..=order.len()).map(|_| timing_event(&self.gpu)).collect::<Result<_>>()?;
         let replay = self.programs[slot].replay();
         // The GPU is busy with this while the host queues the rest, so short kernels do not wait for the host.
-        if !self.variant.no_graph {
-            replay.launch(&self.stream, Part::Whole, true)?;
+        if self.variant.submission == Submission::Graph {
+            replay.launch(&self.stream, Part::Whole, Submission::Graph)?;
         }
         events[0].record(&self.stream)?;
         for (&index, end) in order.iter().zip(&events[1..]) {
@@ -268,6 +299,7 @@ impl Backend for Cuda {
     }
 
     fn ceilings(&mut self) -> Result<Option<Ceilings>> {
+        let _callers = self.gpu.enter()?;
         let flops = peak::flops(&self.gpu, &self.stream, &self.stopwatch, self.precision)?;
         Ok(Some(Ceilings { flops, bytes: peak::bytes(&self.gpu, &self.stream, &self.stopwatch)? }))
     }
@@ -275,14 +307,16 @@ impl Backend for Cuda {
 
 impl Lanes for Cuda {
     fn send(&mut self, lane: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+        let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
         let large_enough = self.lanes[lane].take().filter(|lane| lane.staging.holds(&program));
         let lane = self.lanes[lane].insert(large_enough.map_or_else(|| Lane::new(&self.gpu, &program), Ok)?);
-        let launch = || self.programs[slot].replay().launch(&self.stream, Part::Whole, !self.variant.no_graph);
+        let launch = || self.programs[slot].replay().launch(&self.stream, Part::Whole, self.variant.submission);
         lane.send((&self.stream, &mut self.arena), &program, inputs, launch)
     }
 
     fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
+        let _callers = self.gpu.enter()?;
         self.lanes[lane].as_ref().expect("a prediction was sent on this lane").receive(program, outputs)
     }
 }

@@ -8,8 +8,8 @@ use cudarc::driver::CudaStream;
 use super::args::{BLOCK_THREADS, PeakArgs};
 use super::gpu::{Allocation, Gpu, LaunchShape};
 use super::stopwatch::Stopwatch;
+use crate::domain::Precision;
 use crate::error::Result;
-use crate::options::Precision;
 
 /// Long enough for the launch not to count and the clocks to rise.
 const LONG_ENOUGH: Duration = Duration::from_millis(40);

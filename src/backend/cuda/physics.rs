@@ -2,12 +2,11 @@
 
 use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
 use super::encode::{Encoder, patches};
-use crate::adapt::grid::PatchGrid;
 use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
+use crate::domain::{PatchGrid, cells};
 use crate::error::Result;
-use crate::model::manifest::Equation;
-use crate::model::shape::cells;
-use crate::pde::residual::Pass;
+use crate::model::equation::Equation;
+use crate::physics::residual::Pass;
 
 impl Encoder<'_> {
     pub(super) fn stencil(&mut self, Stencil { operands, pass, target }: &Stencil) -> Result<()> {

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR};
 use super::blocks::THREADS;
-use super::conv::MOST_BLOCKS_A_MULTIPROCESSOR;
+use super::choice::MOST_BLOCKS_A_MULTIPROCESSOR;
 use super::encode::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;

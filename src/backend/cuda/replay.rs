@@ -4,25 +4,36 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaGraph, CudaStream, result};
+use cudarc::driver::{CudaStream, result};
 
 use super::encode::Encoded;
-use super::gpu::Allocation;
-use crate::compile::program::{Part, Passes, Program};
+use super::gpu::{Allocation, LaunchShape};
+use super::graph::Graph;
+use crate::compile::program::{BufferId, Part, Passes, Program};
 use crate::error::{Error, Result};
 
 /// Asking whether any sample still runs stalls the stream, for about as long as a step with none to run takes.
 const STEPS_BETWEEN_CHECKS: usize = 4;
 
+/// How a program's kernels reach the GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Submission {
+    #[default]
+    Graph,
+    /// One by one, each in an NVTX range.
+    Kernels,
+    /// The same, with a wait after each launch, so that a fault names its kernel.
+    Synchronous,
+}
+
 /// Fields drop in order, so the graphs go before the memory that they use.
 pub struct Replay {
-    /// For runs of kernels, each captured when it is first wanted.
-    graphs: HashMap<Range<usize>, CudaGraph>,
+    /// A graph for each run of kernels that has been launched as one.
+    graphs: HashMap<Range<usize>, Graph>,
     program: Arc<Program>,
     pub kernels: Vec<Encoded>,
-    /// The address of the number of samples that still run, if they can settle.
-    running: Option<u64>,
+    /// The address of each of the program's buffers.
+    addresses: Vec<u64>,
     _owned: Vec<Allocation>,
 }
 
@@ -30,36 +41,37 @@ impl Replay {
     /// # Safety
     /// `addresses` are those of the program's buffers. They, and each address in `kernels`, must lie in `owned` or in
     /// memory that outlives the replay.
-    pub unsafe fn new(program: Arc<Program>, kernels: Vec<Encoded>, addresses: &[u64], owned: Vec<Allocation>) -> Self {
-        let running = program.schedule.map(|schedule| addresses[schedule.counts.0]);
-        Self { graphs: HashMap::new(), program, kernels, running, _owned: owned }
+    pub unsafe fn new(
+        program: Arc<Program>,
+        kernels: Vec<Encoded>,
+        addresses: Vec<u64>,
+        owned: Vec<Allocation>,
+    ) -> Self {
+        Self { graphs: HashMap::new(), program, kernels, addresses, _owned: owned }
     }
 
-    pub fn capture(&mut self, stream: &Arc<CudaStream>, part: Part) -> Result<()> {
+    pub fn build_graphs(&mut self, part: Part) -> Result<()> {
         let Passes { before, repeated, after } = self.program.passes(part);
         for kernels in [before, repeated.kernels, after] {
-            if kernels.is_empty() || self.graphs.contains_key(&kernels) {
-                continue;
+            if !kernels.is_empty() && !self.graphs.contains_key(&kernels) {
+                let launches = self.kernels[kernels.clone()].iter().flat_map(|kernel| &kernel.launches);
+                // SAFETY: the caller of `new` vouched for the addresses.
+                let graph = unsafe { Graph::of(launches) }?;
+                self.graphs.insert(kernels, graph);
             }
-            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-            let enqueued = kernels.clone().try_for_each(|index| self.enqueue(stream, index));
-            // The type has no empty value. This flag concerns only graphs that allocate, which these do not.
-            let graph = stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
-            enqueued?;
-            self.graphs
-                .insert(kernels, graph?.ok_or_else(|| Error::Device("the CUDA driver captured no graph".into()))?);
         }
         Ok(())
     }
 
-    /// Enqueues a part as graphs, or else kernel by kernel. Without a repeated step it is one graph.
-    pub fn launch(&mut self, stream: &Arc<CudaStream>, part: Part, as_graph: bool) -> Result<()> {
-        if as_graph {
-            self.capture(stream, part)?;
+    /// Enqueues a part of the program. A part without a repeated step is one graph.
+    pub fn launch(&mut self, stream: &CudaStream, part: Part, submission: Submission) -> Result<()> {
+        if submission == Submission::Graph {
+            self.build_graphs(part)?;
         }
-        let launch = |kernels: &Range<usize>| match self.graphs.get(kernels).filter(|_| as_graph) {
-            Some(graph) => Ok(graph.launch()?),
-            None => kernels.clone().try_for_each(|index| self.launch_named(stream, index)),
+        let launch = |kernels: &Range<usize>| match submission {
+            Submission::Graph => self.graphs.get(kernels).map_or(Ok(()), |graph| graph.launch(stream)),
+            Submission::Kernels => kernels.clone().try_for_each(|index| self.launch_named(stream, index)),
+            Submission::Synchronous => kernels.clone().try_for_each(|index| self.launch_and_wait(stream, index)),
         };
         let Passes { before, repeated, after } = self.program.passes(part);
         launch(&before)?;
@@ -72,13 +84,20 @@ impl Replay {
         launch(&after)
     }
 
-    fn has_settled(&self, stream: &CudaStream) -> Result<bool> {
-        let (Some(address), mut count) = (self.running, [0_u32]) else { return Ok(false) };
-        stream.context().bind_to_thread()?;
-        // SAFETY: the caller of `new` vouched for the address, and the copy is waited for while `count` lives.
-        unsafe { result::memcpy_dtoh_async(&mut count, address, stream.cu_stream()) }?;
+    /// Waits for the stream, and copies the first `bytes` of a buffer to the host.
+    pub fn download(&self, stream: &CudaStream, buffer: BufferId, bytes: usize) -> Result<Vec<u8>> {
+        assert!(bytes <= self.program.buffers[buffer.0].bytes);
+        let mut copy = vec![0; bytes];
+        // SAFETY: the caller of `new` vouched for the address, and the copy is waited for while its target lives.
+        unsafe { result::memcpy_dtoh_async(&mut copy, self.addresses[buffer.0], stream.cu_stream()) }?;
         stream.synchronize()?;
-        Ok(count == [0])
+        Ok(copy)
+    }
+
+    fn has_settled(&self, stream: &CudaStream) -> Result<bool> {
+        let Some(schedule) = self.program.schedule else { return Ok(false) };
+        let running = self.download(stream, schedule.counts, size_of::<u32>())?;
+        Ok(running == 0_u32.to_le_bytes())
     }
 
     /// Enqueues one kernel of the program inside an NVTX range.
@@ -86,13 +105,26 @@ impl Replay {
         let kernel = &self.program.kernels[index];
         // A name comes from the model's file, and a NUL in it would end the C string.
         nvtx::range_push!("{}: {}", kernel.phase, kernel.name.escape_debug());
-        let enqueued = self.enqueue(stream, index);
+        // SAFETY: the caller of `new` vouched for the addresses.
+        let enqueued = self.kernels[index].launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream) });
         nvtx::range_pop!();
         enqueued
     }
 
-    fn enqueue(&self, stream: &CudaStream, index: usize) -> Result<()> {
-        // SAFETY: the caller of `new` vouched for the addresses.
-        self.kernels[index].launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream) })
+    fn launch_and_wait(&self, stream: &CudaStream, index: usize) -> Result<()> {
+        let kernel = &self.program.kernels[index];
+        for launch in &self.kernels[index].launches {
+            // SAFETY: the caller of `new` vouched for the addresses.
+            let outcome = unsafe { launch.enqueue(stream) }.and_then(|()| Ok(stream.synchronize()?));
+            let LaunchShape { blocks, threads, shared_bytes } = launch.shape;
+            outcome.map_err(|cause| {
+                Error::Device(format!(
+                    "the kernel {} ({}: {}) failed in {blocks} blocks of {threads} threads and {shared_bytes} shared \
+                     bytes: {cause}",
+                    launch.kernel, kernel.phase, kernel.name
+                ))
+            })?;
+        }
+        Ok(())
     }
 }

@@ -38,9 +38,10 @@ impl Cuda {
 
 impl Resident for Cuda {
     unsafe fn enqueue(&mut self, slot: usize, handover: &Handover<'_>) -> Result<()> {
-        let (program, stream) = (self.prepare(slot)?, self.stream.clone());
+        let _callers = self.gpu.enter()?;
+        let program = self.prepare(slot)?;
+        let stream = self.stream.clone();
         let (ours, theirs): (CUstream, CUstream) = (stream.cu_stream(), handover.stream.cast());
-        stream.context().bind_to_thread()?;
         // The driver stages these small pageable inputs at once, so the next call need not wait for this one.
         for &(port, words) in &handover.inputs.ports {
             // SAFETY: the words are as many as the port has.
@@ -66,8 +67,9 @@ impl Resident for Cuda {
     }
 
     fn finish(&mut self, program: &Program, outputs: &mut Outputs<'_>) -> Result<bool> {
-        let ((values, bytes), verdicts) =
-            (self.locate(program, program.ports.prediction.buffer), self.bridge()?.verdicts.address);
+        let _callers = self.gpu.enter()?;
+        let (values, bytes) = self.locate(program, program.ports.prediction.buffer);
+        let verdicts = self.bridge()?.verdicts.address;
         let count = bytes / size_of::<f32>();
         let blocks = count.div_ceil(BLOCK_THREADS).min(MOST_VERDICTS);
         let shape = LaunchShape { blocks, threads: BLOCK_THREADS, shared_bytes: 0 };

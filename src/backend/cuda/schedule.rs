@@ -7,8 +7,8 @@ use super::encode::{Encoder, patches};
 use super::gpu::Allocation;
 use crate::adapt::score::Measure;
 use crate::compile::program::{Allocate, Carry, Limit, Score, Settle};
+use crate::domain::cells;
 use crate::error::{Result, ensure};
-use crate::model::shape::cells;
 
 const WARP: usize = 32;
 

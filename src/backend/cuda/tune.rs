@@ -5,14 +5,24 @@ use std::path::PathBuf;
 
 use super::blocks::{BlockShape, Problem};
 use super::gpu::{Gpu, kernels_checksum};
-use crate::data::Destination;
 use crate::error::{Error, Result};
+use crate::output::Destination;
 
 const TRIALS: usize = 3;
 
+/// The launch that a shape runs in.
+#[derive(Clone, Copy)]
+pub enum Setting {
+    Dense,
+    /// A list that holds every tile. Its shape fixes the launch.
+    LongestList,
+    /// A shorter list, in the launch that this shape has fixed.
+    ListWithin(BlockShape),
+}
+
 pub struct Tuning {
     path: Option<PathBuf>,
-    /// From a problem and the length of its list, to the name of a shape.
+    /// The name of the fastest shape for each [`key`].
     choices: BTreeMap<String, String>,
     changed: bool,
 }
@@ -28,16 +38,15 @@ impl Tuning {
         Self { path, choices: saved.unwrap_or_default(), changed: false }
     }
 
-    pub fn choice(&self, problem: &Problem, tiles: usize, shapes: &[BlockShape]) -> Option<BlockShape> {
-        let name = self.choices.get(&key(problem, tiles))?;
+    pub fn choice(&self, key: &str, shapes: &[BlockShape]) -> Option<BlockShape> {
+        let name = self.choices.get(key)?;
         shapes.iter().copied().find(|shape| shape.to_string() == *name)
     }
 
     /// Finds and remembers the shape for which `time` is least.
     pub fn race(
         &mut self,
-        problem: &Problem,
-        tiles: usize,
+        key: String,
         shapes: &[BlockShape],
         time: impl Fn(BlockShape) -> Result<f64>,
     ) -> Result<BlockShape> {
@@ -46,7 +55,7 @@ impl Tuning {
             let ms = time(shape)?;
             best = if ms < best.0 { (ms, shape) } else { best };
         }
-        self.choices.insert(key(problem, tiles), best.1.to_string());
+        self.choices.insert(key, best.1.to_string());
         self.changed = true;
         Ok(best.1)
     }
@@ -64,6 +73,16 @@ pub fn timed_length(tiles: usize) -> usize {
     if power >= 4 && tiles <= power / 4 * 3 { power / 4 * 3 } else { power }
 }
 
-fn key(Problem { precision, area, outputs, taps, phases, k_tiles, split_tiles }: &Problem, tiles: usize) -> String {
-    format!("{precision}, {tiles} x {area} cells, {outputs} outputs, {phases} x {taps} taps, K {split_tiles}/{k_tiles}")
+/// All that the fastest shape depends on.
+pub fn key(problem: &Problem, setting: Setting, tiles: usize) -> String {
+    let Problem { precision, area, outputs, taps, phases, k_tiles, split_tiles } = problem;
+    let setting = match setting {
+        Setting::Dense => "dense".into(),
+        Setting::LongestList => "longest list".into(),
+        Setting::ListWithin(largest) => format!("list within {largest}"),
+    };
+    format!(
+        "{precision}, {setting}, {tiles} x {area} cells, {outputs} outputs, {phases} x {taps} taps, \
+         K {split_tiles}/{k_tiles}"
+    )
 }

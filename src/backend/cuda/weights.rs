@@ -1,13 +1,15 @@
 //! The layout of weights on the device.
 
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::args::VECTOR;
 use super::blocks::ROW_BYTES;
 use crate::backend::gemm::Gemm;
-use crate::model::shape::{ConvGeometry, cells};
-use crate::options::Precision;
+use crate::domain::{Precision, cells};
+use crate::model::shape::ConvGeometry;
 
 /// How many 64-byte tiles K has.
 pub fn k_tiles(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> usize {
@@ -17,16 +19,25 @@ pub fn k_tiles(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -
 /// `[phase][k tile][padded output][64 bytes]`, so that a block's part of a tile is contiguous.
 pub fn pack(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> Vec<u8> {
     let [inputs, outputs] = [geometry.inputs, geometry.outputs].map(|channels| channels.next_multiple_of(VECTOR));
-    let (tiles, kernel_taps, size) = (k_tiles(gemm, geometry, precision), gemm.kernel_taps(), precision.bytes());
-    let mut bytes = vec![0; cells(gemm.phases) * tiles * outputs * ROW_BYTES];
-    bytes.par_chunks_mut(outputs * ROW_BYTES).enumerate().for_each(|(tile, rows)| {
-        let taps = &kernel_taps[tile / tiles * cells(gemm.taps)..][..cells(gemm.taps)];
-        for (output, row) in rows.chunks_mut(ROW_BYTES).enumerate() {
-            for (element, k) in row.chunks_mut(size).zip(tile % tiles * ROW_BYTES / size..) {
-                narrow(gemm.weight(taps.get(k / inputs).copied().flatten(), k % inputs, output), precision, element);
-            }
+    let tiles = k_tiles(gemm, geometry, precision);
+    let kernel_taps = gemm.kernel_taps();
+    let phases = kernel_taps.chunks(cells(gemm.taps));
+    let filters = Vec::from_iter(phases.flat_map(|taps| (0..outputs).map(move |output| (taps, output))));
+    let along_k = |(taps, output): (&[Option<usize>], usize)| {
+        let mut values = vec![0.0; tiles * ROW_BYTES / precision.bytes()];
+        for (channels, &tap) in values.chunks_mut(inputs).zip(taps) {
+            let (first, filter) = gemm.filter(tap, output);
+            channels.iter_mut().skip(first).zip(filter).for_each(|(value, weight)| *value = weight);
         }
-    });
+        narrowed(&values, precision)
+    };
+    let filters: Vec<Vec<u8>> = filters.into_par_iter().map(along_k).collect();
+    let mut bytes = Vec::with_capacity(filters.len() * tiles * ROW_BYTES);
+    for phase in filters.chunks(outputs) {
+        for tile in 0..tiles {
+            phase.iter().for_each(|filter| bytes.extend_from_slice(&filter[tile * ROW_BYTES..][..ROW_BYTES]));
+        }
+    }
     bytes
 }
 
@@ -36,16 +47,23 @@ pub fn matrix(
     precision: Precision,
     entry: impl Fn(usize, usize) -> f32 + Sync,
 ) -> Vec<u8> {
-    let mut bytes = vec![0; rows * columns * precision.bytes()];
-    let elements = bytes.par_chunks_mut(precision.bytes()).enumerate();
-    elements.for_each(|(index, element)| narrow(entry(index / columns, index % columns), precision, element));
-    bytes
+    let values: Vec<f32> = (0..rows * columns).into_par_iter().map(|at| entry(at / columns, at % columns)).collect();
+    narrowed(&values, precision)
 }
 
-fn narrow(value: f32, precision: Precision, element: &mut [u8]) {
+fn narrowed(values: &[f32], precision: Precision) -> Vec<u8> {
     match precision {
-        Precision::F16 => element.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-        Precision::Bf16 => element.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-        Precision::F32 => element.copy_from_slice(&value.to_le_bytes()),
+        Precision::F16 => bytemuck::cast_slice(Vec::<f16>::from_f32_slice(values).reinterpret_cast()).to_vec(),
+        Precision::Bf16 => bytemuck::cast_slice(Vec::<bf16>::from_f32_slice(values).reinterpret_cast()).to_vec(),
+        Precision::F32 => bytemuck::cast_slice(values).to_vec(),
+    }
+}
+
+/// The values that these bytes hold on the device.
+pub fn widened(bytes: &[u8], precision: Precision) -> Vec<f64> {
+    match precision {
+        Precision::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).into()).collect(),
+        Precision::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).into()).collect(),
+        Precision::F32 => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect(),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Memory, Site, block};
 use crate::compile::program::{Axis, Mix, Tensor};
-use crate::model::shape::Shape;
+use crate::domain::Shape;
 
 impl Memory<'_> {
     /// A value of the cell with this row-major index.

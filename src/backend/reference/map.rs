@@ -4,8 +4,9 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, block};
 use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, LayerNorm, Map, Norm, Stage, Tiles};
+use crate::domain::cells;
 use crate::model::graph::{PoolKind, Unary};
-use crate::model::shape::{ConvGeometry, cells};
+use crate::model::shape::ConvGeometry;
 
 impl Memory<'_> {
     pub(super) fn map(&mut self, map: &Map) {
@@ -25,7 +26,7 @@ impl Memory<'_> {
                         Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
                         Stage::Cells(values) => {
                             let cell = site.cell[0] * map.shape.extent[1] + site.cell[1];
-                            value += f64::from(values[cell * map.shape.channels + channel]);
+                            value += f64::from(values[cell * (values.len() / cells(map.shape.extent)) + channel]);
                         }
                         Stage::Mask(step) => value = if self.depth_at(site) > *step { value } else { 0.0 },
                         Stage::Store(tensor) => self.set(tensor, site, channel, value),
@@ -105,7 +106,9 @@ impl Memory<'_> {
             };
             (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
         };
-        let (mut sums, reads, writes) = (vec![0.0; outputs], inputs / groups, outputs / groups);
+        let (reads, writes) = (inputs / groups, outputs / groups);
+        let taps = cells(kernel);
+        let mut sums = vec![0.0; outputs];
         for (tap, [tap_y, tap_x]) in block(kernel).enumerate() {
             let (Some(y), Some(x)) = (source_of(0, tap_y), source_of(1, tap_x)) else { continue };
             let from = Site { cell: [y, x], ..site };
@@ -114,10 +117,13 @@ impl Memory<'_> {
             }
             for input in 0..inputs {
                 let value = self.get(&conv.source, from, input);
-                for (output, sum) in sums.iter_mut().enumerate().skip(input / reads * writes).take(writes) {
-                    let pair =
-                        if transposed { input * writes + output % writes } else { output * reads + input % reads };
-                    *sum += value * f64::from(conv.weight.values()[pair * cells(kernel) + tap]);
+                let first = input / reads * writes;
+                // The pair of this input and the first output of its group, and the distance to the next output's.
+                let (pair, step) =
+                    if transposed { (input * writes, 1) } else { (first * reads + input % reads, reads) };
+                let weights = conv.weight.values()[pair * taps + tap..].iter().step_by(step * taps);
+                for (sum, &weight) in sums[first..first + writes].iter_mut().zip(weights) {
+                    *sum += value * f64::from(weight);
                 }
             }
         }

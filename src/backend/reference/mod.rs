@@ -18,8 +18,8 @@ use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs,
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Tensor, Tiles, Work};
+use crate::domain::Extent;
 use crate::error::Result;
-use crate::model::shape::Extent;
 
 #[derive(Default)]
 pub struct Reference {
@@ -55,8 +55,7 @@ impl Backend for Reference {
             *buffers = vec![Vec::new(); program.buffers.len()];
         }
         for &(buffer, words) in &inputs.ports {
-            let whole = program.buffers[buffer.0].element == Element::U32;
-            let value = |&word: &u32| if whole { f64::from(word) } else { f32::from_bits(word).into() };
+            let value = |&word: &u32| program.buffers[buffer.0].element.value_of(word);
             buffers[buffer.0] = words.iter().map(value).collect();
         }
         Ok(())
@@ -77,6 +76,10 @@ impl Backend for Reference {
             }
         }
         Ok(())
+    }
+
+    fn peek(&mut self, _: usize, buffer: BufferId) -> Result<Vec<f64>> {
+        Ok(self.buffers[buffer.0].clone())
     }
 
     fn time(&mut self, slot: usize, inputs: &Inputs<'_>, _: Conditions) -> Result<Timing> {

@@ -3,7 +3,7 @@
 use super::{Memory, Site, block};
 use crate::adapt::windows::Windows;
 use crate::compile::program::{Blend, Gather, Noise, Tiles};
-use crate::model::shape::ONE_CELL;
+use crate::domain::ONE_CELL;
 use crate::random::{NoiseSite, normal};
 
 impl Memory<'_> {

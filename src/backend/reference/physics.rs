@@ -2,8 +2,8 @@
 
 use super::{Memory, Site, block};
 use crate::compile::program::{Descend, Operands, Stencil, Transform};
-use crate::pde::descent::search;
-use crate::pde::residual::{self, Fields, Pass};
+use crate::physics::descent::search;
+use crate::physics::residual::{self, Fields, Pass};
 
 impl Memory<'_> {
     fn depths(&self, operands: &Operands) -> Vec<u32> {

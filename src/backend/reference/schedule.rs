@@ -1,8 +1,9 @@
 //! The reference's difficulties, allocation and packing. Priorities are f32, which is part of the definition.
 
 use super::{Memory, Site, block};
+use crate::adapt::control::Control;
 use crate::adapt::score::Measure;
-use crate::compile::program::{Allocate, Control, Limit, Score, Status};
+use crate::compile::program::{Allocate, Limit, Score, Status};
 use crate::random::random_difficulty;
 
 /// Takes one step at a time, until there is none left or `enough`. That is given the depths so far, the priority of the

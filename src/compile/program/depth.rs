@@ -31,6 +31,8 @@ pub enum Part {
     Steps(usize),
     /// All that follows them. It leaves the latent as it is.
     Finish,
+    /// The kernel with this index alone.
+    Kernel(usize),
 }
 
 /// The kernels of a part, in order.
@@ -57,6 +59,7 @@ impl Program {
             Part::Start => (0..kernels.start, 0, 0..0),
             Part::Steps(times) => (0..0, times, 0..0),
             Part::Finish => (0..0, 0, kernels.end..end),
+            Part::Kernel(index) => (index..index + 1, 0, 0..0),
         };
         Passes { before, repeated: Repeated { kernels, times }, after }
     }

@@ -1,5 +1,6 @@
 //! A program: the buffers and the kernels of one prediction, in a form that every backend can run.
 
+mod access;
 mod allocation;
 mod depth;
 mod physics;
@@ -9,7 +10,6 @@ mod spectral;
 use std::sync::Arc;
 
 pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
-use bytemuck::{Pod, Zeroable};
 pub use depth::{Part, Passes, Repeated, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use resample::Resample;
@@ -17,11 +17,10 @@ pub use resample::Resample;
 pub use resample::Share;
 pub use spectral::{Axis, Basis, MatrixKey, Mix};
 
-use crate::adapt::grid::PatchGrid;
 use crate::adapt::windows::Windows;
-use crate::data::Array;
+use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, cells};
 use crate::model::graph::{PoolKind, Unary};
-use crate::model::shape::{ConvGeometry, Extent, ONE_CELL, Shape, cells};
+use crate::model::shape::ConvGeometry;
 
 /// The most stages that one kernel's chain holds.
 pub const MOST_STAGES: usize = 12;
@@ -60,6 +59,16 @@ pub enum Element {
     U32,
 }
 
+impl Element {
+    /// The value of an element that is 32 bits wide.
+    pub fn value_of(self, word: u32) -> f64 {
+        match self {
+            Self::U32 => word.into(),
+            Self::Activation | Self::F32 => f32::from_bits(word).into(),
+        }
+    }
+}
+
 /// The inputs lie together at the start of the arena and the outputs follow, so that each is one copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -79,30 +88,6 @@ pub struct Ports {
     pub control: BufferId,
     pub prediction: Tensor,
     pub estimate: Option<Estimate>,
-}
-
-/// The settings that change from one run of a program to the next.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Control {
-    /// The budget of each sample, or of the batch if it is pooled, in steps.
-    pub steps: u32,
-    pub seed: [u32; 2],
-    pub time: u32,
-    /// The index that keys the noise of the batch's first sample.
-    pub first_sample: u32,
-    /// The relative error that a forecast must meet, or the relative change at which a latent has settled.
-    pub tolerance: f32,
-    /// The share of the last frame's difficulty that this one keeps.
-    pub carry: f32,
-    /// The frames that share their budgets, or 0 if each has its own.
-    pub frames: u32,
-}
-
-impl Control {
-    pub fn seed(&self) -> u64 {
-        u64::from(self.seed[1]) << 32 | u64::from(self.seed[0])
-    }
 }
 
 /// A batch of values in a buffer. A tensor of one cell reads the same at every position.
@@ -389,36 +374,5 @@ impl Head {
 impl Map {
     pub fn only_depth(&self) -> Option<usize> {
         if let Head::Conv(conv) = &self.head { conv.only_depth } else { None }
-    }
-
-    /// The tensors that the chain reads or writes.
-    pub fn staged(&self) -> impl Iterator<Item = &Tensor> {
-        self.chain.iter().filter_map(|stage| match stage {
-            Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
-            Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(_) => None,
-        })
-    }
-}
-
-impl Work {
-    /// The buffers that this reads or writes, apart from the ports and the schedule.
-    pub fn buffers(&self) -> Vec<BufferId> {
-        let tensors = match self {
-            Self::Map(map) => map.head.sources().iter().chain(map.staged()).copied().collect(),
-            Self::Stencil(stencil) => stencil.operands.tensors().chain([stencil.target]).collect(),
-            Self::Descend(Descend(operands)) => operands.tensors().collect(),
-            Self::Transform(transform) => vec![transform.source, transform.target],
-            Self::Score(score) => {
-                score.field.map(|field| field.1).into_iter().chain(score.minus).chain([score.target]).collect()
-            }
-            Self::Carry(carry) => vec![carry.fresh],
-            Self::Settle(settle) => settle.latents.into_iter().flatten().collect(),
-            Self::Schedule(Some(Allocate { limit: Limit::Tolerance(field), .. })) => vec![*field],
-            Self::Schedule(_) => vec![],
-            Self::Gather(gather) => vec![gather.source, gather.target],
-            Self::Noise(noise) => vec![noise.target],
-            Self::Blend(blend) => vec![blend.base, blend.refined, blend.target],
-        };
-        tensors.iter().map(|tensor| tensor.buffer).collect()
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{Program, Tensor};
 use crate::adapt::region::Region;
-use crate::data::Array;
-use crate::pde::residual::{Discrete, Fields, Pass};
+use crate::domain::Array;
+use crate::physics::residual::{Discrete, Fields, Pass};
 
 /// An equation's fields, as [`Fields`] describes them.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ pub struct Stencil {
     pub target: Tensor,
 }
 
-/// Moves `after` against the gradient, in place. See [`crate::pde::descent`].
+/// Moves `after` against the gradient, in place. See [`crate::physics::descent`].
 pub struct Descend(pub Operands);
 
 /// Transforms the first axis of each plane and makes it the last, so two of these transform a 2D field:

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Tensor;
+use crate::domain::Extent;
 use crate::model::graph::{PadMode, ResizeMode};
-use crate::model::shape::Extent;
 
 /// One axis's part of a source cell's index, and of its weight. A share of no weight is not read.
 #[derive(Clone, Copy, Pod, Zeroable)]

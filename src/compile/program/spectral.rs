@@ -9,8 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Tensor;
-use crate::data::Array;
-use crate::model::shape::cells;
+use crate::domain::{Array, cells};
 
 /// The matrix of a truncated, unscaled Fourier transform along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

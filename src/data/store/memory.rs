@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::element::really_real;
 use super::{Opened, Store, Variable, runs};
-use crate::data::Array;
+use crate::domain::Array;
 
 /// With its axes in stored order.
 pub struct Held {

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use self::guard::without_panic;
-use super::array::Array;
+use crate::domain::Array;
 use crate::error::{Error, Result, ensure, fail};
 
 /// HDF5's signature comes first, or after a user's block of 512 bytes or a doubling of that.

@@ -3,7 +3,8 @@
 use maud::{Markup, PreEscaped, html};
 
 use super::picture::{Panel, Scale};
-use crate::data::{Array, DataSet};
+use crate::data::DataSet;
+use crate::domain::Array;
 use crate::engine::rollout::Job;
 use crate::engine::{Engine, Prediction, Request};
 use crate::error::Result;

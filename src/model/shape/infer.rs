@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::{
-    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_TAPS, Shape,
-    cells, extent_of, frequencies,
+    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_TAPS,
+    frequencies,
 };
+use crate::domain::{Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
 use crate::model::graph::{Conv, Length, Node, Op, Source};

@@ -1,4 +1,4 @@
-//! Shapes, their limits, and the geometry of ops.
+//! The limits of shapes, and the geometry of ops.
 
 mod infer;
 
@@ -8,11 +8,8 @@ pub use infer::{Form, forms, infer};
 
 use super::Weights;
 use super::graph::{Conv, Op};
+use crate::domain::{Extent, lift};
 
-/// Rows and columns. A 1D field is one row, and the rows of a 3D field are its first two axes together.
-pub type Extent = [usize; 2];
-
-pub const ONE_CELL: Extent = [1, 1];
 pub const MOST_CHANNELS: usize = 1 << 14;
 pub const MOST_CELLS: usize = 1 << 26;
 pub const MOST_CONCAT_INPUTS: usize = 8;
@@ -23,21 +20,6 @@ pub const MOST_HEAD_CHANNELS: usize = 64;
 /// The cells of an axis times its kept modes, which is the size of a transform's matrix.
 const MOST_FACTORS: usize = 1 << 24;
 
-/// Lifts one value for each spatial axis to rows and columns. A 1D model's missing axis gets `missing`.
-/// In 3D this serves only convolutions, whose values are the same on each axis.
-pub fn lift<T: Copy>(axes: &[T], missing: T) -> [T; 2] {
-    match *axes {
-        [.., rows, columns] => [rows, columns],
-        [columns] => [missing, columns],
-        [] => unreachable!("a validated model has a spatial axis"),
-    }
-}
-
-pub fn extent_of(grid: &[usize]) -> Extent {
-    let (rows, columns) = grid.split_at(grid.len() - 1);
-    [rows.iter().product(), columns[0]]
-}
-
 /// The frequencies of a spectral layer's `modes` that each of these axes can hold.
 pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
     let on_axis = |(axis, (&modes, &side)): (usize, (&usize, &usize))| match axis + 1 == sides.len() {
@@ -45,32 +27,6 @@ pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
         false => -((modes / 2).min(side / 2) as isize)..modes.div_ceil(2).min(side.div_ceil(2)) as isize,
     };
     modes.iter().zip(sides).enumerate().map(on_axis).collect()
-}
-
-pub fn cells(extent: Extent) -> usize {
-    extent[0] * extent[1]
-}
-
-/// One sample of a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub channels: usize,
-    pub extent: Extent,
-}
-
-impl Shape {
-    pub fn elements(self) -> usize {
-        self.channels * cells(self.extent)
-    }
-
-    /// The spatial axes of a graph's input or output, in a prediction on `grid`. In 3D the first two are the grid's.
-    pub fn sides(self, grid: &[usize]) -> Vec<usize> {
-        match grid.len() {
-            3 if self.extent == ONE_CELL => vec![1; 3],
-            3 => vec![grid[0], grid[1], self.extent[1]],
-            axes => self.extent[2 - axes..].to_vec(),
-        }
-    }
 }
 
 /// A convolution's sizes, on two axes.
@@ -139,6 +95,8 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
         }
         Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
         Op::Pad { .. } | Op::Resize { .. } => None,
-        _ => Some([0, 0]),
+        Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some([0, 0]),
+        Op::DepthConv { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => Some([0, 0]),
+        Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some([0, 0]),
     }
 }

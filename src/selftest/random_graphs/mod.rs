@@ -4,7 +4,8 @@
 mod grower;
 
 use self::grower::{CHANNELS, Grower, Known, Place};
-use super::compare::compare;
+use super::compare::Comparison;
+use super::expected::{Expected, Input};
 use super::pipelines::{recurrent, refined, update};
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
@@ -84,11 +85,15 @@ fn assert_agreement(draw: fn(&mut Stream) -> Result<Model>, counts: [u64; 2]) {
                 continue;
             }
         };
+        let input = Input::draw(&model, 1 + seed as usize % 3, seed).unwrap();
+        let mut expected = Expected::new(&model).unwrap();
         for &(precision, tolerance) in precisions {
-            let engine = Engine::new(&model, &Options::default().device(device).precision(precision));
-            match engine.and_then(|engine| compare(engine, 1 + seed as usize % 3, seed)) {
-                Ok(difference) if difference.is_within(tolerance) => {}
-                outcome => failures.push(format!("graph {seed} in {precision}: {outcome:?}")),
+            let engine = Engine::new(&model, &Options::default().device(device).precision(precision)).unwrap();
+            let mut comparison = Comparison::new(engine, &mut expected, tolerance);
+            let outcome = comparison.run(&input);
+            let Comparison { difference, culprit, .. } = comparison;
+            if outcome.is_err() || !difference.is_within(tolerance) {
+                failures.push(format!("graph {seed} in {precision}: {outcome:?}, {difference:?}, {culprit:?}"));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! One step of the residual-guided refiner: a move against the gradient, as long as backtracking allows.
 
-use rustfft::num_traits::Float;
+use num_traits::Float;
 
 use super::residual::{Discrete, Fields, Pass, Stencil, real};
 use crate::adapt::region::Region;

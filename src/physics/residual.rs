@@ -4,11 +4,11 @@
 //! A time step from `before` to `after` is judged at its midpoint, in the units of the field. A gradient is that of
 //! half the residual's squared norm, with respect to `after`.
 
-use rustfft::num_traits::Float;
+use num_traits::Float;
 
 use crate::adapt::region::Site;
-use crate::model::manifest::Equation;
-use crate::model::shape::Extent;
+use crate::domain::Extent;
+use crate::model::equation::Equation;
 
 /// Smaller coefficients and depths count as these, so that a bad prediction still has a finite residual.
 const LEAST_COEFFICIENT: f64 = 1e-12;
@@ -41,7 +41,7 @@ impl Discrete {
     }
 
     pub fn periodic(&self) -> [bool; 2] {
-        [self.equation.family().periodic; 2]
+        [self.equation.signature().periodic; 2]
     }
 
     /// Whether a change to one cell changes the residual only there and in the cells that touch it.

@@ -44,7 +44,7 @@ impl Destination {
     }
 
     /// The same, for a writer that needs the neighbouring file's path.
-    pub(super) fn write_draft(&self, fill: impl FnOnce(&mut NamedTempFile) -> io::Result<()>) -> Result<()> {
+    pub fn write_draft(&self, fill: impl FnOnce(&mut NamedTempFile) -> io::Result<()>) -> Result<()> {
         let attempt = || {
             let mut draft = self.draft()?;
             fill(&mut draft)?;

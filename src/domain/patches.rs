@@ -1,6 +1,6 @@
 //! A field cut into patches.
 
-use crate::model::shape::{Extent, cells};
+use crate::domain::{Extent, cells};
 
 /// Patches are numbered row by row. The last one of an axis is short where the size does not divide it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

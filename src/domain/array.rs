@@ -1,5 +1,7 @@
 //! A dense row-major array.
 
+use std::ops::Range;
+
 use crate::error::{Result, ensure, fail};
 
 /// A dense array in row-major (C) order.
@@ -14,6 +16,12 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length))
 }
 
+/// Cuts a range into consecutive ones of at most `size`.
+pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start.saturating_add(size)))
+}
+
+/// Refuses a shape that differs from `expected` by more than axes of length one. `what` names the array.
 pub fn check_shape(what: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
     let long = |length: &&usize| **length != 1;
     let same = shape.iter().filter(long).eq(expected.iter().filter(long));

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::rollout::{Effort, Job, Outcome};
-use super::{Engine, Prediction};
-use crate::data::{Array, DataSet, PIECE_VALUES, Rows, pieces};
+use crate::data::{DataSet, PIECE_VALUES, Rows};
+use crate::domain::{Array, pieces};
+use crate::engine::rollout::{Effort, Job, Outcome};
+use crate::engine::{Engine, Prediction};
 use crate::error::Result;
 
 pub struct Feed {

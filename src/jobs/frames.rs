@@ -2,11 +2,12 @@
 
 use std::io;
 
-use super::Prediction;
-use super::rollout::{Effort, Job};
-use crate::data::{Archive, Destination, Spool};
+use crate::data::{Archive, Spool};
+use crate::engine::Prediction;
+use crate::engine::rollout::{Effort, Job};
 use crate::error::Result;
 use crate::model::Model;
+use crate::output::Destination;
 
 pub struct Frames {
     prediction: Spool<f32>,

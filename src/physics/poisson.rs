@@ -5,9 +5,8 @@
 
 use std::f64::consts::TAU;
 
-use crate::data::Array;
+use crate::domain::{Array, Extent};
 use crate::error::Result;
-use crate::model::shape::Extent;
 
 /// `[point, mode]`, without the factor that makes two of them the identity.
 pub fn hartley(length: usize) -> Result<Array<f64>> {

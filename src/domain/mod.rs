@@ -1,0 +1,15 @@
+//! What every other layer speaks in: arrays, shapes, patches and precisions.
+
+mod array;
+mod difference;
+mod field_kind;
+mod patches;
+mod precision;
+mod shape;
+
+pub use array::{Array, check_shape, element_count, pieces};
+pub use difference::Difference;
+pub use field_kind::FieldKind;
+pub use patches::PatchGrid;
+pub use precision::Precision;
+pub use shape::{Extent, ONE_CELL, Shape, cells, extent_of, lift};

@@ -1,0 +1,61 @@
+//! The equations that a model file can name.
+
+use serde::{Deserialize, Serialize};
+
+/// `length` is that of each side of the domain.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Equation {
+    Burgers { length: f64 },
+    Darcy { length: f64 },
+    NavierStokes { length: f64 },
+    ShallowWater { length: f64 },
+    Kdv { length: f64 },
+    Ks { length: f64 },
+}
+
+/// What every model of an equation must agree with.
+#[derive(Clone, Copy)]
+pub struct Signature {
+    pub name: &'static str,
+    /// The equation's one parameter, which is positive.
+    pub parameter: &'static str,
+    pub channels: usize,
+    pub dimensions: usize,
+    pub periodic: bool,
+    /// A steady equation has no time. Its one prediction goes from the coefficient to the solution.
+    pub steady: bool,
+}
+
+impl Equation {
+    pub fn signature(self) -> Signature {
+        let ring =
+            |name, parameter| Signature { name, parameter, channels: 1, dimensions: 1, periodic: true, steady: false };
+        let torus = |name, parameter| Signature { dimensions: 2, ..ring(name, parameter) };
+        match self {
+            Self::Burgers { .. } => ring("burgers", "nu"),
+            Self::Darcy { .. } => Signature { periodic: false, steady: true, ..torus("darcy", "beta") },
+            Self::NavierStokes { .. } => torus("navier-stokes", "re"),
+            Self::ShallowWater { .. } => Signature { periodic: false, channels: 4, ..torus("shallow-water", "g") },
+            Self::Kdv { .. } => ring("kdv", "delta"),
+            Self::Ks { .. } => ring("ks", "nu"),
+        }
+    }
+
+    pub fn has_residual(self) -> bool {
+        match self {
+            Self::Burgers { .. } | Self::Darcy { .. } | Self::NavierStokes { .. } | Self::ShallowWater { .. } => true,
+            Self::Kdv { .. } | Self::Ks { .. } => false,
+        }
+    }
+
+    pub fn length(self) -> f64 {
+        let (Self::Burgers { length }
+        | Self::Darcy { length }
+        | Self::NavierStokes { length }
+        | Self::ShallowWater { length }
+        | Self::Kdv { length }
+        | Self::Ks { length }) = self;
+        length
+    }
+}

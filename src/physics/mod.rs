@@ -1,0 +1,5 @@
+//! The equations as the engine needs them: residuals, their gradients, and descent along those.
+
+pub mod descent;
+pub mod poisson;
+pub mod residual;
