@@ -99,5 +99,11 @@ def test_inference_imports_no_pytorch(atca):
 
 
 def test_cuda_tensors_stay_on_the_device_and_in_stream_order(atca):
-    python(atca, Path(__file__).with_name("cuda_tensors.py"), ATCA_STANDIN_LOG=atca.folder / "driver.log")
-    assert "kernel scan_finite" in (atca.folder / "driver.log").read_text()
+    log = atca.folder / "driver.log"
+    python(atca, Path(__file__).with_name("cuda_tensors.py"), ATCA_STANDIN_LOG=log, ATCA_STANDIN_DEVICES=2)
+    assert "kernel scan_finite" in log.read_text()
+
+
+def test_cuda_tensors_cross_streams_threads_and_devices(atca):
+    report = python(atca, "-m", "atca.gpu_check.tensors", "--rehearse", ATCA_STANDIN_DEVICES=2)
+    assert report.endswith("6 passed, 0 failed\n")
