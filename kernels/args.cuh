@@ -1,5 +1,6 @@
 // The kernels' arguments. src/backend/cuda/args.rs mirrors each struct, and a test compares the layouts.
-// Pairs are (rows, columns), and a 1D field is one row. Offsets into one buffer fit in 31 bits.
+// Triples are (planes, rows, columns), and an axis that a field lacks has length one. Offsets into one buffer fit in
+// 31 bits.
 #pragma once
 
 #include <cstdint>
@@ -29,36 +30,21 @@ struct View {
   uint32_t unused;
 };
 
-enum Operation : uint32_t {
-  kAdd,
-  kSubtract,
-  kSubtractFrom,
-  kMultiply,
-  kGelu,
-  kTanh,
-  kSin,
-  kExp,
-  kLog,
-  kMask,
-  kStore,
-  kLeakyRelu,
-  kElu,
-  kSigmoid,
-  kSilu,
-  kGeluTanh,
-  kSoftplus,
-  kSqrt,
-  kReciprocal
-};
-
 struct Stage {
   View view;
   uint32_t operation;
   uint32_t operand;  // the bits of an activation's factor, or the step of a mask, whose view's data is the depths
 };
 
+// Three lengths, each with the constants that divide by it without a division.
+struct Extent {
+  int sides[3];
+  uint32_t multipliers[3];
+  int shifts[3];
+};
+
 struct Patches {
-  int extent[2], patch[2], counts[2];
+  Extent extent, patch, counts;
 };
 
 // What happens to a kernel's values before they leave its registers.
@@ -67,18 +53,20 @@ struct Chain {
   int length;
   int channels;
   Patches grid;  // for a mask
+  int unused;
 };
 
-// The list of tiles that a kernel walks. Without `order`, tile i is patch i.
+// The list of tiles that a kernel walks. A tile is a sample, a window, or a slot of block-sparse storage.
 struct Tiles {
-  const uint32_t* order;
+  const uint32_t* order;    // the patch in each slot, or the sample of each tile; null where tile i is sample i
   const uint32_t* count;    // null where the host knows it
   const uint32_t* skipped;  // the tiles at the head of the list to leave out; null for none
-  const uint32_t* depths;   // of each patch; needed with a margin, or where a source is zero at rest
-  Patches grid;
-  int margin[2];  // each tile is widened by this much
+  const uint32_t* slots;    // of each patch; null unless the tiles are slots
+  const uint32_t* filled;   // the number of slots that hold a patch; null unless rings are computed
+  Extent extent;            // of a tile
+  Patches grid;             // a single patch unless the tiles are slots
+  int margin[3];
   int fixed_count;
-  int unused;
 };
 
 struct alignas(16) Moments {
@@ -92,12 +80,16 @@ struct ConvArgs {
   const void* weights;    // [phase][k tile][padded output channel][64 bytes]; if depthwise, f32 [tap][padded channel]
   const uint8_t* shapes;  // the block shape for each length of the list; null where it is `shape`
   Moments* moments;       // [chunk of 32 rows][vector of channels] of the chain's result; null for none
-  int source_extent[2], target_extent[2];
-  int taps[2], stride[2], padding[2], dilation[2], phases[2], periodic[2];
-  int resting_step;  // the source is zero on patches whose depth is at most this; -1 for none
+  const uint32_t* readable;  // the number of the source's slots that may be read; null for a dense source
+  Patches source_grid;       // a single patch for a dense source
+  int source_margin[3], target_sides[3];
+  Extent phases;
+  int taps[3], stride[3], padding[3], dilation[3], periodic[3];
+  int has_rings;  // whether any other patch is read from the reader's own ring, rather than as zero
   int k_tiles;
   int split_tiles;  // of K, in each split
   int shape;
+  int unused;
 };
 
 struct AddSplitsArgs {
@@ -108,10 +100,17 @@ struct AddSplitsArgs {
   int unused;
 };
 
+// Where the tiles are slots, a source may be dense or have a wider margin than theirs.
+struct ConcatSource {
+  View view;
+  int margin[3];
+  int has_slots;
+};
+
 struct ConcatArgs {
   Tiles tiles;
   Chain chain;
-  View sources[kMostSources];
+  ConcatSource sources[kMostSources];
   int source_count;
   int unused;
 };
@@ -120,7 +119,7 @@ struct PoolArgs {
   Tiles tiles;
   Chain chain;
   View source;
-  int source_extent[2], size[2];
+  int source_sides[3], size[3];
   int takes_max;
   int unused;
 };
@@ -143,7 +142,6 @@ struct ResampleArgs {
   Chain chain;
   View source;
   const Share* shares;  // two for each plane, then for each row of a plane, then for each column
-  int planes, rows;
 };
 
 struct DepthConvArgs {
@@ -152,10 +150,11 @@ struct DepthConvArgs {
   View source;
   const float* weights;    // [depth][padded input channel + 1][padded output channel]; the last row is the bias
   const uint32_t* depths;  // null where every cell has `uniform_depth`
-  const uint32_t* order;   // set where each sample is a packed window
+  const uint32_t* order;   // set where each sample is a window or a slot
   Patches grid;
   int uniform_depth;
   int deepest;
+  int unused;
 };
 
 struct NormArgs {
@@ -228,7 +227,7 @@ struct ScoreArgs {
   const Control* control;
   float* target;
   Patches grid;
-  int periodic[2];
+  int periodic[3];
   int samples, channels;
   int roughness;  // whether differences are summed, rather than values
   int unused;
@@ -236,13 +235,32 @@ struct ScoreArgs {
 
 enum Status : uint32_t { kAllocated, kRefused, kOutOfReach };
 
+// `kAllocate` stands for the next three where each group has one slice.
+enum SchedulePass : uint32_t { kAllocate, kPrioritise, kNarrow, kAssign, kCount, kPlace };
+constexpr int kToleranceRounds = 31;  // one for each bit of a priority
+
+// How far the allocation of one group of samples has come.
+struct Search {
+  uint64_t threshold;  // the greatest key that wins; until a budget's search is done, only its leading bytes
+  double allowed_squares;
+  uint32_t rank;            // of that key, among those with the same leading bytes
+  uint32_t least_priority;  // that a tolerance pays for, as the bits of a float
+  uint32_t is_refused, is_done;
+};
+
+// What one block has found in a round.
+struct Evidence {
+  double squares;
+  uint32_t counts[kBlockThreads];
+};
+
 struct ScheduleArgs {
   const float* difficulty;  // [sample][level][patch]; null where nothing is to be allocated
   const float* divisors;    // null where priorities are the forecast's gains
   const float* field;       // what a tolerance is relative to; null for a budget
   const Control* control;
   const uint32_t* allowances;  // each sample's steps; null where the control block has them
-  float* priorities;           // scratch: [block][step][patch of the block's samples]
+  float* priorities;           // scratch: [group][step][patch of the group's samples]
   uint32_t* allocated;
   uint32_t* status;
   uint32_t* finished_blocks;  // zero between launches
@@ -250,12 +268,19 @@ struct ScheduleArgs {
   uint32_t* order;
   uint32_t* rows;
   uint32_t* counts;
+  Search* searches;    // of each group; these three are scratch for `schedule_pass`
+  Evidence* evidence;  // of each block
+  uint32_t* sizes;     // [depth][warp]
   int samples;
   int patches;  // in one sample
   int max_depth;
   int levels;
   int pooled_samples;  // that share a budget
   int field_values;    // in one sample
+  int slices;          // the blocks of a group
+  uint32_t pass;
+  int round;
+  int unused;
 };
 
 struct CarryArgs {
@@ -285,7 +310,8 @@ struct Windows {
   const uint32_t* order;
   const uint32_t* count;
   Patches grid;
-  int halo[2], periodic[2];
+  Extent extent;  // of a window
+  int halo[3], periodic[3];
   int fixed_count;
   int channels;
 };
@@ -313,14 +339,22 @@ struct Cover {
 
 struct BlendArgs {
   Windows windows;
-  const Cover* row_covers;  // two for each row of the field
-  const Cover* column_covers;
+  const Cover* covers[3];  // two for each position of each axis
   const uint32_t* rows;
   const float* base;
   const float* refined;
   float* target;
   int samples;
   int holds_fields;
+};
+
+struct ScatterArgs {
+  Tiles tiles;  // the correction's slots
+  View correction;
+  const float* base;
+  float* target;
+  int samples;
+  int unused;
 };
 
 enum Equation : uint32_t { kBurgers, kDarcy, kNavierStokes, kShallowWater };
@@ -343,7 +377,6 @@ struct StencilArgs {
   uint32_t equation, pass;
   int periodic, channels, samples;
   uint32_t step;
-  int unused;
 };
 
 struct TransformArgs {

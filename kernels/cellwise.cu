@@ -5,12 +5,28 @@
 #include "chain.cuh"
 #include "tiles.cuh"
 
+// Where a source holds the cell of a slot.
+ATCA_DEVICE Site site_in_source(const Tiles& tiles, const ConcatSource& source, Cell cell) {
+  if (!source.has_slots) {
+    const Cell origin = in_field(tiles, corner_of(tiles.grid, tiles.order[cell.sample]), cell);
+    return {origin.sample, index_in(tiles.grid.extent.sides, origin)};
+  }
+  int index = 0;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const int wider = source.margin[axis] - tiles.margin[axis];
+    index = index * (tiles.extent.sides[axis] + 2 * wider) + cell.at[axis] + wider;
+  }
+  return {cell.sample, index};
+}
+
 ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+  map_cells(args.tiles, args.chain, [&](Cell cell, Site own, int channel, Vector& values) {
     // `first` is where this thread's channels begin, counted from the start of the source.
-    for (int index = 0, first = channel; index < args.source_count; first -= args.sources[index++].channels) {
-      const View& source = args.sources[index];
+    for (int index = 0, first = channel; index < args.source_count; first -= args.sources[index++].view.channels) {
+      const View& source = args.sources[index].view;
       if (first + kVector <= 0 || first >= source.channels) continue;
+      const Site site = args.tiles.slots ? site_in_source(args.tiles, args.sources[index], cell) : own;
       if (first % kVector == 0) {
         load(source, site, first, values);
         continue;
@@ -37,23 +53,30 @@ ATCA_KERNEL(add_splits, AddSplitsArgs, kBlockThreads) {
 
 ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
   map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
-    const int top = cell.y * args.size[0], height = min(args.size[0], args.source_extent[0] - top);
-    const int left = cell.x * args.size[1], width = min(args.size[1], args.source_extent[1] - left);
-    for (int y = 0; y < height; ++y) {
-      for (int x = 0; x < width; ++x) {
-        Vector next;
-        load(args.source, {cell.sample, (top + y) * args.source_extent[1] + left + x}, channel, next);
+    int sides[3];
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) {
-          // Unlike fmaxf, this keeps a NaN.
-          const bool greater = x + y == 0 || next[i] > values[i] || next[i] != next[i];
-          values[i] = !args.takes_max ? values[i] + next[i] : greater ? next[i] : values[i];
+    for (int axis = 0; axis < 3; ++axis) {
+      cell.at[axis] *= args.size[axis];
+      sides[axis] = min(args.size[axis], args.source_sides[axis] - cell.at[axis]);
+    }
+    int count = 0;
+    for (int z = cell.at[0]; z < cell.at[0] + sides[0]; ++z) {
+      for (int y = cell.at[1]; y < cell.at[1] + sides[1]; ++y) {
+        for (int x = cell.at[2]; x < cell.at[2] + sides[2]; ++x, ++count) {
+          Vector next;
+          load(args.source, {cell.sample, index_in(args.source_sides, {0, {z, y, x}})}, channel, next);
+#pragma unroll
+          for (int i = 0; i < kVector; ++i) {
+            // Unlike fmaxf, this keeps a NaN.
+            const bool greater = count == 0 || next[i] > values[i] || next[i] != next[i];
+            values[i] = !args.takes_max ? values[i] + next[i] : greater ? next[i] : values[i];
+          }
         }
       }
     }
     if (args.takes_max) return;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] /= height * width;
+    for (int i = 0; i < kVector; ++i) values[i] /= count;
   });
 }
 
@@ -70,9 +93,10 @@ ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
 // A pad or a crop has one share with any weight on each axis, so it reads one cell.
 ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
   map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
-    const Share* planes = args.shares + 2 * (cell.y / args.rows);
-    const Share* rows = args.shares + 2 * (args.planes + cell.y % args.rows);
-    const Share* columns = args.shares + 2 * (args.planes + args.rows + cell.x);
+    const int* sides = args.tiles.extent.sides;
+    const Share* planes = args.shares + 2 * cell.at[0];
+    const Share* rows = args.shares + 2 * (sides[0] + cell.at[1]);
+    const Share* columns = args.shares + 2 * (sides[0] + sides[1] + cell.at[2]);
 #pragma unroll 1
     for (int line = 0; line < 4; ++line) {
       const Share plane = planes[line / 2], row = rows[line % 2];
@@ -95,7 +119,7 @@ ATCA_KERNEL(depth_conv, DepthConvArgs, kBlockThreads) {
   map_cells(args.tiles, args.chain, [&](Cell cell, Site site, int channel, Vector& values) {
     int depth = args.uniform_depth;
     if (args.depths) {
-      depth = args.depths[args.order ? args.order[cell.sample] : patch_of(args.grid, cell.sample, cell.y, cell.x)];
+      depth = args.depths[args.order ? args.order[cell.sample] : patch_of(args.grid, cell)];
     }
     if (depth == 0) return;
     const int inputs = vectors_in(args.source.channels) * kVector, outputs = vectors_in(args.chain.channels) * kVector;

@@ -10,10 +10,35 @@
 constexpr int kVector = 8;
 using Vector = float[kVector];
 
+// The functions of one value come last, in the order of `Unary::ALL` in src/model/graph.rs.
+enum Operation : uint32_t {
+  kAdd,
+  kSubtract,
+  kSubtractFrom,
+  kMultiply,
+  kMask,
+  kStore,
+  kGelu,
+  kGeluTanh,
+  kLeakyRelu,
+  kElu,
+  kSilu,
+  kSigmoid,
+  kSoftplus,
+  kTanh,
+  kSin,
+  kExp,
+  kLog,
+  kSqrt,
+  kReciprocal,
+};
+
 // Where a thread's values belong: a sample, or a negative number for nowhere, and a row-major cell.
 struct alignas(8) Site {
   int sample, cell;
 };
+
+ATCA_DEVICE Site site_in(const Tiles& tiles, Cell cell) { return {cell.sample, index_in(tiles.extent.sides, cell)}; }
 
 ATCA_DEVICE int vectors_in(int channels) { return (channels + kVector - 1) / kVector; }
 
@@ -176,9 +201,9 @@ ATCA_DEVICE void mask(const Patches& grid, const Stage& stage, const Site (&site
   bool active[kCells];
 #pragma unroll
   for (int i = 0; i < kCells; ++i) {
-    const auto [sample, cell] = sites[i];
-    active[i] =
-        sample >= 0 && depths[patch_of(grid, sample, cell / grid.extent[1], cell % grid.extent[1])] > stage.operand;
+    Cell cell = cell_at(grid.extent, sites[i].cell);
+    cell.sample = sites[i].sample;
+    active[i] = cell.sample >= 0 && depths[patch_of(grid, cell)] > stage.operand;
   }
   transform(values, [&](float value, int cell, int) { return active[cell] ? value : 0; });
 }
@@ -260,7 +285,7 @@ ATCA_DEVICE void map_cells(const Tiles& tiles, const Chain& chain, Head head) {
     const Cell cell = locate(tiles, index / vectors);
     if (cell.sample < 0) return;
     const int channel = index % vectors * kVector;
-    const Site sites[1] = {{cell.sample, cell.y * tiles.grid.extent[1] + cell.x}};
+    const Site sites[1] = {site_in(tiles, cell)};
     Vector values[1] = {};
     head(cell, sites[0], channel, values[0]);
     run_chain(chain, sites, channel, values);

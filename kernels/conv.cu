@@ -44,25 +44,20 @@ ATCA_DEVICE void with_block(int shape, Body body) {
 ATCA_DEVICE void tabulate(const ConvArgs& args, Layout layout, Item item, int rows) {
   const int row = threadIdx.x;
   if (row >= layout.rows) return;
-  const int phase_y = item.phase / args.phases[1], phase_x = item.phase % args.phases[1];
-  const Cell cell = item.first_row + row < rows ? locate(args.tiles, item.first_row + row) : Cell{-1, 0, 0};
-  const int target_y = cell.y * args.phases[0] + phase_y, target_x = cell.x * args.phases[1] + phase_x;
-  const bool live = cell.sample >= 0 && target_y < args.target_extent[0] && target_x < args.target_extent[1];
-  // Each split of K writes a batch of its own.
-  const int sample = cell.sample + item.split * args.tiles.fixed_count;
-  layout.sites()[row] = {live ? sample : -1, target_y * args.target_extent[1] + target_x};
-
-  const Cell own = own_corner(args, cell);
-  const int top = first_tap(args, 0, cell.y, phase_y), left = first_tap(args, 1, cell.x, phase_x);
-#pragma unroll 1
-  for (int tap_y = 0; tap_y < args.taps[0]; ++tap_y) {
-    const int y = live ? wrapped(top + tap_y * args.dilation[0], args.source_extent[0], args.periodic[0]) : -1;
-#pragma unroll 1
-    for (int tap_x = 0; tap_x < args.taps[1]; ++tap_x) {
-      const int x = wrapped(left + tap_x * args.dilation[1], args.source_extent[1], args.periodic[1]);
-      layout.offset(tap_y * args.taps[1] + tap_x, row) = source_offset(args, own, y, x);
-    }
+  const Cell phase = cell_at(args.phases, item.phase);
+  Cell cell = item.first_row + row < rows ? locate(args.tiles, item.first_row + row) : Cell{-1};
+  Cell target;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    target.at[axis] = cell.at[axis] * args.phases.sides[axis] + phase.at[axis];
+    if (target.at[axis] >= args.target_sides[axis]) cell.sample = -1;
   }
+  // Each split of K writes a batch of its own.
+  target.sample = cell.sample < 0 ? -1 : cell.sample + item.split * args.tiles.fixed_count;
+  layout.sites()[row] = {target.sample, index_in(args.target_sides, target)};
+  for_each_tap(args, cell, phase, [&](int tap, Site site) {
+    layout.offset(tap, row) = site.sample < 0 ? -1 : offset_of(args.source, site, 0);
+  });
 }
 
 // In the epilogue a warp takes 32 rows and four vectors of channels. A thread has every eighth row of one vector.
@@ -123,7 +118,8 @@ ATCA_DEVICE void convolve(const ConvArgs& args) {
   Layout layout;
   with_block<kFormat, kFirst>(shape, [&](auto block) { layout = block.layout(); });
   const int row_blocks = divide_up(rows, layout.rows), column_blocks = divide_up(args.chain.channels, layout.columns);
-  const int phases = args.phases[0] * args.phases[1], splits = divide_up(args.k_tiles, args.split_tiles);
+  const int phases = cells_in(args.phases);
+  const int splits = divide_up(args.k_tiles, args.split_tiles);
 
   for (int index = blockIdx.x; index < row_blocks * column_blocks * phases * splits; index += gridDim.x) {
     // Neighbouring blocks share their source cells, which then come from L2.

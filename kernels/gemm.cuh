@@ -110,7 +110,7 @@ struct Loader {
   ATCA_DEVICE void copy_tile() const {
     const int chunk = threadIdx.x % kRowChunks, first = threadIdx.x / kRowChunks;
     const char* source = static_cast<const char*>(args.source.data) + channel * B::kElementBytes;
-    const int last_tap = args.taps[0] * args.taps[1] - 1;
+    const int last_tap = args.taps[0] * args.taps[1] * args.taps[2] - 1;
     const int* table = &B::layout().offset(min(tap, last_tap), first);
     int offsets[B::kRows / kRowsAtOnce];
 #pragma unroll

@@ -116,8 +116,8 @@ ATCA_KERNEL(layer_norm, LayerNormArgs, kBlockThreads) {
   const int rows = row_count(args.tiles), channels = args.source.channels, team = args.team;
   // Whole warps stay in the loop, since their lanes exchange sums.
   for_each_index(divide_up(rows * team, 32) * 32, [&](int index) {
-    const Cell cell = index / team < rows ? locate(args.tiles, index / team) : Cell{-1, 0, 0};
-    const Site sites[1] = {{cell.sample, cell.y * args.tiles.grid.extent[1] + cell.x}};
+    const Cell cell = index / team < rows ? locate(args.tiles, index / team) : Cell{-1};
+    const Site sites[1] = {site_in(args.tiles, cell)};
     const auto for_each_vector = [&](auto body) {
       for (int channel = index % team * kVector; channel < channels; channel += team * kVector) {
         Vector values[1];

@@ -1,16 +1,12 @@
-// Isolated patches: gathering windows, drawing their noise, and blending them back.
+// Between fields and patches: gathering windows, drawing their noise, blending them back, and scattering slots.
 //
 // Fields are [sample][channel][cell] and windows are [row][channel][cell], both f32. A thread takes one element
-// of the output, so the blend is a gather and needs no atomics. All three are bound by memory.
+// of the output, so the blend and the scatter are gathers and need no atomics. All are bound by memory.
 
+#include "chain.cuh"
 #include "random.cuh"
-#include "tiles.cuh"
 
 ATCA_DEVICE int window_count(const Windows& windows) { return windows.count ? *windows.count : windows.fixed_count; }
-
-ATCA_DEVICE int window_side(const Windows& windows, int axis) {
-  return windows.grid.patch[axis] + 2 * windows.halo[axis];
-}
 
 // The element of the field that an element of the packed windows stands for. Past a wall, `cell` is negative.
 struct Origin {
@@ -20,13 +16,19 @@ struct Origin {
 template <class Body>
 ATCA_DEVICE void for_each_window_element(const Windows& windows, Body body) {
   const Patches& grid = windows.grid;
-  const int width = window_side(windows, 1), area = window_side(windows, 0) * width;
-  for_each_index(window_count(windows) * windows.channels * area, [&](int index) {
-    const int row = index / area / windows.channels;
-    const Cell corner = corner_of(grid, windows.order ? windows.order[row] : row);
-    const int y = wrapped(corner.y + index % area / width - windows.halo[0], grid.extent[0], windows.periodic[0]);
-    const int x = wrapped(corner.x + index % width - windows.halo[1], grid.extent[1], windows.periodic[1]);
-    body(index, Origin{corner.sample, index / area % windows.channels, y < 0 || x < 0 ? -1 : y * grid.extent[1] + x});
+  for_each_index(window_count(windows) * windows.channels * cells_in(windows.extent), [&](int index) {
+    const Cell local = cell_at(windows.extent, index);
+    const int row = local.sample / windows.channels;
+    Cell cell = corner_of(grid, windows.order ? windows.order[row] : row);
+    bool is_inside = true;
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      const int position = cell.at[axis] + local.at[axis] - windows.halo[axis];
+      cell.at[axis] = wrapped(position, grid.extent.sides[axis], windows.periodic[axis]);
+      is_inside &= cell.at[axis] >= 0;
+    }
+    body(index,
+         Origin{cell.sample, local.sample % windows.channels, is_inside ? index_in(grid.extent.sides, cell) : -1});
   });
 }
 
@@ -38,7 +40,7 @@ ATCA_KERNEL(gather, GatherArgs, kBlockThreads) {
       args.target[index] = args.source[sample * windows.channels + index % windows.channels];
     });
   }
-  const int cells = windows.grid.extent[0] * windows.grid.extent[1];
+  const int cells = cells_in(windows.grid.extent);
   for_each_window_element(windows, [&](int index, Origin from) {
     args.target[index] =
         from.cell < 0 ? 0 : args.source[(from.sample * windows.channels + from.channel) * cells + from.cell];
@@ -60,22 +62,50 @@ ATCA_KERNEL(noise, NoiseArgs, kBlockThreads) {
 ATCA_KERNEL(blend, BlendArgs, kBlockThreads) {
   const Windows& windows = args.windows;
   const Patches& grid = windows.grid;
-  const int cells = grid.extent[0] * grid.extent[1], active = window_count(windows);
-  for_each_index(args.samples * windows.channels * cells, [&](int index) {
-    const int sample = index / cells / windows.channels, channel = index / cells % windows.channels;
+  const int active = window_count(windows);
+  for_each_index(args.samples * windows.channels * cells_in(grid.extent), [&](int index) {
+    const Cell cell = cell_at(grid.extent, index);
+    const int sample = cell.sample / windows.channels;
+    const int channel = cell.sample % windows.channels;
     const float base = args.base[index];
     float correction = 0;
 #pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      const Cover y = args.row_covers[index % cells / grid.extent[1] * 2 + corner / 2];
-      const Cover x = args.column_covers[index % grid.extent[1] * 2 + corner % 2];
-      if (y.weight == 0 || x.weight == 0) continue;
-      const int row = args.rows[(sample * grid.counts[0] + y.place) * grid.counts[1] + x.place];
+    for (int pick = 0; pick < 8; ++pick) {
+      int patch = sample;
+      int local = 0;
+      float weight = 1;
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        const Cover cover = args.covers[axis][2 * cell.at[axis] + (pick >> (2 - axis) & 1)];
+        patch = patch * grid.counts.sides[axis] + cover.place;
+        local = local * windows.extent.sides[axis] + cover.local;
+        weight *= cover.weight;
+      }
+      if (weight == 0) continue;
+      const int row = args.rows[patch];
       if (row >= active) continue;
-      const int line = (row * windows.channels + channel) * window_side(windows, 0) + y.local;
-      const float refined = args.refined[line * window_side(windows, 1) + x.local];
-      correction += y.weight * x.weight * (args.holds_fields ? refined - base : refined);
+      const float refined = args.refined[(row * windows.channels + channel) * cells_in(windows.extent) + local];
+      correction += weight * (args.holds_fields ? refined - base : refined);
     }
     args.target[index] = base + correction;
+  });
+}
+
+ATCA_KERNEL(scatter, ScatterArgs, kBlockThreads) {
+  const Tiles& tiles = args.tiles;
+  const Patches& grid = tiles.grid;
+  const int channels = args.correction.channels;
+  const int filled = tile_count(tiles);
+  for_each_index(args.samples * channels * cells_in(grid.extent), [&](int index) {
+    Cell cell = cell_at(grid.extent, index);
+    const int channel = cell.sample % channels;
+    cell.sample /= channels;
+    cell.sample = tiles.slots[patch_of(grid, cell)];
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) {
+      cell.at[axis] += tiles.margin[axis] - divided(cell.at[axis], grid.patch, axis) * grid.patch.sides[axis];
+    }
+    const float correction = cell.sample < filled ? load_one(args.correction, site_in(tiles, cell), channel) : 0;
+    args.target[index] = args.base[index] + correction;
   });
 }

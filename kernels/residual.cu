@@ -10,17 +10,17 @@
 // Whether a cell is on an active patch or, with `ring`, shares a face with one.
 ATCA_DEVICE bool is_in_region(const StencilArgs& args, Cell cell, bool ring) {
   const auto active = [&](int down, int right) {
-    const int y = neighbour(cell.y, down, args.grid.extent[0], args.periodic);
-    const int x = neighbour(cell.x, right, args.grid.extent[1], args.periodic);
-    return args.depths[patch_of(args.grid, cell.sample, y, x)] > args.step;
+    const int y = neighbour(cell.at[1], down, args.grid.extent.sides[1], args.periodic);
+    const int x = neighbour(cell.at[2], right, args.grid.extent.sides[2], args.periodic);
+    return args.depths[patch_of(args.grid, {cell.sample, {0, y, x}})] > args.step;
   };
   return !args.depths || active(0, 0) || (ring && (active(-1, 0) || active(1, 0) || active(0, -1) || active(0, 1)));
 }
 
 ATCA_KERNEL(stencil, StencilArgs, kBlockThreads) {
-  const int width = args.grid.extent[1], area = args.grid.extent[0] * width;
+  const int area = cells_in(args.grid.extent);
   for_each_index(args.samples * area, [&](int index) {
-    const Cell cell = {index / area, index % area / width, index % width};
+    const Cell cell = cell_at(args.grid.extent, index);
     if (is_in_region(args, cell, args.pass != kGradient)) {
       return Stencil(args, cell).evaluate(args.pass, [&](int at, float value) { args.target[at] = value; });
     }
@@ -32,7 +32,8 @@ ATCA_KERNEL(stencil, StencilArgs, kBlockThreads) {
 
 // The search of src/physics/descent.rs. Its target is `after` itself. Shared memory: a double for each warp.
 ATCA_KERNEL(descend, StencilArgs, kBlockThreads) {
-  const int width = args.grid.extent[1], area = args.grid.extent[0] * width, count = args.channels * area;
+  const int area = cells_in(args.grid.extent);
+  const int count = args.channels * area;
   const int first = blockIdx.x * count + threadIdx.x, end = (blockIdx.x + 1) * count;
   double slope = 0;
   for (int i = first; i < end; i += kBlockThreads) slope += args.gradient[i] * args.gradient[i];
@@ -43,7 +44,7 @@ ATCA_KERNEL(descend, StencilArgs, kBlockThreads) {
   for (int trial = 0; trial <= kMostTrials; ++trial) {
     double norm = 0;
     for (int index = threadIdx.x; index < area; index += kBlockThreads) {
-      const Cell cell = {int(blockIdx.x), index / width, index % width};
+      const Cell cell = cell_at(args.grid.extent, blockIdx.x * area + index);
       if (!is_in_region(args, cell, true)) continue;
       Stencil(args, cell, trial > 0, float(length)).evaluate(kResidual, [&](int, float value) {
         norm += value * value;

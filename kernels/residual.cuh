@@ -16,12 +16,13 @@ struct Stencil {
 
   ATCA_DEVICE Stencil(const StencilArgs& args, Cell cell, bool is_trial = false, float length = 0)
       : args(args), is_trial(is_trial), length(length), parameter(args.parameter[cell.sample]) {
-    const int height = args.grid.extent[0], width = args.grid.extent[1];
+    const int height = args.grid.extent.sides[1];
+    const int width = args.grid.extent.sides[2];
     area = height * width;
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      rows[i] = cell.sample * args.channels * area + neighbour(cell.y, i - 1, height, args.periodic) * width;
-      columns[i] = neighbour(cell.x, i - 1, width, args.periodic);
+      rows[i] = cell.sample * args.channels * area + neighbour(cell.at[1], i - 1, height, args.periodic) * width;
+      columns[i] = neighbour(cell.at[2], i - 1, width, args.periodic);
     }
     own = rows[1] + columns[1];
   }
@@ -139,7 +140,7 @@ struct Stencil {
     if (pass == kMidpoint) return emit(own, middle(own));
     if (pass == kSensitivity) return emit(own, jacobian(r, m));
     const bool is_residual = pass == kResidual;
-    switch (args.equation) {
+    switch (Equation(args.equation)) {
       case kBurgers: {
         if (!is_residual)
           return emit(own, backward(own, -middle(own) * slope(1, false, r) - parameter * curvature(1, r)));
@@ -152,7 +153,7 @@ struct Stencil {
       case kNavierStokes:
         if (is_residual) return emit(own, forward(own, jacobian(m, psi) - laplacian(m) / parameter));
         return emit(own, backward(own, jacobian(psi, r) + args.potential[own] - laplacian(r) / parameter));
-      default:
+      case kShallowWater:
         return is_residual ? water_residual(emit) : water_gradient(emit);
     }
   }

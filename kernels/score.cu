@@ -7,29 +7,44 @@
 #include "sums.cuh"
 #include "tiles.cuh"
 
-ATCA_DEVICE double squares_at(const ScoreArgs& args, int plane, int y, int x) {
-  const int height = args.grid.extent[0], width = args.grid.extent[1];
-  const auto value = [&](int down, int right) {
-    const int row = plane * height + neighbour(y, down, height, args.periodic[0]);
-    const int index = row * width + neighbour(x, right, width, args.periodic[1]);
+// The cell's sample counts channels too.
+ATCA_DEVICE double squares_at(const ScoreArgs& args, Cell cell) {
+  const Extent& extent = args.grid.extent;
+  const auto value = [&](int axis, int shift) {
+    Cell moved = cell;
+    moved.at[axis] = neighbour(cell.at[axis], shift, extent.sides[axis], args.periodic[axis]);
+    const int index = cell.sample * cells_in(extent) + index_in(extent.sides, moved);
     return double(args.field[index]) - (args.minus ? args.minus[index] : 0);
   };
   if (!args.roughness) return value(0, 0) * value(0, 0);
-  const double down = value(1, 0) - value(-1, 0), right = value(0, 1) - value(0, -1);
-  return (down * down + right * right) / 4;
+  double sum = 0;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const double difference = value(axis, 1) - value(axis, -1);
+    sum += difference * difference;
+  }
+  return sum / 4;
 }
 
 ATCA_KERNEL(score, ScoreArgs, kBlockThreads) {
+  constexpr int kWarps = kBlockThreads / 32;
   const Patches& grid = args.grid;
-  const int lane = threadIdx.x % 32, patches = grid.counts[0] * grid.counts[1], warps = kBlockThreads / 32;
-  for (int patch = blockIdx.x * warps + threadIdx.x / 32; patch < args.samples * patches; patch += gridDim.x * warps) {
+  const int lane = threadIdx.x % 32;
+  const int patches = cells_in(grid.counts);
+  for (int patch = blockIdx.x * kWarps + threadIdx.x / 32; patch < args.samples * patches;
+       patch += gridDim.x * kWarps) {
     const Cell corner = corner_of(grid, patch);
-    const int height = min(grid.patch[0], grid.extent[0] - corner.y),
-              width = min(grid.patch[1], grid.extent[1] - corner.x);
     double sum = 0;
-    for (int index = lane; index < args.channels * height * width; index += 32) {
-      const int plane = corner.sample * args.channels + index / width / height;
-      sum += squares_at(args, plane, corner.y + index / width % height, corner.x + index % width);
+    for (int index = lane; index < args.channels * cells_in(grid.patch); index += 32) {
+      Cell cell = cell_at(grid.patch, index);
+      cell.sample += corner.sample * args.channels;
+      bool is_inside = true;
+#pragma unroll
+      for (int axis = 0; axis < 3; ++axis) {
+        cell.at[axis] += corner.at[axis];
+        is_inside &= cell.at[axis] < grid.extent.sides[axis];
+      }
+      if (is_inside) sum += squares_at(args, cell);
     }
     sum = warp_sum(sum);
     if (lane > 0) continue;

@@ -6,7 +6,8 @@
 
 // A cell of the batch. A row that stands for no cell has a negative sample.
 struct Cell {
-  int sample, y, x;
+  int sample;
+  int at[3];
 };
 
 ATCA_DEVICE int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
@@ -24,14 +25,50 @@ ATCA_DEVICE int neighbour(int position, int shift, int length, bool periodic) {
   return periodic ? next - shift * length : position;
 }
 
-// The number, across the batch, of the patch that holds a cell.
-ATCA_DEVICE int patch_of(const Patches& grid, int sample, int y, int x) {
-  return (sample * grid.counts[0] + y / grid.patch[0]) * grid.counts[1] + x / grid.patch[1];
+// A value of at most 31 bits over one side, by Granlund and Montgomery's multiplication.
+ATCA_DEVICE int divided(int value, const Extent& extent, int axis) {
+  return (__umulhi(value, extent.multipliers[axis]) + value) >> extent.shifts[axis];
+}
+
+ATCA_DEVICE int cells_in(const Extent& extent) { return extent.sides[0] * extent.sides[1] * extent.sides[2]; }
+
+// The cell with this row-major index in a batch of samples of `extent`.
+ATCA_DEVICE Cell cell_at(const Extent& extent, int index) {
+  Cell cell;
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis) {
+    const int outer = divided(index, extent, axis);
+    cell.at[axis] = index - outer * extent.sides[axis];
+    index = outer;
+  }
+  cell.sample = index;
+  return cell;
+}
+
+// The row-major index of a cell within its sample.
+ATCA_DEVICE int index_in(const int (&sides)[3], Cell cell) {
+  return (cell.at[0] * sides[1] + cell.at[1]) * sides[2] + cell.at[2];
+}
+
+// The number, across the batch, of the patch that holds a cell of the field.
+ATCA_DEVICE int patch_of(const Patches& grid, Cell cell) {
+  int patch = cell.sample;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis)
+    patch = patch * grid.counts.sides[axis] + divided(cell.at[axis], grid.patch, axis);
+  return patch;
 }
 
 ATCA_DEVICE Cell corner_of(const Patches& grid, int patch) {
-  const int row = patch / grid.counts[1];
-  return {row / grid.counts[0], row % grid.counts[0] * grid.patch[0], patch % grid.counts[1] * grid.patch[1]};
+  Cell corner = cell_at(grid.counts, patch);
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) corner.at[axis] *= grid.patch.sides[axis];
+  return corner;
+}
+
+// The last patch of an axis is short where the patch size does not divide the field.
+ATCA_DEVICE int patch_length(const Patches& grid, Cell corner, int axis) {
+  return min(grid.patch.sides[axis], grid.extent.sides[axis] - corner.at[axis]);
 }
 
 ATCA_DEVICE int first_tile(const Tiles& tiles) { return tiles.skipped ? *tiles.skipped : 0; }
@@ -43,39 +80,45 @@ ATCA_DEVICE int tile_count(const Tiles& tiles) {
 // In a list of whole samples or windows.
 ATCA_DEVICE int sample_of(const Tiles& tiles, int tile) { return tiles.order ? tiles.order[tile] : tile; }
 
-ATCA_DEVICE int tile_side(const Tiles& tiles, int axis) { return tiles.grid.patch[axis] + 2 * tiles.margin[axis]; }
-
-ATCA_DEVICE int tile_area(const Tiles& tiles) { return tile_side(tiles, 0) * tile_side(tiles, 1); }
+ATCA_DEVICE int tile_area(const Tiles& tiles) { return cells_in(tiles.extent); }
 
 ATCA_DEVICE int row_count(const Tiles& tiles) { return tile_count(tiles) * tile_area(tiles); }
 
-// Margins overlap, so a cell belongs to its own patch if that is active, and else to the first active one in reach.
-ATCA_DEVICE int owner_of(const Tiles& tiles, Cell cell) {
-  const int own = patch_of(tiles.grid, cell.sample, cell.y, cell.x);
-  if (tiles.depths[own] > 0) return own;
-#pragma unroll 1
-  for (int probe = 0; probe < 9; ++probe) {
-    const int y = wrapped(cell.y + (probe / 3 - 1) * tiles.margin[0], tiles.grid.extent[0], true);
-    const int x = wrapped(cell.x + (probe % 3 - 1) * tiles.margin[1], tiles.grid.extent[1], true);
-    const int near = patch_of(tiles.grid, cell.sample, y, x);
-    if (tiles.depths[near] > 0) return near;
+// The cell of the field that a cell of a slot stands for. A margin always wraps round.
+ATCA_DEVICE Cell in_field(const Tiles& tiles, Cell corner, Cell cell) {
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const int position = corner.at[axis] + cell.at[axis] - tiles.margin[axis];
+    corner.at[axis] = wrapped(position, tiles.grid.extent.sides[axis], true);
   }
-  return -1;
+  return corner;
 }
 
-// The cell of a row below `row_count`.
+// Whether a slot keeps a cell: one of its patch's own, or one of its margin that lies in a patch without a slot.
+ATCA_DEVICE bool keeps(const Tiles& tiles, Cell cell) {
+  const Cell corner = corner_of(tiles.grid, tiles.order[cell.sample]);
+  bool is_own = true;
+  bool is_in_reach = true;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const int length = patch_length(tiles.grid, corner, axis);
+    is_own &= uint32_t(cell.at[axis] - tiles.margin[axis]) < uint32_t(length);
+    is_in_reach &= cell.at[axis] < length + 2 * tiles.margin[axis];
+  }
+  if (is_own || !is_in_reach || !tiles.filled) return is_own;
+  return tiles.slots[patch_of(tiles.grid, in_field(tiles, corner, cell))] >= *tiles.filled;
+}
+
+// The cell of a row below `row_count`. Its sample is its slot where the tiles are slots.
 ATCA_DEVICE Cell locate(const Tiles& tiles, int row) {
-  const Patches& grid = tiles.grid;
-  const int width = tile_side(tiles, 1), area = tile_area(tiles), tile = first_tile(tiles) + row / area;
-  const int patch = tiles.order ? tiles.order[tile] : tile;
-  const Cell corner = corner_of(grid, patch);
-  const int dy = row % area / width - tiles.margin[0], dx = row % area % width - tiles.margin[1];
-  const int y = corner.y + dy, x = corner.x + dx;
-  const Cell none = {-1, 0, 0};
-  if (y >= grid.extent[0] + tiles.margin[0] || x >= grid.extent[1] + tiles.margin[1]) return none;
-  if (tiles.margin[0] == 0 && tiles.margin[1] == 0) return {corner.sample, y, x};
-  const Cell cell = {corner.sample, wrapped(y, grid.extent[0], true), wrapped(x, grid.extent[1], true)};
-  return owner_of(tiles, cell) == patch ? cell : none;
+  Cell cell = cell_at(tiles.extent, row);
+  cell.sample += first_tile(tiles);
+  if (!tiles.slots) {
+    cell.sample = sample_of(tiles, cell.sample);
+  } else if (!keeps(tiles, cell)) {
+    cell.sample = -1;
+  }
+  return cell;
 }
 
 // Calls `body` for each index below `count`, spread over the whole launch.

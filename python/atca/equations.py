@@ -9,16 +9,34 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
 class Equation:
-    """One that the engine can solve."""
+    """One that a model file can describe."""
 
     name: ClassVar[str]
     length: float
     """Of each side of the domain."""
+
+
+@dataclass(frozen=True)
+class Custom(Equation):
+    """A user's equation, whose residual is exported as a graph.
+
+    The module takes `a`, `u0` and `spacing`, and `params` if the model has parameters. `spacing` is the size of a cell,
+    as `[sample, axis, 1, ...]`. It returns the residual, in the shape of `u0`.
+    """
+
+    name = "custom"
+    module: nn.Module
+
+    def arguments(self, a: Tensor, u0: Tensor, params: Tensor | None) -> dict[str, Tensor]:
+        grid = a.shape[2:]
+        spacing = a.new_tensor([[self.length / cells for cells in grid]] * len(a))
+        arguments = {"a": a, "u0": u0, "spacing": spacing.reshape(*spacing.shape, *[1] * len(grid))}
+        return arguments if params is None or not params.numel() else arguments | {"params": params}
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from atca.equations import Custom
 from atca.lowering import lower
-from atca.nn import Denoiser, RecurrSim, ResidualGuided
+from atca.nn import CoarseBase, Denoiser, RecurrSim, ResidualGuided
 from atca.pipeline import GivenBase, Pipeline, Refinement
 
-FORMAT = 1
+FORMAT = 2
 
 
 def describe(
@@ -34,13 +35,22 @@ def describe(
         "periodic": list(problem.periodic),
         "channels": problem.channels,
         "dt": problem.dt,
-        "equation": equation and {equation.name: asdict(equation)},
+        "equation": None if equation is None or isinstance(equation, Custom) else {equation.name: asdict(equation)},
         "parameters": [asdict(parameter) for parameter in problem.parameters],
         "synthetic": False,
         "recipe": recipe,
         "base": [],
         "refinement": None,
     }
+    if isinstance(base, CoarseBase):
+        manifest["features"] = lower(base.features, inputs, "features", weights)
+        inputs["features"] = base.features(**inputs).detach()
+    if isinstance(equation, Custom):
+        example = equation.arguments(a, a, inputs.get("params"))
+        manifest["residual"] = {
+            "length": equation.length,
+            "graph": lower(equation.module, example, "residual", weights),
+        }
     if isinstance(base, GivenBase):
         manifest["initial_channels"] = base.channels
     else:
@@ -63,6 +73,8 @@ def _describe_refinement(
     refinement: Refinement, inputs: dict[str, Tensor], weights: dict[str, Tensor]
 ) -> dict[str, Any]:
     refiner, u0, step = refinement.refiner, inputs["u0"], torch.tensor(0)
+    estimator = lower(refinement.estimator, inputs, "estimator", weights)
+    inputs = refinement.refiner_inputs(inputs)
     graphs: dict[str, Any]
     if isinstance(refiner, Denoiser):
         fixed = {name: value for name, value in inputs.items() if name != "u0"}
@@ -71,7 +83,8 @@ def _describe_refinement(
     elif isinstance(refiner, ResidualGuided):
         graphs = {"residual": {}}
     else:
-        c, mask = refiner.encode(**inputs), torch.ones_like(u0[:, :1])
+        c = refiner.encode(**inputs)
+        mask = torch.ones_like(c[:, :1])
         graphs = {
             "recurrent": {
                 "encode": lower(refiner.encode, inputs, "encode", weights),
@@ -79,7 +92,6 @@ def _describe_refinement(
                 "decode": lower(refiner.decode, {"z": c, "depth": mask.long()}, "decode", weights),
             }
         }
-    estimator = lower(refinement.estimator, inputs, "estimator", weights)
     described = {"max_depth": refiner.max_depth, "estimator": estimator, "refiner": graphs}
     forecast = {} if refinement.margin is None else {"forecast": {"margin": refinement.margin}}
     return asdict(refinement.patching) | described | forecast
@@ -92,9 +104,15 @@ def save(
     write(*describe(pipeline, name, description, recipe), path)
 
 
+def _narrowest(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.dtype == torch.float32 and tensor.half().float().equal(tensor) else tensor
+
+
 def write(manifest: dict[str, Any], weights: dict[str, Tensor], path: Path) -> None:
     """Writes the file beside `path` and renames it, so that `path` is never incomplete."""
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
+    if manifest["format"] != 1:
+        weights = {name: _narrowest(tensor) for name, tensor in weights.items()}
     checksum = zlib.crc32(text.encode())
     for name in sorted(weights):
         checksum = zlib.crc32(weights[name].numpy().tobytes(), checksum)
@@ -106,3 +124,7 @@ def write(manifest: dict[str, Any], weights: dict[str, Tensor], path: Path) -> N
 def manifest_of(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         return json.loads(file.metadata()["atca.manifest"])
+
+
+def weights_of(path: Path) -> dict[str, Tensor]:
+    return {name: tensor.float() for name, tensor in safetensors.torch.load_file(path).items()}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from atca.descent import descend, with_ring
-from atca.equations import Equation, WithResidual
-from atca.nn import Denoiser, Refiner, ResidualGuided
+from atca.equations import Custom, Equation, WithResidual
+from atca.nn import CoarseBase, Denoiser, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
 
@@ -49,7 +49,7 @@ class Patching:
 
 
 class Refinement(nn.Module):
-    """All that follows the base. `inputs` holds u0 and a, and r0 and params where the problem has them."""
+    """All that follows the base. `inputs` holds u0 and a, and r0, params and features where the model has them."""
 
     def __init__(self, problem: Problem, patching: Patching, estimator: nn.Module, refiner: Refiner) -> None:
         super().__init__()
@@ -69,10 +69,14 @@ class Refinement(nn.Module):
     def difficulty(self, inputs: dict[str, Tensor]) -> Tensor:
         return self.estimator(**inputs)[:, 0]
 
+    def refiner_inputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A window holds only what has the field's own grid, so an isolated refiner does not see a base's features."""
+        return {name: value for name, value in inputs.items() if name != "features" or self.patching.halo is None}
+
     def uniform(self, inputs: dict[str, Tensor], depth: int, noise: Noise | None = None) -> Tensor:
         """`depth` steps on the whole field."""
         depths = torch.full_like(inputs["u0"][:, :1], depth, dtype=torch.long)
-        return inputs["u0"] + self._correction(inputs, depths, noise or _fresh_noise(inputs["u0"]))
+        return inputs["u0"] + self._correction(self.refiner_inputs(inputs), depths, noise or _fresh_noise(inputs["u0"]))
 
     def forward(self, inputs: dict[str, Tensor], depths: Tensor, noise: Noise | None = None) -> Tensor:
         """The refined field, for `[sample, *patches]` depths."""
@@ -87,7 +91,7 @@ class Refinement(nn.Module):
         sample = active.nonzero()[:, 0]
         windows = {
             name: value[sample] if name == "params" else patches.gather(value, halo)[active]
-            for name, value in inputs.items()
+            for name, value in self.refiner_inputs(inputs).items()
         }
         window = windows["u0"].shape[2:]
         window_depths = depths[active].reshape(-1, 1, *[1] * len(window)).expand(-1, 1, *window)
@@ -111,10 +115,13 @@ class Refinement(nn.Module):
             return self._descended(inputs, depth) - inputs["u0"]
         c = self.refiner.encode(**inputs)
         z = torch.zeros_like(c)
+        level = self.refiner.level
+        latent_depth = depth[(slice(None),) * 2 + (slice(None, None, level),) * (depth.dim() - 2)]
         for step in steps:
-            active = depth > step
+            active = latent_depth > step
             z = self.refiner.step(z, c, None if active.all() else active.to(c), step)
-        return self.refiner.decode(z, depth)
+        correction = self.refiner.decode(z, latent_depth)
+        return correction if level == 1 else correction * (depth > 0)
 
     def _descended(self, inputs: dict[str, Tensor], depth: Tensor) -> Tensor:
         equation, u = self.problem.equation, inputs["u0"]
@@ -158,7 +165,12 @@ class Pipeline(nn.Module):
     def forward(self, a: Tensor, params: Tensor | None = None, u0: Tensor | None = None) -> dict[str, Tensor]:
         """Runs the base, unless its prediction `u0` is given, and returns the inputs of the refinement."""
         inputs = self.base_inputs(a, params)
+        if isinstance(self.base, CoarseBase):
+            inputs["features"] = self.base.features(**inputs)
         inputs["u0"] = self.base(**inputs) if u0 is None else u0
         if isinstance(self.problem.equation, WithResidual):
             inputs["r0"] = self.problem.equation.residual(a, inputs["u0"], inputs["params"], self.problem.dt)
+        elif isinstance(self.problem.equation, Custom):
+            equation = self.problem.equation
+            inputs["r0"] = equation.module(**equation.arguments(a, inputs["u0"], inputs.get("params")))
         return inputs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from atca.modelfile import describe
-from atca.nn import Estimator, RecurrentRefiner, Scaling, UNetBase
+from atca.nn import CoarseBase, Estimator, FeatureEstimator, RecurrentRefiner, Scaling, UNetBase
 from atca.pipeline import Patching, Pipeline, Problem, Refinement
 
 
@@ -32,7 +32,25 @@ class Preset:
         return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner))
 
 
-PRESETS = {
+@dataclass(frozen=True)
+class CoarsePreset:
+    """A 3D model whose base and estimator work at level 4, and whose refiner works at full resolution."""
+
+    description: str
+    base_width: int
+    width: int
+
+    def pipeline(self, side: int = 64, periodic: bool = True) -> Pipeline:
+        problem = Problem(grid=[side] * 3, periodic=[periodic] * 3)
+        patching = Patching(patch=[16] * 3)
+        scaling = Scaling(field=[1.0], increment=[0.1], correction=[0.1])
+        base = CoarseBase(scaling, self.base_width, 2, problem.periodic, level=4)
+        estimator = FeatureEstimator(scaling, patching.patch, self.base_width, level=4)
+        refiner = RecurrentRefiner(scaling, self.width, 1, 4, problem.periodic)
+        return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner))
+
+
+PRESETS: dict[str, Preset | CoarsePreset] = {
     "synthetic-small": Preset(
         "Seeded weights, for timing only: a step of 2.4 GFLOP", [16, 32, 64, 128], 1, [32, 32], 64, 1
     ),
@@ -44,6 +62,7 @@ PRESETS = {
         256,
         3,
     ),
+    "synthetic-3d": CoarsePreset("Seeded weights, for timing only: a coarse 3D base and a step of 116 GFLOP", 32, 64),
 }
 
 

@@ -52,6 +52,25 @@ def test_the_engine_refines_a_base_that_stays_in_pytorch(atca):
     assert atca.json("inspect", path)["grid"] == [18, 14]
 
 
+class Sharpness(nn.Module):
+    def forward(self, a, u0, spacing):
+        return (u0 - 5 - a) / spacing[:, :1]
+
+
+def test_a_3d_field_is_refined_at_a_coarse_level_by_its_own_residual(atca):
+    def base(x):
+        return 5 + F.avg_pool3d(x, 3, 1, 1)
+
+    random, cells = np.random.default_rng(0), np.indices((8, 8, 8)) // 2
+    x = (np.square(cells - random.uniform(0, 3, (48, 3, 1, 1, 1))).sum(1, keepdims=True) < 2).astype(np.float32)
+    path = atca.folder / "refiner.safetensors"
+    adapt(base, (x[:40], 5 + x[:40]), path, level=2, residual=Sharpness(), **QUICK)
+    guess = base(torch.from_numpy(x[40:]))
+    result = Engine(path, "cpu").predict(x[40:], initial=guess, budget=1)
+    assert result.steps.shape == (8, 2, 2, 2)
+    assert mean_error(result.prediction, 5 + x[40:]) < 0.6 * mean_error(guess.numpy(), 5 + x[40:])
+
+
 def test_the_training_datas_scaling_is_in_the_model_file(tmp_path):
     def corrections(unit, x):
         def base(x):
@@ -84,7 +103,9 @@ def test_a_model_files_base_keeps_its_bits_and_its_parameters(atca):
         ("validation needs another", Blurring(), discs(1), {}),
         ("same samples and grid", Blurring(), (discs(4)[0], discs(3)[1]), {}),
         ("zero everywhere", Blurring(), (discs(4)[0], 0 * discs(4)[1]), {}),
-        ("only a 1D or 2D", Blurring(), [array[..., None] for array in discs(4)], {}),
+        ("level 4 must divide the grid", Blurring(), discs(4), {"level": 4}),
+        ("choose from 1, 2, 4 and 8", Blurring(), discs(4), {"level": 3}),
+        ("`residual` must give finite values", Blurring(), discs(4), {"residual": lambda a, u0, spacing: a}),
         ("must be at least 1", Blurring(), discs(4), {"steps": 0}),
         ("`max_depth` must be", Blurring(), discs(4), {"max_depth": 65}),
         ("one entry for each", Blurring(), discs(4), {"periodic": [True]}),

@@ -199,7 +199,11 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
         (Lambda(overwrites_a_part), UnsupportedError, "change part of a tensor in place"),
         (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),
         (Lambda(lambda x: torch.fft.rfft(x).abs()), UnsupportedError, "Fourier transform outside a spectral layer"),
-        (nn.Sequential(nn.Conv1d(2, 2, 171)), UnsupportedError, "Sequential.0: its kernel has more than 169 taps"),
+        (
+            nn.Sequential(nn.Conv1d(2, 2, 513, padding="same")),
+            UnsupportedError,
+            "Sequential.0: its kernel has more than 512 taps",
+        ),
         (Lambda(torch.log), MismatchError, "own output on the example is not finite"),
         (Lambda(lambda x: (x.double() * 1e30).square().sqrt()), MismatchError, "by nan in norm"),
         (unless_traced(one_cell_off), MismatchError, r"on the example .* 3.8e-05 in norm and 5.0e-04 in the worst"),

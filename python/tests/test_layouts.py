@@ -111,7 +111,7 @@ def test_a_file_that_differs_from_the_model_is_named(atca, burgers):
         "eval", "burgers", "--data", file
     )
     domain, step, viscosity = atca.json("run", "burgers", file, "-o", "out.npz", "--frames=2")["warnings"]
-    assert "`x-coordinate`" in domain and "to 0.998" in domain and "the domain of burgers has the length 2" in domain
+    assert "give the domain the length 1, which was used" in domain
     assert "0.01 apart" in step and "nu is outside 0.001 to 0.01" in viscosity
     assert atca.json("eval", "burgers", "--data", file, "--time-stride=5", *QUICK)["warnings"] == [domain, viscosity]
     first, second = atca.json("inspect", file, "--model=burgers", "--time-stride=5")["reading"]["warnings"]

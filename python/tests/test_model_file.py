@@ -55,7 +55,7 @@ def normalise_over_space(manifest, weights):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m, _: m.update(format=99), "format 99, and this atca reads format 1"),
+        (lambda m, _: m.update(format=99), "format 99, and this atca reads formats 1 to 2"),
         (lambda m, _: m.update(colour="red"), "unknown field `colour`"),
         (lambda m, _: m.update(grid=[]), "one to three axes"),
         (lambda m, _: m["base"][-1].update(inputs=[0, 9999]), "does not come before it"),

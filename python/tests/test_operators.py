@@ -130,7 +130,7 @@ def test_a_vit_runs_on_its_own_grid_alone(atca):
     ("module", "grid", "message"),
     [
         (Call(lambda a: ops.attention(a, 2)), [9], "a head's width must be a multiple of 8"),
-        (Call(torch.nn.functional.conv3d, torch.randn(2, 12, 3, 1, 1)), [4, 4, 4], "must be 1×1×1"),
+        (Call(torch.nn.functional.conv3d, torch.randn(2, 12, 9, 9, 9)), [9, 9, 9], "more than 512 taps"),
     ],
 )
 def test_a_layer_that_the_engine_cannot_run_is_refused(atca, module, grid, message):

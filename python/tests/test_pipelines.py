@@ -1,6 +1,6 @@
 """Whole pipelines, coupled and isolated, against PyTorch in f64 at the same depths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import torch
 
 from atca import modelfile
 from atca.equations import Burgers
-from atca.nn import Denoiser, Estimator, RecurrentRefiner, Scaling, UNetBase
+from atca.nn import CoarseBase, Denoiser, Estimator, FeatureEstimator, RecurrentRefiner, Scaling, UNetBase
 from atca.noise import field_noise
 from atca.patches import allocate
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
@@ -17,6 +17,8 @@ from harness import CPU, assert_agrees
 SAMPLES, MAX_DEPTH, SEED = 3, 4, 2**40 + 5
 LINE = Problem([52], [True], 1, 0.05, Burgers(), [Parameter("nu", 0.003, 0.001, 0.01)])
 PLANE = Problem([14, 10], [True, False], 2, 0.1)
+BOX = Problem([6, 4, 6], [True, False, True], 1, 0.1)
+WIDE = Problem([20, 12], [False, True], 1, 0.1)
 
 # No patch divides its grid.
 CASES = {
@@ -26,14 +28,27 @@ CASES = {
     "isolated 2D": (PLANE, Patching([4, 4], halo=2), "recurrent"),
     "denoiser 1D": (LINE, Patching([8], halo=4), "denoising"),
     "denoiser 2D": (PLANE, Patching([6, 4], halo=1), "denoising"),
+    "coupled 3D": (BOX, Patching([4, 2, 4]), "recurrent"),
+    "isolated 3D": (BOX, Patching([4, 2, 4], halo=1), "recurrent"),
+    "level 2, 3D": (BOX, Patching([4, 2, 4]), "recurrent", 2),
+    "level 2, isolated": (PLANE, Patching([4, 4], halo=2), "recurrent", 2),
+    "level 4": (WIDE, Patching([8, 8]), "recurrent", 4),
+    "level 4, with features": (WIDE, Patching([8, 8]), "featured", 4),
 }
 
 
-def build(problem, patching, kind):
+def build(problem, patching, kind, level=1):
     ones, ranges = [1.0] * problem.channels, [(p.min, p.max) for p in problem.parameters]
     scaling = Scaling(ones, ones, ones, ones if problem.equation else (), ranges)
+    if kind == "featured":
+        # A smaller increment would leave the features, and so the depths, the same from frame to frame.
+        scaling = replace(scaling, increment=[10.0])
+        refiner = RecurrentRefiner(scaling, 10, 1, MAX_DEPTH, problem.periodic, level=level, features=6)
+        refinement = Refinement(problem, patching, FeatureEstimator(scaling, patching.patch, 6, level), refiner)
+        return Pipeline(problem, CoarseBase(scaling, 6, 1, problem.periodic, level), refinement).requires_grad_(False)
     if kind == "recurrent":
-        refiner = RecurrentRefiner(scaling, 10, 3, MAX_DEPTH, problem.periodic)
+        blocks = 3 if len(problem.grid) < 3 else 1
+        refiner = RecurrentRefiner(scaling, 10, blocks, MAX_DEPTH, problem.periodic, level=level)
     else:
         refiner = Denoiser(scaling, 10, 1, MAX_DEPTH, problem.periodic, sigma=0.5)
     estimator = Estimator(scaling, patching.patch, 2, [6, 6], problem.periodic, stem=4)

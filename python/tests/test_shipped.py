@@ -41,5 +41,5 @@ def test_a_recurrent_fno_in_f16_predicts_the_cpus_increment(atca, name):
 
 
 def test_the_weights_are_small():
-    sizes = [path.stat().st_size for path in (ROOT / "models").glob("*.safetensors")]
+    sizes = [path.stat().st_size for path in (ROOT / "models").rglob("*.safetensors")]
     assert max(sizes) < 2e6 and sum(sizes) < 10e6

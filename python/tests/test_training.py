@@ -186,7 +186,7 @@ def test_a_recipe_saved_on_windows_is_the_same_recipe(tmp_path):
     assert recipe.load(tmp_path / "windows.toml") == recipe.load(tmp_path / "unix.toml")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").glob("*.safetensors")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").rglob("*.safetensors")))
 def test_a_shipped_model_was_made_by_the_committed_recipe(atca, name):
     stem, _, depth = name.partition("-k")
     committed = recipe.load(RECIPES / f"{stem}.toml")

@@ -6,7 +6,6 @@ pub mod control;
 pub mod forecast;
 pub mod order;
 pub mod policy;
-pub mod region;
 pub mod score;
 pub mod synthetic;
 pub mod windows;

@@ -1,7 +1,6 @@
 //! The difficulties that need no estimator.
 
-use super::region::Region;
-use crate::domain::PatchGrid;
+use crate::domain::{AXES, PatchGrid, cells, index_of, positions, wrapped};
 
 /// What is summed in squares over each patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,27 +13,31 @@ pub enum Measure {
 
 /// The L2 norm on each patch of one sample, whose fields are `[channel, cell]`. `other` may be empty.
 pub fn norms<T: Copy + Into<f64>>(
-    (grid, periodic): (PatchGrid, [bool; 2]),
+    (grid, periodic): (PatchGrid, [bool; 3]),
     measure: Measure,
     [field, other]: [&[T]; 2],
     mut emit: impl FnMut(usize, f64),
 ) {
-    let ([height, width], region) = (grid.extent, Region::whole(grid.extent, periodic));
     let value = |index: usize| field[index].into() - other.get(index).map_or(0.0, |&value| value.into());
-    for patch in 0..grid.count() {
-        let place = grid.place(patch);
-        let [rows, columns] =
-            [0, 1].map(|axis| (place[axis] * grid.patch[axis]..).take(grid.length(axis, place[axis])));
+    for number in 0..grid.count() {
+        let patch = grid.locate(number);
         let mut sum = 0.0;
-        for site in rows.flat_map(|row| columns.clone().map(move |column| region.site([row, column]))) {
-            for plane in (0..field.len()).step_by(height * width) {
-                let slope = |[low, high]: [usize; 2]| 0.5 * (value(plane + high) - value(plane + low));
+        for cell in positions(patch.lengths).map(|local| AXES.map(|axis| patch.corner[axis] + local[axis])) {
+            // Past a wall, a cell is its own neighbour.
+            let beside = |axis: usize, shift: isize| {
+                let mut next = cell;
+                next[axis] =
+                    wrapped(cell[axis] as isize + shift, grid.extent[axis], periodic[axis]).unwrap_or(cell[axis]);
+                index_of(next, grid.extent)
+            };
+            for channel in (0..field.len()).step_by(cells(grid.extent)) {
+                let slope = |axis| 0.5 * (value(channel + beside(axis, 1)) - value(channel + beside(axis, -1)));
                 sum += match measure {
-                    Measure::Size => value(plane + site.cell()).powi(2),
-                    Measure::Roughness => slope(site.along(0)).powi(2) + slope(site.along(1)).powi(2),
+                    Measure::Size => value(channel + index_of(cell, grid.extent)).powi(2),
+                    Measure::Roughness => AXES.map(|axis| slope(axis).powi(2)).iter().sum(),
                 };
             }
         }
-        emit(patch, sum.sqrt());
+        emit(number, sum.sqrt());
     }
 }

@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::domain::{Extent, PatchGrid};
+use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, wrapped};
 
 /// Each patch with a halo round it. All windows have one size, also those of short patches.
 #[derive(Clone, Copy, Debug)]
 pub struct Windows {
     pub grid: PatchGrid,
     pub halo: Extent,
-    pub periodic: [bool; 2],
+    pub periodic: [bool; 3],
 }
 
 /// One window's part in a cell, along one axis. A cell's weight is the product over the axes.
@@ -26,11 +26,11 @@ pub struct Cover {
 impl Windows {
     /// One window that is the whole field.
     pub fn whole(extent: Extent) -> Self {
-        Self { grid: PatchGrid { extent, patch: extent }, halo: [0, 0], periodic: [false; 2] }
+        Self { grid: PatchGrid::whole(extent), halo: NO_MARGIN, periodic: [false; 3] }
     }
 
     pub fn extent(&self) -> Extent {
-        [0, 1].map(|axis| self.grid.patch[axis] + 2 * self.halo[axis])
+        AXES.map(|axis| self.grid.patch[axis] + 2 * self.halo[axis])
     }
 
     /// The field position that a window holds at `local`, unless that is past a wall.
@@ -71,15 +71,6 @@ fn fade(beyond: usize, reach: usize) -> f32 {
     (t * t * (3.0 - 2.0 * t)) as f32
 }
 
-/// `position` on an axis of `length` cells: wrapped round if the axis is periodic, else only if it is inside.
-pub fn wrapped(position: isize, length: usize, periodic: bool) -> Option<usize> {
-    if (0..length as isize).contains(&position) {
-        Some(position as usize)
-    } else {
-        periodic.then(|| position.rem_euclid(length as isize) as usize)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -89,15 +80,14 @@ mod tests {
     proptest! {
         #[test]
         fn weights_sum_to_one_and_read_the_cell_itself(
-            extent in [1..40_usize, 1..40], patch in [1..17_usize, 1..17], halo in 0..9_usize, periodic: [bool; 2],
+            extent in [1..6_usize, 1..40, 1..40], patch in [1..4_usize, 1..17, 1..17], halo in 0..9_usize,
+            periodic: [bool; 3],
         ) {
             let halo = patch.map(|side| halo.min(side));
             let windows = Windows { grid: PatchGrid { extent, patch }, halo, periodic };
-            let covers = [windows.covers(0), windows.covers(1)];
-            let pairs = covers[0].iter().flat_map(|rows| covers[1].iter().map(move |columns| (rows, columns)));
-            for (rows, columns) in pairs {
-                let sum: f32 = rows.iter().flat_map(|y| columns.map(|x| y.weight * x.weight)).sum();
-                prop_assert!((sum - 1.0).abs() <= 2.0 * f32::EPSILON);
+            let covers = AXES.map(|axis| windows.covers(axis));
+            for [own, neighbour] in covers.iter().flatten() {
+                prop_assert!((own.weight + neighbour.weight - 1.0).abs() <= f32::EPSILON);
             }
             for (axis, covers) in covers.iter().enumerate() {
                 for (position, pair) in covers.iter().enumerate() {
@@ -113,8 +103,8 @@ mod tests {
 
     #[test]
     fn a_ramp_is_a_smoothstep_across_each_border_and_absent_at_a_wall() {
-        let grid = PatchGrid { extent: [1, 12], patch: [1, 6] };
-        let covers = Windows { grid, halo: [0, 2], periodic: [false; 2] }.covers(1);
+        let grid = PatchGrid { extent: [1, 1, 12], patch: [1, 1, 6] };
+        let covers = Windows { grid, halo: [0, 0, 2], periodic: [false; 3] }.covers(2);
         let own: Vec<f32> = covers.iter().map(|pair| pair[0].weight * 256.0).collect();
         assert_eq!(own, [256., 256., 256., 256., 245., 175., 175., 245., 256., 256., 256., 256.]);
     }

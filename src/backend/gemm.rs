@@ -4,8 +4,8 @@
 //! s·i + p by an ordinary convolution of stride one, with every s-th tap of the kernel in reverse.
 //! A grouped convolution is a dense one with zeros between its groups, unless it is depthwise, which is no product.
 
-use crate::compile::program::Conv;
-use crate::domain::{Extent, cells};
+use crate::compile::program::{Conv, Tiles};
+use crate::domain::{AXES, Extent, ONE_CELL, PatchGrid, Sparse, cells, index_of, position_of};
 use crate::model::shape::ConvGeometry;
 
 /// What makes one prepared copy of a weight tensor differ from another.
@@ -21,20 +21,28 @@ pub struct Gemm<'a> {
 impl<'a> Gemm<'a> {
     pub fn new(conv: &'a Conv) -> Self {
         let ConvGeometry { kernel, stride, transposed, .. } = conv.geometry;
-        let phases = if transposed { stride } else { [1, 1] };
-        Self { conv, phases, taps: [0, 1].map(|axis| kernel[axis].div_ceil(phases[axis])) }
+        let phases = if transposed { stride } else { ONE_CELL };
+        Self { conv, phases, taps: AXES.map(|axis| kernel[axis].div_ceil(phases[axis])) }
     }
 
     pub fn weight_key(&self) -> WeightKey {
-        (self.conv.weight_name.clone(), ConvGeometry { periodic: [false; 2], ..self.conv.geometry })
+        (self.conv.weight_name.clone(), ConvGeometry { periodic: [false; 3], ..self.conv.geometry })
     }
 
     /// The positions that each phase iterates over.
     pub fn phase_extent(&self, output: Extent) -> Extent {
-        [0, 1].map(|axis| output[axis].div_ceil(self.phases[axis]))
+        AXES.map(|axis| output[axis].div_ceil(self.phases[axis]))
+    }
+
+    /// The tiles that each phase iterates over. On slots, a transposed convolution's output has no margin.
+    pub fn phase_tiles(&self, tiles: Tiles) -> Tiles {
+        let Tiles::Patches { step, storage: Sparse { grid, margin }, ring } = tiles else { return tiles };
+        let grid = PatchGrid { extent: self.phase_extent(grid.extent), patch: self.phase_extent(grid.patch) };
+        Tiles::Patches { step, storage: Sparse { grid, margin }, ring }
     }
 
     /// The stride and padding that place a position's first tap where an axis has a single phase.
+    #[inline]
     pub fn stride_and_padding(&self, axis: usize) -> (usize, isize) {
         let ConvGeometry { stride, padding, transposed, .. } = self.conv.geometry;
         match (transposed, self.phases[axis]) {
@@ -44,6 +52,7 @@ impl<'a> Gemm<'a> {
     }
 
     /// The source position of the first tap; the others follow it, a dilation apart.
+    #[inline]
     pub fn first_tap(&self, axis: usize, position: usize, phase: usize) -> isize {
         let (stride, padding) = self.stride_and_padding(axis);
         match self.phases[axis] {
@@ -61,9 +70,10 @@ impl<'a> Gemm<'a> {
             Some(if transposed { reversed } else { tap }).filter(|&tap| tap < kernel[axis])
         };
         let entry = |index: usize| {
-            let (phase, tap) = (index / cells(self.taps), index % cells(self.taps));
-            let row = along(0, phase / self.phases[1], tap / self.taps[1])?;
-            Some(row * kernel[1] + along(1, phase % self.phases[1], tap % self.taps[1])?)
+            let phase = position_of(index / cells(self.taps), self.phases);
+            let tap = position_of(index % cells(self.taps), self.taps);
+            let [z, y, x] = AXES.map(|axis| along(axis, phase[axis], tap[axis]));
+            Some(index_of([z?, y?, x?], kernel))
         };
         (0..cells(self.phases) * cells(self.taps)).map(entry).collect()
     }

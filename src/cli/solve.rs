@@ -121,6 +121,7 @@ fn read(
         dt: None,
         steady: family.dt.is_none(),
         length: Some(domain.length),
+        takes_length: false,
         parameters: Vec::from_iter((!overridden).then(|| (name.into(), None))),
     };
     let mut data = DataSet::open_inputs(path, selection, &needs)?;

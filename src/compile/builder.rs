@@ -1,12 +1,13 @@
 //! Collects a program's buffers and kernels.
 
 use super::Target;
+use super::fuse::Scope;
 use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Tensor, Work};
-use crate::domain::{Shape, cells};
+use crate::domain::{Shape, Sparse, cells};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Node, Source};
-use crate::model::shape::{self, Form};
+use crate::model::shape;
 
 /// The tensors that a graph's inputs are bound to.
 pub type Bindings = Vec<(Source, Tensor)>;
@@ -34,14 +35,25 @@ impl<'a> Builder<'a> {
 
     pub fn field(&mut self, samples: usize, shape: Shape, role: Role) -> Tensor {
         let buffer = self.buffer(Element::F32, samples.saturating_mul(shape.elements()), role);
-        Tensor { buffer, shape, layout: Layout::Planar }
+        Tensor { buffer, shape, layout: Layout::Planar, sparse: None }
     }
 
     pub fn channels_last(&mut self, samples: usize, shape: Shape) -> Tensor {
         let pitch = self.pitch(shape.channels);
-        let buffer =
-            self.buffer(Element::Activation, samples.saturating_mul(cells(shape.extent) * pitch), Role::Internal);
-        Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch } }
+        let length = samples.saturating_mul(cells(shape.extent).saturating_mul(pitch));
+        let buffer = self.buffer(Element::Activation, length, Role::Internal);
+        Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch }, sparse: None }
+    }
+
+    /// A tensor for a value of this shape: in the scope's slots if it is `sparse`, and else dense.
+    pub fn activation(&mut self, scope: Scope, shape: Shape, sparse: Option<Sparse>) -> Tensor {
+        match sparse {
+            Some(storage) => {
+                Tensor { sparse, ..self.channels_last(scope.slots, Shape { extent: storage.extent(), ..shape }) }
+            }
+            None if scope.keeps_f32 => self.field(scope.capacity, shape, Role::Internal),
+            None => self.channels_last(scope.capacity, shape),
+        }
     }
 
     pub fn pitch(&self, channels: usize) -> usize {
@@ -52,12 +64,9 @@ impl<'a> Builder<'a> {
         self.kernels.push(Kernel { name: name.to_owned(), phase: self.phase, work });
     }
 
+    /// The shape of each node, as a whole field.
     pub fn shapes(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Shape>> {
-        Ok(self.forms(graph, bindings)?.iter().map(Form::shape).collect())
-    }
-
-    pub fn forms(&self, graph: &[Node], bindings: &[(Source, Tensor)]) -> Result<Vec<Form>> {
-        let inputs: Vec<_> = bindings.iter().map(|&(source, tensor)| (source, tensor.shape)).collect();
-        shape::forms(graph, &self.model.weights, self.grid, &inputs)
+        let inputs = Vec::from_iter(bindings.iter().map(|(source, tensor)| (*source, tensor.field_shape())));
+        shape::infer(graph, &self.model.weights, self.grid, &inputs)
     }
 }

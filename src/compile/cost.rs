@@ -1,7 +1,8 @@
 //! Counts a prediction's work.
 //!
 //! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
-//! Halos, the encoder's ring, and the products of attention, of a spectral layer and of a Poisson solve count. Padded
+//! Halos, the encoder's ring, and the products of attention, of a spectral layer and of a Poisson solve count; a long
+//! transform counts as an FFT. Padded
 //! channels, the zeros between a convolution's groups, interpolation and cell-wise work do not.
 
 use std::collections::BTreeSet;
@@ -11,9 +12,10 @@ use super::program::{
     Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
 };
 use super::{Batching, Mode, Specification, Target, compile};
-use crate::domain::cells;
+use crate::domain::{PatchGrid, cells};
 use crate::error::Result;
 use crate::model::Model;
+use crate::physics::poisson::MAX_DIRECT_POINTS;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flops {
@@ -36,9 +38,10 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
     let at = |depth| {
         let mode = model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::Repeated { depth, settles: false });
         let (grid, batching) = (model.grid().to_vec(), Batching::default());
-        let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true };
+        let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true, max_transform_points: usize::MAX };
         let given_initial = model.manifest.initial_channels.is_some();
-        let program = compile(model, &Specification { samples: 1, grid, mode, given_initial, batching }, target);
+        let program =
+            compile(model, &Specification { samples: 1, grid, mode, given_initial, batching, length: None }, target);
         program.map(|program| Load { program: &program, depths: &[] }.flops())
     };
     let (one, two) = (at(1)?, at(2)?);
@@ -77,8 +80,10 @@ impl Load<'_> {
     fn once(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
         let Work::Map(map) = &kernel.work else {
             let flops = match &kernel.work {
-                Work::Transform(Transform { planes, source, matrix, .. }) => {
-                    2 * (planes * source.shape.extent[1]) as u64 * matrix.values().len() as u64
+                Work::Transform(Transform { samples, source, .. }) => {
+                    let points = source.shape.extent[1];
+                    let each = if points <= MAX_DIRECT_POINTS { 2 * points } else { 5 * points.ilog2() as usize };
+                    (samples * source.shape.elements()) as u64 * each as u64
                 }
                 _ => 0,
             };
@@ -86,22 +91,22 @@ impl Load<'_> {
         };
         let computed = self.computed_cells(map);
         let (weights, products) = weights_and_products(map);
+        let field = map.tiles.storage().map_or(map.shape.extent, |storage| storage.grid.extent);
         let positions = match &map.head {
-            Head::Conv(conv) if conv.geometry.transposed => conv.source.shape.extent,
-            _ => map.shape.extent,
+            Head::Conv(conv) if conv.geometry.transposed => conv.source.field_shape().extent,
+            _ => field,
         };
-        let scaled =
-            |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(map.shape.extent) as u128) as u64;
+        let scaled = |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(field) as u128) as u64;
         let flops = |count: usize| 2 * scaled(count, positions) * products as u64;
         let useful = match (self.program.schedule.filter(|_| self.program.repeated.is_none()), kernel.phase) {
-            (Some(_), Phase::Step(step)) => self.own_cells(active(map, step)).min(computed),
-            (Some(_), Phase::Encode | Phase::Decode) => self.own_cells(active(map, 0)).min(computed),
+            (Some(_), Phase::Step(step)) => self.own_cells(self.grid_of(map), active(map, step)).min(computed),
+            (Some(_), Phase::Encode | Phase::Decode) => self.own_cells(self.grid_of(map), active(map, 0)).min(computed),
             _ => computed,
         };
         // The decoder skips resting cells.
-        let skips = matches!(map.head, Head::DepthConv(DepthConv { depth: Depth::OfPatch, .. }));
+        let skips = matches!(map.head, Head::DepthConv(DepthConv { depth: Depth::OfPatch(_), .. }));
         let multiplied = if skips { useful } else { computed };
-        let bytes = |count, tensor: &Tensor| scaled(count, tensor.shape.extent) * self.cell_bytes(tensor);
+        let bytes = |count, tensor: &Tensor| scaled(count, tensor.field_shape().extent) * self.cell_bytes(tensor);
         let read: u64 = map.head.sources().iter().map(|source| bytes(multiplied, source)).sum();
         let read = (read as f64 * share_read(map)).round() as u64;
         let staged: u64 = map.staged().map(|tensor| bytes(computed, tensor)).sum();
@@ -121,16 +126,22 @@ impl Load<'_> {
     pub fn computed_cells(self, map: &Map) -> usize {
         match map.tiles {
             Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => self.tiles(map) * cells(map.shape.extent),
-            Tiles::Patches { step, margin: [0, 0] } => self.own_cells(active(map, step)),
-            Tiles::Patches { step, margin } => {
-                let (grid, [rows, columns]) = (self.program.schedule().grid, map.shape.extent);
-                let in_sample = |depths: &[u32]| {
-                    let field = (0..rows).flat_map(|y| (0..columns).map(move |x| [y, x]));
-                    let owned = |&cell: &_| grid.owner(cell, margin, |patch| depths[patch] as usize > step).is_some();
-                    field.filter(owned).count()
-                };
-                self.depths.chunks(grid.count()).map(in_sample).sum()
+            Tiles::Patches { step, storage, ring: false } => self.own_cells(storage.grid, active(map, step)),
+            Tiles::Patches { storage, ring: true, .. } => {
+                let rests = |patch: usize| self.depths[patch] == 0;
+                let refined = (0..self.depths.len()).filter(|&patch| !rests(patch));
+                refined.map(|patch| storage.cells(storage.grid.locate(patch), true, rests).count()).sum()
             }
+        }
+    }
+
+    /// The patches at a kernel's level.
+    fn grid_of(self, map: &Map) -> PatchGrid {
+        let grid = self.program.schedule().grid;
+        match map.tiles {
+            Tiles::Patches { storage, .. } => storage.grid,
+            Tiles::Dense { .. } => grid.at_level(map.shape.extent).unwrap_or(grid),
+            Tiles::Windows { .. } | Tiles::Running => grid,
         }
     }
 
@@ -139,9 +150,8 @@ impl Load<'_> {
     }
 
     /// The cells of the patches whose depth is in a range.
-    fn own_cells(self, depths: Range<usize>) -> usize {
-        let grid = self.program.schedule().grid;
-        let area = |patch: usize| cells([0, 1].map(|axis| grid.length(axis, grid.place(patch % grid.count())[axis])));
+    fn own_cells(self, grid: PatchGrid, depths: Range<usize>) -> usize {
+        let area = |patch: usize| cells(grid.locate(patch).lengths);
         (0..self.depths.len()).filter(|&patch| depths.contains(&(self.depths[patch] as usize))).map(area).sum()
     }
 
@@ -168,6 +178,7 @@ impl Load<'_> {
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
             Work::Noise(noise) => windows(&noise.target, noise.step),
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
+            Work::Scatter(scatter) => 2 * whole(&scatter.target) + windows(&scatter.correction, 0),
             Work::Map(_) => unreachable!("a map has a chain"),
         }
     }

@@ -9,24 +9,42 @@ use super::program::{
     Combine, Conv, Depth, DepthConv, Head, LayerNorm, Layout, MOST_STAGES, Map, Norm, Resample, Stage, Tensor, Tiles,
     Work,
 };
-use crate::domain::{Extent, ONE_CELL, Shape, lift};
+use super::storage::Placement;
+use crate::domain::{PatchGrid, Shape, Sparse, lift};
 use crate::error::{Result, fail};
 use crate::model::graph::{self, Binary, Node, Op, PadMode, Source};
-use crate::model::shape::{ConvGeometry, Form};
+use crate::model::shape::ConvGeometry;
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]
 pub struct Scope {
+    /// The tiles of the values that are not sparse.
     pub tiles: Tiles,
-    /// The samples, or windows, that its tensors have room for.
+    /// The samples, or windows, that those have room for.
     pub capacity: usize,
+    /// The slots of the sparse values. It is 0 where every value is dense.
+    pub slots: usize,
+    /// Whether sparse values are computed on their rings too.
+    pub ring: bool,
+    /// Whether dense values are stored as planar f32, rather than in the precision of the networks.
+    pub keeps_f32: bool,
     pub step: usize,
     pub depth: Depth,
 }
 
 impl Scope {
     pub fn dense(samples: usize) -> Self {
-        Self { tiles: Tiles::Dense { samples }, capacity: samples, step: 0, depth: Depth::Uniform(0) }
+        let tiles = Tiles::Dense { samples };
+        Self { tiles, capacity: samples, slots: 0, ring: false, keeps_f32: false, step: 0, depth: Depth::Uniform(0) }
+    }
+
+    fn tiles_for(&self, sparse: Option<Sparse>) -> Tiles {
+        let on_slots = |storage: Sparse| Tiles::Patches {
+            step: self.step,
+            storage,
+            ring: self.ring && storage.extent() != storage.grid.patch,
+        };
+        sparse.map_or(self.tiles, on_slots)
     }
 }
 
@@ -41,8 +59,8 @@ pub struct Job<'a> {
     pub stores: Vec<(usize, Tensor)>,
     /// The convolutions whose source is zero on resting patches.
     pub zero_at_rest: Vec<usize>,
-    /// How far past the active patches each node is needed. Empty means nowhere.
-    pub margins: Vec<Extent>,
+    /// Where each node lives. Without any, all are dense.
+    pub placements: Vec<Placement>,
 }
 
 impl Builder<'_> {
@@ -59,8 +77,7 @@ impl Builder<'_> {
     }
 
     pub fn fuse(&mut self, job: &Job<'_>, scope: Scope) -> Result<()> {
-        let forms = self.forms(job.graph, job.bindings)?;
-        let shapes = forms.iter().map(Form::shape).collect();
+        let shapes = self.shapes(job.graph, job.bindings)?;
         let mut places = vec![Vec::new(); job.graph.len()];
         job.known.iter().for_each(|&(node, tensor)| places[node].push(tensor));
         for (node, place) in job.graph.iter().zip(&mut places) {
@@ -73,10 +90,10 @@ impl Builder<'_> {
             job.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
         }
 
-        let mut fuser = Fuser { builder: self, job, scope, forms, shapes, places, uses, open: None };
+        let mut fuser = Fuser { builder: self, job, scope, shapes, places, uses, open: None };
         for &(node, tensor) in &job.stores {
             if fuser.places[node].first().is_some_and(|&place| place != tensor) {
-                fuser.reload(node)?;
+                fuser.reload(node, tensor.sparse)?;
                 fuser.store(tensor)?;
             }
         }
@@ -95,7 +112,7 @@ struct Fuser<'a, 'model> {
     builder: &'a mut Builder<'model>,
     job: &'a Job<'a>,
     scope: Scope,
-    forms: Vec<Form>,
+    /// The shape of each node as a whole field.
     shapes: Vec<Shape>,
     /// The tensors that hold each node's value now.
     places: Vec<Vec<Tensor>>,
@@ -117,7 +134,10 @@ impl Fuser<'_, '_> {
         let weights = &self.builder.model.weights;
         match op {
             Op::Input(_) => unreachable!("inputs are bound"),
-            Op::Mask => self.extend(index, inputs[0], Stage::Mask(self.scope.step))?,
+            Op::Mask => {
+                let grid = self.patches_of(index).expect("only a dense step on patches keeps its masks");
+                self.extend(index, inputs[0], Stage::Mask(self.scope.step, grid))?;
+            }
             Op::Zeros => {
                 self.begin(index, Head::Concat(Vec::new()));
                 return Ok(());
@@ -127,7 +147,7 @@ impl Fuser<'_, '_> {
                 self.begin(index, Head::Concat(sources));
             }
             Op::Select(channels) => {
-                let source = self.place(inputs[0])?;
+                let source = self.stored_as(inputs[0], self.storage(index), false)?;
                 self.begin(index, Head::Select { source, channels: channels.clone() });
             }
             Op::Pad { before, mode, .. } => {
@@ -143,8 +163,9 @@ impl Fuser<'_, '_> {
             Op::Conv(conv) => self.convolve(index, conv)?,
             Op::DepthConv { weight, bias } => {
                 let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
-                let source = self.channels_last(inputs[0])?;
-                self.begin(index, Head::DepthConv(DepthConv { source, weight, bias, depth: self.scope.depth }));
+                let source = self.channels_last(index)?;
+                let depth = self.patches_of(index).map_or(self.scope.depth, Depth::OfPatch);
+                self.begin(index, Head::DepthConv(DepthConv { source, weight, bias, depth }));
             }
             Op::Pool { kind, size, .. } => {
                 let source = self.place(inputs[0])?;
@@ -152,33 +173,31 @@ impl Fuser<'_, '_> {
             }
             Op::GroupNorm { groups, epsilon, weight, bias } => {
                 let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
-                let source = self.channels_last(inputs[0])?;
+                let source = self.channels_last(index)?;
                 self.begin(index, Head::Norm(Norm { source, groups: *groups, epsilon: *epsilon, weight, bias }));
             }
             &Op::LayerNorm { epsilon } => {
-                let source = self.channels_last(inputs[0])?;
+                let source = self.channels_last(index)?;
                 self.begin(index, Head::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
             }
             &Op::RmsNorm { epsilon, floor } => {
-                let source = self.channels_last(inputs[0])?;
+                let source = self.channels_last(index)?;
                 self.begin(index, Head::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
             }
             &Op::Attention { heads } => {
-                let source = self.channels_last(inputs[0])?;
+                let source = self.channels_last(index)?;
                 self.begin(index, Head::Attention { source, heads });
             }
             Op::Spectral { weight, bypass } => {
-                let source = self.channels_last(inputs[0])?;
+                let source = self.channels_last(index)?;
                 self.close();
-                let input = (source, self.forms[index].sides.as_slice());
+                let input = (source, self.shapes[index].sides(self.builder.grid.len()));
                 let head = self.builder.spectral(name, (weight, bypass.as_deref()), input, self.scope);
                 self.begin(index, head);
             }
-            Op::CellShift(name) => {
-                self.extend(index, inputs[0], self.builder.constant_field(&self.forms[index], name))?
-            }
+            Op::CellShift(name) => self.add_cells(index, self.builder.constant_field(self.shapes[index], name))?,
             Op::Ramp { weight, closed } => {
-                self.extend(index, inputs[0], self.builder.ramp(&self.forms[index], weight, *closed))?;
+                self.add_cells(index, self.builder.ramp(self.shapes[index], weight, *closed))?;
             }
             Op::Unary(function) => self.extend(index, inputs[0], Stage::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
@@ -196,7 +215,7 @@ impl Fuser<'_, '_> {
                     Binary::Sub if swapped => Combine::SubtractFrom,
                     Binary::Sub => Combine::Subtract,
                 };
-                let other = self.place(other)?;
+                let other = self.stored_as(other, self.storage(index), false)?;
                 self.extend(index, running, Stage::Tensor(combine, other))?;
             }
         }
@@ -208,16 +227,17 @@ impl Fuser<'_, '_> {
         let weights = &self.builder.model.weights;
         let mut geometry = ConvGeometry::of(conv, weights);
         if matches!(self.scope.tiles, Tiles::Windows { .. }) {
-            geometry.periodic = [false; 2];
+            geometry.periodic = [false; 3];
         }
-        let sparse = matches!(self.scope.tiles, Tiles::Patches { .. });
+        let input = self.job.graph[index].inputs[0];
+        let sparse = self.storage(index).and_then(|_| self.job.placements[input].storage);
         let head = Conv {
             weight_name: conv.weight.clone(),
             weight: weights[&conv.weight].clone(),
             geometry,
-            zero_at_rest: (sparse && self.job.zero_at_rest.contains(&index)).then_some(self.scope.step),
+            zero_at_rest: (sparse.is_some() && self.job.zero_at_rest.contains(&index)).then_some(self.scope.step),
             only_depth: None,
-            source: self.channels_last(self.job.graph[index].inputs[0])?,
+            source: self.stored_as(input, sparse, true)?,
         };
         self.begin(index, Head::Conv(head));
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
@@ -226,12 +246,28 @@ impl Fuser<'_, '_> {
     }
 
     fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> Stage {
-        self.builder.constants(&self.forms[index], combine, name, row)
+        self.builder.constants(self.shapes[index], combine, name, row)
+    }
+
+    /// Adds a constant for each cell of the field. Slots read it from a dense tensor.
+    fn add_cells(&mut self, index: usize, constants: Stage) -> Result<()> {
+        let input = self.job.graph[index].inputs[0];
+        let Some(storage) = self.storage(index) else { return self.extend(index, input, constants) };
+        self.close();
+        let name = &self.job.graph[index].name;
+        let dense = self.builder.activation(self.scope, self.shapes[index], None);
+        let sparse = self.builder.activation(self.scope, self.shapes[index], Some(storage));
+        let fill = vec![constants, Stage::Store(dense)];
+        for (target, sources, chain) in [(dense, vec![], fill), (sparse, vec![dense], vec![Stage::Store(sparse)])] {
+            let tiles = self.scope.tiles_for(target.sparse);
+            self.builder.push(name, Work::Map(Map { tiles, shape: target.shape, head: Head::Concat(sources), chain }));
+        }
+        self.extend(index, input, Stage::Tensor(Combine::Add, sparse))
     }
 
     /// Computes node `index` by applying `stage` to the value of node `running`.
     fn extend(&mut self, index: usize, running: usize, stage: Stage) -> Result<()> {
-        let (fuses, tiles) = (self.builder.target.fuses, self.tiles(index));
+        let (fuses, tiles) = (self.builder.target.fuses, self.scope.tiles_for(self.storage(index)));
         // Room is kept for a store of the old value, the stage, and a store of the new value.
         let joins = |open: &Open| fuses && open.map.tiles == tiles && open.map.chain.len() + 3 <= MOST_STAGES;
         if self.is_open(running) && self.open.as_ref().is_some_and(joins) {
@@ -259,12 +295,15 @@ impl Fuser<'_, '_> {
         let cell_by_cell = matches!(&map.head, Head::Concat(sources) if sources.len() == 1);
         let races = !cell_by_cell && map.head.sources().iter().any(|source| source.buffer == target.buffer);
         let (value, full) = (*value, map.chain.len() + 2 > MOST_STAGES);
-        if races || full {
-            self.reload(value)?;
+        if races || full || map.tiles.storage() != target.sparse {
+            self.reload(value, target.sparse)?;
         }
         self.chain().push(Stage::Store(target));
         self.places.iter_mut().for_each(|places| places.retain(|place| place.buffer != target.buffer));
-        self.places[value].insert(0, target);
+        // The first place must serve every reader, so a narrower copy goes last.
+        let serves_all = target.sparse == self.storage(value);
+        let position = if serves_all { 0 } else { self.places[value].len() };
+        self.places[value].insert(position, target);
         Ok(())
     }
 
@@ -280,36 +319,49 @@ impl Fuser<'_, '_> {
         }
     }
 
-    /// As [`Self::place`], but in the layout and precision that convolutions read.
+    /// The input of `node`, in the node's own storage, and in the layout and precision that convolutions read.
     fn channels_last(&mut self, node: usize) -> Result<Tensor> {
-        if let Some(&place) = self.places[node].iter().find(|place| place.layout != Layout::Planar) {
+        self.stored_as(self.job.graph[node].inputs[0], self.storage(node), true)
+    }
+
+    /// As [`Self::place`], but with this storage, and perhaps only if it is channels-last.
+    fn stored_as(&mut self, node: usize, sparse: Option<Sparse>, channels_last: bool) -> Result<Tensor> {
+        let suits = |place: &&Tensor| place.sparse == sparse && !(channels_last && place.layout == Layout::Planar);
+        if let Some(&place) = self.places[node].iter().find(suits) {
             return Ok(place);
         }
-        if !self.is_open(node) {
-            self.reload(node)?;
+        if !(self.is_open(node) && self.opened().map.tiles.storage() == sparse) {
+            self.reload(node, sparse)?;
         }
         Ok(self.spill())
     }
 
-    /// Opens a kernel that starts from the stored value of `node`.
-    fn reload(&mut self, node: usize) -> Result<()> {
+    /// Opens a kernel with this storage that starts from the stored value of `node`.
+    fn reload(&mut self, node: usize, sparse: Option<Sparse>) -> Result<()> {
         let source = self.place(node)?;
-        self.begin(node, Head::Concat(vec![source]));
+        self.begin_as(node, Head::Concat(vec![source]), sparse);
         Ok(())
     }
 
     /// Stores the open kernel's value in a new tensor.
     fn spill(&mut self) -> Tensor {
         let value = self.opened().value;
-        let tensor = self.builder.channels_last(self.scope.capacity, self.shapes[value]);
+        let sparse = self.opened().map.tiles.storage();
+        let tensor = self.builder.activation(self.scope, self.shapes[value], sparse);
         self.chain().push(Stage::Store(tensor));
         self.places[value].push(tensor);
         tensor
     }
 
     fn begin(&mut self, index: usize, head: Head) {
+        self.begin_as(index, head, self.storage(index));
+    }
+
+    fn begin_as(&mut self, index: usize, head: Head, sparse: Option<Sparse>) {
         self.close();
-        let map = Map { tiles: self.tiles(index), shape: self.shapes[index], head, chain: Vec::new() };
+        let field = self.shapes[index];
+        let shape = Shape { extent: sparse.map_or(field.extent, |storage| storage.extent()), ..field };
+        let map = Map { tiles: self.scope.tiles_for(sparse), shape, head, chain: Vec::new() };
         self.open = Some(Open { name: self.job.graph[index].name.clone(), map, value: index });
     }
 
@@ -322,21 +374,20 @@ impl Fuser<'_, '_> {
         }
     }
 
-    fn tiles(&self, node: usize) -> Tiles {
-        match self.scope.tiles {
-            Tiles::Patches { .. } if self.shapes[node].extent == ONE_CELL => {
-                Tiles::Dense { samples: self.scope.capacity }
-            }
-            Tiles::Patches { step, .. } => {
-                Tiles::Patches { step, margin: self.job.margins.get(node).copied().unwrap_or_default() }
-            }
-            tiles => tiles,
-        }
+    /// The storage that a node is computed in.
+    fn storage(&self, node: usize) -> Option<Sparse> {
+        self.job.placements.get(node).filter(|placement| !placement.dense)?.storage
     }
 
-    /// Of a node's input, and its own.
+    /// The patches at a node's level, where a dense scope takes its depths from them.
+    fn patches_of(&self, node: usize) -> Option<PatchGrid> {
+        let Depth::OfPatch(grid) = self.scope.depth else { return None };
+        grid.at_level(self.shapes[node].extent)
+    }
+
+    /// The axes of a node's input, and its own.
     fn sides(&self, node: usize) -> [&[usize]; 2] {
-        [self.job.graph[node].inputs[0], node].map(|node| self.forms[node].sides.as_slice())
+        [self.job.graph[node].inputs[0], node].map(|node| self.shapes[node].sides(self.builder.grid.len()))
     }
 
     fn is_open(&self, node: usize) -> bool {

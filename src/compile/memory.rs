@@ -1,8 +1,10 @@
 //! Places every buffer in one arena. Buffers that are never alive together share memory.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use super::program::{Program, Role, Tensor};
+use super::Target;
+use super::program::{Head, Program, Role, Stage, Tensor, Work};
 use crate::error::{Result, ensure};
 
 /// Every buffer starts on a boundary of this many bytes, which covers a GPU's transactions and a cache line.
@@ -41,6 +43,35 @@ pub fn plan(mut program: Program) -> Result<Program> {
     }
     program.verify()?;
     Ok(program)
+}
+
+impl Program {
+    /// The memory outside the arena that grows with the grid: constants for each cell, and transforms' matrices.
+    pub fn table_bytes(&self, target: Target) -> usize {
+        let mut bytes = 0;
+        let mut bases = HashSet::new();
+        let mut transformed_sides = HashSet::new();
+        for kernel in &self.kernels {
+            if let Work::Transform(transform) = &kernel.work {
+                transformed_sides.insert(transform.source.shape.extent[1]);
+            }
+            let Work::Map(map) = &kernel.work else { continue };
+            if let Head::Axis(axis) = &map.head {
+                bases.insert(axis.basis);
+            }
+            for stage in &map.chain {
+                if let Stage::Cells(values) = stage {
+                    bytes += size_of_val(values.as_slice());
+                }
+            }
+        }
+        let basis_entries = bases.iter().map(|basis| basis.shape().iter().product::<usize>());
+        // A device with no limit on a transform's length uses an FFT for the long ones.
+        let direct = transformed_sides.iter().filter(|_| target.max_transform_points < usize::MAX);
+        bytes
+            + basis_entries.sum::<usize>() * target.activation_bytes
+            + direct.map(|side| side * side * 4).sum::<usize>()
+    }
 }
 
 /// The kernels during which each buffer must keep its contents. A buffer that no kernel touches has none.

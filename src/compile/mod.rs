@@ -11,6 +11,7 @@ pub mod program;
 mod recurrent;
 mod recurrsim;
 mod spectral;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -27,10 +28,12 @@ pub struct Target {
     pub channel_multiple: usize,
     /// Whether cell-wise ops join the kernel before them.
     pub fuses: bool,
+    /// The longest axis that a Poisson solve may have.
+    pub max_transform_points: usize,
 }
 
 /// All that a program depends on besides the model and the target.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Specification {
     pub samples: usize,
     pub grid: Vec<usize>,
@@ -38,6 +41,8 @@ pub struct Specification {
     /// The caller supplies the base's prediction.
     pub given_initial: bool,
     pub batching: Batching,
+    /// The length of each side of the domain, where it is not that of the model's equation.
+    pub length: Option<f64>,
 }
 
 /// How patches of different depths share launches. All three give the same result, and the slower two exist to be
@@ -57,8 +62,9 @@ pub enum Batching {
 pub enum Mode {
     /// The whole field, with no estimator and no schedule. Depth 0 is the base alone.
     Uniform { depth: usize },
-    /// Up to `steps` steps. The depths come from the allocation unless they are given; a preset has both.
-    Adaptive { steps: usize, allocation: Option<Allocation>, given_depths: bool },
+    /// Up to `steps` steps, on up to `slots` patches for each sample. The depths come from the allocation unless they
+    /// are given; a preset has both.
+    Adaptive { steps: usize, slots: usize, allocation: Option<Allocation>, given_depths: bool },
     /// A recurrence, for `depth` steps or, if it `settles`, for at most that many.
     Repeated { depth: usize, settles: bool },
 }

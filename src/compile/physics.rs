@@ -1,12 +1,12 @@
 //! Lays out an equation's residual, and the steps of the residual-guided refiner.
 
-use std::sync::Arc;
-
 use super::builder::Builder;
-use super::program::{Descend, Operands, Role, Stencil, Tensor, Transform, Work};
-use crate::domain::Shape;
-use crate::error::Result;
-use crate::physics::poisson::{hartley, inverse_laplacian};
+use super::fuse::Scope;
+use super::program::{Combine, Descend, Head, Map, Operands, Role, Stage, Stencil, Tensor, Transform, Work};
+use crate::domain::{ONE_CELL, Shape};
+use crate::error::{Result, ensure};
+use crate::model::graph::{Node, Source};
+use crate::physics::poisson::InverseLaplacian;
 use crate::physics::residual::Pass;
 
 impl Builder<'_> {
@@ -17,6 +17,25 @@ impl Builder<'_> {
             operands.stream = Some(self.poisson(&operands, midpoint)?);
         }
         Ok(Operands { residual: Some(self.stencil(operands, Pass::Residual)), ..operands })
+    }
+
+    /// Computes a model's own residual into `target`, on a domain whose sides have this `length`.
+    pub fn residual_graph(
+        &mut self,
+        graph: &[Node],
+        inputs: &[(Source, Tensor)],
+        length: f64,
+        samples: usize,
+        target: Tensor,
+    ) -> Result<()> {
+        let scope = Scope { keeps_f32: true, ..Scope::dense(samples) };
+        let shape = Shape { channels: self.grid.len(), extent: ONE_CELL };
+        let spacing = self.field(samples, shape, Role::Internal);
+        let mut sizes = Vec::from_iter(self.grid.iter().map(|&cells| (length / cells as f64) as f32));
+        sizes.resize(self.pitch(shape.channels), 0.0);
+        let chain = vec![Stage::Channels(Combine::Add, sizes), Stage::Store(spacing)];
+        self.push("spacing", Work::Map(Map { tiles: scope.tiles, shape, head: Head::Concat(Vec::new()), chain }));
+        self.run(graph, &[inputs, &[(Source::Spacing, spacing)]].concat(), scope, target)
     }
 
     /// One step of the residual-guided refiner, which changes `after` in place.
@@ -43,13 +62,18 @@ impl Builder<'_> {
     }
 
     fn poisson(&mut self, &Operands { discrete, samples, .. }: &Operands, mut source: Tensor) -> Result<Tensor> {
-        let matrices = [Arc::new(hartley(discrete.extent[0])?), Arc::new(hartley(discrete.extent[1])?)];
+        let longest = discrete.extent[1].max(discrete.extent[2]);
+        let limit = self.target.max_transform_points;
+        ensure!(
+            longest <= limit,
+            Input,
+            "this device solves for the stream function on at most {limit} cells a side, and the grid has {longest}; use --device cpu"
+        );
         for turn in 0..4 {
-            let [rows, columns] = source.shape.extent;
-            let target = self.field(samples, Shape { channels: 1, extent: [columns, rows] }, Role::Internal);
-            let scale = (turn == 1).then(|| inverse_laplacian(discrete.extent, discrete.equation.length()));
-            let matrix = matrices[turn % 2].clone();
-            self.push("poisson", Work::Transform(Transform { planes: samples, source, matrix, scale, target }));
+            let [_, rows, columns] = source.shape.extent;
+            let target = self.field(samples, Shape { channels: 1, extent: [1, columns, rows] }, Role::Internal);
+            let scale = (turn == 1).then_some(InverseLaplacian { extent: discrete.extent, length: discrete.length });
+            self.push("poisson", Work::Transform(Transform { samples, source, scale, target }));
             source = target;
         }
         Ok(source)

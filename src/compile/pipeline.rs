@@ -20,11 +20,11 @@ use crate::domain::{ONE_CELL, PatchGrid, Shape, extent_of, lift};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Source, reads};
-use crate::model::manifest::{Refinement, Refiner};
+use crate::model::manifest::{Refinement, Refiner, Residual};
 use crate::physics::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
-    let &Specification { samples, ref grid, mode, given_initial, batching } = specification;
+    let &Specification { samples, ref grid, mode, given_initial, batching, length } = specification;
     let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
     let mut builder = Builder::new(model, grid, target);
 
@@ -45,6 +45,12 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
 
     let mut bindings = vec![(Source::A, input)];
     bindings.extend(parameters.map(|tensor| (Source::Params, tensor)));
+    if let Some(graph) = &manifest.features {
+        let shape = builder.shapes(graph, &bindings)?[graph.len() - 1];
+        let features = builder.channels_last(samples, shape);
+        builder.run(graph, &bindings, Scope::dense(samples), features)?;
+        bindings.push((Source::Features, features));
+    }
     if let (Some(recurrence), Mode::Repeated { depth, settles }) = (model.recurrence(), mode) {
         return memory::plan(Repeating { recurrence, samples, depth, settles }.program(builder, bindings, ports)?);
     }
@@ -63,28 +69,29 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let (refinement_start, mut schedule) = (builder.kernels.len(), None);
     if let Some(refinement) = refinement {
         let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
-        let operands = manifest.residual().zip(parameters).map(|(equation, parameter)| {
-            let discrete = Discrete { equation, extent: field.extent, dt: manifest.dt.unwrap_or(1.0) };
-            let (step, residual, gradient, stream, potential) = Default::default();
+        let operands = manifest.built_in_residual().zip(parameters).map(|(equation, parameter)| {
+            let length = length.unwrap_or(equation.length());
+            let discrete = Discrete { equation, extent: field.extent, length, dt: manifest.dt.unwrap_or(1.0) };
             Operands {
                 discrete,
                 samples,
-                step,
+                step: None,
                 before: input,
                 after: base,
                 parameter,
-                residual,
-                gradient,
-                stream,
-                potential,
+                residual: None,
+                gradient: None,
+                stream: None,
+                potential: None,
             }
         });
         let mut refining = Refining { builder: &mut builder, refinement, grid, samples, bindings, base, operands };
-        refining.residual(if let Mode::Adaptive { allocation, .. } = mode { allocation } else { None })?;
+        refining.residual(if let Mode::Adaptive { allocation, .. } = mode { allocation } else { None }, length)?;
         match mode {
             Mode::Uniform { depth } | Mode::Repeated { depth, .. } => refining.uniform(depth, ports.prediction)?,
-            Mode::Adaptive { steps, allocation, given_depths } => {
-                let packed = refining.schedule(steps, allocation, given_depths, &mut ports)?;
+            Mode::Adaptive { steps, slots, allocation, given_depths } => {
+                let packed =
+                    refining.schedule(steps, samples.saturating_mul(slots), allocation, given_depths, &mut ports)?;
                 refining.adaptive(&packed, batching, ports.prediction)?;
                 if batching == Batching::ByDepth {
                     builder.kernels = builder.kernels.into_iter().flat_map(|kernel| by_depth(kernel, steps)).collect();
@@ -133,14 +140,21 @@ impl Refining<'_, '_> {
     }
 
     /// Computes the residual of the base's prediction, if anything that will run reads it.
-    fn residual(&mut self, allocation: Option<Allocation>) -> Result<()> {
+    fn residual(&mut self, allocation: Option<Allocation>, length: Option<f64>) -> Result<()> {
         let scored = match allocation.map(Allocation::policy) {
             Some(Policy::Learned | Policy::Gain) => reads(&self.refinement.estimator, Source::R0),
             policy => policy == Some(Policy::Residual),
         };
-        if let Some(operands) = self.operands.filter(|_| scored || self.refiner_reads(Source::R0)) {
-            self.builder.phase = Phase::Residual;
+        if !scored && !self.refiner_reads(Source::R0) {
+            return Ok(());
+        }
+        self.builder.phase = Phase::Residual;
+        if let Some(operands) = self.operands {
             self.bindings.extend(self.builder.residual(operands)?.residual.map(|residual| (Source::R0, residual)));
+        } else if let Some(Residual { length: own, graph }) = &self.builder.model.manifest.residual {
+            let target = self.builder.field(self.samples, self.base.shape, Role::Internal);
+            self.builder.residual_graph(graph, &self.bindings, length.unwrap_or(*own), self.samples, target)?;
+            self.bindings.push((Source::R0, target));
         }
         Ok(())
     }
@@ -189,6 +203,7 @@ impl Refining<'_, '_> {
     fn schedule(
         &mut self,
         steps: usize,
+        slots: usize,
         allocation: Option<Allocation>,
         given: bool,
         ports: &mut Ports,
@@ -219,20 +234,20 @@ impl Refining<'_, '_> {
         let [order, rows, counts] = [patches, patches, steps].map(|n| builder.buffer(Element::U32, n, Role::Internal));
         builder.phase = Phase::Schedule;
         builder.push("schedule", Work::Schedule(allocate));
-        Ok(Schedule { grid, samples, steps, depths, order, rows, counts })
+        Ok(Schedule { grid, samples, slots, steps, depths, order, rows, counts })
     }
 
     fn adaptive(&mut self, schedule: &Schedule, batching: Batching, target: Tensor) -> Result<()> {
         let Some(halo) = self.refinement.halo else {
-            let dense = Scope { depth: Depth::OfPatch, ..Scope::dense(self.samples) };
-            let scope = |step| match batching {
-                Batching::MaskedDense => Scope { step, ..dense },
-                _ => Scope { tiles: Tiles::Patches { step, margin: [0, 0] }, step, ..dense },
+            let dense = Scope::dense(self.samples);
+            let first = match batching {
+                Batching::MaskedDense => Scope { depth: Depth::OfPatch(self.grid), ..dense },
+                Batching::ByDepth | Batching::Packed => Scope { depth: Depth::OfSlot, slots: schedule.slots, ..dense },
             };
-            let scopes: Vec<Scope> = (0..schedule.steps).map(scope).collect();
-            return self.refine(&self.bindings.clone(), &scopes, dense, Windows::whole(self.grid.extent), target);
+            let scopes = Vec::from_iter((0..schedule.steps).map(|step| Scope { step, ..first }));
+            return self.refine(&self.bindings.clone(), &scopes, first, Windows::whole(self.grid.extent), target);
         };
-        let (manifest, capacity) = (&self.builder.model.manifest, schedule.patches());
+        let (manifest, capacity) = (&self.builder.model.manifest, schedule.slots);
         let halo = lift(&vec![halo; manifest.grid.len()], 0);
         let windows = Windows { grid: self.grid, halo, periodic: lift(&manifest.periodic, false) };
         let holds_fields = matches!(self.refinement.refiner, Refiner::Denoising { .. });
@@ -247,7 +262,8 @@ impl Refining<'_, '_> {
                 gathered.push((name, target));
             }
         }
-        let scope = |step| Scope { tiles: Tiles::Windows { step }, capacity, step, depth: Depth::OfWindow };
+        let scope =
+            |step| Scope { tiles: Tiles::Windows { step }, capacity, step, depth: Depth::OfSlot, ..Scope::dense(0) };
         let scopes: Vec<Scope> = (0..schedule.steps).map(scope).collect();
         let refined = self.builder.field(capacity, Shape { extent: windows.extent(), ..target.shape }, Role::Internal);
         self.refine(&gathered, &scopes, scope(0), windows, refined)?;
@@ -270,8 +286,11 @@ impl Refining<'_, '_> {
             Refiner::Recurrent { encode, step, decode } => {
                 let recurrent = Recurrent { encode, step, decode, grid: self.grid };
                 let latent = recurrent.iterate(self.builder, inputs, scopes)?;
+                if latent.sparse.is_some() {
+                    return recurrent.decode_sparse(self.builder, latent, self.base, last, target);
+                }
                 let base = matches!(last.tiles, Tiles::Dense { .. }).then_some(self.base);
-                recurrent.finish(self.builder, latent, base, last, target)
+                recurrent.decode_dense(self.builder, latent, base, last, target)
             }
             Refiner::Denoising { step: graph, sigmas } => {
                 let mut current = inputs.iter().find(|bound| bound.0 == Source::U0).expect("u0 is bound").1;
@@ -292,7 +311,8 @@ impl Refining<'_, '_> {
                 let operands = Operands { after, ..self.operands.expect("the equation is validated") };
                 scopes.iter().try_for_each(|&Scope { step, depth, .. }| {
                     self.builder.phase = Phase::Step(step);
-                    self.builder.descend(Operands { step: matches!(depth, Depth::OfPatch).then_some(step), ..operands })
+                    self.builder
+                        .descend(Operands { step: (!matches!(depth, Depth::Uniform(_))).then_some(step), ..operands })
                 })
             }
         }

@@ -6,8 +6,9 @@
 
 use super::builder::{Bindings, Builder};
 use super::fuse::{Job, Scope};
-use super::program::{Depth, Phase, Tensor, Tiles};
-use crate::domain::{Extent, PatchGrid};
+use super::program::{Depth, Phase, Role, Scatter, Tensor, Work};
+use super::storage::{self, Placement};
+use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Shape, Sparse};
 use crate::error::Result;
 use crate::model::Weights;
 use crate::model::coupling::{AtRest, Coupling, ENCODING, LATENT};
@@ -34,7 +35,7 @@ struct Carried {
 impl Recurrent<'_> {
     /// Emits the prologue and a step for each of `scopes`, and returns the final latent.
     pub fn iterate(&self, builder: &mut Builder<'_>, inputs: &Bindings, scopes: &[Scope]) -> Result<Tensor> {
-        let carried = self.carried(builder, inputs, scopes[0].capacity)?;
+        let carried = self.carried(builder, inputs, scopes[0])?;
         builder.phase = Phase::Encode;
         self.prologue(builder, inputs, &carried, scopes[0])?;
         for &scope in scopes {
@@ -44,8 +45,8 @@ impl Recurrent<'_> {
         Ok(carried.latent)
     }
 
-    /// Decodes `latent` into `target`: the correction, plus `base` where that is given.
-    pub fn finish(
+    /// Decodes a dense `latent` into `target`: the correction, plus `base` where that is given.
+    pub fn decode_dense(
         &self,
         builder: &mut Builder<'_>,
         latent: Tensor,
@@ -53,9 +54,13 @@ impl Recurrent<'_> {
         scope: Scope,
         target: Tensor,
     ) -> Result<()> {
-        let (mut graph, mut bindings) = (self.decode.to_vec(), vec![(Source::Z, latent)]);
+        let mut graph = self.decode.to_vec();
+        let mut bindings = vec![(Source::Z, latent)];
+        let mut correction = graph.len() - 1;
+        if matches!((scope.depth, &graph[correction].op), (Depth::OfPatch(_), Op::Conv(_))) {
+            correction = push(&mut graph, "decode", Op::Mask, &[correction]);
+        }
         if let Some(base) = base {
-            let correction = graph.len() - 1;
             let input = push(&mut graph, "decode", Op::Input(Source::U0), &[]);
             push(&mut graph, "decode", Op::Binary(Binary::Add), &[correction, input]);
             bindings.push((Source::U0, base));
@@ -64,10 +69,45 @@ impl Recurrent<'_> {
         builder.run(&graph, &bindings, scope, target)
     }
 
-    fn carried(&self, builder: &mut Builder<'_>, inputs: &Bindings, capacity: usize) -> Result<Carried> {
+    /// Decodes a sparse `latent` on its slots, and writes `base` plus that correction into `target`.
+    pub fn decode_sparse(
+        &self,
+        builder: &mut Builder<'_>,
+        latent: Tensor,
+        base: Tensor,
+        scope: Scope,
+        target: Tensor,
+    ) -> Result<()> {
+        let own = latent.sparse.expect("the latent is sparse");
+        let last = self.decode.len() - 1;
+        let upsamples = matches!(self.decode[last].op, Op::Conv(_));
+        let storage = if upsamples { Sparse { grid: self.grid, margin: NO_MARGIN } } else { own };
+        let slot = Shape { extent: storage.extent(), ..base.shape };
+        let correction = Tensor { sparse: Some(storage), ..builder.field(scope.slots, slot, Role::Internal) };
+        let mut placements = vec![Placement::sparse(own); last];
+        placements.push(Placement::sparse(storage));
+        let job = Job {
+            graph: self.decode,
+            bindings: &[(Source::Z, latent)],
+            known: Vec::new(),
+            stores: vec![(last, correction)],
+            zero_at_rest: vec![last],
+            placements,
+        };
+        builder.phase = Phase::Decode;
+        builder.fuse(&job, scope)?;
+        builder.push("scatter", Work::Scatter(Scatter { base, correction, target }));
+        Ok(())
+    }
+
+    fn carried(&self, builder: &mut Builder<'_>, inputs: &Bindings, scope: Scope) -> Result<Carried> {
         let shape = builder.shapes(self.encode, inputs)?[self.encode.len() - 1];
-        let [latent, encoding] = [(); 2].map(|()| builder.channels_last(capacity, shape));
         let coupling = Coupling::of(self.step, &builder.model.weights).ok();
+        let sparse = coupling.as_ref().filter(|_| scope.slots > 0).map(|coupling| Sparse {
+            grid: self.grid.at_level(shape.extent).expect("the latent's level is validated"),
+            margin: self.ring_width(coupling, &builder.model.weights),
+        });
+        let [latent, encoding] = [(); 2].map(|()| builder.activation(scope, shape, sparse));
         let mut states: Vec<(usize, Tensor)> = Vec::new();
         if let Some(coupling) = &coupling {
             let shapes = builder.shapes(&coupling.functions, &[(Source::Z, latent), (Source::C, encoding)])?;
@@ -77,7 +117,7 @@ impl Recurrent<'_> {
                     let tensor = match function {
                         LATENT => latent,
                         ENCODING => encoding,
-                        _ => builder.channels_last(capacity, shapes[function]),
+                        _ => builder.activation(scope, shapes[function], sparse),
                     };
                     states.push((function, tensor));
                 }
@@ -86,31 +126,31 @@ impl Recurrent<'_> {
         Ok(Carried { coupling, latent, encoding, states })
     }
 
-    fn prologue(
-        &self,
-        builder: &mut Builder<'_>,
-        inputs: &Bindings,
-        carried: &Carried,
-        mut scope: Scope,
-    ) -> Result<()> {
-        let (mut graph, encoding) = (self.encode.to_vec(), self.encode.len() - 1);
-        let (mut stores, mut reach) = (vec![(encoding, carried.encoding)], Vec::new());
+    /// How far a step reads into a resting neighbour's state. A step that reads only masked values needs no ring.
+    fn ring_width(&self, coupling: &Coupling, weights: &Weights) -> Extent {
+        let reads_state = |node: &&Node| node.inputs.iter().any(|&input| coupling.at_rest[input] != AtRest::Zero);
+        let radii = self.step.iter().filter(reads_state).filter_map(|node| shape::radius(&node.op, weights));
+        radii.fold(NO_MARGIN, |widest, radius| AXES.map(|axis| widest[axis].max(radius[axis])))
+    }
+
+    fn prologue(&self, builder: &mut Builder<'_>, inputs: &Bindings, carried: &Carried, scope: Scope) -> Result<()> {
+        let mut graph = self.encode.to_vec();
+        let encoding = graph.len() - 1;
+        let mut stores = vec![(encoding, carried.encoding)];
         if let Some(coupling) = &carried.coupling {
             let zeros = push(&mut graph, "encode", Op::Zeros, &[encoding]);
             let values = splice(&mut graph, &coupling.functions, [zeros, encoding], false);
-            let radius = widest_radius(self.step, &builder.model.weights);
-            reach.extend(carried.states.iter().map(|state| (values[state.0], radius)));
             let others = carried.states.iter().filter(|state| state.0 != ENCODING);
             stores.extend(others.map(|&(function, tensor)| (values[function], tensor)));
         }
-        // Only the active patches, and the ring of cells that they read, need encoding.
-        let margins = margins(&graph, &reach, &builder.model.weights);
-        let margins = margins.filter(|margins| margins.iter().all(|&margin| self.grid.supports(margin)));
-        if margins.is_none() && matches!(scope.tiles, Tiles::Patches { .. }) {
-            scope = Scope::dense(scope.capacity);
+        let mut placements = Vec::new();
+        if let Some(Sparse { margin, .. }) = carried.latent.sparse {
+            let shapes = builder.shapes(&graph, inputs)?;
+            let outputs = stores.iter().map(|&(node, _)| node);
+            placements = storage::place(&graph, &shapes, &builder.model.weights, self.grid, outputs, margin);
         }
-        let margins = margins.unwrap_or_default();
-        builder.fuse(&Job { graph: &graph, bindings: inputs, stores, margins, ..Job::default() }, scope)
+        let job = Job { graph: &graph, bindings: inputs, stores, placements, ..Job::default() };
+        builder.fuse(&job, Scope { ring: true, ..scope })
     }
 
     fn advance(&self, builder: &mut Builder<'_>, carried: &Carried, scope: Scope, last: bool) -> Result<()> {
@@ -120,7 +160,7 @@ impl Recurrent<'_> {
             0 => push(&mut graph, "step", Op::Zeros, &[encoding]),
             _ => push(&mut graph, "step", Op::Input(Source::Z), &[]),
         };
-        let masked = matches!((scope.tiles, scope.depth), (Tiles::Dense { .. }, Depth::OfPatch));
+        let masked = matches!(scope.depth, Depth::OfPatch(_));
         let values = splice(&mut graph, self.step, [latent, encoding], masked);
         let result = values[self.step.len() - 1];
         let bindings = [(Source::Z, carried.latent), (Source::C, carried.encoding)];
@@ -149,6 +189,8 @@ impl Recurrent<'_> {
                 job.stores.extend(changing.map(|&(function, tensor)| (next[function], tensor)));
             }
         }
+        job.placements =
+            carried.latent.sparse.map_or(Vec::new(), |storage| vec![Placement::sparse(storage); graph.len()]);
         builder.fuse(&Job { graph: &graph, ..job }, scope)
     }
 }
@@ -168,22 +210,4 @@ fn splice(graph: &mut Graph, part: &[Node], [latent, encoding]: [usize; 2], mask
         });
     }
     values
-}
-
-fn widest_radius(graph: &[Node], weights: &Weights) -> Extent {
-    let radii = graph.iter().filter_map(|node| shape::radius(&node.op, weights));
-    radii.fold([0, 0], |widest, radius| [0, 1].map(|axis| widest[axis].max(radius[axis])))
-}
-
-/// How far past the active patches each node is needed, given that some are read that far by the step.
-fn margins(graph: &[Node], reach: &[(usize, Extent)], weights: &Weights) -> Option<Vec<Extent>> {
-    let mut margins = vec![[0, 0]; graph.len()];
-    reach.iter().for_each(|&(node, radius)| margins[node] = radius);
-    for (index, node) in graph.iter().enumerate().rev() {
-        let radius = shape::radius(&node.op, weights)?;
-        for &input in &node.inputs {
-            margins[input] = [0, 1].map(|axis| margins[input][axis].max(margins[index][axis] + radius[axis]));
-        }
-    }
-    Some(margins)
 }

@@ -62,14 +62,6 @@ impl Repeating<'_> {
         ports.estimate = Some(Estimate { difficulty, depths, status });
         let [depths, order, rows, counts] =
             [samples, samples, samples, 1].map(|length| builder.buffer(Element::U32, length, Role::Internal));
-        Schedule {
-            grid: PatchGrid { extent: ONE_CELL, patch: ONE_CELL },
-            samples,
-            steps: 1,
-            depths,
-            order,
-            rows,
-            counts,
-        }
+        Schedule { grid: PatchGrid::whole(ONE_CELL), samples, slots: samples, steps: 1, depths, order, rows, counts }
     }
 }

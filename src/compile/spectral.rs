@@ -31,7 +31,7 @@ impl Builder<'_> {
             }
         };
         let mut emit = |head: Head, channels: usize, cells: usize, scale: Option<f32>| {
-            let shape = Shape { channels, extent: [1, cells] };
+            let shape = Shape { channels, extent: [1, 1, cells] };
             let target = self.channels_last(scope.capacity, shape);
             let scale = scale.map(|scale| Stage::Channels(Combine::Multiply, vec![scale; self.pitch(channels)]));
             let chain = scale.into_iter().chain([Stage::Store(target)]).collect();
@@ -54,7 +54,7 @@ impl Builder<'_> {
         };
         let (outputs, kept) = (weights.shape()[1], kept.iter().enumerate().map(indices).collect());
         let mix = Mix { source, weight_name: weight.to_owned(), weight: weights.clone(), kept };
-        source = emit(Head::Mix(mix), outputs, source.shape.extent[1], None);
+        source = emit(Head::Mix(mix), outputs, source.shape.extent[2], None);
         for axis in 0..last {
             let inverse = along(axis, true, source);
             let cells = cells_of(&inverse);

@@ -5,9 +5,10 @@ use super::program::{Head, Map, Phase, Program, Role, Stage, Tiles, Work};
 use super::*;
 use crate::model::Model;
 
-const FUSED: Target = Target { activation_bytes: 2, channel_multiple: 8, fuses: true };
+const FUSED: Target = Target { activation_bytes: 2, channel_multiple: 8, fuses: true, max_transform_points: 4096 };
 const ADAPTIVE: Mode = Mode::Adaptive {
     steps: 3,
+    slots: 32,
     allocation: Some(Allocation::Budget { policy: Policy::Learned, pooled: false, carries: false }),
     given_depths: false,
 };
@@ -15,7 +16,11 @@ const ADAPTIVE: Mode = Mode::Adaptive {
 fn program_for(name: &str, mode: Mode, samples: usize, target: Target) -> crate::Result<Program> {
     let model = Model::open(name)?;
     let grid = model.grid().to_vec();
-    compile(&model, &Specification { samples, grid, mode, given_initial: false, batching: Batching::Packed }, target)
+    compile(
+        &model,
+        &Specification { samples, grid, mode, given_initial: false, batching: Batching::Packed, length: None },
+        target,
+    )
 }
 
 fn program(name: &str, mode: Mode) -> Program {
@@ -50,7 +55,7 @@ fn a_fused_step_is_nothing_but_convolutions_on_its_own_patches() {
         assert!(kernels.peek().is_some());
         for kernel in kernels {
             let Work::Map(Map { head: Head::Conv(_), tiles, .. }) = kernel.work else { panic!("{}", kernel.name) };
-            assert_eq!(tiles, Tiles::Patches { step, margin: [0, 0] });
+            assert!(matches!(tiles, Tiles::Patches { step: own, ring: false, .. } if own == step));
         }
     }
 }

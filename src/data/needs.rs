@@ -1,10 +1,11 @@
 //! What a model or a solver needs of a file, and where the file falls short.
 
+use super::context::Coordinate;
 use super::guess::counted;
 use super::set::DataSet;
 use crate::domain::FieldKind;
 use crate::error::{Result, ensure, fail};
-use crate::model::Model;
+use crate::model::{LENGTH, Model};
 
 /// Time steps and lengths that differ by less than this share are the same.
 const SLACK: f64 = 1e-4;
@@ -33,6 +34,8 @@ pub struct Needs {
     pub steady: bool,
     /// Of each side of the domain.
     pub length: Option<f64>,
+    /// Whether the domain may have another length, which is then passed as a parameter.
+    pub takes_length: bool,
     /// With the value that each has unless it is given.
     pub parameters: Vec<(String, Option<f64>)>,
 }
@@ -48,7 +51,8 @@ impl Needs {
             grid: Some(model.grid().to_vec()),
             dt: model.dt(),
             steady: model.dt().is_none() && !manifest.synthetic,
-            length: manifest.equation.map(|equation| equation.length()),
+            length: manifest.length(),
+            takes_length: model.takes_length(),
             parameters: manifest.parameters.iter().map(|known| (known.name.clone(), Some(known.default))).collect(),
         })
     }
@@ -143,11 +147,18 @@ impl Needs {
         Some(format!("the frames of {shown} are {found} apart, but {name} steps by {dt}{remedy}"))
     }
 
-    /// A grid may hold both ends of the domain or one, or the centres of cells, so either length will do.
+    /// The length that a file's coordinates give the domain, if they agree on one that is not the model's.
+    pub(super) fn length_from(&self, coordinates: &[Option<Coordinate>]) -> Option<f64> {
+        let own = self.length.filter(|_| self.takes_length)?;
+        let first = coordinates.first()?.as_ref().filter(|axis| !has_length(axis, own))?;
+        let agrees = |axis: &Option<Coordinate>| axis.as_ref().is_some_and(|axis| has_length(axis, first.length()));
+        coordinates.iter().all(agrees).then(|| first.length())
+    }
+
     fn domain(&self, data: &DataSet) -> Option<String> {
-        let length = self.length?;
-        let differs = |found: f64| (found / length - 1.0).abs() > 10.0 * SLACK;
-        let other = data.coordinates().iter().flatten().find(|axis| differs(axis.span()) && differs(axis.length()))?;
+        let is_given = self.takes_length && data.parameters().iter().any(|(name, _)| name == LENGTH);
+        let length = self.length.filter(|_| !is_given)?;
+        let other = data.coordinates().iter().flatten().find(|axis| !has_length(axis, length))?;
         Some(format!(
             "`{}` in {} runs from {} to {}, but the domain of {} has the length {length}",
             other.name,
@@ -157,4 +168,9 @@ impl Needs {
             self.name
         ))
     }
+}
+
+/// A grid may hold both ends of the domain or one, or the centres of cells, so either length will do.
+fn has_length(axis: &Coordinate, length: f64) -> bool {
+    [axis.span(), axis.length()].iter().any(|found| (found / length - 1.0).abs() <= 10.0 * SLACK)
 }

@@ -14,6 +14,7 @@ use super::selection::{Selection, Span};
 use super::set::DataSet;
 use super::store::DataFile;
 use crate::error::{Result, ensure, fail};
+use crate::model::LENGTH;
 
 impl DataSet {
     pub(crate) fn new(
@@ -62,7 +63,14 @@ impl DataSet {
             }
         }
         let coordinate = |(dimension, &side): (usize, &usize)| context.coordinate(&mut file, dimension, side);
-        let coordinates = sides.iter().enumerate().map(coordinate).collect::<Result<_>>()?;
+        let coordinates: Vec<_> = sides.iter().enumerate().map(coordinate).collect::<Result<_>>()?;
+        if let Some(length) = needs.and_then(|needs| needs.length_from(&coordinates)).filter(|_| !given(LENGTH)) {
+            parameters.push((LENGTH.into(), vec![length as f32; chosen_samples.len()]));
+            warnings.push(format!(
+                "the coordinates in {shown} give the domain the length {}, which was used",
+                length as f32
+            ));
+        }
 
         let mut data = Self {
             layout: layout.name,

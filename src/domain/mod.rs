@@ -10,6 +10,8 @@ mod shape;
 pub use array::{Array, check_shape, element_count, pieces};
 pub use difference::Difference;
 pub use field_kind::FieldKind;
-pub use patches::PatchGrid;
+pub use patches::{Patch, PatchGrid, Sparse};
 pub use precision::Precision;
-pub use shape::{Extent, ONE_CELL, Shape, cells, extent_of, lift};
+pub use shape::{
+    AXES, Extent, NO_MARGIN, ONE_CELL, Shape, cells, extent_of, index_of, lift, position_of, positions, wrapped,
+};

@@ -31,8 +31,10 @@ use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options};
 
-/// Past this many programs an engine starts afresh, so that ever-changing batch sizes cannot exhaust memory.
+/// Past this many programs, or bytes of their tables, an engine starts afresh, so that ever-changing batch sizes and grids
+/// cannot exhaust memory.
 const MOST_PROGRAMS: usize = 128;
+const MOST_TABLE_BYTES: usize = 128 << 20;
 const MIB: f64 = (1 << 20) as f64;
 
 /// A model on a device.
@@ -112,7 +114,8 @@ impl Engine {
         let program = Arc::new(compile(&self.model, specification, self.opened.backend.target())?);
         self.check_room(&program, specification.samples)?;
         let backend = &mut self.opened.backend;
-        if self.programs.len() == MOST_PROGRAMS {
+        let tables: usize = self.programs.iter().map(|(_, known)| known.table_bytes(backend.target())).sum();
+        if self.programs.len() == MOST_PROGRAMS || tables > MOST_TABLE_BYTES {
             self.programs.clear();
             backend.unload();
         }
@@ -122,13 +125,15 @@ impl Engine {
         Ok((slot, program))
     }
 
-    /// A tenth of the free memory is left for what a plan does not count, such as a kernel's own tables.
+    /// A tenth of the free memory is left for what a plan does not count, such as a kernel's workspace.
     fn check_room(&self, program: &Program, samples: usize) -> Result<()> {
-        if program.arena_bytes <= self.arena_bytes {
+        let arena = if program.arena_bytes > self.arena_bytes { program.arena_bytes } else { 0 };
+        let tables = program.table_bytes(self.opened.backend.target());
+        if arena + tables == 0 {
             return Ok(());
         }
         let weights = self.model.weights.values().map(|tensor| tensor.values().len() * self.precision().bytes());
-        let needed = program.arena_bytes + if self.arena_bytes == 0 { weights.sum() } else { 0 };
+        let needed = arena + tables + if self.arena_bytes == 0 { weights.sum() } else { 0 };
         let allowed = self.opened.backend.free_bytes()? / 10 * 9;
         let remedy = if samples > 1 { "use a smaller batch" } else { "use a smaller grid, or free some memory" };
         ensure!(

@@ -59,7 +59,7 @@ impl Order {
         fetch: impl FnOnce(&mut Outputs<'_>) -> Result<()>,
     ) -> Result<Prediction> {
         let (Specification { samples, grid, .. }, port) = (&self.specification, program.ports.prediction);
-        let mut field: Array = Array::zeros([&[*samples, port.shape.channels], &port.shape.sides(grid)[..]].concat())?;
+        let mut field: Array = Array::zeros([&[*samples, port.shape.channels], port.shape.sides(grid.len())].concat())?;
         let Refinement { steps, difficulty, out_of_reach, warnings } =
             self.refinement(program, precision, |small| {
                 let mut outputs = vec![(port.buffer, bytemuck::cast_slice_mut(field.values_mut()))];

@@ -59,21 +59,19 @@ impl<'a> Request<'a> {
     }
 
     fn of(input: Field<'a>) -> Self {
-        let (effort, initial, parameters, seed, time_index, first_sample, batching) = Default::default();
-        let (policy, pooled, truth, rolling) = Default::default();
         Self {
             input,
-            effort,
-            policy,
-            pooled,
-            truth,
-            initial,
-            parameters,
-            seed,
-            time_index,
-            first_sample,
-            batching,
-            rolling,
+            effort: None,
+            policy: Policy::default(),
+            pooled: false,
+            truth: None,
+            initial: None,
+            parameters: Vec::new(),
+            seed: 0,
+            time_index: 0,
+            first_sample: 0,
+            batching: Batching::default(),
+            rolling: Rolling::default(),
         }
     }
 

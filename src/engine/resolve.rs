@@ -9,9 +9,11 @@ use crate::adapt::synthetic;
 use crate::compile::{Allocation, Mode, Specification};
 use crate::domain::{Array, check_shape};
 use crate::error::{Result, ensure, fail};
-use crate::model::Model;
+use crate::model::{LENGTH, Model};
 
 const MOST_SAMPLES: usize = 1 << 24;
+/// A batch's slots always cover this many cells, since fewer would save nothing and make more plans.
+const LEAST_SLOT_CELLS: usize = 1 << 12;
 
 impl<'a> Field<'a> {
     fn shape(self) -> &'a [usize] {
@@ -73,7 +75,7 @@ impl<'a> Request<'a> {
             warnings.push(format!("{name} was trained for at most {most} steps; more may not lower the error"));
         }
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
-        let specification = Specification { samples, grid, mode, given_initial, batching };
+        let specification = Specification { samples, grid, mode, given_initial, batching, length: self.length(model)? };
         Ok(Resolved {
             order: Order { specification, patch_shape, depths, warnings },
             input: self.input.place(),
@@ -104,6 +106,7 @@ impl<'a> Request<'a> {
         let effort = self.effort.unwrap_or(model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform));
         let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
+        let slots_for = |needed: usize| slots_for(needed, model, patch_shape);
         if most == 0 && !matches!(effort, Effort::Uniform(0)) {
             model.check_patches()?;
         }
@@ -118,13 +121,19 @@ impl<'a> Request<'a> {
                 depths.check_shape("the array of depths", patch_shape)?;
                 let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
                 model.check_depth(deepest)?;
-                let mode = Mode::Adaptive { steps: deepest.max(1), allocation: None, given_depths: true };
+                let refined = depths.values().chunks(patches).map(|own| own.iter().filter(|&&depth| depth > 0).count());
+                let slots = slots_for(refined.fold(0, usize::max));
+                let mode = Mode::Adaptive { steps: deepest.max(1), slots, allocation: None, given_depths: true };
                 Ok((mode, 0, depths.values().to_vec()))
             }
             Effort::Tolerance(tolerance) => {
                 model.check_tolerance(tolerance)?;
-                let forecast =
-                    Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false };
+                let forecast = Mode::Adaptive {
+                    steps: most,
+                    slots: patches,
+                    allocation: Some(Allocation::Tolerance),
+                    given_depths: false,
+                };
                 Ok((if repeats { Mode::Repeated { depth: most, settles: true } } else { forecast }, 0, Vec::new()))
             }
             Effort::Budget(budget) => {
@@ -147,16 +156,31 @@ impl<'a> Request<'a> {
                 let allocation = Some(Allocation::Budget { policy, pooled, carries });
                 let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
                 let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
-                Ok((Mode::Adaptive { steps: all.clamp(1, most), allocation, given_depths }, steps, depths.collect()))
+                let slots = slots_for(if pooled { all.div_ceil(patch_shape[0]) } else { all });
+                Ok((
+                    Mode::Adaptive { steps: all.clamp(1, most), slots, allocation, given_depths },
+                    steps,
+                    depths.collect(),
+                ))
             }
         }
+    }
+
+    /// The domain's length, if the request gives one that the model reads.
+    fn length(&self, model: &Model) -> Result<Option<f64>> {
+        let given = self.parameters.iter().rfind(|(name, _)| *name == LENGTH && model.takes_length());
+        let Some(&(_, values)) = given else { return Ok(None) };
+        let Some(&length) = values.first() else { fail!(Input, "`{LENGTH}` has no value") };
+        ensure!(length > 0.0 && length.is_finite(), Input, "{LENGTH} is {length}; it must be finite and positive");
+        ensure!(values.iter().all(|&value| value == length), Input, "the samples of a batch must have one `{LENGTH}`");
+        Ok(Some(length.into()))
     }
 
     /// `[sample, parameter]`.
     fn parameter_table(&self, model: &Model, samples: usize, warnings: &mut Vec<String>) -> Result<Vec<f32>> {
         let known = &model.manifest.parameters;
         let mut table: Vec<f32> = known.iter().map(|p| p.default as f32).cycle().take(samples * known.len()).collect();
-        for &(name, values) in &self.parameters {
+        for &(name, values) in self.parameters.iter().filter(|(name, _)| *name != LENGTH || !model.takes_length()) {
             let Some(column) = known.iter().position(|parameter| parameter.name == name) else {
                 let names = if known.is_empty() { "none".into() } else { model.parameter_names().join(", ") };
                 fail!(Input, "{} has no parameter `{name}`; it has {names}", model.name())
@@ -175,4 +199,15 @@ impl<'a> Request<'a> {
         }
         Ok(table)
     }
+}
+
+/// The slots for each sample. They are all of its patches, or a half, a quarter and so on, so that plans stay few.
+fn slots_for(needed: usize, model: &Model, patch_shape: &[usize]) -> usize {
+    let patch_cells = model.refinement().map_or(1, |refinement| refinement.patch.iter().product());
+    let least = needed.max(LEAST_SLOT_CELLS.div_ceil(patch_cells * patch_shape[0]));
+    let mut slots: usize = patch_shape[1..].iter().product();
+    while slots > 1 && slots.div_ceil(2) >= least {
+        slots = slots.div_ceil(2);
+    }
+    slots
 }

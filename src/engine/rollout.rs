@@ -161,21 +161,19 @@ impl Model {
 impl Job {
     /// With every default.
     pub fn new(inputs: Array, frames: usize) -> Self {
-        let (initial, parameters, policy, pooled, carry, over_rollout, seed) = Default::default();
-        let (effort, history, first_sample) = (Effort::Default, 1, 0);
         Self {
             inputs,
-            initial,
-            parameters,
-            effort,
-            policy,
-            pooled,
-            carry,
-            over_rollout,
+            initial: None,
+            parameters: Vec::new(),
+            effort: Effort::Default,
+            policy: Policy::default(),
+            pooled: false,
+            carry: 0.0,
+            over_rollout: false,
             frames,
-            seed,
-            history,
-            first_sample,
+            seed: 0,
+            history: 1,
+            first_sample: 0,
         }
     }
 

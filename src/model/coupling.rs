@@ -8,6 +8,7 @@
 use super::Weights;
 use super::graph::{Binary, Graph, Node, Op, Source, push};
 use super::shape;
+use crate::domain::NO_MARGIN;
 use crate::error::{Result, ensure, fail};
 
 /// The nodes of [`Coupling::functions`] that are the latent and the encoding themselves.
@@ -61,7 +62,7 @@ impl Coupling {
                  and holds no spectral or attention layer; isolate the patches"
             )
         };
-        if radius != [0, 0] {
+        if radius != NO_MARGIN {
             ensure!(
                 operands[0] != Unknown,
                 Model,

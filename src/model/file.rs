@@ -1,11 +1,12 @@
 //! The model file: safetensors, with the manifest and a checksum in its metadata.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+use half::f16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -19,11 +20,11 @@ const CHECKSUM_KEY: &str = "atca.crc32";
 /// The header is the manifest and the list of tensors.
 const MOST_HEADER_BYTES: u64 = 1 << 24;
 
-/// CRC-32 of the manifest's text and then of each tensor's bytes, in the order of their names.
-fn checksum(manifest: &str, weights: &Weights) -> String {
+/// CRC-32 of the manifest's text and then of each tensor's stored bytes, in the order of their names.
+fn checksum(manifest: &str, tensors: &BTreeMap<String, TensorView<'_>>) -> String {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(manifest.as_bytes());
-    weights.values().for_each(|tensor| hasher.update(bytemuck::cast_slice(tensor.values())));
+    tensors.values().for_each(|tensor| hasher.update(tensor.data()));
     format!("{:08x}", hasher.finalize())
 }
 
@@ -55,13 +56,17 @@ pub fn read(bytes: &[u8]) -> Result<(Manifest, Weights)> {
     };
     check_format(text)?;
 
+    let tensors = BTreeMap::from_iter(SafeTensors::deserialize(bytes).map_err(unreadable)?.tensors());
     let mut weights = Weights::new();
-    for (name, tensor) in SafeTensors::deserialize(bytes).map_err(unreadable)?.iter() {
-        ensure!(tensor.dtype() == Dtype::F32, Model, "the tensor `{name}` is {:?}; it must be F32", tensor.dtype());
-        let values = tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-        weights.insert(name.to_owned(), Arc::new(Array::new(tensor.shape(), values)?));
+    for (name, tensor) in &tensors {
+        let values = match tensor.dtype() {
+            Dtype::F32 => tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+            Dtype::F16 => tensor.data().as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes).into()).collect(),
+            other => fail!(Model, "the tensor `{name}` is {other:?}; it must be F32 or F16"),
+        };
+        weights.insert(name.clone(), Arc::new(Array::new(tensor.shape(), values)?));
     }
-    ensure!(checksum(text, &weights) == *stored_checksum, Model, "the model file is damaged: its checksum is wrong");
+    ensure!(checksum(text, &tensors) == *stored_checksum, Model, "the model file is damaged: its checksum is wrong");
     Ok((serde_json::from_str(text).map_err(invalid_manifest)?, weights))
 }
 
@@ -73,9 +78,9 @@ fn check_format(text: &str) -> Result<()> {
     }
     let Versioned { format } = serde_json::from_str(text).map_err(invalid_manifest)?;
     ensure!(
-        format == FORMAT,
+        (1..=FORMAT).contains(&format),
         Model,
-        "the model has format {format}, and this atca reads format {FORMAT}; upgrade atca"
+        "the model has format {format}, and this atca reads formats 1 to {FORMAT}; upgrade atca"
     );
     Ok(())
 }
@@ -84,12 +89,24 @@ fn invalid_manifest(cause: serde_json::Error) -> Error {
     Error::Model(format!("the manifest is not valid: {cause}"))
 }
 
+/// A tensor's type and bytes in a file. From format 2 on, it is F16 if that holds every value exactly.
+fn stored(tensor: &Array, format: u64) -> (Dtype, Vec<u8>) {
+    let values = tensor.values().iter();
+    if format >= 2 && values.clone().all(|&value| f16::from_f32(value).to_f32() == value) {
+        (Dtype::F16, values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect())
+    } else {
+        (Dtype::F32, bytemuck::cast_slice(tensor.values()).to_vec())
+    }
+}
+
 pub fn write(manifest: &Manifest, weights: &Weights) -> std::io::Result<Vec<u8>> {
     let text = serde_json::to_string(manifest)?;
-    let metadata = HashMap::from([(CHECKSUM_KEY.into(), checksum(&text, weights)), (MANIFEST_KEY.into(), text)]);
-    let views = weights.iter().map(|(name, tensor)| {
-        Ok((name, TensorView::new(Dtype::F32, tensor.shape().to_vec(), bytemuck::cast_slice(tensor.values()))?))
-    });
-    let views: Result<Vec<_>, _> = views.collect();
-    views.and_then(|views| safetensors::serialize(views, Some(metadata))).map_err(std::io::Error::other)
+    let contents = Vec::from_iter(weights.values().map(|tensor| stored(tensor, manifest.format)));
+    let mut tensors = BTreeMap::new();
+    for ((name, tensor), (dtype, bytes)) in weights.iter().zip(&contents) {
+        let view = TensorView::new(*dtype, tensor.shape().to_vec(), bytes).map_err(std::io::Error::other)?;
+        tensors.insert(name.clone(), view);
+    }
+    let metadata = HashMap::from([(CHECKSUM_KEY.into(), checksum(&text, &tensors)), (MANIFEST_KEY.into(), text)]);
+    safetensors::serialize(tensors, Some(metadata)).map_err(std::io::Error::other)
 }

@@ -104,6 +104,10 @@ pub enum Source {
     A,
     /// The equation's parameters: one cell, with a channel for each.
     Params,
+    /// What the model's `features` graph has made of the input, at any level.
+    Features,
+    /// The size of a cell, for a residual: one cell, with a channel for each axis.
+    Spacing,
     /// The base's prediction.
     U0,
     /// The residual of the base's prediction.
@@ -188,6 +192,36 @@ pub enum Unary {
     Sin,
     Exp,
     Log,
+}
+
+impl Unary {
+    /// One of each function. The kernels number them in this order, and the self-test runs them all.
+    pub const ALL: [Self; 13] = [
+        Self::Gelu,
+        Self::GeluTanh,
+        Self::LeakyRelu(-0.3),
+        Self::Elu(1.3),
+        Self::Silu,
+        Self::Sigmoid,
+        Self::Softplus,
+        Self::Tanh,
+        Self::Sin,
+        Self::Exp,
+        Self::Log,
+        Self::Sqrt,
+        Self::Reciprocal,
+    ];
+
+    /// The function's place in [`Self::ALL`].
+    pub fn number(self) -> usize {
+        let same = |other: &Self| std::mem::discriminant(other) == std::mem::discriminant(&self);
+        Self::ALL.iter().position(same).expect("every function is listed")
+    }
+
+    /// Whether it is finite everywhere, and never much larger than its argument.
+    pub fn is_activation(self) -> bool {
+        !matches!(self, Self::Exp | Self::Log | Self::Sqrt | Self::Reciprocal)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

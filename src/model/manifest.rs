@@ -6,7 +6,7 @@ use super::equation::Equation;
 use super::graph::Graph;
 
 /// The newest format that this version reads, and the one that it writes.
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -27,7 +27,13 @@ pub struct Manifest {
     pub synthetic: bool,
     /// How the model was made. The engine does not read it.
     pub recipe: serde_json::Value,
+    /// The first part of the base, whose result the rest of it, the estimator and a coupled encoder may read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub features: Option<Graph>,
     pub base: Graph,
+    /// The residual of an equation that the engine does not know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub residual: Option<Residual>,
     /// Set if the base stays with the caller, who hands over a prediction of this many channels. `base` is then empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub initial_channels: Option<usize>,
@@ -37,10 +43,28 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// The equation, if the engine can compute its residual.
-    pub fn residual(&self) -> Option<Equation> {
+    /// The equation, if the engine has stencils for its residual.
+    pub fn built_in_residual(&self) -> Option<Equation> {
         self.equation.filter(|equation| equation.has_residual())
     }
+
+    pub fn has_residual(&self) -> bool {
+        self.built_in_residual().is_some() || self.residual.is_some()
+    }
+
+    /// The length of each side of the domain, if the model has an equation.
+    pub fn length(&self) -> Option<f64> {
+        self.equation.map(Equation::length).or(self.residual.as_ref().map(|residual| residual.length))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Residual {
+    /// The length of each side of the domain, unless a prediction is given another.
+    pub length: f64,
+    /// From `a`, `u0`, `params` and `spacing` to a field in the shape of `u0`. It is computed in f32.
+    pub graph: Graph,
 }
 
 /// An equation parameter, and the range that training covered.

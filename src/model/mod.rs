@@ -25,6 +25,9 @@ use crate::domain::{Array, FieldKind, Shape};
 use crate::error::{Error, Result, ensure, fail};
 use crate::output::Destination;
 
+/// The parameter that gives the length of each side of the domain, and so the size of a cell.
+pub const LENGTH: &str = "length";
+
 pub type Weights = BTreeMap<String, Arc<Array>>;
 
 /// A validated model. Clones share their weights.
@@ -147,7 +150,7 @@ impl Model {
             Policy::Gain if !forecasts => {
                 "does not forecast the error after each step, which `gain` and a tolerance need"
             }
-            Policy::Residual if self.manifest.residual().is_none() => "names no equation that has a residual",
+            Policy::Residual if !self.manifest.has_residual() => "names no equation that has a residual",
             _ => return Ok(()),
         };
         fail!(Input, "{name} {lacks}; use a budget with the policy `learned`")
@@ -156,6 +159,11 @@ impl Model {
     pub(crate) fn check_tolerance(&self, tolerance: f64) -> Result<()> {
         ensure!(tolerance > 0.0 && tolerance.is_finite(), Input, "the tolerance is {tolerance}; it must be positive");
         if self.recurrence().is_some() { Ok(()) } else { self.check_policy(Policy::Gain) }
+    }
+
+    /// Whether [`LENGTH`] means anything to the model.
+    pub(crate) fn takes_length(&self) -> bool {
+        self.manifest.length().is_some() && self.manifest.parameters.iter().all(|known| known.name != LENGTH)
     }
 
     pub(crate) fn field_kind(&self) -> FieldKind {
@@ -175,15 +183,31 @@ impl Model {
 
     /// `[channel, *space]` of a prediction on `grid`.
     pub(crate) fn frame_shape(&self, grid: &[usize]) -> Result<Vec<usize>> {
-        self.output_shape(grid).map(|shape| [vec![shape.channels], shape.sides(grid)].concat())
+        self.output_shape(grid).map(|shape| [vec![shape.channels], shape.sides(grid.len()).to_vec()].concat())
     }
 
     /// The shape of a prediction on `grid`, or why the model cannot run there.
     pub(crate) fn output_shape(&self, grid: &[usize]) -> Result<Shape> {
         validate::output_shape(&self.manifest, &self.weights, grid).map_err(|cause| {
             let (name, trained) = (self.name(), self.grid());
-            Error::Input(format!("the input's grid is {grid:?}, but {name} takes the shape {trained:?} ({cause})"))
+            let remedy = self
+                .multiple_near(grid)
+                .map_or(String::new(), |cells| format!(" or any whose sides are multiples of {cells}"));
+            Error::Input(format!(
+                "the input's grid is {grid:?}, but {name} takes the shape {trained:?}{remedy} ({cause})"
+            ))
         })
+    }
+
+    /// The least number such that the model runs on the next grids up from `grid` whose sides it divides.
+    fn multiple_near(&self, grid: &[usize]) -> Option<usize> {
+        let runs = |multiple: usize, further: usize| {
+            let sides =
+                grid.iter().map(|side| side.div_ceil(multiple).saturating_add(further).saturating_mul(multiple));
+            validate::output_shape(&self.manifest, &self.weights, &Vec::from_iter(sides)).is_ok()
+        };
+        let divides_own = |multiple: &usize| self.grid().iter().all(|side| side.is_multiple_of(*multiple));
+        (2..=self.grid()[0].min(1024)).filter(divides_own).find(|&multiple| runs(multiple, 0) && runs(multiple, 1))
     }
 }
 

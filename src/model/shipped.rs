@@ -20,6 +20,11 @@ pub struct Shipped {
 
 enum Contents {
     Trained(&'static [u8]),
+    /// A file that leaves out the tensors of its base, which is that of the `general` model.
+    Specialist {
+        own: &'static [u8],
+        general: &'static [u8],
+    },
     /// The JSON of a [`Preset`].
     Seeded(&'static str),
 }
@@ -33,7 +38,20 @@ macro_rules! trained {
     };
 }
 
-/// A constant would be copied into the binary wherever it is used.
+macro_rules! specialist {
+    ($name:literal, $general:expr) => {
+        Shipped {
+            name: $name,
+            contents: Contents::Specialist {
+                own: include_bytes!(concat!("../../models/specialists/", $name, ".safetensors")),
+                general: $general,
+            },
+        }
+    };
+}
+
+/// These are statics, since a constant would be copied into the binary wherever it is used.
+static NAVIER_STOKES: &[u8] = include_bytes!("../../models/navier-stokes.safetensors");
 pub static SHIPPED: &[Shipped] = &[
     trained!("burgers"),
     trained!("burgers-dr"),
@@ -41,14 +59,15 @@ pub static SHIPPED: &[Shipped] = &[
     trained!("darcy"),
     trained!("kdv"),
     trained!("ks"),
-    trained!("navier-stokes"),
+    Shipped { name: "navier-stokes", contents: Contents::Trained(NAVIER_STOKES) },
     trained!("navier-stokes-dr"),
-    trained!("navier-stokes-k1"),
-    trained!("navier-stokes-k2"),
-    trained!("navier-stokes-k3"),
-    trained!("navier-stokes-k4"),
+    specialist!("navier-stokes-k1", NAVIER_STOKES),
+    specialist!("navier-stokes-k2", NAVIER_STOKES),
+    specialist!("navier-stokes-k3", NAVIER_STOKES),
+    specialist!("navier-stokes-k4", NAVIER_STOKES),
     trained!("shallow-water"),
     Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
+    Shipped { name: "synthetic-3d", contents: Contents::Seeded(include_str!("../../models/synthetic-3d.json")) },
     Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
 ];
 
@@ -77,11 +96,15 @@ fn parse(json: &str) -> Result<Preset> {
     serde_json::from_str(json).map_err(|cause| Error::Model(format!("a preset is not valid: {cause}")))
 }
 
+fn is_of_base((name, _): &(String, Arc<Array>)) -> bool {
+    name.starts_with("base.")
+}
+
 impl Shipped {
     /// The manifest alone, which spares drawing a preset's weights.
     pub fn manifest(&self) -> Result<Manifest> {
         match self.contents {
-            Contents::Trained(bytes) => Ok(file::read(bytes)?.0),
+            Contents::Trained(bytes) | Contents::Specialist { own: bytes, .. } => Ok(file::read(bytes)?.0),
             Contents::Seeded(json) => Ok(parse(json)?.manifest),
         }
     }
@@ -89,6 +112,10 @@ impl Shipped {
     pub(super) fn read(&self) -> Result<(Manifest, Weights)> {
         let Preset { seed, manifest, weights } = match self.contents {
             Contents::Trained(bytes) => return file::read(bytes),
+            Contents::Specialist { own, general } => {
+                let (manifest, own) = file::read(own)?;
+                return Ok((manifest, file::read(general)?.1.into_iter().filter(is_of_base).chain(own).collect()));
+            }
             Contents::Seeded(json) => parse(json)?,
         };
         let drawn = Vec::from_iter(weights).into_par_iter().enumerate().map(|(index, (name, range))| {

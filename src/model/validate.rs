@@ -4,9 +4,9 @@ use super::Weights;
 use super::coupling::Coupling;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{Manifest, Recurrence, Refinement, Refiner};
+use super::manifest::{Manifest, Recurrence, Refinement, Refiner, Residual};
 use super::shape::{self, MOST_CELLS, MOST_CHANNELS};
-use crate::domain::{Extent, ONE_CELL, Shape, element_count, extent_of, lift};
+use crate::domain::{Extent, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
 use crate::error::{Result, ensure, fail};
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
@@ -35,19 +35,22 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
         ensure!(in_range, Model, "the default of `{}` is outside its range", parameter.name);
     }
     manifest.equation.map_or(Ok(()), |equation| check_equation(equation, manifest))?;
+    if let Some(Residual { length, .. }) = manifest.residual {
+        ensure!(manifest.equation.is_none(), Model, "a model has an `equation` or a `residual`, not both");
+        ensure!(length > 0.0, Model, "the residual's `length` must be positive");
+    }
     for (name, tensor) in weights {
         ensure!(tensor.values().iter().all(|value| value.is_finite()), Model, "the tensor `{name}` is not finite");
     }
     if let Some(refinement) = &manifest.refinement {
-        ensure!(grid.len() < 3, Model, "only a 1D or 2D model is refined in patches");
         ensure!(manifest.recurrence.is_none(), Model, "a model has a `refinement` or a `recurrence`, not both");
         check_patching(refinement, grid.len())?;
         let guided = matches!(refinement.refiner, Refiner::Residual {});
-        let can_be = manifest.residual().is_some() && refinement.halo.is_none();
+        let can_be = manifest.built_in_residual().is_some() && refinement.halo.is_none();
         ensure!(
             !guided || can_be,
             Model,
-            "a residual-guided refiner needs an equation with a residual, and coupled patches"
+            "a residual-guided refiner needs a built-in equation with a residual, and coupled patches"
         );
     }
     if let Some(Recurrence { depth, max_depth, .. }) = manifest.recurrence {
@@ -94,8 +97,11 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
 pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
     let sized = element_count(grid).is_some_and(|cells| (1..=MOST_CELLS).contains(&cells));
     ensure!(sized, Model, "the grid {grid:?} must have from 1 to {MOST_CELLS} cells");
-    let graphs = Graphs { manifest, weights, grid };
+    let mut graphs = Graphs { manifest, weights, grid, features: None };
     let extent = extent_of(grid);
+    if let Some(features) = &manifest.features {
+        graphs.features = Some(graphs.output(features, &graphs.problem_inputs(extent), &[])?);
+    }
     let output = match manifest.initial_channels {
         Some(channels) => Shape { channels, extent },
         None => graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?,
@@ -111,9 +117,10 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
     let same = output.channels == manifest.channels;
     ensure!(manifest.equation.is_none() || same, Model, "with an equation, the base must keep the channels");
 
-    let patch = lift(&refinement.patch, 1);
+    manifest.residual.as_ref().map_or(Ok(()), |residual| graphs.check_residual(&residual.graph, output))?;
+    let patch_grid = PatchGrid { extent, patch: lift(&refinement.patch, 1) };
     let channels = refinement.forecast.map_or(1, |_| refinement.max_depth + 1);
-    let patches = Shape { channels, extent: [0, 1].map(|axis| extent[axis].div_ceil(patch[axis])) };
+    let patches = Shape { channels, extent: patch_grid.counts() };
     let difficulty = graphs.output(&refinement.estimator, &graphs.refiner_inputs(output), &[])?;
     ensure!(
         difficulty == patches,
@@ -121,6 +128,10 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
         "the estimator must give each patch a value in each of {channels} channel(s)"
     );
 
+    if refinement.halo.is_some() {
+        // A window holds only what has the field's own grid.
+        graphs.features = None;
+    }
     graphs.check_refiner(refinement, output)?;
     if let Some(halo) = refinement.halo {
         let window: Vec<usize> = refinement.patch.iter().map(|side| side + 2 * halo).collect();
@@ -133,6 +144,7 @@ struct Graphs<'a> {
     manifest: &'a Manifest,
     weights: &'a Weights,
     grid: &'a [usize],
+    features: Option<Shape>,
 }
 
 type Inputs = Vec<(Source, Shape)>;
@@ -143,13 +155,14 @@ impl Graphs<'_> {
         if !self.manifest.parameters.is_empty() {
             inputs.push((Source::Params, Shape { channels: self.manifest.parameters.len(), extent: ONE_CELL }));
         }
+        inputs.extend(self.features.map(|shape| (Source::Features, shape)));
         inputs
     }
 
     fn refiner_inputs(&self, field: Shape) -> Inputs {
         let mut inputs = self.problem_inputs(field.extent);
         inputs.push((Source::U0, field));
-        inputs.extend(self.manifest.residual().map(|_| (Source::R0, field)));
+        inputs.extend(self.manifest.has_residual().then_some((Source::R0, field)));
         inputs
     }
 
@@ -169,6 +182,24 @@ impl Graphs<'_> {
         Ok(shape::infer(graph, self.weights, self.grid, inputs)?[graph.len() - 1])
     }
 
+    /// A residual is a small difference of large terms, so it may hold only the ops that every device has in f32.
+    fn check_residual(&self, graph: &[Node], field: Shape) -> Result<()> {
+        let mut inputs = self.problem_inputs(field.extent);
+        inputs.retain(|&(source, _)| source != Source::Features);
+        inputs.extend([(Source::U0, field), (Source::Spacing, Shape { channels: self.grid.len(), extent: ONE_CELL })]);
+        ensure!(self.output(graph, &inputs, &[])? == field, Model, "the residual must have the prediction's shape");
+        for Node { name, op, .. } in graph {
+            let cell_wise = matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Scale(_) | Op::Shift(_) | Op::CellShift(_));
+            let moves = matches!(op, Op::Input(_) | Op::Pad { .. } | Op::Concat | Op::Select(_) | Op::CheckGrid(_));
+            ensure!(
+                cell_wise || moves || matches!(op, Op::Ramp { .. }),
+                Model,
+                "{name}: a residual holds no layers; write its differences with `roll`, `pad` and slices"
+            );
+        }
+        Ok(())
+    }
+
     fn check_refiner(&self, refinement: &Refinement, field: Shape) -> Result<()> {
         let mut inputs = self.refiner_inputs(field);
         match &refinement.refiner {
@@ -180,13 +211,17 @@ impl Graphs<'_> {
             Refiner::Residual {} => {}
             Refiner::Recurrent { encode, step, decode } => {
                 let latent = self.output(encode, &inputs, &[])?;
-                ensure!(latent.extent == field.extent, Model, "the encoder must keep the grid");
+                let patch = refinement.halo.map_or(lift(&refinement.patch, 1), |_| field.extent);
+                let at_a_level = PatchGrid { extent: field.extent, patch }.at_level(latent.extent).is_some();
+                ensure!(
+                    at_a_level,
+                    Model,
+                    "the encoder must keep the grid, or coarsen it by a factor that divides a patch"
+                );
                 let next = self.output(step, &[(Source::Z, latent), (Source::C, latent)], &["mask", "step_bias"])?;
                 ensure!(next == latent, Model, "a step must return a latent in the shape of the encoding");
                 let correction = self.output(decode, &[(Source::Z, latent)], &["depth_conv"])?;
-                let [Node { op: Op::Input(_), .. }, Node { op: Op::DepthConv { .. }, .. }] = decode.as_slice() else {
-                    fail!(Model, "the decoder must be one `depth_conv` of the latent")
-                };
+                check_decoder(decode)?;
                 ensure!(correction == field, Model, "the decoder must return a correction in the shape of the field");
                 if refinement.halo.is_none() {
                     Coupling::of(step, self.weights)?;
@@ -194,5 +229,15 @@ impl Graphs<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// The first layer gives zero on resting patches, so the second needs nothing that the engine has not computed.
+fn check_decoder(graph: &[Node]) -> Result<()> {
+    let layers = Vec::from_iter(graph.iter().map(|node| (&node.op, node.inputs.as_slice())));
+    match layers[..] {
+        [(Op::Input(_), _), (Op::DepthConv { .. }, _)] => Ok(()),
+        [(Op::Input(_), _), (Op::DepthConv { .. }, _), (Op::Conv(conv), [1])] if conv.transposed => Ok(()),
+        _ => fail!(Model, "the decoder must be one `depth_conv` of the latent, which a transposed `conv` may follow"),
     }
 }

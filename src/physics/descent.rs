@@ -2,8 +2,8 @@
 
 use num_traits::Float;
 
+use super::region::Region;
 use super::residual::{Discrete, Fields, Pass, Stencil, real};
-use crate::adapt::region::Region;
 
 pub const MOST_TRIALS: usize = 32;
 
@@ -16,7 +16,7 @@ pub fn search<T: Float>(discrete: &Discrete, fields: Fields<'_, T>, region: &Reg
     let square = |value: T| (value * value).to_f64().expect("any float converts to another");
     let norm_at = |trial: Option<T>| {
         let (stencil, mut sum) = (Stencil::new(discrete, fields, trial), 0.0);
-        let rows = 0..discrete.extent[0];
+        let rows = 0..discrete.extent[1];
         region.for_each(rows, |site| stencil.evaluate(Pass::Residual, site, |_, value| sum += square(value)));
         sum
     };

@@ -2,4 +2,5 @@
 
 pub mod descent;
 pub mod poisson;
+pub mod region;
 pub mod residual;

@@ -1,26 +1,40 @@
-//! The periodic Poisson solve, -Δψ = ω, as four products with small matrices.
+//! The periodic Poisson solve, -Δψ = ω, as four Hartley transforms.
 //!
 //! The Hartley transform is real and its own inverse. Along each axis in turn it makes the Laplacian diagonal, since
 //! that is even in each wavenumber. The grid may have any size. The mean of ω is ignored, and that of ψ is zero.
 
 use std::f64::consts::TAU;
 
-use crate::domain::{Array, Extent};
-use crate::error::Result;
+use crate::domain::Extent;
 
-/// `[point, mode]`, without the factor that makes two of them the identity.
-pub fn hartley(length: usize) -> Result<Array<f64>> {
-    let mut matrix = Array::zeros(vec![length, length])?;
-    for (index, value) in matrix.values_mut().iter_mut().enumerate() {
-        let (sine, cosine) = (TAU * (index / length * (index % length) % length) as f64 / length as f64).sin_cos();
-        *value = sine + cosine;
-    }
-    Ok(matrix)
+/// Up to this many points, a product with the transform's matrix is faster on a CPU than an FFT.
+pub const MAX_DIRECT_POINTS: usize = 256;
+
+/// The transform's matrix, row by row, without the factor that makes two of them the identity. It is symmetric.
+pub fn hartley(points: usize) -> impl Iterator<Item = f64> {
+    let turn = Vec::from_iter((0..points).map(|phase| {
+        let (sine, cosine) = (TAU * phase as f64 / points as f64).sin_cos();
+        sine + cosine
+    }));
+    (0..points * points).map(move |index| turn[index / points * (index % points) % points])
 }
 
-/// The factor from each mode of ω to that of ψ, on a square of side `length`. It includes the transforms' own.
-pub fn inverse_laplacian([rows, columns]: Extent, length: f64) -> Vec<f64> {
-    let squared = |mode: usize, count: usize| (TAU / length * mode.min(count - mode) as f64).powi(2);
-    let factor = |mode: usize| 1.0 / (squared(mode / columns, rows) + squared(mode % columns, columns));
-    (0..rows * columns).map(|mode| if mode == 0 { 0.0 } else { factor(mode) / (rows * columns) as f64 }).collect()
+/// The factor from each mode of ω to that of ψ. It includes the transforms' own.
+#[derive(Clone, Copy)]
+pub struct InverseLaplacian {
+    pub extent: Extent,
+    /// The length of each side of the domain.
+    pub length: f64,
+}
+
+impl InverseLaplacian {
+    #[inline]
+    pub fn factor(&self, row: usize, column: usize) -> f64 {
+        let [_, rows, columns] = self.extent;
+        let squared = |mode: usize, count: usize| (TAU / self.length * mode.min(count - mode) as f64).powi(2);
+        if (row, column) == (0, 0) {
+            return 0.0;
+        }
+        1.0 / (squared(row, rows) + squared(column, columns)) / (rows * columns) as f64
+    }
 }

@@ -6,8 +6,8 @@
 
 use num_traits::Float;
 
-use crate::adapt::region::Site;
-use crate::domain::Extent;
+use super::region::Site;
+use crate::domain::{Extent, cells};
 use crate::model::equation::Equation;
 
 /// Smaller coefficients and depths count as these, so that a bad prediction still has a finite residual.
@@ -30,14 +30,16 @@ pub enum Pass {
 pub struct Discrete {
     pub equation: Equation,
     pub extent: Extent,
+    /// The length of each side of the domain.
+    pub length: f64,
     /// 1 for a steady equation.
     pub dt: f64,
 }
 
 impl Discrete {
-    /// Cells to a unit of length.
+    /// The rows and the columns to a unit of length.
     pub fn density(&self) -> [f64; 2] {
-        self.extent.map(|cells| cells as f64 / self.equation.length())
+        [1, 2].map(|axis| self.extent[axis] as f64 / self.length)
     }
 
     pub fn periodic(&self) -> [bool; 2] {
@@ -81,15 +83,8 @@ pub fn real<T: Float>(value: f64) -> T {
 
 impl<'a, T: Float> Stencil<'a, T> {
     pub fn new(discrete: &Discrete, fields: Fields<'a, T>, trial: Option<T>) -> Self {
-        let Discrete { equation, extent, dt } = *discrete;
-        Self {
-            equation,
-            fields,
-            area: extent[0] * extent[1],
-            dt: real(dt),
-            density: discrete.density().map(real),
-            trial,
-        }
+        let Discrete { equation, extent, dt, .. } = *discrete;
+        Self { equation, fields, area: cells(extent), dt: real(dt), density: discrete.density().map(real), trial }
     }
 
     /// Gives `emit` the index and the value of each channel of a cell.

@@ -40,7 +40,7 @@ impl<'a> Comparison<'a> {
 
         let given = request.clone().initial(&base);
         self.corrections(&given, &base, &input.depths)?;
-        if model.manifest.equation.is_some() {
+        if model.manifest.has_residual() {
             self.policies(&given.clone().truth(&input.field))?;
         }
         if let (Some(Equation::Burgers { .. }), Refiner::Recurrent { .. }) =

@@ -10,8 +10,8 @@ use serde::Serialize;
 use crate::backend::Backend;
 use crate::backend::reference::Reference;
 use crate::compile::cost::Load;
-use crate::compile::program::{Kernel, Map, Part, Program, Tensor, Tiles, Work};
-use crate::domain::cells;
+use crate::compile::program::{Part, Program, Tensor};
+use crate::domain::{cells, position_of};
 use crate::error::Result;
 use crate::{Engine, Request};
 
@@ -22,10 +22,10 @@ pub struct Culprit {
     pub kernel: String,
     /// The stage and the layer that it ran for.
     pub layer: String,
-    /// `[sample, channel, row, column]` of the tensor that it stored.
-    pub shape: [usize; 4],
+    /// `[sample or slot, channel, plane, row, column]` of the tensor that it stored.
+    pub shape: [usize; 5],
     /// The index of the value in that shape.
-    pub cell: [usize; 4],
+    pub cell: [usize; 5],
     pub found: f64,
     pub expected: f64,
     /// Their difference, over the tensor's largest expected value.
@@ -58,7 +58,7 @@ pub fn find(engine: &mut Engine, request: &Request<'_>, tolerance: f64) -> Resul
             for tensor in program.writes(kernel) {
                 let found = device.peek(slot, tensor.buffer)?;
                 let expected = reference.peek(own_slot, tensor.buffer)?;
-                let stored = Stored { program, kernel, tensor, depths: &depths };
+                let stored = Stored { program, tensor };
                 let Some((cell, position, departure)) = stored.departure(&found, &expected, tolerance) else {
                     continue;
                 };
@@ -87,42 +87,35 @@ pub fn find(engine: &mut Engine, request: &Request<'_>, tolerance: f64) -> Resul
 /// A tensor that a kernel has just written.
 struct Stored<'a> {
     program: &'a Program,
-    kernel: &'a Kernel,
     tensor: Tensor,
-    /// Each patch's depth, if there is a schedule.
-    depths: &'a [f64],
 }
 
 impl Stored<'_> {
-    fn shape(&self) -> [usize; 4] {
+    fn shape(&self) -> [usize; 5] {
         let samples = self.program.buffers[self.tensor.buffer.0].length / self.tensor.strides().sample;
-        let [rows, columns] = self.tensor.shape.extent;
-        [samples, self.tensor.shape.channels, rows, columns]
+        let [planes, rows, columns] = self.tensor.shape.extent;
+        [samples, self.tensor.shape.channels, planes, rows, columns]
     }
 
-    /// The index of each value that the kernel had to write, and its position in the buffer.
-    fn values(&self) -> impl Iterator<Item = ([usize; 4], usize)> {
-        let [samples, channels, _, columns] = self.shape();
-        let area = cells(self.tensor.shape.extent);
+    /// The index of each value, and its position in the buffer.
+    fn values(&self) -> impl Iterator<Item = ([usize; 5], usize)> {
+        let [samples, channels, ..] = self.shape();
+        let extent = self.tensor.shape.extent;
         let strides = self.tensor.strides();
-        let all = (0..samples * channels * area).map(move |index| {
-            let (sample, channel, cell) = (index / area / channels, index / area % channels, index % area);
-            let position = sample * strides.sample + channel * strides.channel + cell * strides.cell;
-            ([sample, channel, cell / columns, cell % columns], position)
-        });
-        all.filter(|&([sample, _, row, column], _)| self.is_active(sample, [row, column]))
-    }
-
-    /// Backends may differ in the resting cells that they write.
-    fn is_active(&self, sample: usize, cell: [usize; 2]) -> bool {
-        let Work::Map(Map { tiles: Tiles::Patches { step, .. }, .. }) = self.kernel.work else { return true };
-        let grid = self.program.schedule().grid;
-        self.depths[sample * grid.count() + grid.patch_of(cell)] > step as f64
+        (0..samples * channels * cells(extent)).map(move |index| {
+            let (volume, cell) = (index / cells(extent), index % cells(extent));
+            let (sample, channel) = (volume / channels, volume % channels);
+            let [plane, row, column] = position_of(cell, extent);
+            (
+                [sample, channel, plane, row, column],
+                sample * strides.sample + channel * strides.channel + cell * strides.cell,
+            )
+        })
     }
 
     /// The first value that departs by the tolerance, or else the one that departs most, if any does. The reference
     /// holds NaN where nothing has been written, and NaN on the device departs without limit.
-    fn departure(&self, found: &[f64], expected: &[f64], tolerance: f64) -> Option<([usize; 4], usize, f64)> {
+    fn departure(&self, found: &[f64], expected: &[f64], tolerance: f64) -> Option<([usize; 5], usize, f64)> {
         let written = || self.values().filter(|&(_, at)| expected.get(at).is_some_and(|value| !value.is_nan()));
         let largest = written().map(|(_, position)| expected[position].abs()).fold(f64::MIN_POSITIVE, f64::max);
         let departures = || {

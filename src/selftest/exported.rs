@@ -4,21 +4,9 @@ use super::Case;
 use super::layers::layer;
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
-use crate::model::graph::{Binary, Op, PadMode, ResizeMode, Unary};
+use crate::model::graph::{Op, PadMode, ResizeMode, Unary};
+use crate::model::shape::MOST_CONCAT_INPUTS;
 
-/// Those that are finite everywhere, and never much larger than their argument.
-pub(super) const ACTIVATIONS: [Unary; 10] = [
-    Unary::Gelu,
-    Unary::GeluTanh,
-    Unary::LeakyRelu(0.0),
-    Unary::LeakyRelu(-0.3),
-    Unary::Elu(1.3),
-    Unary::Silu,
-    Unary::Sigmoid,
-    Unary::Softplus,
-    Unary::Tanh,
-    Unary::Sin,
-];
 pub(super) const PAD_MODES: [PadMode; 4] = [PadMode::Zeros, PadMode::Circular, PadMode::Reflect, PadMode::Replicate];
 pub(super) const RESIZE_MODES: [ResizeMode; 4] =
     [ResizeMode::Nearest, ResizeMode::NearestExact, ResizeMode::Linear, ResizeMode::LinearCorners];
@@ -31,13 +19,16 @@ fn on(grid: &[usize], channels: usize) -> Sketch {
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, inputs and outputs, kernel, stride and padding, groups and dilation, and whether transposed.
     type Row = (&'static str, &'static [usize], [usize; 2], [usize; 3], [usize; 2], bool);
-    let rows: [Row; 7] = [
+    let rows: [Row; 10] = [
         ("conv 7x7, depthwise", &[5, 9], [115, 115], [7, 1, 3], [115, 1], false),
         ("conv 1D, depthwise, strided, dilated", &[61], [5, 5], [4, 2, 5], [5, 3], false),
         ("conv 3x3, dilated", &[9, 8], [17, 18], [3, 1, 2], [1, 2], false),
         ("conv 3x3, grouped", &[8, 7], [18, 21], [3, 1, 1], [3, 1], false),
         ("conv 1x1, grouped", &[30], [6, 10], [1, 1, 0], [2, 1], false),
         ("conv 4x4, transposed, grouped", &[3, 4], [4, 6], [4, 2, 1], [2, 1], true),
+        ("conv 7x7x7, depthwise", &[3, 4, 5], [9, 9], [7, 1, 3], [9, 1], false),
+        ("conv 3x3x3, dilated", &[5, 4, 6], [5, 9], [3, 1, 2], [1, 2], false),
+        ("conv 8x8x8, transposed, stride 4", &[2, 1, 3], [9, 2], [8, 4, 2], [1, 1], true),
         ("conv 13x13", &[6, 5], [3, 4], [13, 1, 6], [1, 1], false),
     ];
     let convolutions = rows.map(|(name, grid, [inputs, outputs], sizes, spacing, transposed)| {
@@ -65,17 +56,22 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             let normalised = sketch.rms_norm(spread, 0.55);
             sketch.select(normalised, (60..70).rev().map(Some))
         }),
-        layer("activations", on(&[37], 11), activations),
+        layer("activations", on(&[37], 11), every_function),
     ];
     let models = convolutions.into_iter().chain(others);
     models.map(|model| Ok(Case { model: model?, samples: 2, for_every_variant: false })).collect()
 }
 
-fn activations(sketch: &mut Sketch, x: Value) -> Value {
+pub(super) fn activations() -> Vec<Unary> {
+    let listed = Unary::ALL.into_iter().filter(|function| function.is_activation());
+    listed.chain([Unary::LeakyRelu(0.0)]).collect()
+}
+
+fn every_function(sketch: &mut Sketch, x: Value) -> Value {
     let wide = sketch.channelwise(Op::Scale, x, 4.0);
-    let mut parts = Vec::from_iter(ACTIVATIONS[1..8].iter().map(|&function| sketch.unary(function, wide)));
+    let mut parts = Vec::from_iter(activations().into_iter().map(|function| sketch.unary(function, wide)));
     let positive = sketch.unary(Unary::Exp, x);
-    let [root, inverse] = [Unary::Sqrt, Unary::Reciprocal].map(|function| sketch.unary(function, positive));
-    parts.push(sketch.binary(Binary::Add, root, inverse));
-    sketch.concat(&parts)
+    parts.extend([Unary::Log, Unary::Sqrt, Unary::Reciprocal].map(|function| sketch.unary(function, positive)));
+    let groups = Vec::from_iter(parts.chunks(MOST_CONCAT_INPUTS).map(|group| sketch.concat(group)));
+    sketch.concat(&groups)
 }

@@ -29,7 +29,7 @@ pub fn single_convolution(channels: usize, side: usize) -> Result<Model> {
 pub(super) fn convolutions() -> Result<Vec<Case>> {
     // The name, the grid, its boundaries, inputs and outputs, kernel, stride and padding, and whether transposed.
     type Row = (&'static str, &'static [usize], &'static [bool], [usize; 2], [usize; 3], bool);
-    let rows: [Row; 16] = [
+    let rows: [Row; 19] = [
         ("conv 1x1, few outputs", &[53], &[WALL], [75, 2], [1, 1, 0], false),
         ("conv 1x1, many outputs", &[5], &[WALL], [7, 130], [1, 1, 0], false),
         ("conv 1x1", &[9, 11], &[WALL, WALL], [37, 21], [1, 1, 0], false),
@@ -41,6 +41,9 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         ("conv 9x9, wider than its grid", &[3, 5], &[WRAP, WRAP], [2, 3], [9, 1, 4], false),
         ("conv 4x4, transposed", &[5, 7], &[WRAP, WALL], [12, 35], [4, 2, 1], true),
         ("conv 3x3, transposed", &[4, 6], &[WALL, WALL], [3, 9], [3, 2, 1], true),
+        ("conv 3x3x3", &[4, 5, 7], &[WRAP, WALL, WRAP], [17, 19], [3, 1, 1], false),
+        ("conv 5x5x5, stride 4", &[8, 7, 9], &[WALL, WRAP, WALL], [2, 9], [5, 4, 2], false),
+        ("conv 4x4x4, transposed", &[2, 3, 3], &[WRAP, WRAP, WALL], [9, 5], [4, 2, 1], true),
         ("conv 1D", &[150], &[WALL], [1, 48], [3, 1, 1], false),
         ("conv 1D, periodic", &[67], &[WRAP], [19, 1], [5, 1, 2], false),
         ("conv 1D, stride 2", &[51], &[WRAP], [8, 8], [3, 2, 1], false),
@@ -50,7 +53,11 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
     let case = |(name, grid, periodic, [inputs, outputs], sizes, transposed): Row| {
         let model =
             layer(name, Sketch::new(grid, periodic, inputs), |s, x| s.general_conv(x, outputs, sizes, transposed))?;
-        Ok(Case { model, samples: 2, for_every_variant: !name.ends_with("outputs") })
+        Ok(Case {
+            model,
+            samples: 2,
+            for_every_variant: !name.ends_with("outputs") && (grid.len() < 3 || sizes[1] == 1),
+        })
     };
     // Cells and channels that let a GPU's convolution gather the norm's statistics.
     let normalised = layer("conv and GroupNorm", Sketch::new(&[8, 12], &[WALL, WRAP], 3), |sketch, x| {
@@ -78,6 +85,7 @@ pub(super) fn others() -> Result<Vec<Case>> {
             sketch.norm(shifted, 5)
         }),
         layer("mean pool, ragged", plane(11), pool(PoolKind::Mean, &[4, 3], true)),
+        layer("mean pool, 3D", Sketch::new(&[5, 6, 7], &[WALL; 3], 3), pool(PoolKind::Mean, &[2, 3, 2], true)),
         layer("max pool", plane(3), pool(PoolKind::Max, &[2, 2], false)),
         layer("max pool, 1D, after a layer", line(2), |sketch, x| {
             let wide = sketch.conv(x, 70, 3);

@@ -73,7 +73,14 @@ impl Setup {
 /// The graph comes last, since a fault inside one does not name its kernel.
 fn variants(precision: Precision) -> Vec<(String, Variant)> {
     let watched = Variant { separate_buffers: true, submission: Submission::Synchronous, ..Variant::default() };
-    let mut variants = vec![(format!("{precision}, separate buffers, no graph"), watched)];
+    // Each precision takes one of the scheduler's three routes. Only f32 is compared under a tolerance.
+    let schedule_slices = match precision {
+        Precision::F16 => None,
+        Precision::Bf16 => Some(1),
+        Precision::F32 => Some(3),
+    };
+    let mut variants =
+        vec![(format!("{precision}, separate buffers, no graph"), Variant { schedule_slices, ..watched })];
     for shape in BlockShape::all(precision) {
         for (splits, label) in [(1, ""), (3, ", split K")] {
             let variant = Variant { block_shape: Some(shape), splits: Some(splits), ..watched };

@@ -6,7 +6,7 @@ use crate::domain::Array;
 use crate::error::Result;
 use crate::model::equation::Equation;
 use crate::model::graph::{self, Binary, Conv, Graph, Op, PadMode, ResizeMode, Source, Unary};
-use crate::model::manifest::{FORMAT, Manifest, Parameter, Recurrence, Refinement};
+use crate::model::manifest::{FORMAT, Manifest, Parameter, Recurrence, Refinement, Residual};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -23,6 +23,8 @@ pub struct Sketch {
     pub channels: usize,
     pub equation: Option<Equation>,
     pub recurrence: Option<Recurrence>,
+    pub features: Option<Graph>,
+    pub residual: Option<Residual>,
     graph: Graph,
     weights: Weights,
 }
@@ -36,6 +38,8 @@ impl Sketch {
             channels,
             equation: None,
             recurrence: None,
+            features: None,
+            residual: None,
             graph: Graph::new(),
             weights: Weights::new(),
         }
@@ -164,6 +168,10 @@ impl Sketch {
         std::mem::take(&mut self.graph)
     }
 
+    pub fn has_residual(&self) -> bool {
+        self.equation.is_some() || self.residual.is_some()
+    }
+
     /// The typical value of the one parameter that every sketched model has.
     pub fn parameter(&self) -> f64 {
         match self.equation {
@@ -189,7 +197,9 @@ impl Sketch {
             parameters: vec![Parameter { name: parameter, default, min: default / 4.0, max: 4.0 * default }],
             synthetic: false,
             recipe: serde_json::Value::Null,
+            features: self.features,
             base,
+            residual: self.residual,
             initial_channels: None,
             refinement,
             recurrence: self.recurrence,

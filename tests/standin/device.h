@@ -105,6 +105,7 @@ ATCA_DEVICE bool is_last_block(uint32_t* counter) {
 ATCA_DEVICE void __syncthreads() { standin::barrier(false); }
 ATCA_DEVICE int __syncthreads_or(bool vote) { return standin::barrier(vote); }
 ATCA_DEVICE int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+ATCA_DEVICE uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
 ATCA_DEVICE uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 ATCA_DEVICE float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 ATCA_DEVICE float __fdividef(float a, float b) { return a / b; }

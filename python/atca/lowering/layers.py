@@ -127,7 +127,7 @@ def _absorb_pad(
     )
 
 
-@RULES.add("avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d")
+@RULES.add(*(f"{kind}_pool{axes}d" for kind in ("avg", "max") for axes in (1, 2, 3)))
 def _pool(builder: Builder, call: Call) -> Value:
     x = _field(call, int(call.name[-2]))
     size = _per_axis(call["kernel_size"], x.axes)
@@ -137,7 +137,7 @@ def _pool(builder: Builder, call: Call) -> Value:
     return _layer(builder, call, {"pool": {"kind": kind, "size": size, "ceil": call["ceil_mode"]}}, x.node)
 
 
-@RULES.add("adaptive_avg_pool1d", "adaptive_avg_pool2d")
+@RULES.add("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def _adaptive_pool(builder: Builder, call: Call) -> Value:
     x = _field(call, int(call.name[-2]))
     size, rests = zip(*map(divmod, x.sides, call.shape[2:]), strict=True)

@@ -1,5 +1,6 @@
-"""The architectures. Each serves 1D and 2D from one definition, and the Fourier ones 3D too."""
+"""The architectures. Each serves 1D, 2D and 3D from one definition, except the transformer, which has no 3D form."""
 
+from atca.nn.coarse import CoarseBase, FeatureEstimator
 from atca.nn.estimator import Estimator
 from atca.nn.layers import Scaling
 from atca.nn.recurrsim import Recurrence, RecurrSim
@@ -7,8 +8,10 @@ from atca.nn.refiners import Denoiser, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.unet import UNet, UNetBase
 
 __all__ = [
+    "CoarseBase",
     "Denoiser",
     "Estimator",
+    "FeatureEstimator",
     "RecurrSim",
     "Recurrence",
     "RecurrentRefiner",

@@ -49,7 +49,14 @@ class Estimator(nn.Module):
         own = self.state_dict()
         self.load_state_dict({name: value.expand_as(own[name]) for name, value in other.state_dict().items()})
 
-    def forward(self, u0: Tensor, a: Tensor, r0: Tensor | None = None, params: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        u0: Tensor,
+        a: Tensor,
+        r0: Tensor | None = None,
+        params: Tensor | None = None,
+        features: Tensor | None = None,
+    ) -> Tensor:
         x = self.features(u0, a, r0, params)
         if self.stem is not None:
             x = F.gelu(self.stem(x))

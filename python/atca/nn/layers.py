@@ -41,21 +41,30 @@ class Conv(nn.Module):
 
 
 class Upsample(nn.Module):
-    """Doubles each axis by a transposed convolution with kernel 4."""
+    """Multiplies each axis by an even `factor`, with a transposed convolution whose kernel is twice that."""
 
-    def __init__(self, channels: int, periodic: Sequence[bool], outputs: int | None = None) -> None:
+    def __init__(self, channels: int, periodic: Sequence[bool], outputs: int | None = None, factor: int = 2) -> None:
         super().__init__()
         self.periodic = tuple(periodic)
+        self.factor = factor
         self.wrap = wrap
         fan_in = channels * 2 ** len(periodic)
-        self.weight = uniform_parameter([channels, outputs or channels, *[4] * len(periodic)], fan_in)
+        self.weight = uniform_parameter([channels, outputs or channels, *[2 * factor] * len(periodic)], fan_in)
         self.bias = uniform_parameter([outputs or channels], fan_in)
 
-    def forward(self, x: Tensor) -> Tensor:
-        convolve = F.conv_transpose1d if len(self.periodic) == 1 else F.conv_transpose2d
-        # Each wrapped input cell adds two output cells, which the padding crops again.
-        padding = [3 if wraps else 1 for wraps in self.periodic]
-        return convolve(self.wrap(x, 1, self.periodic), self.weight, self.bias, 2, padding)
+    def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
+        """`gain` multiplies each output channel."""
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(self.periodic) - 1]
+        weight = self.weight if gain is None else self.weight * per_channel(gain, x)
+        bias = self.bias if gain is None else self.bias * gain
+        # Each wrapped input cell adds `factor` output cells, which the padding crops again.
+        padding = [self.factor // 2 + self.factor * wraps for wraps in self.periodic]
+        return convolve(self.wrap(x, 1, self.periodic), weight, bias, self.factor, padding)
+
+
+def check_level(level: int) -> None:
+    if level not in (1, 2, 4, 8):
+        raise ValueError(f"the `level` is {level}; choose from 1, 2, 4 and 8")
 
 
 @contextmanager
@@ -75,7 +84,7 @@ def average_pool(x: Tensor, size: Sequence[int]) -> Tensor:
     """Means over blocks of `size`. A ragged last block averages the cells that it has."""
     if all(length == 1 for length in size):
         return x
-    return (F.avg_pool1d if len(size) == 1 else F.avg_pool2d)(x, list(size), ceil_mode=True)
+    return (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(size) - 1](x, list(size), ceil_mode=True)
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from atca.nn.layers import Conv, Features, Rescale, Scaling, uniform_parameter
+from atca.nn.layers import Conv, Features, Rescale, Scaling, Upsample, check_level, uniform_parameter
 from atca.nn.ops import depth_conv, step_bias
 
 
 class Encoder(nn.Module):
-    def __init__(self, scaling: Scaling, width: int, kernel: int, periodic: Sequence[bool]) -> None:
+    """One convolution from the fields to the latent's level, plus a projection of a base's `coarse` features."""
+
+    def __init__(
+        self, scaling: Scaling, width: int, kernel: int, periodic: Sequence[bool], level: int = 1, coarse: int = 0
+    ) -> None:
         super().__init__()
         self.features = Features(scaling)
-        self.conv = Conv(self.features.channels, width, kernel, periodic)
+        # A shorter kernel would skip cells.
+        self.conv = Conv(self.features.channels, width, max(kernel, level | 1), periodic, stride=level)
+        self.project = Conv(coarse, width, 1, periodic) if coarse else None
 
-    def forward(self, u0: Tensor, a: Tensor, r0: Tensor | None = None, params: Tensor | None = None) -> Tensor:
-        return self.conv(self.features(u0, a, r0, params))
+    def forward(
+        self,
+        u0: Tensor,
+        a: Tensor,
+        r0: Tensor | None = None,
+        params: Tensor | None = None,
+        features: Tensor | None = None,
+    ) -> Tensor:
+        encoding = self.conv(self.features(u0, a, r0, params))
+        return encoding if self.project is None else encoding + self.project(features)
 
 
 class StepBlock(nn.Module):
@@ -60,8 +74,27 @@ class Decoder(nn.Module):
         return depth_conv(z, self.weight * self.size.unsqueeze(1), self.bias * self.size, depth)
 
 
+class UpsamplingDecoder(nn.Module):
+    """A 1x1 convolution for each depth, and then a transposed convolution from the latent's level to the field."""
+
+    size: Tensor
+
+    def __init__(self, scaling: Scaling, width: int, max_depth: int, periodic: Sequence[bool], level: int) -> None:
+        super().__init__()
+        self.weight = uniform_parameter([max_depth, width, width], width)
+        self.bias = uniform_parameter([max_depth, width], width)
+        self.upsample = Upsample(width, periodic, len(scaling.correction), level)
+        self.register_buffer("size", torch.tensor(scaling.correction))
+
+    def forward(self, z: Tensor, depth: Tensor) -> Tensor:
+        return self.upsample(depth_conv(z, self.weight, self.bias, depth), self.size)
+
+
 class RecurrentRefiner(nn.Module):
-    """A latent that starts at zero and takes as many steps as its patch is given."""
+    """A latent that starts at zero and takes as many steps as its patch is given.
+
+    One cell of the latent covers `level` cells a side of the field. A base's `features` channels must be at that level.
+    """
 
     def __init__(
         self,
@@ -71,12 +104,20 @@ class RecurrentRefiner(nn.Module):
         max_depth: int,
         periodic: Sequence[bool],
         encoder_kernel: int = 3,
+        level: int = 1,
+        features: int = 0,
     ) -> None:
         super().__init__()
+        check_level(level)
         self.max_depth = max_depth
-        self.encode = Encoder(scaling, width, encoder_kernel, periodic)
+        self.level = level
+        self.encode = Encoder(scaling, width, encoder_kernel, periodic, level, features)
         self.step = RecurrentStep(width, blocks, max_depth, periodic)
-        self.decode = Decoder(scaling, width, max_depth)
+        self.decode = (
+            Decoder(scaling, width, max_depth)
+            if level == 1
+            else UpsamplingDecoder(scaling, width, max_depth, periodic, level)
+        )
 
 
 class Denoiser(nn.Module):

@@ -27,7 +27,7 @@ class ParameterEmbedding(nn.Module):
         self.output = Conv(width, width, 1, [False] * dimensions)
 
     def forward(self, scalars: Tensor) -> Tensor:
-        angles = (F.conv1d if scalars.dim() == 3 else F.conv2d)(scalars, self.frequencies, self.phases)
+        angles = (F.conv1d, F.conv2d, F.conv3d)[scalars.dim() - 3](scalars, self.frequencies, self.phases)
         return F.gelu(self.output(F.gelu(self.hidden(angles.sin()))))
 
 

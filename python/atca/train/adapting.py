@@ -1,4 +1,4 @@
-"""`atca.adapt`: an estimator and a refiner round a frozen base, with no equation known."""
+"""`atca.adapt`: an estimator and a refiner round a frozen base."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from atca import modelfile, ranks
 from atca.datafile import DataFile, as_flags
+from atca.equations import Custom
 from atca.train import examples, recipe
 from atca.train.frozen import Exported, InPytorch
 from atca.train.pairs import Pairs
@@ -38,6 +39,9 @@ def adapt(
     batch: int = 16,
     seed: int = 0,
     work: str | PathLike[str] | None = None,
+    level: int = 1,
+    residual: nn.Module | None = None,
+    length: float = 1.0,
 ) -> None:
     """Trains an estimator and a refiner on the errors of `base`, which does not change, and writes the model to `path`.
 
@@ -49,6 +53,9 @@ def adapt(
 
     `patch` is a patch's side, and `width` the refiner's channels. It trains for `steps` steps, and the estimator for as
     many. With a `work` folder an interrupted call resumes. Under `torchrun`, the ranks share each batch.
+
+    One cell of the refiner's latent covers `level` cells a side. `residual` is the equation's residual as a module (see
+    `atca.equations.Custom`), on a domain whose sides have this `length`. The estimator and the refiner then read it.
     """
     path, frozen = Path(path), InPytorch(base) if callable(base) else Exported(Path(base))
     if not path.parent.is_dir():
@@ -70,21 +77,21 @@ def adapt(
     else:
         given = examples.of_arrays(*data, parameters or {}, frozen.parameters)
     grid = list(given.training.before.shape[2:])
-    if len(grid) > 2:
-        raise ValueError("only a 1D or 2D field is refined in patches")
     wraps = frozen.manifest.get("periodic", False) if periodic is None else periodic
     wraps = [wraps] * len(grid) if isinstance(wraps, bool) else list(wraps)
     if len(wraps) != len(grid):
         raise ValueError(f"`periodic` needs one entry for each axis of the grid {grid}")
     pairs, held_out = (replace(part, initial=frozen.predict(part)) for part in (given.training, given.held_out))
 
-    side = patch or min(16, max(4, 1 << (min(grid) // 8).bit_length() >> 1))
+    equation = None if residual is None else Custom(length, residual)
+    residuals = [] if equation is None else [_residuals(equation, pairs)]
+    side = patch or min(16, max(4, level, 1 << (min(grid) // 8).bit_length() >> 1))
     schedule = {"steps": (steps + 1) // 2, "batch": batch, "learning_rate": 6e-3}
     source = {
         "name": path.stem,
         "description": f"{frozen.name}, with a recurrent refiner on coupled patches",
         "seed": seed,
-        "data": {"digest": _digest(pairs)},
+        "data": {"digest": _digest([*vars(pairs).values(), *residuals])},
         "problem": {
             "grid": grid,
             "periodic": wraps,
@@ -92,11 +99,11 @@ def adapt(
             "dt": dt if pairs.before.shape == pairs.after.shape else None,
         },
         "parameters": [asdict(parameter) for parameter in frozen.parameters],
-        "scaling": _scaling(pairs),
+        "scaling": _scaling(pairs) | ({"residual": _sizes(residuals[0])} if residuals else {}),
         "base": {"kind": "given"},
         "patching": {"patch": [side] * len(grid)},
         "estimator": {"stem": 16, "coarsening": side // 4 if side % 4 == 0 else 1, "widths": [16, 16]},
-        "refiner": {"kind": "recurrent", "width": width, "blocks": 1, "max_depth": max_depth},
+        "refiner": {"kind": "recurrent", "width": width, "blocks": 1, "max_depth": max_depth, "level": level},
         "budgets": [budget for budget in (0.5, 1.0, 2.0) if budget <= max_depth],
         "uniform_share": 0.25,
         "schedules": {"estimator": schedule, "refiner": schedule | {"steps": steps}, "forecast": schedule},
@@ -105,6 +112,7 @@ def adapt(
         with TemporaryDirectory() if work is None else nullcontext(work) as folder:
             Path(folder).mkdir(parents=True, exist_ok=True)
             made = recipe.parse(source)
+            made = replace(made, problem=replace(made.problem, equation=equation))
             pipeline = Training(made, examples.Examples(pairs, held_out), Path(folder)).run()
         described = modelfile.describe(pipeline, made.name, made.description, source)
         ranks.on_first(lambda: modelfile.write(*frozen.joined_to(*described), path))
@@ -127,9 +135,21 @@ def _scaling(pairs: Pairs) -> dict[str, list[float]]:
     }
 
 
-def _digest(pairs: Pairs) -> str:
+@torch.no_grad()
+def _residuals(equation: Custom, pairs: Pairs) -> Tensor:
+    assert pairs.initial is not None
+    params = pairs.params.reshape(*pairs.params.shape, *[1] * (pairs.before.dim() - 2))
+    found = equation.module(**equation.arguments(pairs.before, pairs.initial, params))
+    if found.shape != pairs.after.shape or not found.isfinite().all():
+        raise ValueError(
+            f"`residual` must give finite values in the shape of the prediction, {list(pairs.after.shape)}"
+        )
+    return found
+
+
+def _digest(parts: Sequence[Tensor]) -> str:
     """Names the checkpoints, so that other data or another base never resumes from them."""
     digest = hashlib.sha256()
-    for part in vars(pairs).values():
-        digest.update(part.contiguous().numpy())
+    for part in parts:
+        digest.update(part.contiguous().numpy().data)
     return digest.hexdigest()[:16]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -53,9 +52,13 @@ class Exported:
 
     def joined_to(self, manifest: Manifest, weights: Weights) -> tuple[Manifest, Weights]:
         """This base with the refinement of `manifest`, in place of any that it had."""
-        graph, stored = json.dumps(self.manifest["base"]), safetensors.torch.load_file(self.path)
-        own = {name: tensor for name, tensor in stored.items() if json.dumps(name) in graph}
-        new = {key: manifest[key] for key in ("name", "description", "grid", "periodic", "refinement")}
+        graphs = json.dumps([self.manifest["base"], self.manifest.get("features")])
+        own = {name: tensor for name, tensor in modelfile.weights_of(self.path).items() if json.dumps(name) in graphs}
+        new = {key: manifest[key] for key in ("format", "name", "description", "grid", "periodic", "refinement")}
+        if "residual" in manifest:
+            new |= {"residual": manifest["residual"], "equation": None}
+        elif "residual" in self.manifest:
+            new["residual"] = None
         return self.manifest | new | {"recipe": manifest["recipe"] | {"base": self.manifest["recipe"]}}, own | weights
 
 

@@ -44,7 +44,7 @@ def _chunks(fields: Tensor) -> Iterator[slice]:
 
 
 class Crop:
-    """A run or a square of whole patches from each sample, round a patch that is drawn by `weights`.
+    """A run, a square or a cube of whole patches from each sample, round a patch that is drawn by `weights`.
 
     The zeros past a cut spoil the `margin` cells next to it.
     """
@@ -71,8 +71,10 @@ class Crop:
 
 
 def _crossed(axes: list[Tensor]) -> list[Tensor]:
-    """Makes one or two `[sample, position]` tensors broadcast to `[sample, *space]`."""
-    return axes if len(axes) == 1 else [axes[0].unsqueeze(2), axes[1].unsqueeze(1)]
+    """Makes a `[sample, position]` tensor for each axis broadcast to `[sample, *space]`."""
+    return [
+        values.reshape(len(values), *[1] * axis, -1, *[1] * (len(axes) - 1 - axis)) for axis, values in enumerate(axes)
+    ]
 
 
 def _block(values: Tensor, places: list[Tensor]) -> Tensor:

@@ -107,7 +107,11 @@ class Recipe:
             return Pipeline(self.problem, base)
         if self.patching is None or "recurrence" in self.base:
             raise ValueError("a model with an estimator needs `patching`, and a base without a `recurrence`")
-        refinement = Refinement(self.problem, self.patching, self.new_estimator(), self._new_refiner())
+        level = self.refiner.get("level", 1)
+        refiner = self._new_refiner()
+        if any(length % level for length in [*self.problem.grid, *self.patching.patch]):
+            raise ValueError(f"the refiner's level {level} must divide the grid and the patch")
+        refinement = Refinement(self.problem, self.patching, self.new_estimator(), refiner)
         return Pipeline(self.problem, base, refinement)
 
     def _new_base(self) -> nn.Module:

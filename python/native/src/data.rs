@@ -52,7 +52,17 @@ impl Reader {
             Self::Model(path) => Needs::of(&Model::open(path)?),
             Self::Planned { name, grid, channels, outputs, dt, parameters } => {
                 let (kind, steady) = (FieldKind { channels, dimensions: grid.len() }, dt.is_none());
-                Ok(Needs { name, kind, outputs, grid: Some(grid), dt, steady, length: None, parameters })
+                Ok(Needs {
+                    name,
+                    kind,
+                    outputs,
+                    grid: Some(grid),
+                    dt,
+                    steady,
+                    length: None,
+                    takes_length: false,
+                    parameters,
+                })
             }
         }
     }

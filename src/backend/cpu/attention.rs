@@ -53,7 +53,7 @@ impl WithSimd for Item<'_> {
         let mut block = Block::new::<S>(self.channel_block, self.map.shape.channels);
         block.count = BLOCK_CELLS.min(cells(self.map.shape.extent) - self.first);
         for (cell, index) in block.cells.iter_mut().zip(self.first..) {
-            *cell = Cell { sample: self.sample, index, at: [0, 0] };
+            *cell = Cell { sample: self.sample, index, at: [0; 3] };
         }
         // A head that straddles two blocks of channels is computed for each.
         let wanted = block.channels.clone();

@@ -8,10 +8,11 @@ use pulp::{Simd, WithSimd};
 use super::arena::Memory;
 use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, dot, vectors, vectors_mut};
+use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
 use super::{norm, runs_an_item, share};
 use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Resample, Tensor};
-use crate::domain::{Extent, cells};
+use crate::domain::{AXES, Extent, cells, index_of};
 use crate::model::graph::PoolKind;
 
 /// What moving one value costs, in multiply-adds.
@@ -19,9 +20,13 @@ const VALUE_COST: usize = 32;
 
 /// `scales` is a GroupNorm's, and is empty for other heads.
 pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, scales: &[f32]) {
-    let walk = Walk::new(memory, map, map.shape.extent);
+    let walk = Walk::new(memory, map);
     let channel_blocks = map.shape.channels.div_ceil(BLOCK_CHANNELS);
-    let read = map.head.sources().iter().map(|source| source.shape.elements()).sum::<usize>() / cells(map.shape.extent);
+    let per_cell = |source: &Tensor| match map.tiles.storage() {
+        Some(_) => source.shape.channels,
+        None => source.shape.elements() / cells(map.shape.extent),
+    };
+    let read = map.head.sources().iter().map(per_cell).sum::<usize>();
     let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
     let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
     share(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
@@ -56,7 +61,7 @@ impl WithSimd for Item<'_> {
         for row_block in row_blocks {
             block.move_to(walk, row_block);
             match &map.head {
-                Head::Concat(sources) => concatenate::<S>(memory, sources, &mut block),
+                Head::Concat(sources) => concatenate::<S>(memory, map, sources, &mut block),
                 Head::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
                 Head::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
@@ -73,11 +78,17 @@ impl WithSimd for Item<'_> {
 }
 
 #[inline(always)]
-fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Block) {
+fn concatenate<S: Simd>(memory: &Memory<'_>, map: &Map, sources: &[Tensor], block: &mut Block) {
+    let own = map.tiles.storage().map(|_| block.cells);
+    let mut pointed_at = map.tiles.storage();
     let (wanted, mut start) = (block.channels.clone(), 0);
     for source in sources {
         let shared = start.max(wanted.start)..(start + source.shape.channels).min(wanted.end);
         if !shared.is_empty() {
+            if let Some(own) = own.as_ref().filter(|_| source.sparse != pointed_at) {
+                point_at(memory, map, source, &own[..block.count], &mut block.cells);
+                pointed_at = source.sparse;
+            }
             let (view, from, to) = (memory.view(source), shared.start - start, shared.start - wanted.start);
             let whole_vectors = source.layout != Layout::Planar && (from | to).is_multiple_of(S::F32_LANES);
             // Whole vectors bring the source's padding along, which the next source overwrites.
@@ -96,6 +107,26 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, sources: &[Tensor], block: &mut Blo
             }
         }
         start += source.shape.channels;
+    }
+    if let Some(own) = own {
+        block.cells = own;
+    }
+}
+
+/// Finds the cells of slots in a source that is dense, or has another margin.
+fn point_at(memory: &Memory<'_>, map: &Map, source: &Tensor, own: &[Cell], found: &mut [Cell]) {
+    let storage = map.tiles.storage().expect("a dense kernel has dense sources");
+    let slots = Slots::new(memory, storage, 0);
+    let mut last_patch = LastPatch::default();
+    for (&Cell { sample, at, .. }, found) in own.iter().zip(found) {
+        *found = if let Some(theirs) = source.sparse {
+            let at = AXES.map(|axis| at[axis] + theirs.margin[axis] - storage.margin[axis]);
+            Cell { sample, at, index: index_of(at, theirs.extent()) }
+        } else {
+            let patch = last_patch.of(&slots, sample);
+            let at = storage.cell_in_field(patch, at);
+            Cell { sample: patch.sample, at, index: index_of(at, storage.grid.extent) }
+        };
     }
 }
 
@@ -137,16 +168,16 @@ fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, 
     let (view, extent, channels) = (memory.view(source), source.shape.extent, block.channels.clone());
     let mut gathered = [0.0; BLOCK_CHANNELS];
     for (cell, row) in block.rows() {
-        let [ys, xs] =
-            [0, 1].map(|axis| cell.at[axis] * size[axis]..extent[axis].min((cell.at[axis] + 1) * size[axis]));
+        let [zs, ys, xs] =
+            AXES.map(|axis| cell.at[axis] * size[axis]..extent[axis].min((cell.at[axis] + 1) * size[axis]));
         row.fill(if kind == PoolKind::Max { f32::NEG_INFINITY } else { 0.0 });
-        for y in ys.clone() {
+        for line in zs.clone().flat_map(|z| ys.clone().map(move |y| index_of([z, y, 0], extent))) {
             for x in xs.clone() {
                 let next = if source.layout == Layout::Planar {
-                    view.copy_channels(cell.sample, y * extent[1] + x, channels.start, &mut gathered[..channels.len()]);
+                    view.copy_channels(cell.sample, line + x, channels.start, &mut gathered[..channels.len()]);
                     &gathered
                 } else {
-                    view.values.read(view.offset(cell.sample, y * extent[1] + x, channels.start), row.len())
+                    view.values.read(view.offset(cell.sample, line + x, channels.start), row.len())
                 };
                 for (value, &next) in vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(next)) {
                     *value = match kind {
@@ -161,7 +192,7 @@ fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, 
             }
         }
         if kind == PoolKind::Mean {
-            row.iter_mut().for_each(|value| *value /= (ys.len() * xs.len()) as f32);
+            row.iter_mut().for_each(|value| *value /= (zs.len() * ys.len() * xs.len()) as f32);
         }
     }
 }
@@ -192,15 +223,15 @@ fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &DepthConv, block: &mu
 fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> (usize, usize) + 'a {
     let lists = memory.program.schedule.map(|schedule| {
         let [depths, order] = [schedule.depths, schedule.order].map(|list| memory.buffer::<u32>(list).all());
-        (schedule.grid, schedule.grid.count(), depths, order)
+        (schedule.grid.count(), depths, order)
     });
     move |cell| match (depth, lists) {
         (Depth::Uniform(depth), _) => (depth, BLOCK_CELLS),
-        (Depth::OfPatch, Some((grid, patches, depths, _))) => {
-            let run = (grid.patch[1] - cell.at[1] % grid.patch[1]).min(grid.extent[1] - cell.at[1]);
+        (Depth::OfPatch(grid), Some((patches, depths, _))) => {
+            let run = (grid.patch[2] - cell.at[2] % grid.patch[2]).min(grid.extent[2] - cell.at[2]);
             (depths[cell.sample * patches + grid.patch_of(cell.at)] as usize, run)
         }
-        (Depth::OfWindow, Some((_, _, depths, order))) => (depths[order[cell.sample] as usize] as usize, BLOCK_CELLS),
+        (Depth::OfSlot, Some((_, depths, order))) => (depths[order[cell.sample] as usize] as usize, BLOCK_CELLS),
         (_, None) => unreachable!("an adaptive program has a schedule"),
     }
 }

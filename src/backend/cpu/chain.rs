@@ -10,6 +10,7 @@ use super::logistic::{gelu_tanh, sigmoid};
 use super::simd::{vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Combine, Layout, Stage, Tensor};
+use crate::domain::PatchGrid;
 use crate::model::graph::Unary;
 
 /// A block has at most this many cells and channels: 12 KiB.
@@ -70,16 +71,16 @@ impl Block {
                     }
                 }
                 Stage::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
-                Stage::Mask(step) => self.mask(memory, *step),
+                Stage::Mask(step, grid) => self.mask(memory, *step, grid),
                 Stage::Store(tensor) => self.store::<S>(memory, tensor),
             }
         }
     }
 
-    fn mask(&mut self, memory: &Memory<'_>, step: usize) {
-        let schedule = memory.program.schedule();
-        let (depths, patches) = (memory.buffer::<u32>(schedule.depths).all(), schedule.grid.count());
-        let rests = |cell: &Cell| depths[cell.sample * patches + schedule.grid.patch_of(cell.at)] as usize <= step;
+    fn mask(&mut self, memory: &Memory<'_>, step: usize, grid: &PatchGrid) {
+        let depths = memory.buffer::<u32>(memory.program.schedule().depths).all();
+        let patches = grid.count();
+        let rests = |cell: &Cell| depths[cell.sample * patches + grid.patch_of(cell.at)] as usize <= step;
         self.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
     }
 

@@ -14,13 +14,14 @@ use super::arena::Memory;
 use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::pages::Pages;
 use super::simd::{Isa, tile_vectors};
+use super::slots::LastPatch;
 use super::taps::{Source, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk};
 use super::{fetch, runs_an_item, share};
 use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, Map};
-use crate::domain::{Extent, cells};
+use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
 
 /// With no more inputs than this, a cell's taps are first copied into one row, to give the inner loop some length.
@@ -70,8 +71,8 @@ impl PackedWeights {
 
 pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &PackedWeights, taps: &Taps) {
     let gemm = Gemm::new(conv);
-    let walk = Walk::new(memory, map, gemm.phase_extent(map.shape.extent));
-    let (source, phases, inputs) = (Source::new(memory, conv, taps), gemm.phases, conv.geometry.inputs);
+    let walk = Walk::over(memory, map, gemm.phase_tiles(map.tiles), gemm.phase_extent(map.shape.extent));
+    let (source, phases, inputs) = (Source::new(memory, map, conv, taps), gemm.phases, conv.geometry.inputs);
     let kernel = Convolution { memory, map, weights, source, walk, phases, taps: gemm.taps, inputs };
     let (row_blocks, channel_blocks) =
         (kernel.walk.rows().div_ceil(BLOCK_CELLS), map.shape.channels.div_ceil(BLOCK_CHANNELS));
@@ -103,31 +104,23 @@ type Sources<'a> = [[&'a [f32]; TILE_ROWS]];
 impl<'a> Convolution<'a> {
     /// Turns the positions of a phase into output cells, and drops those past the edge.
     fn place_phase(&self, block: &mut Block, phase: usize) {
-        let (phases, extent) = (self.phases, self.map.shape.extent);
+        let phase = position_of(phase, self.phases);
+        let stored = self.map.shape.extent;
         for position in 0..std::mem::take(&mut block.count) {
-            let Cell { sample, at: [y, x], .. } = block.cells[position];
-            let [y, x] = [y * phases[0] + phase / phases[1], x * phases[1] + phase % phases[1]];
-            if y < extent[0] && x < extent[1] {
-                block.cells[block.count] = Cell { sample, at: [y, x], index: y * extent[1] + x };
+            let Cell { sample, at, .. } = block.cells[position];
+            let at = AXES.map(|axis| at[axis] * self.phases[axis] + phase[axis]);
+            if at[0] < stored[0] && at[1] < stored[1] && at[2] < stored[2] {
+                block.cells[block.count] = Cell { sample, at, index: index_of(at, stored) };
                 block.count += 1;
             }
         }
     }
 
-    /// Fills `sources` for the taps from `first_tap` on.
-    #[inline(always)]
-    fn look_up(&self, cells: &[Cell], first_tap: usize, sources: &mut Sources<'a>) {
-        let ([rows, columns], taps) = (&self.source.taps.along, self.taps);
-        for (slot, &Cell { sample, at: [y, x], .. }) in cells.iter().enumerate() {
-            let (columns, mut tap) = (&columns[x * taps[1]..][..taps[1]], first_tap.wrapping_neg());
-            for row in &rows[y * taps[0]..][..taps[0]] {
-                for column in columns {
-                    if let Some(sources) = sources.get_mut(tap) {
-                        sources[slot] = self.source.cell(sample, *row, *column);
-                    }
-                    tap = tap.wrapping_add(1);
-                }
-            }
+    /// Fills `sources` for these taps.
+    fn look_up(&self, cells: &[Cell], taps: Range<usize>, last_patch: &mut LastPatch, sources: &mut Sources<'a>) {
+        for (row, cell) in cells.iter().enumerate() {
+            let origin = self.source.origin(cell.sample, cell.at, last_patch);
+            self.source.for_each_tap(&origin, taps.clone(), |tap, channels| sources[tap][row] = channels);
         }
     }
 }
@@ -150,10 +143,11 @@ impl WithSimd for Item<'_> {
         let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
         let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
+        let mut last_patch = LastPatch::default();
         let mut joined = [[0.0; (GROUP_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
         for row_block in self.row_blocks.clone() {
             block.move_to(walk, row_block);
-            if phases != [1, 1] {
+            if phases != ONE_CELL {
                 self.kernel.place_phase(&mut block, self.phase);
             }
             for first_tap in (0..taps).step_by(group) {
@@ -162,7 +156,7 @@ impl WithSimd for Item<'_> {
                 let tiles =
                     block.cells[..block.count].chunks(TILE_ROWS).zip(block.values.chunks_mut(TILE_ROWS * width));
                 for (cells, sums) in tiles {
-                    self.kernel.look_up(cells, first_tap, &mut sources[..group.len()]);
+                    self.kernel.look_up(cells, group.clone(), &mut last_patch, &mut sources[..group.len()]);
                     fetch::operands_of_cells(memory, map, cells, first_output..first_output + width);
                     let (mut sources, mut length, one) = (&sources[..group.len()], inputs, &mut [[&[][..]; TILE_ROWS]]);
                     if inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS {

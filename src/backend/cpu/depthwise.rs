@@ -9,6 +9,7 @@ use pulp::{Simd, WithSimd};
 use super::arena::Memory;
 use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::simd::{Isa, vectors, vectors_mut};
+use super::slots::LastPatch;
 use super::taps::{Source, Taps};
 use super::walk::Walk;
 use super::{runs_an_item, share};
@@ -20,7 +21,7 @@ const TAP_COST: usize = 4;
 
 /// `weights` is `[tap][padded channel]`.
 pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &[f32], taps: &Taps) {
-    let (walk, source) = (&Walk::new(memory, map, map.shape.extent), &Source::new(memory, conv, taps));
+    let (walk, source) = (&Walk::new(memory, map), &Source::new(memory, map, conv, taps));
     let (kernel, channel_blocks) = (conv.geometry.kernel, map.shape.channels.div_ceil(BLOCK_CHANNELS));
     let cost = BLOCK_CELLS * (TAP_COST * cells(kernel) + 32) * taps.zeros.len().min(BLOCK_CHANNELS);
     let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
@@ -67,20 +68,23 @@ impl Item<'_> {
     /// Computes some vectors of each cell, from the block's channel `first` on, and returns how many channels that is.
     #[inline(always)]
     fn filter<S: Simd, const VECTORS: usize>(&self, simd: S, block: &mut Block, first: usize) -> usize {
-        let ([rows, columns], [high, wide]) = (&self.source.taps.along, self.kernel);
+        let mut last_patch = LastPatch::default();
         let (start, pitch, span) = (block.channels.start + first, block.pitch, VECTORS * S::F32_LANES);
         for (cell, values) in block.rows() {
-            let (mut sums, mut filter) = ([simd.splat_f32s(0.0); VECTORS], start);
-            for &row in &rows[cell.at[0] * high..][..high] {
-                for &column in &columns[cell.at[1] * wide..][..wide] {
-                    let source = vectors::<S>(&self.source.cell(cell.sample, row, column)[start..start + span]);
-                    let weights = vectors::<S>(&self.weights[filter..filter + span]);
+            let mut sums = [simd.splat_f32s(0.0); VECTORS];
+            let origin = self.source.origin(cell.sample, cell.at, &mut last_patch);
+            self.source.for_each_tap(
+                &origin,
+                0..cells(self.kernel),
+                #[inline(always)]
+                |tap, channels| {
+                    let source = vectors::<S>(&channels[start..start + span]);
+                    let weights = vectors::<S>(&self.weights[tap * pitch + start..][..span]);
                     for index in 0..VECTORS {
                         sums[index] = simd.mul_add_e_f32s(source[index], weights[index], sums[index]);
                     }
-                    filter += pitch;
-                }
-            }
+                },
+            );
             vectors_mut::<S>(&mut values[first..first + span]).copy_from_slice(&sums);
         }
         span

@@ -19,6 +19,7 @@ mod product;
 mod schedule;
 mod settle;
 mod simd;
+mod slots;
 mod taps;
 mod tile;
 mod transform;
@@ -49,7 +50,7 @@ use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs,
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Head, Kernel, Map, MatrixKey, Part, Passes, Program, Tiles, Work};
-use crate::domain::{Extent, cells};
+use crate::domain::{AXES, Extent, cells};
 use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
@@ -93,26 +94,35 @@ pub fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
 
 impl Cpu {
     pub fn new(isa: Isa, pool: Arc<ThreadPool>) -> Self {
-        let (arena, weights, transformed, matrices, scratch, sweep, programs) = Default::default();
-        Self { isa, pool, arena, weights, transformed, matrices, scratch, sweep, programs }
+        Self {
+            isa,
+            pool,
+            arena: Arena::default(),
+            weights: HashMap::new(),
+            transformed: HashMap::new(),
+            matrices: HashMap::new(),
+            scratch: winograd::Scratch::default(),
+            sweep: None,
+            programs: Vec::new(),
+        }
     }
 
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
         Ok(match work {
-            Work::Map(Map { head: Head::Conv(conv), .. }) if product::suits(conv) => {
+            Work::Map(map @ Map { head: Head::Conv(conv), .. }) if product::suits(map, conv) => {
                 let key = MatrixKey::Pointwise(conv.weight_name.clone());
                 Prepared::Matrices(vec![once(&mut self.matrices, key, || product::pointwise(&conv.weight, self.isa))?])
             }
             Work::Map(map @ Map { head: Head::Conv(conv), .. }) => {
-                let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(program, map, conv, self.isa.lanes()));
+                let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(conv, self.isa.lanes()));
                 if conv.geometry.is_depthwise() {
                     return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
                 }
-                let Some(sides) = winograd::tile_sides(program, map, conv) else {
+                let Some(sides) = winograd::tile_sides(map, conv, isa) else {
                     let pack = || self.pool.install(|| PackedWeights::new(&gemm, conv, isa));
                     return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
                 };
-                self.scratch.reserve(self.pool.current_num_threads(), &taps)?;
+                self.scratch.reserve(self.pool.current_num_threads(), conv, &taps)?;
                 let transform = || self.pool.install(|| winograd::Weights::new(conv, isa));
                 Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
@@ -131,7 +141,7 @@ impl Cpu {
             }
             Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
             Work::Schedule(allocate) => Prepared::Schedule(Candidates::new(program, allocate.as_ref())),
-            Work::Blend(blend) => Prepared::Blend([blend.windows.covers(0), blend.windows.covers(1)]),
+            Work::Blend(blend) => Prepared::Blend(AXES.map(|axis| blend.windows.covers(axis))),
             _ => Prepared::Nothing,
         })
     }
@@ -169,7 +179,12 @@ impl Backend for Cpu {
     }
 
     fn target(&self) -> Target {
-        Target { activation_bytes: 4, channel_multiple: self.isa.lanes(), fuses: true }
+        Target {
+            activation_bytes: 4,
+            channel_multiple: self.isa.lanes(),
+            fuses: true,
+            max_transform_points: usize::MAX,
+        }
     }
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
@@ -182,6 +197,8 @@ impl Backend for Cpu {
 
     fn unload(&mut self) {
         self.programs.clear();
+        // The matrices of spectral layers depend on the grid, so they would otherwise gather without end.
+        self.matrices.clear();
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
@@ -303,6 +320,7 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             schedule::pack(memory);
         }
         (Work::Gather(gather), _) => patches::gather(memory, gather),
+        (Work::Scatter(scatter), _) => patches::scatter(memory, scatter),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),
         (Work::Transform(_) | Work::Schedule(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),

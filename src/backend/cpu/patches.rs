@@ -1,15 +1,16 @@
-//! The kernels of isolated patches: gather, noise and blend.
+//! The kernels between the field and its patches: gather, noise and blend for windows, and scatter for slots.
 
 use super::arena::Memory;
 use super::share;
+use super::slots::Slots;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
-use crate::compile::program::{Blend, Gather, Noise, Tensor, Tiles};
-use crate::domain::{ONE_CELL, cells};
+use crate::compile::program::{Blend, Gather, Noise, Scatter, Tensor, Tiles};
+use crate::domain::{ONE_CELL, cells, index_of};
 use crate::random::{NoiseSite, normal};
 
 /// [`Windows::covers`] of each axis.
-pub type Covers = [Vec<[Cover; 2]>; 2];
+pub type Covers = [Vec<[Cover; 2]>; 3];
 
 const ALL_WINDOWS: Tiles = Tiles::Windows { step: 0 };
 
@@ -27,12 +28,14 @@ fn fill_windows(
         let patch = patch_in(memory, tiles, plane / channels);
         let (sample, place) = (patch / grid.count(), grid.place(patch % grid.count()));
         // SAFETY: each item writes one channel of one window.
-        let lines = unsafe { values.write(plane * area, area) }.chunks_mut(windows.extent()[1]);
+        let lines = unsafe { values.write(plane * area, area) }.chunks_mut(windows.extent()[2]);
+        let height = windows.extent()[1];
         for (row, line) in lines.enumerate() {
-            let y = windows.source(0, place[0], row);
+            let line_origin = windows.source(0, place[0], row / height).zip(windows.source(1, place[1], row % height));
             for (column, slot) in line.iter_mut().enumerate() {
-                let origin = y.zip(windows.source(1, place[1], column));
-                *slot = origin.map_or(0.0, |(y, x)| value(sample, plane % channels, y * grid.extent[1] + x));
+                let origin = line_origin.zip(windows.source(2, place[2], column));
+                *slot =
+                    origin.map_or(0.0, |((z, y), x)| value(sample, plane % channels, index_of([z, y, x], grid.extent)));
             }
         }
     });
@@ -73,25 +76,57 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
     let (schedule, active) = (memory.program.schedule(), tile_count(memory, ALL_WINDOWS));
     let [base, refined, target] = [&blend.base, &blend.refined, &blend.target].map(|tensor| memory.view(tensor));
     let rows = memory.buffer::<u32>(schedule.rows).all();
-    let ([height, width], counts, window_width) =
-        (schedule.grid.extent, schedule.grid.counts(), blend.windows.extent()[1]);
-    share(schedule.samples * target.channels * height, width * 128, &|line| {
-        let (sample, channel) = (line / height / target.channels, line / height % target.channels);
+    let [depth, height, width] = schedule.grid.extent;
+    let counts = schedule.grid.counts();
+    let weighs = |cover: &&Cover| cover.weight > 0.0;
+    share(schedule.samples * target.channels * depth * height, width * 128, &|line| {
+        let volume = line / height / depth;
+        let (sample, channel) = (volume / target.channels, volume % target.channels);
         // SAFETY: each item writes one line of the field.
-        let slots = unsafe { target.values.write(line * width, width) };
-        for ((slot, &start), columns) in slots.iter_mut().zip(base.values.read(line * width, width)).zip(&covers[1]) {
-            let mut correction = 0.0;
-            for y in covers[0][line % height].iter().filter(|cover| cover.weight > 0.0) {
-                for x in columns.iter().filter(|cover| cover.weight > 0.0) {
-                    let row = rows[(sample * counts[0] + y.place as usize) * counts[1] + x.place as usize] as usize;
-                    if row < active {
-                        let cell = y.local as usize * window_width + x.local as usize;
-                        let value = refined.values.read(refined.offset(row, cell, channel), 1)[0];
-                        correction += y.weight * x.weight * if blend.holds_fields { value - start } else { value };
+        let values = unsafe { target.values.write(line * width, width) };
+        let starts = base.values.read(line * width, width);
+        values.fill(0.0);
+        for z in covers[0][line / height % depth].iter().filter(weighs) {
+            for y in covers[1][line % height].iter().filter(weighs) {
+                let first_patch = sample * cells(counts) + index_of([z.place as usize, y.place as usize, 0], counts);
+                let first_cell = index_of([z.local as usize, y.local as usize, 0], blend.windows.extent());
+                for ((correction, &start), columns) in values.iter_mut().zip(starts).zip(&covers[2]) {
+                    for x in columns.iter().filter(weighs) {
+                        let row = rows[first_patch + x.place as usize] as usize;
+                        if row < active {
+                            let value =
+                                refined.values.read(refined.offset(row, first_cell + x.local as usize, channel), 1)[0];
+                            *correction +=
+                                z.weight * y.weight * x.weight * if blend.holds_fields { value - start } else { value };
+                        }
                     }
                 }
             }
-            *slot = start + correction;
+        }
+        values.iter_mut().zip(starts).for_each(|(value, start)| *value += start);
+    });
+}
+
+pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
+    let storage = scatter.correction.sparse.expect("a correction is sparse");
+    let slots = Slots::new(memory, storage, 0);
+    let [base, correction, target] =
+        [&scatter.base, &scatter.correction, &scatter.target].map(|tensor| memory.view(tensor));
+    let [depth, height, width] = storage.grid.extent;
+    let [thick, tall, wide] = storage.grid.patch;
+    share(memory.program.schedule().samples * target.channels * depth * height, width * 16, &|line| {
+        let (volume, z, y) = (line / height / depth, line / height % depth, line % height);
+        let (sample, channel) = (volume / target.channels, volume % target.channels);
+        // SAFETY: each item writes one line of the field.
+        let values = unsafe { target.values.write(line * width, width) };
+        values.copy_from_slice(base.values.read(line * width, width));
+        let [front, top, left] = storage.margin;
+        let first = index_of([front + z % thick, top + y % tall, left], storage.extent());
+        for (column, values) in values.chunks_mut(wide).enumerate() {
+            if let Some(slot) = slots.slot_at(sample, [z / thick, y / tall, column]) {
+                let changes = correction.values.read(correction.offset(slot, first, channel), values.len());
+                values.iter_mut().zip(changes).for_each(|(value, change)| *value += change);
+            }
         }
     });
 }

@@ -18,7 +18,7 @@ fn fields<'a>(memory: &'a Memory<'_>, operands: &Operands, sample: usize) -> Fie
 }
 
 pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &Stencil) {
-    let ([height, width], channels, values) =
+    let ([_, height, width], channels, values) =
         (target.shape.extent, target.shape.channels, memory.buffer(target.buffer));
     share(operands.samples * height, channels * width * VALUE_COST, &|line| {
         let (sample, row) = (line / height, line % height);

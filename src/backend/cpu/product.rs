@@ -17,7 +17,7 @@ use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk, sample_of, tile_count};
 use super::{runs_an_item, share};
 use crate::compile::program::{Axis, Basis, Conv, Head, Map, Mix, Tensor};
-use crate::domain::Array;
+use crate::domain::{Array, NO_MARGIN, ONE_CELL};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
@@ -25,9 +25,11 @@ use crate::model::shape::ConvGeometry;
 const MOST_OUTPUTS: usize = 128;
 const FEW_OUTPUTS: usize = 4;
 
-pub fn suits(conv: &Conv) -> bool {
+pub fn suits(map: &Map, conv: &Conv) -> bool {
     let ConvGeometry { outputs, kernel, stride, padding, groups, transposed, .. } = conv.geometry;
-    (kernel, stride, padding, groups, transposed) == ([1, 1], [1, 1], [0, 0], 1, false) && outputs <= MOST_OUTPUTS
+    (kernel, stride, padding, groups, transposed) == (ONE_CELL, ONE_CELL, NO_MARGIN, 1, false)
+        && conv.source.sparse == map.tiles.storage()
+        && outputs <= MOST_OUTPUTS
 }
 
 fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {
@@ -55,7 +57,7 @@ pub fn factors(mix: &Mix, isa: Isa) -> Result<Pages> {
 }
 
 pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, matrices: &[Arc<Pages>]) {
-    let (samples, walk) = (tile_count(memory, map.tiles), &Walk::new(memory, map, map.shape.extent));
+    let (samples, walk) = (tile_count(memory, map.tiles), &Walk::new(memory, map));
     let (blocks, products) = match &map.head {
         Head::Conv(conv) => (walk.rows().div_ceil(BLOCK_CELLS), BLOCK_CELLS * (conv.geometry.inputs + 32)),
         Head::Axis(axis) => {
@@ -124,7 +126,7 @@ struct Term<'a> {
 fn begin(block: &mut Block, cells: impl ExactSizeIterator<Item = (usize, usize)>) {
     block.count = cells.len();
     block.values[..block.count.next_multiple_of(TILE_ROWS) * block.width].fill(0.0);
-    block.cells.iter_mut().zip(cells).for_each(|(cell, (sample, index))| *cell = Cell { sample, index, at: [0, 0] });
+    block.cells.iter_mut().zip(cells).for_each(|(cell, (sample, index))| *cell = Cell { sample, index, at: [0; 3] });
 }
 
 /// Spare rows repeat the last one, and their sums are never used.

@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use super::arena::Memory;
+use super::slots::Slots;
 use crate::compile::program::{Map, Tiles};
-use crate::domain::{Extent, PatchGrid, cells};
+use crate::domain::{AXES, Extent, NO_MARGIN, Patch, cells, index_of, position_of};
 
 #[derive(Clone, Copy, Default)]
 pub struct Cell {
+    /// The sample, window or slot.
     pub sample: usize,
     pub at: Extent,
     /// `at`, as a row-major index.
@@ -15,12 +17,17 @@ pub struct Cell {
 }
 
 pub struct Walk<'a> {
-    grid: PatchGrid,
-    margin: Extent,
+    /// The extent of a sample or a slot.
+    stored: Extent,
+    /// The extent of a tile, and where it starts in its slot.
+    sides: Extent,
+    start: Extent,
     /// The part of the list to walk.
     tiles: Range<usize>,
-    /// The order and the depths of the patches. Without them, tile i is sample i.
-    schedule: Option<(&'a [u32], &'a [u32])>,
+    /// The sample of each tile, if only some samples run.
+    samples: Option<&'a [u32]>,
+    slots: Option<Slots<'a>>,
+    ring: bool,
 }
 
 /// How many tiles are listed.
@@ -44,100 +51,104 @@ pub fn sample_of(memory: &Memory<'_>, tiles: Tiles, tile: usize) -> usize {
 }
 
 impl<'a> Walk<'a> {
-    /// `extent` is that of the positions to visit in a whole sample.
-    pub fn new(memory: &'a Memory<'_>, map: &Map, extent: Extent) -> Self {
-        let tiles = map.only_depth().map_or(0..tile_count(memory, map.tiles), |depth| {
+    pub fn new(memory: &'a Memory<'_>, map: &Map) -> Self {
+        Self::over(memory, map, map.tiles, map.shape.extent)
+    }
+
+    /// Walks other tiles than the kernel's own, in samples or slots of `extent`.
+    pub fn over(memory: &'a Memory<'_>, map: &Map, list: Tiles, extent: Extent) -> Self {
+        let tiles = map.only_depth().map_or(0..tile_count(memory, list), |depth| {
             let counts = memory.buffer::<u32>(memory.program.schedule().counts).all();
             counts.get(depth).map_or(0, |&deeper| deeper as usize)..counts[depth - 1] as usize
         });
-        let whole = PatchGrid { extent, patch: extent };
-        let (grid, margin) = match map.tiles {
-            Tiles::Patches { margin, .. } => (memory.program.schedule().grid, margin),
-            Tiles::Running => (whole, [0, 0]),
-            Tiles::Dense { .. } | Tiles::Windows { .. } => {
-                return Self { grid: whole, margin: [0, 0], tiles, schedule: None };
+        let whole =
+            Self { stored: extent, sides: extent, start: NO_MARGIN, tiles, samples: None, slots: None, ring: false };
+        match list {
+            Tiles::Dense { .. } | Tiles::Windows { .. } => whole,
+            Tiles::Running => Self { samples: Some(memory.buffer(memory.program.schedule().order).all()), ..whole },
+            Tiles::Patches { storage, ring, .. } => {
+                let (sides, start) = if ring { (extent, NO_MARGIN) } else { (storage.grid.patch, storage.margin) };
+                Self { sides, start, slots: Some(Slots::new(memory, storage, 0)), ring, ..whole }
             }
-        };
-        let schedule = memory.program.schedule();
-        let lists = (memory.buffer(schedule.order).all(), memory.buffer(schedule.depths).all());
-        Self { grid, margin, tiles, schedule: Some(lists) }
+        }
     }
 
     pub fn tiles(&self) -> usize {
         self.tiles.len()
     }
 
-    /// The sample and the patch of a tile.
-    fn listed(&self, tile: usize) -> (usize, usize) {
-        let (index, patches) = (self.tiles.start + tile, self.grid.count());
-        let listed = self.schedule.map_or(index, |(order, _)| order[index] as usize);
-        (listed / patches, listed % patches)
+    fn sample(&self, tile: usize) -> usize {
+        let index = self.tiles.start + tile;
+        self.samples.map_or(index, |samples| samples[index] as usize)
     }
 
-    /// The sample of a tile that has no margin, and the cells that it covers on each axis.
-    pub fn region(&self, tile: usize) -> (usize, [Range<usize>; 2]) {
-        let (sample, patch) = self.listed(tile);
-        let place = self.grid.place(patch);
-        let along = |axis: usize| {
-            let start = place[axis] * self.grid.patch[axis];
-            start..start + self.grid.length(axis, place[axis])
+    /// The sample or the slot of a tile, and the positions that it covers there on each axis.
+    pub fn region(&self, tile: usize) -> (usize, [Range<usize>; 3]) {
+        let sample = self.sample(tile);
+        (sample, self.ranges(self.slots.map(|slots| slots.patch_in(sample))))
+    }
+
+    /// A ragged patch leaves the end of its tile empty.
+    fn ranges(&self, patch: Option<Patch>) -> [Range<usize>; 3] {
+        let missing = |axis: usize| {
+            self.slots.zip(patch).map_or(0, |(slots, patch)| slots.storage.grid.patch[axis] - patch.lengths[axis])
         };
-        (sample, [along(0), along(1)])
+        AXES.map(|axis| self.start[axis]..self.start[axis] + self.sides[axis] - missing(axis))
     }
 
     pub fn sides(&self) -> Extent {
-        [0, 1].map(|axis| self.grid.patch[axis] + 2 * self.margin[axis])
+        self.sides
     }
 
     pub fn rows(&self) -> usize {
-        self.tiles() * cells(self.sides())
+        self.tiles() * cells(self.sides)
     }
 
     /// Lists the cells that `rows` stand for, and returns how many there are. Rows past a ragged edge stand for
-    /// none, and so do those in a margin that another tile owns.
+    /// none, and so do those of a margin that lie in a patch with a slot.
     pub fn locate(&self, rows: Range<usize>, found: &mut [Cell]) -> usize {
-        let ([height, width], grid, end) = (self.sides(), &self.grid, rows.end.min(self.rows()));
-        let (mut row, mut count, patches) = (rows.start, 0, grid.count());
-        while row < end {
-            let (line, first) = (row / width, row % width);
-            let columns = first..width.min(first + end - row);
-            row += columns.len();
-            let (sample, patch) = self.listed(line / height);
-            let place = grid.place(patch);
-            let Some((y, row_inside)) = self.position(0, place[0], line % height) else { continue };
-            if self.margin == [0, 0] {
-                let (left, length) = (place[1] * grid.patch[1], grid.length(1, place[1]));
-                let xs = left + columns.start..left + columns.end.min(length);
-                for (cell, x) in found[count..].iter_mut().zip(xs.clone()) {
-                    *cell = Cell { sample, at: [y, x], index: y * grid.extent[1] + x };
-                }
-                count += xs.len();
-                continue;
-            }
-            let active = |other| self.schedule.is_some_and(|(_, depths)| depths[sample * patches + other] > 0);
-            let (left, reach, mut owned) = (place[1] * grid.patch[1], self.margin[1], None);
-            // Cells that are out of reach of both side borders have the same owner.
-            let middle = left + reach..(left + grid.length(1, place[1])).saturating_sub(reach);
-            for (x, column_inside) in columns.filter_map(|column| self.position(1, place[1], column)) {
-                let is_owner = || grid.owner([y, x], self.margin, active) == Some(patch);
-                if row_inside && column_inside
-                    || if middle.contains(&x) { *owned.get_or_insert_with(is_owner) } else { is_owner() }
-                {
-                    found[count] = Cell { sample, at: [y, x], index: y * grid.extent[1] + x };
-                    count += 1;
-                }
-            }
+        let area = cells(self.sides);
+        let end = rows.end.min(self.rows());
+        let mut count = 0;
+        for tile in rows.start / area..end.div_ceil(area) {
+            let within = rows.start.saturating_sub(tile * area)..area.min(end - tile * area);
+            count += self.locate_in_tile(self.sample(tile), within, &mut found[count..]);
         }
         count
     }
 
-    /// The field position at `local` in a widened tile, and whether it lies in the patch itself.
-    #[inline(always)]
-    fn position(&self, axis: usize, place: usize, local: usize) -> Option<(usize, bool)> {
-        let (margin, extent, length) = (self.margin[axis], self.grid.extent[axis], self.grid.length(axis, place));
-        let shifted = place * self.grid.patch[axis] + local;
-        let position = if shifted < margin { shifted + extent - margin } else { shifted - margin };
-        let position = if position >= extent { position - extent } else { position };
-        (local < length + 2 * margin).then_some((position, (margin..margin + length).contains(&local)))
+    fn locate_in_tile(&self, sample: usize, rows: Range<usize>, found: &mut [Cell]) -> usize {
+        let patch = self.slots.map(|slots| slots.patch_in(sample));
+        let [planes, lines, columns] = self.ranges(patch);
+        let [mut z, mut y, mut first] = position_of(rows.start, self.sides);
+        let mut left = rows.len();
+        let mut count = 0;
+        while left > 0 {
+            let taken = left.min(self.sides[2] - first);
+            let line = [z + self.start[0], y + self.start[1]];
+            if planes.contains(&line[0]) && lines.contains(&line[1]) {
+                let line_start = index_of([line[0], line[1], 0], self.stored);
+                for x in columns.start + first..columns.end.min(columns.start + first + taken) {
+                    let at = [line[0], line[1], x];
+                    if !self.ring || patch.is_some_and(|patch| self.is_own_or_ring(&patch, at)) {
+                        found[count] = Cell { sample, at, index: line_start + x };
+                        count += 1;
+                    }
+                }
+            }
+            left -= taken;
+            first = 0;
+            (z, y) = if y + 1 == self.sides[1] { (z + 1, 0) } else { (z, y + 1) };
+        }
+        count
+    }
+
+    #[inline]
+    fn is_own_or_ring(&self, patch: &Patch, at: Extent) -> bool {
+        let slots = self.slots.as_ref().expect("only slots have rings");
+        let storage = &slots.storage;
+        let is_own = |axis: usize| at[axis].wrapping_sub(storage.margin[axis]) < patch.lengths[axis];
+        let place = |axis: usize| storage.in_field(patch, axis, at[axis]) / storage.grid.patch[axis];
+        is_own(0) && is_own(1) && is_own(2) || slots.slot_at(patch.sample, [place(0), place(1), place(2)]).is_none()
     }
 }

@@ -5,6 +5,8 @@
 //! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
 //! products, the chain's operands and the next item's inputs are fetched.
 //!
+//! A 3×3×3 convolution is a 3×3 one whose inputs are the channels of three planes.
+//!
 //! A square's result depends on where its tile starts, and not on the grouping or the threads.
 
 use std::ops::Range;
@@ -19,12 +21,13 @@ use super::fetch::{self, Fetcher};
 use super::pages::{LINE, Pages};
 use super::share;
 use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
-use super::taps::{Source, Tap, Taps};
+use super::slots::LastPatch;
+use super::taps::{Origin, Source, Tap, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::transform::{self, OUTPUTS, POINTS};
 use super::walk::{Cell, Walk};
-use crate::compile::program::{Conv, Map, Program, Tiles};
-use crate::domain::{Extent, cells};
+use crate::compile::program::{Conv, Map, Tiles};
+use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
@@ -37,41 +40,55 @@ const LEAST_CHANNELS: usize = 16;
 const MOST_PAIRS: usize = 512 * 512;
 
 /// The sides of a tile of the list, if Winograd's method suits the convolution.
-pub fn tile_sides(program: &Program, map: &Map, conv: &Conv) -> Option<Extent> {
+pub fn tile_sides(map: &Map, conv: &Conv, isa: Isa) -> Option<Extent> {
     let ConvGeometry { inputs, outputs, kernel, stride, dilation, groups, transposed, .. } = conv.geometry;
-    if (kernel, stride, dilation, groups, transposed) != ([3, 3], [1, 1], [1, 1], 1, false) {
+    // The planes of a 3×3×3 kernel lie side by side in whole vectors.
+    let suits = kernel == [1, 3, 3] || kernel == [3; 3] && inputs.is_multiple_of(isa.lanes());
+    if !suits || (stride, dilation, groups, transposed) != (ONE_CELL, ONE_CELL, 1, false) {
         return None;
     }
     let sides = match map.tiles {
-        Tiles::Patches { margin: [0, 0], .. } => program.schedule().grid.patch,
-        Tiles::Patches { .. } => return None,
+        Tiles::Patches { storage, ring: false, .. } => storage.grid.patch,
+        Tiles::Patches { ring: true, .. } => return None,
         Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => map.shape.extent,
     };
     let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
-    (inputs.min(outputs) >= LEAST_CHANNELS && inputs * outputs <= MOST_PAIRS && mostly_real).then_some(sides)
+    (inputs.min(outputs) >= LEAST_CHANNELS && kernel[0] * inputs * outputs <= MOST_PAIRS && mostly_real)
+        .then_some(sides)
+}
+
+/// The outputs of a whole square.
+const SQUARE: Extent = [1, OUTPUTS, OUTPUTS];
+
+fn squares_along(sides: Extent) -> Extent {
+    AXES.map(|axis| sides[axis].div_ceil(SQUARE[axis]))
 }
 
 fn squares_in(sides: Extent) -> usize {
-    cells(sides.map(|side| side.div_ceil(OUTPUTS)))
+    cells(squares_along(sides))
 }
 
 /// `[block of outputs][point][panel][input][output in the panel]`, which is the order in which they are used.
 pub struct Weights {
     values: Pages,
+    /// The planes of the kernel, and the channels of all of them together.
+    planes: usize,
     inputs: usize,
     padded_outputs: usize,
 }
 
 impl Weights {
     pub fn new(conv: &Conv, isa: Isa) -> Result<Self> {
-        let ConvGeometry { inputs, outputs, .. } = conv.geometry;
+        let ConvGeometry { inputs: channels, outputs, kernel: [planes, ..], .. } = conv.geometry;
+        let inputs = planes * channels;
         let (padded_outputs, panel) = (outputs.next_multiple_of(isa.lanes()), isa.lanes() * isa.tile_vectors());
         let mut values = Pages::zeros(PLANES * inputs * padded_outputs)?;
         let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
         values.par_chunks_mut(PLANES * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
             let width = block.len() / (PLANES * inputs);
             for (pair, taps) in filters.as_chunks::<9>().0.iter().enumerate() {
-                let (output, input) = (pair / inputs, pair % inputs);
+                let output = pair / inputs;
+                let input = pair % planes * channels + pair % inputs / planes;
                 let first = output / panel * panel;
                 let at = first * inputs + input * panel.min(width - first) + output - first;
                 let rows = [0, 3, 6].map(|row| transform::weights([0, 1, 2].map(|tap| taps[row + tap].into())));
@@ -82,7 +99,7 @@ impl Weights {
                 }
             }
         });
-        Ok(Self { values, inputs, padded_outputs })
+        Ok(Self { values, planes, inputs, padded_outputs })
     }
 
     pub fn flops(&self, sides: Extent, tiles: usize) -> u64 {
@@ -95,8 +112,9 @@ impl Weights {
 pub struct Scratch(Vec<Mutex<Pages>>);
 
 impl Scratch {
-    pub fn reserve(&mut self, threads: usize, taps: &Taps) -> Result<()> {
-        let floats = PLANES * (plane(MOST_SQUARES, taps.zeros.len()) + plane(MOST_SQUARES, BLOCK_CHANNELS));
+    pub fn reserve(&mut self, threads: usize, conv: &Conv, taps: &Taps) -> Result<()> {
+        let floats = PLANES
+            * (plane(MOST_SQUARES, conv.geometry.kernel[0] * taps.zeros.len()) + plane(MOST_SQUARES, BLOCK_CHANNELS));
         self.0.resize_with(threads, Mutex::default);
         for own in self.0.iter_mut().map(|own| own.get_mut().unwrap_or_else(PoisonError::into_inner)) {
             if own.len() < floats {
@@ -119,7 +137,7 @@ pub fn run(
     conv: &Conv,
     (weights, taps, scratch): (&Weights, &Taps, &Scratch),
 ) {
-    let (walk, source) = (Walk::new(memory, map, map.shape.extent), Source::new(memory, conv, taps));
+    let (walk, source) = (Walk::new(memory, map), Source::new(memory, map, conv, taps));
     let (squares, blocks) = (walk.tiles() * squares_in(walk.sides()), map.shape.channels.div_ceil(BLOCK_CHANNELS));
     if squares == 0 {
         return;
@@ -157,9 +175,8 @@ struct Square {
 impl Square {
     /// Every input reaches every sum, so those that only missing outputs need are zero rather than stale.
     #[inline(always)]
-    fn tap(&self, source: &Source<'_>, axis: usize, point: usize) -> Option<Tap> {
-        let output = point.min(self.size[axis] - 1);
-        (point - output < 3).then(|| source.taps.along[axis][(self.corner[axis] + output) * 3 + point - output])?
+    fn tap(&self, source: &Source<'_>, origin: &Origin, axis: usize, point: usize) -> Option<Tap> {
+        if point < self.size[axis] + 2 { source.tap(origin, axis, point) } else { None }
     }
 }
 
@@ -178,11 +195,13 @@ struct Item<'a> {
 
 /// Lists the squares that hold any cell, and returns how many do.
 fn locate(walk: &Walk<'_>, squares: Range<usize>, found: &mut [Square]) -> usize {
-    let (each, across, mut count) = (squares_in(walk.sides()), walk.sides()[1].div_ceil(OUTPUTS), 0);
+    let along = squares_along(walk.sides());
+    let mut count = 0;
     for index in squares {
-        let ((sample, region), place) = (walk.region(index / each), [index % each / across, index % each % across]);
-        let corner = [0, 1].map(|axis| region[axis].start + place[axis] * OUTPUTS);
-        let size = [0, 1].map(|axis| region[axis].end.saturating_sub(corner[axis]).min(OUTPUTS));
+        let (sample, region) = walk.region(index / cells(along));
+        let place = position_of(index % cells(along), along);
+        let corner = AXES.map(|axis| region[axis].start + place[axis] * SQUARE[axis]);
+        let size = AXES.map(|axis| region[axis].end.saturating_sub(corner[axis]).min(SQUARE[axis]));
         found[count] = Square { sample, corner, size };
         count += usize::from(cells(size) > 0);
     }
@@ -197,17 +216,24 @@ impl WithSimd for Item<'_> {
         let Self { memory, map, weights, source, walk, squares, next_squares, blocks, scratch } = self;
         let mut found = [Square::default(); MOST_SQUARES];
         let count = locate(walk, squares, &mut found);
-        let (squares, pitch) = (&found[..count], source.taps.zeros.len());
+        let squares = &found[..count];
+        let channels = source.taps.zeros.len();
+        let pitch = weights.planes * channels;
         let (input_plane, sum_plane) = (plane(count, pitch), plane(count, BLOCK_CHANNELS));
         let (inputs, sums) = scratch.split_at_mut(PLANES * input_plane);
+        let mut last_patch = LastPatch::default();
         for (index, square) in squares.iter().enumerate() {
-            transform_inputs(simd, source, square, &mut inputs[index * pitch..], input_plane);
+            let origin = source.origin(square.sample, square.corner, &mut last_patch);
+            for z in 0..weights.planes {
+                let target = &mut inputs[index * pitch + z * channels..];
+                transform_inputs(simd, source, (square, &origin, z), target, input_plane);
+            }
         }
 
         let (mut fetcher, mut following) = (Fetcher::new(), [Square::default(); MOST_SQUARES]);
         let following_count = locate(walk, next_squares, &mut following);
         fetch_operands(&mut fetcher, memory, map, squares);
-        fetch_inputs(&mut fetcher, source, &following[..following_count]);
+        fetch_inputs(&mut fetcher, source, &following[..following_count], weights.planes - 1);
         let panel = tile_vectors::<S>() * S::F32_LANES;
         fetcher.spread_over(
             PLANES
@@ -235,7 +261,7 @@ impl WithSimd for Item<'_> {
                 }
             }
             for (index, square) in squares.iter().enumerate() {
-                transform_sums(simd, &sums[index * width..], sum_plane, square, map.shape.extent[1], &mut block);
+                transform_sums(simd, &sums[index * width..], sum_plane, square, map.shape.extent, &mut block);
                 if index + 1 == count || block.count + OUTPUTS * OUTPUTS > BLOCK_CELLS {
                     block.run(simd, memory, &map.chain);
                     block.count = 0;
@@ -246,15 +272,24 @@ impl WithSimd for Item<'_> {
 }
 
 #[inline(always)]
-fn transform_inputs<S: Simd>(simd: S, source: &Source<'_>, square: &Square, target: &mut [f32], plane: usize) {
+fn transform_inputs<S: Simd>(
+    simd: S,
+    source: &Source<'_>,
+    (square, origin, z): (&Square, &Origin, usize),
+    target: &mut [f32],
+    plane: usize,
+) {
     let (length, plane, target) =
         (source.taps.zeros.len() / S::F32_LANES, plane / S::F32_LANES, vectors_mut::<S>(target));
-    let (rows, columns): ([_; POINTS], [_; POINTS]) =
-        (std::array::from_fn(|y| square.tap(source, 0, y)), std::array::from_fn(|x| square.tap(source, 1, x)));
+    let (rows, columns): ([_; POINTS], [_; POINTS]) = (
+        std::array::from_fn(|y| square.tap(source, origin, 1, y)),
+        std::array::from_fn(|x| square.tap(source, origin, 2, x)),
+    );
+    let layer = source.tap(origin, 0, z);
     let mut cells: [[&[S::f32s]; POINTS]; POINTS] = [[&[]; POINTS]; POINTS];
     for (cells, row) in cells.iter_mut().zip(rows) {
         for (cell, column) in cells.iter_mut().zip(columns) {
-            *cell = &vectors::<S>(source.cell(square.sample, row, column))[..length];
+            *cell = &vectors::<S>(source.cell(origin, [layer, row, column]))[..length];
         }
     }
     for vector in 0..length {
@@ -275,26 +310,30 @@ fn transform_inputs<S: Simd>(simd: S, source: &Source<'_>, square: &Square, targ
 /// Asks for the cells that the chain will read and write.
 fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, map: &Map, squares: &[Square]) {
     for view in fetch::operands(memory, map) {
-        for &Square { sample, corner: [top, left], size: [height, width] } in squares {
+        for &Square { sample, corner: [z, top, left], size: [_, height, width] } in squares {
             for y in top..top + height {
-                let row =
-                    view.values.read(view.offset(sample, y * map.shape.extent[1] + left, 0), width * view.strides.cell);
+                let row = view
+                    .values
+                    .read(view.offset(sample, index_of([z, y, left], map.shape.extent), 0), width * view.strides.cell);
                 fetcher.add(row.as_ptr(), row.len());
             }
         }
     }
 }
 
-/// Asks for the inputs of some squares, as if no row wrapped round.
-fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square]) {
+/// Asks for the inputs of some squares in the kernel's plane `z`, as if no row wrapped round.
+fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square], z: usize) {
+    let mut last_patch = LastPatch::default();
     let pitch = source.taps.zeros.len();
     for (index, square) in squares.iter().enumerate() {
         // A square shares two columns with the one on its left.
-        let beside =
-            index > 0 && squares[index - 1].corner == [square.corner[0], square.corner[1].wrapping_sub(OUTPUTS)];
+        let on_the_left = (square.sample, [square.corner[0], square.corner[1], square.corner[2].wrapping_sub(OUTPUTS)]);
+        let beside = index > 0 && (squares[index - 1].sample, squares[index - 1].corner) == on_the_left;
+        let origin = source.origin(square.sample, square.corner, &mut last_patch);
+        let (layer, column) = (source.tap(&origin, 0, z), source.tap(&origin, 2, 1));
         let (first, cells) = if beside { (1, OUTPUTS) } else { (-1, POINTS) };
         for point in 0..POINTS {
-            let cell = source.cell(square.sample, square.tap(source, 0, point), square.tap(source, 1, 1));
+            let cell = source.cell(&origin, [layer, square.tap(source, &origin, 1, point), column]);
             if cell.as_ptr() != source.taps.zeros.as_ptr() {
                 fetcher.add(cell.as_ptr().wrapping_offset(first * pitch as isize), cells * pitch);
             }
@@ -302,10 +341,10 @@ fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square]) 
     }
 }
 
-/// Appends a square's cells to `block`. `columns` is the width of the field.
+/// Appends a square's cells to `block`. `extent` is that of its sample or slot.
 #[inline(always)]
-fn transform_sums<S: Simd>(simd: S, sums: &[f32], plane: usize, square: &Square, columns: usize, block: &mut Block) {
-    let (sums, plane, width, [height, across]) =
+fn transform_sums<S: Simd>(simd: S, sums: &[f32], plane: usize, square: &Square, extent: Extent, block: &mut Block) {
+    let (sums, plane, width, [_, height, across]) =
         (vectors::<S>(sums), plane / S::F32_LANES, block.width / S::F32_LANES, square.size);
     let target = &mut vectors_mut::<S>(&mut block.values)[block.count * width..];
     for vector in 0..width {
@@ -327,9 +366,11 @@ fn transform_sums<S: Simd>(simd: S, sums: &[f32], plane: usize, square: &Square,
             }
         }
     }
-    for y in square.corner[0]..square.corner[0] + height {
-        for x in square.corner[1]..square.corner[1] + across {
-            block.cells[block.count] = Cell { sample: square.sample, at: [y, x], index: y * columns + x };
+    let [z, top, left] = square.corner;
+    for y in top..top + height {
+        for x in left..left + across {
+            block.cells[block.count] =
+                Cell { sample: square.sample, at: [z, y, x], index: index_of([z, y, x], extent) };
             block.count += 1;
         }
     }

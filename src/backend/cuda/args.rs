@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::compile::program::MOST_STAGES;
+use crate::domain::{self, PatchGrid};
+use crate::model::graph::Unary;
 use crate::model::shape::{MOST_CONCAT_INPUTS, MOST_HEAD_CHANNELS};
 
 pub const BLOCK_THREADS: usize = 256;
@@ -18,6 +20,10 @@ pub const TRANSFORM_TILE: usize = 32;
 pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
 /// The queries of a block of attention, the keys of a stage, and the widest head.
 pub const ATTENTION_SIDE: usize = MOST_HEAD_CHANNELS;
+
+/// The rounds in which a schedule's search fixes the bytes of a key, or the bits of a priority.
+pub const BUDGET_ROUNDS: usize = 8;
+pub const TOLERANCE_ROUNDS: usize = 31;
 
 /// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
 macro_rules! mirrored {
@@ -55,56 +61,50 @@ macro_rules! numbered {
 }
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
-numbered!(Operation {
-    Add,
-    Subtract,
-    SubtractFrom,
-    Multiply,
-    Gelu,
-    Tanh,
-    Sin,
-    Exp,
-    Log,
-    Mask,
-    Store,
-    LeakyRelu,
-    Elu,
-    Sigmoid,
-    Silu,
-    GeluTanh,
-    Softplus,
-    Sqrt,
-    Reciprocal
-});
+numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Mask, Store });
 numbered!(Equation { Burgers, Darcy, NavierStokes, ShallowWater });
+numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 
-pub type Pair = [i32; 2];
+/// The number of the operation that applies a function. These follow the other operations.
+pub fn operation_of(function: Unary) -> u32 {
+    Operation::Store as u32 + 1 + function.number() as u32
+}
+
+pub type Triple = [i32; 3];
 
 mirrored! {
     View {
         data: u64, sample_stride: i32, cell_stride: i32, channel_stride: i32, channels: i32, format: u32, unused: u32,
     }
     Stage { view: View, operation: u32, operand: u32 }
-    Patches { extent: Pair, patch: Pair, counts: Pair }
-    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32, grid: Patches }
+    Extent { sides: Triple, multipliers: [u32; 3], shifts: Triple }
+    Patches { extent: Extent, patch: Extent, counts: Extent }
+    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32, grid: Patches, unused: i32 }
     Tiles {
-        order: u64, count: u64, skipped: u64, depths: u64, grid: Patches, margin: Pair, fixed_count: i32, unused: i32,
+        order: u64, count: u64, skipped: u64, slots: u64, filled: u64, extent: Extent, grid: Patches, margin: Triple,
+        fixed_count: i32,
     }
     Moments { sum: f64, square: f64 }
     ConvArgs {
-        tiles: Tiles, chain: Chain, source: View, weights: u64, shapes: u64, moments: u64, source_extent: Pair,
-        target_extent: Pair, taps: Pair, stride: Pair, padding: Pair, dilation: Pair, phases: Pair,
-        periodic: Pair, resting_step: i32, k_tiles: i32, split_tiles: i32, shape: i32,
+        tiles: Tiles, chain: Chain, source: View, weights: u64, shapes: u64, moments: u64, readable: u64,
+        source_grid: Patches, source_margin: Triple, target_sides: Triple, phases: Extent, taps: Triple, stride: Triple,
+        padding: Triple, dilation: Triple, periodic: Triple, has_rings: i32, k_tiles: i32, split_tiles: i32, shape: i32,
+        unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, chain: Chain, source: View, splits: i32, unused: i32 }
-    ConcatArgs { tiles: Tiles, chain: Chain, sources: [View; MOST_CONCAT_INPUTS], source_count: i32, unused: i32 }
-    PoolArgs { tiles: Tiles, chain: Chain, source: View, source_extent: Pair, size: Pair, takes_max: i32, unused: i32 }
+    ConcatSource { view: View, margin: Triple, has_slots: i32 }
+    ConcatArgs {
+        tiles: Tiles, chain: Chain, sources: [ConcatSource; MOST_CONCAT_INPUTS], source_count: i32, unused: i32,
+    }
+    PoolArgs {
+        tiles: Tiles, chain: Chain, source: View, source_sides: Triple, size: Triple, takes_max: i32, unused: i32,
+    }
     SelectArgs { tiles: Tiles, chain: Chain, source: View, listed: u64 }
-    ResampleArgs { tiles: Tiles, chain: Chain, source: View, shares: u64, planes: i32, rows: i32 }
+    ResampleArgs { tiles: Tiles, chain: Chain, source: View, shares: u64 }
     DepthConvArgs {
         tiles: Tiles, chain: Chain, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
-        uniform_depth: i32, deepest: i32,
+        uniform_depth: i32, deepest: i32, unused: i32,
     }
     NormArgs {
         tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
@@ -127,25 +127,32 @@ mirrored! {
         unused: i32,
     }
     ScoreArgs {
-        field: u64, minus: u64, control: u64, target: u64, grid: Patches, periodic: Pair, samples: i32, channels: i32,
-        roughness: i32, unused: i32,
+        field: u64, minus: u64, control: u64, target: u64, grid: Patches, periodic: Triple, samples: i32,
+        channels: i32, roughness: i32, unused: i32,
     }
+    Search { threshold: u64, allowed_squares: f64, rank: u32, least_priority: u32, is_refused: u32, is_done: u32 }
+    Evidence { squares: f64, counts: [u32; BLOCK_THREADS] }
     ScheduleArgs {
         difficulty: u64, divisors: u64, field: u64, control: u64, allowances: u64, priorities: u64, allocated: u64,
-        status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, samples: i32,
-        patches: i32, max_depth: i32, levels: i32, pooled_samples: i32, field_values: i32,
+        status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, searches: u64,
+        evidence: u64, sizes: u64, samples: i32, patches: i32, max_depth: i32, levels: i32, pooled_samples: i32,
+        field_values: i32, slices: i32, pass: u32, round: i32, unused: i32,
     }
-    Windows { order: u64, count: u64, grid: Patches, halo: Pair, periodic: Pair, fixed_count: i32, channels: i32 }
+    Windows {
+        order: u64, count: u64, grid: Patches, extent: Extent, halo: Triple, periodic: Triple, fixed_count: i32,
+        channels: i32,
+    }
     GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
     NoiseArgs { windows: Windows, control: u64, target: u64, sigma: f32, step: u32 }
     BlendArgs {
-        windows: Windows, row_covers: u64, column_covers: u64, rows: u64, base: u64, refined: u64, target: u64,
+        windows: Windows, covers: [u64; 3], rows: u64, base: u64, refined: u64, target: u64,
         samples: i32, holds_fields: i32,
     }
+    ScatterArgs { tiles: Tiles, correction: View, base: u64, target: u64, samples: i32, unused: i32 }
     StencilArgs {
         before: u64, after: u64, parameter: u64, residual: u64, gradient: u64, stream: u64, potential: u64, depths: u64,
         target: u64, grid: Patches, density: [f32; 2], dt: f32, equation: u32, pass: u32, periodic: i32, channels: i32,
-        samples: i32, step: u32, unused: i32,
+        samples: i32, step: u32,
     }
     TransformArgs {
         source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32
@@ -155,8 +162,22 @@ mirrored! {
 }
 
 /// Sizes that the compiler's limits keep within 31 bits.
-pub fn pair(values: [usize; 2]) -> Pair {
+pub fn triple(values: [usize; 3]) -> Triple {
     values.map(|value| value as i32)
+}
+
+impl From<domain::Extent> for Extent {
+    fn from(sides: domain::Extent) -> Self {
+        let shift = |side: usize| side.next_power_of_two().ilog2();
+        let multiplier = |side: usize| ((((1 << shift(side)) - side as u64) << 32) / side as u64 + 1) as u32;
+        Self { sides: triple(sides), multipliers: sides.map(multiplier), shifts: sides.map(|side| shift(side) as i32) }
+    }
+}
+
+impl From<PatchGrid> for Patches {
+    fn from(grid: PatchGrid) -> Self {
+        Self { extent: grid.extent.into(), patch: grid.patch.into(), counts: grid.counts().into() }
+    }
 }
 
 #[cfg(test)]
@@ -170,6 +191,20 @@ mod tests {
     use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status};
     use crate::physics::descent::MOST_TRIALS;
 
+    proptest::proptest! {
+        #[test]
+        fn an_extents_constants_divide_exactly(small in 1..300_usize, large in 1..1_usize << 31, value in 0..1_u64 << 31) {
+            let extent = Extent::from([1, small, large]);
+            for axis in domain::AXES {
+                let side = extent.sides[axis] as u64;
+                for value in [value, value / side * side, (value / side * side).saturating_sub(1), i32::MAX as u64] {
+                    let high = (value * u64::from(extent.multipliers[axis])) >> 32;
+                    proptest::prop_assert_eq!((high + value) >> extent.shifts[axis], value / side);
+                }
+            }
+        }
+    }
+
     #[test]
     fn the_header_has_the_same_layouts_and_constants() {
         let [rows, columns, depth, stages] = PRODUCT_BLOCK;
@@ -182,6 +217,7 @@ mod tests {
                 "kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMostTrials == {MOST_TRIALS}"
             ),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
+            format!("kToleranceRounds == {TOLERANCE_ROUNDS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("sizeof(Share) == {} && offsetof(Share, cell) == {}", size_of::<Share>(), offset_of!(Share, cell)),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
@@ -191,18 +227,28 @@ mod tests {
                 offset_of!(Cover, local)
             ),
         ];
+        let functions = Unary::ALL.map(|function| {
+            let name = String::from_iter(format!("{function:?}").chars().take_while(char::is_ascii_alphanumeric));
+            format!("k{name} == {}", operation_of(function))
+        });
         let assertions = [
+            functions.to_vec(),
             layout_assertions(),
             Format::assertions(),
             Operation::assertions(),
             Equation::assertions(),
             Pass::assertions(),
+            SchedulePass::assertions(),
             shared,
         ]
         .concat();
         let assertions: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
         let source = tempfile::NamedTempFile::with_suffix(".cpp").unwrap();
-        std::fs::write(&source, format!("#include <cstddef>\n#include \"kernels/args.cuh\"\n{assertions}")).unwrap();
+        // The rest of this header needs a CUDA compiler.
+        let mut declarations = include_str!("../../../kernels/chain.cuh").split_inclusive("};");
+        let operations = declarations.find_map(|text| text.find("enum Operation").map(|start| &text[start..])).unwrap();
+        let text = format!("#include <cstddef>\n#include \"kernels/args.cuh\"\n{operations}\n{assertions}");
+        std::fs::write(&source, text).unwrap();
         let flags = ["-std=c++17", "-fsyntax-only", "-I", env!("CARGO_MANIFEST_DIR")];
         let output = Command::new("g++").args(flags).arg(source.path()).output().expect("the tests need g++");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -93,7 +93,7 @@ impl Problem {
         (2 * self.items(shape, tiles) / self.splits() * rows * columns) as u64 * depth as u64
     }
 
-    /// Every GPU that runs the kernels has room for the 64-row shapes with the largest kernel.
+    /// The shapes whose tap tables fit in this GPU's shared memory.
     pub fn shapes(&self, gpu: &Gpu) -> Vec<BlockShape> {
         BlockShape::all(self.precision).filter(|shape| shape.shared_bytes(self.taps) <= gpu.shared_bytes).collect()
     }

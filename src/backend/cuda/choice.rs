@@ -6,12 +6,12 @@
 
 use std::sync::Arc;
 
-use super::args::{ConvArgs, Tiles};
+use super::args::ConvArgs;
 use super::blocks::{BlockShape, Problem, THREADS};
 use super::encode::Encoder;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::tune::{self, Setting};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 /// A dense layer has a block for each item up to this many a multiprocessor, so that the hardware balances them.
 pub const MOST_BLOCKS_A_MULTIPROCESSOR: usize = 16;
@@ -60,6 +60,12 @@ impl Encoder<'_> {
     ) -> Result<(Arc<[BlockShape]>, Launch)> {
         let layer = Layer { problem, capacity, args };
         let fitting = problem.shapes(self.gpu);
+        ensure!(
+            !fitting.is_empty(),
+            Input,
+            "this GPU has too little shared memory for a convolution of {} taps",
+            problem.taps
+        );
         let setting = if layer.is_dense() { Setting::Dense } else { Setting::LongestList };
         let largest = self.chosen_shape(&layer, setting, capacity, &fitting)?;
         let largest = largest.unwrap_or_else(|| problem.default_shape(&fitting, capacity, self.gpu.multiprocessors));
@@ -102,10 +108,10 @@ impl Encoder<'_> {
         if known.is_some() || !self.variant.tune {
             return Ok(known);
         }
-        let (list, _memory) = self.trial_list(layer, tiles)?;
+        let (trial, _memory) = self.with_trial_list(layer, tiles)?;
         let time = |shape: BlockShape| {
             let largest = if let Setting::ListWithin(largest) = setting { largest } else { shape };
-            let args = ConvArgs { tiles: list, shape: shape.0.into(), ..layer.args };
+            let args = ConvArgs { shape: shape.0.into(), ..trial };
             let launch = layer.launch(self.gpu, largest, &args)?;
             // SAFETY: the addresses are the real launch's or the trial list's, and timing waits for this launch.
             self.stopwatch.time_in_a_row(self.stream, || unsafe { launch.enqueue(self.stream) })
@@ -113,13 +119,17 @@ impl Encoder<'_> {
         self.constants.tuning.race(key, candidates, time).map(Some)
     }
 
-    /// No schedule exists yet, so the first `tiles` patches stand in for the listed ones, with every patch active.
-    fn trial_list(&self, layer: &Layer<'_>, tiles: usize) -> Result<(Tiles, Vec<Allocation>)> {
-        let mut list = Tiles { skipped: 0, ..layer.args.tiles };
+    /// No schedule exists yet, so the first `tiles` patches stand in for the listed ones, and all others read as resting.
+    fn with_trial_list(&self, layer: &Layer<'_>, tiles: usize) -> Result<(ConvArgs, Vec<Allocation>)> {
+        let mut args = layer.args;
+        args.tiles.skipped = 0;
+        let patches = self.program.schedule.map_or(0, |schedule| schedule.patches() as u32);
         let contents = [
-            (&mut list.count, vec![tiles as u32]),
-            (&mut list.order, Vec::from_iter(0..layer.capacity as u32)),
-            (&mut list.depths, vec![i32::MAX as u32; layer.capacity]),
+            (&mut args.tiles.count, vec![tiles as u32]),
+            (&mut args.tiles.filled, vec![tiles as u32]),
+            (&mut args.readable, vec![tiles as u32]),
+            (&mut args.tiles.order, Vec::from_iter(0..patches)),
+            (&mut args.tiles.slots, Vec::from_iter(0..patches)),
         ];
         let mut memory = Vec::new();
         for (address, values) in contents.into_iter().filter(|(address, _)| **address != 0) {
@@ -127,6 +137,6 @@ impl Encoder<'_> {
             *address = copy.address;
             memory.push(copy);
         }
-        Ok((list, memory))
+        Ok((args, memory))
     }
 }

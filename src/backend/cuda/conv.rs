@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::args::{self, ConvArgs, Format, MOMENT_ROWS, Moments, Operation, VECTOR, pair};
+use super::args::{self, ConvArgs, Format, MOMENT_ROWS, Moments, Operation, VECTOR, triple};
 use super::blocks::{BlockShape, Problem};
 use super::encode::Encoder;
 use super::gpu::Allocation;
@@ -12,7 +12,7 @@ use super::weights;
 use crate::backend::Execution;
 use crate::backend::gemm::{Gemm, depthwise_weights};
 use crate::compile::program::{Conv, Head, Kernel, Map, Norm, Stage, Tiles, Work};
-use crate::domain::cells;
+use crate::domain::{AXES, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
 
 /// How a convolution runs for each length of its list.
@@ -84,25 +84,29 @@ impl Encoder<'_> {
 
     fn conv_args(&mut self, map: &Map, conv: &Conv, weights: u64) -> Result<ConvArgs> {
         let gemm = Gemm::new(conv);
-        let mut tiles = self.tiles(map.tiles, gemm.phase_extent(map.shape.extent));
+        let mut tiles = self.tiles(gemm.phase_tiles(map.tiles), gemm.phase_extent(map.shape.extent));
         if let Some(depth) = conv.only_depth {
             tiles.count = self.count_deeper_than(depth - 1);
             tiles.skipped = if depth < self.program.schedule().steps { self.count_deeper_than(depth) } else { 0 };
         }
+        let dense = Sparse { grid: PatchGrid::whole(conv.source.shape.extent), margin: NO_MARGIN };
+        let storage = conv.source.sparse.unwrap_or(dense);
         Ok(ConvArgs {
             tiles,
             chain: self.chain(map)?,
             source: self.view(&conv.source),
             weights,
-            source_extent: pair(conv.source.shape.extent),
-            target_extent: pair(map.shape.extent),
-            taps: pair(gemm.taps),
-            stride: [0, 1].map(|axis| gemm.stride_and_padding(axis).0 as i32),
-            padding: [0, 1].map(|axis| gemm.stride_and_padding(axis).1 as i32),
-            dilation: pair(conv.geometry.dilation),
-            phases: pair(gemm.phases),
+            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.zero_at_rest.unwrap_or(0))),
+            source_grid: storage.grid.into(),
+            source_margin: triple(storage.margin),
+            target_sides: triple(map.shape.extent),
+            phases: gemm.phases.into(),
+            taps: triple(gemm.taps),
+            stride: AXES.map(|axis| gemm.stride_and_padding(axis).0 as i32),
+            padding: AXES.map(|axis| gemm.stride_and_padding(axis).1 as i32),
+            dilation: triple(conv.geometry.dilation),
             periodic: conv.geometry.periodic.map(i32::from),
-            resting_step: conv.zero_at_rest.map_or(-1, |step| step as i32),
+            has_rings: conv.zero_at_rest.is_none().into(),
             k_tiles: weights::k_tiles(&gemm, &conv.geometry, self.precision) as i32,
             ..Zeroable::zeroed()
         })

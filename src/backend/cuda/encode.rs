@@ -7,14 +7,16 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaStream;
 
 use super::Variant;
-use super::args::{self, BLOCK_THREADS, Format, pair};
+use super::args::{self, BLOCK_THREADS, Format, triple};
 use super::conv::ConvPlan;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::stopwatch::Stopwatch;
 use super::tune::Tuning;
 use crate::adapt::windows::Windows;
 use crate::backend::gemm::WeightKey;
-use crate::compile::program::{Blend, BufferId, Gather, Layout, MatrixKey, Noise, Program, Tensor, Tiles, Work};
+use crate::compile::program::{
+    Blend, BufferId, Gather, Layout, MatrixKey, Noise, Program, Scatter, Tensor, Tiles, Work,
+};
 use crate::domain::{Extent, ONE_CELL, PatchGrid, Precision, cells};
 use crate::error::Result;
 
@@ -70,6 +72,7 @@ impl Encoder<'_> {
             Work::Gather(gather) => self.gather(gather)?,
             Work::Noise(noise) => self.noise(noise)?,
             Work::Blend(blend) => self.blend(blend)?,
+            Work::Scatter(scatter) => self.scatter(scatter)?,
         }
         Ok(Encoded { launches: std::mem::take(&mut self.launches), plan })
     }
@@ -100,8 +103,7 @@ impl Encoder<'_> {
         let schedule = self.program.schedule();
         let args = args::BlendArgs {
             windows: self.windows(windows, Tiles::Windows { step: 0 }, target),
-            row_covers: self.table(&windows.covers(0))?,
-            column_covers: self.table(&windows.covers(1))?,
+            covers: [self.table(&windows.covers(0))?, self.table(&windows.covers(1))?, self.table(&windows.covers(2))?],
             rows: self.at(schedule.rows),
             base: self.at(base.buffer),
             refined: self.at(refined.buffer),
@@ -110,6 +112,19 @@ impl Encoder<'_> {
             holds_fields: (*holds_fields).into(),
         };
         self.spread("blend", self.length(target), &args)
+    }
+
+    fn scatter(&mut self, Scatter { base, correction, target }: &Scatter) -> Result<()> {
+        let storage = correction.sparse.expect("a correction is sparse");
+        let args = args::ScatterArgs {
+            tiles: self.tiles(Tiles::Patches { step: 0, storage, ring: false }, storage.extent()),
+            correction: self.view(correction),
+            base: self.at(base.buffer),
+            target: self.at(target.buffer),
+            samples: self.program.schedule().samples as i32,
+            unused: 0,
+        };
+        self.spread("scatter", self.length(target), &args)
     }
 
     pub(super) fn launch(&mut self, kernel: &str, blocks: usize, shared_bytes: usize, args: &impl Pod) -> Result<()> {
@@ -192,32 +207,33 @@ impl Encoder<'_> {
 
     /// A list of tiles over tensors of `extent`.
     pub(super) fn tiles(&self, tiles: Tiles, extent: Extent) -> args::Tiles {
-        let whole = args::Tiles { grid: patches(PatchGrid { extent, patch: extent }), ..Zeroable::zeroed() };
+        let whole = args::Tiles { extent: extent.into(), grid: PatchGrid::whole(extent).into(), ..Zeroable::zeroed() };
         match tiles {
             Tiles::Dense { samples } => args::Tiles { fixed_count: samples as i32, ..whole },
             Tiles::Windows { step } => args::Tiles { count: self.count_deeper_than(step), ..whole },
             Tiles::Running => {
                 args::Tiles { order: self.at(self.program.schedule().order), count: self.count_deeper_than(0), ..whole }
             }
-            Tiles::Patches { step, margin } => {
-                let schedule = self.program.schedule();
-                let (order, depths, count) =
-                    (self.at(schedule.order), self.at(schedule.depths), self.count_deeper_than(step));
-                args::Tiles { order, depths, count, grid: patches(schedule.grid), margin: pair(margin), ..whole }
-            }
+            Tiles::Patches { step, storage, ring } => args::Tiles {
+                order: self.at(self.program.schedule().order),
+                count: self.count_deeper_than(step),
+                slots: self.at(self.program.schedule().rows),
+                filled: if ring { self.count_deeper_than(0) } else { 0 },
+                grid: storage.grid.into(),
+                margin: triple(storage.margin),
+                ..whole
+            },
         }
     }
 
     /// The most tiles that such a list can have, and the rows of each.
     pub(super) fn extent_of(&self, tiles: Tiles, extent: Extent) -> (usize, usize) {
-        match tiles {
-            Tiles::Dense { samples } => (samples, cells(extent)),
-            Tiles::Windows { .. } | Tiles::Running => (self.program.schedule().patches(), cells(extent)),
-            Tiles::Patches { margin, .. } => {
-                let schedule = self.program.schedule();
-                (schedule.patches(), cells([0, 1].map(|axis| schedule.grid.patch[axis] + 2 * margin[axis])))
-            }
-        }
+        let capacity = match tiles {
+            Tiles::Dense { samples } => samples,
+            Tiles::Running => self.program.schedule().samples,
+            Tiles::Windows { .. } | Tiles::Patches { .. } => self.program.schedule().slots,
+        };
+        (capacity, cells(extent))
     }
 
     fn windows(&self, windows: &Windows, tiles: Tiles, target: &Tensor) -> args::Windows {
@@ -225,15 +241,12 @@ impl Encoder<'_> {
         args::Windows {
             order: if count == 0 { 0 } else { self.at(self.program.schedule().order) },
             count,
-            grid: patches(windows.grid),
-            halo: pair(windows.halo),
+            grid: windows.grid.into(),
+            extent: windows.extent().into(),
+            halo: triple(windows.halo),
             periodic: windows.periodic.map(i32::from),
             fixed_count,
             channels: target.shape.channels as i32,
         }
     }
-}
-
-pub fn patches(grid: PatchGrid) -> args::Patches {
-    args::Patches { extent: pair(grid.extent), patch: pair(grid.patch), counts: pair(grid.counts()) }
 }

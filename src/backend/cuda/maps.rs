@@ -2,11 +2,11 @@
 
 use bytemuck::Zeroable;
 
-use super::args::{self, Format, Operation, VECTOR, pair};
+use super::args::{self, Format, Operation, VECTOR, triple};
 use super::conv::ConvPlan;
-use super::encode::{Encoder, patches};
+use super::encode::Encoder;
 use crate::compile::program::{Combine, Depth, DepthConv, Head, Kernel, LayerNorm, Map, Resample, Stage};
-use crate::domain::cells;
+use crate::domain::{NO_MARGIN, cells};
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
 
@@ -33,30 +33,38 @@ impl Encoder<'_> {
                 self.spread("select_channels", items, &args)?;
             }
             Head::Resample(Resample { source, shares }) => {
-                let (source, [planes, rows]) = (self.view(source), pair([shares[0].len(), shares[1].len()]));
-                let args =
-                    args::ResampleArgs { tiles, chain, source, shares: self.table(&shares.concat())?, planes, rows };
+                let args = args::ResampleArgs {
+                    tiles,
+                    chain,
+                    source: self.view(source),
+                    shares: self.table(&shares.concat())?,
+                };
                 self.spread("resample", items, &args)?;
             }
             Head::Axis(axis) => self.axis(map, axis)?,
             Head::Mix(mix) => self.mix(map, mix)?,
             Head::Attention { source, heads } => self.attention(map, source, *heads)?,
             Head::Concat(tensors) => {
-                let mut sources = [args::View::zeroed(); _];
-                sources.iter_mut().zip(tensors).for_each(|(view, tensor)| *view = self.view(tensor));
+                let mut sources = [args::ConcatSource::zeroed(); _];
+                for (source, tensor) in sources.iter_mut().zip(tensors) {
+                    let margin = triple(tensor.sparse.map_or(NO_MARGIN, |sparse| sparse.margin));
+                    *source = args::ConcatSource {
+                        view: self.view(tensor),
+                        margin,
+                        has_slots: tensor.sparse.is_some().into(),
+                    };
+                }
                 let source_count = tensors.len() as i32;
                 self.spread("concat", items, &args::ConcatArgs { tiles, chain, sources, source_count, unused: 0 })?;
             }
             Head::Pool { source, kind, size } => {
-                let (source_extent, size, takes_max) =
-                    (pair(source.shape.extent), pair(*size), (*kind == PoolKind::Max).into());
                 let args = args::PoolArgs {
                     tiles,
                     chain,
                     source: self.view(source),
-                    source_extent,
-                    size,
-                    takes_max,
+                    source_sides: triple(source.shape.extent),
+                    size: triple(*size),
+                    takes_max: (*kind == PoolKind::Max).into(),
                     unused: 0,
                 };
                 self.spread("pool", items, &args)?;
@@ -81,12 +89,16 @@ impl Encoder<'_> {
         }
         let (source, weights) = (self.view(source), self.table(&table)?);
         let mut args = args::DepthConvArgs { source, weights, deepest: deepest as i32, ..Zeroable::zeroed() };
-        if let Depth::Uniform(depth) = depth {
-            args.uniform_depth = *depth as i32;
-        } else {
-            let schedule = self.program.schedule();
-            (args.depths, args.grid) = (self.at(schedule.depths), patches(schedule.grid));
-            args.order = if matches!(depth, Depth::OfWindow) { self.at(schedule.order) } else { 0 };
+        match *depth {
+            Depth::Uniform(depth) => args.uniform_depth = depth as i32,
+            Depth::OfPatch(grid) => {
+                args.depths = self.at(self.program.schedule().depths);
+                args.grid = grid.into();
+            }
+            Depth::OfSlot => {
+                args.depths = self.at(self.program.schedule().depths);
+                args.order = self.at(self.program.schedule().order);
+            }
         }
         Ok(args)
     }
@@ -100,21 +112,25 @@ impl Encoder<'_> {
                     if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function {
                         chain.stages[index].operand = factor.to_bits();
                     }
-                    (unary(*function), args::View::zeroed())
+                    (args::operation_of(*function), args::View::zeroed())
                 }
                 Stage::Tensor(how, tensor) => (combine(*how), self.view(tensor)),
-                Stage::Mask(step) => {
-                    let schedule = self.program.schedule();
-                    (chain.grid, chain.stages[index].operand) = (patches(schedule.grid), *step as u32);
-                    (Operation::Mask, args::View { data: self.at(schedule.depths), ..Zeroable::zeroed() })
+                &Stage::Mask(step, grid) => {
+                    chain.grid = grid.into();
+                    chain.stages[index].operand = step as u32;
+                    (
+                        Operation::Mask as u32,
+                        args::View { data: self.at(self.program.schedule().depths), ..Zeroable::zeroed() },
+                    )
                 }
-                Stage::Store(tensor) => (Operation::Store, self.view(tensor)),
+                Stage::Store(tensor) => (Operation::Store as u32, self.view(tensor)),
                 Stage::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),
-                Stage::Cells(values) => {
-                    (Operation::Add, self.constants_view(values, channels, values.len() / cells(map.shape.extent))?)
-                }
+                Stage::Cells(values) => (
+                    Operation::Add as u32,
+                    self.constants_view(values, channels, values.len() / cells(map.shape.extent))?,
+                ),
             };
-            chain.stages[index] = args::Stage { view, operation: operation as u32, ..chain.stages[index] };
+            chain.stages[index] = args::Stage { view, operation, ..chain.stages[index] };
         }
         Ok(chain)
     }
@@ -126,29 +142,12 @@ impl Encoder<'_> {
     }
 }
 
-fn unary(function: Unary) -> Operation {
-    match function {
-        Unary::Gelu => Operation::Gelu,
-        Unary::GeluTanh => Operation::GeluTanh,
-        Unary::LeakyRelu(_) => Operation::LeakyRelu,
-        Unary::Elu(_) => Operation::Elu,
-        Unary::Silu => Operation::Silu,
-        Unary::Sigmoid => Operation::Sigmoid,
-        Unary::Softplus => Operation::Softplus,
-        Unary::Sqrt => Operation::Sqrt,
-        Unary::Reciprocal => Operation::Reciprocal,
-        Unary::Tanh => Operation::Tanh,
-        Unary::Sin => Operation::Sin,
-        Unary::Exp => Operation::Exp,
-        Unary::Log => Operation::Log,
-    }
-}
-
-fn combine(how: Combine) -> Operation {
-    match how {
+fn combine(how: Combine) -> u32 {
+    let operation = match how {
         Combine::Add => Operation::Add,
         Combine::Subtract => Operation::Subtract,
         Combine::SubtractFrom => Operation::SubtractFrom,
         Combine::Multiply => Operation::Multiply,
-    }
+    };
+    operation as u32
 }

@@ -51,6 +51,8 @@ pub struct Variant {
     pub block_shape: Option<BlockShape>,
     /// The number of parts that every dense convolution splits K into.
     pub splits: Option<usize>,
+    /// The number of blocks that share each allocation, however few its patches.
+    pub schedule_slices: Option<usize>,
     /// Each internal buffer is its own allocation, so that a memory checker sees an overrun between two.
     pub separate_buffers: bool,
 }
@@ -176,7 +178,12 @@ impl Backend for Cuda {
     }
 
     fn target(&self) -> Target {
-        Target { activation_bytes: self.precision.bytes(), channel_multiple: args::VECTOR, fuses: true }
+        Target {
+            activation_bytes: self.precision.bytes(),
+            channel_multiple: args::VECTOR,
+            fuses: true,
+            max_transform_points: physics::MAX_TRANSFORM_POINTS,
+        }
     }
 
     fn free_bytes(&self) -> Result<usize> {
@@ -207,6 +214,8 @@ impl Backend for Cuda {
     fn unload(&mut self) {
         let _callers = self.gpu.enter();
         self.programs.clear();
+        self.constants.matrices.clear();
+        self.constants.tables.clear();
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {

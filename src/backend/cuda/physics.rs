@@ -1,12 +1,16 @@
 //! The launches that evaluate an equation.
 
 use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
-use super::encode::{Encoder, patches};
+use super::encode::Encoder;
 use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
-use crate::domain::{PatchGrid, cells};
+use crate::domain::{PatchGrid, cells, positions};
 use crate::error::Result;
 use crate::model::equation::Equation;
+use crate::physics::poisson::{InverseLaplacian, hartley};
 use crate::physics::residual::Pass;
+
+/// A Poisson solve multiplies by a square matrix of this side at most, which then takes 64 MiB.
+pub const MAX_TRANSFORM_POINTS: usize = 4096;
 
 impl Encoder<'_> {
     pub(super) fn stencil(&mut self, Stencil { operands, pass, target }: &Stencil) -> Result<()> {
@@ -27,7 +31,6 @@ impl Encoder<'_> {
             (operands.discrete, |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer)));
         let schedule =
             operands.step.filter(|_| pass == Pass::Gradient || discrete.is_local()).map(|_| self.program.schedule());
-        let whole = PatchGrid { extent: discrete.extent, patch: discrete.extent };
         StencilArgs {
             before: self.at(operands.before.buffer),
             after: self.at(operands.after.buffer),
@@ -38,7 +41,7 @@ impl Encoder<'_> {
             potential: at(operands.potential),
             depths: schedule.map_or(0, |schedule| self.at(schedule.depths)),
             target: self.at(target.buffer),
-            grid: patches(schedule.map_or(whole, |schedule| schedule.grid)),
+            grid: schedule.map_or(PatchGrid::whole(discrete.extent), |schedule| schedule.grid).into(),
             density: discrete.density().map(|density| density as f32),
             dt: discrete.dt as f32,
             equation: match discrete.equation {
@@ -58,24 +61,25 @@ impl Encoder<'_> {
             channels: target.shape.channels as i32,
             samples: operands.samples as i32,
             step: operands.step.unwrap_or(0) as u32,
-            unused: 0,
         }
     }
 
-    pub(super) fn transform(&mut self, Transform { planes, source, matrix, scale, target }: &Transform) -> Result<()> {
-        let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&value| value as f32));
-        let [lines, modes] = target.shape.extent;
+    pub(super) fn transform(&mut self, Transform { samples, source, scale, target }: &Transform) -> Result<()> {
+        let [_, lines, modes] = target.shape.extent;
+        let factors = |scale: InverseLaplacian| {
+            Vec::from_iter(positions(target.shape.extent).map(|[_, line, mode]| scale.factor(line, mode) as f32))
+        };
         let args = TransformArgs {
             source: self.at(source.buffer),
-            matrix: self.table(&narrowed(matrix.values()))?,
-            scale: scale.as_ref().map_or(Ok(0), |scale| self.table(&narrowed(scale)))?,
+            matrix: self.table(&Vec::from_iter(hartley(modes).map(|entry| entry as f32)))?,
+            scale: scale.map_or(Ok(0), |scale| self.table(&factors(scale)))?,
             target: self.at(target.buffer),
-            points: source.shape.extent[0] as i32,
+            points: modes as i32,
             lines: lines as i32,
             modes: modes as i32,
             unused: 0,
         };
-        let blocks = planes * lines.div_ceil(TRANSFORM_TILE) * modes.div_ceil(TRANSFORM_TILE);
+        let blocks = samples * lines.div_ceil(TRANSFORM_TILE) * modes.div_ceil(TRANSFORM_TILE);
         self.launch("transform", blocks, 2 * TRANSFORM_TILE * TRANSFORM_TILE * size_of::<f32>(), &args)
     }
 }

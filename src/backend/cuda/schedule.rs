@@ -2,8 +2,11 @@
 
 use bytemuck::Zeroable;
 
-use super::args::{BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, ScheduleArgs, ScoreArgs, SettleArgs};
-use super::encode::{Encoder, patches};
+use super::args::{
+    BLOCK_SUM_BYTES, BLOCK_THREADS, BUDGET_ROUNDS, CarryArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search,
+    SettleArgs, TOLERANCE_ROUNDS,
+};
+use super::encode::Encoder;
 use super::gpu::Allocation;
 use crate::adapt::score::Measure;
 use crate::compile::program::{Allocate, Carry, Limit, Score, Settle};
@@ -11,6 +14,11 @@ use crate::domain::cells;
 use crate::error::{Result, ensure};
 
 const WARP: usize = 32;
+/// A batch with fewer patches is scheduled in one launch, since a further dozen would cost more than they save.
+const MIN_SLICED_PATCHES: usize = 1 << 14;
+/// The fewest patches in a slice, and the most slices in a batch. One block sums the evidence of them all.
+const MIN_SLICE_PATCHES: usize = 1 << 10;
+const MAX_SLICES: usize = 128;
 
 impl Encoder<'_> {
     pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) -> Result<()> {
@@ -20,7 +28,7 @@ impl Encoder<'_> {
             minus: minus.map_or(0, |minus| self.at(minus.buffer)),
             control: self.at(self.program.ports.control),
             target: self.at(target.buffer),
-            grid: patches(schedule.grid),
+            grid: schedule.grid.into(),
             periodic: periodic.map(i32::from),
             samples: schedule.samples as i32,
             channels: field.map_or(0, |field| field.1.shape.channels as i32),
@@ -69,7 +77,9 @@ impl Encoder<'_> {
         let [depths, order, rows, counts] =
             [schedule.depths, schedule.order, schedule.rows, schedule.counts].map(|id| self.at(id));
         let [samples, patches, max_depth] = [schedule.samples, schedule.grid.count(), schedule.steps].map(|n| n as i32);
-        let mut args = ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, ..Zeroable::zeroed() };
+        let mut args =
+            ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, slices: 1, ..Zeroable::zeroed() };
+        args.finished_blocks = self.own(Allocation::holding(self.stream, &[0_u32])?);
         if let Some(Allocate { divisors, limit, estimate, allowances }) = allocate {
             args.allowances = allowances.map_or(0, |own| self.at(own));
             let buffers = [estimate.difficulty.buffer, self.program.ports.control, estimate.depths, estimate.status];
@@ -80,10 +90,40 @@ impl Encoder<'_> {
             }
             args.divisors = divisors.as_ref().map_or(Ok(0), |divisors| self.table(divisors))?;
             args.priorities = self.workspace(candidates * size_of::<f32>())?;
-            args.finished_blocks = self.own(Allocation::holding(self.stream, &[0_u32])?);
         }
-        let blocks = allocate.map_or(1, |allocate| schedule.samples / allocate.limit.samples());
-        let words = BLOCK_THREADS.max((schedule.steps + 1) * BLOCK_THREADS / WARP);
-        self.launch("schedule", blocks, words * size_of::<u32>(), &args)
+        let groups = allocate.map_or(1, |allocate| schedule.samples / allocate.limit.samples());
+        let shared_bytes = BLOCK_THREADS.max((schedule.steps + 1) * BLOCK_THREADS / WARP) * size_of::<u32>();
+        // Slices change the order of a tolerance's sums, so their number does not depend on the device.
+        let large = schedule.patches() >= MIN_SLICED_PATCHES;
+        let planned = large.then(|| (schedule.patches() / MIN_SLICE_PATCHES).min(MAX_SLICES).div_ceil(groups));
+        match self.variant.schedule_slices.or(planned) {
+            Some(slices) => {
+                self.schedule_in_passes(ScheduleArgs { slices: slices as i32, ..args }, groups, shared_bytes)
+            }
+            None => self.launch("schedule", groups, shared_bytes, &args),
+        }
+    }
+
+    fn schedule_in_passes(&mut self, mut args: ScheduleArgs, groups: usize, shared_bytes: usize) -> Result<()> {
+        let blocks = groups * args.slices as usize;
+        let mut passes = Vec::new();
+        if args.difficulty != 0 && args.slices == 1 {
+            passes.push((SchedulePass::Allocate, 0, blocks));
+        } else if args.difficulty != 0 {
+            args.searches = self.scratch(groups * size_of::<Search>())?;
+            args.evidence = self.scratch(blocks * size_of::<Evidence>())?;
+            let rounds = if args.field == 0 { BUDGET_ROUNDS } else { TOLERANCE_ROUNDS };
+            passes.push((SchedulePass::Prioritise, 0, blocks));
+            passes.extend((0..rounds).map(|round| (SchedulePass::Narrow, round, blocks)));
+            passes.push((SchedulePass::Assign, 0, blocks));
+        }
+        let packing_blocks = blocks.min(MAX_SLICES);
+        args.sizes =
+            self.scratch((args.max_depth as usize + 1) * packing_blocks * BLOCK_THREADS / WARP * size_of::<u32>())?;
+        passes.extend([SchedulePass::Count, SchedulePass::Place].map(|pass| (pass, 0, packing_blocks)));
+        passes.into_iter().try_for_each(|(pass, round, blocks)| {
+            let args = ScheduleArgs { pass: pass as u32, round: round as i32, ..args };
+            self.launch("schedule_pass", blocks, shared_bytes, &args)
+        })
     }
 }

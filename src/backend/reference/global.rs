@@ -1,18 +1,17 @@
 //! The reference's layers that read the whole field. Each gives every channel of one cell.
 
-use super::{Memory, Site, block};
+use super::{Memory, Site};
 use crate::compile::program::{Axis, Mix, Tensor};
-use crate::domain::Shape;
+use crate::domain::{Shape, index_of, position_of, positions};
 
 impl Memory<'_> {
     /// A value of the cell with this row-major index.
     pub(super) fn at(&self, tensor: &Tensor, sample: usize, cell: usize, channel: usize) -> f64 {
-        let columns = tensor.shape.extent[1];
-        self.get(tensor, Site { sample, cell: [cell / columns, cell % columns] }, channel)
+        self.get(tensor, Site { sample, cell: position_of(cell, tensor.shape.extent) }, channel)
     }
 
     pub(super) fn axis(&self, Axis { sources, basis, inner, bypass }: &Axis, shape: Shape, site: Site) -> Vec<f64> {
-        let (cell, [rows, columns]) = (site.cell[0] * shape.extent[1] + site.cell[1], basis.shape());
+        let (cell, [rows, columns]) = (index_of(site.cell, shape.extent), basis.shape());
         let (outer, row, mut sums) = (cell / inner / rows, cell / inner % rows, vec![0.0; shape.channels]);
         for column in 0..columns {
             let (factor, from) = (basis.entry(row, column), (outer * columns + column) * inner + cell % inner);
@@ -26,7 +25,7 @@ impl Memory<'_> {
     }
 
     pub(super) fn mix(&self, mix: &Mix, outputs: usize, site: Site) -> Vec<f64> {
-        let (imaginary, mode) = (site.cell[1] >= mix.modes(), site.cell[1] % mix.modes());
+        let (imaginary, mode) = (site.cell[2] >= mix.modes(), site.cell[2] % mix.modes());
         let term = |input: usize, output: usize| {
             let [a, b] = [mode, mix.modes() + mode].map(|cell| self.at(&mix.source, site.sample, cell, input));
             let [c, d] = mix.factor(mode, input, output).map(f64::from);
@@ -37,7 +36,7 @@ impl Memory<'_> {
 
     pub(super) fn attend(&self, source: &Tensor, heads: usize, site: Site) -> Vec<f64> {
         let (channels, mut result) = (source.shape.channels / 3, Vec::new());
-        let others = || block(source.shape.extent).map(|cell| Site { cell, ..site });
+        let others = || positions(source.shape.extent).map(|cell| Site { cell, ..site });
         for own in (0..heads).map(|head| head * channels / heads..(head + 1) * channels / heads) {
             let score = |other| {
                 let terms = own.clone().map(|c| self.get(source, site, c) * self.get(source, other, channels + c));

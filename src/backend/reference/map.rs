@@ -2,9 +2,9 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use super::{Memory, Site, block};
-use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, LayerNorm, Map, Norm, Stage, Tiles};
-use crate::domain::cells;
+use super::{Memory, Site, pairs};
+use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, LayerNorm, Map, Norm, Stage, Tensor, Tiles};
+use crate::domain::{AXES, Extent, cells, index_of, positions};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
@@ -12,10 +12,8 @@ impl Memory<'_> {
     pub(super) fn map(&mut self, map: &Map) {
         let statistics = if let Head::Norm(norm) = &map.head { self.statistics(norm, map.tiles) } else { Vec::new() };
         let mut sites = self.sites(map.tiles, map.shape.extent);
-        match (map.only_depth(), map.tiles) {
-            (Some(depth), Tiles::Windows { .. }) => sites.retain(|site| self.depth_of_window(site.sample) == depth),
-            (Some(depth), _) => sites.retain(|&site| self.depth_at(site) == depth),
-            (None, _) => {}
+        if let Some(depth) = map.only_depth() {
+            sites.retain(|site| self.depth_of_slot(site.sample) == depth);
         }
         for site in sites {
             for (channel, mut value) in self.head(map, site, &statistics).into_iter().enumerate() {
@@ -25,10 +23,10 @@ impl Memory<'_> {
                         Stage::Tensor(how, tensor) => value = combine(*how, value, self.get(tensor, site, channel)),
                         Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
                         Stage::Cells(values) => {
-                            let cell = site.cell[0] * map.shape.extent[1] + site.cell[1];
+                            let cell = index_of(site.cell, map.shape.extent);
                             value += f64::from(values[cell * (values.len() / cells(map.shape.extent)) + channel]);
                         }
-                        Stage::Mask(step) => value = if self.depth_at(site) > *step { value } else { 0.0 },
+                        Stage::Mask(step, grid) => value = if self.depth_at(*grid, site) > *step { value } else { 0.0 },
                         Stage::Store(tensor) => self.set(tensor, site, channel, value),
                     }
                 }
@@ -41,14 +39,16 @@ impl Memory<'_> {
         let channels = map.shape.channels;
         match &map.head {
             Head::Concat(sources) => {
-                let stacked =
-                    sources.iter().flat_map(|source| (0..source.shape.channels).map(|c| self.get(source, site, c)));
+                let stacked = sources.iter().flat_map(|source| {
+                    let site = self.in_source(map.tiles, source, site);
+                    (0..source.shape.channels).map(move |channel| self.get(source, site, channel))
+                });
                 stacked.chain(std::iter::repeat(0.0)).take(channels).collect()
             }
-            Head::Conv(conv) => self.convolve(conv, site),
+            Head::Conv(conv) => self.convolve(map.tiles, conv, site),
             Head::Pool { source, kind, size } => {
-                let cells = block(*size).map(|shift| [0, 1].map(|axis| site.cell[axis] * size[axis] + shift[axis]));
-                let inside = cells.filter(|cell| cell[0] < source.shape.extent[0] && cell[1] < source.shape.extent[1]);
+                let cells = positions(*size).map(|shift| AXES.map(|axis| site.cell[axis] * size[axis] + shift[axis]));
+                let inside = cells.filter(|cell| AXES.iter().all(|&axis| cell[axis] < source.shape.extent[axis]));
                 let pool = |channel| {
                     let values = inside.clone().map(|cell| self.get(source, Site { cell, ..site }, channel));
                     match kind {
@@ -92,29 +92,58 @@ impl Memory<'_> {
         }
     }
 
-    fn convolve(&self, conv: &Conv, site: Site) -> Vec<f64> {
-        let ConvGeometry { inputs, outputs, kernel, stride, padding, dilation, groups, periodic, transposed } =
-            conv.geometry;
-        let source_of = |axis: usize, tap: usize| {
-            let [at, tap, stride, padding, length] =
-                [site.cell[axis], tap * dilation[axis], stride[axis], padding[axis], conv.source.shape.extent[axis]]
-                    .map(|n| n as isize);
-            let position = match transposed {
-                false => at * stride + tap - padding,
-                true if (at + padding - tap) % stride == 0 => (at + padding - tap) / stride,
-                true => return None,
-            };
-            (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
+    /// Where a source holds the cell that a kernel computes at `site`.
+    fn in_source(&self, tiles: Tiles, source: &Tensor, site: Site) -> Site {
+        let Some(own) = tiles.storage() else { return site };
+        if let Some(theirs) = source.sparse {
+            return Site { cell: AXES.map(|axis| site.cell[axis] + theirs.margin[axis] - own.margin[axis]), ..site };
+        }
+        let patch = self.patch_in_slot(own, site.sample);
+        Site { sample: patch.sample, cell: own.cell_in_field(&patch, site.cell) }
+    }
+
+    /// The source cell that a tap reads for the output at `site`, unless it reads zero.
+    fn tapped(&self, tiles: Tiles, conv: &Conv, site: Site, tap: Extent) -> Option<Site> {
+        let ConvGeometry { stride, padding, dilation, periodic, transposed, .. } = conv.geometry;
+        let unbounded = |axis: usize, at: isize| {
+            let [tap, stride, padding] = [tap[axis] * dilation[axis], stride[axis], padding[axis]].map(|n| n as isize);
+            match transposed {
+                false => Some(at * stride + tap - padding),
+                true => ((at + padding - tap) % stride == 0).then_some((at + padding - tap) / stride),
+            }
         };
+        let in_field = |output: Extent| {
+            let [z, y, x] = AXES.map(|axis| {
+                let position = unbounded(axis, output[axis] as isize)?;
+                let length = conv.source.field_shape().extent[axis] as isize;
+                (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
+            });
+            Some([z?, y?, x?])
+        };
+        let Some((own, theirs)) = tiles.storage().zip(conv.source.sparse) else {
+            return Some(Site { cell: in_field(site.cell)?, ..site });
+        };
+        let patch = self.patch_in_slot(own, site.sample);
+        let source = Site { sample: patch.sample, cell: in_field(own.cell_in_field(&patch, site.cell))? };
+        if self.depth_at(theirs.grid, source) > conv.zero_at_rest.unwrap_or(0) {
+            return Some(self.in_slot(theirs, source));
+        }
+        let in_ring = |axis: usize| {
+            let from_corner = unbounded(axis, site.cell[axis] as isize - own.margin[axis] as isize);
+            theirs.margin[axis]
+                .checked_add_signed(from_corner.expect("the tap falls on a cell"))
+                .expect("the ring reaches")
+        };
+        conv.zero_at_rest.is_none().then(|| Site { cell: AXES.map(in_ring), ..site })
+    }
+
+    fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site) -> Vec<f64> {
+        let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = conv.geometry;
         let (reads, writes) = (inputs / groups, outputs / groups);
         let taps = cells(kernel);
         let mut sums = vec![0.0; outputs];
-        for (tap, [tap_y, tap_x]) in block(kernel).enumerate() {
-            let (Some(y), Some(x)) = (source_of(0, tap_y), source_of(1, tap_x)) else { continue };
-            let from = Site { cell: [y, x], ..site };
-            if conv.zero_at_rest.is_some_and(|step| self.depth_at(from) <= step) {
-                continue;
-            }
+        for (tap, position) in positions(kernel).enumerate() {
+            let Some(from) = self.tapped(tiles, conv, site, position) else { continue };
             for input in 0..inputs {
                 let value = self.get(&conv.source, from, input);
                 let first = input / reads * writes;
@@ -133,8 +162,8 @@ impl Memory<'_> {
     fn decode(&self, decoder: &DepthConv, site: Site, output: usize) -> f64 {
         let depth = match decoder.depth {
             Depth::Uniform(depth) => depth,
-            Depth::OfPatch => self.depth_at(site),
-            Depth::OfWindow => self.depth_of_window(site.sample),
+            Depth::OfPatch(grid) => self.depth_at(grid, site),
+            Depth::OfSlot => self.depth_of_slot(site.sample),
         };
         let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
         let Some(level) = depth.min(deepest).checked_sub(1) else { return 0.0 };
@@ -149,10 +178,10 @@ impl Memory<'_> {
         let (extent, width) = (norm.source.shape.extent, norm.source.shape.channels / norm.groups);
         let of_group = |[sample, group]: [usize; 2]| {
             let channels = group * width..(group + 1) * width;
-            let members = channels.flat_map(|channel| block(extent).map(move |cell| (cell, channel)));
+            let members = channels.flat_map(|channel| positions(extent).map(move |cell| (cell, channel)));
             moments(&Vec::from_iter(members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c))))
         };
-        block([self.samples(tiles), norm.groups]).map(of_group).collect()
+        pairs(self.samples(tiles), norm.groups).map(of_group).collect()
     }
 }
 

@@ -18,7 +18,7 @@ use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs,
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Tensor, Tiles, Work};
-use crate::domain::Extent;
+use crate::domain::{AXES, Extent, Patch, PatchGrid, Sparse, index_of, positions};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Backend for Reference {
     }
 
     fn target(&self) -> Target {
-        Target { activation_bytes: 8, channel_multiple: 1, fuses: false }
+        Target { activation_bytes: 8, channel_multiple: 1, fuses: false, max_transform_points: usize::MAX }
     }
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
@@ -107,7 +107,7 @@ impl Backend for Reference {
     }
 }
 
-/// A cell of one sample.
+/// A cell of one sample, window or slot.
 #[derive(Clone, Copy)]
 struct Site {
     sample: usize,
@@ -137,11 +137,13 @@ impl Memory<'_> {
             Work::Gather(gather) => self.gather(gather),
             Work::Noise(noise) => self.noise(noise),
             Work::Blend(blend) => self.blend(blend),
+            Work::Scatter(scatter) => self.scatter(scatter),
         }
     }
 
     fn position(tensor: &Tensor, site: Site, channel: usize) -> usize {
-        let (strides, cell) = (tensor.strides(), site.cell[0] * tensor.shape.extent[1] + site.cell[1]);
+        let strides = tensor.strides();
+        let cell = index_of(site.cell, tensor.shape.extent);
         site.sample * strides.sample + cell * strides.cell + channel * strides.channel
     }
 
@@ -163,41 +165,48 @@ impl Memory<'_> {
     }
 
     /// The depth of the patch that holds a cell of the field.
-    fn depth_at(&self, site: Site) -> usize {
-        let schedule = self.program.schedule();
-        self.word(schedule.depths, site.sample * schedule.grid.count() + schedule.grid.patch_of(site.cell))
+    fn depth_at(&self, grid: PatchGrid, site: Site) -> usize {
+        self.word(self.program.schedule().depths, site.sample * grid.count() + grid.patch_of(site.cell))
     }
 
-    fn depth_of_window(&self, row: usize) -> usize {
+    fn patch_in_slot(&self, storage: Sparse, slot: usize) -> Patch {
+        storage.grid.locate(self.word(self.program.schedule().order, slot))
+    }
+
+    /// Where sparse storage holds a cell of the field, whose patch must have a slot.
+    fn in_slot(&self, storage: Sparse, site: Site) -> Site {
+        let patch = site.sample * storage.grid.count() + storage.grid.patch_of(site.cell);
+        let cell = AXES.map(|axis| site.cell[axis] % storage.grid.patch[axis] + storage.margin[axis]);
+        Site { sample: self.word(self.program.schedule().rows, patch), cell }
+    }
+
+    fn depth_of_slot(&self, slot: usize) -> usize {
         let schedule = self.program.schedule();
-        self.word(schedule.depths, self.word(schedule.order, row))
+        self.word(schedule.depths, self.word(schedule.order, slot))
     }
 
     fn samples(&self, tiles: Tiles) -> usize {
         match tiles {
             Tiles::Dense { samples } => samples,
-            Tiles::Windows { step } => self.word(self.program.schedule().counts, step),
-            Tiles::Patches { .. } | Tiles::Running => self.program.schedule().samples,
+            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.word(self.program.schedule().counts, step),
+            Tiles::Running => self.program.schedule().samples,
         }
     }
 
     /// The cells that `tiles` stands for, in tensors of `extent`.
     fn sites(&self, tiles: Tiles, extent: Extent) -> Vec<Site> {
-        let all = (0..self.samples(tiles)).flat_map(|sample| block(extent).map(move |cell| Site { sample, cell }));
-        let runs = |site: &Site| tiles != Tiles::Running || self.word(self.program.schedule().depths, site.sample) > 0;
-        let Tiles::Patches { step, margin } = tiles else { return all.filter(runs).collect() };
-        let near_active = |site: &Site| {
-            block(margin.map(|cells| 2 * cells + 1)).any(|shift| {
-                let cell =
-                    [0, 1].map(|axis| (site.cell[axis] + extent[axis] + shift[axis] - margin[axis]) % extent[axis]);
-                self.depth_at(Site { cell, ..*site }) > step
-            })
-        };
-        all.filter(near_active).collect()
+        let samples = 0..self.samples(tiles);
+        let depth_of = |patch: usize| self.word(self.program.schedule().depths, patch);
+        if let Tiles::Patches { storage, ring, .. } = tiles {
+            let cells_of = |slot| storage.cells(self.patch_in_slot(storage, slot), ring, |patch| depth_of(patch) == 0);
+            return samples.flat_map(|sample| cells_of(sample).map(move |cell| Site { sample, cell })).collect();
+        }
+        let running = samples.filter(|&sample| tiles != Tiles::Running || depth_of(sample) > 0);
+        running.flat_map(|sample| positions(extent).map(move |cell| Site { sample, cell })).collect()
     }
 }
 
-/// The positions of a block, row by row.
-fn block([rows, columns]: Extent) -> impl Iterator<Item = Extent> + Clone {
-    (0..rows).flat_map(move |y| (0..columns).map(move |x| [y, x]))
+/// Every pair of a sample and a channel or a group.
+fn pairs(samples: usize, others: usize) -> impl Iterator<Item = [usize; 2]> {
+    (0..samples).flat_map(move |sample| (0..others).map(move |other| [sample, other]))
 }

@@ -1,9 +1,9 @@
-//! The reference's gathering, noise and blending.
+//! The reference's gathering, noise, blending and scattering.
 
-use super::{Memory, Site, block};
+use super::{Memory, Site};
 use crate::adapt::windows::Windows;
-use crate::compile::program::{Blend, Gather, Noise, Tiles};
-use crate::domain::ONE_CELL;
+use crate::compile::program::{Blend, Gather, Noise, Scatter, Tiles};
+use crate::domain::{AXES, ONE_CELL, index_of, positions};
 use crate::random::{NoiseSite, normal};
 
 impl Memory<'_> {
@@ -15,8 +15,8 @@ impl Memory<'_> {
     /// The cell of the field that a cell of a window stands for.
     fn origin(&self, windows: &Windows, tiles: Tiles, site: Site) -> Option<Site> {
         let (patch, grid) = (self.patch_in(tiles, site.sample), windows.grid);
-        let [y, x] = [0, 1].map(|axis| windows.source(axis, grid.place(patch % grid.count())[axis], site.cell[axis]));
-        Some(Site { sample: patch / grid.count(), cell: [y?, x?] })
+        let [z, y, x] = AXES.map(|axis| windows.source(axis, grid.place(patch % grid.count())[axis], site.cell[axis]));
+        Some(Site { sample: patch / grid.count(), cell: [z?, y?, x?] })
     }
 
     pub(super) fn gather(&mut self, Gather { windows, source, target }: &Gather) {
@@ -38,30 +38,42 @@ impl Memory<'_> {
         let control = self.control();
         for site in self.sites(*tiles, target.shape.extent) {
             for channel in 0..target.shape.channels {
-                let key = self.origin(windows, *tiles, site).map(|Site { sample, cell: [y, x] }| NoiseSite {
+                let key = self.origin(windows, *tiles, site).map(|Site { sample, cell }| NoiseSite {
                     sample: control.first_sample.wrapping_add(sample as u32),
                     time: control.time,
                     step: *step as u32,
                     channel: channel as u32,
-                    cell: (y * windows.grid.extent[1] + x) as u32,
+                    cell: index_of(cell, windows.grid.extent) as u32,
                 });
                 self.set(target, site, channel, key.map_or(0.0, |key| sigma * normal(control.seed(), key)));
             }
         }
     }
 
+    pub(super) fn scatter(&mut self, Scatter { base, correction, target }: &Scatter) {
+        let storage = correction.sparse.expect("a correction is sparse");
+        for site in self.sites(Tiles::Dense { samples: self.program.schedule().samples }, target.shape.extent) {
+            let slot = (self.depth_at(storage.grid, site) > 0).then(|| self.in_slot(storage, site));
+            for channel in 0..target.shape.channels {
+                let change = slot.map_or(0.0, |slot| self.get(correction, slot, channel));
+                self.set(target, site, channel, self.get(base, site, channel) + change);
+            }
+        }
+    }
+
     pub(super) fn blend(&mut self, Blend { windows, base, refined, holds_fields, target }: &Blend) {
-        let (schedule, covers) = (self.program.schedule(), [windows.covers(0), windows.covers(1)]);
-        let [patch_rows, patch_columns] = windows.grid.counts();
+        let schedule = self.program.schedule();
+        let covers = AXES.map(|axis| windows.covers(axis));
         for site in self.sites(Tiles::Dense { samples: schedule.samples }, target.shape.extent) {
             for channel in 0..target.shape.channels {
                 let (start, mut correction) = (self.get(base, site, channel), 0.0);
-                for pick in block([2, 2]) {
-                    let [y, x] = [0, 1].map(|axis| covers[axis][site.cell[axis]][pick[axis]]);
-                    let patch = (site.sample * patch_rows + y.place as usize) * patch_columns + x.place as usize;
-                    let weight = f64::from(y.weight) * f64::from(x.weight);
+                for pick in positions([2; 3]) {
+                    let picked = AXES.map(|axis| covers[axis][site.cell[axis]][pick[axis]]);
+                    let patch = site.sample * windows.grid.count()
+                        + index_of(picked.map(|cover| cover.place as usize), windows.grid.counts());
+                    let weight: f64 = picked.iter().map(|cover| f64::from(cover.weight)).product();
                     if weight > 0.0 && self.word(schedule.depths, patch) > 0 {
-                        let cell = [y.local as usize, x.local as usize];
+                        let cell = picked.map(|cover| cover.local as usize);
                         let value = self.get(refined, Site { sample: self.word(schedule.rows, patch), cell }, channel);
                         correction += weight * if *holds_fields { value - start } else { value };
                     }

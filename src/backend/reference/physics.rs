@@ -1,8 +1,10 @@
 //! The reference's equations. It shares its stencils with the CPU backend, so the tests check both against PyTorch.
 
-use super::{Memory, Site, block};
+use super::{Memory, Site};
 use crate::compile::program::{Descend, Operands, Stencil, Transform};
+use crate::domain::positions;
 use crate::physics::descent::search;
+use crate::physics::poisson::hartley;
 use crate::physics::residual::{self, Fields, Pass};
 
 impl Memory<'_> {
@@ -20,7 +22,7 @@ impl Memory<'_> {
         let mut values = vec![if pass == Pass::Gradient { 0.0 } else { f64::NAN }; operands.samples * count];
         for (sample, values) in values.chunks_mut(count).enumerate() {
             let stencil = residual::Stencil::new(&operands.discrete, self.fields(operands, sample), None);
-            operands.region(self.program, pass, &depths, sample).for_each(0..target.shape.extent[0], |site| {
+            operands.region(self.program, pass, &depths, sample).for_each(0..target.shape.extent[1], |site| {
                 stencil.evaluate(pass, site, |index, value| values[index] = value);
             });
         }
@@ -39,12 +41,14 @@ impl Memory<'_> {
         self.buffers[operands.after.buffer.0] = moved;
     }
 
-    pub(super) fn transform(&mut self, Transform { planes, source, matrix, scale, target }: &Transform) {
-        for sample in 0..*planes {
-            for (index, cell @ [y, mode]) in block(target.shape.extent).enumerate() {
-                let term = |(x, row): (usize, &[f64])| self.get(source, Site { sample, cell: [x, y] }, 0) * row[mode];
-                let sum: f64 = matrix.rows().enumerate().map(term).sum();
-                self.set(target, Site { sample, cell }, 0, scale.as_ref().map_or(sum, |scale| sum * scale[index]));
+    pub(super) fn transform(&mut self, Transform { samples, source, scale, target }: &Transform) {
+        let points = source.shape.extent[1];
+        let matrix = Vec::from_iter(hartley(points));
+        for sample in 0..*samples {
+            for cell @ [_, y, mode] in positions(target.shape.extent) {
+                let term = |x: usize| self.get(source, Site { sample, cell: [0, x, y] }, 0) * matrix[x * points + mode];
+                let sum: f64 = (0..points).map(term).sum();
+                self.set(target, Site { sample, cell }, 0, scale.map_or(sum, |scale| sum * scale.factor(y, mode)));
             }
         }
     }

@@ -1,9 +1,10 @@
 //! The reference's difficulties, allocation and packing. Priorities are f32, which is part of the definition.
 
-use super::{Memory, Site, block};
+use super::{Memory, Site, pairs};
 use crate::adapt::control::Control;
 use crate::adapt::score::Measure;
 use crate::compile::program::{Allocate, Limit, Score, Status};
+use crate::domain::positions;
 use crate::random::random_difficulty;
 
 /// Takes one step at a time, until there is none left or `enough`. That is given the depths so far, the priority of the
@@ -59,8 +60,8 @@ impl Memory<'_> {
             self.buffers[target.buffer.0] = (0..schedule.patches()).map(draw).collect();
             return;
         };
-        for [sample, channel] in block([schedule.samples, field.shape.channels]) {
-            for cell in block(grid.extent) {
+        for [sample, channel] in pairs(schedule.samples, field.shape.channels) {
+            for cell in positions(grid.extent) {
                 let shifted = |axis: usize, shift: isize| {
                     let (mut cell, at, side) = (cell, cell[axis] as isize + shift, grid.extent[axis] as isize);
                     cell[axis] = if periodic[axis] { at.rem_euclid(side) } else { at.clamp(0, side - 1) } as usize;
@@ -70,7 +71,7 @@ impl Memory<'_> {
                 squares[sample * grid.count() + grid.patch_of(cell)] += match measure {
                     Measure::Size => shifted(0, 0).powi(2),
                     Measure::Roughness => {
-                        (0..2).map(|axis| ((shifted(axis, 1) - shifted(axis, -1)) / 2.0).powi(2)).sum()
+                        (0..3).map(|axis| ((shifted(axis, 1) - shifted(axis, -1)) / 2.0).powi(2)).sum()
                     }
                 };
             }
@@ -84,7 +85,8 @@ impl Memory<'_> {
             let samples = first..first + limit.samples();
             let forecast =
                 |site| Vec::from_iter((0..shape.channels).map(|k| self.get(&estimate.difficulty, site, k) as f32));
-            let sites = samples.clone().flat_map(|sample| block(shape.extent).map(move |cell| Site { sample, cell }));
+            let sites =
+                samples.clone().flat_map(|sample| positions(shape.extent).map(move |cell| Site { sample, cell }));
             let errors = Vec::from_iter(sites.map(forecast));
             let priorities = Vec::from_iter(errors.iter().map(|errors| match divisors {
                 Some(divisors) => averages(errors[0], divisors),

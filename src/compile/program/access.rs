@@ -27,6 +27,7 @@ impl Program {
             Work::Gather(gather) => vec![gather.source],
             Work::Noise(_) => Vec::new(),
             Work::Blend(blend) => vec![blend.base, blend.refined],
+            Work::Scatter(scatter) => vec![scatter.base, scatter.correction],
         }
     }
 
@@ -57,13 +58,14 @@ impl Program {
             Work::Gather(gather) => vec![gather.target],
             Work::Noise(noise) => vec![noise.target],
             Work::Blend(blend) => vec![blend.target],
+            Work::Scatter(scatter) => vec![scatter.target],
         }
     }
 
     /// A buffer of 32-bit words, as a tensor of one row.
     fn words(&self, buffer: BufferId) -> Tensor {
-        let shape = Shape { channels: 1, extent: [1, self.buffers[buffer.0].length] };
-        Tensor { buffer, shape, layout: Layout::Planar }
+        let shape = Shape { channels: 1, extent: [1, 1, self.buffers[buffer.0].length] };
+        Tensor { buffer, shape, layout: Layout::Planar, sparse: None }
     }
 }
 
@@ -75,7 +77,7 @@ impl Map {
                 let stores_it = |earlier: &Stage| matches!(earlier, Stage::Store(stored) if stored == tensor);
                 (!self.chain[..index].iter().any(stores_it)).then_some(*tensor)
             }
-            Stage::Store(_) | Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(_) => None,
+            Stage::Store(_) | Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(..) => None,
         })
     }
 
@@ -87,7 +89,7 @@ impl Map {
     pub fn staged(&self) -> impl Iterator<Item = &Tensor> {
         self.chain.iter().filter_map(|stage| match stage {
             Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
-            Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(_) => None,
+            Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(..) => None,
         })
     }
 }

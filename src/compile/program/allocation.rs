@@ -38,7 +38,7 @@ pub struct Score {
     /// Without a field, the difficulties are random.
     pub field: Option<(Measure, Tensor)>,
     pub minus: Option<Tensor>,
-    pub periodic: [bool; 2],
+    pub periodic: [bool; 3],
     pub target: Tensor,
 }
 

@@ -18,7 +18,7 @@ pub use resample::Share;
 pub use spectral::{Axis, Basis, MatrixKey, Mix};
 
 use crate::adapt::windows::Windows;
-use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, cells};
+use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
@@ -94,8 +94,11 @@ pub struct Ports {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tensor {
     pub buffer: BufferId,
+    /// The shape of one sample or, in sparse storage, of one slot.
     pub shape: Shape,
     pub layout: Layout,
+    /// Set if the tensor's samples are slots.
+    pub sparse: Option<Sparse>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +118,12 @@ pub struct Strides {
 }
 
 impl Tensor {
+    /// The shape of the field that it holds, or holds some patches of.
+    pub fn field_shape(&self) -> Shape {
+        Shape { extent: self.sparse.map_or(self.shape.extent, |sparse| sparse.grid.extent), ..self.shape }
+    }
+
+    #[inline]
     pub fn strides(&self) -> Strides {
         let (cells, moves) = (cells(self.shape.extent), usize::from(self.shape.extent != ONE_CELL));
         match self.layout {
@@ -129,6 +138,8 @@ impl Tensor {
 pub struct Schedule {
     pub grid: PatchGrid,
     pub samples: usize,
+    /// The most patches of the batch that can take a step.
+    pub slots: usize,
     pub steps: usize,
     pub depths: BufferId,
     pub order: BufferId,
@@ -150,10 +161,20 @@ pub enum Tiles {
     Dense { samples: usize },
     /// Every cell of the packed windows that are active at `step`. A window is a sample of its tensors.
     Windows { step: usize },
-    /// The patches of the field that are active at `step`, and the cells within `margin` of them.
-    Patches { step: usize, margin: Extent },
+    /// The slots of the patches that are active at `step`: their own cells, and perhaps their rings. Every tensor that
+    /// the kernel uses cell by cell has this storage.
+    Patches { step: usize, storage: Sparse, ring: bool },
     /// Every cell of the samples that have not settled. The schedule has each sample as one patch.
     Running,
+}
+
+impl Tiles {
+    pub fn storage(self) -> Option<Sparse> {
+        match self {
+            Self::Patches { storage, .. } => Some(storage),
+            Self::Dense { .. } | Self::Windows { .. } | Self::Running => None,
+        }
+    }
 }
 
 pub struct Kernel {
@@ -207,6 +228,7 @@ pub enum Work {
     Gather(Gather),
     Noise(Noise),
     Blend(Blend),
+    Scatter(Scatter),
 }
 
 /// Computes a value for each cell and channel, and passes it through a chain of stages in registers.
@@ -220,7 +242,8 @@ pub struct Map {
 
 #[derive(Clone)]
 pub enum Head {
-    /// The channels of the sources one after another, and zeros after them.
+    /// The channels of the sources one after another, and zeros after them. On slots, a source may be dense or have a
+    /// wider margin.
     Concat(Vec<Tensor>),
     Conv(Conv),
     Pool {
@@ -251,7 +274,8 @@ pub struct Conv {
     pub weight_name: String,
     pub weight: Arc<Array>,
     pub geometry: ConvGeometry,
-    /// The source reads as zero on patches that rest at this step, whatever its buffer holds.
+    /// A sparse source reads as zero on patches that rest at this step, whatever its buffer holds. Otherwise a patch
+    /// without a slot is read from the ring.
     pub zero_at_rest: Option<usize>,
     /// Only the listed patches of exactly this depth are computed.
     pub only_depth: Option<usize>,
@@ -270,8 +294,10 @@ pub struct DepthConv {
 #[derive(Clone, Copy, Debug)]
 pub enum Depth {
     Uniform(usize),
-    OfPatch,
-    OfWindow,
+    /// The cell is in a dense field, which this grid cuts.
+    OfPatch(PatchGrid),
+    /// The cell is in a window or a slot.
+    OfSlot,
 }
 
 #[derive(Clone)]
@@ -282,8 +308,8 @@ pub enum Stage {
     Channels(Combine, Vec<f32>),
     /// Adds a constant for each cell and channel, laid out as one channels-last sample.
     Cells(Vec<f32>),
-    /// Zero on the patches that rest at this step.
-    Mask(usize),
+    /// Zero on the patches of a dense field that rest at this step.
+    Mask(usize, PatchGrid),
     Store(Tensor),
 }
 
@@ -339,6 +365,13 @@ pub struct Blend {
     pub refined: Tensor,
     /// The windows hold refined fields, rather than corrections.
     pub holds_fields: bool,
+    pub target: Tensor,
+}
+
+/// `base`, plus the sparse `correction` on the patches that have slots.
+pub struct Scatter {
+    pub base: Tensor,
+    pub correction: Tensor,
     pub target: Tensor,
 }
 

@@ -1,11 +1,10 @@
 //! The kernels that evaluate an equation.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::{Program, Tensor};
-use crate::adapt::region::Region;
-use crate::domain::Array;
+use crate::physics::poisson::InverseLaplacian;
+use crate::physics::region::Region;
 use crate::physics::residual::{Discrete, Fields, Pass};
 
 /// An equation's fields, as [`Fields`] describes them.
@@ -34,13 +33,12 @@ pub struct Stencil {
 /// Moves `after` against the gradient, in place. See [`crate::physics::descent`].
 pub struct Descend(pub Operands);
 
-/// Transforms the first axis of each plane and makes it the last, so two of these transform a 2D field:
-/// target[y, mode] = scale[y, mode] · Σ source[x, y] · matrix[x, mode].
+/// Transforms the rows of each sample's one plane and makes them the columns, so two of these transform a 2D field:
+/// target[y, mode] = scale[y, mode] · Σ source[x, y] · hartley[x, mode].
 pub struct Transform {
-    pub planes: usize,
+    pub samples: usize,
     pub source: Tensor,
-    pub matrix: Arc<Array<f64>>,
-    pub scale: Option<Vec<f64>>,
+    pub scale: Option<InverseLaplacian>,
     pub target: Tensor,
 }
 

@@ -65,11 +65,11 @@ impl Resample {
 
     /// Calls `visit` with the index and the weight of each source cell that a cell of the result mixes.
     #[inline(always)]
-    pub fn for_each_source(&self, [y, x]: Extent, mut visit: impl FnMut(usize, f32)) {
+    pub fn for_each_source(&self, [z, y, x]: Extent, mut visit: impl FnMut(usize, f32)) {
         let [planes, rows, columns] = &self.shares;
         let weighs = |share: &&Share| share.weight != 0.0;
-        for plane in planes[y / rows.len()].iter().filter(weighs) {
-            for row in rows[y % rows.len()].iter().filter(weighs) {
+        for plane in planes[z].iter().filter(weighs) {
+            for row in rows[y].iter().filter(weighs) {
                 for column in columns[x].iter().filter(weighs) {
                     visit((plane.cell + row.cell + column.cell) as usize, plane.weight * row.weight * column.weight);
                 }

@@ -4,7 +4,7 @@ use maud::{Markup, PreEscaped, html};
 
 use super::picture::{Panel, Scale};
 use crate::data::DataSet;
-use crate::domain::Array;
+use crate::domain::{Array, PatchGrid, extent_of, position_of};
 use crate::engine::rollout::Job;
 use crate::engine::{Engine, Prediction, Request};
 use crate::error::Result;
@@ -148,8 +148,8 @@ impl View {
     }
 
     fn patch_of(&self, cell: usize, patch: &[usize]) -> usize {
-        let (width, side) = (self.grid[self.grid.len() - 1], patch[patch.len() - 1]);
-        cell / width / patch[0] * width.div_ceil(side) + cell % width / side
+        let grid = PatchGrid { extent: extent_of(&self.grid), patch: extent_of(patch) };
+        grid.patch_of(position_of(cell, grid.extent))
     }
 }
 

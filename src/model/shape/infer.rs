@@ -3,71 +3,42 @@
 use std::ops::Range;
 
 use super::{
-    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_TAPS,
-    frequencies,
+    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_SPACING,
+    MOST_TAPS, frequencies,
 };
-use crate::domain::{Shape, cells, extent_of};
+use crate::domain::{ONE_CELL, Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
 use crate::model::graph::{Conv, Length, Node, Op, Source};
 
-/// A shape with each spatial axis apart, which an extent does not tell in 3D.
-#[derive(Clone, Debug)]
-pub struct Form {
-    pub channels: usize,
-    pub sides: Vec<usize>,
-}
-
-impl Form {
-    pub fn shape(&self) -> Shape {
-        Shape { channels: self.channels, extent: extent_of(&self.sides) }
-    }
-
-    fn is_one_cell(&self) -> bool {
-        self.sides.iter().all(|&side| side == 1)
-    }
-
-    fn with_channels(&self, channels: usize) -> Self {
-        Self { channels, sides: self.sides.clone() }
-    }
-
-    fn with_sides(&self, side: impl Fn(usize, usize) -> usize) -> Self {
-        Self { sides: self.sides.iter().enumerate().map(|(axis, &old)| side(axis, old)).collect(), ..*self }
-    }
-}
-
 /// The shape of each node of `graph`, in a prediction on `grid`.
 pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
-    let forms = forms(graph, weights, grid, inputs)?;
-    let output = &forms[graph.len() - 1];
-    let kept = output.shape().sides(grid) == output.sides;
-    ensure!(kept, Model, "a 3D graph must end with the first two axes of its grid, not with {:?}", output.sides);
-    Ok(forms.iter().map(Form::shape).collect())
-}
-
-pub fn forms(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Form>> {
     ensure!(!graph.is_empty(), Model, "a graph has no nodes");
     let checker = Checker { weights, grid, inputs };
-    let mut forms: Vec<Form> = Vec::with_capacity(graph.len());
+    let mut shapes: Vec<Shape> = Vec::with_capacity(graph.len());
     for node in graph {
-        let operands: Option<Vec<&Form>> = node.inputs.iter().map(|&input| forms.get(input)).collect();
+        let operands: Option<Vec<&Shape>> = node.inputs.iter().map(|&input| shapes.get(input)).collect();
         let operands = operands.ok_or_else(|| Error::Model("it reads a node that does not come before it".into()));
-        let form = operands.and_then(|operands| checker.node(&node.op, &operands)).and_then(within_limits);
-        forms.push(form.map_err(|error| error.within(&node.name))?);
+        let shape = operands.and_then(|operands| checker.node(&node.op, &operands)).and_then(within_limits);
+        shapes.push(shape.map_err(|error| error.within(&node.name))?);
     }
-    Ok(forms)
+    Ok(shapes)
 }
 
-fn within_limits(form: Form) -> Result<Form> {
-    let (channels, cells) =
-        (form.channels, form.sides.iter().fold(1, |cells: usize, &side| cells.saturating_mul(side)));
+fn with_channels(shape: &Shape, channels: usize) -> Shape {
+    Shape { channels, ..*shape }
+}
+
+fn within_limits(shape: Shape) -> Result<Shape> {
+    let channels = shape.channels;
+    let cells = shape.extent.into_iter().fold(1, usize::saturating_mul);
     ensure!(cells > 0, Model, "its input is too small");
     ensure!(
         channels <= MOST_CHANNELS && cells <= MOST_CELLS,
         Model,
         "its output has {channels} channels and {cells} cells; the limits are {MOST_CHANNELS} and {MOST_CELLS}"
     );
-    Ok(form)
+    Ok(shape)
 }
 
 struct Checker<'a> {
@@ -77,17 +48,17 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    fn node(&self, op: &Op, operands: &[&Form]) -> Result<Form> {
+    fn node(&self, op: &Op, operands: &[&Shape]) -> Result<Shape> {
         Ok(match (op, operands) {
             (Op::Input(source), []) => match self.inputs.iter().find(|(offered, _)| offered == source) {
-                Some((_, shape)) => Form { channels: shape.channels, sides: shape.sides(self.grid) },
+                Some((_, shape)) => *shape,
                 None => fail!(Model, "this graph has no input `{}`", format!("{source:?}").to_lowercase()),
             },
             (Op::Conv(conv), [input]) => self.conv(conv, input)?,
             (Op::DepthConv { weight, bias }, [input]) => {
                 let shape = self.tensor(weight, &[None, None, Some(input.channels)])?;
                 self.tensor(bias, &[Some(shape[0]), Some(shape[1])])?;
-                input.with_channels(shape[1])
+                with_channels(input, shape[1])
             }
             (Op::Spectral { weight, bypass }, [input]) => self.spectral(weight, bypass.as_deref(), input)?,
             (Op::Attention { heads }, [input]) => {
@@ -99,45 +70,51 @@ impl Checker<'_> {
                      a head's width must be a multiple of 8, up to {MOST_HEAD_CHANNELS}",
                     input.channels
                 );
-                input.with_channels(input.channels / 3)
+                with_channels(input, input.channels / 3)
             }
             (Op::Pool { size, ceil, .. }, [input]) => {
-                ensure!(self.grid.len() < 3, Model, "a 3D model cannot pool");
                 self.per_axis("size", size, 1, MOST_CELLS)?;
                 let round = if *ceil { usize::div_ceil } else { usize::div_euclid };
-                input.with_sides(|axis, side| round(side, size[axis]))
+                self.with_sides(input, |axis, side| round(side, size[axis]))
             }
             (Op::Pad { before, after, .. }, [input]) => {
                 self.per_axis("before", before, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
                 self.per_axis("after", after, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
-                input.with_sides(|axis, side| side.saturating_add_signed(before[axis] + after[axis]))
+                self.with_sides(input, |axis, side| side.saturating_add_signed(before[axis] + after[axis]))
             }
             (Op::Resize { from, to, .. }, [input]) => {
                 self.per_axis("from", from, 1, MOST_CELLS)?;
                 self.per_axis("to", to, 1, MOST_CELLS)?;
-                let whole = input.sides.iter().zip(from).all(|(side, &from)| side.is_multiple_of(from));
-                ensure!(whole, Model, "it resizes blocks of {from:?} cells, which do not divide {:?}", input.sides);
-                input.with_sides(|axis, side| side / from[axis] * to[axis])
+                let whole = self.sides(input).iter().zip(from).all(|(side, &from)| side.is_multiple_of(from));
+                ensure!(
+                    whole,
+                    Model,
+                    "it resizes blocks of {from:?} cells, which do not divide {:?}",
+                    self.sides(input)
+                );
+                self.with_sides(input, |axis, side| side / from[axis] * to[axis])
             }
             (Op::Concat, _) if (1..=MOST_CONCAT_INPUTS).contains(&operands.len()) => {
-                joint(operands)?.with_channels(operands.iter().map(|form| form.channels).sum())
+                with_channels(self.joint(operands)?, operands.iter().map(|shape| shape.channels).sum())
             }
             (Op::Select(listed), [input]) => {
                 let exist = !listed.is_empty() && listed.iter().flatten().all(|&channel| channel < input.channels);
                 ensure!(exist, Model, "it must list channels of its input, which has {}", input.channels);
-                input.with_channels(listed.len())
+                with_channels(input, listed.len())
             }
             (Op::Binary(_), [left, right]) => {
                 let (one, other) = (left.channels, right.channels);
                 ensure!(one == other, Model, "its operands have {one} and {other} channels");
-                joint(operands)?.clone()
+                *self.joint(operands)?
             }
-            (_, &[input]) => self.keeping_shape(op, input).map(|()| input.clone())?,
+            (_, &[input]) => self.keeping_shape(op, input).map(|()| *input)?,
             _ => fail!(Model, "this op does not take {} inputs", operands.len()),
         })
     }
 
-    fn keeping_shape(&self, op: &Op, &Form { channels, ref sides }: &Form) -> Result<()> {
+    fn keeping_shape(&self, op: &Op, input: &Shape) -> Result<()> {
+        let channels = input.channels;
+        let sides = self.sides(input);
         let has = |name: &str, expected: &[Option<usize>]| self.tensor(name, expected).map(drop);
         match op {
             Op::GroupNorm { groups, epsilon, weight, bias } => {
@@ -162,12 +139,16 @@ impl Checker<'_> {
             }
             Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
-            _ => fail!(Model, "this op does not take 1 input"),
+            Op::Input(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
+            Op::Conv(_) | Op::DepthConv { .. } | Op::Spectral { .. } | Op::Attention { .. } | Op::Concat => {
+                unreachable!("these change the shape")
+            }
+            Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::Select(_) => unreachable!("so do these"),
         }
         Ok(())
     }
 
-    fn conv(&self, conv: &Conv, input: &Form) -> Result<Form> {
+    fn conv(&self, conv: &Conv, input: &Shape) -> Result<Shape> {
         let (axes, groups) = (self.grid.len(), conv.groups.unwrap_or(1));
         ensure!(
             input.channels.is_multiple_of(groups),
@@ -179,32 +160,48 @@ impl Checker<'_> {
         expected[usize::from(!conv.transposed)] = Some(input.channels / if conv.transposed { 1 } else { groups });
         let shape = self.tensor(&conv.weight, &expected)?;
         ensure!(shape[0].is_multiple_of(groups), Model, "{groups} groups do not divide {} channels", shape[0]);
-        let pointwise = shape[2..].iter().chain(&conv.stride).all(|&n| n == 1) && conv.padding.iter().all(|&n| n == 0);
-        ensure!(axes < 3 || pointwise, Model, "a 3D model's convolutions must be 1×1×1");
-        self.per_axis("stride", &conv.stride, 1, MOST_TAPS)?;
-        self.per_axis("padding", &conv.padding, 0, MOST_TAPS)?;
-        conv.dilation.iter().try_for_each(|dilation| self.per_axis("dilation", dilation, 1, MOST_TAPS))?;
+        self.per_axis("stride", &conv.stride, 1, MOST_SPACING)?;
+        self.per_axis("padding", &conv.padding, 0, MOST_SPACING)?;
+        conv.dilation.iter().try_for_each(|dilation| self.per_axis("dilation", dilation, 1, MOST_SPACING))?;
         ensure!(conv.periodic.len() == axes, Model, "`periodic` needs one entry for each axis");
         let geometry = ConvGeometry::of(conv, self.weights);
         ensure!(cells(geometry.kernel) <= MOST_TAPS, Model, "its kernel has more than {MOST_TAPS} taps");
-        ensure!(!conv.transposed || geometry.dilation == [1, 1], Model, "a transposed convolution cannot be dilated");
+        ensure!(!conv.transposed || geometry.dilation == ONE_CELL, Model, "a transposed convolution cannot be dilated");
         if let Some(bias) = &conv.bias {
             self.tensor(bias, &[Some(geometry.outputs)])?;
         }
-        let extent = geometry.output_extent(input.shape().extent).unwrap_or([0, 0]);
-        let sides = if axes == 3 { input.sides.clone() } else { extent[2 - axes..].to_vec() };
-        Ok(Form { channels: geometry.outputs, sides })
+        Ok(Shape { channels: geometry.outputs, extent: geometry.output_extent(input.extent).unwrap_or([0; 3]) })
     }
 
-    fn spectral(&self, weight: &str, bypass: Option<&str>, input: &Form) -> Result<Form> {
+    fn spectral(&self, weight: &str, bypass: Option<&str>, input: &Shape) -> Result<Shape> {
         let expected = [&[Some(input.channels), None], &vec![None; self.grid.len()][..], &[Some(2)]].concat();
         let shape = self.tensor(weight, &expected)?;
         bypass.map(|bypass| self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])).transpose()?;
         let modes = &shape[2..shape.len() - 1];
-        for (kept, side) in frequencies(modes, &input.sides).iter().map(Range::len).zip(&input.sides) {
+        for (kept, side) in frequencies(modes, self.sides(input)).iter().map(Range::len).zip(self.sides(input)) {
             ensure!(kept * side <= MOST_FACTORS, Model, "{kept} modes times {side} cells is over {MOST_FACTORS}");
         }
-        Ok(input.with_channels(shape[1]))
+        Ok(with_channels(input, shape[1]))
+    }
+
+    fn sides<'a>(&self, shape: &'a Shape) -> &'a [usize] {
+        shape.sides(self.grid.len())
+    }
+
+    /// `side` is given each of the model's axes, and its length so far.
+    fn with_sides(&self, shape: &Shape, side: impl Fn(usize, usize) -> usize) -> Shape {
+        let sides = Vec::from_iter(self.sides(shape).iter().enumerate().map(|(axis, &old)| side(axis, old)));
+        Shape { extent: extent_of(&sides), ..*shape }
+    }
+
+    /// An operand with the grid that they all share, apart from those of one cell.
+    fn joint<'a>(&self, operands: &[&'a Shape]) -> Result<&'a Shape> {
+        let mut fields = operands.iter().filter(|shape| shape.extent != ONE_CELL);
+        let first = fields.next().unwrap_or(&operands[0]);
+        match fields.find(|shape| shape.extent != first.extent) {
+            Some(other) => fail!(Model, "it joins grids of {:?} and {:?} cells", self.sides(first), self.sides(other)),
+            None => Ok(first),
+        }
     }
 
     /// The shape of a tensor, which must match `expected` wherever that names a length.
@@ -237,14 +234,4 @@ fn check_grid(lengths: &[Length], sides: &[usize]) -> Result<()> {
         fail!(Model, "it matches the module that it was exported from only with {wanted} cells on axis {axis}")
     }
     Ok(())
-}
-
-/// An operand with the grid that they all share, apart from those of one cell.
-fn joint<'a>(operands: &[&'a Form]) -> Result<&'a Form> {
-    let mut fields = operands.iter().filter(|form| !form.is_one_cell());
-    let first = fields.next().unwrap_or(&operands[0]);
-    match fields.find(|form| form.sides != first.sides) {
-        Some(other) => fail!(Model, "it joins grids of {:?} and {:?} cells", first.sides, other.sides),
-        None => Ok(first),
-    }
 }

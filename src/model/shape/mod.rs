@@ -4,17 +4,19 @@ mod infer;
 
 use std::ops::Range;
 
-pub use infer::{Form, forms, infer};
+pub use infer::infer;
 
 use super::Weights;
 use super::graph::{Conv, Op};
-use crate::domain::{Extent, lift};
+use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, lift};
 
 pub const MOST_CHANNELS: usize = 1 << 14;
 pub const MOST_CELLS: usize = 1 << 26;
 pub const MOST_CONCAT_INPUTS: usize = 8;
-/// Taps in one convolution's kernel, and the greatest stride, padding or dilation.
-pub const MOST_TAPS: usize = 169;
+/// The taps of one convolution's kernel.
+pub const MOST_TAPS: usize = 512;
+/// The greatest stride, padding or dilation.
+const MOST_SPACING: usize = 169;
 /// The channels of an attention head are a multiple of eight, up to this.
 pub const MOST_HEAD_CHANNELS: usize = 64;
 /// The cells of an axis times its kept modes, which is the size of a transform's matrix.
@@ -29,7 +31,7 @@ pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
     modes.iter().zip(sides).enumerate().map(on_axis).collect()
 }
 
-/// A convolution's sizes, on two axes.
+/// A convolution's sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ConvGeometry {
     pub inputs: usize,
@@ -39,7 +41,7 @@ pub struct ConvGeometry {
     pub padding: Extent,
     pub dilation: Extent,
     pub groups: usize,
-    pub periodic: [bool; 2],
+    pub periodic: [bool; 3],
     pub transposed: bool,
 }
 
@@ -55,7 +57,7 @@ impl ConvGeometry {
             kernel: lift(&shape[2..], 1),
             stride: lift(&conv.stride, 1),
             padding: lift(&conv.padding, 0),
-            dilation: conv.dilation.as_ref().map_or([1, 1], |dilation| lift(dilation, 1)),
+            dilation: conv.dilation.as_ref().map_or(ONE_CELL, |dilation| lift(dilation, 1)),
             groups,
             periodic: lift(&conv.periodic, false),
             transposed: conv.transposed,
@@ -68,8 +70,8 @@ impl ConvGeometry {
     }
 
     /// The cells from the first tap to the last.
-    fn span(&self) -> Extent {
-        [0, 1].map(|axis| (self.kernel[axis] - 1) * self.dilation[axis] + 1)
+    pub fn span(&self) -> Extent {
+        AXES.map(|axis| (self.kernel[axis] - 1) * self.dilation[axis] + 1)
     }
 
     fn output_extent(&self, input: Extent) -> Option<Extent> {
@@ -81,7 +83,7 @@ impl ConvGeometry {
                 Some((input[axis] + 2 * padding).checked_sub(kernel)? / stride + 1)
             }
         };
-        Some([along(0)?, along(1)?])
+        Some([along(0)?, along(1)?, along(2)?])
     }
 }
 
@@ -90,13 +92,15 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
     match op {
         Op::Conv(conv) => {
             let geometry @ ConvGeometry { stride, padding, transposed, .. } = ConvGeometry::of(conv, weights);
-            (geometry.span() == padding.map(|cells| 2 * cells + 1) && stride == [1, 1] && !transposed)
+            (geometry.span() == padding.map(|cells| 2 * cells + 1) && stride == ONE_CELL && !transposed)
                 .then_some(padding)
         }
         Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
         Op::Pad { .. } | Op::Resize { .. } => None,
-        Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some([0, 0]),
-        Op::DepthConv { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => Some([0, 0]),
-        Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some([0, 0]),
+        Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some(NO_MARGIN),
+        Op::DepthConv { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
+            Some(NO_MARGIN)
+        }
+        Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some(NO_MARGIN),
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::model::graph::{Binary, Length, Op, PoolKind, Unary};
 use crate::random::Stream;
-use crate::selftest::exported::{ACTIVATIONS, PAD_MODES, RESIZE_MODES};
+use crate::selftest::exported::{PAD_MODES, RESIZE_MODES, activations};
 use crate::selftest::sketch::{Sketch, Value};
 
 /// On both sides of a vector, of Winograd's least width, and of a block.
@@ -85,7 +85,7 @@ impl Grower<'_> {
             0..=2 => return self.convolution(x, &sides, outputs),
             3 | 4 => return self.regridding(x, &sides),
             5 | 6 => {
-                let function = self.pick(&ACTIVATIONS);
+                let function = self.pick(&activations());
                 self.sketch.unary(function, x)
             }
             7 => {
@@ -142,11 +142,8 @@ impl Grower<'_> {
             1 => (self.divisor(x.channels), outputs),
             _ => (1, outputs),
         };
-        let (mut sizes, mut dilation, mut transposed) = ([1, 1, 0], 1, false);
-        if sides.len() < 3 {
-            sizes = [self.pick(&[1, 2, 3, 3, 3, 5]), self.pick(&[1, 1, 1, 2, 3]), self.pick(&[0, 1, 1, 2])];
-            (dilation, transposed) = self.pick(&[(1, false), (1, false), (2, false), (1, true)]);
-        }
+        let sizes = [self.pick(&[1, 2, 3, 3, 3, 5]), self.pick(&[1, 1, 1, 2, 3]), self.pick(&[0, 1, 1, 2])];
+        let (dilation, transposed) = self.pick(&[(1, false), (1, false), (2, false), (1, true)]);
         let ([kernel, stride, padding], outputs) = (sizes, outputs.next_multiple_of(groups));
         let length = |&side: &usize| match transposed {
             true => ((side - 1) * stride + kernel).checked_sub(2 * padding),
@@ -159,7 +156,7 @@ impl Grower<'_> {
     fn regridding(&mut self, x: Value, old: &[usize]) -> Option<Known> {
         let changed = |side: &dyn Fn(usize) -> usize| small((0..old.len()).map(side).collect());
         let (sides, op) = match self.random.below(3) {
-            0 if old.len() < 3 => {
+            0 => {
                 let (size, ceil) = (self.per_axis(&[1, 2, 3, 20]), self.pick(&[false, true]));
                 let sides = changed(&|axis| if ceil { old[axis].div_ceil(size[axis]) } else { old[axis] / size[axis] });
                 (sides?, Op::Pool { kind: self.pick(&[PoolKind::Mean, PoolKind::Max]), size, ceil })

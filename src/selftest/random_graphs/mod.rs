@@ -6,7 +6,7 @@ mod grower;
 use self::grower::{CHANNELS, Grower, Known, Place};
 use super::compare::Comparison;
 use super::expected::{Expected, Input};
-use super::pipelines::{recurrent, refined, update};
+use super::pipelines::{at_level, refined, update};
 use super::sketch::{Sketch, Value};
 use crate::error::Result;
 use crate::model::graph::{Op, ResizeMode, Source, Unary};
@@ -42,15 +42,19 @@ fn base(random: &mut Stream) -> Result<Model> {
     sketch.finish("random", base, None)
 }
 
-/// A recurrent refiner, whose step is one or two random blocks.
+/// A recurrent refiner, at any level, whose step is one or two random blocks.
 fn refiner(random: &mut Stream) -> Result<Model> {
-    let longest: &[usize] = [&[24][..], &[7, 8]][random.below(2)];
-    let sketch = sketch(random, 3, longest, 1);
-    let patch = Vec::from_iter(longest.iter().map(|_| 2 + random.below(4)));
-    let (halo, blocks) = ([None, None, Some(0), Some(1)][random.below(4)], 1 + random.below(2));
+    let longest: &[usize] = [&[24][..], &[7, 8], &[3, 4, 4]][random.below(3)];
+    let level = [1, 1, 2, 4][random.below(if longest.len() < 3 { 4 } else { 3 })];
+    let mut sketch = sketch(random, 3, longest, 1);
+    let latent_sides = sketch.grid.clone();
+    sketch.grid.iter_mut().for_each(|side| *side *= level);
+    let patch = Vec::from_iter(longest.iter().map(|_| level * (2 + random.below(5 - longest.len()))));
+    let halo = [None, None, Some(0), Some(level)][random.below(4)];
+    let blocks = 1 + random.below(2);
     let place = if halo.is_some() { Place::IsolatedStep } else { Place::CoupledStep };
     let mut block = |sketch: &mut Sketch, z: Value, c: Value| {
-        let known = [c, z].map(|value| Known { value, sides: sketch.grid.clone() }).to_vec();
+        let known = [c, z].map(|value| Known { value, sides: latent_sides.clone() }).to_vec();
         let layers = 2 + random.below(6);
         let last = Grower { random, sketch, place, known }.grow(layers).pop().expect("the inputs are known").value;
         let bounded = sketch.unary(Unary::Tanh, last);
@@ -64,7 +68,7 @@ fn refiner(random: &mut Stream) -> Result<Model> {
         // A step that never read the encoding would give every cell the same correction, which may be near zero.
         update(sketch, z, c)
     };
-    refined("random", sketch, &patch, halo, |sketch| recurrent(sketch, step))
+    refined("random", sketch, &patch, halo, |sketch| at_level(sketch, level, step))
 }
 
 /// `counts` are the graphs to draw for the CPU and for a GPU.

@@ -1,4 +1,5 @@
-//! The cells of a field that a stencil visits, and their neighbours.
+//! The cells of a field that a stencil visits, and their neighbours. The built-in equations have one plane, so their
+//! axes 0 and 1 are its rows and columns.
 
 use std::ops::Range;
 
@@ -41,23 +42,23 @@ pub struct Region<'a> {
 
 impl Region<'_> {
     pub fn whole(extent: Extent, periodic: [bool; 2]) -> Self {
-        Self { grid: PatchGrid { extent, patch: extent }, periodic, active: None, ring: false }
+        Self { grid: PatchGrid::whole(extent), periodic, active: None, ring: false }
     }
 
     #[inline(always)]
-    pub fn site(&self, [row, column]: Extent) -> Site {
-        Site([self.neighbours(0, row).map(|row| row * self.grid.extent[1]), self.neighbours(1, column)])
+    pub fn site(&self, [row, column]: [usize; 2]) -> Site {
+        Site([self.neighbours(0, row).map(|row| row * self.grid.extent[2]), self.neighbours(1, column)])
     }
 
     /// Visits the region's cells in some rows, in order.
     #[inline(always)]
     pub fn for_each(&self, rows: Range<usize>, mut visit: impl FnMut(Site)) {
-        let PatchGrid { extent: [_, width], patch } = self.grid;
+        let PatchGrid { extent: [.., width], patch: [.., side] } = self.grid;
         for row in rows {
             let near = self.neighbours(0, row);
-            for first in (0..width).step_by(patch[1]) {
-                let last = (first + patch[1]).min(width) - 1;
-                let in_ring = |cell: Extent| self.ring && self.is_active(cell);
+            for first in (0..width).step_by(side) {
+                let last = (first + side).min(width) - 1;
+                let in_ring = |cell| self.ring && self.is_active(cell);
                 let whole = self.is_active([row, first]) || in_ring([near[0], first]) || in_ring([near[2], first]);
                 let left = whole || in_ring([row, self.neighbours(1, first)[0]]);
                 let right = whole || in_ring([row, self.neighbours(1, last)[2]]);
@@ -70,13 +71,13 @@ impl Region<'_> {
         }
     }
 
-    fn is_active(&self, cell: Extent) -> bool {
-        self.active.is_none_or(|(depths, step)| depths[self.grid.patch_of(cell)] as usize > step)
+    fn is_active(&self, [row, column]: [usize; 2]) -> bool {
+        self.active.is_none_or(|(depths, step)| depths[self.grid.patch_of([0, row, column])] as usize > step)
     }
 
     #[inline(always)]
     fn neighbours(&self, axis: usize, at: usize) -> [usize; 3] {
-        let last = self.grid.extent[axis] - 1;
+        let last = self.grid.extent[1 + axis] - 1;
         let [before_first, after_last] = if self.periodic[axis] { [last, 0] } else { [0, last] };
         [if at == 0 { before_first } else { at - 1 }, at, if at == last { after_last } else { at + 1 }]
     }
@@ -91,17 +92,17 @@ mod tests {
     proptest! {
         #[test]
         fn a_region_is_the_active_cells_and_those_that_touch_them(
-            extent in [1..9_usize, 1..9], patch in [1..5_usize, 1..5], periodic: [bool; 2], ring: bool,
+            extent in [1..2_usize, 1..9, 1..9], patch in [1..2_usize, 1..5, 1..5], periodic: [bool; 2], ring: bool,
             depths in prop::collection::vec(0..3_u32, 64),
         ) {
             let (grid, mut expected, mut found) = (PatchGrid { extent, patch }, Vec::new(), Vec::new());
-            let active = |cell: usize| depths[grid.patch_of([cell / extent[1], cell % extent[1]])] > 1;
-            Region::whole(extent, periodic).for_each(0..extent[0], |site| {
+            let active = |cell: usize| depths[grid.patch_of([0, cell / extent[2], cell % extent[2]])] > 1;
+            Region::whole(extent, periodic).for_each(0..extent[1], |site| {
                 let touches = [site.along(0), site.along(1)].concat().into_iter().any(active);
                 expected.extend((active(site.cell()) || ring && touches).then_some(site.cell()));
             });
             let region = Region { grid, periodic, active: Some((&depths, 1)), ring };
-            region.for_each(0..extent[0], |site| found.push(site.cell()));
+            region.for_each(0..extent[1], |site| found.push(site.cell()));
             prop_assert_eq!(found, expected);
         }
     }
