@@ -6,12 +6,12 @@
 #include <cstdint>
 
 constexpr int kBlockThreads = 256;  // of every kernel that makes no product on tensor cores
-constexpr int kMostStages = 12;
-constexpr int kMostSources = 8;
+constexpr int kMaxEpilogueOps = 12;
+constexpr int kMaxSources = 8;
 constexpr int kNormChunkCells = 256;
 constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
 constexpr int kTransformTile = 32;
-constexpr int kMostTrials = 32;
+constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
 constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and the widest head
 
@@ -30,7 +30,7 @@ struct View {
   uint32_t unused;
 };
 
-struct Stage {
+struct EpilogueOp {
   View view;
   uint32_t operation;
   uint32_t operand;  // the bits of an activation's factor, or the step of a mask, whose view's data is the depths
@@ -48,8 +48,8 @@ struct Patches {
 };
 
 // What happens to a kernel's values before they leave its registers.
-struct Chain {
-  Stage stages[kMostStages];
+struct Epilogue {
+  EpilogueOp ops[kMaxEpilogueOps];
   int length;
   int channels;
   Patches grid;  // for a mask
@@ -75,11 +75,11 @@ struct alignas(16) Moments {
 
 struct ConvArgs {
   Tiles tiles;  // of the output; for a transposed convolution, of one phase of it
-  Chain chain;
+  Epilogue epilogue;
   View source;
   const void* weights;    // [phase][k tile][padded output channel][64 bytes]; if depthwise, f32 [tap][padded channel]
   const uint8_t* shapes;  // the block shape for each length of the list; null where it is `shape`
-  Moments* moments;       // [chunk of 32 rows][vector of channels] of the chain's result; null for none
+  Moments* moments;       // [chunk of 32 rows][vector of channels] of the epilogue's result; null for none
   const uint32_t* readable;  // the number of the source's slots that may be read; null for a dense source
   Patches source_grid;       // a single patch for a dense source
   int source_margin[3], target_sides[3];
@@ -94,7 +94,7 @@ struct ConvArgs {
 
 struct AddSplitsArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;  // [split][sample]
   int splits;
   int unused;
@@ -109,15 +109,15 @@ struct ConcatSource {
 
 struct ConcatArgs {
   Tiles tiles;
-  Chain chain;
-  ConcatSource sources[kMostSources];
+  Epilogue epilogue;
+  ConcatSource sources[kMaxSources];
   int source_count;
   int unused;
 };
 
 struct PoolArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   int source_sides[3], size[3];
   int takes_max;
@@ -126,7 +126,7 @@ struct PoolArgs {
 
 struct SelectArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   const int* listed;  // the source's channel for each padded one of the result; -1 for zeros
 };
@@ -139,14 +139,14 @@ struct alignas(8) Share {
 
 struct ResampleArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   const Share* shares;  // two for each plane, then for each row of a plane, then for each column
 };
 
-struct DepthConvArgs {
+struct PerDepthDecoderArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   const float* weights;    // [depth][padded input channel + 1][padded output channel]; the last row is the bias
   const uint32_t* depths;  // null where every cell has `uniform_depth`
@@ -159,7 +159,7 @@ struct DepthConvArgs {
 
 struct NormArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   Moments* moments;  // [tile][chunk][unit], where a unit is a channel or a vector of them
   const float* weight;
@@ -173,7 +173,7 @@ struct NormArgs {
 
 struct LayerNormArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   float epsilon, floor;
   int centred;
@@ -196,7 +196,7 @@ struct Term {
 // For each listed sample and each batch, the sum of two products. The columns are `groups` padded cells.
 struct ProductArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   Term terms[2];
   int batches, groups;
   int rows;                                 // 0 where the listed samples are the rows
@@ -205,7 +205,7 @@ struct ProductArgs {
 
 struct AttentionArgs {
   Tiles tiles;
-  Chain chain;
+  Epilogue epilogue;
   View source;
   int heads;
   float scale;  // of the scores

@@ -45,7 +45,7 @@ struct Softmax {
 template <Format kFormat>
 ATCA_DEVICE void attend(const AttentionArgs& args) {
   using Tile = panels::Tile<kFormat, kSide, kSide>;
-  const int tokens = tile_area(args.tiles), channels = args.chain.channels, width = channels / args.heads;
+  const int tokens = tile_area(args.tiles), channels = args.epilogue.channels, width = channels / args.heads;
   const int down = divide_up(tokens, kSide);
   // Shared memory: the queries, and twice the keys and the values.
   const auto tile = [](int part, int first) {
@@ -88,7 +88,7 @@ ATCA_DEVICE void attend(const AttentionArgs& args) {
       first == 0 ? panels::gather<0>(sums, values) : panels::gather<4>(sums, values);
       transform(values, [&](float value, int row, int) { return value * shares[row]; });
       const int column = first + panels::lane() % 4 * kVector;
-      if (column < width) run_chain(args.chain, sites, start + column, values);
+      if (column < width) run_epilogue(args.epilogue, sites, start + column, values);
     }
   }
 }

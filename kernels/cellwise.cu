@@ -1,8 +1,8 @@
-// The kernels with a chain that are no GEMM: concatenation (and with it every plain cell-wise op), selection, pooling,
+// The fused kernels that are no GEMM: concatenation (and with it every plain cell-wise op), selection, pooling,
 // resampling, the decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the
 // listed tiles, and neighbouring threads take neighbouring channels. All are bound by memory.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "tiles.cuh"
 
 // Where a source holds the cell of a slot.
@@ -21,7 +21,7 @@ ATCA_DEVICE Site site_in_source(const Tiles& tiles, const ConcatSource& source, 
 }
 
 ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell cell, Site own, int channel, Vector& values) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site own, int channel, Vector& values) {
     // `first` is where this thread's channels begin, counted from the start of the source.
     for (int index = 0, first = channel; index < args.source_count; first -= args.sources[index++].view.channels) {
       const View& source = args.sources[index].view;
@@ -40,7 +40,7 @@ ATCA_KERNEL(concat, ConcatArgs, kBlockThreads) {
 }
 
 ATCA_KERNEL(add_splits, AddSplitsArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell, Site site, int channel, Vector& values) {
 #pragma unroll 4
     for (int split = 0; split < args.splits; ++split, site.sample += args.tiles.fixed_count) {
       Vector part;
@@ -52,7 +52,7 @@ ATCA_KERNEL(add_splits, AddSplitsArgs, kBlockThreads) {
 }
 
 ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {
     int sides[3];
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
@@ -81,7 +81,7 @@ ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
 }
 
 ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell, Site site, int channel, Vector& values) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell, Site site, int channel, Vector& values) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       const int listed = args.listed[channel + i];
@@ -92,7 +92,7 @@ ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
 
 // A pad or a crop has one share with any weight on each axis, so it reads one cell.
 ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {
     const int* sides = args.tiles.extent.sides;
     const Share* planes = args.shares + 2 * cell.at[0];
     const Share* rows = args.shares + 2 * (sides[0] + cell.at[1]);
@@ -115,14 +115,15 @@ ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
   });
 }
 
-ATCA_KERNEL(depth_conv, DepthConvArgs, kBlockThreads) {
-  map_cells(args.tiles, args.chain, [&](Cell cell, Site site, int channel, Vector& values) {
+ATCA_KERNEL(depth_conv, PerDepthDecoderArgs, kBlockThreads) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site site, int channel, Vector& values) {
     int depth = args.uniform_depth;
     if (args.depths) {
       depth = args.depths[args.order ? args.order[cell.sample] : patch_of(args.grid, cell)];
     }
     if (depth == 0) return;
-    const int inputs = vectors_in(args.source.channels) * kVector, outputs = vectors_in(args.chain.channels) * kVector;
+    const int inputs = vectors_in(args.source.channels) * kVector,
+              outputs = vectors_in(args.epilogue.channels) * kVector;
     const float* weights = args.weights + size_t(min(depth, args.deepest) - 1) * (inputs + 1) * outputs + channel;
     load_floats(weights + inputs * outputs, values);
     for (int first = 0; first < inputs; first += kVector) {

@@ -8,11 +8,11 @@
 //
 // For each item a block first tabulates, for every row and tap, where the source cell is. Padding, wrapping,
 // strides, ragged tiles and resting neighbours all end there, and gemm.cuh sees an offset or "zero". The sums
-// come back through shared memory, so that the chain sees eight channels to a thread and its accesses coalesce.
+// come back through shared memory, so that the epilogue sees eight channels to a thread and its accesses coalesce.
 //
 // Wide layers are bound by the tensor cores, and narrow ones by reading each source cell once for each tap.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "gemm.cuh"
 #include "taps.cuh"
 #include "tiles.cuh"
@@ -91,7 +91,8 @@ ATCA_DEVICE void finish(const ConvArgs& args, Layout layout, Item item, int rows
   for (int part = threadIdx.x / 32; part < layout.rows / kMomentRows * across; part += kThreads / 32) {
     const int first_row = part / across * kMomentRows, column = (part % across * 4 + lane % 4) * kVector;
     const int channel = item.first_column + column;
-    const bool exists = column < layout.columns && channel < args.chain.channels && item.first_row + first_row < rows;
+    const bool exists =
+        column < layout.columns && channel < args.epilogue.channels && item.first_row + first_row < rows;
     Vector values[kCells] = {};
     if (exists) {
       Site sites[kCells];
@@ -102,12 +103,12 @@ ATCA_DEVICE void finish(const ConvArgs& args, Layout layout, Item item, int rows
         load_four(layout.sum(row, column), values[cell]);
         load_four(layout.sum(row, column + 4), values[cell] + 4);
       }
-      run_chain(args.chain, sites, channel, values);
+      run_epilogue(args.epilogue, sites, channel, values);
     }
     if (!args.moments) continue;
     const Moments moments = moments_of(values);
     const int chunk = (item.first_row + first_row) / kMomentRows;
-    if (exists && lane < 4) args.moments[chunk * vectors_in(args.chain.channels) + channel / kVector] = moments;
+    if (exists && lane < 4) args.moments[chunk * vectors_in(args.epilogue.channels) + channel / kVector] = moments;
   }
 }
 
@@ -117,7 +118,8 @@ ATCA_DEVICE void convolve(const ConvArgs& args) {
   const int shape = args.shapes ? args.shapes[tiles] : args.shape;
   Layout layout;
   with_block<kFormat, kFirst>(shape, [&](auto block) { layout = block.layout(); });
-  const int row_blocks = divide_up(rows, layout.rows), column_blocks = divide_up(args.chain.channels, layout.columns);
+  const int row_blocks = divide_up(rows, layout.rows),
+            column_blocks = divide_up(args.epilogue.channels, layout.columns);
   const int phases = cells_in(args.phases);
   const int splits = divide_up(args.k_tiles, args.split_tiles);
 

@@ -2,12 +2,12 @@
 // tensor cores. A thread computes eight channels of one cell, in f32 and with f32 weights, and neighbouring threads
 // take neighbouring channels. Each tap reads its source cell and its weights again, so the L1 cache bounds the speed.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "taps.cuh"
 
 ATCA_KERNEL(depthwise, ConvArgs, kBlockThreads) {
-  const int pitch = vectors_in(args.chain.channels) * kVector;
-  map_cells(args.tiles, args.chain, [&](Cell cell, Site, int channel, Vector& values) {
+  const int pitch = vectors_in(args.epilogue.channels) * kVector;
+  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {
     const float* filter = static_cast<const float*>(args.weights) + channel;
     for_each_tap(args, cell, Cell{}, [&](int tap, Site site) {
       if (site.sample < 0) return;

@@ -5,7 +5,7 @@
 // computes the same outputs with FMAs. K is summed in one order whatever the block's shape.
 #pragma once
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 
 namespace gemm {
 
@@ -93,7 +93,7 @@ struct Loader {
   }
 
   ATCA_DEVICE int padded_inputs() const { return vectors_in(args.source.channels) * kVector; }
-  ATCA_DEVICE int padded_outputs() const { return vectors_in(args.chain.channels) * kVector; }
+  ATCA_DEVICE int padded_outputs() const { return vectors_in(args.epilogue.channels) * kVector; }
 
   // Every call commits a group, if only an empty one, so that the count of groups in flight is constant.
   ATCA_DEVICE void next() {

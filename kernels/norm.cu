@@ -4,7 +4,7 @@
 // launch. Otherwise `channel_moments` comes first. Moments are f64, so a mean far from zero costs no accuracy, and
 // the order of their sum follows from the shapes alone. All three kernels are bound by memory.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "sums.cuh"
 #include "tiles.cuh"
 
@@ -107,7 +107,7 @@ ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
     load_floats(scales + channel, scale);
     load_floats(shifts + channel, shift);
     transform(values, [&](float value, int, int i) { return fmaf(value, scale[i], shift[i]); });
-    run_chain(args.chain, sites, channel, values);
+    run_epilogue(args.epilogue, sites, channel, values);
   }
 }
 
@@ -138,7 +138,7 @@ ATCA_KERNEL(layer_norm, LayerNormArgs, kBlockThreads) {
     const float gain = 1 / (size < args.floor ? args.floor : size);
     for_each_vector([&](int channel, Vector(&values)[1]) {
       transform(values, [&](float value, int, int) { return (value - mean) * gain; });
-      run_chain(args.chain, sites, channel, values);
+      run_epilogue(args.epilogue, sites, channel, values);
     });
   });
 }

@@ -128,7 +128,7 @@ ATCA_DEVICE void multiply_held(float (&sums)[kBlocks][4], const float (&left)[kH
 }
 
 // Transposes four blocks, from `kFirst` on, among each four lanes. Lane 4g + t ends with all of block t in rows g
-// and g + 8, which is what a chain takes.
+// and g + 8, which is what an epilogue takes.
 template <int kFirst, int kBlocks>
 ATCA_DEVICE void gather(float (&sums)[kBlocks][4], Vector (&values)[2]) {
 #pragma unroll

@@ -3,7 +3,7 @@
 // Fields are [sample][channel][cell] and windows are [row][channel][cell], both f32. A thread takes one element
 // of the output, so the blend and the scatter are gathers and need no atomics. All are bound by memory.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "random.cuh"
 
 ATCA_DEVICE int window_count(const Windows& windows) { return windows.count ? *windows.count : windows.fixed_count; }

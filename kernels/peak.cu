@@ -12,7 +12,8 @@ ATCA_KERNEL(peak_f16, PeakArgs, kBlockThreads) {
   float sums[kPeakChains][4] = {};
   for (int round = 0; round < args.rounds; ++round) {
 #pragma unroll
-    for (int chain = 0; chain < kPeakChains; ++chain) multiply_accumulate<false>(sums[chain], a, pair + chain, pair);
+    for (int epilogue = 0; epilogue < kPeakChains; ++epilogue)
+      multiply_accumulate<false>(sums[epilogue], a, pair + epilogue, pair);
   }
   float total = 0;
 #pragma unroll
@@ -25,13 +26,13 @@ ATCA_KERNEL(peak_f32, PeakArgs, kBlockThreads) {
   const float factor = 0.5f + 0.001f * threadIdx.x;
   float sums[kPeakChains];
 #pragma unroll
-  for (int chain = 0; chain < kPeakChains; ++chain) sums[chain] = chain;
+  for (int epilogue = 0; epilogue < kPeakChains; ++epilogue) sums[epilogue] = epilogue;
   for (int round = 0; round < args.rounds; ++round) {
 #pragma unroll
     for (int i = 0; i < 64; ++i) sums[i % kPeakChains] = fmaf(sums[i % kPeakChains], factor, 1);
   }
   float total = 0;
 #pragma unroll
-  for (int chain = 0; chain < kPeakChains; ++chain) total += sums[chain];
+  for (int epilogue = 0; epilogue < kPeakChains; ++epilogue) total += sums[epilogue];
   args.sink[blockIdx.x * kBlockThreads + threadIdx.x] = total;
 }

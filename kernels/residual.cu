@@ -41,7 +41,7 @@ ATCA_KERNEL(descend, StencilArgs, kBlockThreads) {
 
   // Trial 0 measures the residual before any move.
   double start = 0, length = 0;
-  for (int trial = 0; trial <= kMostTrials; ++trial) {
+  for (int trial = 0; trial <= kMaxTrials; ++trial) {
     double norm = 0;
     for (int index = threadIdx.x; index < area; index += kBlockThreads) {
       const Cell cell = cell_at(args.grid.extent, blockIdx.x * area + index);

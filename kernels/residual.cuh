@@ -3,7 +3,7 @@
 
 #include "tiles.cuh"
 
-constexpr float kLeastCoefficient = 1e-12f, kLeastDepth = 1e-3f;
+constexpr float kMinCoefficient = 1e-12f, kMinDepth = 1e-3f;
 
 // Indices count from the start of the batch. Every loop over an axis or a channel is unrolled, so that the small
 // arrays stay in registers.
@@ -80,19 +80,19 @@ struct Stencil {
 
   template <class Field>
   ATCA_DEVICE float darcy(Field pressure, float source) const {
-    const float a = fmaxf(args.before[own], kLeastCoefficient);
+    const float a = fmaxf(args.before[own], kMinCoefficient);
     float sum = -source;
 #pragma unroll
     for (int face = 0; face < 4; ++face) {
       const int axis = face / 2, side = face % 2 * 2;
-      const float other = fmaxf(args.before[along(axis, side)], kLeastCoefficient), density = args.density[axis];
+      const float other = fmaxf(args.before[along(axis, side)], kMinCoefficient), density = args.density[axis];
       sum += 2 * a * other / (a + other) * (pressure(own) - beside(axis, side, true, pressure)) * density * density;
     }
     return sum / (args.density[0] * args.density[1]);
   }
 
   ATCA_DEVICE float momentum(int axis, int i) const { return middle(i + (1 + axis) * area); }
-  ATCA_DEVICE float velocity(int axis, int i) const { return momentum(axis, i) / fmaxf(middle(i), kLeastDepth); }
+  ATCA_DEVICE float velocity(int axis, int i) const { return momentum(axis, i) / fmaxf(middle(i), kMinDepth); }
 
   ATCA_DEVICE float surface_slope(int axis) const {
     return slope(axis, false, [&](int i) { return middle(i) + args.before[i + 3 * area]; });
@@ -127,7 +127,7 @@ struct Stencil {
       inertia += 0.5f * speeds[k] * carried;
       weight += r(1 + k, own) * surface_slope(k) - slope(k, true, [&](int i) { return middle(i) * r(1 + k, i); });
     }
-    emit(own, backward(own, (middle(own) > kLeastDepth ? inertia : 0) + parameter * weight));
+    emit(own, backward(own, (middle(own) > kMinDepth ? inertia : 0) + parameter * weight));
     emit(own + 3 * area, backward(own + 3 * area, 0));
   }
 

@@ -1,7 +1,7 @@
 // Every stage of a spectral layer: a batch of sums of two small products, on tensor cores.
 //
 // src/compile/program/spectral.rs has the layouts. A transform is its matrix times the source, whose rows are the
-// points of the axis. In the last one, the second product is the cells times the bypass, and the chain applies the
+// points of the axis. In the last one, the second product is the cells times the bypass, and the epilogue applies the
 // bias and the activation. The mixing is one batch for each mode: its rows are the samples, and the two products are
 // those of their real and their imaginary parts.
 //
@@ -62,7 +62,7 @@ struct Stage {
 ATCA_DEVICE void finish(const ProductArgs& args, Item item, float (&sums)[4][4]) {
   Vector values[2];
   panels::gather<0>(sums, values);
-  const int within = panels::lane() % 4 * kVector, pitch = vectors_in(args.chain.channels) * kVector;
+  const int within = panels::lane() % 4 * kVector, pitch = vectors_in(args.epilogue.channels) * kVector;
   if (within >= item.columns) return;
   const int column = item.first_column + within,
             cell = item.batch * args.batch_cells + column / pitch * args.group_cells;
@@ -72,13 +72,13 @@ ATCA_DEVICE void finish(const ProductArgs& args, Item item, float (&sums)[4][4])
     const int row = panels::warp_row() + panels::lane() / 4 + 8 * i;
     sites[i] = {row < item.rows ? sample_in(args, item, row) : -1, cell + (item.first_row + row) * args.row_cells};
   }
-  run_chain(args.chain, sites, column % pitch, values);
+  run_epilogue(args.epilogue, sites, column % pitch, values);
 }
 
 template <Format kFormat>
 ATCA_DEVICE void product(const ProductArgs& args) {
   const int listed = tile_count(args.tiles), rows = args.rows ? args.rows : listed;
-  const int columns = args.groups * vectors_in(args.chain.channels) * kVector;
+  const int columns = args.groups * vectors_in(args.epilogue.channels) * kVector;
   const int down = divide_up(rows, kProductRows), across = divide_up(columns, kProductColumns);
   const int k_tiles = divide_up(args.terms[0].depth, kProductDepth) + divide_up(args.terms[1].depth, kProductDepth);
 

@@ -3,7 +3,7 @@
 // A block takes each sample, and reads its values once. Shared memory: a double for each warp. At small batches both
 // kernels are bound by latency.
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 #include "sums.cuh"
 
 // See Settle in src/compile/program/depth.rs.

@@ -1,7 +1,7 @@
 // Where a convolution's taps fall, in a dense source or in block-sparse storage.
 #pragma once
 
-#include "chain.cuh"
+#include "epilogue.cuh"
 
 // The source position of a row's first tap. See src/backend/gemm.rs.
 ATCA_DEVICE int first_tap(const ConvArgs& args, int axis, int position, int phase) {

@@ -12,7 +12,7 @@ use crate::backend::reference::Reference;
 use crate::domain::Precision;
 use crate::error::{Error, Result, ensure, fail};
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// The hardware to run on. It parses from `auto`, `cpu`, `cuda`, `cuda:N` and `reference`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,8 +81,8 @@ impl Options {
     }
 
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {
-        let valid = self.threads.is_none_or(|threads| (1..=MOST_THREADS).contains(&threads));
-        ensure!(valid, Input, "the number of threads must be from 1 to {MOST_THREADS}");
+        let valid = self.threads.is_none_or(|threads| (1..=MAX_THREADS).contains(&threads));
+        ensure!(valid, Input, "the number of threads must be from 1 to {MAX_THREADS}");
         thread_pool(self.threads)
     }
 

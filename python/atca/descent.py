@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_TRIALS = 32
+_MAX_TRIALS = 32
 
 
 def with_ring(active: Tensor, periodic: bool) -> Tensor:
@@ -27,7 +27,7 @@ def descend(residual: Callable[[Tensor], Tensor], u: Tensor, active: Tensor, aff
     gradient = torch.func.grad(lambda field: residual(field).square().sum() / 2)(u) * active
     start, slope = summed(residual(u) * affected), summed(gradient)
     moved, searching = u, slope > 0
-    for trial in range(1, _MOST_TRIALS + 1):
+    for trial in range(1, _MAX_TRIALS + 1):
         length = start / slope / 2**trial
         candidate = u - length * gradient
         accepted = searching & (summed(residual(candidate) * affected) <= start - length * slope)

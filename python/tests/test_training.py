@@ -15,7 +15,7 @@ from atca.patches import PatchGrid
 from atca.train import losses, optimiser, recipe
 from atca.train.layout import wrap_channels_last
 from atca.train.predicted import Crop
-from atca.train.workshop import Workshop
+from atca.train.run_directory import RunDirectory
 from harness import ROOT, mean_error
 
 pytestmark = pytest.mark.full
@@ -56,9 +56,9 @@ def test_a_recipe_ends_in_a_model_whose_refiner_helps(atca, kind, halo):
 def test_an_fno_can_be_the_base_of_an_adaptive_model(atca, tmp_path):
     (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
     fno = {"kind": "fno", "width": 8, "modes": 8, "projection": 8, "widths": False}
-    tiny, workshop = recipe.load(tmp_path / "tiny.toml").varied({"base": fno}), Workshop(tmp_path)
-    flags = ["--data", workshop.data(tiny).validation(), "--uniform=0", "--budget=1", "--policy=learned"]
-    base, adaptive = atca.json("eval", workshop.model(tiny), *flags)["rows"]
+    tiny, directory = recipe.load(tmp_path / "tiny.toml").varied({"base": fno}), RunDirectory(tmp_path)
+    flags = ["--data", directory.data(tiny).validation(), "--uniform=0", "--budget=1", "--policy=learned"]
+    base, adaptive = atca.json("eval", directory.model(tiny), *flags)["rows"]
     assert adaptive["error"] < 0.7 * base["error"]
 
 
@@ -86,14 +86,14 @@ def test_a_recurrence_learns_to_shift_a_users_fields(atca, monkeypatch, grid, si
     text = OWN_DATA.format(grid=grid, periodic=json.dumps([True] * len(grid)), sizes=sizes, merge=merge)
     (atca.folder / "own.toml").write_text(text)
     monkeypatch.chdir(atca.folder)
-    own, workshop = recipe.load(atca.folder / "own.toml"), Workshop(atca.folder)
-    (row,) = atca.json("eval", workshop.model(own), "--data", workshop.data(own).validation(), "--uniform=3")["rows"]
+    own, directory = recipe.load(atca.folder / "own.toml"), RunDirectory(atca.folder)
+    (row,) = atca.json("eval", directory.model(own), "--data", directory.data(own).validation(), "--uniform=3")["rows"]
     # Leaving the field as it is has an error of 1.4.
     assert row["error"] < 0.4
 
     np.savez(atca.folder / "own.npz", solution=start[:, 0])
     with pytest.raises(ValueError, match="read as one sample or trajectory"):
-        workshop.model(own)
+        directory.model(own)
 
 
 def test_an_interrupted_stage_resumes_to_the_same_weights(tmp_path, monkeypatch):
@@ -119,8 +119,8 @@ def test_a_specialist_shares_the_base_and_fine_tuning_moves_every_network(tmp_pa
     (tmp_path / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent"').replace("HALO", ""))
     tiny = recipe.load(tmp_path / "tiny.toml").varied({"schedules": {"refiner": {"steps": 5}}})
     joint = tiny.varied({"schedules": {"joint": {"steps": 5, "batch": 4, "learning_rate": 0.1}}})
-    workshop = Workshop(tmp_path)
-    plain, special, tuned = (workshop.training(one).run() for one in (tiny, recipe.specialist(tiny, 1), joint))
+    directory = RunDirectory(tmp_path)
+    plain, special, tuned = (directory.training(one).run() for one in (tiny, recipe.specialist(tiny, 1), joint))
 
     def same(one, other):
         return all(map(torch.equal, one.parameters(), other.parameters()))

@@ -56,7 +56,7 @@ pub trait Backend: Send {
     }
 
     /// The way to overlap copies with compute, where there are copies.
-    fn lanes(&mut self) -> Option<&mut dyn Lanes> {
+    fn transfer_slots(&mut self) -> Option<&mut dyn TransferSlots> {
         None
     }
 
@@ -79,15 +79,15 @@ pub trait Backend: Send {
 }
 
 /// How many predictions can be in flight.
-pub const LANES: usize = 2;
+pub const TRANSFER_SLOTS: usize = 2;
 
-/// While one lane computes, the other's inputs and outputs travel.
-pub trait Lanes {
-    /// Starts the program in `slot`. Any result that the lane still holds is dropped.
-    fn send(&mut self, lane: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()>;
+/// While one transfer slot computes, the other's inputs and outputs travel.
+pub trait TransferSlots {
+    /// Starts the program in `slot`. Any result that the transfer slot still holds is dropped.
+    fn send(&mut self, transfer: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()>;
 
-    /// Waits for the `program` that was last sent on the lane.
-    fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()>;
+    /// Waits for the `program` that was last sent on the transfer slot.
+    fn receive(&mut self, transfer: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()>;
 }
 
 /// The fields stay on the device.

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::args::{self, Patching, Shared, read_depths};
 use super::bench_table::Section;
+use super::evaluation_args::EvaluationArgs;
 use super::print::{self, Report};
-use super::trial::Trial;
 use super::{export, page};
 use crate::backend::Conditions;
 use crate::domain::Array;
@@ -19,7 +19,7 @@ use crate::measure::bench::{Bench, REFERENCE_DEPTH};
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::matching::matches;
 use crate::measure::pairs::Pairs;
-use crate::measure::report::{Exhibit, Page};
+use crate::measure::report::{Page, ReportSample};
 use crate::measure::test_set::TestSet;
 use crate::measure::way::Way;
 use crate::output::Destination;
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(default_value = "navier-stokes")]
     model: PathBuf,
     #[command(flatten)]
-    trial: Trial,
+    evaluation: EvaluationArgs,
     /// What a budget is spent by: learned, gain, residual, gradient or random
     #[arg(long, default_value_t)]
     policy: Policy,
@@ -66,7 +66,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let mut files = args.trial.files(&args.model);
+    let mut files = args.evaluation.files(&args.model);
     files.extend(args.depths.as_deref());
     let [csv, markdown, page] = [&args.csv, &args.markdown, &args.page.report].map(|path| {
         let destination = path.as_deref().map(|path| Destination::new(path, &files)).transpose();
@@ -76,7 +76,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (csv, markdown, page) = (csv?, markdown?, page?);
 
     let models = args.patching.sweep(&args.model)?;
-    let rivals = args.trial.rivals(&args.model, &models[0])?;
+    let rivals = args.evaluation.rivals(&args.model, &models[0])?;
     let batches: Vec<usize> = match (args.batch.as_slice(), models[0].manifest.synthetic) {
         ([], true) => vec![1],
         ([], false) => vec![1, 16],
@@ -121,13 +121,14 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 
 /// The pictures and the stages are those of the first model of a sweep.
 fn page_of(args: &Args, shared: &Shared, model: &Model, sections: &[Section]) -> Result<Page> {
-    let (depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
+    let (depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
     let adaptive =
         budgets.into_iter().map(|budget| Way { policy: args.policy, ..rollout::Effort::Budget(budget).into() });
     let ways = Vec::from_iter(depths.into_iter().map(|depth| rollout::Effort::Uniform(depth).into()).chain(adaptive));
-    let exhibit = shared.options().pool()?.install(|| args.trial.exhibit(model, page::FRAMES, shared.seed))?;
-    let mut exhibit = Exhibit { rounds: args.rounds.map(|rounds| rounds as usize), ..exhibit };
-    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut exhibit, &ways)?;
+    let report_sample =
+        shared.options().pool()?.install(|| args.evaluation.report_sample(model, page::FRAMES, shared.seed))?;
+    let mut report_sample = ReportSample { rounds: args.rounds.map(|rounds| rounds as usize), ..report_sample };
+    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut report_sample, &ways)?;
     Ok(Page { sections: sections.iter().flat_map(|section| section.charts(sections.len() > 1)).collect(), ..page })
 }
 
@@ -148,7 +149,7 @@ impl Sweep<'_> {
         let rival = |engine: usize| Contender { engine, ..Effort::Uniform(engines[engine].model().max_depth()).into() };
         contenders.splice(0..0, (1..engines.len()).map(rival));
         let largest = batches.iter().copied().max().unwrap_or(1);
-        let (mut pairs, notes) = shared.options().pool()?.install(|| args.trial.pairs(&model))?;
+        let (mut pairs, notes) = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
         let test_set =
             pairs.as_mut().map_or_else(|| TestSet::built_in(&model, largest, largest), Pairs::first_piece)?;
         let test_samples = pairs.as_ref().map(Pairs::count);
@@ -185,7 +186,7 @@ fn contenders<'a>(
     given: Option<&'a Array<u32>>,
     graphs: bool,
 ) -> Result<Vec<Contender<'a>>> {
-    let (mut depths, budgets) = args.trial.efforts(model, REFERENCE_DEPTH)?;
+    let (mut depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
     // A base alone is measured by itself.
     depths.extend(depths.is_empty().then_some(0));
     let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
@@ -197,6 +198,6 @@ fn contenders<'a>(
         let adaptive = Contender { policy: args.policy, ..effort.into() };
         contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
     }
-    contenders.extend(args.trial.tolerance.iter().map(|&tolerance| Contender::from(Effort::Tolerance(tolerance))));
+    contenders.extend(args.evaluation.tolerance.iter().map(|&tolerance| Contender::from(Effort::Tolerance(tolerance))));
     Ok(contenders)
 }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::args::Shared;
 use super::eval_table::{Concentration, Correlation, Findings};
+use super::evaluation_args::{self, EvaluationArgs};
 use super::print::{self, Report};
-use super::trial::{self, Trial};
 use super::{eval_rollouts, page};
 use crate::error::{Result, ensure};
 use crate::measure::eval::{Entrant, Evaluation, Saving, Way};
@@ -19,7 +19,7 @@ pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
     #[command(flatten)]
-    pub trial: Trial,
+    pub evaluation: EvaluationArgs,
     /// Of learned, gain, residual, gradient, random and oracle [default: all that the model allows]
     #[arg(long, value_delimiter = ',', value_name = "P,..")]
     pub policy: Vec<Policy>,
@@ -41,15 +41,15 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let (page, model) = (args.page.destination(&args.trial.files(&args.model))?, Model::open(&args.model)?);
-    let rivals = args.trial.rivals(&args.model, &model)?;
-    let (name, (depths, budgets)) = (model.name(), args.trial.efforts(&model, 0)?);
+    let (page, model) = (args.page.destination(&args.evaluation.files(&args.model))?, Model::open(&args.model)?);
+    let rivals = args.evaluation.rivals(&args.model, &model)?;
+    let (name, (depths, budgets)) = (model.name(), args.evaluation.efforts(&model, 0)?);
     ensure!(
         !model.manifest.synthetic,
         Input,
         "{name} has seeded weights, so its errors mean nothing; `atca bench` times it"
     );
-    let has_truth = model.manifest.equation.is_some() || args.trial.data.is_some();
+    let has_truth = model.manifest.equation.is_some() || args.evaluation.data.is_some();
     ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
     args.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
     if args.rollout.is_some() || model.refinement().is_none() {
@@ -66,7 +66,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     for &budget in &budgets {
         ways.extend(policies.iter().map(|&policy| Way::Budget { policy, budget, pooled: args.pooled }));
     }
-    ways.extend(args.trial.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
+    ways.extend(args.evaluation.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
 
     let rival_ways =
         rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Way::Uniform(rival.max_depth())));
@@ -75,9 +75,10 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut ranked = policies;
     ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
 
-    let (mut engines, progress) = (trial::engines(shared, &model, &rivals)?, print::progress("evaluating", 1));
+    let (mut engines, progress) =
+        (evaluation_args::engines(shared, &model, &rivals)?, print::progress("evaluating", 1));
     progress.tick();
-    let (pairs, mut warnings) = shared.options().pool()?.install(|| args.trial.pairs(&model))?;
+    let (pairs, mut warnings) = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
     let mut pairs = pairs.expect("there is a truth");
     progress.set_length((entrants.len() * pairs.count()) as u64);
     let tick = |samples: usize| progress.inc(samples as u64);
@@ -111,7 +112,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         rows,
     };
     Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page.as_ref(), || {
-        let mut exhibit = shared.options().pool()?.install(|| args.trial.exhibit(&model, page::FRAMES, shared.seed))?;
+        let mut report_sample =
+            shared.options().pool()?.install(|| args.evaluation.report_sample(&model, page::FRAMES, shared.seed))?;
         let standings = findings.rows.iter().map(|row| Standing {
             label: row.label.clone(),
             rival: row.mode == "against",
@@ -121,8 +123,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             ms: None,
         });
         let errors = format!("The error is the mean of one step over {} samples.", findings.test_samples);
-        let sections = vec![page::frontier((&mut engines, &exhibit), &errors, standings, &shown)?];
+        let sections = vec![page::frontier((&mut engines, &report_sample), &errors, standings, &shown)?];
         let ways = Vec::from_iter(shown.iter().flatten().cloned());
-        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut exhibit, &ways)? })
+        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut report_sample, &ways)? })
     }))
 }

@@ -5,11 +5,11 @@ use serde::Serialize;
 use super::args::Shared;
 use super::eval::Args;
 use super::print::{self, Report, optional, significant};
-use super::{eval_table, page, trial};
+use super::{eval_table, evaluation_args, page};
 use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
 use crate::measure::record::Setting;
-use crate::measure::report::{Exhibit, Page};
+use crate::measure::report::{Page, ReportSample};
 use crate::measure::rollouts::{self, Row};
 use crate::measure::way::Way;
 use crate::output::Destination;
@@ -26,7 +26,7 @@ struct Findings {
 }
 
 fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
-    let (depths, budgets) = args.trial.efforts(model, 0)?;
+    let (depths, budgets) = args.evaluation.efforts(model, 0)?;
     if !args.policy.is_empty() || !args.carry.is_empty() || args.over_rollout || args.pooled {
         model.check_patches()?;
     }
@@ -46,7 +46,7 @@ fn ways(args: &Args, model: &Model) -> Result<Vec<Way>> {
             ways.extend(args.over_rollout.then_some(Way { over_rollout: true, ..plain }));
         }
     }
-    ways.extend(args.trial.tolerance.iter().map(|&tolerance| Way::from(Effort::Tolerance(tolerance))));
+    ways.extend(args.evaluation.tolerance.iter().map(|&tolerance| Way::from(Effort::Tolerance(tolerance))));
     Ok(ways)
 }
 
@@ -61,11 +61,15 @@ pub fn run(
     ways.extend(
         rivals.iter().zip(1..).map(|(rival, engine)| Way { engine, ..Effort::Uniform(rival.max_depth()).into() }),
     );
-    ensure!(args.trial.pairs.is_none(), Input, "whole rollouts are measured, so --pairs has no use; give --samples");
+    ensure!(
+        args.evaluation.pairs.is_none(),
+        Input,
+        "whole rollouts are measured, so --pairs has no use; give --samples"
+    );
     model.check_steps_in_time(wanted.unwrap_or(1))?;
-    let (mut engines, progress) = (trial::engines(shared, model, rivals)?, print::progress("evaluating", 1));
+    let (mut engines, progress) = (evaluation_args::engines(shared, model, rivals)?, print::progress("evaluating", 1));
     progress.tick();
-    let (mut truth, mut warnings) = shared.options().pool()?.install(|| args.trial.trajectories(model, wanted))?;
+    let (mut truth, mut warnings) = shared.options().pool()?.install(|| args.evaluation.trajectories(model, wanted))?;
     let (most, frames) = (truth.steps(), wanted.unwrap_or(truth.steps()));
     let first = if truth.history() == 1 { String::new() } else { format!(" {}", truth.history()) };
     ensure!(frames <= most, Input, "the trajectories have {most} frames after their first{first}, and not {frames}");
@@ -82,11 +86,11 @@ pub fn run(
         Findings { setting: Setting::of(&mut engines[0]), trajectories: truth.samples(), frames, warnings, rows };
     Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page, || {
         let errors = format!("The error is the mean over {} rollouts of {frames} frames.", truth.samples());
-        let mut exhibit = Exhibit::new(model, Some(truth), frames, shared.seed)?;
+        let mut report_sample = ReportSample::new(model, Some(truth), frames, shared.seed)?;
         let (standings, shown) =
             (findings.rows.iter().map(page::standing), Vec::from_iter(ways.iter().cloned().map(Some)));
-        let sections = vec![page::frontier((&mut engines, &exhibit), &errors, standings, &shown)?];
-        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut exhibit, &ways)? })
+        let sections = vec![page::frontier((&mut engines, &report_sample), &errors, standings, &shown)?];
+        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut report_sample, &ways)? })
     }))
 }
 

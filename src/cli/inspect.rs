@@ -12,7 +12,7 @@ use crate::backend::cuda::gpu::{self, Gpu, NVCC_RELEASE};
 use crate::compile::cost::uniform_flops;
 use crate::data::{DataFile, Selection};
 use crate::error::{Result, ensure};
-use crate::model::manifest::{Recurrence, Refiner};
+use crate::model::manifest::{RecurrentDepth, Refiner};
 use crate::model::shipped::SHIPPED;
 use crate::options::{Device, Options};
 
@@ -111,7 +111,7 @@ fn describe(model: &Model) -> Result<Report> {
     let mut refinement_json = Value::Null;
     if let Some(refinement) = model.refinement() {
         let kind = match refinement.refiner {
-            Refiner::Recurrent { .. } => "recurrent",
+            Refiner::Latent { .. } => "recurrent",
             Refiner::Denoising { .. } => "denoising",
             Refiner::Residual {} => "residual",
         };
@@ -125,7 +125,7 @@ fn describe(model: &Model) -> Result<Report> {
             "forecasts": refinement.forecast.is_some(),
         });
     }
-    let recurrence = model.recurrence().map(|&Recurrence { depth, max_depth, .. }| {
+    let recurrence = model.recurrence().map(|&RecurrentDepth { depth, max_depth, .. }| {
         lines.push(("recurrence", format!("{depth} steps by default, and trained with up to {max_depth}")));
         lines.push(("step", mega(step_flops)));
         json!({ "depth": depth, "max_depth": max_depth, "step_flops": step_flops })

@@ -11,17 +11,17 @@ use crate::error::Result;
 use crate::model::manifest::Parameter;
 
 /// A file with a group for each sample has thousands.
-const MOST_ARRAYS_SHOWN: usize = 24;
+const MAX_ARRAYS_SHOWN: usize = 24;
 
 pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Result<Report> {
     let (file, needs) = (DataFile::open(path)?, model.map(Needs::of).transpose()?);
     let mut json = json!({ "format": file.format, "arrays": file.variables, "reading": null, "refusal": null });
-    let arrays = file.variables.iter().take(MOST_ARRAYS_SHOWN);
+    let arrays = file.variables.iter().take(MAX_ARRAYS_SHOWN);
     let arrays = arrays.map(|one| vec![format!("  {}", one.name), one.dtype.clone(), format!("{:?}", one.shape)]);
     let mut text =
         format!("{} file\n{}", json["format"].as_str().unwrap_or_default(), print::table(&Vec::from_iter(arrays), 3));
-    if file.variables.len() > MOST_ARRAYS_SHOWN {
-        text += &format!("\n  and {} more", file.variables.len() - MOST_ARRAYS_SHOWN);
+    if file.variables.len() > MAX_ARRAYS_SHOWN {
+        text += &format!("\n  and {} more", file.variables.len() - MAX_ARRAYS_SHOWN);
     }
 
     // A file that `eval` cannot use may still be an input for `run`.

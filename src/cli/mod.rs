@@ -7,6 +7,7 @@ mod compare;
 mod eval;
 mod eval_rollouts;
 mod eval_table;
+mod evaluation_args;
 mod export;
 mod inspect;
 mod inspect_data;
@@ -19,7 +20,6 @@ mod profile;
 mod run;
 mod selftest;
 mod solve;
-mod trial;
 
 use std::ffi::OsString;
 

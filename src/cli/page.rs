@@ -8,7 +8,7 @@ use crate::Engine;
 use crate::engine::rollout::Effort;
 use crate::error::Result;
 use crate::measure::record::Setting;
-use crate::measure::report::{Exhibit, Page, Section, Standing};
+use crate::measure::report::{Page, ReportSample, Section, Standing};
 use crate::measure::rollouts::Row;
 use crate::measure::way::Way;
 use crate::model::Model;
@@ -33,7 +33,7 @@ impl Flag {
 
 /// A page with all but its charts. Of `ways`, it shows the budget nearest to 1, or else the last way, and times that
 /// beside the deepest uniform one.
-pub fn page(command: &str, engine: &mut Engine, exhibit: &mut Exhibit, ways: &[Way]) -> Result<Page> {
+pub fn page(command: &str, engine: &mut Engine, report_sample: &mut ReportSample, ways: &[Way]) -> Result<Page> {
     let own = || ways.iter().filter(|way| way.engine == 0 && way.policy != crate::Policy::Oracle);
     let budgets =
         own().filter_map(|way| if let Effort::Budget(budget) = way.effort { Some((budget, way)) } else { None });
@@ -43,8 +43,8 @@ pub fn page(command: &str, engine: &mut Engine, exhibit: &mut Exhibit, ways: &[W
     let deepest = depths.max().filter(|_| !matches!(shown.effort, Effort::Uniform(_)));
     let timed = Vec::from_iter(deepest.map(|depth| Effort::Uniform(depth).into()).into_iter().chain([shown.clone()]));
     Ok(Page {
-        gallery: exhibit.gallery(engine, &shown)?,
-        profiles: exhibit.profiles(engine, &timed)?,
+        gallery: report_sample.gallery(engine, &shown)?,
+        profiles: report_sample.profiles(engine, &timed)?,
         ..blank(command, engine)
     })
 }
@@ -60,12 +60,13 @@ pub fn blank(command: &str, engine: &mut Engine) -> Page {
 
 /// The charts of errors that were measured without times. `ways` has an entry for each of the `standings`.
 pub fn frontier(
-    (engines, exhibit): (&mut [Engine], &Exhibit),
+    (engines, report_sample): (&mut [Engine], &ReportSample),
     errors: &str,
     standings: impl Iterator<Item = Standing>,
     ways: &[Option<Way>],
 ) -> Result<Section> {
-    let standings = standings.zip(exhibit.times(engines, ways)?).map(|(standing, ms)| Standing { ms, ..standing });
+    let standings =
+        standings.zip(report_sample.times(engines, ways)?).map(|(standing, ms)| Standing { ms, ..standing });
     let note = format!("{errors} Times are medians for one frame of the first sample.");
     Ok(Section::of("Error against cost".into(), note, standings.collect()))
 }
@@ -78,8 +79,8 @@ pub fn standing(row: &Row) -> Standing {
 /// The depths and the budgets that a command tries unless it is told others.
 pub fn usual_ways(model: &Model) -> Vec<Way> {
     let base = model.recurrence().is_none().then_some(0);
-    let depths = base.into_iter().chain(super::trial::usual_depths(model, 0)).map(Effort::Uniform);
-    depths.chain(super::trial::usual_budgets(model).map(Effort::Budget)).map(Way::from).collect()
+    let depths = base.into_iter().chain(super::evaluation_args::usual_depths(model, 0)).map(Effort::Uniform);
+    depths.chain(super::evaluation_args::usual_budgets(model).map(Effort::Budget)).map(Way::from).collect()
 }
 
 impl Report {

@@ -12,7 +12,7 @@ use crate::engine::rollout::{Effort, Job};
 use crate::error::{Error, Result, fail};
 use crate::jobs::feed::Feed;
 use crate::jobs::frames::{Frames, Tally};
-use crate::measure::report::{Exhibit, Film, Page};
+use crate::measure::report::{Page, Recorder, ReportSample};
 use crate::measure::rollouts;
 use crate::measure::way::Way;
 use crate::{Engine, Model, Policy};
@@ -80,9 +80,9 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (samples, name, mut frames) =
         (feed.data.inputs(), model.name(), Frames::new(&archive.destination, &model, &job)?);
     let progress = print::progress("predicting", (samples * job.frames) as u64);
-    let mut filmed = page.as_ref().map(|_| (Film::new(&job), job.first_alone()));
+    let mut filmed = page.as_ref().map(|_| (Recorder::new(&job), job.first_alone()));
     let outcome = feed.roll_out(&mut engine, &mut job, |first, time, prediction| {
-        filmed.iter_mut().for_each(|(film, _)| film.take(first, time, &prediction));
+        filmed.iter_mut().for_each(|(recorder, _)| recorder.take(first, time, &prediction));
         progress.inc(prediction.steps.shape()[0] as u64);
         frames.put(first, time, &prediction).map_err(Error::io(&args.output))
     })?;
@@ -121,23 +121,28 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 }
 
 /// Where the input file also holds the frames that follow, the page has errors, and other efforts on the same sample.
-fn page_of(args: &Args, engine: Engine, (film, job): (Film, Job)) -> Result<Page> {
+fn page_of(args: &Args, engine: Engine, (recorder, job): (Recorder, Job)) -> Result<Page> {
     let (model, mut engines) = (engine.model().clone(), [engine]);
     // A plain stack of samples would pass for a trajectory, but has no times.
     let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
     let truth =
         DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows).map(DataSet::first_alone);
-    let (way, mut exhibit, mut page) =
-        (Way::of(&job), Exhibit { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
-    page.gallery = film.gallery(&mut engines[0], exhibit.truth.as_mut(), &way.describe().0)?;
+    let (way, mut report_sample, mut page) =
+        (Way::of(&job), ReportSample { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
+    page.gallery = recorder.gallery(&mut engines[0], report_sample.truth.as_mut(), &way.describe().0)?;
     let uniform = (!matches!(way.effort, Effort::Uniform(_))).then(|| Effort::Uniform(model.max_depth()).into());
-    page.profiles = exhibit.profiles(&mut engines[0], &Vec::from_iter(uniform.into_iter().chain([way])))?;
-    if let (Some(truth), None) = (&mut exhibit.truth, &args.initial) {
-        let (ways, Job { frames, seed, .. }) = (page::usual_ways(&model), &exhibit.job);
+    page.profiles = report_sample.profiles(&mut engines[0], &Vec::from_iter(uniform.into_iter().chain([way])))?;
+    if let (Some(truth), None) = (&mut report_sample.truth, &args.initial) {
+        let (ways, Job { frames, seed, .. }) = (page::usual_ways(&model), &report_sample.job);
         let rows = rollouts::measure(&mut engines, &ways, truth, (*frames, *seed), &mut Vec::new(), |_| ())?;
         let (errors, shown) =
             ("The error is that of the first sample alone.", Vec::from_iter(ways.into_iter().map(Some)));
-        page.sections.push(page::frontier((&mut engines, &exhibit), errors, rows.iter().map(page::standing), &shown)?);
+        page.sections.push(page::frontier(
+            (&mut engines, &report_sample),
+            errors,
+            rows.iter().map(page::standing),
+            &shown,
+        )?);
     }
     Ok(page)
 }

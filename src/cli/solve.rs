@@ -14,7 +14,7 @@ use crate::error::{Result, ensure, fail};
 use crate::model::equation::Signature;
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
-const MOST_DRAWN: usize = 1_000_000;
+const MAX_DRAWN: usize = 1_000_000;
 
 #[derive(clap::Args)]
 #[command(after_help = "--param takes the equation's parameter (nu, beta, re, g or delta), or the domain's `length`.")]
@@ -69,7 +69,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         Some(path) => read(family, path, &selection, given.is_some(), &mut domain)?,
         None => {
             let samples = selection.count_alone("give one as the input")?.unwrap_or(1);
-            ensure!(samples <= MOST_DRAWN, Input, "at most {MOST_DRAWN} samples are drawn, and not {samples}");
+            ensure!(samples <= MAX_DRAWN, Input, "at most {MAX_DRAWN} samples are drawn, and not {samples}");
             domain.check()?;
             // This refuses a job too large for memory before anything is drawn.
             Array::<f32>::zeros([&[samples, 3, channels], domain.grid.as_slice()].concat())?;

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::program::{
-    Axis, Depth, DepthConv, Head, Kernel, Map, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
+    Axis, Depth, FusedKernel, Kernel, MainOp, PerDepthDecoder, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
 };
 use super::{Batching, Mode, Specification, Target, compile};
 use crate::domain::{PatchGrid, cells};
@@ -36,7 +36,8 @@ pub struct Cost {
 /// For one sample of the model's own grid: the base, and one more uniform step (0 without a refiner).
 pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
     let at = |depth| {
-        let mode = model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::Repeated { depth, settles: false });
+        let mode =
+            model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::RecurrentDepth { depth, settles: false });
         let (grid, batching) = (model.grid().to_vec(), Batching::default());
         let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true, max_transform_points: usize::MAX };
         let given_initial = model.manifest.initial_channels.is_some();
@@ -78,7 +79,7 @@ impl Load<'_> {
     }
 
     fn once(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
-        let Work::Map(map) = &kernel.work else {
+        let Work::Fused(fused) = &kernel.work else {
             let flops = match &kernel.work {
                 Work::Transform(Transform { samples, source, .. }) => {
                     let points = source.shape.extent[1];
@@ -89,44 +90,48 @@ impl Load<'_> {
             };
             return Cost { flops, useful_flops: flops, bytes: self.moved(kernel) };
         };
-        let computed = self.computed_cells(map);
-        let (weights, products) = weights_and_products(map);
-        let field = map.tiles.storage().map_or(map.shape.extent, |storage| storage.grid.extent);
-        let positions = match &map.head {
-            Head::Conv(conv) if conv.geometry.transposed => conv.source.field_shape().extent,
+        let computed = self.computed_cells(fused);
+        let (weights, products) = weights_and_products(fused);
+        let field = fused.tiles.storage().map_or(fused.shape.extent, |storage| storage.grid.extent);
+        let positions = match &fused.main_op {
+            MainOp::Conv(conv) if conv.geometry.transposed => conv.source.field_shape().extent,
             _ => field,
         };
         let scaled = |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(field) as u128) as u64;
         let flops = |count: usize| 2 * scaled(count, positions) * products as u64;
         let useful = match (self.program.schedule.filter(|_| self.program.repeated.is_none()), kernel.phase) {
-            (Some(_), Phase::Step(step)) => self.own_cells(self.grid_of(map), active(map, step)).min(computed),
-            (Some(_), Phase::Encode | Phase::Decode) => self.own_cells(self.grid_of(map), active(map, 0)).min(computed),
+            (Some(_), Phase::Step(step)) => self.own_cells(self.grid_of(fused), active(fused, step)).min(computed),
+            (Some(_), Phase::Encode | Phase::Decode) => {
+                self.own_cells(self.grid_of(fused), active(fused, 0)).min(computed)
+            }
             _ => computed,
         };
         // The decoder skips resting cells.
-        let skips = matches!(map.head, Head::DepthConv(DepthConv { depth: Depth::OfPatch(_), .. }));
+        let skips = matches!(fused.main_op, MainOp::PerDepthDecoder(PerDepthDecoder { depth: Depth::OfPatch(_), .. }));
         let multiplied = if skips { useful } else { computed };
         let bytes = |count, tensor: &Tensor| scaled(count, tensor.field_shape().extent) * self.cell_bytes(tensor);
-        let read: u64 = map.head.sources().iter().map(|source| bytes(multiplied, source)).sum();
-        let read = (read as f64 * share_read(map)).round() as u64;
-        let staged: u64 = map.staged().map(|tensor| bytes(computed, tensor)).sum();
+        let read: u64 = fused.main_op.sources().iter().map(|source| bytes(multiplied, source)).sum();
+        let read = (read as f64 * share_read(fused)).round() as u64;
+        let staged: u64 = fused.epilogue_tensors().map(|tensor| bytes(computed, tensor)).sum();
         let weights = if computed > 0 { (weights * weight_bytes) as u64 } else { 0 };
         Cost { flops: flops(multiplied), useful_flops: flops(useful), bytes: read + staged + weights }
     }
 
     /// The length of a kernel's list.
-    pub fn tiles(self, map: &Map) -> usize {
-        match map.tiles {
+    pub fn tiles(self, fused: &FusedKernel) -> usize {
+        match fused.tiles {
             Tiles::Dense { samples } => samples,
             Tiles::Running => self.program.schedule().samples,
-            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.count(active(map, step)),
+            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.count(active(fused, step)),
         }
     }
 
-    pub fn computed_cells(self, map: &Map) -> usize {
-        match map.tiles {
-            Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => self.tiles(map) * cells(map.shape.extent),
-            Tiles::Patches { step, storage, ring: false } => self.own_cells(storage.grid, active(map, step)),
+    pub fn computed_cells(self, fused: &FusedKernel) -> usize {
+        match fused.tiles {
+            Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => {
+                self.tiles(fused) * cells(fused.shape.extent)
+            }
+            Tiles::Patches { step, storage, ring: false } => self.own_cells(storage.grid, active(fused, step)),
             Tiles::Patches { storage, ring: true, .. } => {
                 let rests = |patch: usize| self.depths[patch] == 0;
                 let refined = (0..self.depths.len()).filter(|&patch| !rests(patch));
@@ -136,11 +141,11 @@ impl Load<'_> {
     }
 
     /// The patches at a kernel's level.
-    fn grid_of(self, map: &Map) -> PatchGrid {
+    fn grid_of(self, fused: &FusedKernel) -> PatchGrid {
         let grid = self.program.schedule().grid;
-        match map.tiles {
+        match fused.tiles {
             Tiles::Patches { storage, .. } => storage.grid,
-            Tiles::Dense { .. } => grid.at_level(map.shape.extent).unwrap_or(grid),
+            Tiles::Dense { .. } => grid.at_level(fused.shape.extent).unwrap_or(grid),
             Tiles::Windows { .. } | Tiles::Running => grid,
         }
     }
@@ -160,7 +165,7 @@ impl Load<'_> {
         (tensor.shape.channels * (buffer.bytes / buffer.length)) as u64
     }
 
-    /// The bytes of a kernel with no chain.
+    /// The bytes of a kernel with no epilogue.
     fn moved(self, kernel: &Kernel) -> u64 {
         let whole = |tensor: &Tensor| self.program.buffers[tensor.buffer.0].bytes as u64;
         let windows = |tensor: &Tensor, step: usize| {
@@ -179,19 +184,19 @@ impl Load<'_> {
             Work::Noise(noise) => windows(&noise.target, noise.step),
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
             Work::Scatter(scatter) => 2 * whole(&scatter.target) + windows(&scatter.correction, 0),
-            Work::Map(_) => unreachable!("a map has a chain"),
+            Work::Fused(_) => unreachable!("a map has a chain"),
         }
     }
 }
 
 /// How much of its source a kernel needs.
-fn share_read(map: &Map) -> f64 {
+fn share_read(fused: &FusedKernel) -> f64 {
     let distinct = |indices: &mut dyn Iterator<Item = usize>| BTreeSet::from_iter(indices).len() as f64;
-    match &map.head {
-        Head::Select { source, channels } => {
+    match &fused.main_op {
+        MainOp::Select { source, channels } => {
             distinct(&mut channels.iter().flatten().copied()) / source.shape.channels as f64
         }
-        Head::Resample(Resample { source, shares }) => {
+        MainOp::Resample(Resample { source, shares }) => {
             let weighed = shares.iter().map(|axis| axis.iter().flatten().filter(|share| share.weight != 0.0));
             let read: f64 = weighed.map(|axis| distinct(&mut axis.map(|share| share.cell as usize))).product();
             read / cells(source.shape.extent) as f64
@@ -201,25 +206,25 @@ fn share_read(map: &Map) -> f64 {
 }
 
 /// The constants that a kernel reads, and its multiply-adds for one cell.
-fn weights_and_products(map: &Map) -> (usize, usize) {
-    let (channels, each_once) = (map.shape.channels, |weights| (weights, weights));
-    match &map.head {
-        Head::Conv(conv) => each_once(conv.weight.values().len()),
-        Head::DepthConv(decoder) => each_once(decoder.source.shape.channels * channels),
-        Head::Axis(Axis { basis, bypass, .. }) => {
+fn weights_and_products(fused: &FusedKernel) -> (usize, usize) {
+    let (channels, each_once) = (fused.shape.channels, |weights| (weights, weights));
+    match &fused.main_op {
+        MainOp::Conv(conv) => each_once(conv.weight.values().len()),
+        MainOp::PerDepthDecoder(decoder) => each_once(decoder.source.shape.channels * channels),
+        MainOp::Axis(Axis { basis, bypass, .. }) => {
             let ([rows, columns], bypass) = (basis.shape(), bypass.as_ref().map_or(0, |named| named.1.values().len()));
             (rows * columns + bypass, columns * channels + bypass)
         }
-        Head::Mix(mix) => {
+        MainOp::Mix(mix) => {
             (2 * mix.modes() * mix.source.shape.channels * channels, 2 * mix.source.shape.channels * channels)
         }
-        Head::Attention { .. } => (0, 2 * cells(map.shape.extent) * channels),
-        Head::Concat(_) | Head::Select { .. } | Head::Pool { .. } | Head::Resample(_) => (0, 0),
-        Head::Norm(_) | Head::LayerNorm(_) => (0, 0),
+        MainOp::Attention { .. } => (0, 2 * cells(fused.shape.extent) * channels),
+        MainOp::Concat(_) | MainOp::Select { .. } | MainOp::Pool { .. } | MainOp::Resample(_) => (0, 0),
+        MainOp::Norm(_) | MainOp::LayerNorm(_) => (0, 0),
     }
 }
 
 /// The depths of the patches that a kernel serves at `step`.
-fn active(map: &Map, step: usize) -> Range<usize> {
-    map.only_depth().map_or(step + 1..usize::MAX, |depth| depth..depth + 1)
+fn active(fused: &FusedKernel, step: usize) -> Range<usize> {
+    fused.only_depth().map_or(step + 1..usize::MAX, |depth| depth..depth + 1)
 }

@@ -1,13 +1,13 @@
 //! Turns a graph into kernels.
 //!
 //! Nodes are taken in order. A layer, a norm, a pool or a concatenation opens a kernel. A cell-wise node
-//! that takes the open kernel's latest value joins that kernel's chain. A value is stored only if something else
+//! that takes the open kernel's latest value joins that kernel's epilogue. A value is stored only if something else
 //! needs it, so one convolution can write both a sum and the next layer's activated input.
 
 use super::builder::Builder;
 use super::program::{
-    Combine, Conv, Depth, DepthConv, Head, LayerNorm, Layout, MOST_STAGES, Map, Norm, Resample, Stage, Tensor, Tiles,
-    Work,
+    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, Layout, MAX_EPILOGUE_OPS, MainOp, Norm, PerDepthDecoder,
+    Resample, Tensor, Tiles, Work,
 };
 use super::storage::Placement;
 use crate::domain::{PatchGrid, Shape, Sparse, lift};
@@ -50,7 +50,7 @@ impl Scope {
 
 /// A graph, and how its nodes relate to tensors outside it.
 #[derive(Default)]
-pub struct Job<'a> {
+pub struct Fusion<'a> {
     pub graph: &'a [Node],
     pub bindings: &'a [(Source, Tensor)],
     /// Values that tensors already hold.
@@ -66,32 +66,38 @@ pub struct Job<'a> {
 impl Builder<'_> {
     /// Computes a graph's output into `output`.
     pub fn run(&mut self, graph: &[Node], bindings: &[(Source, Tensor)], scope: Scope, output: Tensor) -> Result<()> {
-        self.fuse(&Job { graph, bindings, stores: vec![(graph.len() - 1, output)], ..Job::default() }, scope)
+        self.fuse(&Fusion { graph, bindings, stores: vec![(graph.len() - 1, output)], ..Fusion::default() }, scope)
     }
 
     /// Copies a field, and returns the copy.
     pub fn copy(&mut self, source: Tensor, target: Tensor, samples: usize) -> Tensor {
-        let (head, chain) = (Head::Concat(vec![source]), vec![Stage::Store(target)]);
-        self.push("copy", Work::Map(Map { tiles: Tiles::Dense { samples }, shape: source.shape, head, chain }));
+        let (main_op, epilogue) = (MainOp::Concat(vec![source]), vec![EpilogueOp::Store(target)]);
+        self.push(
+            "copy",
+            Work::Fused(FusedKernel { tiles: Tiles::Dense { samples }, shape: source.shape, main_op, epilogue }),
+        );
         target
     }
 
-    pub fn fuse(&mut self, job: &Job<'_>, scope: Scope) -> Result<()> {
-        let shapes = self.shapes(job.graph, job.bindings)?;
-        let mut places = vec![Vec::new(); job.graph.len()];
-        job.known.iter().for_each(|&(node, tensor)| places[node].push(tensor));
-        for (node, place) in job.graph.iter().zip(&mut places) {
-            place.extend(job.bindings.iter().filter(|(source, _)| node.op == Op::Input(*source)).map(|bound| bound.1));
+    pub fn fuse(&mut self, fusion: &Fusion<'_>, scope: Scope) -> Result<()> {
+        let shapes = self.shapes(fusion.graph, fusion.bindings)?;
+        let mut places = vec![Vec::new(); fusion.graph.len()];
+        fusion.known.iter().for_each(|&(node, tensor)| places[node].push(tensor));
+        for (node, place) in fusion.graph.iter().zip(&mut places) {
+            place.extend(
+                fusion.bindings.iter().filter(|(source, _)| node.op == Op::Input(*source)).map(|bound| bound.1),
+            );
         }
-        let needed = graph::needed(job.graph, job.stores.iter().map(|store| store.0), |node| !places[node].is_empty());
+        let needed =
+            graph::needed(fusion.graph, fusion.stores.iter().map(|store| store.0), |node| !places[node].is_empty());
         let computed: Vec<usize> = (0..needed.len()).filter(|&node| needed[node] && places[node].is_empty()).collect();
-        let mut uses = vec![0; job.graph.len()];
-        for &node in computed.iter().filter(|&&node| job.graph[node].op != Op::Zeros) {
-            job.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
+        let mut uses = vec![0; fusion.graph.len()];
+        for &node in computed.iter().filter(|&&node| fusion.graph[node].op != Op::Zeros) {
+            fusion.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
         }
 
-        let mut fuser = Fuser { builder: self, job, scope, shapes, places, uses, open: None };
-        for &(node, tensor) in &job.stores {
+        let mut fuser = Fuser { builder: self, fusion, scope, shapes, places, uses, open: None };
+        for &(node, tensor) in &fusion.stores {
             if fuser.places[node].first().is_some_and(|&place| place != tensor) {
                 fuser.reload(node, tensor.sparse)?;
                 fuser.store(tensor)?;
@@ -99,7 +105,7 @@ impl Builder<'_> {
         }
         for node in computed {
             fuser.compute(node)?;
-            for &(_, tensor) in job.stores.iter().filter(|store| store.0 == node) {
+            for &(_, tensor) in fusion.stores.iter().filter(|store| store.0 == node) {
                 fuser.store(tensor)?;
             }
         }
@@ -110,7 +116,7 @@ impl Builder<'_> {
 
 struct Fuser<'a, 'model> {
     builder: &'a mut Builder<'model>,
-    job: &'a Job<'a>,
+    fusion: &'a Fusion<'a>,
     scope: Scope,
     /// The shape of each node as a whole field.
     shapes: Vec<Shape>,
@@ -121,85 +127,85 @@ struct Fuser<'a, 'model> {
     open: Option<Open>,
 }
 
-/// The kernel that can still grow, and the node whose value is at the end of its chain.
+/// The kernel that can still grow, and the node whose value is at the end of its epilogue.
 struct Open {
     name: String,
-    map: Map,
+    fused: FusedKernel,
     value: usize,
 }
 
 impl Fuser<'_, '_> {
     fn compute(&mut self, index: usize) -> Result<()> {
-        let Node { name, op, inputs } = &self.job.graph[index];
+        let Node { name, op, inputs } = &self.fusion.graph[index];
         let weights = &self.builder.model.weights;
         match op {
             Op::Input(_) => unreachable!("inputs are bound"),
             Op::Mask => {
                 let grid = self.patches_of(index).expect("only a dense step on patches keeps its masks");
-                self.extend(index, inputs[0], Stage::Mask(self.scope.step, grid))?;
+                self.extend(index, inputs[0], EpilogueOp::Mask(self.scope.step, grid))?;
             }
             Op::Zeros => {
-                self.begin(index, Head::Concat(Vec::new()));
+                self.begin(index, MainOp::Concat(Vec::new()));
                 return Ok(());
             }
             Op::Concat | Op::CheckGrid(_) => {
                 let sources = inputs.iter().map(|&input| self.place(input)).collect::<Result<_>>()?;
-                self.begin(index, Head::Concat(sources));
+                self.begin(index, MainOp::Concat(sources));
             }
             Op::Select(channels) => {
                 let source = self.stored_as(inputs[0], self.storage(index), false)?;
-                self.begin(index, Head::Select { source, channels: channels.clone() });
+                self.begin(index, MainOp::Select { source, channels: channels.clone() });
             }
             Op::Pad { before, mode, .. } => {
                 // A window is no torus, for a pad as for a convolution.
                 let walled = *mode == PadMode::Circular && matches!(self.scope.tiles, Tiles::Windows { .. });
                 let (source, mode) = (self.place(inputs[0])?, if walled { PadMode::Zeros } else { *mode });
-                self.begin(index, Head::Resample(Resample::padding(source, self.sides(index), before, mode)));
+                self.begin(index, MainOp::Resample(Resample::padding(source, self.sides(index), before, mode)));
             }
             Op::Resize { mode, .. } => {
                 let source = self.place(inputs[0])?;
-                self.begin(index, Head::Resample(Resample::resizing(source, self.sides(index), *mode)));
+                self.begin(index, MainOp::Resample(Resample::resizing(source, self.sides(index), *mode)));
             }
             Op::Conv(conv) => self.convolve(index, conv)?,
-            Op::DepthConv { weight, bias } => {
+            Op::PerDepthDecoder { weight, bias } => {
                 let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
                 let source = self.channels_last(index)?;
                 let depth = self.patches_of(index).map_or(self.scope.depth, Depth::OfPatch);
-                self.begin(index, Head::DepthConv(DepthConv { source, weight, bias, depth }));
+                self.begin(index, MainOp::PerDepthDecoder(PerDepthDecoder { source, weight, bias, depth }));
             }
             Op::Pool { kind, size, .. } => {
                 let source = self.place(inputs[0])?;
-                self.begin(index, Head::Pool { source, kind: *kind, size: lift(size, 1) });
+                self.begin(index, MainOp::Pool { source, kind: *kind, size: lift(size, 1) });
             }
             Op::GroupNorm { groups, epsilon, weight, bias } => {
                 let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
                 let source = self.channels_last(index)?;
-                self.begin(index, Head::Norm(Norm { source, groups: *groups, epsilon: *epsilon, weight, bias }));
+                self.begin(index, MainOp::Norm(Norm { source, groups: *groups, epsilon: *epsilon, weight, bias }));
             }
             &Op::LayerNorm { epsilon } => {
                 let source = self.channels_last(index)?;
-                self.begin(index, Head::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
+                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
             }
             &Op::RmsNorm { epsilon, floor } => {
                 let source = self.channels_last(index)?;
-                self.begin(index, Head::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
+                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
             }
             &Op::Attention { heads } => {
                 let source = self.channels_last(index)?;
-                self.begin(index, Head::Attention { source, heads });
+                self.begin(index, MainOp::Attention { source, heads });
             }
             Op::Spectral { weight, bypass } => {
                 let source = self.channels_last(index)?;
                 self.close();
                 let input = (source, self.shapes[index].sides(self.builder.grid.len()));
-                let head = self.builder.spectral(name, (weight, bypass.as_deref()), input, self.scope);
-                self.begin(index, head);
+                let main_op = self.builder.spectral(name, (weight, bypass.as_deref()), input, self.scope);
+                self.begin(index, main_op);
             }
             Op::CellShift(name) => self.add_cells(index, self.builder.constant_field(self.shapes[index], name))?,
             Op::Ramp { weight, closed } => {
                 self.add_cells(index, self.builder.ramp(self.shapes[index], weight, *closed))?;
             }
-            Op::Unary(function) => self.extend(index, inputs[0], Stage::Unary(*function))?,
+            Op::Unary(function) => self.extend(index, inputs[0], EpilogueOp::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
             Op::Shift(name) => self.extend(index, inputs[0], self.constants(index, Combine::Add, name, 0))?,
             Op::StepBias(name) => {
@@ -216,7 +222,7 @@ impl Fuser<'_, '_> {
                     Binary::Sub => Combine::Subtract,
                 };
                 let other = self.stored_as(other, self.storage(index), false)?;
-                self.extend(index, running, Stage::Tensor(combine, other))?;
+                self.extend(index, running, EpilogueOp::Tensor(combine, other))?;
             }
         }
         inputs.iter().for_each(|&input| self.uses[input] -= 1);
@@ -229,61 +235,67 @@ impl Fuser<'_, '_> {
         if matches!(self.scope.tiles, Tiles::Windows { .. }) {
             geometry.periodic = [false; 3];
         }
-        let input = self.job.graph[index].inputs[0];
-        let sparse = self.storage(index).and_then(|_| self.job.placements[input].storage);
-        let head = Conv {
+        let input = self.fusion.graph[index].inputs[0];
+        let sparse = self.storage(index).and_then(|_| self.fusion.placements[input].storage);
+        let main_op = Conv {
             weight_name: conv.weight.clone(),
             weight: weights[&conv.weight].clone(),
             geometry,
-            zero_at_rest: (sparse.is_some() && self.job.zero_at_rest.contains(&index)).then_some(self.scope.step),
+            zero_at_rest: (sparse.is_some() && self.fusion.zero_at_rest.contains(&index)).then_some(self.scope.step),
             only_depth: None,
             source: self.stored_as(input, sparse, true)?,
         };
-        self.begin(index, Head::Conv(head));
+        self.begin(index, MainOp::Conv(main_op));
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
-        self.chain().extend(bias);
+        self.epilogue().extend(bias);
         Ok(())
     }
 
-    fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> Stage {
+    fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> EpilogueOp {
         self.builder.constants(self.shapes[index], combine, name, row)
     }
 
     /// Adds a constant for each cell of the field. Slots read it from a dense tensor.
-    fn add_cells(&mut self, index: usize, constants: Stage) -> Result<()> {
-        let input = self.job.graph[index].inputs[0];
+    fn add_cells(&mut self, index: usize, constants: EpilogueOp) -> Result<()> {
+        let input = self.fusion.graph[index].inputs[0];
         let Some(storage) = self.storage(index) else { return self.extend(index, input, constants) };
         self.close();
-        let name = &self.job.graph[index].name;
+        let name = &self.fusion.graph[index].name;
         let dense = self.builder.activation(self.scope, self.shapes[index], None);
         let sparse = self.builder.activation(self.scope, self.shapes[index], Some(storage));
-        let fill = vec![constants, Stage::Store(dense)];
-        for (target, sources, chain) in [(dense, vec![], fill), (sparse, vec![dense], vec![Stage::Store(sparse)])] {
+        let fill = vec![constants, EpilogueOp::Store(dense)];
+        for (target, sources, epilogue) in
+            [(dense, vec![], fill), (sparse, vec![dense], vec![EpilogueOp::Store(sparse)])]
+        {
             let tiles = self.scope.tiles_for(target.sparse);
-            self.builder.push(name, Work::Map(Map { tiles, shape: target.shape, head: Head::Concat(sources), chain }));
+            self.builder.push(
+                name,
+                Work::Fused(FusedKernel { tiles, shape: target.shape, main_op: MainOp::Concat(sources), epilogue }),
+            );
         }
-        self.extend(index, input, Stage::Tensor(Combine::Add, sparse))
+        self.extend(index, input, EpilogueOp::Tensor(Combine::Add, sparse))
     }
 
-    /// Computes node `index` by applying `stage` to the value of node `running`.
-    fn extend(&mut self, index: usize, running: usize, stage: Stage) -> Result<()> {
+    /// Computes node `index` by applying `op` to the value of node `running`.
+    fn extend(&mut self, index: usize, running: usize, op: EpilogueOp) -> Result<()> {
         let (fuses, tiles) = (self.builder.target.fuses, self.scope.tiles_for(self.storage(index)));
-        // Room is kept for a store of the old value, the stage, and a store of the new value.
-        let joins = |open: &Open| fuses && open.map.tiles == tiles && open.map.chain.len() + 3 <= MOST_STAGES;
+        // Room is kept for a store of the old value, the op, and a store of the new value.
+        let joins =
+            |open: &Open| fuses && open.fused.tiles == tiles && open.fused.epilogue.len() + 3 <= MAX_EPILOGUE_OPS;
         if self.is_open(running) && self.open.as_ref().is_some_and(joins) {
-            let operands = self.job.graph[index].inputs.iter().filter(|&&input| input == running).count();
+            let operands = self.fusion.graph[index].inputs.iter().filter(|&&input| input == running).count();
             if self.uses[running] > operands {
                 self.place(running)?;
             }
         } else {
             let source = self.place(running)?;
-            self.begin(index, Head::Concat(vec![source]));
+            self.begin(index, MainOp::Concat(vec![source]));
         }
-        match (self.chain().last_mut(), &stage) {
-            (Some(Stage::Channels(Combine::Add, sum)), Stage::Channels(Combine::Add, values)) => {
+        match (self.epilogue().last_mut(), &op) {
+            (Some(EpilogueOp::Channels(Combine::Add, sum)), EpilogueOp::Channels(Combine::Add, values)) => {
                 sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
             }
-            _ => self.chain().push(stage),
+            _ => self.epilogue().push(op),
         }
         self.opened().value = index;
         Ok(())
@@ -291,14 +303,14 @@ impl Fuser<'_, '_> {
 
     /// Writes the open kernel's value into a tensor from outside the graph.
     fn store(&mut self, target: Tensor) -> Result<()> {
-        let Open { map, value, .. } = self.opened();
-        let cell_by_cell = matches!(&map.head, Head::Concat(sources) if sources.len() == 1);
-        let races = !cell_by_cell && map.head.sources().iter().any(|source| source.buffer == target.buffer);
-        let (value, full) = (*value, map.chain.len() + 2 > MOST_STAGES);
-        if races || full || map.tiles.storage() != target.sparse {
+        let Open { fused, value, .. } = self.opened();
+        let cell_by_cell = matches!(&fused.main_op, MainOp::Concat(sources) if sources.len() == 1);
+        let races = !cell_by_cell && fused.main_op.sources().iter().any(|source| source.buffer == target.buffer);
+        let (value, full) = (*value, fused.epilogue.len() + 2 > MAX_EPILOGUE_OPS);
+        if races || full || fused.tiles.storage() != target.sparse {
             self.reload(value, target.sparse)?;
         }
-        self.chain().push(Stage::Store(target));
+        self.epilogue().push(EpilogueOp::Store(target));
         self.places.iter_mut().for_each(|places| places.retain(|place| place.buffer != target.buffer));
         // The first place must serve every reader, so a narrower copy goes last.
         let serves_all = target.sparse == self.storage(value);
@@ -313,7 +325,7 @@ impl Fuser<'_, '_> {
             Some(&place) => Ok(place),
             None if self.is_open(node) => Ok(self.spill()),
             None => {
-                let name = &self.job.graph[node].name;
+                let name = &self.fusion.graph[node].name;
                 fail!(Model, "{name}: a coupled step reads this value after a later one has taken its place")
             }
         }
@@ -321,7 +333,7 @@ impl Fuser<'_, '_> {
 
     /// The input of `node`, in the node's own storage, and in the layout and precision that convolutions read.
     fn channels_last(&mut self, node: usize) -> Result<Tensor> {
-        self.stored_as(self.job.graph[node].inputs[0], self.storage(node), true)
+        self.stored_as(self.fusion.graph[node].inputs[0], self.storage(node), true)
     }
 
     /// As [`Self::place`], but with this storage, and perhaps only if it is channels-last.
@@ -330,7 +342,7 @@ impl Fuser<'_, '_> {
         if let Some(&place) = self.places[node].iter().find(suits) {
             return Ok(place);
         }
-        if !(self.is_open(node) && self.opened().map.tiles.storage() == sparse) {
+        if !(self.is_open(node) && self.opened().fused.tiles.storage() == sparse) {
             self.reload(node, sparse)?;
         }
         Ok(self.spill())
@@ -339,44 +351,44 @@ impl Fuser<'_, '_> {
     /// Opens a kernel with this storage that starts from the stored value of `node`.
     fn reload(&mut self, node: usize, sparse: Option<Sparse>) -> Result<()> {
         let source = self.place(node)?;
-        self.begin_as(node, Head::Concat(vec![source]), sparse);
+        self.begin_as(node, MainOp::Concat(vec![source]), sparse);
         Ok(())
     }
 
     /// Stores the open kernel's value in a new tensor.
     fn spill(&mut self) -> Tensor {
         let value = self.opened().value;
-        let sparse = self.opened().map.tiles.storage();
+        let sparse = self.opened().fused.tiles.storage();
         let tensor = self.builder.activation(self.scope, self.shapes[value], sparse);
-        self.chain().push(Stage::Store(tensor));
+        self.epilogue().push(EpilogueOp::Store(tensor));
         self.places[value].push(tensor);
         tensor
     }
 
-    fn begin(&mut self, index: usize, head: Head) {
-        self.begin_as(index, head, self.storage(index));
+    fn begin(&mut self, index: usize, main_op: MainOp) {
+        self.begin_as(index, main_op, self.storage(index));
     }
 
-    fn begin_as(&mut self, index: usize, head: Head, sparse: Option<Sparse>) {
+    fn begin_as(&mut self, index: usize, main_op: MainOp, sparse: Option<Sparse>) {
         self.close();
         let field = self.shapes[index];
         let shape = Shape { extent: sparse.map_or(field.extent, |storage| storage.extent()), ..field };
-        let map = Map { tiles: self.scope.tiles_for(sparse), shape, head, chain: Vec::new() };
-        self.open = Some(Open { name: self.job.graph[index].name.clone(), map, value: index });
+        let fused = FusedKernel { tiles: self.scope.tiles_for(sparse), shape, main_op, epilogue: Vec::new() };
+        self.open = Some(Open { name: self.fusion.graph[index].name.clone(), fused, value: index });
     }
 
     fn close(&mut self) {
         if self.open.as_ref().is_some_and(|open| self.uses[open.value] > 0 && self.places[open.value].is_empty()) {
             self.spill();
         }
-        if let Some(Open { name, map, .. }) = self.open.take() {
-            self.builder.push(&name, Work::Map(map));
+        if let Some(Open { name, fused, .. }) = self.open.take() {
+            self.builder.push(&name, Work::Fused(fused));
         }
     }
 
     /// The storage that a node is computed in.
     fn storage(&self, node: usize) -> Option<Sparse> {
-        self.job.placements.get(node).filter(|placement| !placement.dense)?.storage
+        self.fusion.placements.get(node).filter(|placement| !placement.dense)?.storage
     }
 
     /// The patches at a node's level, where a dense scope takes its depths from them.
@@ -387,7 +399,7 @@ impl Fuser<'_, '_> {
 
     /// The axes of a node's input, and its own.
     fn sides(&self, node: usize) -> [&[usize]; 2] {
-        [self.job.graph[node].inputs[0], node].map(|node| self.shapes[node].sides(self.builder.grid.len()))
+        [self.fusion.graph[node].inputs[0], node].map(|node| self.shapes[node].sides(self.builder.grid.len()))
     }
 
     fn is_open(&self, node: usize) -> bool {
@@ -398,7 +410,7 @@ impl Fuser<'_, '_> {
         self.open.as_mut().expect("a kernel is open")
     }
 
-    fn chain(&mut self) -> &mut Vec<Stage> {
-        &mut self.opened().map.chain
+    fn epilogue(&mut self) -> &mut Vec<EpilogueOp> {
+        &mut self.opened().fused.epilogue
     }
 }

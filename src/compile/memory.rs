@@ -4,20 +4,20 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::Target;
-use super::program::{Head, Program, Role, Stage, Tensor, Work};
+use super::program::{EpilogueOp, MainOp, Program, Role, Tensor, Work};
 use crate::error::{Result, ensure};
 
 /// Every buffer starts on a boundary of this many bytes, which covers a GPU's transactions and a cache line.
 pub const ALIGNMENT: usize = 256;
 /// Kernels index cells, and a buffer's groups of eight elements, in 32 bits.
-const MOST_ELEMENTS: usize = i32::MAX as usize;
+const MAX_ELEMENTS: usize = i32::MAX as usize;
 
 pub fn plan(mut program: Program) -> Result<Program> {
     let longest = program.buffers.iter().map(|buffer| buffer.length).max().unwrap_or(0);
     ensure!(
-        longest <= MOST_ELEMENTS,
+        longest <= MAX_ELEMENTS,
         Memory,
-        "this batch needs a tensor of {longest} elements, over the limit of {MOST_ELEMENTS}; \
+        "this batch needs a tensor of {longest} elements, over the limit of {MAX_ELEMENTS}; \
          use a smaller batch or grid"
     );
     let lives = lives(&program);
@@ -55,12 +55,12 @@ impl Program {
             if let Work::Transform(transform) = &kernel.work {
                 transformed_sides.insert(transform.source.shape.extent[1]);
             }
-            let Work::Map(map) = &kernel.work else { continue };
-            if let Head::Axis(axis) = &map.head {
+            let Work::Fused(fused) = &kernel.work else { continue };
+            if let MainOp::Axis(axis) = &fused.main_op {
                 bases.insert(axis.basis);
             }
-            for stage in &map.chain {
-                if let Stage::Cells(values) = stage {
+            for op in &fused.epilogue {
+                if let EpilogueOp::Cells(values) = op {
                     bytes += size_of_val(values.as_slice());
                 }
             }

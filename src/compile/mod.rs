@@ -4,12 +4,12 @@ mod builder;
 mod constants;
 pub mod cost;
 mod fuse;
+mod latent_refiner;
 pub mod memory;
 mod physics;
 mod pipeline;
 pub mod program;
-mod recurrent;
-mod recurrsim;
+mod recurrent_depth;
 mod spectral;
 mod storage;
 #[cfg(test)]
@@ -66,7 +66,7 @@ pub enum Mode {
     /// are given; a preset has both.
     Adaptive { steps: usize, slots: usize, allocation: Option<Allocation>, given_depths: bool },
     /// A recurrence, for `depth` steps or, if it `settles`, for at most that many.
-    Repeated { depth: usize, settles: bool },
+    RecurrentDepth { depth: usize, settles: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,9 @@
 
 use super::builder::Builder;
 use super::fuse::Scope;
-use super::program::{Combine, Descend, Head, Map, Operands, Role, Stage, Stencil, Tensor, Transform, Work};
+use super::program::{
+    Combine, Descend, EpilogueOp, FusedKernel, MainOp, Operands, Role, Stencil, Tensor, Transform, Work,
+};
 use crate::domain::{ONE_CELL, Shape};
 use crate::error::{Result, ensure};
 use crate::model::graph::{Node, Source};
@@ -33,8 +35,11 @@ impl Builder<'_> {
         let spacing = self.field(samples, shape, Role::Internal);
         let mut sizes = Vec::from_iter(self.grid.iter().map(|&cells| (length / cells as f64) as f32));
         sizes.resize(self.pitch(shape.channels), 0.0);
-        let chain = vec![Stage::Channels(Combine::Add, sizes), Stage::Store(spacing)];
-        self.push("spacing", Work::Map(Map { tiles: scope.tiles, shape, head: Head::Concat(Vec::new()), chain }));
+        let epilogue = vec![EpilogueOp::Channels(Combine::Add, sizes), EpilogueOp::Store(spacing)];
+        self.push(
+            "spacing",
+            Work::Fused(FusedKernel { tiles: scope.tiles, shape, main_op: MainOp::Concat(Vec::new()), epilogue }),
+        );
         self.run(graph, &[inputs, &[(Source::Spacing, spacing)]].concat(), scope, target)
     }
 
@@ -67,7 +72,8 @@ impl Builder<'_> {
         ensure!(
             longest <= limit,
             Input,
-            "this device solves for the stream function on at most {limit} cells a side, and the grid has {longest}; use --device cpu"
+            "this device solves for the stream function on at most {limit} cells a side, and the grid has {longest}; \
+             use --device cpu"
         );
         for turn in 0..4 {
             let [_, rows, columns] = source.shape.extent;

@@ -4,12 +4,12 @@ use std::iter::repeat;
 
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
+use super::latent_refiner::LatentRefiner;
 use super::program::{
-    Allocate, Blend, BufferId, Carry, Conv, Depth, Element, Estimate, Gather, Head, Kernel, Limit, Map, Noise,
-    Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
+    Allocate, Blend, BufferId, Carry, Conv, Depth, Element, Estimate, FusedKernel, Gather, Kernel, Limit, MainOp,
+    Noise, Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
 };
-use super::recurrent::Recurrent;
-use super::recurrsim::Repeating;
+use super::recurrent_depth::RecurrentDepthPlan;
 use super::{Allocation, Batching, Mode, Specification, Target, memory};
 use crate::adapt::allocate::divisors;
 use crate::adapt::control::Control;
@@ -51,8 +51,10 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         builder.run(graph, &bindings, Scope::dense(samples), features)?;
         bindings.push((Source::Features, features));
     }
-    if let (Some(recurrence), Mode::Repeated { depth, settles }) = (model.recurrence(), mode) {
-        return memory::plan(Repeating { recurrence, samples, depth, settles }.program(builder, bindings, ports)?);
+    if let (Some(recurrence), Mode::RecurrentDepth { depth, settles }) = (model.recurrence(), mode) {
+        return memory::plan(
+            RecurrentDepthPlan { recurrence, samples, depth, settles }.program(builder, bindings, ports)?,
+        );
     }
     let refinement = model.refinement().filter(|_| mode != Mode::Uniform { depth: 0 });
     let base = match (initial, refinement) {
@@ -88,7 +90,9 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         let mut refining = Refining { builder: &mut builder, refinement, grid, samples, bindings, base, operands };
         refining.residual(if let Mode::Adaptive { allocation, .. } = mode { allocation } else { None }, length)?;
         match mode {
-            Mode::Uniform { depth } | Mode::Repeated { depth, .. } => refining.uniform(depth, ports.prediction)?,
+            Mode::Uniform { depth } | Mode::RecurrentDepth { depth, .. } => {
+                refining.uniform(depth, ports.prediction)?
+            }
             Mode::Adaptive { steps, slots, allocation, given_depths } => {
                 let packed =
                     refining.schedule(steps, samples.saturating_mul(slots), allocation, given_depths, &mut ports)?;
@@ -107,12 +111,12 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
 /// Cuts a step's convolution into one for each depth that is active at that step.
 fn by_depth(kernel: Kernel, steps: usize) -> Vec<Kernel> {
     match (&kernel.work, kernel.phase) {
-        (Work::Map(map @ Map { head: Head::Conv(conv), tiles, .. }), phase @ Phase::Step(step))
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), tiles, .. }), phase @ Phase::Step(step))
             if !matches!(tiles, Tiles::Dense { .. }) =>
         {
             let part = |depth| {
-                let head = Head::Conv(Conv { only_depth: Some(depth), ..conv.clone() });
-                Kernel { name: kernel.name.clone(), phase, work: Work::Map(Map { head, ..map.clone() }) }
+                let main_op = MainOp::Conv(Conv { only_depth: Some(depth), ..conv.clone() });
+                Kernel { name: kernel.name.clone(), phase, work: Work::Fused(FusedKernel { main_op, ..fused.clone() }) }
             };
             (step + 1..=steps).map(part).collect()
         }
@@ -134,7 +138,7 @@ struct Refining<'a, 'model> {
 impl Refining<'_, '_> {
     fn refiner_reads(&self, source: Source) -> bool {
         match &self.refinement.refiner {
-            Refiner::Recurrent { encode: graph, .. } | Refiner::Denoising { step: graph, .. } => reads(graph, source),
+            Refiner::Latent { encode: graph, .. } | Refiner::Denoising { step: graph, .. } => reads(graph, source),
             Refiner::Residual {} => false,
         }
     }
@@ -283,14 +287,14 @@ impl Refining<'_, '_> {
         target: Tensor,
     ) -> Result<()> {
         match &self.refinement.refiner {
-            Refiner::Recurrent { encode, step, decode } => {
-                let recurrent = Recurrent { encode, step, decode, grid: self.grid };
-                let latent = recurrent.iterate(self.builder, inputs, scopes)?;
+            Refiner::Latent { encode, step, decode } => {
+                let refiner = LatentRefiner { encode, step, decode, grid: self.grid };
+                let latent = refiner.iterate(self.builder, inputs, scopes)?;
                 if latent.sparse.is_some() {
-                    return recurrent.decode_sparse(self.builder, latent, self.base, last, target);
+                    return refiner.decode_sparse(self.builder, latent, self.base, last, target);
                 }
                 let base = matches!(last.tiles, Tiles::Dense { .. }).then_some(self.base);
-                recurrent.decode_dense(self.builder, latent, base, last, target)
+                refiner.decode_dense(self.builder, latent, base, last, target)
             }
             Refiner::Denoising { step: graph, sigmas } => {
                 let mut current = inputs.iter().find(|bound| bound.0 == Source::U0).expect("u0 is bound").1;

@@ -4,19 +4,19 @@ use std::ops::Range;
 
 use super::builder::Builder;
 use super::fuse::Scope;
-use super::program::{Axis, Basis, Combine, Head, Map, Mix, Stage, Tensor, Work};
+use super::program::{Axis, Basis, Combine, EpilogueOp, FusedKernel, MainOp, Mix, Tensor, Work};
 use crate::domain::Shape;
 use crate::model::shape::frequencies;
 
 impl Builder<'_> {
-    /// Emits all of the layer but its last transform. That is returned, with the bypass, so that a chain can follow it.
+    /// Emits all of the layer but its last transform. That is returned with the bypass, for an epilogue to follow.
     pub fn spectral(
         &mut self,
         name: &str,
         (weight, bypass): (&str, Option<&str>),
         (input, sides): (Tensor, &[usize]),
         scope: Scope,
-    ) -> Head {
+    ) -> MainOp {
         let weights = self.model.weights[weight].clone();
         let bypass = bypass.map(|name| (name.to_owned(), self.model.weights[name].clone()));
         let (kept, last) = (frequencies(&weights.shape()[2..], sides), sides.len() - 1);
@@ -30,12 +30,12 @@ impl Builder<'_> {
                 bypass: None,
             }
         };
-        let mut emit = |head: Head, channels: usize, cells: usize, scale: Option<f32>| {
+        let mut emit = |main_op: MainOp, channels: usize, cells: usize, scale: Option<f32>| {
             let shape = Shape { channels, extent: [1, 1, cells] };
             let target = self.channels_last(scope.capacity, shape);
-            let scale = scale.map(|scale| Stage::Channels(Combine::Multiply, vec![scale; self.pitch(channels)]));
-            let chain = scale.into_iter().chain([Stage::Store(target)]).collect();
-            self.push(name, Work::Map(Map { tiles: scope.tiles, shape, head, chain }));
+            let scale = scale.map(|scale| EpilogueOp::Channels(Combine::Multiply, vec![scale; self.pitch(channels)]));
+            let epilogue = scale.into_iter().chain([EpilogueOp::Store(target)]).collect();
+            self.push(name, Work::Fused(FusedKernel { tiles: scope.tiles, shape, main_op, epilogue }));
             target
         };
         let cells_of = |axis: &Axis| axis.outer() * axis.basis.shape()[0] * axis.inner;
@@ -45,7 +45,7 @@ impl Builder<'_> {
             // A mean cannot overflow f16. The factor stays out of the matrix, where it could underflow.
             let (forward, scale) = (along(axis, false, source), 1.0 / sides[axis] as f32);
             let cells = cells_of(&forward);
-            source = emit(Head::Axis(forward), input.shape.channels, cells, Some(scale));
+            source = emit(MainOp::Axis(forward), input.shape.channels, cells, Some(scale));
         }
         let indices = |(axis, kept): (usize, &Range<isize>)| {
             let first =
@@ -54,13 +54,13 @@ impl Builder<'_> {
         };
         let (outputs, kept) = (weights.shape()[1], kept.iter().enumerate().map(indices).collect());
         let mix = Mix { source, weight_name: weight.to_owned(), weight: weights.clone(), kept };
-        source = emit(Head::Mix(mix), outputs, source.shape.extent[2], None);
+        source = emit(MainOp::Mix(mix), outputs, source.shape.extent[2], None);
         for axis in 0..last {
             let inverse = along(axis, true, source);
             let cells = cells_of(&inverse);
-            source = emit(Head::Axis(inverse), outputs, cells, None);
+            source = emit(MainOp::Axis(inverse), outputs, cells, None);
         }
         let sources = [source].into_iter().chain(bypass.as_ref().map(|_| input)).collect();
-        Head::Axis(Axis { sources, bypass, ..along(last, true, source) })
+        MainOp::Axis(Axis { sources, bypass, ..along(last, true, source) })
     }
 }

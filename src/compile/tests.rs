@@ -1,7 +1,7 @@
 //! Properties of compiled programs, and the faults that their verification must catch.
 
 use super::cost::{Load, uniform_flops};
-use super::program::{Head, Map, Phase, Program, Role, Stage, Tiles, Work};
+use super::program::{EpilogueOp, FusedKernel, MainOp, Phase, Program, Role, Tiles, Work};
 use super::*;
 use crate::model::Model;
 
@@ -28,10 +28,10 @@ fn program(name: &str, mode: Mode) -> Program {
 }
 
 /// The first convolution of this phase.
-fn convolution(program: &mut Program, phase: Phase) -> &mut Map {
+fn convolution(program: &mut Program, phase: Phase) -> &mut FusedKernel {
     let kernel = program.kernels.iter_mut().find(|kernel| kernel.phase == phase && kernel.is_convolution());
-    let Work::Map(map) = &mut kernel.unwrap().work else { unreachable!() };
-    map
+    let Work::Fused(fused) = &mut kernel.unwrap().work else { unreachable!() };
+    fused
 }
 
 fn fault_of(program: &Program) -> String {
@@ -54,7 +54,9 @@ fn a_fused_step_is_nothing_but_convolutions_on_its_own_patches() {
         let mut kernels = program.kernels.iter().filter(|kernel| kernel.phase == Phase::Step(step)).peekable();
         assert!(kernels.peek().is_some());
         for kernel in kernels {
-            let Work::Map(Map { head: Head::Conv(_), tiles, .. }) = kernel.work else { panic!("{}", kernel.name) };
+            let Work::Fused(FusedKernel { main_op: MainOp::Conv(_), tiles, .. }) = kernel.work else {
+                panic!("{}", kernel.name)
+            };
             assert!(matches!(tiles, Tiles::Patches { step: own, ring: false, .. } if own == step));
         }
     }
@@ -88,7 +90,7 @@ fn the_inputs_lie_before_the_outputs_so_that_each_is_one_copy() {
 
 #[test]
 fn a_recurrence_is_repeated_and_not_unrolled() {
-    let [few, many] = [2, 500].map(|depth| program("ks", Mode::Repeated { depth, settles: false }));
+    let [few, many] = [2, 500].map(|depth| program("ks", Mode::RecurrentDepth { depth, settles: false }));
     assert_eq!(few.kernels.len(), many.kernels.len());
     assert_eq!(many.repeated.unwrap().times, 500);
 }
@@ -102,9 +104,9 @@ fn a_tensor_that_32_bits_cannot_index_is_refused() {
 #[test]
 fn verification_finds_live_buffers_that_overlap() {
     let mut program = program("burgers", ADAPTIVE);
-    let map = convolution(&mut program, Phase::Step(1));
-    let source = map.head.sources()[0].buffer;
-    let Some(&Stage::Store(target)) = map.chain.last() else { unreachable!() };
+    let fused = convolution(&mut program, Phase::Step(1));
+    let source = fused.main_op.sources()[0].buffer;
+    let Some(&EpilogueOp::Store(target)) = fused.epilogue.last() else { unreachable!() };
     program.buffers[target.buffer.0].offset = program.buffers[source.0].offset + memory::ALIGNMENT;
     assert!(fault_of(&program).contains("overlaps another"), "{}", fault_of(&program));
 }
@@ -127,14 +129,14 @@ fn verification_finds_a_read_before_the_write() {
 #[test]
 fn verification_finds_a_convolution_that_writes_its_own_source() {
     let mut program = program("burgers", ADAPTIVE);
-    let map = convolution(&mut program, Phase::Step(0));
-    map.chain.push(Stage::Store(map.head.sources()[0]));
+    let fused = convolution(&mut program, Phase::Step(0));
+    fused.epilogue.push(EpilogueOp::Store(fused.main_op.sources()[0]));
     assert!(fault_of(&program).contains("in place"));
 }
 
 #[test]
 fn verification_finds_a_value_that_only_a_replay_would_miss() {
-    let mut program = program("ks", Mode::Repeated { depth: 3, settles: false });
+    let mut program = program("ks", Mode::RecurrentDepth { depth: 3, settles: false });
     let encoding = program.writes(&program.kernels[program.refinement_start - 1])[0].buffer;
     let decoder = &program.kernels[program.repeated.as_ref().unwrap().kernels.end];
     let hidden = program.writes(decoder)[0].buffer;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::memory::ALIGNMENT;
-use super::program::{BufferId, Head, Kernel, Map, Program, Role, Tensor, Work};
+use super::program::{BufferId, FusedKernel, Kernel, MainOp, Program, Role, Tensor, Work};
 use crate::error::{Result, ensure};
 
 impl Program {
@@ -131,8 +131,12 @@ impl Arena<'_> {
 /// Whether each value of `tensor` is read only by the thread that computes the same cell and channel.
 fn reads_own_cell(kernel: &Kernel, tensor: &Tensor) -> bool {
     match &kernel.work {
-        Work::Map(Map { head: Head::Concat(sources), shape, .. }) if sources.len() == 1 => tensor.shape == *shape,
-        Work::Map(Map { head, shape, .. }) => tensor.shape == *shape && !head.sources().contains(tensor),
+        Work::Fused(FusedKernel { main_op: MainOp::Concat(sources), shape, .. }) if sources.len() == 1 => {
+            tensor.shape == *shape
+        }
+        Work::Fused(FusedKernel { main_op, shape, .. }) => {
+            tensor.shape == *shape && !main_op.sources().contains(tensor)
+        }
         // One thread or block has a whole sample, and moves it only after its search or its sum.
         Work::Descend(_) | Work::Settle(_) => true,
         Work::Stencil(_) | Work::Transform(_) | Work::Score(_) | Work::Carry(_) | Work::Schedule(_) => false,

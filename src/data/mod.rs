@@ -5,13 +5,13 @@
 
 mod archive;
 mod axes;
-mod choose;
-mod context;
+mod choose_arrays;
 mod field;
-mod guess;
+mod guess_axes;
 mod layout;
-mod needs;
+mod metadata;
 mod open;
+mod requirements;
 mod rows;
 mod selection;
 mod set;
@@ -19,9 +19,9 @@ mod spool;
 mod store;
 
 pub use archive::{Archive, ArchivePath};
-pub use context::Coordinate;
 pub use field::PIECE_VALUES;
-pub use needs::{Needs, Purpose};
+pub use metadata::Coordinate;
+pub use requirements::{Needs, Purpose};
 pub use rows::Rows;
 pub use selection::{Selection, positive};
 pub use set::{DataSet, Source};

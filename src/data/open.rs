@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::SOLUTION;
 use super::axes::Axis;
-use super::choose::Chooser;
-use super::context::{Context, even_step, rounded};
+use super::choose_arrays::Chooser;
 use super::field::Field;
-use super::guess::counted;
+use super::guess_axes::counted;
 use super::layout::Layout;
-use super::needs::{Needs, Purpose};
+use super::metadata::{Metadata, even_step, rounded};
+use super::requirements::{Needs, Purpose};
 use super::selection::{Selection, Span};
 use super::set::DataSet;
 use super::store::DataFile;
@@ -27,9 +27,9 @@ impl DataSet {
         let named = |error: crate::Error| error.within(&shown);
         let [fields, targets] =
             Chooser { file: &file, layout: &layout, selection, needs, purpose }.fields().map_err(named)?;
-        let (all, context) =
-            (Vec::from_iter(fields.iter().chain(&targets)), Context::new(&file, &layout, fields[0].variables[0]));
-        let Sizes { samples, frames, sides } = Sizes::of(&all, &layout, context.sides(&file)).map_err(named)?;
+        let (all, metadata) =
+            (Vec::from_iter(fields.iter().chain(&targets)), Metadata::new(&file, &layout, fields[0].variables[0]));
+        let Sizes { samples, frames, sides } = Sizes::of(&all, &layout, metadata.sides(&file)).map_err(named)?;
         let [time_stride, space_stride, history] =
             [selection.time_stride, selection.space_stride, selection.history].map(|given| given.unwrap_or(1));
         let chosen_samples = chosen(selection.samples, samples.unwrap_or(1), "sample").map_err(named)?;
@@ -39,7 +39,7 @@ impl DataSet {
         let wanted = needs.map(|needs| {
             Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(|name| !given(name)))
         });
-        let mut parameters = context.parameters(&mut file, &layout, &all, samples.unwrap_or(1), wanted.as_deref())?;
+        let mut parameters = metadata.parameters(&mut file, &layout, &all, samples.unwrap_or(1), wanted.as_deref())?;
         parameters.retain(|(name, _)| name != "dt");
         for assignment in &selection.param {
             parameters.retain(|(name, _)| *name != assignment.name);
@@ -51,18 +51,18 @@ impl DataSet {
 
         let (mut dt, mut uneven, mut warnings) = (None, false, Vec::new());
         if let Some(frames) = frames {
-            if let Some(times) = context.read_times(&mut file, frames)? {
+            if let Some(times) = metadata.read_times(&mut file, frames)? {
                 let times = Vec::from_iter(times[chosen_frames.clone()].iter().copied().step_by(time_stride));
                 dt = even_step(&times);
                 uneven = dt.is_none() && times.len() > 1;
-            } else if let [(_, step)] = &context.parameters(&mut file, &layout, &all, 1, Some(&["dt"]))?[..] {
+            } else if let [(_, step)] = &metadata.parameters(&mut file, &layout, &all, 1, Some(&["dt"]))?[..] {
                 ensure!(step[0] > 0.0 && step[0].is_finite(), Input, "{shown}: dt is {}; it must be positive", step[0]);
                 dt = Some(rounded(f64::from(step[0]) * time_stride as f64));
-            } else if let Some(times) = context.times(&file).filter(|_| frames > 1) {
+            } else if let Some(times) = metadata.times(&file).filter(|_| frames > 1) {
                 warnings.push(format!("{shown} has {times} times for {frames} frames, so they were not used"));
             }
         }
-        let coordinate = |(dimension, &side): (usize, &usize)| context.coordinate(&mut file, dimension, side);
+        let coordinate = |(dimension, &side): (usize, &usize)| metadata.coordinate(&mut file, dimension, side);
         let coordinates: Vec<_> = sides.iter().enumerate().map(coordinate).collect::<Result<_>>()?;
         if let Some(length) = needs.and_then(|needs| needs.length_from(&coordinates)).filter(|_| !given(LENGTH)) {
             parameters.push((LENGTH.into(), vec![length as f32; chosen_samples.len()]));

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::context::Coordinate;
 use super::field::{Field, Window, join};
-use super::needs::{Needs, Purpose};
+use super::metadata::Coordinate;
+use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::DataFile;
 use crate::domain::Array;

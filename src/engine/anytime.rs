@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::order::Order;
+use super::validated::ValidatedRequest;
 use super::{Engine, Prediction, Request};
 use crate::compile::Mode;
 use crate::compile::program::{Part, Program};
@@ -27,7 +27,7 @@ pub struct Anytime<'a> {
     engine: &'a mut Engine,
     slot: usize,
     program: Arc<Program>,
-    order: Order,
+    validated: ValidatedRequest,
     depth: usize,
 }
 
@@ -37,10 +37,10 @@ impl Engine {
         let name = self.model.name();
         ensure!(self.model.recurrence().is_some(), Input, "{name} is not a recurrent-depth model; use `predict`");
         let resolved = request.clone().uniform(1).resolve(&self.model)?;
-        let (slot, program) = self.program(&resolved.order.specification)?;
+        let (slot, program) = self.program(&resolved.validated.specification)?;
         self.backend().write(slot, &resolved.inputs(&program.ports))?;
         self.backend().launch(slot, Part::Start)?;
-        Ok(Anytime { engine: self, slot, program, order: resolved.order, depth: 0 })
+        Ok(Anytime { engine: self, slot, program, validated: resolved.validated, depth: 0 })
     }
 }
 
@@ -49,11 +49,11 @@ impl Anytime<'_> {
     pub fn advance(&mut self, steps: usize) -> Result<Prediction> {
         let (depth, precision) = (self.depth.saturating_add(steps), self.engine.precision());
         self.engine.model.check_depth(depth)?;
-        (self.depth, self.order.specification.mode) = (depth, Mode::Repeated { depth, settles: false });
+        (self.depth, self.validated.specification.mode) = (depth, Mode::RecurrentDepth { depth, settles: false });
         let backend = self.engine.backend();
         backend.launch(self.slot, Part::Steps(steps))?;
         backend.launch(self.slot, Part::Finish)?;
-        self.order.collect(&self.program, precision, |outputs| backend.read(self.slot, outputs))
+        self.validated.collect(&self.program, precision, |outputs| backend.read(self.slot, outputs))
     }
 }
 

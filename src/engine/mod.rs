@@ -2,7 +2,6 @@
 
 mod anytime;
 mod deadline;
-mod order;
 mod pieces;
 mod prediction;
 mod queue;
@@ -13,6 +12,7 @@ pub mod rollout;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod validated;
 
 use std::sync::Arc;
 
@@ -21,8 +21,8 @@ pub use prediction::{Prediction, Refinement};
 pub use request::Request;
 pub use resident::{DeviceArray, Enqueued};
 
-use self::order::Resolved;
 use self::queue::Queue;
+use self::validated::Resolved;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
@@ -31,10 +31,10 @@ use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options};
 
-/// Past this many programs, or bytes of their tables, an engine starts afresh, so that ever-changing batch sizes and grids
-/// cannot exhaust memory.
-const MOST_PROGRAMS: usize = 128;
-const MOST_TABLE_BYTES: usize = 128 << 20;
+/// Past this many programs, or bytes of their tables, an engine starts afresh, so that ever-changing batch sizes and
+/// grids cannot exhaust memory.
+const MAX_PROGRAMS: usize = 128;
+const MAX_TABLE_BYTES: usize = 128 << 20;
 const MIB: f64 = (1 << 20) as f64;
 
 /// A model on a device.
@@ -78,16 +78,16 @@ impl Engine {
     /// share a budget.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
         let resolved = request.resolve(&self.model)?;
-        match self.fitting(&resolved.order.specification, resolved.is_divisible())? {
-            size if size < resolved.order.specification.samples => self.predict_in_pieces(&resolved, size),
+        match self.fitting(&resolved.validated.specification, resolved.is_divisible())? {
+            size if size < resolved.validated.specification.samples => self.predict_in_pieces(&resolved, size),
             _ => self.run(&resolved),
         }
     }
 
     fn run(&mut self, resolved: &Resolved<'_>) -> Result<Prediction> {
-        let (slot, program) = self.program(&resolved.order.specification)?;
+        let (slot, program) = self.program(&resolved.validated.specification)?;
         let (inputs, Opened { backend, precision, .. }) = (resolved.inputs(&program.ports), &mut self.opened);
-        resolved.order.collect(&program, *precision, |outputs| backend.run(slot, &inputs, outputs))
+        resolved.validated.collect(&program, *precision, |outputs| backend.run(slot, &inputs, outputs))
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
@@ -115,7 +115,7 @@ impl Engine {
         self.check_room(&program, specification.samples)?;
         let backend = &mut self.opened.backend;
         let tables: usize = self.programs.iter().map(|(_, known)| known.table_bytes(backend.target())).sum();
-        if self.programs.len() == MOST_PROGRAMS || tables > MOST_TABLE_BYTES {
+        if self.programs.len() == MAX_PROGRAMS || tables > MAX_TABLE_BYTES {
             self.programs.clear();
             backend.unload();
         }

@@ -1,6 +1,6 @@
 //! A batch that is too large for the device, as several smaller ones.
 
-use super::order::Resolved;
+use super::validated::Resolved;
 use super::{Engine, Prediction};
 use crate::compile::Specification;
 use crate::domain::Array;
@@ -21,13 +21,13 @@ impl Engine {
     }
 
     pub(super) fn predict_in_pieces(&mut self, resolved: &Resolved<'_>, size: usize) -> Result<Prediction> {
-        let (order, specification) = (&resolved.order, &resolved.order.specification);
+        let (validated, specification) = (&resolved.validated, &resolved.validated.specification);
         let mut whole = Prediction {
             field: Array::zeros([vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat())?,
-            steps: Array::zeros(order.patch_shape.clone())?,
+            steps: Array::zeros(validated.patch_shape.clone())?,
             difficulty: None,
             out_of_reach: Vec::new(),
-            warnings: order.warnings.clone(),
+            warnings: validated.warnings.clone(),
         };
         for first in (0..specification.samples).step_by(size) {
             let piece = self.run(&resolved.piece(first..specification.samples.min(first + size)))?;

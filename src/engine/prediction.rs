@@ -1,6 +1,6 @@
 //! A prediction, and how it is put together from a program's outputs.
 
-use super::order::Order;
+use super::validated::ValidatedRequest;
 use crate::backend::Outputs;
 use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
@@ -50,7 +50,7 @@ pub struct Refinement {
     pub warnings: Vec<String>,
 }
 
-impl Order {
+impl ValidatedRequest {
     /// `fetch` fills in the program's outputs.
     pub fn collect(
         &self,
@@ -88,9 +88,11 @@ impl Order {
         let finite = fetch(&mut outputs)?;
 
         match mode {
-            Mode::Uniform { depth } | Mode::Repeated { depth, settles: false } => steps.values_mut().fill(depth as u32),
+            Mode::Uniform { depth } | Mode::RecurrentDepth { depth, settles: false } => {
+                steps.values_mut().fill(depth as u32)
+            }
             Mode::Adaptive { given_depths: true, .. } => steps.values_mut().copy_from_slice(&self.depths),
-            Mode::Adaptive { .. } | Mode::Repeated { .. } => {}
+            Mode::Adaptive { .. } | Mode::RecurrentDepth { .. } => {}
         }
         check(finite, &status, precision)?;
         let first_channels = |forecast: Vec<f32>| {

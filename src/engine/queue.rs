@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::order::Order;
+use super::validated::ValidatedRequest;
 use super::{Engine, Prediction, Request};
-use crate::backend::LANES;
+use crate::backend::TRANSFER_SLOTS;
 use crate::compile::program::Program;
 use crate::error::Result;
 
@@ -17,8 +17,8 @@ pub(super) struct Queue {
 }
 
 struct InFlight {
-    lane: usize,
-    order: Order,
+    transfer: usize,
+    validated: ValidatedRequest,
     program: Arc<Program>,
 }
 
@@ -29,45 +29,47 @@ impl Engine {
     /// finishes the prediction here. A request that gives an error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
         let resolved = request.resolve(&self.model)?;
-        let size = self.fitting(&resolved.order.specification, resolved.is_divisible())?;
-        if size < resolved.order.specification.samples {
-            (0..LANES).for_each(|_| self.land());
+        let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
+        if size < resolved.validated.specification.samples {
+            (0..TRANSFER_SLOTS).for_each(|_| self.complete());
             let prediction = self.predict_in_pieces(&resolved, size);
             self.queue.finished.push_back(prediction);
             return Ok(());
         }
-        let (slot, program) = self.program(&resolved.order.specification)?;
-        if self.queue.in_flight.len() == LANES {
-            self.land();
+        let (slot, program) = self.program(&resolved.validated.specification)?;
+        if self.queue.in_flight.len() == TRANSFER_SLOTS {
+            self.complete();
         }
         let (inputs, precision) = (resolved.inputs(&program.ports), self.precision());
         let backend = &mut self.opened.backend;
-        let Some(lanes) = backend.lanes() else {
-            let prediction = resolved.order.collect(&program, precision, |outputs| backend.run(slot, &inputs, outputs));
+        let Some(transfer_slots) = backend.transfer_slots() else {
+            let prediction =
+                resolved.validated.collect(&program, precision, |outputs| backend.run(slot, &inputs, outputs));
             self.queue.finished.push_back(prediction);
             return Ok(());
         };
-        let lane = self.queue.in_flight.back().map_or(0, |last| (last.lane + 1) % LANES);
-        lanes.send(lane, slot, &inputs)?;
-        self.queue.in_flight.push_back(InFlight { lane, order: resolved.order, program });
+        let transfer = self.queue.in_flight.back().map_or(0, |last| (last.transfer + 1) % TRANSFER_SLOTS);
+        transfer_slots.send(transfer, slot, &inputs)?;
+        self.queue.in_flight.push_back(InFlight { transfer, validated: resolved.validated, program });
         Ok(())
     }
 
     /// Waits for the oldest submitted prediction, if any is left. It has the bits that [`Self::predict`] would give.
     pub fn receive(&mut self) -> Option<Result<Prediction>> {
         if self.queue.finished.is_empty() {
-            self.land();
+            self.complete();
         }
         self.queue.finished.pop_front()
     }
 
     /// Finishes the oldest prediction in flight.
-    fn land(&mut self) {
+    fn complete(&mut self) {
         let precision = self.precision();
-        if let (Some(InFlight { lane, order, program }), Some(lanes)) =
-            (self.queue.in_flight.pop_front(), self.opened.backend.lanes())
+        if let (Some(InFlight { transfer, validated, program }), Some(transfer_slots)) =
+            (self.queue.in_flight.pop_front(), self.opened.backend.transfer_slots())
         {
-            let prediction = order.collect(&program, precision, |outputs| lanes.receive(lane, &program, outputs));
+            let prediction =
+                validated.collect(&program, precision, |outputs| transfer_slots.receive(transfer, &program, outputs));
             self.queue.finished.push_back(prediction);
         }
     }

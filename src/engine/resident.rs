@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::order::Order;
+use super::validated::ValidatedRequest;
 use super::{Engine, Refinement, Request};
 use crate::backend::{Handover, Resident};
 use crate::compile::program::Program;
@@ -42,7 +42,7 @@ impl DeviceArray {
 pub struct Enqueued<'a> {
     engine: &'a mut Engine,
     program: Arc<Program>,
-    order: Order,
+    validated: ValidatedRequest,
 }
 
 impl Engine {
@@ -64,7 +64,7 @@ impl Engine {
     ) -> Result<Enqueued<'_>> {
         self.resident()?;
         let resolved = request.resolve_anywhere(&self.model)?;
-        let specification = &resolved.order.specification;
+        let specification = &resolved.validated.specification;
         let shape = [vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat();
         check_shape("the output", &output.shape, &shape)?;
         let (slot, program) = self.program(specification)?;
@@ -74,7 +74,7 @@ impl Engine {
         let handover = Handover { inputs: &inputs, resident: &resident, output: output.address, stream };
         // SAFETY: the shapes are those of the program's ports, and the caller vouches for the rest.
         unsafe { self.resident()?.enqueue(slot, &handover) }?;
-        Ok(Enqueued { engine: self, program, order: resolved.order })
+        Ok(Enqueued { engine: self, program, validated: resolved.validated })
     }
 
     pub(crate) fn resident(&mut self) -> Result<&mut dyn Resident> {
@@ -90,7 +90,7 @@ impl Enqueued<'_> {
     /// Waits for the prediction. Only this reports one that is not finite.
     pub fn wait(self) -> Result<Refinement> {
         let (precision, resident) = (self.engine.precision(), self.engine.resident()?);
-        self.order.refinement(&self.program, precision, |outputs| resident.finish(&self.program, outputs))
+        self.validated.refinement(&self.program, precision, |outputs| resident.finish(&self.program, outputs))
     }
 }
 

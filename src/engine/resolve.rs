@@ -1,7 +1,7 @@
 //! Checks a request against its model, and translates it into a program's specification and inputs.
 
-use super::order::{Order, Place, Resolved};
 use super::request::{Effort, Field, Request};
+use super::validated::{Place, Resolved, ValidatedRequest};
 use crate::adapt::allocate::steps_for;
 use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
@@ -11,9 +11,9 @@ use crate::domain::{Array, check_shape};
 use crate::error::{Result, ensure, fail};
 use crate::model::{LENGTH, Model};
 
-const MOST_SAMPLES: usize = 1 << 24;
+const MAX_SAMPLES: usize = 1 << 24;
 /// A batch's slots always cover this many cells, since fewer would save nothing and make more plans.
-const LEAST_SLOT_CELLS: usize = 1 << 12;
+const MIN_SLOT_CELLS: usize = 1 << 12;
 
 impl<'a> Field<'a> {
     fn shape(self) -> &'a [usize] {
@@ -42,7 +42,7 @@ impl<'a> Request<'a> {
     pub(super) fn resolve_anywhere(&self, model: &Model) -> Result<Resolved<'a>> {
         let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
         let (samples, grid, name) = (shape[0], shape[2..].to_vec(), model.name());
-        ensure!(samples <= MOST_SAMPLES, Input, "the batch has {samples} samples, over the limit of {MOST_SAMPLES}");
+        ensure!(samples <= MAX_SAMPLES, Input, "the batch has {samples} samples, over the limit of {MAX_SAMPLES}");
         let numbered = self.first_sample.checked_add(samples as u32).is_some();
         ensure!(numbered, Input, "a job's samples are numbered up to {}, and this batch passes that", u32::MAX);
         ensure!(
@@ -77,7 +77,7 @@ impl<'a> Request<'a> {
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
         let specification = Specification { samples, grid, mode, given_initial, batching, length: self.length(model)? };
         Ok(Resolved {
-            order: Order { specification, patch_shape, depths, warnings },
+            validated: ValidatedRequest { specification, patch_shape, depths, warnings },
             input: self.input.place(),
             initial: self.initial.map_or(Place::Host(&[]), Field::place),
             truth: self.truth.map_or(&[], Array::values),
@@ -113,7 +113,8 @@ impl<'a> Request<'a> {
         match effort {
             Effort::Uniform(depth) => {
                 model.check_depth(depth)?;
-                let mode = if repeats { Mode::Repeated { depth, settles: false } } else { Mode::Uniform { depth } };
+                let mode =
+                    if repeats { Mode::RecurrentDepth { depth, settles: false } } else { Mode::Uniform { depth } };
                 Ok((mode, 0, Vec::new()))
             }
             Effort::Depths(depths) => {
@@ -134,7 +135,11 @@ impl<'a> Request<'a> {
                     allocation: Some(Allocation::Tolerance),
                     given_depths: false,
                 };
-                Ok((if repeats { Mode::Repeated { depth: most, settles: true } } else { forecast }, 0, Vec::new()))
+                Ok((
+                    if repeats { Mode::RecurrentDepth { depth: most, settles: true } } else { forecast },
+                    0,
+                    Vec::new(),
+                ))
             }
             Effort::Budget(budget) => {
                 let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
@@ -204,7 +209,7 @@ impl<'a> Request<'a> {
 /// The slots for each sample. They are all of its patches, or a half, a quarter and so on, so that plans stay few.
 fn slots_for(needed: usize, model: &Model, patch_shape: &[usize]) -> usize {
     let patch_cells = model.refinement().map_or(1, |refinement| refinement.patch.iter().product());
-    let least = needed.max(LEAST_SLOT_CELLS.div_ceil(patch_cells * patch_shape[0]));
+    let least = needed.max(MIN_SLOT_CELLS.div_ceil(patch_cells * patch_shape[0]));
     let mut slots: usize = patch_shape[1..].iter().product();
     while slots > 1 && slots.div_ceil(2) >= least {
         slots = slots.div_ceil(2);

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::request::Rolling;
 use super::{Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
-use crate::backend::LANES;
+use crate::backend::TRANSFER_SLOTS;
 use crate::domain::{Array, pieces};
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
@@ -69,22 +69,23 @@ impl Engine {
         ensure!((0.0..1.0).contains(&carry), Input, "the carried share is {carry}; it must be from 0 to under 1");
         let mut outcome = Outcome { frames: job.frames, failure: None, warnings: Vec::new() };
         let (samples, size) = (shape[0], Self::comfortable_batch(&shape[2..]));
-        let mut land = |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
-            _ if time >= outcome.frames => Ok(()),
-            Err(Error::Numerical(cause)) => {
-                let place = if job.frames > 1 { format!("at frame {}, ", time + 1) } else { String::new() };
-                (outcome.frames, outcome.failure) = (time, Some(Error::Numerical(format!("{place}{cause}"))));
-                Ok(())
-            }
-            result => result.and_then(|prediction| {
-                prediction.note_warnings(&mut outcome.warnings);
-                take(job.first_sample + first, time, prediction)
-            }),
-        };
-        // A lone prediction has nothing to overlap with, and is faster without the lanes' extra copies.
+        let mut complete =
+            |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
+                _ if time >= outcome.frames => Ok(()),
+                Err(Error::Numerical(cause)) => {
+                    let place = if job.frames > 1 { format!("at frame {}, ", time + 1) } else { String::new() };
+                    (outcome.frames, outcome.failure) = (time, Some(Error::Numerical(format!("{place}{cause}"))));
+                    Ok(())
+                }
+                result => result.and_then(|prediction| {
+                    prediction.note_warnings(&mut outcome.warnings);
+                    take(job.first_sample + first, time, prediction)
+                }),
+            };
+        // A lone prediction has nothing to overlap with, and is faster without the transfer slots' extra copies.
         if samples <= size && job.frames == 1 {
             let result = job.with_request(0..samples, 0, &job.inputs, |request| self.predict(request));
-            return land(&mut outcome, (0, 0), result).map(|()| outcome);
+            return complete(&mut outcome, (0, 0), result).map(|()| outcome);
         }
         let size = self.fitting_batch(job, size.min(samples))?;
         let mut started = VecDeque::new();
@@ -94,20 +95,20 @@ impl Engine {
             while time < outcome.frames && job.history > 1 {
                 let result = job.with_request(rows.clone(), time, &input, |request| self.predict(request));
                 result.iter().for_each(|prediction| advance(&mut input, &prediction.field));
-                land(&mut outcome, (rows.start, time), result)?;
+                complete(&mut outcome, (rows.start, time), result)?;
                 time += 1;
             }
             while time < outcome.frames {
                 job.with_request(rows.clone(), time, &input, |request| self.submit(request))?;
                 started.push_back((rows.start, time));
-                for place in started.drain(..started.len().saturating_sub(LANES - 1)) {
-                    land(&mut outcome, place, self.receive().expect("it was submitted"))?;
+                for place in started.drain(..started.len().saturating_sub(TRANSFER_SLOTS - 1)) {
+                    complete(&mut outcome, place, self.receive().expect("it was submitted"))?;
                 }
                 time += 1;
             }
         }
         for place in started {
-            land(&mut outcome, place, self.receive().expect("it was submitted"))?;
+            complete(&mut outcome, place, self.receive().expect("it was submitted"))?;
         }
         Ok(outcome)
     }
@@ -115,9 +116,9 @@ impl Engine {
     /// At most `most` samples, as many as fit the device. A pooled batch stays whole, since its samples share a budget.
     fn fitting_batch(&mut self, job: &Job, most: usize) -> Result<usize> {
         let input = job.inputs.take_rows(0..most);
-        let order =
-            job.with_request(0..most, 0, &input, |request| request.resolve(&self.model).map(|found| found.order))?;
-        self.fitting(&order.specification, !job.pooled)
+        let validated =
+            job.with_request(0..most, 0, &input, |request| request.resolve(&self.model).map(|found| found.validated))?;
+        self.fitting(&validated.specification, !job.pooled)
     }
 }
 

@@ -11,12 +11,12 @@ use crate::error::{Error, Result};
 impl Engine {
     /// The program of a request, and its slot in the backend.
     pub(crate) fn planned(&mut self, request: &Request<'_>) -> Result<(usize, Arc<Program>)> {
-        self.program(&request.resolve(&self.model)?.order.specification)
+        self.program(&request.resolve(&self.model)?.validated.specification)
     }
 
     /// The program of a request, for counting its work. The batch need not fit the device whole.
     pub(crate) fn counted(&mut self, request: &Request<'_>) -> Result<Arc<Program>> {
-        let specification = request.resolve(&self.model)?.order.specification;
+        let specification = request.resolve(&self.model)?.validated.specification;
         match self.program(&specification) {
             Err(Error::Memory(_)) => compile(&self.model, &specification, self.opened.backend.target()).map(Arc::new),
             outcome => outcome.map(|(_, program)| program),
@@ -39,7 +39,7 @@ impl Engine {
         drive: impl FnOnce(&mut dyn Backend, usize, &Arc<Program>, &Inputs<'_>) -> Result<T>,
     ) -> Result<T> {
         let resolved = request.resolve(&self.model)?;
-        let (slot, program) = self.program(&resolved.order.specification)?;
+        let (slot, program) = self.program(&resolved.validated.specification)?;
         drive(self.backend(), slot, &program, &resolved.inputs(&program.ports))
     }
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::{Array, Engine, Policy, Prediction};
 
 /// The errors of single patches are kept for at most this many samples, spread evenly over the set.
-const MOST_DIAGNOSED: usize = 1 << 13;
+const MAX_DIAGNOSED: usize = 1 << 13;
 
 #[derive(Clone, Copy)]
 pub enum Way {
@@ -107,7 +107,7 @@ impl Evaluation {
         seed: u64,
         tick: impl Fn(usize),
     ) -> Result<Self> {
-        let (samples, spacing) = (pairs.count(), pairs.count().div_ceil(MOST_DIAGNOSED));
+        let (samples, spacing) = (pairs.count(), pairs.count().div_ceil(MAX_DIAGNOSED));
         let (mut base, mut counts, mut rhos) = (Errors::default(), Errors::default(), vec![[0.0; 2]; ranked.len()]);
         let (mut base_errors, mut patch_errors, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
         for piece in pairs.pieces() {

@@ -6,8 +6,8 @@ use crate::error::Result;
 
 /// Without a set number of rounds, timing goes on for this long, within these bounds.
 const DURATION: Duration = Duration::from_secs(3);
-const LEAST_ROUNDS: usize = 5;
-const MOST_ROUNDS: usize = 1000;
+const MIN_ROUNDS: usize = 5;
+const MAX_ROUNDS: usize = 1000;
 
 /// Calls `round` until there are enough. `tick` gets the share of the work that is done.
 pub fn repeat(rounds: Option<usize>, tick: impl Fn(f64), mut round: impl FnMut() -> Result<()>) -> Result<()> {
@@ -15,8 +15,8 @@ pub fn repeat(rounds: Option<usize>, tick: impl Fn(f64), mut round: impl FnMut()
     for finished in 1.. {
         round()?;
         let share_of = |rounds: usize| finished as f64 / rounds as f64;
-        let by_time = start.elapsed().div_duration_f64(DURATION).max(share_of(MOST_ROUNDS));
-        let done = rounds.map_or(by_time.min(share_of(LEAST_ROUNDS)), share_of);
+        let by_time = start.elapsed().div_duration_f64(DURATION).max(share_of(MAX_ROUNDS));
+        let done = rounds.map_or(by_time.min(share_of(MIN_ROUNDS)), share_of);
         tick(done.min(1.0));
         if done >= 1.0 {
             break;

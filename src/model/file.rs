@@ -18,7 +18,7 @@ use crate::error::{Error, Result, ensure, fail};
 const MANIFEST_KEY: &str = "atca.manifest";
 const CHECKSUM_KEY: &str = "atca.crc32";
 /// The header is the manifest and the list of tensors.
-const MOST_HEADER_BYTES: u64 = 1 << 24;
+const MAX_HEADER_BYTES: u64 = 1 << 24;
 
 /// CRC-32 of the manifest's text and then of each tensor's stored bytes, in the order of their names.
 fn checksum(manifest: &str, tensors: &BTreeMap<String, TensorView<'_>>) -> String {
@@ -36,11 +36,7 @@ pub fn open(path: &Path) -> Result<(Manifest, Weights)> {
         fail!(Model, "the model file is truncated, or is not a safetensors file; make one with atca.export")
     };
     let length = u64::from_le_bytes(length);
-    ensure!(
-        length <= MOST_HEADER_BYTES,
-        Model,
-        "the manifest has {length} bytes, over the limit of {MOST_HEADER_BYTES}"
-    );
+    ensure!(length <= MAX_HEADER_BYTES, Model, "the manifest has {length} bytes, over the limit of {MAX_HEADER_BYTES}");
     file.read_to_end(&mut bytes).map_err(Error::io(path))?;
     read(&bytes)
 }

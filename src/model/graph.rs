@@ -21,7 +21,8 @@ pub enum Op {
     Input(Source),
     Conv(Conv),
     /// A 1×1 convolution with `[depth, out, in]` weights, chosen by each cell's depth. Depth 0 gives zero.
-    DepthConv {
+    #[serde(rename = "depth_conv")]
+    PerDepthDecoder {
         weight: String,
         bias: String,
     },

@@ -39,7 +39,7 @@ pub struct Manifest {
     pub initial_channels: Option<usize>,
     pub refinement: Option<Refinement>,
     #[serde(default)]
-    pub recurrence: Option<Recurrence>,
+    pub recurrence: Option<RecurrentDepth>,
 }
 
 impl Manifest {
@@ -95,7 +95,8 @@ pub struct Refinement {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Refiner {
-    Recurrent {
+    #[serde(rename = "recurrent")]
+    Latent {
         encode: Graph,
         step: Graph,
         decode: Graph,
@@ -119,7 +120,7 @@ pub struct Forecast {
 /// the prediction.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Recurrence {
+pub struct RecurrentDepth {
     pub step: Graph,
     pub decode: Graph,
     /// The default.

@@ -17,9 +17,9 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::manifest::{Manifest, Recurrence, Refinement, Refiner};
+use self::manifest::{Manifest, RecurrentDepth, Refinement, Refiner};
 use self::shipped::SHIPPED;
-use self::validate::{MOST_DEPTH, MOST_REPEATS};
+use self::validate::{MAX_DEPTH, MAX_REPEATS};
 use crate::adapt::policy::Policy;
 use crate::domain::{Array, FieldKind, Shape};
 use crate::error::{Error, Result, ensure, fail};
@@ -95,7 +95,7 @@ impl Model {
         // The residual is computed, and a field is gathered, only for a graph that reads it.
         if let Some(Refinement { estimator, refiner, .. }) = &mut manifest.refinement {
             graph::prune(estimator);
-            if let Refiner::Recurrent { encode: first, .. } | Refiner::Denoising { step: first, .. } = refiner {
+            if let Refiner::Latent { encode: first, .. } | Refiner::Denoising { step: first, .. } = refiner {
                 graph::prune(first);
             }
         }
@@ -106,7 +106,7 @@ impl Model {
         self.manifest.refinement.as_ref()
     }
 
-    pub(crate) fn recurrence(&self) -> Option<&Recurrence> {
+    pub(crate) fn recurrence(&self) -> Option<&RecurrentDepth> {
         self.manifest.recurrence.as_ref()
     }
 
@@ -117,8 +117,8 @@ impl Model {
 
     pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {
         let (least, most) = match (self.recurrence(), self.refinement()) {
-            (Some(_), _) => (1, MOST_REPEATS),
-            (None, Some(_)) => (0, MOST_DEPTH),
+            (Some(_), _) => (1, MAX_REPEATS),
+            (None, Some(_)) => (0, MAX_DEPTH),
             (None, None) => (0, 0),
         };
         let (name, possible) = (self.name(), (least..=most).contains(&depth));

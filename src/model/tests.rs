@@ -14,7 +14,7 @@ fn refinement(manifest: &mut Manifest) -> &mut Refinement {
 }
 
 fn step(manifest: &mut Manifest) -> &mut Graph {
-    let Refiner::Recurrent { step, .. } = &mut refinement(manifest).refiner else { unreachable!() };
+    let Refiner::Latent { step, .. } = &mut refinement(manifest).refiner else { unreachable!() };
     step
 }
 

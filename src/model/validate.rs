@@ -4,31 +4,30 @@ use super::Weights;
 use super::coupling::Coupling;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{Manifest, Recurrence, Refinement, Refiner, Residual};
-use super::shape::{self, MOST_CELLS, MOST_CHANNELS};
+use super::manifest::{Manifest, RecurrentDepth, Refinement, Refiner, Residual};
+use super::shape::{self, MAX_CELLS, MAX_CHANNELS};
 use crate::domain::{Extent, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
 use crate::error::{Result, ensure, fail};
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
-pub const MOST_DEPTH: usize = 64;
+pub const MAX_DEPTH: usize = 64;
 /// The greatest depth of a recurrence.
-pub const MOST_REPEATS: usize = 1 << 16;
-const MOST_PATCH_SIDE: usize = 4096;
+pub const MAX_REPEATS: usize = 1 << 16;
+const MAX_PATCH_SIDE: usize = 4096;
 /// Planning memory takes time in the square of a program's buffers, and a refiner's step is laid out for each depth.
-const MOST_NODES: usize = 8192;
-const MOST_STEP_NODES: usize = 512;
+const MAX_NODES: usize = 8192;
+const MAX_STEP_NODES: usize = 512;
 
 /// Checks everything at the grid that the model was trained on.
 pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     let Manifest { grid, channels, .. } = manifest;
     ensure!((1..=3).contains(&grid.len()), Model, "the grid {grid:?} must have one to three axes");
     ensure!(manifest.periodic.len() == grid.len(), Model, "`periodic` needs one entry for each axis");
-    ensure!((1..=MOST_CHANNELS).contains(channels), Model, "`channels` must be from 1 to {MOST_CHANNELS}");
+    ensure!((1..=MAX_CHANNELS).contains(channels), Model, "`channels` must be from 1 to {MAX_CHANNELS}");
     ensure!(manifest.dt.is_none_or(|dt| dt > 0.0), Model, "`dt` must be positive");
     if let Some(channels) = manifest.initial_channels {
-        let alone =
-            manifest.base.is_empty() && manifest.refinement.is_some() && (1..=MOST_CHANNELS).contains(&channels);
-        ensure!(alone, Model, "`initial_channels` goes from 1 to {MOST_CHANNELS}, with a refinement and an empty base");
+        let alone = manifest.base.is_empty() && manifest.refinement.is_some() && (1..=MAX_CHANNELS).contains(&channels);
+        ensure!(alone, Model, "`initial_channels` goes from 1 to {MAX_CHANNELS}, with a refinement and an empty base");
     }
     for parameter in &manifest.parameters {
         let in_range = (parameter.min..=parameter.max).contains(&parameter.default);
@@ -53,9 +52,9 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
             "a residual-guided refiner needs a built-in equation with a residual, and coupled patches"
         );
     }
-    if let Some(Recurrence { depth, max_depth, .. }) = manifest.recurrence {
-        let ordered = (1..=max_depth).contains(&depth) && max_depth <= MOST_REPEATS;
-        ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MOST_REPEATS}");
+    if let Some(RecurrentDepth { depth, max_depth, .. }) = manifest.recurrence {
+        let ordered = (1..=max_depth).contains(&depth) && max_depth <= MAX_REPEATS;
+        ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MAX_REPEATS}");
     }
     output_shape(manifest, weights, grid).map(drop)
 }
@@ -76,12 +75,12 @@ fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {
 fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
     let Refinement { patch, gamma, max_depth, .. } = refinement;
     ensure!(
-        patch.len() == dimensions && patch.iter().all(|side| (1..=MOST_PATCH_SIDE).contains(side)),
+        patch.len() == dimensions && patch.iter().all(|side| (1..=MAX_PATCH_SIDE).contains(side)),
         Model,
-        "the patch {patch:?} needs one length from 1 to {MOST_PATCH_SIDE} for each axis"
+        "the patch {patch:?} needs one length from 1 to {MAX_PATCH_SIDE} for each axis"
     );
     ensure!((0.1..=16.0).contains(gamma), Model, "gamma is {gamma}; it must be from 0.1 to 16");
-    ensure!((1..=MOST_DEPTH).contains(max_depth), Model, "`max_depth` must be from 1 to {MOST_DEPTH}");
+    ensure!((1..=MAX_DEPTH).contains(max_depth), Model, "`max_depth` must be from 1 to {MAX_DEPTH}");
     ensure!(refinement.forecast.is_none_or(|forecast| forecast.margin > 0.0), Model, "`margin` must be positive");
     if let Some(halo) = refinement.halo {
         ensure!(patch.iter().all(|&side| halo <= side), Model, "the halo {halo} is wider than the patch {patch:?}");
@@ -95,8 +94,8 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
 
 /// Checks that every graph accepts `grid`, and returns the shape of a prediction.
 pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
-    let sized = element_count(grid).is_some_and(|cells| (1..=MOST_CELLS).contains(&cells));
-    ensure!(sized, Model, "the grid {grid:?} must have from 1 to {MOST_CELLS} cells");
+    let sized = element_count(grid).is_some_and(|cells| (1..=MAX_CELLS).contains(&cells));
+    ensure!(sized, Model, "the grid {grid:?} must have from 1 to {MAX_CELLS} cells");
     let mut graphs = Graphs { manifest, weights, grid, features: None };
     let extent = extent_of(grid);
     if let Some(features) = &manifest.features {
@@ -106,7 +105,7 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
         Some(channels) => Shape { channels, extent },
         None => graphs.output(&manifest.base, &graphs.problem_inputs(extent), &[])?,
     };
-    if let Some(Recurrence { step, decode, .. }) = &manifest.recurrence {
+    if let Some(RecurrentDepth { step, decode, .. }) = &manifest.recurrence {
         let inputs = [graphs.problem_inputs(extent), vec![(Source::Z, output), (Source::C, output)]].concat();
         let next = graphs.output(step, &inputs[inputs.len() - 2..], &[])?;
         ensure!(next == output, Model, "a step must return a latent in the shape of the encoding");
@@ -168,13 +167,13 @@ impl Graphs<'_> {
 
     /// The output's shape. Of the ops that depend on the schedule, the graph may hold those named in `allowed`.
     fn output(&self, graph: &[Node], inputs: &[(Source, Shape)], allowed: &[&str]) -> Result<Shape> {
-        let (nodes, most) = (graph.len(), if allowed.is_empty() { MOST_NODES } else { MOST_STEP_NODES });
+        let (nodes, most) = (graph.len(), if allowed.is_empty() { MAX_NODES } else { MAX_STEP_NODES });
         ensure!(nodes <= most, Model, "a graph has {nodes} nodes, over the limit of {most}");
         for node in graph {
             let scheduled = match node.op {
                 Op::Mask => "mask",
                 Op::StepBias(_) => "step_bias",
-                Op::DepthConv { .. } => "depth_conv",
+                Op::PerDepthDecoder { .. } => "depth_conv",
                 _ => continue,
             };
             ensure!(allowed.contains(&scheduled), Model, "{}: this graph may not hold `{scheduled}`", node.name);
@@ -209,7 +208,7 @@ impl Graphs<'_> {
                 ensure!(refined == field, Model, "a denoiser's step must return a field in the shape of its input");
             }
             Refiner::Residual {} => {}
-            Refiner::Recurrent { encode, step, decode } => {
+            Refiner::Latent { encode, step, decode } => {
                 let latent = self.output(encode, &inputs, &[])?;
                 let patch = refinement.halo.map_or(lift(&refinement.patch, 1), |_| field.extent);
                 let at_a_level = PatchGrid { extent: field.extent, patch }.at_level(latent.extent).is_some();
@@ -236,8 +235,8 @@ impl Graphs<'_> {
 fn check_decoder(graph: &[Node]) -> Result<()> {
     let layers = Vec::from_iter(graph.iter().map(|node| (&node.op, node.inputs.as_slice())));
     match layers[..] {
-        [(Op::Input(_), _), (Op::DepthConv { .. }, _)] => Ok(()),
-        [(Op::Input(_), _), (Op::DepthConv { .. }, _), (Op::Conv(conv), [1])] if conv.transposed => Ok(()),
+        [(Op::Input(_), _), (Op::PerDepthDecoder { .. }, _)] => Ok(()),
+        [(Op::Input(_), _), (Op::PerDepthDecoder { .. }, _), (Op::Conv(conv), [1])] if conv.transposed => Ok(()),
         _ => fail!(Model, "the decoder must be one `depth_conv` of the latent, which a transposed `conv` may follow"),
     }
 }

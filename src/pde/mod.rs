@@ -20,9 +20,9 @@ use crate::random::Stream;
 pub const FAMILIES: [&Family; 6] =
     [&burgers::FAMILY, &darcy::FAMILY, &navier_stokes::FAMILY, &shallow_water::FAMILY, &waves::KDV, &waves::KS];
 
-const LEAST_SIDE: usize = 4;
-const MOST_FINE_CELLS: f64 = (1 << 24) as f64;
-const MOST_STEPS_A_FRAME: f64 = 1e7;
+const MIN_SIDE: usize = 4;
+const MAX_FINE_CELLS: f64 = (1 << 24) as f64;
+const MAX_STEPS_A_FRAME: f64 = 1e7;
 
 /// An equation, and the problems that its models are trained and tested on.
 pub struct Family {
@@ -123,8 +123,8 @@ impl Domain {
     pub fn check(&self) -> Result<()> {
         let Self { grid, length, .. } = self;
         ensure!(*length > 0.0 && length.is_finite(), Input, "length is {length}; it must be positive");
-        let wide = grid.iter().all(|&side| side >= LEAST_SIDE);
-        ensure!(wide, Input, "the solver needs at least {LEAST_SIDE} cells on each axis, and the grid is {grid:?}");
+        let wide = grid.iter().all(|&side| side >= MIN_SIDE);
+        ensure!(wide, Input, "the solver needs at least {MIN_SIDE} cells on each axis, and the grid is {grid:?}");
         self.refinement_or(1.0, "use a smaller grid or --refine").map(drop)
     }
 
@@ -133,9 +133,9 @@ impl Domain {
         let factor = self.refinement.map_or(own.ceil(), |factor| factor as f64);
         let cells: f64 = self.grid.iter().map(|&side| side as f64 * factor).product();
         ensure!(
-            cells <= MOST_FINE_CELLS,
+            cells <= MAX_FINE_CELLS,
             Input,
-            "this problem needs {cells:.1e} cells, over the solver's {MOST_FINE_CELLS}; {remedy}"
+            "this problem needs {cells:.1e} cells, over the solver's {MAX_FINE_CELLS}; {remedy}"
         );
         Ok(factor as usize)
     }
@@ -144,7 +144,7 @@ impl Domain {
 /// The whole number of steps that cover `duration` at `rate` steps to a unit of time.
 fn steps_over(duration: f64, rate: f64) -> Result<f64> {
     let steps = (duration * rate).ceil();
-    ensure!(steps <= MOST_STEPS_A_FRAME, Input, "one frame takes {steps:.1e} solver steps; lower dt");
+    ensure!(steps <= MAX_STEPS_A_FRAME, Input, "one frame takes {steps:.1e} solver steps; lower dt");
     Ok(steps.max(1.0))
 }
 

@@ -34,9 +34,9 @@ pub const KS: Family = Family {
 
 /// The relative difference between the two solutions of a frame. The finer one is about fifteen times closer than that.
 const AGREEMENT: f64 = 1e-7;
-const MOST_DOUBLINGS: usize = 12;
+const MAX_DOUBLINGS: usize = 12;
 /// Of the longest stable step.
-const MOST_STEPS_A_CHECK: f64 = 500.0;
+const MAX_STEPS_A_CHECK: f64 = 500.0;
 
 /// Ten sines of one or two waves, as in Brandstetter, Welling and Worrall (2022).
 fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
@@ -79,7 +79,7 @@ impl Waves {
     /// Advances by `duration`, in at least `steps` steps.
     fn advance_accurately(&mut self, duration: f64, mut steps: f64) -> Result<()> {
         let mut coarse = self.after(duration, steps);
-        for _ in 0..MOST_DOUBLINGS {
+        for _ in 0..MAX_DOUBLINGS {
             let fine = self.after(duration, 2.0 * steps);
             let difference: f64 = fine.iter().zip(&coarse).map(|(fine, coarse)| (fine - coarse).norm_sqr()).sum();
             let allowed = AGREEMENT.powi(2) * fine.iter().map(Complex64::norm_sqr).sum::<f64>();
@@ -105,7 +105,7 @@ impl Solver for Waves {
             let stable = peak(self.line.synthesise(&self.modes)) * self.line.fundamental * self.modes.len() as f64;
             // Over a long frame, chaos would part any two solutions, and a faint field could outgrow its step.
             let piece = duration
-                / (steps_over(duration, stable.max(MOST_STEPS_A_CHECK * growth / 2.0))? / MOST_STEPS_A_CHECK).ceil();
+                / (steps_over(duration, stable.max(MAX_STEPS_A_CHECK * growth / 2.0))? / MAX_STEPS_A_CHECK).ceil();
             self.advance_accurately(piece, steps_over(piece, self.steps.max(stable))?)?;
             duration -= piece;
         }

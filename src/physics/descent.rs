@@ -5,7 +5,7 @@ use num_traits::Float;
 use super::region::Region;
 use super::residual::{Discrete, Fields, Pass, Stencil, real};
 
-pub const MOST_TRIALS: usize = 32;
+pub const MAX_TRIALS: usize = 32;
 
 /// How far to move, or `None` to stay. `region` holds every cell whose residual a move can change.
 ///
@@ -22,6 +22,6 @@ pub fn search<T: Float>(discrete: &Discrete, fields: Fields<'_, T>, region: &Reg
     };
     let (start, slope) = (norm_at(None), fields.gradient.iter().copied().map(square).sum::<f64>());
     let lengths =
-        (1..=MOST_TRIALS).map(|trial| start / slope / (1_u64 << trial) as f64).filter(|length| length.is_finite());
+        (1..=MAX_TRIALS).map(|trial| start / slope / (1_u64 << trial) as f64).filter(|length| length.is_finite());
     lengths.into_iter().find(|&length| norm_at(Some(real(length))) <= start - length * slope).map(real)
 }

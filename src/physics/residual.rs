@@ -11,8 +11,8 @@ use crate::domain::{Extent, cells};
 use crate::model::equation::Equation;
 
 /// Smaller coefficients and depths count as these, so that a bad prediction still has a finite residual.
-const LEAST_COEFFICIENT: f64 = 1e-12;
-const LEAST_DEPTH: f64 = 1e-3;
+const MIN_COEFFICIENT: f64 = 1e-12;
+const MIN_DEPTH: f64 = 1e-3;
 
 /// What a stencil computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,7 +200,7 @@ impl<'a, T: Float> Stencil<'a, T> {
     /// The flow out of a cell under `pressure`, less the cell's `source`. The operator is its own adjoint.
     #[inline(always)]
     fn darcy(&self, site: Site, pressure: impl Fn(usize) -> T + Copy, source: T) -> T {
-        let a = |cell: usize| self.fields.before[cell].max(real(LEAST_COEFFICIENT));
+        let a = |cell: usize| self.fields.before[cell].max(real(MIN_COEFFICIENT));
         let (own, mut sum) = (site.cell(), -source);
         for axis in 0..2 {
             for (cell, other) in site.along(axis).into_iter().zip(Self::sides(site, axis, true, pressure)) {
@@ -218,7 +218,7 @@ impl<'a, T: Float> Stencil<'a, T> {
 
     #[inline(always)]
     fn velocity(&self, axis: usize, cell: usize) -> T {
-        self.momentum(axis, cell) / self.middle(cell).max(real(LEAST_DEPTH))
+        self.momentum(axis, cell) / self.middle(cell).max(real(MIN_DEPTH))
     }
 
     /// Taking the depth and the bed together makes it zero for a lake at rest.
@@ -248,7 +248,7 @@ impl<'a, T: Float> Stencil<'a, T> {
             r(1 + i, own) * self.surface_slope(site, i)
                 - self.slope(site, i, true, |cell| self.middle(cell) * r(1 + i, cell))
         };
-        let wet = self.middle(own) > real(LEAST_DEPTH);
+        let wet = self.middle(own) > real(MIN_DEPTH);
         let inertia = if wet { (velocity[0] * carried[0] + velocity[1] * carried[1]) * real(0.5) } else { T::zero() };
         let momentum = |i: usize| -self.slope(site, i, false, |cell| r(0, cell)) - carried[i];
         [inertia + self.fields.parameter * (weight(0) + weight(1)), momentum(0), momentum(1)]

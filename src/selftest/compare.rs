@@ -43,8 +43,7 @@ impl<'a> Comparison<'a> {
         if model.manifest.has_residual() {
             self.policies(&given.clone().truth(&input.field))?;
         }
-        if let (Some(Equation::Burgers { .. }), Refiner::Recurrent { .. }) =
-            (model.manifest.equation, &refinement.refiner)
+        if let (Some(Equation::Burgers { .. }), Refiner::Latent { .. }) = (model.manifest.equation, &refinement.refiner)
         {
             self.rollout(&input.field)?;
             super::resident::check(&mut self.engine, &input.field)?;

@@ -1,19 +1,19 @@
 //! The ops that other people's models bring: groups, dilation, pads, resizing, selection and more activations.
 
 use super::Case;
+use super::graph_builder::{GraphBuilder, Value};
 use super::layers::layer;
-use super::sketch::{Sketch, Value};
 use crate::error::Result;
 use crate::model::graph::{Op, PadMode, ResizeMode, Unary};
-use crate::model::shape::MOST_CONCAT_INPUTS;
+use crate::model::shape::MAX_CONCAT_INPUTS;
 
 pub(super) const PAD_MODES: [PadMode; 4] = [PadMode::Zeros, PadMode::Circular, PadMode::Reflect, PadMode::Replicate];
 pub(super) const RESIZE_MODES: [ResizeMode; 4] =
     [ResizeMode::Nearest, ResizeMode::NearestExact, ResizeMode::Linear, ResizeMode::LinearCorners];
 
 /// Only the last axis is periodic.
-fn on(grid: &[usize], channels: usize) -> Sketch {
-    Sketch::new(grid, &Vec::from_iter((1..=grid.len()).map(|axis| axis == grid.len())), channels)
+fn on(grid: &[usize], channels: usize) -> GraphBuilder {
+    GraphBuilder::new(grid, &Vec::from_iter((1..=grid.len()).map(|axis| axis == grid.len())), channels)
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
@@ -32,29 +32,29 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("conv 13x13", &[6, 5], [3, 4], [13, 1, 6], [1, 1], false),
     ];
     let convolutions = rows.map(|(name, grid, [inputs, outputs], sizes, spacing, transposed)| {
-        layer(name, on(grid, inputs), |sketch, x| sketch.grouped_conv(x, outputs, sizes, spacing, transposed))
+        layer(name, on(grid, inputs), |builder, x| builder.grouped_conv(x, outputs, sizes, spacing, transposed))
     });
     let others = [
-        layer("pads and crops", on(&[5, 7], 3), |sketch, x| {
-            let wide = sketch.conv(x, 70, 1);
-            let parts = PAD_MODES.map(|mode| [x, wide].map(|x| sketch.pad(x, &[3, -2], &[1, 6], mode)));
-            sketch.concat(parts.as_flattened())
+        layer("pads and crops", on(&[5, 7], 3), |builder, x| {
+            let wide = builder.conv(x, 70, 1);
+            let parts = PAD_MODES.map(|mode| [x, wide].map(|x| builder.pad(x, &[3, -2], &[1, 6], mode)));
+            builder.concat(parts.as_flattened())
         }),
-        layer("resizing", on(&[4, 9], 11), |sketch, x| {
-            let parts = RESIZE_MODES.map(|mode| sketch.resize(x, &[2, 3], &[5, 2], mode));
-            sketch.concat(&parts)
+        layer("resizing", on(&[4, 9], 11), |builder, x| {
+            let parts = RESIZE_MODES.map(|mode| builder.resize(x, &[2, 3], &[5, 2], mode));
+            builder.concat(&parts)
         }),
-        layer("coordinates, and a padded and resized 3D grid", on(&[3, 4, 5], 2), |sketch, x| {
-            let placed = sketch.ramp(x, true);
-            let padded = sketch.pad(placed, &[1, 0, 0], &[2, -2, 3], PadMode::Zeros);
-            let mixed = sketch.spectral(padded, 3, &[4, 2, 3], true);
-            sketch.resize(mixed, &[2, 1, 2], &[1, 2, 3], ResizeMode::Linear)
+        layer("coordinates, and a padded and resized 3D grid", on(&[3, 4, 5], 2), |builder, x| {
+            let placed = builder.ramp(x, true);
+            let padded = builder.pad(placed, &[1, 0, 0], &[2, -2, 3], PadMode::Zeros);
+            let mixed = builder.spectral(padded, 3, &[4, 2, 3], true);
+            builder.resize(mixed, &[2, 1, 2], &[1, 2, 3], ResizeMode::Linear)
         }),
-        layer("selection and RMSNorm", on(&[23], 9), |sketch, x| {
-            let spread = sketch.select(x, (0..75).map(|index| Some(index * 7 % 10).filter(|&channel| channel < 9)));
+        layer("selection and RMSNorm", on(&[23], 9), |builder, x| {
+            let spread = builder.select(x, (0..75).map(|index| Some(index * 7 % 10).filter(|&channel| channel < 9)));
             // About half of the cells are smaller than this floor.
-            let normalised = sketch.rms_norm(spread, 0.55);
-            sketch.select(normalised, (60..70).rev().map(Some))
+            let normalised = builder.rms_norm(spread, 0.55);
+            builder.select(normalised, (60..70).rev().map(Some))
         }),
         layer("activations", on(&[37], 11), every_function),
     ];
@@ -67,11 +67,11 @@ pub(super) fn activations() -> Vec<Unary> {
     listed.chain([Unary::LeakyRelu(0.0)]).collect()
 }
 
-fn every_function(sketch: &mut Sketch, x: Value) -> Value {
-    let wide = sketch.channelwise(Op::Scale, x, 4.0);
-    let mut parts = Vec::from_iter(activations().into_iter().map(|function| sketch.unary(function, wide)));
-    let positive = sketch.unary(Unary::Exp, x);
-    parts.extend([Unary::Log, Unary::Sqrt, Unary::Reciprocal].map(|function| sketch.unary(function, positive)));
-    let groups = Vec::from_iter(parts.chunks(MOST_CONCAT_INPUTS).map(|group| sketch.concat(group)));
-    sketch.concat(&groups)
+fn every_function(builder: &mut GraphBuilder, x: Value) -> Value {
+    let wide = builder.channelwise(Op::Scale, x, 4.0);
+    let mut parts = Vec::from_iter(activations().into_iter().map(|function| builder.unary(function, wide)));
+    let positive = builder.unary(Unary::Exp, x);
+    parts.extend([Unary::Log, Unary::Sqrt, Unary::Reciprocal].map(|function| builder.unary(function, positive)));
+    let groups = Vec::from_iter(parts.chunks(MAX_CONCAT_INPUTS).map(|group| builder.concat(group)));
+    builder.concat(&groups)
 }

@@ -1,7 +1,7 @@
 //! One small model for each op, at awkward sizes.
 
 use super::Case;
-use super::sketch::{Sketch, Value};
+use super::graph_builder::{GraphBuilder, Value};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Binary, Op, PoolKind, Source, Unary};
@@ -9,20 +9,24 @@ use crate::model::graph::{Binary, Op, PoolKind, Source, Unary};
 const WALL: bool = false;
 const WRAP: bool = true;
 
-pub(super) fn layer(name: &str, mut sketch: Sketch, build: impl FnOnce(&mut Sketch, Value) -> Value) -> Result<Model> {
-    let input = sketch.input(Source::A, sketch.channels);
-    build(&mut sketch, input);
-    let base = sketch.take();
-    sketch.finish(name, base, None)
+pub(super) fn layer(
+    name: &str,
+    mut builder: GraphBuilder,
+    build: impl FnOnce(&mut GraphBuilder, Value) -> Value,
+) -> Result<Model> {
+    let input = builder.input(Source::A, builder.channels);
+    build(&mut builder, input);
+    let base = builder.take();
+    builder.finish(name, base, None)
 }
 
 /// One periodic 3×3 convolution with GELU, between a lift from one channel and a projection back to one.
 pub fn single_convolution(channels: usize, side: usize) -> Result<Model> {
-    layer("convolutions", Sketch::new(&[side, side], &[WRAP, WRAP], 1), |sketch, input| {
-        let lifted = sketch.conv(input, channels, 1);
-        let hidden = sketch.conv(lifted, channels, 3);
-        let activated = sketch.unary(Unary::Gelu, hidden);
-        sketch.conv(activated, 1, 1)
+    layer("convolutions", GraphBuilder::new(&[side, side], &[WRAP, WRAP], 1), |builder, input| {
+        let lifted = builder.conv(input, channels, 1);
+        let hidden = builder.conv(lifted, channels, 3);
+        let activated = builder.unary(Unary::Gelu, hidden);
+        builder.conv(activated, 1, 1)
     })
 }
 
@@ -51,8 +55,9 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         ("conv 1D, transposed, stride 1", &[20], &[WALL], [4, 5], [4, 1, 1], true),
     ];
     let case = |(name, grid, periodic, [inputs, outputs], sizes, transposed): Row| {
-        let model =
-            layer(name, Sketch::new(grid, periodic, inputs), |s, x| s.general_conv(x, outputs, sizes, transposed))?;
+        let model = layer(name, GraphBuilder::new(grid, periodic, inputs), |s, x| {
+            s.general_conv(x, outputs, sizes, transposed)
+        })?;
         Ok(Case {
             model,
             samples: 2,
@@ -60,10 +65,10 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         })
     };
     // Cells and channels that let a GPU's convolution gather the norm's statistics.
-    let normalised = layer("conv and GroupNorm", Sketch::new(&[8, 12], &[WALL, WRAP], 3), |sketch, x| {
-        let hidden = sketch.conv(x, 72, 3);
-        let shifted = sketch.channelwise(Op::Shift, hidden, 1.0);
-        sketch.norm(shifted, 3)
+    let normalised = layer("conv and GroupNorm", GraphBuilder::new(&[8, 12], &[WALL, WRAP], 3), |builder, x| {
+        let hidden = builder.conv(x, 72, 3);
+        let shifted = builder.channelwise(Op::Shift, hidden, 1.0);
+        builder.norm(shifted, 3)
     });
     rows.into_iter()
         .map(case)
@@ -72,51 +77,51 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
 }
 
 pub(super) fn others() -> Result<Vec<Case>> {
-    let plane = |channels| Sketch::new(&[17, 19], &[WALL, WRAP], channels);
-    let line = |channels| Sketch::new(&[45], &[WRAP], channels);
+    let plane = |channels| GraphBuilder::new(&[17, 19], &[WALL, WRAP], channels);
+    let line = |channels| GraphBuilder::new(&[45], &[WRAP], channels);
     let pool = |kind, size: &[usize], ceil| {
         let op = Op::Pool { kind, size: size.to_vec(), ceil };
-        move |sketch: &mut Sketch, x: Value| sketch.op(op, &[x], x.channels)
+        move |builder: &mut GraphBuilder, x: Value| builder.op(op, &[x], x.channels)
     };
     let models = [
-        layer("GroupNorm, one group", plane(70), |sketch, x| sketch.norm(x, 1)),
-        layer("GroupNorm, 1D, off-centre", line(15), |sketch, x| {
-            let shifted = sketch.channelwise(Op::Shift, x, 2.0);
-            sketch.norm(shifted, 5)
+        layer("GroupNorm, one group", plane(70), |builder, x| builder.norm(x, 1)),
+        layer("GroupNorm, 1D, off-centre", line(15), |builder, x| {
+            let shifted = builder.channelwise(Op::Shift, x, 2.0);
+            builder.norm(shifted, 5)
         }),
         layer("mean pool, ragged", plane(11), pool(PoolKind::Mean, &[4, 3], true)),
-        layer("mean pool, 3D", Sketch::new(&[5, 6, 7], &[WALL; 3], 3), pool(PoolKind::Mean, &[2, 3, 2], true)),
+        layer("mean pool, 3D", GraphBuilder::new(&[5, 6, 7], &[WALL; 3], 3), pool(PoolKind::Mean, &[2, 3, 2], true)),
         layer("max pool", plane(3), pool(PoolKind::Max, &[2, 2], false)),
-        layer("max pool, 1D, after a layer", line(2), |sketch, x| {
-            let wide = sketch.conv(x, 70, 3);
-            pool(PoolKind::Max, &[4], true)(sketch, wide)
+        layer("max pool, 1D, after a layer", line(2), |builder, x| {
+            let wide = builder.conv(x, 70, 3);
+            pool(PoolKind::Max, &[4], true)(builder, wide)
         }),
-        layer("concatenation", plane(3), |sketch, x| {
-            let [a, b, c] = [16, 13, 50].map(|outputs| sketch.conv(x, outputs, 1));
-            let nu = sketch.input(Source::Params, 1);
-            sketch.concat(&[a, b, x, c, nu, a])
+        layer("concatenation", plane(3), |builder, x| {
+            let [a, b, c] = [16, 13, 50].map(|outputs| builder.conv(x, outputs, 1));
+            let nu = builder.input(Source::Params, 1);
+            builder.concat(&[a, b, x, c, nu, a])
         }),
         layer("cell-wise ops", line(10), cellwise),
         // More items than a launch has blocks or threads, so that each loops.
-        layer("long lists", Sketch::new(&[76_000], &[WRAP], 1), |sketch, x| sketch.conv(x, 2, 3)),
+        layer("long lists", GraphBuilder::new(&[76_000], &[WRAP], 1), |builder, x| builder.conv(x, 2, 3)),
     ];
     models.into_iter().map(|model| Ok(Case { model: model?, samples: 3, for_every_variant: false })).collect()
 }
 
 /// Every cell-wise op, with operands on either side, a broadcast, and a chain too long for one kernel.
-fn cellwise(sketch: &mut Sketch, x: Value) -> Value {
-    let nu = sketch.input(Source::Params, 1);
-    let log = sketch.unary(Unary::Log, nu);
-    let small = sketch.channelwise(Op::Scale, log, 0.2);
-    let offset = sketch.conv(small, x.channels, 1);
-    let mut y = sketch.binary(Binary::Sub, offset, x);
+fn cellwise(builder: &mut GraphBuilder, x: Value) -> Value {
+    let nu = builder.input(Source::Params, 1);
+    let log = builder.unary(Unary::Log, nu);
+    let small = builder.channelwise(Op::Scale, log, 0.2);
+    let offset = builder.conv(small, x.channels, 1);
+    let mut y = builder.binary(Binary::Sub, offset, x);
     for function in [Unary::Gelu, Unary::Tanh, Unary::Exp, Unary::Sin] {
-        let activated = sketch.unary(function, y);
-        let square = sketch.binary(Binary::Mul, activated, activated);
-        let shifted = sketch.channelwise(Op::Shift, square, -0.3);
-        let difference = sketch.binary(Binary::Sub, shifted, x);
-        let sum = sketch.binary(Binary::Add, y, difference);
-        y = sketch.channelwise(Op::Scale, sum, 0.3);
+        let activated = builder.unary(function, y);
+        let square = builder.binary(Binary::Mul, activated, activated);
+        let shifted = builder.channelwise(Op::Shift, square, -0.3);
+        let difference = builder.binary(Binary::Sub, shifted, x);
+        let sum = builder.binary(Binary::Add, y, difference);
+        y = builder.channelwise(Op::Scale, sum, 0.3);
     }
     y
 }

@@ -4,6 +4,7 @@ mod compare;
 mod culprit;
 mod expected;
 mod exported;
+mod graph_builder;
 pub mod layers;
 pub mod operators;
 mod pipelines;
@@ -11,7 +12,6 @@ mod pipelines;
 mod random_graphs;
 mod resident;
 mod setup;
-mod sketch;
 
 use serde::Serialize;
 

@@ -1,7 +1,7 @@
 //! Small whole models: each kind of refiner, coupled and isolated, on grids that the patch does not divide.
 
 use super::Case;
-use super::sketch::{Sketch, Value};
+use super::graph_builder::{GraphBuilder, Value};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::equation::Equation;
@@ -61,10 +61,10 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("coupled, with a residual graph", &[7, 9], &[true, true], &[4, 4], None, Recurrent(1)),
     ];
     let plain = rows.into_iter().enumerate().map(|(index, (name, grid, periodic, patch, halo, kind))| {
-        let mut sketch = Sketch::new(grid, periodic, grid.len());
-        sketch.equation = (periodic == [true]).then_some(Equation::Burgers { length: 2.0 });
-        sketch.residual = name.ends_with("residual graph").then(|| residual_graph(&mut sketch));
-        Ok(Case { for_every_variant: index == 0, ..case(name, sketch, patch, halo, kind)? })
+        let mut builder = GraphBuilder::new(grid, periodic, grid.len());
+        builder.equation = (periodic == [true]).then_some(Equation::Burgers { length: 2.0 });
+        builder.residual = name.ends_with("residual graph").then(|| residual_graph(&mut builder));
+        Ok(Case { for_every_variant: index == 0, ..case(name, builder, patch, halo, kind)? })
     });
     let equations: [(Equation, &[usize], &[usize], Kind); 5] = [
         (Equation::Burgers { length: 2.0 }, &[43], &[6], Guided),
@@ -76,214 +76,215 @@ pub(super) fn cases() -> Result<Vec<Case>> {
     let physical = equations.into_iter().map(|(equation, grid, patch, kind)| {
         let signature = equation.signature();
         let refiner = if matches!(kind, Guided) { "residual-guided" } else { "coupled" };
-        let mut sketch = Sketch::new(grid, &vec![signature.periodic; grid.len()], signature.channels);
-        sketch.equation = Some(equation);
-        case(&format!("{refiner}, {}", signature.name), sketch, patch, None, kind)
+        let mut builder = GraphBuilder::new(grid, &vec![signature.periodic; grid.len()], signature.channels);
+        builder.equation = Some(equation);
+        case(&format!("{refiner}, {}", signature.name), builder, patch, None, kind)
     });
     plain.chain(physical).collect()
 }
 
-fn case(name: &str, mut sketch: Sketch, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
+fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
     if matches!(kind, Kind::Featured) {
-        let a = sketch.input(Source::A, sketch.channels);
-        sketch.general_conv(a, FEATURES, [3, 2, 1], false);
-        sketch.features = Some(sketch.take());
+        let a = builder.input(Source::A, builder.channels);
+        builder.general_conv(a, FEATURES, [3, 2, 1], false);
+        builder.features = Some(builder.take());
     }
-    let refiner = |sketch: &mut Sketch| match kind {
-        Kind::Coarse(level) => at_level(sketch, level, block),
-        Kind::Featured => at_level(sketch, 2, block),
-        Kind::Recurrent(blocks) => recurrent(sketch, |sketch, z, c| (0..blocks).fold(z, |z, _| block(sketch, z, c))),
-        Kind::Irregular => recurrent(sketch, irregular_step),
-        Kind::Global => recurrent(sketch, global_step),
-        Kind::Separable => recurrent(sketch, separable_step),
-        Kind::Resampled => recurrent(sketch, resampled_step),
-        Kind::Denoising => denoiser(sketch),
+    let refiner = |builder: &mut GraphBuilder| match kind {
+        Kind::Coarse(level) => at_level(builder, level, block),
+        Kind::Featured => at_level(builder, 2, block),
+        Kind::Recurrent(blocks) => recurrent(builder, |builder, z, c| (0..blocks).fold(z, |z, _| block(builder, z, c))),
+        Kind::Irregular => recurrent(builder, irregular_step),
+        Kind::Global => recurrent(builder, global_step),
+        Kind::Separable => recurrent(builder, separable_step),
+        Kind::Resampled => recurrent(builder, resampled_step),
+        Kind::Denoising => denoiser(builder),
         Kind::Guided => Refiner::Residual {},
     };
-    Ok(Case { model: refined(name, sketch, patch, halo, refiner)?, samples: 2, for_every_variant: false })
+    Ok(Case { model: refined(name, builder, patch, halo, refiner)?, samples: 2, for_every_variant: false })
 }
 
 pub(super) fn refined(
     name: &str,
-    mut sketch: Sketch,
+    mut builder: GraphBuilder,
     patch: &[usize],
     halo: Option<usize>,
-    refiner: impl FnOnce(&mut Sketch) -> Refiner,
+    refiner: impl FnOnce(&mut GraphBuilder) -> Refiner,
 ) -> Result<Model> {
-    let forecast = sketch.has_residual().then_some(Forecast { margin: 1.25 });
-    let (base, estimator) = (base(&mut sketch), estimator(&mut sketch, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
-    let refiner = refiner(&mut sketch);
+    let forecast = builder.has_residual().then_some(Forecast { margin: 1.25 });
+    let (base, estimator) = (base(&mut builder), estimator(&mut builder, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
+    let refiner = refiner(&mut builder);
     let refinement =
         Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner };
-    sketch.finish(name, base, Some(refinement))
+    builder.finish(name, base, Some(refinement))
 }
 
-fn base(sketch: &mut Sketch) -> Graph {
-    let a = sketch.input(Source::A, sketch.channels);
-    let mut increment = if sketch.features.is_some() {
-        let coarse = sketch.input(Source::Features, FEATURES);
-        sketch.general_conv(coarse, a.channels, [4, 2, 1], true)
+fn base(builder: &mut GraphBuilder) -> Graph {
+    let a = builder.input(Source::A, builder.channels);
+    let mut increment = if builder.features.is_some() {
+        let coarse = builder.input(Source::Features, FEATURES);
+        builder.general_conv(coarse, a.channels, [4, 2, 1], true)
     } else {
-        sketch.conv(a, a.channels, 3)
+        builder.conv(a, a.channels, 3)
     };
-    if sketch.equation.is_some_and(super::needs_positive_fields) {
-        increment = sketch.channelwise(Op::Scale, increment, 0.1);
+    if builder.equation.is_some_and(super::needs_positive_fields) {
+        increment = builder.channelwise(Op::Scale, increment, 0.1);
     }
-    sketch.binary(Binary::Add, a, increment);
-    sketch.take()
+    builder.binary(Binary::Add, a, increment);
+    builder.take()
 }
 
 /// A step of advection along the last axis of a 2D field with two channels.
-fn residual_graph(sketch: &mut Sketch) -> Residual {
-    let [a, u0, spacing] = [Source::A, Source::U0, Source::Spacing].map(|source| sketch.input(source, 2));
-    let moved = sketch.pad(u0, &[0, 1], &[0, -1], PadMode::Circular);
-    let difference = sketch.binary(Binary::Sub, u0, moved);
-    let density = sketch.unary(Unary::Reciprocal, spacing);
-    let slope = sketch.binary(Binary::Mul, difference, density);
-    let change = sketch.binary(Binary::Sub, u0, a);
-    sketch.binary(Binary::Add, change, slope);
-    Residual { length: 20.0, graph: sketch.take() }
+fn residual_graph(builder: &mut GraphBuilder) -> Residual {
+    let [a, u0, spacing] = [Source::A, Source::U0, Source::Spacing].map(|source| builder.input(source, 2));
+    let moved = builder.pad(u0, &[0, 1], &[0, -1], PadMode::Circular);
+    let difference = builder.binary(Binary::Sub, u0, moved);
+    let density = builder.unary(Unary::Reciprocal, spacing);
+    let slope = builder.binary(Binary::Mul, difference, density);
+    let change = builder.binary(Binary::Sub, u0, a);
+    builder.binary(Binary::Add, change, slope);
+    Residual { length: 20.0, graph: builder.take() }
 }
 
 /// `field` stacked with the input, the parameter and any residual.
-fn features(sketch: &mut Sketch, field: Value) -> Value {
-    let (parameter, unit) = (sketch.input(Source::Params, 1), 0.6 / sketch.parameter());
+fn features(builder: &mut GraphBuilder, field: Value) -> Value {
+    let (parameter, unit) = (builder.input(Source::Params, 1), 0.6 / builder.parameter());
     let mut parts =
-        vec![field, sketch.input(Source::A, field.channels), sketch.channelwise(Op::Scale, parameter, unit)];
-    if sketch.has_residual() {
-        parts.push(sketch.input(Source::R0, field.channels));
+        vec![field, builder.input(Source::A, field.channels), builder.channelwise(Op::Scale, parameter, unit)];
+    if builder.has_residual() {
+        parts.push(builder.input(Source::R0, field.channels));
     }
-    sketch.concat(&parts)
+    builder.concat(&parts)
 }
 
-fn estimator(sketch: &mut Sketch, patch: &[usize], levels: usize) -> Graph {
-    let (stacked, level) = if sketch.features.is_some() {
-        (sketch.input(Source::Features, FEATURES), 2)
+fn estimator(builder: &mut GraphBuilder, patch: &[usize], levels: usize) -> Graph {
+    let (stacked, level) = if builder.features.is_some() {
+        (builder.input(Source::Features, FEATURES), 2)
     } else {
-        let u0 = sketch.input(Source::U0, sketch.channels);
-        (features(sketch, u0), 1)
+        let u0 = builder.input(Source::U0, builder.channels);
+        (features(builder, u0), 1)
     };
     let size = Vec::from_iter(patch.iter().map(|side| side / level));
-    let pooled = sketch.op(Op::Pool { kind: PoolKind::Mean, size, ceil: true }, &[stacked], stacked.channels);
-    let logarithm = sketch.conv(pooled, levels, 3);
-    sketch.unary(Unary::Exp, logarithm);
-    sketch.take()
+    let pooled = builder.op(Op::Pool { kind: PoolKind::Mean, size, ceil: true }, &[stacked], stacked.channels);
+    let logarithm = builder.conv(pooled, levels, 3);
+    builder.unary(Unary::Exp, logarithm);
+    builder.take()
 }
 
-fn with_step_bias(sketch: &mut Sketch, x: Value) -> Value {
+fn with_step_bias(builder: &mut GraphBuilder, x: Value) -> Value {
     // The table is shorter than the depth, so that its last row is reused.
-    let table = sketch.tensor(&[MAX_DEPTH - 1, x.channels], 0.0, 0.5);
-    sketch.op(Op::StepBias(table), &[x], x.channels)
+    let table = builder.tensor(&[MAX_DEPTH - 1, x.channels], 0.0, 0.5);
+    builder.op(Op::StepBias(table), &[x], x.channels)
 }
 
 /// z + mask * conv(x).
-pub(super) fn update(sketch: &mut Sketch, z: Value, x: Value) -> Value {
-    let change = sketch.conv(x, WIDTH, 3);
-    let masked = sketch.op(Op::Mask, &[change], WIDTH);
-    sketch.binary(Binary::Add, z, masked)
+pub(super) fn update(builder: &mut GraphBuilder, z: Value, x: Value) -> Value {
+    let change = builder.conv(x, WIDTH, 3);
+    let masked = builder.op(Op::Mask, &[change], WIDTH);
+    builder.binary(Binary::Add, z, masked)
 }
 
-fn block(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let sum = sketch.binary(Binary::Add, z, c);
-    let state = sketch.unary(Unary::Gelu, sum);
-    let hidden = sketch.conv(state, WIDTH + 5, 3);
-    let conditioned = with_step_bias(sketch, hidden);
-    let activated = sketch.unary(Unary::Gelu, conditioned);
-    let scratch = sketch.op(Op::Mask, &[activated], activated.channels);
-    update(sketch, z, scratch)
+fn block(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+    let sum = builder.binary(Binary::Add, z, c);
+    let state = builder.unary(Unary::Gelu, sum);
+    let hidden = builder.conv(state, WIDTH + 5, 3);
+    let conditioned = with_step_bias(builder, hidden);
+    let activated = builder.unary(Unary::Gelu, conditioned);
+    let scratch = builder.op(Op::Mask, &[activated], activated.channels);
+    update(builder, z, scratch)
 }
 
 /// Undamped, a step that feeds the latent into itself would magnify the rounding of the steps before it.
-fn irregular_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let feedback = sketch.conv(z, WIDTH, 3);
-    let damped = sketch.channelwise(Op::Scale, feedback, 0.25);
-    let masked = sketch.op(Op::Mask, &[damped], WIDTH);
-    let z = sketch.binary(Binary::Add, z, masked);
-    let z = update(sketch, z, c);
-    let both = sketch.concat(&[z, c]);
-    let mixed = sketch.conv(both, 7, 1);
-    let normalised = sketch.layer_norm(mixed);
-    let state = sketch.unary(Unary::Tanh, normalised);
-    let z = update(sketch, z, state);
-    block(sketch, z, c)
+fn irregular_step(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+    let feedback = builder.conv(z, WIDTH, 3);
+    let damped = builder.channelwise(Op::Scale, feedback, 0.25);
+    let masked = builder.op(Op::Mask, &[damped], WIDTH);
+    let z = builder.binary(Binary::Add, z, masked);
+    let z = update(builder, z, c);
+    let both = builder.concat(&[z, c]);
+    let mixed = builder.conv(both, 7, 1);
+    let normalised = builder.layer_norm(mixed);
+    let state = builder.unary(Unary::Tanh, normalised);
+    let z = update(builder, z, state);
+    block(builder, z, c)
 }
 
-fn global_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let sum = sketch.binary(Binary::Add, z, c);
-    let mixed = sketch.spectral(sum, 8, &[3, 2], true);
-    let attended = sketch.attention(mixed, 1, 8);
-    update(sketch, z, attended)
+fn global_step(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+    let sum = builder.binary(Binary::Add, z, c);
+    let mixed = builder.spectral(sum, 8, &[3, 2], true);
+    let attended = builder.attention(mixed, 1, 8);
+    update(builder, z, attended)
 }
 
-fn separable_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let reversed = sketch.select(c, (0..WIDTH).rev().map(Some));
-    let sum = sketch.binary(Binary::Add, z, reversed);
-    let placed = sketch.ramp(sum, false);
-    let state = sketch.rms_norm(placed, 0.0);
-    let hidden = sketch.depthwise(state, 3, 2);
-    let activated = sketch.unary(Unary::Silu, hidden);
-    let scratch = sketch.op(Op::Mask, &[activated], WIDTH);
+fn separable_step(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+    let reversed = builder.select(c, (0..WIDTH).rev().map(Some));
+    let sum = builder.binary(Binary::Add, z, reversed);
+    let placed = builder.ramp(sum, false);
+    let state = builder.rms_norm(placed, 0.0);
+    let hidden = builder.depthwise(state, 3, 2);
+    let activated = builder.unary(Unary::Silu, hidden);
+    let scratch = builder.op(Op::Mask, &[activated], WIDTH);
     // The second reaches past the neighbouring patch.
-    let [near, far] = [sketch.depthwise(scratch, 5, 1), sketch.grouped_conv(scratch, WIDTH, [3, 1, 4], [2, 4], false)];
-    let change = sketch.binary(Binary::Add, near, far);
-    let masked = sketch.op(Op::Mask, &[change], WIDTH);
-    sketch.binary(Binary::Add, z, masked)
+    let [near, far] =
+        [builder.depthwise(scratch, 5, 1), builder.grouped_conv(scratch, WIDTH, [3, 1, 4], [2, 4], false)];
+    let change = builder.binary(Binary::Add, near, far);
+    let masked = builder.op(Op::Mask, &[change], WIDTH);
+    builder.binary(Binary::Add, z, masked)
 }
 
-fn resampled_step(sketch: &mut Sketch, z: Value, c: Value) -> Value {
-    let sum = sketch.binary(Binary::Add, z, c);
-    let coarse = sketch.resize(sum, &[2, 2], &[1, 1], ResizeMode::Linear);
-    let moved = sketch.pad(coarse, &[1, -1], &[-1, 1], PadMode::Circular);
-    let filtered = sketch.depthwise(moved, 3, 1);
-    let fine = sketch.resize(filtered, &[1, 1], &[2, 2], ResizeMode::Nearest);
-    update(sketch, z, fine)
+fn resampled_step(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+    let sum = builder.binary(Binary::Add, z, c);
+    let coarse = builder.resize(sum, &[2, 2], &[1, 1], ResizeMode::Linear);
+    let moved = builder.pad(coarse, &[1, -1], &[-1, 1], PadMode::Circular);
+    let filtered = builder.depthwise(moved, 3, 1);
+    let fine = builder.resize(filtered, &[1, 1], &[2, 2], ResizeMode::Nearest);
+    update(builder, z, fine)
 }
 
-fn recurrent(sketch: &mut Sketch, body: impl FnOnce(&mut Sketch, Value, Value) -> Value) -> Refiner {
-    at_level(sketch, 1, body)
+fn recurrent(builder: &mut GraphBuilder, body: impl FnOnce(&mut GraphBuilder, Value, Value) -> Value) -> Refiner {
+    at_level(builder, 1, body)
 }
 
 /// A recurrent refiner whose latent is at `level`, which is 1 or even.
 pub(super) fn at_level(
-    sketch: &mut Sketch,
+    builder: &mut GraphBuilder,
     level: usize,
-    body: impl FnOnce(&mut Sketch, Value, Value) -> Value,
+    body: impl FnOnce(&mut GraphBuilder, Value, Value) -> Value,
 ) -> Refiner {
-    let u0 = sketch.input(Source::U0, sketch.channels);
-    let stacked = features(sketch, u0);
+    let u0 = builder.input(Source::U0, builder.channels);
+    let stacked = features(builder, u0);
     let kernel = (level | 1).max(3);
-    let encoding = sketch.general_conv(stacked, WIDTH, [kernel, level, kernel / 2], false);
-    if sketch.features.is_some() {
-        let coarse = sketch.input(Source::Features, FEATURES);
-        let projected = sketch.conv(coarse, WIDTH, 3);
-        sketch.binary(Binary::Add, encoding, projected);
+    let encoding = builder.general_conv(stacked, WIDTH, [kernel, level, kernel / 2], false);
+    if builder.features.is_some() {
+        let coarse = builder.input(Source::Features, FEATURES);
+        let projected = builder.conv(coarse, WIDTH, 3);
+        builder.binary(Binary::Add, encoding, projected);
     }
-    let encode = sketch.take();
+    let encode = builder.take();
 
-    let [z, c] = [Source::Z, Source::C].map(|source| sketch.input(source, WIDTH));
-    body(sketch, z, c);
-    let step = sketch.take();
+    let [z, c] = [Source::Z, Source::C].map(|source| builder.input(source, WIDTH));
+    body(builder, z, c);
+    let step = builder.take();
 
-    let z = sketch.input(Source::Z, WIDTH);
-    let outputs = if level == 1 { sketch.channels } else { 5 };
-    let weight = sketch.tensor(&[MAX_DEPTH - 1, outputs, WIDTH], 0.0, 0.5);
-    let bias = sketch.tensor(&[MAX_DEPTH - 1, outputs], 0.0, 0.5);
-    let decoded = sketch.op(Op::DepthConv { weight, bias }, &[z], outputs);
+    let z = builder.input(Source::Z, WIDTH);
+    let outputs = if level == 1 { builder.channels } else { 5 };
+    let weight = builder.tensor(&[MAX_DEPTH - 1, outputs, WIDTH], 0.0, 0.5);
+    let bias = builder.tensor(&[MAX_DEPTH - 1, outputs], 0.0, 0.5);
+    let decoded = builder.op(Op::PerDepthDecoder { weight, bias }, &[z], outputs);
     if level > 1 {
-        sketch.general_conv(decoded, sketch.channels, [2 * level, level, level / 2], true);
+        builder.general_conv(decoded, builder.channels, [2 * level, level, level / 2], true);
     }
-    Refiner::Recurrent { encode, step, decode: sketch.take() }
+    Refiner::Latent { encode, step, decode: builder.take() }
 }
 
-fn denoiser(sketch: &mut Sketch) -> Refiner {
-    let [u, noise] = [Source::U, Source::Noise].map(|source| sketch.input(source, sketch.channels));
-    let noisy = sketch.binary(Binary::Add, u, noise);
-    let stacked = features(sketch, noisy);
-    let hidden = sketch.conv(stacked, WIDTH, 3);
-    let normalised = sketch.norm(hidden, 3);
-    let conditioned = with_step_bias(sketch, normalised);
-    let activated = sketch.unary(Unary::Gelu, conditioned);
-    let change = sketch.conv(activated, u.channels, 3);
-    sketch.binary(Binary::Add, u, change);
-    Refiner::Denoising { step: sketch.take(), sigmas: vec![0.5, 0.3, 0.1] }
+fn denoiser(builder: &mut GraphBuilder) -> Refiner {
+    let [u, noise] = [Source::U, Source::Noise].map(|source| builder.input(source, builder.channels));
+    let noisy = builder.binary(Binary::Add, u, noise);
+    let stacked = features(builder, noisy);
+    let hidden = builder.conv(stacked, WIDTH, 3);
+    let normalised = builder.norm(hidden, 3);
+    let conditioned = with_step_bias(builder, normalised);
+    let activated = builder.unary(Unary::Gelu, conditioned);
+    let change = builder.conv(activated, u.channels, 3);
+    builder.binary(Binary::Add, u, change);
+    Refiner::Denoising { step: builder.take(), sigmas: vec![0.5, 0.3, 0.1] }
 }

@@ -32,9 +32,9 @@ struct Fiber {
   Collective collective;
 };
 
-alignas(64) char stacks[kMostThreads][kStackBytes + 64];  // the odd size spreads them over the cache's sets
-Fiber fibers[kMostThreads];
-void* operands[kMostThreads];
+alignas(64) char stacks[kMaxThreads][kStackBytes + 64];  // the odd size spreads them over the cache's sets
+Fiber fibers[kMaxThreads];
+void* operands[kMaxThreads];
 unsigned made_fibers;
 Registers scheduler;
 

@@ -80,7 +80,7 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
       {13, 1410000},                          // clock, in kHz
       {16, kMultiprocessors}, {36, 1215000},  // memory clock
       {38, 1 << 20},                          // L2 cache: far smaller than an A100's, so that sweeping it is quick
-      {75, capability / 10},  {76, capability % 10}, {97, kMostSharedBytes}, {115, 1},  // memory pools
+      {75, capability / 10},  {76, capability % 10}, {97, kMaxSharedBytes}, {115, 1},  // memory pools
   };
   return known.count(attribute) ? give(value, known.at(attribute)) : kInvalidValue;
 }

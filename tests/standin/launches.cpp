@@ -118,7 +118,7 @@ API cuFuncGetAttribute(int* value, int attribute, Function*) {
 API cuFuncSetAttribute(Function* function, int attribute, int value) {
   ENTER(kContext);
   constexpr int kSharedLimit = 8;
-  return attribute == kSharedLimit && value <= kMostSharedBytes ? give(&function->shared_limit, value) : kInvalidValue;
+  return attribute == kSharedLimit && value <= kMaxSharedBytes ? give(&function->shared_limit, value) : kInvalidValue;
 }
 
 API cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, Function* function, int threads,

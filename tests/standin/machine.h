@@ -8,11 +8,11 @@
 namespace standin {
 
 constexpr int kWarpSize = 32;
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 // An A100's.
 constexpr int kMultiprocessors = 108;
 constexpr int kDefaultSharedBytes = 48 * 1024;
-constexpr int kMostSharedBytes = 163 * 1024;
+constexpr int kMaxSharedBytes = 163 * 1024;
 
 struct Kernel {
   const char* name;

@@ -66,7 +66,7 @@ Region recent[4];
 unsigned next_recent;
 Region arguments, shared;
 uint64_t interval, block_start, launch_start;
-Copies copies[kMostThreads];
+Copies copies[kMaxThreads];
 int running_device;
 const void* first_store;
 
@@ -210,7 +210,7 @@ size_t allocated_bytes() { return total_bytes; }
 void begin_launch(int device, const void* args, size_t args_bytes, size_t shared_bytes) {
   running_device = device;
   first_store = nullptr;
-  if (!shared.start) shared = make_region(kMostSharedBytes);
+  if (!shared.start) shared = make_region(kMaxSharedBytes);
   shared.bytes = shared_bytes;
   arguments = {static_cast<char*>(const_cast<void*>(args)), args_bytes};
   launch_start = ++interval;

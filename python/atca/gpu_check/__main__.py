@@ -13,7 +13,7 @@ from atca.gpu_check.commands import COMMANDS, STAGES
 from atca.gpu_check.runner import run
 
 # No command gets anywhere in less.
-_LEAST_SECONDS = 3
+_MIN_SECONDS = 3
 
 
 def _arguments() -> argparse.Namespace:
@@ -69,7 +69,7 @@ def main() -> None:
             if records.get(line, {}).get("outcome") != "passed":
                 seconds = min(command.seconds, deadline - time.monotonic())
                 record: dict[str, Any] = {"outcome": "not run", "seconds": 0.0, "result": None}
-                if seconds >= _LEAST_SECONDS:
+                if seconds >= _MIN_SECONDS:
                     record = run(line, seconds, command.keeps_journal, folder, log)
                 if record["outcome"] != "not run" or line not in records:
                     records[line] = {"stage": command.stage, "command": line} | record

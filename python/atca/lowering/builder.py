@@ -11,7 +11,7 @@ from atca.lowering.layout import CHANNEL, Dim, Value, dim_of, length_of, require
 
 Graph = list[dict[str, Any]]
 
-MOST_CHANNELS, MOST_CONCAT_INPUTS = 1 << 14, 8
+MAX_CHANNELS, MAX_CONCAT_INPUTS = 1 << 14, 8
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Builder:
 
     def select(self, node: int, channels: int, listed: Tensor) -> int:
         """The `listed` channels of a node that has `channels`. A negative number gives zeros."""
-        require(listed.numel() <= MOST_CHANNELS, f"more than {MOST_CHANNELS} channels")
+        require(listed.numel() <= MAX_CHANNELS, f"more than {MAX_CHANNELS} channels")
         wanted = [None if channel < 0 else channel for channel in listed.flatten().tolist()]
         if wanted == list(range(channels)):
             return node
@@ -94,8 +94,8 @@ class Builder:
         lists, sources = zip(*(self.look_through(node, "select") for node in nodes), strict=True)
         if len(set(sources)) == 1 and None not in lists:
             return self.emit({"select": [channel for listed in lists for channel in listed]}, sources[0])
-        while len(nodes) > MOST_CONCAT_INPUTS:
-            nodes = [self.emit("concat", *nodes[:MOST_CONCAT_INPUTS]), *nodes[MOST_CONCAT_INPUTS:]]
+        while len(nodes) > MAX_CONCAT_INPUTS:
+            nodes = [self.emit("concat", *nodes[:MAX_CONCAT_INPUTS]), *nodes[MAX_CONCAT_INPUTS:]]
         return nodes[0] if len(nodes) == 1 else self.emit("concat", *nodes)
 
     def broadcast(self, x: Value, dims: Sequence[Dim]) -> int:

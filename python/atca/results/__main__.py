@@ -11,7 +11,7 @@ from atca.results.measure import Bench
 from atca.results.study import DepthStudy, Study, load_studies
 from atca.results.table import Table
 from atca.results.tables import TABLES
-from atca.train.workshop import Workshop
+from atca.train.run_directory import RunDirectory
 
 
 def _markdown(table: Table, bench: Bench, studies: list[Study | DepthStudy]) -> str:
@@ -32,12 +32,12 @@ def main() -> None:
     parser.add_argument("--prepare", metavar="NAME", help="only train one study and find its errors; time nothing")
     args = parser.parse_args()
     try:
-        bench, page = Bench(Workshop(args.work), args.engine), args.page.read_text(encoding="utf-8")
+        bench, page = Bench(RunDirectory(args.work), args.engine), args.page.read_text(encoding="utf-8")
         studies = [study for study in load_studies(args.studies) if args.prepare in (None, study.main.name)]
         if not studies:
             raise ValueError(f"{args.studies} has no study named {args.prepare}")
         for recipe in (recipe for study in studies for recipe in study.recipes()):
-            print(bench.workshop.model(recipe), flush=True)
+            print(bench.directory.model(recipe), flush=True)
         tables = {
             name: _markdown(one, bench, studies)
             for name, one in (TABLES | DEPTH_TABLES).items()

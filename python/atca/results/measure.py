@@ -14,7 +14,7 @@ import safetensors.torch
 from atca import modelfile
 from atca.train.losses import relative_error
 from atca.train.recipe import Recipe
-from atca.train.workshop import Workshop
+from atca.train.run_directory import RunDirectory
 
 Report = dict[str, Any]
 
@@ -26,7 +26,7 @@ _SOLVER_REFINEMENTS = (1, 2, 3, 4, 6, 8)
 
 @dataclass(frozen=True)
 class Bench:
-    workshop: Workshop
+    directory: RunDirectory
     engine: str
     """The binary that is measured."""
 
@@ -37,7 +37,7 @@ class Bench:
     def kept(self, about: Sequence[str | Path], measure: Callable[[], Any]) -> Any:
         """Measures once for each content of the files, and each text, in `about`."""
         digest = hashlib.sha256(b"\0".join(x.read_bytes() if isinstance(x, Path) else x.encode() for x in about))
-        path = self.workshop.folder / f"measured-{digest.hexdigest()[:16]}.json"
+        path = self.directory.folder / f"measured-{digest.hexdigest()[:16]}.json"
         if not path.exists():
             draft = path.with_suffix(".draft")
             draft.write_text(json.dumps(measure()))
@@ -45,19 +45,19 @@ class Bench:
         return json.loads(path.read_text())
 
     def validation(self, recipe: Recipe) -> Path:
-        return self.workshop.data(recipe).validation()
+        return self.directory.data(recipe).validation()
 
     def test(self, recipe: Recipe, parameter: str | None = None) -> Path:
         samples = TEST_TRAJECTORIES[str(recipe.data.equation)]
         drawn = [f"--samples={samples}", f"--seed={TEST_SEED}", f"--grid={recipe.problem.grid[0]}"]
         if parameter is None:
-            return self.workshop.data(recipe).solve("test", *drawn)
-        return self.workshop.data(recipe).solve(f"test-{parameter}", *drawn, f"--param={parameter}")
+            return self.directory.data(recipe).solve("test", *drawn)
+        return self.directory.data(recipe).solve(f"test-{parameter}", *drawn, f"--param={parameter}")
 
     def evaluate(self, model: Recipe | Path, data: Path, *flags: str, against: Sequence[Recipe] = ()) -> Report:
         """The JSON of `atca eval`."""
-        path = model if isinstance(model, Path) else self.workshop.model(model)
-        rivals = [self.workshop.model(rival) for rival in against]
+        path = model if isinstance(model, Path) else self.directory.model(model)
+        rivals = [self.directory.model(rival) for rival in against]
         named = [f"--against={rival}" for rival in rivals]
         return self.kept(
             [path, *rivals, data.name, *flags], lambda: self._call("eval", path, "--data", data, *flags, *named)
@@ -65,7 +65,7 @@ class Bench:
 
     def with_gamma(self, recipe: Recipe, gamma: float) -> Path:
         """A copy of a model that allocates with another exponent."""
-        source, copy = self.workshop.model(recipe), self.workshop.folder / f"{recipe.name}-gamma-{gamma}.safetensors"
+        source, copy = self.directory.model(recipe), self.directory.folder / f"{recipe.name}-gamma-{gamma}.safetensors"
         manifest = modelfile.manifest_of(source)
         manifest["refinement"]["gamma"] = gamma
         modelfile.write(manifest, safetensors.torch.load_file(source), copy)
@@ -73,25 +73,25 @@ class Bench:
 
     def bench(self, recipe: Recipe, data: Path, *flags: str | Path) -> Report:
         """The JSON of `atca bench`."""
-        return self._call("bench", self.workshop.model(recipe), "--data", data, *flags)
+        return self._call("bench", self.directory.model(recipe), "--data", data, *flags)
 
     def step_errors(self, recipe: Recipe, data: Path, *flags: str) -> Report:
         """The same, where only the errors matter."""
-        about: list[str | Path] = ["bench", self.workshop.model(recipe), data.name, *flags]
+        about: list[str | Path] = ["bench", self.directory.model(recipe), data.name, *flags]
         return self.kept(about, lambda: self.bench(recipe, data, *flags, "--batch=1", "--rounds=1"))
 
     def weights(self, recipe: Recipe) -> int:
-        return self._call("inspect", self.workshop.model(recipe))["weights"]
+        return self._call("inspect", self.directory.model(recipe))["weights"]
 
     def times(self, recipe: Recipe, rival: Recipe, row: Report, batches: Sequence[int]) -> Report:
         """For one adaptive row and one rival."""
         effort = [f"--policy={row['policy']}", f"--budget={row['label'].partition('=')[2]}", "--uniform=0"]
         timing = [f"--batch={','.join(map(str, batches))}", "--rounds=100"]
-        return self.bench(recipe, self.test(recipe), *effort, *timing, "--against", self.workshop.model(rival))
+        return self.bench(recipe, self.test(recipe), *effort, *timing, "--against", self.directory.model(rival))
 
     def classical(self, recipe: Recipe, error: float) -> tuple[int, float, float] | None:
         """The least `--refine` at which the solver reaches `error` on the test pairs, its error, and its ms a pair."""
-        data, folder, dt = self.workshop.data(recipe), self.workshop.folder, recipe.problem.dt
+        data, folder, dt = self.directory.data(recipe), self.directory.folder, recipe.problem.dt
         pairs, (starts, solved) = (
             data.pairs(self.test(recipe)),
             (folder / f"{name}.npz" for name in ("starts", "solved")),

@@ -44,7 +44,7 @@ def scores(found: Tensor, truth: Tensor, dt: float) -> Report:
 
 
 def rival_row(bench: Bench, study: DepthStudy, name: str) -> Report:
-    recipe, data = study.main, bench.workshop.data(study.main)
+    recipe, data = study.main, bench.directory.data(study.main)
     schedule, key = recipe.schedules.base, "-".join([name, *map(str, study.unet_widths), recipe.key("base")])
 
     def measure() -> Report:
@@ -56,7 +56,7 @@ def rival_row(bench: Bench, study: DepthStudy, name: str) -> Report:
             pairs = data.training.draw(schedule.batch)
             return model.loss(pairs.before, pairs.params.unsqueeze(2), pairs.after)
 
-        fit(model, loss, schedule, bench.workshop.folder / f"{key}.pt")
+        fit(model, loss, schedule, bench.directory.folder / f"{key}.pt")
         test, steps = data.pairs(bench.test(recipe)), recipe.data.rollout
         frames, params = [test.before[::steps]], test.params[::steps].unsqueeze(2)
         torch.manual_seed(recipe.seed)

@@ -75,9 +75,9 @@ def _at(bench: Bench, recipe: Recipe, budget: int) -> Report:
 
 def _pino(bench: Bench, recipe: Recipe, steps: int) -> str:
     def measure() -> float:
-        data = bench.workshop.data(recipe)
+        data = bench.directory.data(recipe)
         validation, test = data.pairs(bench.validation(recipe)), data.pairs(bench.test(recipe))
-        return pino_error(bench.workshop.training(recipe).run(), validation, test, steps)
+        return pino_error(bench.directory.training(recipe).run(), validation, test, steps)
 
     return digits(100 * bench.kept(["pino", recipe.key("base"), str(steps)], measure))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from atca import ranks
 from atca.__main__ import COMMAND
 from atca.train.recipe import load, specialist
-from atca.train.workshop import Workshop
+from atca.train.run_directory import RunDirectory
 
 
 def main() -> None:
@@ -20,13 +20,13 @@ def main() -> None:
     )
     args = parser.parse_args()
     try:
-        recipe, workshop = load(args.recipe), Workshop(args.work)
+        recipe, directory = load(args.recipe), RunDirectory(args.work)
         recipe = specialist(recipe, args.specialist) if args.specialist else recipe
         with ranks.joined():
-            path, reports = workshop.model(recipe), ranks.rank() == 0
+            path, reports = directory.model(recipe), ranks.rank() == 0
         if reports:
             print(f"wrote {path}; on the validation data:", flush=True)
-            subprocess.run([*COMMAND, "eval", path, "--data", workshop.data(recipe).validation()], check=True)
+            subprocess.run([*COMMAND, "eval", path, "--data", directory.data(recipe).validation()], check=True)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
 

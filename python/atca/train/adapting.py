@@ -21,7 +21,7 @@ from atca.train.frozen import Exported, InPytorch
 from atca.train.pairs import Pairs
 from atca.train.stages import Training
 
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 
 
 def adapt(
@@ -64,8 +64,8 @@ def adapt(
         raise ValueError(f"{path} is also an input, which would be lost; write to another file")
     if min(max_depth, width, steps, batch, 1 if patch is None else patch) < 1:
         raise ValueError("`patch`, `max_depth`, `width`, `steps` and `batch` must be at least 1")
-    if max_depth > _MOST_DEPTH:
-        raise ValueError(f"`max_depth` must be at most {_MOST_DEPTH}")
+    if max_depth > _MAX_DEPTH:
+        raise ValueError(f"`max_depth` must be at most {_MAX_DEPTH}")
     dt = frozen.manifest.get("dt")
     if isinstance(data, str | PathLike):
         if parameters:

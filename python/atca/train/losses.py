@@ -6,7 +6,7 @@ from torch import Tensor
 
 from atca.pipeline import Refinement
 
-_LEAST_ERROR = 1e-7
+_MIN_ERROR = 1e-7
 
 
 def norms(field: Tensor) -> Tensor:
@@ -20,13 +20,13 @@ def relative_error(difference: Tensor, truth: Tensor) -> Tensor:
 
 def log_error(estimate: Tensor, errors: Tensor) -> Tensor:
     """Errors span several decades, so an estimator regresses their logarithm."""
-    return F.mse_loss(estimate.log(), errors.clamp(min=_LEAST_ERROR).log())
+    return F.mse_loss(estimate.log(), errors.clamp(min=_MIN_ERROR).log())
 
 
 def forecast_error(forecast: Tensor, errors: Tensor) -> Tensor:
     """For `[sample, depth, *patches]`. Half of the weight goes by the base's error, as the steps do."""
-    squares = (forecast.log() - errors.clamp(min=_LEAST_ERROR).log()).square().mean(1).flatten(1)
-    sizes = errors[:, 0].flatten(1) + _LEAST_ERROR
+    squares = (forecast.log() - errors.clamp(min=_MIN_ERROR).log()).square().mean(1).flatten(1)
+    sizes = errors[:, 0].flatten(1) + _MIN_ERROR
     return (squares * (1 + sizes / sizes.mean(1, keepdim=True)) / 2).mean()
 
 

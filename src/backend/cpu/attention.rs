@@ -5,14 +5,14 @@
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
-use super::share;
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::parallel_for;
 use super::simd::Isa;
 use super::tile::Tile;
 use super::walk::{Cell, sample_of, tile_count};
-use crate::compile::program::{Map, Tensor};
+use crate::compile::program::{FusedKernel, Tensor};
 use crate::domain::cells;
-use crate::model::shape::MOST_HEAD_CHANNELS;
+use crate::model::shape::MAX_HEAD_CHANNELS;
 
 const KEYS: usize = 64;
 /// The register tile.
@@ -22,20 +22,20 @@ const VECTORS: usize = 3;
 /// One value for each query of a block.
 type Lanes = [f32; BLOCK_CELLS];
 
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, source: &Tensor, heads: usize) {
-    let (tokens, channels) = (cells(map.shape.extent), map.shape.channels);
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, source: &Tensor, heads: usize) {
+    let (tokens, channels) = (cells(fused.shape.extent), fused.shape.channels);
     let (query_blocks, channel_blocks) = (tokens.div_ceil(BLOCK_CELLS), channels.div_ceil(BLOCK_CHANNELS));
     let cost = 3 * BLOCK_CELLS * tokens * channels.min(BLOCK_CHANNELS);
-    share(tile_count(memory, map.tiles) * channel_blocks * query_blocks, cost, &|item| {
+    parallel_for(tile_count(memory, fused.tiles) * channel_blocks * query_blocks, cost, &|item| {
         let (first, rest) = (item % query_blocks * BLOCK_CELLS, item / query_blocks);
-        let (sample, channel_block) = (sample_of(memory, map.tiles, rest / channel_blocks), rest % channel_blocks);
-        isa.dispatch(Item { memory, map, source, width: channels / heads, sample, first, channel_block });
+        let (sample, channel_block) = (sample_of(memory, fused.tiles, rest / channel_blocks), rest % channel_blocks);
+        isa.dispatch(Item { memory, fused, source, width: channels / heads, sample, first, channel_block });
     });
 }
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     source: &'a Tensor,
     /// Of a head.
     width: usize,
@@ -50,8 +50,8 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let mut block = Block::new::<S>(self.channel_block, self.map.shape.channels);
-        block.count = BLOCK_CELLS.min(cells(self.map.shape.extent) - self.first);
+        let mut block = Block::new::<S>(self.channel_block, self.fused.shape.channels);
+        block.count = BLOCK_CELLS.min(cells(self.fused.shape.extent) - self.first);
         for (cell, index) in block.cells.iter_mut().zip(self.first..) {
             *cell = Cell { sample: self.sample, index, at: [0; 3] };
         }
@@ -65,24 +65,24 @@ impl WithSimd for Item<'_> {
                 }
             }
         }
-        block.run(simd, self.memory, &self.map.chain);
+        block.run(simd, self.memory, &self.fused.epilogue);
     }
 }
 
 impl Item<'_> {
     /// The weighted sums of the values, and the sums of the weights, of the head whose channels begin at `start`.
     #[inline(always)]
-    fn head<S: Simd>(&self, simd: S, start: usize, count: usize) -> ([Lanes; MOST_HEAD_CHANNELS], Lanes) {
+    fn head<S: Simd>(&self, simd: S, start: usize, count: usize) -> ([Lanes; MAX_HEAD_CHANNELS], Lanes) {
         let (view, tokens, channels) =
-            (self.memory.view(self.source), cells(self.map.shape.extent), self.map.shape.channels);
+            (self.memory.view(self.source), cells(self.fused.shape.extent), self.fused.shape.channels);
         let part =
             |cell: usize, part: usize| &view.values.all()[view.offset(self.sample, cell, part * channels + start)..];
-        let (mut queries, scale) = ([[0.0; BLOCK_CELLS]; MOST_HEAD_CHANNELS], (self.width as f32).sqrt().recip());
+        let (mut queries, scale) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], (self.width as f32).sqrt().recip());
         for query in 0..count {
             let lines = queries[..self.width].iter_mut();
             lines.zip(part(self.first + query, 0)).for_each(|(line, value)| line[query] = value * scale);
         }
-        let (mut sums, mut totals) = ([[0.0; BLOCK_CELLS]; MOST_HEAD_CHANNELS], [0.0; BLOCK_CELLS]);
+        let (mut sums, mut totals) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], [0.0; BLOCK_CELLS]);
         let mut greatest = [f32::MIN; BLOCK_CELLS];
         for first in (0..tokens).step_by(KEYS) {
             let (mut scores, keys) = ([[0.0; BLOCK_CELLS]; KEYS], KEYS.min(tokens - first));

@@ -6,34 +6,34 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, dot, vectors, vectors_mut};
 use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
-use super::{norm, runs_an_item, share};
-use crate::compile::program::{Depth, DepthConv, Head, Layout, Map, Resample, Tensor};
+use super::{norm, parallel_for, runs_an_item};
+use crate::compile::program::{Depth, FusedKernel, Layout, MainOp, PerDepthDecoder, Resample, Tensor};
 use crate::domain::{AXES, Extent, cells, index_of};
 use crate::model::graph::PoolKind;
 
 /// What moving one value costs, in multiply-adds.
 const VALUE_COST: usize = 32;
 
-/// `scales` is a GroupNorm's, and is empty for other heads.
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, scales: &[f32]) {
-    let walk = Walk::new(memory, map);
-    let channel_blocks = map.shape.channels.div_ceil(BLOCK_CHANNELS);
-    let per_cell = |source: &Tensor| match map.tiles.storage() {
+/// `scales` is a GroupNorm's, and is empty for other main ops.
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, scales: &[f32]) {
+    let walk = Walk::new(memory, fused);
+    let channel_blocks = fused.shape.channels.div_ceil(BLOCK_CHANNELS);
+    let per_cell = |source: &Tensor| match fused.tiles.storage() {
         Some(_) => source.shape.channels,
-        None => source.shape.elements() / cells(map.shape.extent),
+        None => source.shape.elements() / cells(fused.shape.extent),
     };
-    let read = map.head.sources().iter().map(per_cell).sum::<usize>();
+    let read = fused.main_op.sources().iter().map(per_cell).sum::<usize>();
     let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
     let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
-    share(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
+    parallel_for(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
         let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
         isa.dispatch(Item {
             memory,
-            map,
+            fused,
             scales,
             walk: &walk,
             row_blocks: first..runs.min(first + each),
@@ -44,7 +44,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, scales: &[f32]) {
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     scales: &'a [f32],
     walk: &'a Walk<'a>,
     row_blocks: Range<usize>,
@@ -56,37 +56,37 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, map, scales, walk, row_blocks, channel_block } = self;
-        let mut block = Block::new::<S>(channel_block, map.shape.channels);
+        let Self { memory, fused, scales, walk, row_blocks, channel_block } = self;
+        let mut block = Block::new::<S>(channel_block, fused.shape.channels);
         for row_block in row_blocks {
             block.move_to(walk, row_block);
-            match &map.head {
-                Head::Concat(sources) => concatenate::<S>(memory, map, sources, &mut block),
-                Head::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
-                Head::DepthConv(decoder) => decode(simd, memory, decoder, &mut block),
-                Head::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
-                Head::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
-                Head::Select { source, channels } => select(memory, source, channels, &mut block),
-                Head::Resample(resampling) => resample(simd, memory, resampling, &mut block),
-                Head::Conv(_) | Head::Axis(_) | Head::Mix(_) | Head::Attention { .. } => {
+            match &fused.main_op {
+                MainOp::Concat(sources) => concatenate::<S>(memory, fused, sources, &mut block),
+                MainOp::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
+                MainOp::PerDepthDecoder(decoder) => decode(simd, memory, decoder, &mut block),
+                MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
+                MainOp::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
+                MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
+                MainOp::Resample(resampling) => resample(simd, memory, resampling, &mut block),
+                MainOp::Conv(_) | MainOp::Axis(_) | MainOp::Mix(_) | MainOp::Attention { .. } => {
                     unreachable!("products have their own kernels")
                 }
             }
-            block.run(simd, memory, &map.chain);
+            block.run(simd, memory, &fused.epilogue);
         }
     }
 }
 
 #[inline(always)]
-fn concatenate<S: Simd>(memory: &Memory<'_>, map: &Map, sources: &[Tensor], block: &mut Block) {
-    let own = map.tiles.storage().map(|_| block.cells);
-    let mut pointed_at = map.tiles.storage();
+fn concatenate<S: Simd>(memory: &Memory<'_>, fused: &FusedKernel, sources: &[Tensor], block: &mut Block) {
+    let own = fused.tiles.storage().map(|_| block.cells);
+    let mut pointed_at = fused.tiles.storage();
     let (wanted, mut start) = (block.channels.clone(), 0);
     for source in sources {
         let shared = start.max(wanted.start)..(start + source.shape.channels).min(wanted.end);
         if !shared.is_empty() {
             if let Some(own) = own.as_ref().filter(|_| source.sparse != pointed_at) {
-                point_at(memory, map, source, &own[..block.count], &mut block.cells);
+                point_at(memory, fused, source, &own[..block.count], &mut block.cells);
                 pointed_at = source.sparse;
             }
             let (view, from, to) = (memory.view(source), shared.start - start, shared.start - wanted.start);
@@ -114,8 +114,8 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, map: &Map, sources: &[Tensor], bloc
 }
 
 /// Finds the cells of slots in a source that is dense, or has another margin.
-fn point_at(memory: &Memory<'_>, map: &Map, source: &Tensor, own: &[Cell], found: &mut [Cell]) {
-    let storage = map.tiles.storage().expect("a dense kernel has dense sources");
+fn point_at(memory: &Memory<'_>, fused: &FusedKernel, source: &Tensor, own: &[Cell], found: &mut [Cell]) {
+    let storage = fused.tiles.storage().expect("a dense kernel has dense sources");
     let slots = Slots::new(memory, storage, 0);
     let mut last_patch = LastPatch::default();
     for (&Cell { sample, at, .. }, found) in own.iter().zip(found) {
@@ -198,7 +198,7 @@ fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, 
 }
 
 #[inline(always)]
-fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &DepthConv, block: &mut Block) {
+fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &PerDepthDecoder, block: &mut Block) {
     let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
     let (view, channels) = (memory.view(&decoder.source), block.channels.clone());
     let (depth_of, mut depth, mut same_until) = (depth_lookup(memory, decoder.depth), 0, (0, 0));

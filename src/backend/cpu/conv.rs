@@ -11,16 +11,16 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::pages::Pages;
 use super::simd::{Isa, tile_vectors};
 use super::slots::LastPatch;
 use super::taps::{Source, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk};
-use super::{fetch, runs_an_item, share};
+use super::{fetch, parallel_for, runs_an_item};
 use crate::backend::gemm::Gemm;
-use crate::compile::program::{Conv, Map};
+use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
 
@@ -69,18 +69,18 @@ impl PackedWeights {
     }
 }
 
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &PackedWeights, taps: &Taps) {
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &PackedWeights, taps: &Taps) {
     let gemm = Gemm::new(conv);
-    let walk = Walk::over(memory, map, gemm.phase_tiles(map.tiles), gemm.phase_extent(map.shape.extent));
-    let (source, phases, inputs) = (Source::new(memory, map, conv, taps), gemm.phases, conv.geometry.inputs);
-    let kernel = Convolution { memory, map, weights, source, walk, phases, taps: gemm.taps, inputs };
+    let walk = Walk::over(memory, fused, gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent));
+    let (source, phases, inputs) = (Source::new(memory, fused, conv, taps), gemm.phases, conv.geometry.inputs);
+    let kernel = Convolution { memory, fused, weights, source, walk, phases, taps: gemm.taps, inputs };
     let (row_blocks, channel_blocks) =
-        (kernel.walk.rows().div_ceil(BLOCK_CELLS), map.shape.channels.div_ceil(BLOCK_CHANNELS));
-    // The chain and the lookups cost about as much as 32 more rows of weights.
+        (kernel.walk.rows().div_ceil(BLOCK_CELLS), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
+    // The epilogue and the lookups cost about as much as 32 more rows of weights.
     let cost = BLOCK_CELLS * (weights.depth + 32) * weights.padded_outputs.min(BLOCK_CHANNELS);
     // Consecutive items share their weights, which then stay in the cache of the thread that takes them.
     let (each, items) = (runs_an_item(cost), row_blocks.div_ceil(runs_an_item(cost)));
-    share(items * channel_blocks * cells(phases), cost * each, &|item| {
+    parallel_for(items * channel_blocks * cells(phases), cost * each, &|item| {
         let (first, rest) = (item % items * each, item / items);
         let (row_blocks, channel_block) = (first..row_blocks.min(first + each), rest % channel_blocks);
         isa.dispatch(Item { kernel: &kernel, row_blocks, channel_block, phase: rest / channel_blocks });
@@ -89,7 +89,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &Pack
 
 struct Convolution<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     weights: &'a PackedWeights,
     source: Source<'a>,
     walk: Walk<'a>,
@@ -105,7 +105,7 @@ impl<'a> Convolution<'a> {
     /// Turns the positions of a phase into output cells, and drops those past the edge.
     fn place_phase(&self, block: &mut Block, phase: usize) {
         let phase = position_of(phase, self.phases);
-        let stored = self.map.shape.extent;
+        let stored = self.fused.shape.extent;
         for position in 0..std::mem::take(&mut block.count) {
             let Cell { sample, at, .. } = block.cells[position];
             let at = AXES.map(|axis| at[axis] * self.phases[axis] + phase[axis]);
@@ -137,8 +137,8 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let &Convolution { memory, map, ref source, ref walk, phases, taps, inputs, .. } = self.kernel;
-        let mut block = Block::new::<S>(self.channel_block, map.shape.channels);
+        let &Convolution { memory, fused, ref source, ref walk, phases, taps, inputs, .. } = self.kernel;
+        let mut block = Block::new::<S>(self.channel_block, fused.shape.channels);
         let (taps, width, first_output) = (cells(taps), block.width, block.channels.start);
         let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
@@ -157,7 +157,7 @@ impl WithSimd for Item<'_> {
                     block.cells[..block.count].chunks(TILE_ROWS).zip(block.values.chunks_mut(TILE_ROWS * width));
                 for (cells, sums) in tiles {
                     self.kernel.look_up(cells, group.clone(), &mut last_patch, &mut sources[..group.len()]);
-                    fetch::operands_of_cells(memory, map, cells, first_output..first_output + width);
+                    fetch::operands_of_cells(memory, fused, cells, first_output..first_output + width);
                     let (mut sources, mut length, one) = (&sources[..group.len()], inputs, &mut [[&[][..]; TILE_ROWS]]);
                     if inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS {
                         for (cell, row) in joined.iter_mut().enumerate() {
@@ -184,7 +184,7 @@ impl WithSimd for Item<'_> {
                     }
                 }
             }
-            block.run(simd, memory, &map.chain);
+            block.run(simd, memory, &fused.epilogue);
         }
     }
 }

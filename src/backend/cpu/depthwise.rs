@@ -7,34 +7,34 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::simd::{Isa, vectors, vectors_mut};
 use super::slots::LastPatch;
 use super::taps::{Source, Taps};
 use super::walk::Walk;
-use super::{runs_an_item, share};
-use crate::compile::program::{Conv, Map};
+use super::{parallel_for, runs_an_item};
+use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{Extent, cells};
 
 /// What a tap costs, in the multiply-adds of a product.
 const TAP_COST: usize = 4;
 
 /// `weights` is `[tap][padded channel]`.
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, conv: &Conv, weights: &[f32], taps: &Taps) {
-    let (walk, source) = (&Walk::new(memory, map), &Source::new(memory, map, conv, taps));
-    let (kernel, channel_blocks) = (conv.geometry.kernel, map.shape.channels.div_ceil(BLOCK_CHANNELS));
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &[f32], taps: &Taps) {
+    let (walk, source) = (&Walk::new(memory, fused), &Source::new(memory, fused, conv, taps));
+    let (kernel, channel_blocks) = (conv.geometry.kernel, fused.shape.channels.div_ceil(BLOCK_CHANNELS));
     let cost = BLOCK_CELLS * (TAP_COST * cells(kernel) + 32) * taps.zeros.len().min(BLOCK_CHANNELS);
     let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
-    share(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
+    parallel_for(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
         let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
         let row_blocks = first..runs.min(first + each);
-        isa.dispatch(Item { memory, map, walk, source, weights, kernel, row_blocks, channel_block });
+        isa.dispatch(Item { memory, fused, walk, source, weights, kernel, row_blocks, channel_block });
     });
 }
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     walk: &'a Walk<'a>,
     source: &'a Source<'a>,
     weights: &'a [f32],
@@ -48,7 +48,7 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let mut block = Block::new::<S>(self.channel_block, self.map.shape.channels);
+        let mut block = Block::new::<S>(self.channel_block, self.fused.shape.channels);
         for row_block in self.row_blocks.clone() {
             block.move_to(self.walk, row_block);
             let mut done = 0;
@@ -59,7 +59,7 @@ impl WithSimd for Item<'_> {
                     _ => self.filter::<S, 4>(simd, &mut block, done),
                 };
             }
-            block.run(simd, self.memory, &self.map.chain);
+            block.run(simd, self.memory, &self.fused.epilogue);
         }
     }
 }

@@ -8,23 +8,23 @@ use super::arena::{Memory, View};
 use super::pages::LINE;
 use super::simd::prefetch;
 use super::walk::Cell;
-use crate::compile::program::{Layout, Map};
+use crate::compile::program::{FusedKernel, Layout};
 
-/// The channels-last tensors that a chain reads or writes, once each.
+/// The channels-last tensors that an epilogue reads or writes, once each.
 #[inline(always)]
-pub fn operands<'a>(memory: &'a Memory<'_>, map: &'a Map) -> impl Iterator<Item = View<'a>> {
-    let is_new = |index: usize, tensor| map.staged().take(index).all(|earlier| earlier != tensor);
-    let wanted = map
-        .staged()
+pub fn operands<'a>(memory: &'a Memory<'_>, fused: &'a FusedKernel) -> impl Iterator<Item = View<'a>> {
+    let is_new = |index: usize, tensor| fused.epilogue_tensors().take(index).all(|earlier| earlier != tensor);
+    let wanted = fused
+        .epilogue_tensors()
         .enumerate()
         .filter(move |&(index, tensor)| tensor.layout != Layout::Planar && is_new(index, tensor));
     wanted.map(|(_, tensor)| memory.view(tensor))
 }
 
-/// Asks at once for some channels of a few cells of a chain's operands.
+/// Asks at once for some channels of a few cells of an epilogue's operands.
 #[inline(always)]
-pub fn operands_of_cells(memory: &Memory<'_>, map: &Map, cells: &[Cell], channels: Range<usize>) {
-    for view in operands(memory, map) {
+pub fn operands_of_cells(memory: &Memory<'_>, fused: &FusedKernel, cells: &[Cell], channels: Range<usize>) {
+    for view in operands(memory, fused) {
         for cell in cells {
             let values = view.values.read(view.offset(cell.sample, cell.index, channels.start), channels.len());
             values.chunks(LINE).for_each(|line| prefetch(line.as_ptr()));
@@ -33,11 +33,11 @@ pub fn operands_of_cells(memory: &Memory<'_>, map: &Map, cells: &[Cell], channel
 }
 
 /// Later ranges are not fetched.
-const MOST_RANGES: usize = 512;
+const MAX_RANGES: usize = 512;
 
 pub struct Fetcher {
     /// Each is an address and a count of lines. Nothing is read from them.
-    ranges: [(*const f32, usize); MOST_RANGES],
+    ranges: [(*const f32, usize); MAX_RANGES],
     count: usize,
     next: usize,
     lines_a_turn: usize,

@@ -1,7 +1,7 @@
 //! GELU, x·Φ(x), on vectors.
 //!
 //! Φ(x) - ½ is x·P(x²)/Q(x²), a minimax fit on |x| ≤ 5.5 whose own error is under 1e-8. Beyond that, Φ is 0 or 1
-//! in f32. It needs one division and no exponential. `kernels/chain.cuh` has the same coefficients.
+//! in f32. It needs one division and no exponential. `kernels/epilogue.cuh` has the same coefficients.
 
 use pulp::Simd;
 

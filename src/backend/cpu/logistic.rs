@@ -23,7 +23,7 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x.clamp(-87.0, 87.0)))
 }
 
-/// ½(1 + tanh t) is the sigmoid of 2t. `kernels/chain.cuh` has the same coefficients.
+/// ½(1 + tanh t) is the sigmoid of 2t. `kernels/epilogue.cuh` has the same coefficients.
 #[inline(always)]
 pub fn gelu_tanh(x: f32) -> f32 {
     x * sigmoid(x * (1.595_769_2 + 0.071_354_814 * x * x))

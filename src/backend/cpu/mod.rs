@@ -3,9 +3,9 @@
 mod arena;
 mod attention;
 mod cellwise;
-mod chain;
 mod conv;
 mod depthwise;
+mod epilogue;
 mod fetch;
 mod gelu;
 mod logistic;
@@ -49,12 +49,12 @@ use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{BufferId, Head, Kernel, Map, MatrixKey, Part, Passes, Program, Tiles, Work};
+use crate::compile::program::{BufferId, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work};
 use crate::domain::{AXES, Extent, cells};
 use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
-const LEAST_SHARED_WORK: usize = 1 << 18;
+const MIN_SHARED_WORK: usize = 1 << 18;
 
 pub struct Cpu {
     isa: Isa,
@@ -109,16 +109,16 @@ impl Cpu {
 
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
         Ok(match work {
-            Work::Map(map @ Map { head: Head::Conv(conv), .. }) if product::suits(map, conv) => {
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if product::suits(fused, conv) => {
                 let key = MatrixKey::Pointwise(conv.weight_name.clone());
                 Prepared::Matrices(vec![once(&mut self.matrices, key, || product::pointwise(&conv.weight, self.isa))?])
             }
-            Work::Map(map @ Map { head: Head::Conv(conv), .. }) => {
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) => {
                 let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(conv, self.isa.lanes()));
                 if conv.geometry.is_depthwise() {
                     return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
                 }
-                let Some(sides) = winograd::tile_sides(map, conv, isa) else {
+                let Some(sides) = winograd::tile_sides(fused, conv, isa) else {
                     let pack = || self.pool.install(|| PackedWeights::new(&gemm, conv, isa));
                     return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
                 };
@@ -126,8 +126,10 @@ impl Cpu {
                 let transform = || self.pool.install(|| winograd::Weights::new(conv, isa));
                 Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
-            Work::Map(Map { head: Head::Norm(norm), .. }) => Prepared::Norm(Statistics::new(program, norm)),
-            Work::Map(Map { head: Head::Axis(axis), .. }) => {
+            Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
+                Prepared::Norm(Statistics::new(program, norm))
+            }
+            Work::Fused(FusedKernel { main_op: MainOp::Axis(axis), .. }) => {
                 let mut matrices =
                     vec![once(&mut self.matrices, MatrixKey::Basis(axis.basis), || product::basis(axis.basis))?];
                 if let Some((name, weight)) = &axis.bypass {
@@ -136,7 +138,7 @@ impl Cpu {
                 }
                 Prepared::Matrices(matrices)
             }
-            Work::Map(Map { head: Head::Mix(mix), .. }) => {
+            Work::Fused(FusedKernel { main_op: MainOp::Mix(mix), .. }) => {
                 Prepared::Matrices(vec![once(&mut self.matrices, mix.key(), || product::factors(mix, self.isa))?])
             }
             Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
@@ -252,21 +254,23 @@ impl Backend for Cpu {
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
         let of_kernel = |(kernel, prepared): (&Kernel, &Prepared)| {
             let (method, flops) = match (&kernel.work, prepared) {
-                (Work::Map(map), Prepared::Winograd { weights, sides, .. }) => {
-                    ("Winograd", Some(weights.flops(*sides, load.tiles(map))))
+                (Work::Fused(fused), Prepared::Winograd { weights, sides, .. }) => {
+                    ("Winograd", Some(weights.flops(*sides, load.tiles(fused))))
                 }
-                (Work::Map(Map { head: Head::Conv(_), .. }), Prepared::Matrices(_)) => ("pointwise", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Conv(_), .. }), Prepared::Matrices(_)) => {
+                    ("pointwise", None)
+                }
                 (_, Prepared::Depthwise(..)) => ("depthwise", None),
-                (Work::Map(map @ Map { head: Head::Conv(conv), .. }), _) => {
+                (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
                     let each = 2 * cells(Gemm::new(conv).taps) * conv.geometry.inputs * outputs;
-                    ("direct", Some(load.computed_cells(map) as u64 * each as u64))
+                    ("direct", Some(load.computed_cells(fused) as u64 * each as u64))
                 }
-                (Work::Map(Map { head: Head::Norm(_) | Head::LayerNorm(_), .. }), _) => ("norm", None),
-                (Work::Map(Map { head: Head::Axis(_), .. }), _) => ("transform", None),
-                (Work::Map(Map { head: Head::Mix(_), .. }), _) => ("mix", None),
-                (Work::Map(Map { head: Head::Attention { .. }, .. }), _) => ("attention", None),
-                (Work::Map(_), _) => ("cell-wise", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::LayerNorm(_), .. }), _) => ("norm", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Axis(_), .. }), _) => ("transform", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Mix(_), .. }), _) => ("mix", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Attention { .. }, .. }), _) => ("attention", None),
+                (Work::Fused(_), _) => ("cell-wise", None),
                 _ => (kernel.name.as_str(), None),
             };
             Execution { method: method.into(), launches: 1, flops, working_blocks: None }
@@ -291,24 +295,27 @@ fn once<K: Eq + Hash, T>(made: &mut HashMap<K, Arc<T>>, key: K, make: impl FnOnc
 
 fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &winograd::Scratch) {
     match (work, prepared) {
-        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
-            conv::run(isa, memory, map, conv, weights, taps);
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
+            conv::run(isa, memory, fused, conv, weights, taps);
         }
-        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Depthwise(weights, taps)) => {
-            depthwise::run(isa, memory, map, conv, weights, taps);
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Depthwise(weights, taps)) => {
+            depthwise::run(isa, memory, fused, conv, weights, taps);
         }
-        (Work::Map(map @ Map { head: Head::Conv(conv), .. }), Prepared::Winograd { weights, taps, .. }) => {
-            winograd::run(isa, memory, map, conv, (weights, taps, scratch));
+        (
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }),
+            Prepared::Winograd { weights, taps, .. },
+        ) => {
+            winograd::run(isa, memory, fused, conv, (weights, taps, scratch));
         }
-        (Work::Map(map @ Map { head: Head::Norm(norm), .. }), Prepared::Norm(statistics)) => {
-            norm::gather(isa, memory, map.tiles, norm, statistics);
-            cellwise::run(isa, memory, map, &statistics.scales);
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Norm(norm), .. }), Prepared::Norm(statistics)) => {
+            norm::gather(isa, memory, fused.tiles, norm, statistics);
+            cellwise::run(isa, memory, fused, &statistics.scales);
         }
-        (Work::Map(map), Prepared::Matrices(matrices)) => product::run(isa, memory, map, matrices),
-        (Work::Map(map @ Map { head: Head::Attention { source, heads }, .. }), _) => {
-            attention::run(isa, memory, map, source, *heads);
+        (Work::Fused(fused), Prepared::Matrices(matrices)) => product::run(isa, memory, fused, matrices),
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Attention { source, heads }, .. }), _) => {
+            attention::run(isa, memory, fused, source, *heads);
         }
-        (Work::Map(map), _) => cellwise::run(isa, memory, map, &[]),
+        (Work::Fused(fused), _) => cellwise::run(isa, memory, fused, &[]),
         (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
         (Work::Descend(descend), _) => physics::descend(memory, descend),
         (Work::Transform(transform), Prepared::Transform(basis)) => poisson::run(isa, memory, transform, basis),
@@ -329,18 +336,18 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
 
 /// Calls `task` for each index below `items`, on all threads unless the work is too small to be worth sharing.
 /// `cost` is one item's, in multiply-adds or their equivalent.
-fn share(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
-    if items.saturating_mul(cost) < 2 * LEAST_SHARED_WORK {
+fn parallel_for(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
+    if items.saturating_mul(cost) < 2 * MIN_SHARED_WORK {
         (0..items).for_each(task);
     } else {
         // Small jobs let a thread that finishes early take over the rest of another's.
-        let job = LEAST_SHARED_WORK.div_ceil(cost.max(1));
+        let job = MIN_SHARED_WORK.div_ceil(cost.max(1));
         (0..items).into_par_iter().with_max_len(job).for_each(task);
     }
 }
 
-/// The runs of [`chain::BLOCK_CELLS`] rows that make one work item, given one run's cost. Setting an item up takes
+/// The runs of [`epilogue::BLOCK_CELLS`] rows that make one work item, given one run's cost. Setting an item up takes
 /// about as long as a narrow run does.
 fn runs_an_item(cost: usize) -> usize {
-    (LEAST_SHARED_WORK / cost.max(1)).clamp(1, 16)
+    (MIN_SHARED_WORK / cost.max(1)).clamp(1, 16)
 }

@@ -4,8 +4,8 @@
 use pulp::{Simd, WithSimd};
 
 use super::arena::{Memory, Shared};
-use super::chain::Block;
-use super::share;
+use super::epilogue::Block;
+use super::parallel_for;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
 use crate::compile::program::{LayerNorm, NORM_CHUNK_CELLS, Norm, Program, Tiles};
@@ -76,7 +76,7 @@ pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statisti
     let (samples, cells) = (tile_count(memory, tiles), cells(norm.source.shape.extent));
     let (source, partial_sums) = (memory.view(&norm.source), Shared::new(&mut statistics.partial_sums));
     let (chunks, pitch) = (cells.div_ceil(NORM_CHUNK_CELLS), source.strides.sample / cells);
-    share(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, &|item| {
+    parallel_for(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, &|item| {
         let first = item % chunks * NORM_CHUNK_CELLS;
         let values = source.values.read(
             source.offset(sample_of(memory, tiles, item / chunks), first, 0),
@@ -88,7 +88,7 @@ pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statisti
     });
 
     let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.groups);
-    share(samples, 32 * (chunks + 4) * pitch, &|tile| {
+    parallel_for(samples, 32 * (chunks + 4) * pitch, &|tile| {
         let (partial_sums, sample) =
             (partial_sums.read(tile * chunks * 2 * pitch, chunks * 2 * pitch), sample_of(memory, tiles, tile));
         // SAFETY: each item writes its own sample.

@@ -1,7 +1,7 @@
 //! The kernels between the field and its patches: gather, noise and blend for windows, and scatter for slots.
 
 use super::arena::Memory;
-use super::share;
+use super::parallel_for;
 use super::slots::Slots;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
@@ -24,7 +24,7 @@ fn fill_windows(
 ) {
     let (grid, channels, area) = (windows.grid, target.shape.channels, cells(windows.extent()));
     let values = memory.buffer::<f32>(target.buffer);
-    share(tile_count(memory, tiles) * channels, area * cost, &|plane| {
+    parallel_for(tile_count(memory, tiles) * channels, area * cost, &|plane| {
         let patch = patch_in(memory, tiles, plane / channels);
         let (sample, place) = (patch / grid.count(), grid.place(patch % grid.count()));
         // SAFETY: each item writes one channel of one window.
@@ -79,7 +79,7 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
     let [depth, height, width] = schedule.grid.extent;
     let counts = schedule.grid.counts();
     let weighs = |cover: &&Cover| cover.weight > 0.0;
-    share(schedule.samples * target.channels * depth * height, width * 128, &|line| {
+    parallel_for(schedule.samples * target.channels * depth * height, width * 128, &|line| {
         let volume = line / height / depth;
         let (sample, channel) = (volume / target.channels, volume % target.channels);
         // SAFETY: each item writes one line of the field.
@@ -114,7 +114,7 @@ pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
         [&scatter.base, &scatter.correction, &scatter.target].map(|tensor| memory.view(tensor));
     let [depth, height, width] = storage.grid.extent;
     let [thick, tall, wide] = storage.grid.patch;
-    share(memory.program.schedule().samples * target.channels * depth * height, width * 16, &|line| {
+    parallel_for(memory.program.schedule().samples * target.channels * depth * height, width * 16, &|line| {
         let (volume, z, y) = (line / height / depth, line / height % depth, line % height);
         let (sample, channel) = (volume / target.channels, volume % target.channels);
         // SAFETY: each item writes one line of the field.

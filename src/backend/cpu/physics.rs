@@ -1,7 +1,7 @@
 //! An equation's stencils, and the residual-guided refiner's step.
 
 use super::arena::Memory;
-use super::share;
+use super::parallel_for;
 use crate::compile::program::{Descend, Operands, Stencil};
 use crate::physics::descent::search;
 use crate::physics::residual::{self, Fields, Pass};
@@ -20,7 +20,7 @@ fn fields<'a>(memory: &'a Memory<'_>, operands: &Operands, sample: usize) -> Fie
 pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &Stencil) {
     let ([_, height, width], channels, values) =
         (target.shape.extent, target.shape.channels, memory.buffer(target.buffer));
-    share(operands.samples * height, channels * width * VALUE_COST, &|line| {
+    parallel_for(operands.samples * height, channels * width * VALUE_COST, &|line| {
         let (sample, row) = (line / height, line % height);
         // SAFETY: each item writes one row of each channel of one sample, and drops each slice before the next.
         let slots = |index: usize, count| unsafe { values.write(sample * target.shape.elements() + index, count) };
@@ -35,7 +35,7 @@ pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &St
 
 pub fn descend(memory: &Memory<'_>, Descend(operands): &Descend) {
     let count = operands.after.shape.elements();
-    share(operands.samples, 4 * count * VALUE_COST, &|sample| {
+    parallel_for(operands.samples, 4 * count * VALUE_COST, &|sample| {
         let region = operands.region(memory.program, Pass::Residual, depths(memory, operands), sample);
         let fields @ Fields { gradient, .. } = fields(memory, operands, sample);
         let Some(length) = search(&operands.discrete, fields, &region) else { return };

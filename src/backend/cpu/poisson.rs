@@ -7,7 +7,7 @@ use rustfft::num_complex::Complex64;
 use rustfft::{Fft, FftPlanner};
 
 use super::arena::Memory;
-use super::share;
+use super::parallel_for;
 use super::simd::{Isa, vectors, vectors_mut};
 use crate::compile::program::Transform;
 use crate::physics::poisson::{MAX_DIRECT_POINTS, hartley};
@@ -15,7 +15,7 @@ use crate::physics::poisson::{MAX_DIRECT_POINTS, hartley};
 /// The register tile: lines of the result, and vectors of modes.
 const LINES: usize = 4;
 const VECTORS: usize = 2;
-const MOST_LANES: usize = 16;
+const MAX_LANES: usize = 16;
 
 /// The lines that a work item of the FFT takes, so that it reads whole cache lines of the source.
 const FFT_LINES: usize = 16;
@@ -55,7 +55,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, transform: &Transform, basis: &Basis) 
     let [source, target] = [transform.source, transform.target].map(|tensor| memory.buffer(tensor.buffer));
     let at_once = if let Basis::Fast(_) = basis { FFT_LINES } else { LINES };
     let groups = lines.div_ceil(at_once);
-    share(transform.samples * groups, at_once * points * points.min(MAX_DIRECT_POINTS), &|item| {
+    parallel_for(transform.samples * groups, at_once * points * points.min(MAX_DIRECT_POINTS), &|item| {
         let (sample, first) = (item / groups, item % groups * at_once);
         // SAFETY: each item writes its own lines.
         let target = unsafe { target.write((sample * lines + first) * points, at_once.min(lines - first) * points) };
@@ -103,7 +103,7 @@ impl WithSimd for Lines<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { source, panels, first, lines, modes, target } = self;
-        let (width, mut tile) = (VECTORS * S::F32_LANES, [0.0; VECTORS * MOST_LANES]);
+        let (width, mut tile) = (VECTORS * S::F32_LANES, [0.0; VECTORS * MAX_LANES]);
         for (panel, mode) in panels.chunks(source.len() / lines * width).zip((0..).step_by(width)) {
             let mut sums = [[simd.splat_f32s(0.0); VECTORS]; LINES];
             for (values, factors) in source.chunks_exact(lines).zip(vectors::<S>(panel).chunks_exact(VECTORS)) {

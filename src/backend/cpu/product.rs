@@ -10,26 +10,26 @@ use std::sync::Arc;
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::pages::Pages;
 use super::simd::{Isa, dot, tile_vectors};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk, sample_of, tile_count};
-use super::{runs_an_item, share};
-use crate::compile::program::{Axis, Basis, Conv, Head, Map, Mix, Tensor};
+use super::{parallel_for, runs_an_item};
+use crate::compile::program::{Axis, Basis, Conv, FusedKernel, MainOp, Mix, Tensor};
 use crate::domain::{Array, NO_MARGIN, ONE_CELL};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
 /// Longer rows of weights fall on too few of the cache's sets, and need the panels of the direct convolution.
-const MOST_OUTPUTS: usize = 128;
+const MAX_OUTPUTS: usize = 128;
 const FEW_OUTPUTS: usize = 4;
 
-pub fn suits(map: &Map, conv: &Conv) -> bool {
+pub fn suits(fused: &FusedKernel, conv: &Conv) -> bool {
     let ConvGeometry { outputs, kernel, stride, padding, groups, transposed, .. } = conv.geometry;
     (kernel, stride, padding, groups, transposed) == (ONE_CELL, ONE_CELL, NO_MARGIN, 1, false)
-        && conv.source.sparse == map.tiles.storage()
-        && outputs <= MOST_OUTPUTS
+        && conv.source.sparse == fused.tiles.storage()
+        && outputs <= MAX_OUTPUTS
 }
 
 fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {
@@ -56,32 +56,32 @@ pub fn factors(mix: &Mix, isa: Isa) -> Result<Pages> {
     table([mix.modes() * 2 * inputs, pitch], entry)
 }
 
-pub fn run(isa: Isa, memory: &Memory<'_>, map: &Map, matrices: &[Arc<Pages>]) {
-    let (samples, walk) = (tile_count(memory, map.tiles), &Walk::new(memory, map));
-    let (blocks, products) = match &map.head {
-        Head::Conv(conv) => (walk.rows().div_ceil(BLOCK_CELLS), BLOCK_CELLS * (conv.geometry.inputs + 32)),
-        Head::Axis(axis) => {
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, matrices: &[Arc<Pages>]) {
+    let (samples, walk) = (tile_count(memory, fused.tiles), &Walk::new(memory, fused));
+    let (blocks, products) = match &fused.main_op {
+        MainOp::Conv(conv) => (walk.rows().div_ceil(BLOCK_CELLS), BLOCK_CELLS * (conv.geometry.inputs + 32)),
+        MainOp::Axis(axis) => {
             let [rows, columns] = axis.basis.shape();
             let depth = columns + axis.sources.get(1).map_or(0, |bypassed| bypassed.shape.channels);
             (samples * axis.outer() * axis.inner * rows.div_ceil(BLOCK_CELLS), rows.min(BLOCK_CELLS) * (depth + 32))
         }
-        Head::Mix(mix) => {
+        MainOp::Mix(mix) => {
             let rows = (2 * samples).clamp(2 * TILE_ROWS, BLOCK_CELLS);
             (mix.modes() * (2 * samples).div_ceil(BLOCK_CELLS), rows * 2 * mix.source.shape.channels)
         }
         _ => unreachable!("only these have matrices"),
     };
-    let cost = products * map.shape.channels.next_multiple_of(isa.lanes()).min(BLOCK_CHANNELS);
+    let cost = products * fused.shape.channels.next_multiple_of(isa.lanes()).min(BLOCK_CHANNELS);
     let (each, items) = (runs_an_item(cost), blocks.div_ceil(runs_an_item(cost)));
-    share(items * map.shape.channels.div_ceil(BLOCK_CHANNELS), cost * each, &|item| {
+    parallel_for(items * fused.shape.channels.div_ceil(BLOCK_CHANNELS), cost * each, &|item| {
         let blocks = item % items * each..blocks.min((item % items + 1) * each);
-        isa.dispatch(Item { memory, map, matrices, walk, samples, blocks, channel_block: item / items });
+        isa.dispatch(Item { memory, fused, matrices, walk, samples, blocks, channel_block: item / items });
     });
 }
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     matrices: &'a [Arc<Pages>],
     walk: &'a Walk<'a>,
     samples: usize,
@@ -94,20 +94,20 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let mut block = Block::new::<S>(self.channel_block, self.map.shape.channels);
+        let mut block = Block::new::<S>(self.channel_block, self.fused.shape.channels);
         for index in self.blocks.clone() {
             for second in [false, true] {
-                let term = match &self.map.head {
-                    Head::Conv(conv) if !second => self.convolve(simd, conv, index, &mut block),
-                    Head::Axis(axis) => self.transform(axis, index, second, &mut block),
-                    Head::Mix(mix) => Some(self.mix(mix, index, second, &mut block)),
+                let term = match &self.fused.main_op {
+                    MainOp::Conv(conv) if !second => self.convolve(simd, conv, index, &mut block),
+                    MainOp::Axis(axis) => self.transform(axis, index, second, &mut block),
+                    MainOp::Mix(mix) => Some(self.mix(mix, index, second, &mut block)),
                     _ => None,
                 };
                 if let Some(term) = term {
                     term.add_to(simd, &mut block);
                 }
             }
-            block.run(simd, self.memory, &self.map.chain);
+            block.run(simd, self.memory, &self.fused.epilogue);
         }
     }
 }
@@ -170,7 +170,7 @@ impl<'a> Item<'a> {
         let ([rows, depth], inner, view) = (axis.basis.shape(), axis.inner, self.memory.view(&axis.sources[0]));
         let (first, place) = (index % rows.div_ceil(BLOCK_CELLS) * BLOCK_CELLS, index / rows.div_ceil(BLOCK_CELLS));
         let (line, within) = (place / inner, place % inner);
-        let (sample, outer) = (sample_of(self.memory, self.map.tiles, line / axis.outer()), line % axis.outer());
+        let (sample, outer) = (sample_of(self.memory, self.fused.tiles, line / axis.outer()), line % axis.outer());
         begin(block, (first..rows.min(first + BLOCK_CELLS)).map(|row| (sample, (outer * rows + row) * inner + within)));
         let right = &view.values.all()[view.offset(sample, outer * depth * inner + within, block.channels.start)..];
         let starts = starts(block, |row| (first + row) * depth);
@@ -186,7 +186,7 @@ impl<'a> Item<'a> {
         if second {
             block.rows().step_by(2).flat_map(|(_, row)| row).for_each(|value| *value = -*value);
         } else {
-            let cell = |row: usize| (sample_of(self.memory, self.map.tiles, row / 2), row % 2 * modes + mode);
+            let cell = |row: usize| (sample_of(self.memory, self.fused.tiles, row / 2), row % 2 * modes + mode);
             begin(block, (first..(2 * self.samples).min(first + BLOCK_CELLS)).map(cell));
         }
         let starts = starts(block, |row| {

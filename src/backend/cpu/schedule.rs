@@ -1,7 +1,7 @@
 //! Difficulties without an estimator, allocation, and packing.
 
 use super::arena::Memory;
-use super::share;
+use super::parallel_for;
 use crate::adapt::carry::{self, Ledger};
 use crate::adapt::order::Packing;
 use crate::adapt::{allocate, forecast, order, score};
@@ -29,7 +29,7 @@ fn sample_of<'a>(memory: &'a Memory<'_>, tensor: Tensor, sample: usize) -> &'a [
 pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Score) {
     let (schedule, control) = (memory.program.schedule(), memory.control());
     let patches = schedule.grid.count();
-    share(schedule.samples, 128 * field.map_or(patches, |field| field.1.shape.elements()), &|sample| {
+    parallel_for(schedule.samples, 128 * field.map_or(patches, |field| field.1.shape.elements()), &|sample| {
         // SAFETY: each item writes its own sample.
         let difficulty = unsafe { memory.buffer::<f32>(target.buffer).write(sample * patches, patches) };
         let Some((measure, field)) = field else {

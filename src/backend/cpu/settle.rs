@@ -3,7 +3,7 @@
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
-use super::share;
+use super::parallel_for;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
 use crate::compile::program::{Settle, Status, Tiles};
@@ -21,7 +21,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, &Settle { latents, estimate }: &Settle
     };
     let Some([latent, next]) = latents else { return (0..schedule.samples).for_each(|sample| note(sample, 0.0, true)) };
     let (length, channels) = (latent.strides().sample, latent.shape.channels);
-    share(tile_count(memory, Tiles::Running), 8 * length, &|tile| {
+    parallel_for(tile_count(memory, Tiles::Running), 8 * length, &|tile| {
         let sample = sample_of(memory, Tiles::Running, tile);
         // SAFETY: each item has its own sample.
         let old = unsafe { memory.buffer(latent.buffer).write(sample * length, length) };

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::arena::{Memory, View};
 use super::slots::{LastPatch, Slots};
 use crate::backend::gemm::Gemm;
-use crate::compile::program::{Conv, Map};
+use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, Patch, index_of, positions, wrapped};
 
 /// What a convolution works out once. Its size does not depend on the field's.
@@ -71,8 +71,8 @@ pub struct Tap {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(memory: &'a Memory<'_>, map: &Map, conv: &'a Conv, taps: &'a Taps) -> Self {
-        let storages = map.tiles.storage().zip(conv.source.sparse);
+    pub fn new(memory: &'a Memory<'_>, fused: &FusedKernel, conv: &'a Conv, taps: &'a Taps) -> Self {
+        let storages = fused.tiles.storage().zip(conv.source.sparse);
         let step = conv.zero_at_rest.unwrap_or(0);
         let slots = storages.map(|(output, source)| [output, source].map(|storage| Slots::new(memory, storage, step)));
         let field = conv.source.field_shape().extent;

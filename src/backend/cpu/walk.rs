@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::arena::Memory;
 use super::slots::Slots;
-use crate::compile::program::{Map, Tiles};
+use crate::compile::program::{FusedKernel, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, Patch, cells, index_of, position_of};
 
 #[derive(Clone, Copy, Default)]
@@ -51,13 +51,13 @@ pub fn sample_of(memory: &Memory<'_>, tiles: Tiles, tile: usize) -> usize {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(memory: &'a Memory<'_>, map: &Map) -> Self {
-        Self::over(memory, map, map.tiles, map.shape.extent)
+    pub fn new(memory: &'a Memory<'_>, fused: &FusedKernel) -> Self {
+        Self::over(memory, fused, fused.tiles, fused.shape.extent)
     }
 
     /// Walks other tiles than the kernel's own, in samples or slots of `extent`.
-    pub fn over(memory: &'a Memory<'_>, map: &Map, list: Tiles, extent: Extent) -> Self {
-        let tiles = map.only_depth().map_or(0..tile_count(memory, list), |depth| {
+    pub fn over(memory: &'a Memory<'_>, fused: &FusedKernel, list: Tiles, extent: Extent) -> Self {
+        let tiles = fused.only_depth().map_or(0..tile_count(memory, list), |depth| {
             let counts = memory.buffer::<u32>(memory.program.schedule().counts).all();
             counts.get(depth).map_or(0, |&deeper| deeper as usize)..counts[depth - 1] as usize
         });

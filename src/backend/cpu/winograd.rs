@@ -1,9 +1,9 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3), over a list of tiles. It makes a quarter of the multiplies.
 //!
 //! Each tile is cut into squares of 4×4 outputs. A work item transforms the 6×6 inputs of a group of squares, makes
-//! one matrix product for each of the 36 points, transforms the sums back and runs the chain. All of that stays in
+//! one matrix product for each of the 36 points, transforms the sums back and runs the epilogue. All of that stays in
 //! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
-//! products, the chain's operands and the next item's inputs are fetched.
+//! products, the epilogue's operands and the next item's inputs are fetched.
 //!
 //! A 3×3×3 convolution is a 3×3 one whose inputs are the channels of three planes.
 //!
@@ -16,45 +16,44 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::arena::Memory;
-use super::chain::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::fetch::{self, Fetcher};
 use super::pages::{LINE, Pages};
-use super::share;
+use super::parallel_for;
 use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
 use super::slots::LastPatch;
 use super::taps::{Origin, Source, Tap, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::transform::{self, OUTPUTS, POINTS};
 use super::walk::{Cell, Walk};
-use crate::compile::program::{Conv, Map, Tiles};
+use crate::compile::program::{Conv, FusedKernel, Tiles};
 use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
 const PLANES: usize = POINTS * POINTS;
 /// In a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.
-const MOST_SQUARES: usize = 24;
+const MAX_SQUARES: usize = 24;
 /// With fewer channels the transforms cost more than they save.
-const LEAST_CHANNELS: usize = 16;
+const MIN_CHANNELS: usize = 16;
 /// Transformed weights take four times the memory, which past this many pairs of channels is too much.
-const MOST_PAIRS: usize = 512 * 512;
+const MAX_PAIRS: usize = 512 * 512;
 
 /// The sides of a tile of the list, if Winograd's method suits the convolution.
-pub fn tile_sides(map: &Map, conv: &Conv, isa: Isa) -> Option<Extent> {
+pub fn tile_sides(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<Extent> {
     let ConvGeometry { inputs, outputs, kernel, stride, dilation, groups, transposed, .. } = conv.geometry;
     // The planes of a 3×3×3 kernel lie side by side in whole vectors.
     let suits = kernel == [1, 3, 3] || kernel == [3; 3] && inputs.is_multiple_of(isa.lanes());
     if !suits || (stride, dilation, groups, transposed) != (ONE_CELL, ONE_CELL, 1, false) {
         return None;
     }
-    let sides = match map.tiles {
+    let sides = match fused.tiles {
         Tiles::Patches { storage, ring: false, .. } => storage.grid.patch,
         Tiles::Patches { ring: true, .. } => return None,
-        Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => map.shape.extent,
+        Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => fused.shape.extent,
     };
     let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
-    (inputs.min(outputs) >= LEAST_CHANNELS && kernel[0] * inputs * outputs <= MOST_PAIRS && mostly_real)
-        .then_some(sides)
+    (inputs.min(outputs) >= MIN_CHANNELS && kernel[0] * inputs * outputs <= MAX_PAIRS && mostly_real).then_some(sides)
 }
 
 /// The outputs of a whole square.
@@ -114,7 +113,7 @@ pub struct Scratch(Vec<Mutex<Pages>>);
 impl Scratch {
     pub fn reserve(&mut self, threads: usize, conv: &Conv, taps: &Taps) -> Result<()> {
         let floats = PLANES
-            * (plane(MOST_SQUARES, conv.geometry.kernel[0] * taps.zeros.len()) + plane(MOST_SQUARES, BLOCK_CHANNELS));
+            * (plane(MAX_SQUARES, conv.geometry.kernel[0] * taps.zeros.len()) + plane(MAX_SQUARES, BLOCK_CHANNELS));
         self.0.resize_with(threads, Mutex::default);
         for own in self.0.iter_mut().map(|own| own.get_mut().unwrap_or_else(PoisonError::into_inner)) {
             if own.len() < floats {
@@ -133,26 +132,26 @@ fn plane(squares: usize, channels: usize) -> usize {
 pub fn run(
     isa: Isa,
     memory: &Memory<'_>,
-    map: &Map,
+    fused: &FusedKernel,
     conv: &Conv,
     (weights, taps, scratch): (&Weights, &Taps, &Scratch),
 ) {
-    let (walk, source) = (Walk::new(memory, map), Source::new(memory, map, conv, taps));
-    let (squares, blocks) = (walk.tiles() * squares_in(walk.sides()), map.shape.channels.div_ceil(BLOCK_CHANNELS));
+    let (walk, source) = (Walk::new(memory, fused), Source::new(memory, fused, conv, taps));
+    let (squares, blocks) = (walk.tiles() * squares_in(walk.sides()), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
     if squares == 0 {
         return;
     }
     // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
-    let (threads, least_groups) = (scratch.0.len(), squares.div_ceil(MOST_SQUARES));
+    let (threads, least_groups) = (scratch.0.len(), squares.div_ceil(MAX_SQUARES));
     let parts = (threads / least_groups).clamp(1, blocks);
     let groups = least_groups.next_multiple_of(threads / parts).min(squares);
     let cost = squares / groups * PLANES * weights.inputs * weights.padded_outputs / parts;
-    share(groups * parts, cost, &|item| {
+    parallel_for(groups * parts, cost, &|item| {
         let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
         let own = &scratch.0[rayon::current_thread_index().unwrap_or(0)];
         isa.dispatch(Item {
             memory,
-            map,
+            fused,
             weights,
             source: &source,
             walk: &walk,
@@ -182,7 +181,7 @@ impl Square {
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
-    map: &'a Map,
+    fused: &'a FusedKernel,
     weights: &'a Weights,
     source: &'a Source<'a>,
     walk: &'a Walk<'a>,
@@ -213,8 +212,8 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, map, weights, source, walk, squares, next_squares, blocks, scratch } = self;
-        let mut found = [Square::default(); MOST_SQUARES];
+        let Self { memory, fused, weights, source, walk, squares, next_squares, blocks, scratch } = self;
+        let mut found = [Square::default(); MAX_SQUARES];
         let count = locate(walk, squares, &mut found);
         let squares = &found[..count];
         let channels = source.taps.zeros.len();
@@ -230,9 +229,9 @@ impl WithSimd for Item<'_> {
             }
         }
 
-        let (mut fetcher, mut following) = (Fetcher::new(), [Square::default(); MOST_SQUARES]);
+        let (mut fetcher, mut following) = (Fetcher::new(), [Square::default(); MAX_SQUARES]);
         let following_count = locate(walk, next_squares, &mut following);
-        fetch_operands(&mut fetcher, memory, map, squares);
+        fetch_operands(&mut fetcher, memory, fused, squares);
         fetch_inputs(&mut fetcher, source, &following[..following_count], weights.planes - 1);
         let panel = tile_vectors::<S>() * S::F32_LANES;
         fetcher.spread_over(
@@ -242,7 +241,7 @@ impl WithSimd for Item<'_> {
         );
 
         for index in blocks {
-            let mut block = Block::new::<S>(index, map.shape.channels);
+            let mut block = Block::new::<S>(index, fused.shape.channels);
             let width = block.width;
             let mut next: &[f32] = &weights.values[PLANES * weights.inputs * block.channels.start..];
             for (inputs, sums) in inputs.chunks(input_plane).zip(sums.chunks_mut(sum_plane)) {
@@ -261,9 +260,9 @@ impl WithSimd for Item<'_> {
                 }
             }
             for (index, square) in squares.iter().enumerate() {
-                transform_sums(simd, &sums[index * width..], sum_plane, square, map.shape.extent, &mut block);
+                transform_sums(simd, &sums[index * width..], sum_plane, square, fused.shape.extent, &mut block);
                 if index + 1 == count || block.count + OUTPUTS * OUTPUTS > BLOCK_CELLS {
-                    block.run(simd, memory, &map.chain);
+                    block.run(simd, memory, &fused.epilogue);
                     block.count = 0;
                 }
             }
@@ -307,14 +306,15 @@ fn transform_inputs<S: Simd>(
     }
 }
 
-/// Asks for the cells that the chain will read and write.
-fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, map: &Map, squares: &[Square]) {
-    for view in fetch::operands(memory, map) {
+/// Asks for the cells that the epilogue will read and write.
+fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, fused: &FusedKernel, squares: &[Square]) {
+    for view in fetch::operands(memory, fused) {
         for &Square { sample, corner: [z, top, left], size: [_, height, width] } in squares {
             for y in top..top + height {
-                let row = view
-                    .values
-                    .read(view.offset(sample, index_of([z, y, left], map.shape.extent), 0), width * view.strides.cell);
+                let row = view.values.read(
+                    view.offset(sample, index_of([z, y, left], fused.shape.extent), 0),
+                    width * view.strides.cell,
+                );
                 fetcher.add(row.as_ptr(), row.len());
             }
         }

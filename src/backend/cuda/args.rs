@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::compile::program::MOST_STAGES;
+use crate::compile::program::MAX_EPILOGUE_OPS;
 use crate::domain::{self, PatchGrid};
 use crate::model::graph::Unary;
-use crate::model::shape::{MOST_CONCAT_INPUTS, MOST_HEAD_CHANNELS};
+use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
 
 pub const BLOCK_THREADS: usize = 256;
 /// The shared memory of a sum over a block.
@@ -19,7 +19,7 @@ pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
 pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
 /// The queries of a block of attention, the keys of a stage, and the widest head.
-pub const ATTENTION_SIDE: usize = MOST_HEAD_CHANNELS;
+pub const ATTENTION_SIDE: usize = MAX_HEAD_CHANNELS;
 
 /// The rounds in which a schedule's search fixes the bytes of a key, or the bits of a priority.
 pub const BUDGET_ROUNDS: usize = 8;
@@ -77,47 +77,47 @@ mirrored! {
     View {
         data: u64, sample_stride: i32, cell_stride: i32, channel_stride: i32, channels: i32, format: u32, unused: u32,
     }
-    Stage { view: View, operation: u32, operand: u32 }
+    EpilogueOp { view: View, operation: u32, operand: u32 }
     Extent { sides: Triple, multipliers: [u32; 3], shifts: Triple }
     Patches { extent: Extent, patch: Extent, counts: Extent }
-    Chain { stages: [Stage; MOST_STAGES], length: i32, channels: i32, grid: Patches, unused: i32 }
+    Epilogue { ops: [EpilogueOp; MAX_EPILOGUE_OPS], length: i32, channels: i32, grid: Patches, unused: i32 }
     Tiles {
         order: u64, count: u64, skipped: u64, slots: u64, filled: u64, extent: Extent, grid: Patches, margin: Triple,
         fixed_count: i32,
     }
     Moments { sum: f64, square: f64 }
     ConvArgs {
-        tiles: Tiles, chain: Chain, source: View, weights: u64, shapes: u64, moments: u64, readable: u64,
+        tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, shapes: u64, moments: u64, readable: u64,
         source_grid: Patches, source_margin: Triple, target_sides: Triple, phases: Extent, taps: Triple, stride: Triple,
         padding: Triple, dilation: Triple, periodic: Triple, has_rings: i32, k_tiles: i32, split_tiles: i32, shape: i32,
         unused: i32,
     }
-    AddSplitsArgs { tiles: Tiles, chain: Chain, source: View, splits: i32, unused: i32 }
+    AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }
     ConcatArgs {
-        tiles: Tiles, chain: Chain, sources: [ConcatSource; MOST_CONCAT_INPUTS], source_count: i32, unused: i32,
+        tiles: Tiles, epilogue: Epilogue, sources: [ConcatSource; MAX_CONCAT_INPUTS], source_count: i32, unused: i32,
     }
     PoolArgs {
-        tiles: Tiles, chain: Chain, source: View, source_sides: Triple, size: Triple, takes_max: i32, unused: i32,
+        tiles: Tiles, epilogue: Epilogue, source: View, source_sides: Triple, size: Triple, takes_max: i32, unused: i32,
     }
-    SelectArgs { tiles: Tiles, chain: Chain, source: View, listed: u64 }
-    ResampleArgs { tiles: Tiles, chain: Chain, source: View, shares: u64 }
-    DepthConvArgs {
-        tiles: Tiles, chain: Chain, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
+    SelectArgs { tiles: Tiles, epilogue: Epilogue, source: View, listed: u64 }
+    ResampleArgs { tiles: Tiles, epilogue: Epilogue, source: View, shares: u64 }
+    PerDepthDecoderArgs {
+        tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
         uniform_depth: i32, deepest: i32, unused: i32,
     }
     NormArgs {
-        tiles: Tiles, chain: Chain, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
+        tiles: Tiles, epilogue: Epilogue, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
         chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
     }
-    LayerNormArgs { tiles: Tiles, chain: Chain, source: View, epsilon: f32, floor: f32, centred: i32, team: i32 }
+    LayerNormArgs { tiles: Tiles, epilogue: Epilogue, source: View, epsilon: f32, floor: f32, centred: i32, team: i32 }
     Factor { data: u64, sample_stride: i32, batch_stride: i32, row_stride: i32, unused: i32 }
     Term { left: Factor, right: Factor, depth: i32, unused: i32 }
     ProductArgs {
-        tiles: Tiles, chain: Chain, terms: [Term; 2], batches: i32, groups: i32, rows: i32, batch_cells: i32,
+        tiles: Tiles, epilogue: Epilogue, terms: [Term; 2], batches: i32, groups: i32, rows: i32, batch_cells: i32,
         row_cells: i32, group_cells: i32,
     }
-    AttentionArgs { tiles: Tiles, chain: Chain, source: View, heads: i32, scale: f32 }
+    AttentionArgs { tiles: Tiles, epilogue: Epilogue, source: View, heads: i32, scale: f32 }
     CarryArgs {
         fresh: u64, control: u64, difficulty: u64, allowances: u64, remaining: u64, totals: u64, patches: i32,
         levels: i32, max_depth: i32, unused: i32,
@@ -189,11 +189,13 @@ mod tests {
     use crate::adapt::control::Control;
     use crate::adapt::windows::Cover;
     use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status};
-    use crate::physics::descent::MOST_TRIALS;
+    use crate::physics::descent::MAX_TRIALS;
 
     proptest::proptest! {
         #[test]
-        fn an_extents_constants_divide_exactly(small in 1..300_usize, large in 1..1_usize << 31, value in 0..1_u64 << 31) {
+        fn an_extents_constants_divide_exactly(
+            small in 1..300_usize, large in 1..1_usize << 31, value in 0..1_u64 << 31,
+        ) {
             let extent = Extent::from([1, small, large]);
             for axis in domain::AXES {
                 let side = extent.sides[axis] as u64;
@@ -213,9 +215,7 @@ mod tests {
             format!("kProductStages == {stages} && kAttentionSide == {ATTENTION_SIDE}"),
             format!("offsetof(Control, frames) == {}", offset_of!(Control, frames)),
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
-            format!(
-                "kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMostTrials == {MOST_TRIALS}"
-            ),
+            format!("kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMaxTrials == {MAX_TRIALS}"),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
             format!("kToleranceRounds == {TOLERANCE_ROUNDS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),
@@ -245,7 +245,7 @@ mod tests {
         let assertions: String = assertions.iter().map(|claim| format!("static_assert({claim});\n")).collect();
         let source = tempfile::NamedTempFile::with_suffix(".cpp").unwrap();
         // The rest of this header needs a CUDA compiler.
-        let mut declarations = include_str!("../../../kernels/chain.cuh").split_inclusive("};");
+        let mut declarations = include_str!("../../../kernels/epilogue.cuh").split_inclusive("};");
         let operations = declarations.find_map(|text| text.find("enum Operation").map(|start| &text[start..])).unwrap();
         let text = format!("#include <cstddef>\n#include \"kernels/args.cuh\"\n{operations}\n{assertions}");
         std::fs::write(&source, text).unwrap();

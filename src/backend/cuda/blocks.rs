@@ -11,7 +11,7 @@ pub const ROW_BYTES: usize = 64;
 /// Splits change the order of a sum, so they are planned for an A100 whatever the device.
 const PLANNED_MULTIPROCESSORS: usize = 108;
 /// A shorter split would spend its time filling the pipeline.
-const LEAST_SPLIT_TILES: usize = 16;
+const MIN_SPLIT_TILES: usize = 16;
 /// Loading a row of an operand takes about as long as this many multiply-adds with it.
 const ROW_COST: usize = 24;
 
@@ -76,8 +76,7 @@ impl Problem {
 
     /// Splits K where a dense layer is deep, and has too few outputs to fill the chip with large blocks.
     pub fn split_for(self, samples: usize) -> Self {
-        let splits =
-            (PLANNED_MULTIPROCESSORS / self.items(BlockShape(0), samples)).min(self.k_tiles / LEAST_SPLIT_TILES);
+        let splits = (PLANNED_MULTIPROCESSORS / self.items(BlockShape(0), samples)).min(self.k_tiles / MIN_SPLIT_TILES);
         Self { split_tiles: self.k_tiles.div_ceil(splits.max(1)), ..self }
     }
 

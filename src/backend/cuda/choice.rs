@@ -14,7 +14,7 @@ use super::tune::{self, Setting};
 use crate::error::{Result, ensure};
 
 /// A dense layer has a block for each item up to this many a multiprocessor, so that the hardware balances them.
-pub const MOST_BLOCKS_A_MULTIPROCESSOR: usize = 16;
+pub const MAX_BLOCKS_A_MULTIPROCESSOR: usize = 16;
 
 /// A convolution whose shapes are still to be chosen.
 struct Layer<'a> {
@@ -43,7 +43,7 @@ impl Layer<'_> {
         let items = shapes.iter().map(|&shape| self.problem.items(shape, self.capacity)).fold(1, usize::max);
         // A list may turn out short, and every block that does not fit on the chip would then queue up only to leave.
         let limit = match self.is_dense() {
-            true => MOST_BLOCKS_A_MULTIPROCESSOR * gpu.multiprocessors,
+            true => MAX_BLOCKS_A_MULTIPROCESSOR * gpu.multiprocessors,
             false => gpu.resident_blocks(&kernel, THREADS, shared_bytes)?,
         };
         gpu.launch(&kernel, LaunchShape { blocks: items.min(limit), threads: THREADS, shared_bytes }, args)
@@ -119,7 +119,7 @@ impl Encoder<'_> {
         self.constants.tuning.race(key, candidates, time).map(Some)
     }
 
-    /// No schedule exists yet, so the first `tiles` patches stand in for the listed ones, and all others read as resting.
+    /// No schedule exists yet, so the first `tiles` patches stand in for the listed ones, and all others rest.
     fn with_trial_list(&self, layer: &Layer<'_>, tiles: usize) -> Result<(ConvArgs, Vec<Allocation>)> {
         let mut args = layer.args;
         args.tiles.skipped = 0;

@@ -11,7 +11,7 @@ use super::gpu::Allocation;
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::gemm::{Gemm, depthwise_weights};
-use crate::compile::program::{Conv, Head, Kernel, Map, Norm, Stage, Tiles, Work};
+use crate::compile::program::{Conv, EpilogueOp, FusedKernel, Kernel, MainOp, Norm, Tiles, Work};
 use crate::domain::{AXES, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
 
@@ -37,15 +37,15 @@ impl ConvPlan {
 
 impl Encoder<'_> {
     /// `later` is the kernels that follow.
-    pub(super) fn convolve(&mut self, map: &Map, conv: &Conv, later: &[Kernel]) -> Result<ConvPlan> {
+    pub(super) fn convolve(&mut self, fused: &FusedKernel, conv: &Conv, later: &[Kernel]) -> Result<ConvPlan> {
         let gemm = Gemm::new(conv);
         if !self.constants.weights.contains_key(&gemm.weight_key()) {
             let packed = Allocation::holding(self.stream, &weights::pack(&gemm, &conv.geometry, self.precision))?;
             self.constants.weights.insert(gemm.weight_key(), packed);
         }
-        let mut args = self.conv_args(map, conv, self.constants.weights[&gemm.weight_key()].address)?;
-        let (tiles, area) = self.extent_of(map.tiles, gemm.phase_extent(map.shape.extent));
-        let outputs = map.shape.channels;
+        let mut args = self.conv_args(fused, conv, self.constants.weights[&gemm.weight_key()].address)?;
+        let (tiles, area) = self.extent_of(fused.tiles, gemm.phase_extent(fused.shape.extent));
+        let outputs = fused.shape.channels;
         let k_tiles = args.k_tiles as usize;
         let phases = cells(gemm.phases);
         let taps = cells(gemm.taps);
@@ -59,8 +59,8 @@ impl Encoder<'_> {
         args.split_tiles = problem.split_tiles as i32;
 
         let sum_of_splits =
-            (problem.splits() > 1).then(|| self.divert(map, &mut args, problem.splits())).transpose()?;
-        if let (1, 1, Some(norm)) = (problem.splits(), phases, normalised_next(map, later)) {
+            (problem.splits() > 1).then(|| self.divert(fused, &mut args, problem.splits())).transpose()?;
+        if let (1, 1, Some(norm)) = (problem.splits(), phases, normalised_next(fused, later)) {
             let vectors = tiles * area / MOMENT_ROWS * outputs / VECTOR;
             args.moments = self.scratch(vectors * size_of::<Moments>())?;
             self.moments.push((norm.source.buffer, args.moments));
@@ -70,21 +70,21 @@ impl Encoder<'_> {
         let blocks = launch.shape.blocks;
         self.launches.push(launch);
         if let Some(sum) = sum_of_splits {
-            self.spread("add_splits", tiles * cells(map.shape.extent) * outputs.div_ceil(VECTOR), &sum)?;
+            self.launch_grid_stride("add_splits", tiles * cells(fused.shape.extent) * outputs.div_ceil(VECTOR), &sum)?;
         }
         Ok(ConvPlan { problem, shapes, blocks })
     }
 
     /// `items` is the most vectors of channels that it computes.
-    pub(super) fn depthwise(&mut self, map: &Map, conv: &Conv, items: usize) -> Result<()> {
-        let weights = self.table(&depthwise_weights(conv, map.shape.channels.next_multiple_of(VECTOR)))?;
-        let args = self.conv_args(map, conv, weights)?;
-        self.spread("depthwise", items, &args)
+    pub(super) fn depthwise(&mut self, fused: &FusedKernel, conv: &Conv, items: usize) -> Result<()> {
+        let weights = self.table(&depthwise_weights(conv, fused.shape.channels.next_multiple_of(VECTOR)))?;
+        let args = self.conv_args(fused, conv, weights)?;
+        self.launch_grid_stride("depthwise", items, &args)
     }
 
-    fn conv_args(&mut self, map: &Map, conv: &Conv, weights: u64) -> Result<ConvArgs> {
+    fn conv_args(&mut self, fused: &FusedKernel, conv: &Conv, weights: u64) -> Result<ConvArgs> {
         let gemm = Gemm::new(conv);
-        let mut tiles = self.tiles(gemm.phase_tiles(map.tiles), gemm.phase_extent(map.shape.extent));
+        let mut tiles = self.tiles(gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent));
         if let Some(depth) = conv.only_depth {
             tiles.count = self.count_deeper_than(depth - 1);
             tiles.skipped = if depth < self.program.schedule().steps { self.count_deeper_than(depth) } else { 0 };
@@ -93,13 +93,13 @@ impl Encoder<'_> {
         let storage = conv.source.sparse.unwrap_or(dense);
         Ok(ConvArgs {
             tiles,
-            chain: self.chain(map)?,
+            epilogue: self.epilogue(fused)?,
             source: self.view(&conv.source),
             weights,
             readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.zero_at_rest.unwrap_or(0))),
             source_grid: storage.grid.into(),
             source_margin: triple(storage.margin),
-            target_sides: triple(map.shape.extent),
+            target_sides: triple(fused.shape.extent),
             phases: gemm.phases.into(),
             taps: triple(gemm.taps),
             stride: AXES.map(|axis| gemm.stride_and_padding(axis).0 as i32),
@@ -112,41 +112,41 @@ impl Encoder<'_> {
         })
     }
 
-    /// Makes each split store its sums in f32, and returns the kernel that adds them up and runs the chain.
-    fn divert(&mut self, map: &Map, args: &mut ConvArgs, splits: usize) -> Result<args::AddSplitsArgs> {
-        let pitch = map.shape.channels.next_multiple_of(VECTOR);
-        let sample = cells(map.shape.extent) * pitch;
+    /// Makes each split store its sums in f32, and returns the kernel that adds them up and runs the epilogue.
+    fn divert(&mut self, fused: &FusedKernel, args: &mut ConvArgs, splits: usize) -> Result<args::AddSplitsArgs> {
+        let pitch = fused.shape.channels.next_multiple_of(VECTOR);
+        let sample = cells(fused.shape.extent) * pitch;
         let source = args::View {
             data: self.workspace(splits * args.tiles.fixed_count as usize * sample * size_of::<f32>())?,
             sample_stride: sample as i32,
             cell_stride: pitch as i32,
             channel_stride: 1,
-            channels: args.chain.channels,
+            channels: args.epilogue.channels,
             format: Format::PackedF32 as u32,
             unused: 0,
         };
-        let (tiles, chain) = (self.tiles(map.tiles, map.shape.extent), args.chain);
-        args.chain.stages[0] = args::Stage { view: source, operation: Operation::Store as u32, operand: 0 };
-        args.chain.length = 1;
-        Ok(args::AddSplitsArgs { tiles, chain, source, splits: splits as i32, unused: 0 })
+        let (tiles, epilogue) = (self.tiles(fused.tiles, fused.shape.extent), args.epilogue);
+        args.epilogue.ops[0] = args::EpilogueOp { view: source, operation: Operation::Store as u32, operand: 0 };
+        args.epilogue.length = 1;
+        Ok(args::AddSplitsArgs { tiles, epilogue, source, splits: splits as i32, unused: 0 })
     }
 }
 
 /// The GroupNorm that reads a convolution's result, if the convolution can gather its statistics.
-fn normalised_next<'a>(map: &Map, later: &'a [Kernel]) -> Option<&'a Norm> {
-    let Some(Stage::Store(result)) = map.chain.last() else { return None };
-    let whole_chunks = cells(map.shape.extent).is_multiple_of(MOMENT_ROWS) && map.only_depth().is_none();
-    if !whole_chunks || matches!(map.tiles, Tiles::Patches { .. }) {
+fn normalised_next<'a>(fused: &FusedKernel, later: &'a [Kernel]) -> Option<&'a Norm> {
+    let Some(EpilogueOp::Store(result)) = fused.epilogue.last() else { return None };
+    let whole_chunks = cells(fused.shape.extent).is_multiple_of(MOMENT_ROWS) && fused.only_depth().is_none();
+    if !whole_chunks || matches!(fused.tiles, Tiles::Patches { .. }) {
         return None;
     }
     for kernel in later {
-        let Work::Map(next) = &kernel.work else { continue };
-        match &next.head {
-            Head::Norm(norm) if norm.source == *result => {
-                let whole_vectors = (map.shape.channels / norm.groups).is_multiple_of(VECTOR);
-                return (whole_vectors && next.tiles == map.tiles).then_some(norm);
+        let Work::Fused(next) = &kernel.work else { continue };
+        match &next.main_op {
+            MainOp::Norm(norm) if norm.source == *result => {
+                let whole_vectors = (fused.shape.channels / norm.groups).is_multiple_of(VECTOR);
+                return (whole_vectors && next.tiles == fused.tiles).then_some(norm);
             }
-            _ if next.chain.iter().any(|stage| matches!(stage, Stage::Store(other) if other == result)) => break,
+            _ if next.epilogue.iter().any(|op| matches!(op, EpilogueOp::Store(other) if other == result)) => break,
             _ => {}
         }
     }

@@ -61,7 +61,7 @@ impl Encoder<'_> {
     pub fn encode(&mut self, index: usize) -> Result<Encoded> {
         let mut plan = None;
         match &self.program.kernels[index].work {
-            Work::Map(map) => plan = self.map(map, &self.program.kernels[index + 1..])?,
+            Work::Fused(fused) => plan = self.fused(fused, &self.program.kernels[index + 1..])?,
             Work::Stencil(stencil) => self.stencil(stencil)?,
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,
@@ -85,7 +85,7 @@ impl Encoder<'_> {
             one_cell: ([source.shape.extent, target.shape.extent] == [ONE_CELL; 2]).into(),
             unused: 0,
         };
-        self.spread("gather", self.length(target), &args)
+        self.launch_grid_stride("gather", self.length(target), &args)
     }
 
     fn noise(&mut self, Noise { tiles, windows, step, sigma, target }: &Noise) -> Result<()> {
@@ -96,7 +96,7 @@ impl Encoder<'_> {
             sigma: *sigma as f32,
             step: *step as u32,
         };
-        self.spread("noise", self.length(target), &args)
+        self.launch_grid_stride("noise", self.length(target), &args)
     }
 
     fn blend(&mut self, Blend { windows, base, refined, holds_fields, target }: &Blend) -> Result<()> {
@@ -111,7 +111,7 @@ impl Encoder<'_> {
             samples: schedule.samples as i32,
             holds_fields: (*holds_fields).into(),
         };
-        self.spread("blend", self.length(target), &args)
+        self.launch_grid_stride("blend", self.length(target), &args)
     }
 
     fn scatter(&mut self, Scatter { base, correction, target }: &Scatter) -> Result<()> {
@@ -124,7 +124,7 @@ impl Encoder<'_> {
             samples: self.program.schedule().samples as i32,
             unused: 0,
         };
-        self.spread("scatter", self.length(target), &args)
+        self.launch_grid_stride("scatter", self.length(target), &args)
     }
 
     pub(super) fn launch(&mut self, kernel: &str, blocks: usize, shared_bytes: usize, args: &impl Pod) -> Result<()> {
@@ -137,7 +137,7 @@ impl Encoder<'_> {
     }
 
     /// Launches a kernel whose threads loop over at most `items` indices.
-    pub(super) fn spread(&mut self, kernel: &str, items: usize, args: &impl Pod) -> Result<()> {
+    pub(super) fn launch_grid_stride(&mut self, kernel: &str, items: usize, args: &impl Pod) -> Result<()> {
         self.launch(
             kernel,
             items.div_ceil(BLOCK_THREADS).min(BLOCKS_A_MULTIPROCESSOR * self.gpu.multiprocessors),

@@ -6,9 +6,9 @@ mod choice;
 pub mod context;
 mod conv;
 mod encode;
+mod fused;
 pub mod gpu;
 mod graph;
-mod maps;
 mod norm;
 mod peak;
 mod physics;
@@ -31,12 +31,15 @@ pub use replay::Submission;
 use self::context::CallersContext;
 use self::encode::{Constants, Encoded, Encoder};
 use self::gpu::{Allocation, Gpu};
-use self::ports::{Lane, Staging, feed_back, span};
+use self::ports::{Staging, TransferSlot, feed_back, span};
 use self::replay::Replay;
 use self::resident::Bridge;
 use self::stopwatch::{Stopwatch, timing_event};
 use self::tune::Tuning;
-use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, LANES, Lanes, Outputs, Resident, Timing};
+use super::{
+    Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Resident, TRANSFER_SLOTS, Timing,
+    TransferSlots,
+};
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Role, Work};
@@ -59,7 +62,7 @@ pub struct Variant {
 
 /// Owns the graphs and all memory that they use. Fields drop in order, so the graphs go before the memory.
 pub struct Cuda {
-    lanes: [Option<Lane>; LANES],
+    transfer_slots: [Option<TransferSlot>; TRANSFER_SLOTS],
     programs: Vec<Loaded>,
     bridge: Option<Bridge>,
     arena: Allocation,
@@ -98,7 +101,7 @@ impl Cuda {
         let _callers = gpu.enter()?;
         let stream = gpu.context.new_stream()?;
         Ok(Self {
-            lanes: Default::default(),
+            transfer_slots: Default::default(),
             programs: Vec::new(),
             bridge: None,
             arena: Allocation::new(&stream, 0)?,
@@ -250,7 +253,7 @@ impl Backend for Cuda {
         })
     }
 
-    fn lanes(&mut self) -> Option<&mut dyn Lanes> {
+    fn transfer_slots(&mut self) -> Option<&mut dyn TransferSlots> {
         Some(self)
     }
 
@@ -297,7 +300,7 @@ impl Backend for Cuda {
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
         let of_kernel = |(kernel, encoded): (&Kernel, &Encoded)| match (&kernel.work, &encoded.plan) {
-            (Work::Map(map), Some(plan)) => plan.execution(load.tiles(map)),
+            (Work::Fused(fused), Some(plan)) => plan.execution(load.tiles(fused)),
             _ => {
                 let names = Vec::from_iter(encoded.launches.iter().map(|launch| launch.kernel.as_str()));
                 Execution { method: names.join(" + "), launches: names.len(), ..Execution::default() }
@@ -314,18 +317,19 @@ impl Backend for Cuda {
     }
 }
 
-impl Lanes for Cuda {
-    fn send(&mut self, lane: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
+impl TransferSlots for Cuda {
+    fn send(&mut self, transfer: usize, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
         let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
-        let large_enough = self.lanes[lane].take().filter(|lane| lane.staging.holds(&program));
-        let lane = self.lanes[lane].insert(large_enough.map_or_else(|| Lane::new(&self.gpu, &program), Ok)?);
+        let large_enough = self.transfer_slots[transfer].take().filter(|transfer| transfer.staging.holds(&program));
+        let transfer = self.transfer_slots[transfer]
+            .insert(large_enough.map_or_else(|| TransferSlot::new(&self.gpu, &program), Ok)?);
         let launch = || self.programs[slot].replay().launch(&self.stream, Part::Whole, self.variant.submission);
-        lane.send((&self.stream, &mut self.arena), &program, inputs, launch)
+        transfer.send((&self.stream, &mut self.arena), &program, inputs, launch)
     }
 
-    fn receive(&mut self, lane: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
+    fn receive(&mut self, transfer: usize, program: &Program, outputs: &mut Outputs<'_>) -> Result<()> {
         let _callers = self.gpu.enter()?;
-        self.lanes[lane].as_ref().expect("a prediction was sent on this lane").receive(program, outputs)
+        self.transfer_slots[transfer].as_ref().expect("a prediction was sent on this lane").receive(program, outputs)
     }
 }

@@ -4,15 +4,15 @@ use bytemuck::Zeroable;
 
 use super::args::{self, BLOCK_THREADS, MOMENT_ROWS, Moments, VECTOR};
 use super::encode::Encoder;
-use crate::compile::program::{Map, NORM_CHUNK_CELLS, Norm};
+use crate::compile::program::{FusedKernel, NORM_CHUNK_CELLS, Norm};
 use crate::error::Result;
 
 impl Encoder<'_> {
-    pub(super) fn normalise(&mut self, map: &Map, norm: &Norm) -> Result<()> {
+    pub(super) fn normalise(&mut self, fused: &FusedKernel, norm: &Norm) -> Result<()> {
         const CHANNELS_A_BLOCK: usize = 64;
         const CELLS_A_THREAD: usize = 4;
-        let (samples, area) = self.extent_of(map.tiles, map.shape.extent);
-        let channels = map.shape.channels;
+        let (samples, area) = self.extent_of(fused.tiles, fused.shape.extent);
+        let channels = fused.shape.channels;
         let vectors = channels.div_ceil(VECTOR);
         let shared_bytes = BLOCK_THREADS * size_of::<Moments>() + 2 * vectors * VECTOR * size_of::<f32>();
         // Each block of a sample repeats the last sums of its statistics, so no block is added that would have to wait.
@@ -20,8 +20,8 @@ impl Encoder<'_> {
         let slices = (area.div_ceil(CELLS_A_THREAD) * vectors).div_ceil(BLOCK_THREADS);
         let slices = slices.min(resident / samples).max(1);
         let mut args = args::NormArgs {
-            tiles: self.tiles(map.tiles, map.shape.extent),
-            chain: self.chain(map)?,
+            tiles: self.tiles(fused.tiles, fused.shape.extent),
+            epilogue: self.epilogue(fused)?,
             source: self.view(&norm.source),
             weight: self.table(norm.weight.values())?,
             bias: self.table(norm.bias.values())?,

@@ -14,7 +14,7 @@ pub const MAX_TRANSFORM_POINTS: usize = 4096;
 
 impl Encoder<'_> {
     pub(super) fn stencil(&mut self, Stencil { operands, pass, target }: &Stencil) -> Result<()> {
-        self.spread(
+        self.launch_grid_stride(
             "stencil",
             operands.samples * cells(target.shape.extent),
             &self.stencil_args(operands, *pass, target),

@@ -97,7 +97,7 @@ impl Staging {
 
 /// A stream of its own for one prediction's copies, with a mirror of the ports at each end. The compute stream
 /// then waits only for copies within the device.
-pub struct Lane {
+pub struct TransferSlot {
     pub staging: Staging,
     mirror: Allocation,
     stream: Arc<CudaStream>,
@@ -105,7 +105,7 @@ pub struct Lane {
     computed: CudaEvent,
 }
 
-impl Lane {
+impl TransferSlot {
     pub fn new(gpu: &Gpu, program: &Program) -> Result<Self> {
         let (stream, bytes) = (gpu.context.new_stream()?, span(program, Role::Output).end);
         let (arrived, computed) = (gpu.context.new_event(None)?, gpu.context.new_event(None)?);
@@ -149,7 +149,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for TransferSlot {
     /// A copy that nobody waited for must not outlive its memory.
     fn drop(&mut self) {
         self.stream.context().record_err(self.stream.synchronize());

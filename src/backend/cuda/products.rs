@@ -4,11 +4,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR};
 use super::blocks::THREADS;
-use super::choice::MOST_BLOCKS_A_MULTIPROCESSOR;
+use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
 use super::encode::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;
-use crate::compile::program::{Axis, Map, MatrixKey, Mix, Tensor};
+use crate::compile::program::{Axis, FusedKernel, MatrixKey, Mix, Tensor};
 use crate::error::Result;
 
 /// The strides are those of a sample, a batch and a row.
@@ -22,8 +22,8 @@ fn term(left: Factor, right: Factor, depth: usize) -> Term {
 }
 
 impl Encoder<'_> {
-    pub(super) fn axis(&mut self, map: &Map, axis @ &Axis { basis, inner, .. }: &Axis) -> Result<()> {
-        let ([rows, depth], pitch) = (basis.shape(), map.shape.channels.next_multiple_of(VECTOR));
+    pub(super) fn axis(&mut self, fused: &FusedKernel, axis @ &Axis { basis, inner, .. }: &Axis) -> Result<()> {
+        let ([rows, depth], pitch) = (basis.shape(), fused.shape.channels.next_multiple_of(VECTOR));
         let padded = depth.next_multiple_of(VECTOR);
         let entry = |row, column| if column < depth { basis.entry(row, column) as f32 } else { 0.0 };
         let matrix = factor(self.matrix(MatrixKey::Basis(basis), [rows, padded], entry)?, [0, 0, padded]);
@@ -35,13 +35,13 @@ impl Encoder<'_> {
                 factor(self.matrix(MatrixKey::Pointwise(name.clone()), [inputs, pitch], entry)?, [0, 0, pitch]);
             terms[1] = term(self.cells(&axis.sources[1], 0, [rows, 1]), weights, inputs);
         }
-        self.product(map, terms, [axis.outer(), rows, inner], [rows * inner, inner, 1])
+        self.product(fused, terms, [axis.outer(), rows, inner], [rows * inner, inner, 1])
     }
 
     /// A mode's weights are a real matrix, from the parts and channels of the source to those of the result.
-    pub(super) fn mix(&mut self, map: &Map, mix: &Mix) -> Result<()> {
+    pub(super) fn mix(&mut self, fused: &FusedKernel, mix: &Mix) -> Result<()> {
         let (modes, inputs, pitch) =
-            (mix.modes(), mix.source.shape.channels, map.shape.channels.next_multiple_of(VECTOR));
+            (mix.modes(), mix.source.shape.channels, fused.shape.channels.next_multiple_of(VECTOR));
         let entry = |row: usize, column: usize| {
             let [real, imaginary] = mix.factor(row / inputs / 2, row % inputs, column % pitch);
             [[real, imaginary], [-imaginary, real]][row / inputs % 2][column / pitch]
@@ -51,17 +51,17 @@ impl Encoder<'_> {
             let right = factor(weights + (part * half * self.precision.bytes()) as u64, [0, 2 * half, 2 * pitch]);
             term(self.cells(&mix.source, part * modes, [1, 0]), right, inputs)
         });
-        self.product(map, terms, [modes, 0, 2], [1, 0, modes])
+        self.product(fused, terms, [modes, 0, 2], [1, 0, modes])
     }
 
-    pub(super) fn attention(&mut self, map: &Map, source: &Tensor, heads: usize) -> Result<()> {
-        let (samples, tokens) = self.extent_of(map.tiles, map.shape.extent);
+    pub(super) fn attention(&mut self, fused: &FusedKernel, source: &Tensor, heads: usize) -> Result<()> {
+        let (samples, tokens) = self.extent_of(fused.tiles, fused.shape.extent);
         let args = AttentionArgs {
-            tiles: self.tiles(map.tiles, map.shape.extent),
-            chain: self.chain(map)?,
+            tiles: self.tiles(fused.tiles, fused.shape.extent),
+            epilogue: self.epilogue(fused)?,
             source: self.view(source),
             heads: heads as i32,
-            scale: ((map.shape.channels / heads) as f32).sqrt().recip(),
+            scale: ((fused.shape.channels / heads) as f32).sqrt().recip(),
         };
         self.launch_panels(
             "attention",
@@ -87,19 +87,19 @@ impl Encoder<'_> {
     }
 
     /// `counts` are the batches, rows and groups, and `moves` how far each moves the result's cell.
-    fn product(&mut self, map: &Map, terms: [Term; 2], counts: [usize; 3], moves: [usize; 3]) -> Result<()> {
-        let ([high, wide, deep, stages], samples) = (PRODUCT_BLOCK, self.extent_of(map.tiles, map.shape.extent).0);
+    fn product(&mut self, fused: &FusedKernel, terms: [Term; 2], counts: [usize; 3], moves: [usize; 3]) -> Result<()> {
+        let ([high, wide, deep, stages], samples) = (PRODUCT_BLOCK, self.extent_of(fused.tiles, fused.shape.extent).0);
         let down = if counts[1] == 0 { samples.div_ceil(high) } else { samples * counts[1].div_ceil(high) };
-        let items = counts[0] * down * (counts[2] * map.shape.channels.next_multiple_of(VECTOR)).div_ceil(wide);
+        let items = counts[0] * down * (counts[2] * fused.shape.channels.next_multiple_of(VECTOR)).div_ceil(wide);
         let [[batches, rows, groups], [batch_cells, row_cells, group_cells]] =
             [counts, moves].map(|n| n.map(|n| n as i32));
-        let (tiles, chain) = (self.tiles(map.tiles, map.shape.extent), self.chain(map)?);
-        let args = ProductArgs { tiles, chain, terms, batches, groups, rows, batch_cells, row_cells, group_cells };
+        let (tiles, epilogue) = (self.tiles(fused.tiles, fused.shape.extent), self.epilogue(fused)?);
+        let args = ProductArgs { tiles, epilogue, terms, batches, groups, rows, batch_cells, row_cells, group_cells };
         self.launch_panels("product", items, stages * (high + wide) * deep, &args)
     }
 
     fn launch_panels(&mut self, family: &str, items: usize, shared_elements: usize, args: &impl Pod) -> Result<()> {
-        let blocks = items.min(MOST_BLOCKS_A_MULTIPROCESSOR * self.gpu.multiprocessors);
+        let blocks = items.min(MAX_BLOCKS_A_MULTIPROCESSOR * self.gpu.multiprocessors);
         let shape = LaunchShape { blocks, threads: THREADS, shared_bytes: shared_elements * self.precision.bytes() };
         self.launches.push(self.gpu.launch(&format!("{family}_{}", self.precision), shape, args)?);
         Ok(())

@@ -11,7 +11,7 @@ use crate::compile::program::{BufferId, Part, Program};
 use crate::error::Result;
 
 /// The blocks that look for values that are not finite, each with its own verdict.
-const MOST_VERDICTS: usize = 512;
+const MAX_VERDICTS: usize = 512;
 
 pub struct Bridge {
     ready: CudaEvent,
@@ -23,7 +23,7 @@ impl Cuda {
     fn bridge(&mut self) -> Result<&Bridge> {
         if self.bridge.is_none() {
             let (ready, done) = (self.gpu.context.new_event(None)?, self.gpu.context.new_event(None)?);
-            let verdicts = Allocation::new(&self.stream, MOST_VERDICTS * size_of::<u32>())?;
+            let verdicts = Allocation::new(&self.stream, MAX_VERDICTS * size_of::<u32>())?;
             self.bridge = Some(Bridge { ready, done, verdicts });
         }
         Ok(self.bridge.as_ref().expect("it has just been made"))
@@ -71,7 +71,7 @@ impl Resident for Cuda {
         let (values, bytes) = self.locate(program, program.ports.prediction.buffer);
         let verdicts = self.bridge()?.verdicts.address;
         let count = bytes / size_of::<f32>();
-        let blocks = count.div_ceil(BLOCK_THREADS).min(MOST_VERDICTS);
+        let blocks = count.div_ceil(BLOCK_THREADS).min(MAX_VERDICTS);
         let shape = LaunchShape { blocks, threads: BLOCK_THREADS, shared_bytes: 0 };
         let scan =
             self.gpu.launch("scan_finite", shape, &FiniteArgs { values, verdicts, count: count as u32, unused: 0 })?;

@@ -35,7 +35,7 @@ impl Encoder<'_> {
             roughness: matches!(field, Some((Measure::Roughness, _))).into(),
             unused: 0,
         };
-        self.spread("score", schedule.patches() * WARP, &args)
+        self.launch_grid_stride("score", schedule.patches() * WARP, &args)
     }
 
     pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) -> Result<()> {

@@ -4,8 +4,8 @@
 //! checks the fusion and the memory plan of the other backends.
 
 mod depth;
+mod fused;
 mod global;
-mod map;
 mod patches;
 mod physics;
 mod schedule;
@@ -123,7 +123,7 @@ struct Memory<'a> {
 impl Memory<'_> {
     fn execute(&mut self, kernel: &Kernel) {
         match &kernel.work {
-            Work::Map(map) => self.map(map),
+            Work::Fused(fused) => self.fused(fused),
             Work::Stencil(stencil) => self.stencil(stencil),
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),

@@ -1,6 +1,9 @@
 //! What each kernel reads and writes.
 
-use super::{Allocate, BufferId, Descend, Estimate, Kernel, Layout, Limit, Map, Program, Settle, Stage, Tensor, Work};
+use super::{
+    Allocate, BufferId, Descend, EpilogueOp, Estimate, FusedKernel, Kernel, Layout, Limit, Program, Settle, Tensor,
+    Work,
+};
 use crate::domain::Shape;
 
 impl Program {
@@ -8,7 +11,7 @@ impl Program {
     /// so is the state that a rollout carries, which comes from the run before.
     pub fn reads(&self, kernel: &Kernel) -> Vec<Tensor> {
         match &kernel.work {
-            Work::Map(map) => map.head.sources().iter().copied().chain(map.operands()).collect(),
+            Work::Fused(fused) => fused.main_op.sources().iter().copied().chain(fused.operands()).collect(),
             Work::Stencil(stencil) => stencil.operands.tensors().collect(),
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
             Work::Transform(transform) => vec![transform.source],
@@ -36,7 +39,7 @@ impl Program {
         let words = |buffer| self.words(buffer);
         let decided = |estimate: &Estimate| [estimate.depths, estimate.status].map(words);
         match &kernel.work {
-            Work::Map(map) => map.stores().collect(),
+            Work::Fused(fused) => fused.stores().collect(),
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
             Work::Transform(transform) => vec![transform.target],
@@ -69,27 +72,31 @@ impl Program {
     }
 }
 
-impl Map {
-    /// The tensors that the chain reads before it has stored them itself.
+impl FusedKernel {
+    /// The tensors that the epilogue reads before it has stored them itself.
     fn operands(&self) -> impl Iterator<Item = Tensor> {
-        self.chain.iter().enumerate().filter_map(|(index, stage)| match stage {
-            Stage::Tensor(_, tensor) => {
-                let stores_it = |earlier: &Stage| matches!(earlier, Stage::Store(stored) if stored == tensor);
-                (!self.chain[..index].iter().any(stores_it)).then_some(*tensor)
+        self.epilogue.iter().enumerate().filter_map(|(index, op)| match op {
+            EpilogueOp::Tensor(_, tensor) => {
+                let stores_it = |earlier: &EpilogueOp| matches!(earlier, EpilogueOp::Store(stored) if stored == tensor);
+                (!self.epilogue[..index].iter().any(stores_it)).then_some(*tensor)
             }
-            Stage::Store(_) | Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(..) => None,
+            EpilogueOp::Store(_)
+            | EpilogueOp::Unary(_)
+            | EpilogueOp::Channels(..)
+            | EpilogueOp::Cells(_)
+            | EpilogueOp::Mask(..) => None,
         })
     }
 
     fn stores(&self) -> impl Iterator<Item = Tensor> {
-        self.chain.iter().filter_map(|stage| if let Stage::Store(tensor) = stage { Some(*tensor) } else { None })
+        self.epilogue.iter().filter_map(|op| if let EpilogueOp::Store(tensor) = op { Some(*tensor) } else { None })
     }
 
-    /// The tensors that the chain reads or writes, once for each time that it does.
-    pub fn staged(&self) -> impl Iterator<Item = &Tensor> {
-        self.chain.iter().filter_map(|stage| match stage {
-            Stage::Tensor(_, tensor) | Stage::Store(tensor) => Some(tensor),
-            Stage::Unary(_) | Stage::Channels(..) | Stage::Cells(_) | Stage::Mask(..) => None,
+    /// The tensors that the epilogue reads or writes, once for each time that it does.
+    pub fn epilogue_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.epilogue.iter().filter_map(|op| match op {
+            EpilogueOp::Tensor(_, tensor) | EpilogueOp::Store(tensor) => Some(tensor),
+            EpilogueOp::Unary(_) | EpilogueOp::Channels(..) | EpilogueOp::Cells(_) | EpilogueOp::Mask(..) => None,
         })
     }
 }

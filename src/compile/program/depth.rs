@@ -7,7 +7,7 @@ use super::{Estimate, Program, Tensor};
 
 /// Kernels that run `times` times in a row. With a schedule, they may stop once it lists no sample.
 #[derive(Clone, Debug)]
-pub struct Repeated {
+pub struct RecurrentSteps {
     pub kernels: Range<usize>,
     pub times: usize,
 }
@@ -38,7 +38,7 @@ pub enum Part {
 /// The kernels of a part, in order.
 pub struct Passes {
     pub before: Range<usize>,
-    pub repeated: Repeated,
+    pub repeated: RecurrentSteps,
     pub after: Range<usize>,
 }
 
@@ -51,7 +51,8 @@ impl Passes {
 impl Program {
     pub fn passes(&self, part: Part) -> Passes {
         let (split, end) = (self.refinement_start, self.kernels.len());
-        let Repeated { kernels, times } = self.repeated.clone().unwrap_or(Repeated { kernels: end..end, times: 0 });
+        let RecurrentSteps { kernels, times } =
+            self.repeated.clone().unwrap_or(RecurrentSteps { kernels: end..end, times: 0 });
         let (before, times, after) = match part {
             Part::Whole => (0..kernels.start, times, kernels.end..end),
             Part::Base => (0..split, 0, 0..0),
@@ -61,6 +62,6 @@ impl Program {
             Part::Finish => (0..0, 0, kernels.end..end),
             Part::Kernel(index) => (index..index + 1, 0, 0..0),
         };
-        Passes { before, repeated: Repeated { kernels, times }, after }
+        Passes { before, repeated: RecurrentSteps { kernels, times }, after }
     }
 }

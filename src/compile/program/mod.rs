@@ -10,7 +10,7 @@ mod spectral;
 use std::sync::Arc;
 
 pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
-pub use depth::{Part, Passes, Repeated, Settle};
+pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use resample::Resample;
 #[cfg(test)]
@@ -22,8 +22,8 @@ use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
-/// The most stages that one kernel's chain holds.
-pub const MOST_STAGES: usize = 12;
+/// The most ops that one kernel's epilogue holds.
+pub const MAX_EPILOGUE_OPS: usize = 12;
 /// The cells that each partial sum of a GroupNorm covers. It fixes the order of the sum.
 pub const NORM_CHUNK_CELLS: usize = 256;
 
@@ -32,7 +32,7 @@ pub struct Program {
     pub kernels: Vec<Kernel>,
     /// The kernels before this index are the base; the rest are the refinement.
     pub refinement_start: usize,
-    pub repeated: Option<Repeated>,
+    pub repeated: Option<RecurrentSteps>,
     pub schedule: Option<Schedule>,
     pub ports: Ports,
     pub arena_bytes: usize,
@@ -185,7 +185,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn is_convolution(&self) -> bool {
-        matches!(self.work, Work::Map(Map { head: Head::Conv(_) | Head::DepthConv(_), .. }))
+        matches!(self.work, Work::Fused(FusedKernel { main_op: MainOp::Conv(_) | MainOp::PerDepthDecoder(_), .. }))
     }
 }
 
@@ -216,7 +216,7 @@ impl std::fmt::Display for Phase {
 }
 
 pub enum Work {
-    Map(Map),
+    Fused(FusedKernel),
     Stencil(Stencil),
     Transform(Transform),
     Descend(Descend),
@@ -231,17 +231,17 @@ pub enum Work {
     Scatter(Scatter),
 }
 
-/// Computes a value for each cell and channel, and passes it through a chain of stages in registers.
+/// Computes a value for each cell and channel, and passes it through an epilogue of cell-wise ops in registers.
 #[derive(Clone)]
-pub struct Map {
+pub struct FusedKernel {
     pub tiles: Tiles,
     pub shape: Shape,
-    pub head: Head,
-    pub chain: Vec<Stage>,
+    pub main_op: MainOp,
+    pub epilogue: Vec<EpilogueOp>,
 }
 
 #[derive(Clone)]
-pub enum Head {
+pub enum MainOp {
     /// The channels of the sources one after another, and zeros after them. On slots, a source may be dense or have a
     /// wider margin.
     Concat(Vec<Tensor>),
@@ -251,7 +251,7 @@ pub enum Head {
         kind: PoolKind,
         size: Extent,
     },
-    DepthConv(DepthConv),
+    PerDepthDecoder(PerDepthDecoder),
     Norm(Norm),
     LayerNorm(LayerNorm),
     Resample(Resample),
@@ -282,7 +282,7 @@ pub struct Conv {
 }
 
 #[derive(Clone)]
-pub struct DepthConv {
+pub struct PerDepthDecoder {
     pub source: Tensor,
     /// `[depth, out, in]`.
     pub weight: Arc<Array>,
@@ -301,7 +301,7 @@ pub enum Depth {
 }
 
 #[derive(Clone)]
-pub enum Stage {
+pub enum EpilogueOp {
     Unary(Unary),
     Tensor(Combine, Tensor),
     /// One constant for each channel, padded like a channels-last cell.
@@ -387,7 +387,7 @@ impl Program {
     }
 }
 
-impl Head {
+impl MainOp {
     pub fn sources(&self) -> &[Tensor] {
         match self {
             Self::Concat(sources) | Self::Axis(Axis { sources, .. }) => sources,
@@ -398,14 +398,14 @@ impl Head {
             | Self::Select { source, .. }
             | Self::Attention { source, .. }
             | Self::Mix(Mix { source, .. })
-            | Self::DepthConv(DepthConv { source, .. })
+            | Self::PerDepthDecoder(PerDepthDecoder { source, .. })
             | Self::Norm(Norm { source, .. }) => std::slice::from_ref(source),
         }
     }
 }
 
-impl Map {
+impl FusedKernel {
     pub fn only_depth(&self) -> Option<usize> {
-        if let Head::Conv(conv) = &self.head { conv.only_depth } else { None }
+        if let MainOp::Conv(conv) = &self.main_op { conv.only_depth } else { None }
     }
 }

@@ -13,7 +13,7 @@ use super::element::{Class, Element};
 use super::{Attribute, Attributes, Opened, Store, Variable, unsupported};
 
 /// Deflate packs at most 1032 bytes into one. An array that claims more has a damaged shape, or was never written.
-const MOST_PACKING: u64 = 1100;
+const MAX_PACKING: u64 = 1100;
 
 struct Hdf5 {
     file: H5File,
@@ -89,7 +89,7 @@ impl Hdf5 {
     /// Refuses a shape that the file is too short for, before that sizes an allocation.
     fn check_size(&self, dataset: &H5Dataset, element: Element) -> Result<(), Hdf5Error> {
         let elsewhere = dataset.storage_layout()? == StorageLayout::Virtual || !dataset.external_files()?.is_empty();
-        let room = self.file_bytes.saturating_mul(if dataset.is_chunked() { MOST_PACKING } else { 1 });
+        let room = self.file_bytes.saturating_mul(if dataset.is_chunked() { MAX_PACKING } else { 1 });
         for shape in [Some(dataset.shape()?), dataset.chunk_dims()].into_iter().flatten() {
             if !elsewhere && shape.iter().fold(element.bytes as u64, |bytes, &side| bytes.saturating_mul(side)) > room {
                 let name = dataset.name();

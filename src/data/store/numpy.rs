@@ -13,7 +13,7 @@ use super::{Opened, Store, Variable, runs, unsupported};
 
 /// The name under which a `.npy` file's one array is listed.
 const ONLY_ARRAY: &str = "array";
-const MOST_HEADER_BYTES: u32 = 1 << 16;
+const MAX_HEADER_BYTES: u32 = 1 << 16;
 
 struct Numpy {
     archive: Option<ZipArchive<BufReader<File>>>,
@@ -57,7 +57,7 @@ fn describe(name: &str, index: usize, mut reader: impl Read, bytes: u64) -> io::
     // From version 2 on the header's length has 32 bits, and `npyz` would allocate it unseen.
     let mut start = [0; 12];
     reader.read_exact(&mut start)?;
-    if start[6] > 1 && u32::from_le_bytes(start.as_chunks().0[2]) > MOST_HEADER_BYTES {
+    if start[6] > 1 && u32::from_le_bytes(start.as_chunks().0[2]) > MAX_HEADER_BYTES {
         return Err(io::Error::other("its header is too long"));
     }
     let mut reader = start.chain(reader).take(bytes);

@@ -1,17 +1,17 @@
 //! One self-contained page of a command's results. `docs/reports.md` says how to read it.
 
 mod chart;
-mod exhibit;
-mod film;
 mod frontier;
 mod picture;
+mod recorder;
+mod sample;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::chart::{Chart, Point};
-pub use self::exhibit::Exhibit;
-pub use self::film::{Film, Gallery};
 pub use self::frontier::Standing;
+pub use self::recorder::{Gallery, Recorder};
+pub use self::sample::ReportSample;
 use super::figures::significant;
 use super::profile::Profile;
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{
-    ConvGeometry, MOST_CELLS, MOST_CHANNELS, MOST_CONCAT_INPUTS, MOST_FACTORS, MOST_HEAD_CHANNELS, MOST_SPACING,
-    MOST_TAPS, frequencies,
+    ConvGeometry, MAX_CELLS, MAX_CHANNELS, MAX_CONCAT_INPUTS, MAX_FACTORS, MAX_HEAD_CHANNELS, MAX_SPACING, MAX_TAPS,
+    frequencies,
 };
 use crate::domain::{ONE_CELL, Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
@@ -34,9 +34,9 @@ fn within_limits(shape: Shape) -> Result<Shape> {
     let cells = shape.extent.into_iter().fold(1, usize::saturating_mul);
     ensure!(cells > 0, Model, "its input is too small");
     ensure!(
-        channels <= MOST_CHANNELS && cells <= MOST_CELLS,
+        channels <= MAX_CHANNELS && cells <= MAX_CELLS,
         Model,
-        "its output has {channels} channels and {cells} cells; the limits are {MOST_CHANNELS} and {MOST_CELLS}"
+        "its output has {channels} channels and {cells} cells; the limits are {MAX_CHANNELS} and {MAX_CELLS}"
     );
     Ok(shape)
 }
@@ -55,7 +55,7 @@ impl Checker<'_> {
                 None => fail!(Model, "this graph has no input `{}`", format!("{source:?}").to_lowercase()),
             },
             (Op::Conv(conv), [input]) => self.conv(conv, input)?,
-            (Op::DepthConv { weight, bias }, [input]) => {
+            (Op::PerDepthDecoder { weight, bias }, [input]) => {
                 let shape = self.tensor(weight, &[None, None, Some(input.channels)])?;
                 self.tensor(bias, &[Some(shape[0]), Some(shape[1])])?;
                 with_channels(input, shape[1])
@@ -64,27 +64,27 @@ impl Checker<'_> {
             (Op::Attention { heads }, [input]) => {
                 let fits = |each: usize| heads.checked_mul(3 * each) == Some(input.channels);
                 ensure!(
-                    (8..=MOST_HEAD_CHANNELS).step_by(8).any(fits),
+                    (8..=MAX_HEAD_CHANNELS).step_by(8).any(fits),
                     Model,
                     "{} channels are not the queries, keys and values of {heads} heads; \
-                     a head's width must be a multiple of 8, up to {MOST_HEAD_CHANNELS}",
+                     a head's width must be a multiple of 8, up to {MAX_HEAD_CHANNELS}",
                     input.channels
                 );
                 with_channels(input, input.channels / 3)
             }
             (Op::Pool { size, ceil, .. }, [input]) => {
-                self.per_axis("size", size, 1, MOST_CELLS)?;
+                self.per_axis("size", size, 1, MAX_CELLS)?;
                 let round = if *ceil { usize::div_ceil } else { usize::div_euclid };
                 self.with_sides(input, |axis, side| round(side, size[axis]))
             }
             (Op::Pad { before, after, .. }, [input]) => {
-                self.per_axis("before", before, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
-                self.per_axis("after", after, -(MOST_CELLS as isize), MOST_CELLS as isize)?;
+                self.per_axis("before", before, -(MAX_CELLS as isize), MAX_CELLS as isize)?;
+                self.per_axis("after", after, -(MAX_CELLS as isize), MAX_CELLS as isize)?;
                 self.with_sides(input, |axis, side| side.saturating_add_signed(before[axis] + after[axis]))
             }
             (Op::Resize { from, to, .. }, [input]) => {
-                self.per_axis("from", from, 1, MOST_CELLS)?;
-                self.per_axis("to", to, 1, MOST_CELLS)?;
+                self.per_axis("from", from, 1, MAX_CELLS)?;
+                self.per_axis("to", to, 1, MAX_CELLS)?;
                 let whole = self.sides(input).iter().zip(from).all(|(side, &from)| side.is_multiple_of(from));
                 ensure!(
                     whole,
@@ -94,7 +94,7 @@ impl Checker<'_> {
                 );
                 self.with_sides(input, |axis, side| side / from[axis] * to[axis])
             }
-            (Op::Concat, _) if (1..=MOST_CONCAT_INPUTS).contains(&operands.len()) => {
+            (Op::Concat, _) if (1..=MAX_CONCAT_INPUTS).contains(&operands.len()) => {
                 with_channels(self.joint(operands)?, operands.iter().map(|shape| shape.channels).sum())
             }
             (Op::Select(listed), [input]) => {
@@ -140,7 +140,7 @@ impl Checker<'_> {
             Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
             Op::Input(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
-            Op::Conv(_) | Op::DepthConv { .. } | Op::Spectral { .. } | Op::Attention { .. } | Op::Concat => {
+            Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral { .. } | Op::Attention { .. } | Op::Concat => {
                 unreachable!("these change the shape")
             }
             Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::Select(_) => unreachable!("so do these"),
@@ -160,12 +160,12 @@ impl Checker<'_> {
         expected[usize::from(!conv.transposed)] = Some(input.channels / if conv.transposed { 1 } else { groups });
         let shape = self.tensor(&conv.weight, &expected)?;
         ensure!(shape[0].is_multiple_of(groups), Model, "{groups} groups do not divide {} channels", shape[0]);
-        self.per_axis("stride", &conv.stride, 1, MOST_SPACING)?;
-        self.per_axis("padding", &conv.padding, 0, MOST_SPACING)?;
-        conv.dilation.iter().try_for_each(|dilation| self.per_axis("dilation", dilation, 1, MOST_SPACING))?;
+        self.per_axis("stride", &conv.stride, 1, MAX_SPACING)?;
+        self.per_axis("padding", &conv.padding, 0, MAX_SPACING)?;
+        conv.dilation.iter().try_for_each(|dilation| self.per_axis("dilation", dilation, 1, MAX_SPACING))?;
         ensure!(conv.periodic.len() == axes, Model, "`periodic` needs one entry for each axis");
         let geometry = ConvGeometry::of(conv, self.weights);
-        ensure!(cells(geometry.kernel) <= MOST_TAPS, Model, "its kernel has more than {MOST_TAPS} taps");
+        ensure!(cells(geometry.kernel) <= MAX_TAPS, Model, "its kernel has more than {MAX_TAPS} taps");
         ensure!(!conv.transposed || geometry.dilation == ONE_CELL, Model, "a transposed convolution cannot be dilated");
         if let Some(bias) = &conv.bias {
             self.tensor(bias, &[Some(geometry.outputs)])?;
@@ -179,7 +179,7 @@ impl Checker<'_> {
         bypass.map(|bypass| self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])).transpose()?;
         let modes = &shape[2..shape.len() - 1];
         for (kept, side) in frequencies(modes, self.sides(input)).iter().map(Range::len).zip(self.sides(input)) {
-            ensure!(kept * side <= MOST_FACTORS, Model, "{kept} modes times {side} cells is over {MOST_FACTORS}");
+            ensure!(kept * side <= MAX_FACTORS, Model, "{kept} modes times {side} cells is over {MAX_FACTORS}");
         }
         Ok(with_channels(input, shape[1]))
     }

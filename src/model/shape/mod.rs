@@ -10,17 +10,17 @@ use super::Weights;
 use super::graph::{Conv, Op};
 use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, lift};
 
-pub const MOST_CHANNELS: usize = 1 << 14;
-pub const MOST_CELLS: usize = 1 << 26;
-pub const MOST_CONCAT_INPUTS: usize = 8;
+pub const MAX_CHANNELS: usize = 1 << 14;
+pub const MAX_CELLS: usize = 1 << 26;
+pub const MAX_CONCAT_INPUTS: usize = 8;
 /// The taps of one convolution's kernel.
-pub const MOST_TAPS: usize = 512;
+pub const MAX_TAPS: usize = 512;
 /// The greatest stride, padding or dilation.
-const MOST_SPACING: usize = 169;
+const MAX_SPACING: usize = 169;
 /// The channels of an attention head are a multiple of eight, up to this.
-pub const MOST_HEAD_CHANNELS: usize = 64;
+pub const MAX_HEAD_CHANNELS: usize = 64;
 /// The cells of an axis times its kept modes, which is the size of a transform's matrix.
-const MOST_FACTORS: usize = 1 << 24;
+const MAX_FACTORS: usize = 1 << 24;
 
 /// The frequencies of a spectral layer's `modes` that each of these axes can hold.
 pub fn frequencies(modes: &[usize], sides: &[usize]) -> Vec<Range<isize>> {
@@ -98,7 +98,7 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
         Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
         Op::Pad { .. } | Op::Resize { .. } => None,
         Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some(NO_MARGIN),
-        Op::DepthConv { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
+        Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
             Some(NO_MARGIN)
         }
         Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some(NO_MARGIN),

@@ -3,22 +3,23 @@
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
 use super::program::{
-    Element, Estimate, Head, Map, Phase, Ports, Program, Repeated, Role, Schedule, Settle, Stage, Tiles, Work,
+    Element, EpilogueOp, Estimate, FusedKernel, MainOp, Phase, Ports, Program, RecurrentSteps, Role, Schedule, Settle,
+    Tiles, Work,
 };
 use crate::domain::{ONE_CELL, PatchGrid, Shape};
 use crate::error::Result;
 use crate::model::graph::Source;
-use crate::model::manifest::Recurrence;
+use crate::model::manifest::RecurrentDepth;
 
-pub struct Repeating<'a> {
-    pub recurrence: &'a Recurrence,
+pub struct RecurrentDepthPlan<'a> {
+    pub recurrence: &'a RecurrentDepth,
     pub samples: usize,
     pub depth: usize,
     /// Each sample stops once its latent has settled.
     pub settles: bool,
 }
 
-impl Repeating<'_> {
+impl RecurrentDepthPlan<'_> {
     pub fn program(&self, mut builder: Builder<'_>, mut bindings: Bindings, mut ports: Ports) -> Result<Program> {
         let (samples, dense, encode) = (self.samples, Scope::dense(self.samples), &builder.model.manifest.base);
         let shape = builder.shapes(encode, &bindings)?[encode.len() - 1];
@@ -28,8 +29,8 @@ impl Repeating<'_> {
 
         let refinement_start = builder.kernels.len();
         builder.phase = Phase::Encode;
-        let (head, chain) = (Head::Concat(Vec::new()), vec![Stage::Store(latent)]);
-        builder.push("zeros", Work::Map(Map { tiles: dense.tiles, shape, head, chain }));
+        let (main_op, epilogue) = (MainOp::Concat(Vec::new()), vec![EpilogueOp::Store(latent)]);
+        builder.push("zeros", Work::Fused(FusedKernel { tiles: dense.tiles, shape, main_op, epilogue }));
         let schedule = self.settles.then(|| self.schedule(&mut builder, &mut ports));
         let settle = |builder: &mut Builder<'_>, latents| {
             if let Some(estimate) = ports.estimate {
@@ -47,7 +48,7 @@ impl Repeating<'_> {
         };
         builder.run(&self.recurrence.step, &bindings, scope, next)?;
         settle(&mut builder, Some([latent, next]));
-        let repeated = Some(Repeated { kernels: first..builder.kernels.len(), times: self.depth });
+        let repeated = Some(RecurrentSteps { kernels: first..builder.kernels.len(), times: self.depth });
 
         builder.phase = Phase::Decode;
         builder.run(&self.recurrence.decode, &bindings, dense, ports.prediction)?;

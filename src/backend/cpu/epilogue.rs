@@ -1,4 +1,4 @@
-//! A kernel's chain, applied stage by stage to a block of values that stays in the L1 cache.
+//! A kernel's epilogue, applied op by op to a block of values that stays in the L1 cache.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::gelu::gelu;
 use super::logistic::{gelu_tanh, sigmoid};
 use super::simd::{vectors, vectors_mut};
 use super::walk::{Cell, Walk};
-use crate::compile::program::{Combine, Layout, Stage, Tensor};
+use crate::compile::program::{Combine, EpilogueOp, Layout, Tensor};
 use crate::domain::PatchGrid;
 use crate::model::graph::Unary;
 
@@ -54,25 +54,25 @@ impl Block {
     }
 
     #[inline(always)]
-    pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, chain: &[Stage]) {
-        for stage in chain {
-            match stage {
-                Stage::Unary(function) => simd.vectorize(Activation { block: self, function: *function }),
-                Stage::Channels(how, constants) => {
+    pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, epilogue: &[EpilogueOp]) {
+        for op in epilogue {
+            match op {
+                EpilogueOp::Unary(function) => simd.vectorize(Activation { block: self, function: *function }),
+                EpilogueOp::Channels(how, constants) => {
                     let constants = &constants[self.channels.start..][..self.width];
                     for (_, row) in self.rows() {
                         combine(simd, *how, row, constants);
                     }
                 }
-                Stage::Cells(constants) => {
+                EpilogueOp::Cells(constants) => {
                     let (first, pitch) = (self.channels.start, self.pitch);
                     for (cell, row) in self.rows() {
                         combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
                     }
                 }
-                Stage::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
-                Stage::Mask(step, grid) => self.mask(memory, *step, grid),
-                Stage::Store(tensor) => self.store::<S>(memory, tensor),
+                EpilogueOp::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
+                EpilogueOp::Mask(step, grid) => self.mask(memory, *step, grid),
+                EpilogueOp::Store(tensor) => self.store::<S>(memory, tensor),
             }
         }
     }

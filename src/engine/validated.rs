@@ -8,7 +8,7 @@ use crate::compile::program::{BufferId, Ports};
 use crate::compile::{Allocation, Mode, Specification};
 
 /// What is still needed of a request once its inputs are on their way.
-pub(super) struct Order {
+pub(super) struct ValidatedRequest {
     pub specification: Specification,
     /// `[sample, *patches]`.
     pub patch_shape: Vec<usize>,
@@ -25,7 +25,7 @@ pub(super) enum Place<'a> {
 }
 
 pub(super) struct Resolved<'a> {
-    pub order: Order,
+    pub validated: ValidatedRequest,
     pub input: Place<'a>,
     pub initial: Place<'a>,
     pub truth: &'a [f32],
@@ -47,7 +47,7 @@ impl<'a> Resolved<'a> {
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
             on_host(ports.initial, self.initial),
             (ports.truth, bytemuck::cast_slice(self.truth)),
-            (ports.given_depths, &self.order.depths),
+            (ports.given_depths, &self.validated.depths),
         ];
         let changing = all.into_iter().filter(|(port, _)| !self.feeds_back || *port == Some(ports.control));
         Inputs {
@@ -68,14 +68,15 @@ impl<'a> Resolved<'a> {
     /// Whether each sample's result follows from that sample's inputs alone.
     pub fn is_divisible(&self) -> bool {
         let shares = |allocation| matches!(allocation, Allocation::Budget { pooled, carries, .. } if pooled || carries);
-        let shared = matches!(self.order.specification.mode, Mode::Adaptive { allocation: Some(a), .. } if shares(a));
+        let shared =
+            matches!(self.validated.specification.mode, Mode::Adaptive { allocation: Some(a), .. } if shares(a));
         let on_host = matches!((self.input, self.initial), (Place::Host(_), Place::Host(_)));
         on_host && !shared && !self.feeds_back
     }
 
     /// Some samples of a divisible request. They keep their numbers, and so their noise.
     pub fn piece(&self, samples: Range<usize>) -> Self {
-        let Order { specification, patch_shape, depths, .. } = &self.order;
+        let ValidatedRequest { specification, patch_shape, depths, .. } = &self.validated;
         let span = |length: usize| {
             length / specification.samples * samples.start..length / specification.samples * samples.end
         };
@@ -84,7 +85,7 @@ impl<'a> Resolved<'a> {
             Place::Device(_) => unreachable!("a field on the device is not divisible"),
         };
         Self {
-            order: Order {
+            validated: ValidatedRequest {
                 specification: Specification { samples: samples.len(), ..specification.clone() },
                 patch_shape: [&[samples.len()], &patch_shape[1..]].concat(),
                 depths: depths[span(depths.len())].to_vec(),

@@ -6,7 +6,7 @@ use crate::domain::Array;
 use crate::error::Result;
 use crate::model::equation::Equation;
 use crate::model::graph::{self, Binary, Conv, Graph, Op, PadMode, ResizeMode, Source, Unary};
-use crate::model::manifest::{FORMAT, Manifest, Parameter, Recurrence, Refinement, Residual};
+use crate::model::manifest::{FORMAT, Manifest, Parameter, RecurrentDepth, Refinement, Residual};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -17,19 +17,19 @@ pub struct Value {
     pub channels: usize,
 }
 
-pub struct Sketch {
+pub struct GraphBuilder {
     pub grid: Vec<usize>,
     pub periodic: Vec<bool>,
     pub channels: usize,
     pub equation: Option<Equation>,
-    pub recurrence: Option<Recurrence>,
+    pub recurrence: Option<RecurrentDepth>,
     pub features: Option<Graph>,
     pub residual: Option<Residual>,
     graph: Graph,
     weights: Weights,
 }
 
-impl Sketch {
+impl GraphBuilder {
     pub fn new(grid: &[usize], periodic: &[bool], channels: usize) -> Self {
         let (grid, periodic) = (grid.to_vec(), periodic.to_vec());
         Self {
@@ -172,7 +172,7 @@ impl Sketch {
         self.equation.is_some() || self.residual.is_some()
     }
 
-    /// The typical value of the one parameter that every sketched model has.
+    /// The typical value of the one parameter that every built model has.
     pub fn parameter(&self) -> f64 {
         match self.equation {
             None | Some(Equation::Burgers { .. }) => 0.03,

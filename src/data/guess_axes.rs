@@ -7,7 +7,7 @@
 use super::axes::{Axes, Axis};
 use crate::error::{Result, ensure, fail};
 
-const MOST_CHOICES_SHOWN: usize = 6;
+const MAX_CHOICES_SHOWN: usize = 6;
 
 #[derive(Clone, Debug, Default)]
 pub struct Clues<'a> {
@@ -136,8 +136,8 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 fn choices(readings: &[Axes], shape: &[usize]) -> String {
     let choice = |axes: &Axes| format!("--axes {axes} (a grid of {:?})", axes.grid(shape));
-    let mut shown = Vec::from_iter(readings.iter().take(MOST_CHOICES_SHOWN).map(choice));
-    shown.extend((readings.len() > MOST_CHOICES_SHOWN).then(|| "another order".into()));
+    let mut shown = Vec::from_iter(readings.iter().take(MAX_CHOICES_SHOWN).map(choice));
+    shown.extend((readings.len() > MAX_CHOICES_SHOWN).then(|| "another order".into()));
     format!("{}, where s is the sample, t the time and c the channel", shown.join(" or "))
 }
 

@@ -6,14 +6,14 @@ use super::args::Shared;
 use crate::data::{DataSet, Selection, positive};
 use crate::error::{Result, ensure};
 use crate::measure::pairs::{self, Pairs};
-use crate::measure::report::Exhibit;
+use crate::measure::report::ReportSample;
 use crate::model::equation::Equation;
 use crate::model::shipped;
-use crate::model::validate::MOST_REPEATS;
+use crate::model::validate::MAX_REPEATS;
 use crate::{Engine, Model};
 
 #[derive(clap::Args)]
-pub struct Trial {
+pub struct EvaluationArgs {
     /// Uniform depths [default: powers of two, as far as the model goes; twice as far for a recurrent-depth model]
     #[arg(long, value_delimiter = ',', value_name = "K,..", allow_negative_numbers = true)]
     uniform: Vec<usize>,
@@ -36,7 +36,7 @@ pub struct Trial {
     selection: Selection,
 }
 
-impl Trial {
+impl EvaluationArgs {
     /// The uniform depths and the budgets. The default depths reach `least`.
     pub fn efforts(&self, model: &Model, least: usize) -> Result<(Vec<usize>, Vec<f64>)> {
         let depths = if self.uniform.is_empty() { usual_depths(model, least).collect() } else { self.uniform.clone() };
@@ -90,14 +90,14 @@ impl Trial {
     }
 
     /// The first trajectory, for at most `frames` frames.
-    pub fn exhibit(&self, model: &Model, frames: usize, seed: u64) -> Result<Exhibit> {
+    pub fn report_sample(&self, model: &Model, frames: usize, seed: u64) -> Result<ReportSample> {
         let solve =
             |equation: Equation| pairs::solved(model, equation, 1, if model.dt().is_some() { frames } else { 1 });
         let truth = match &self.data {
             Some(path) => Some(self.read(model, path)?.0),
             None => model.manifest.equation.map(solve).transpose()?,
         };
-        Exhibit::new(model, truth, frames, seed)
+        ReportSample::new(model, truth, frames, seed)
     }
 
     /// Those that are read.
@@ -118,7 +118,7 @@ impl Trial {
 
 /// They reach `least`, also past the model's training.
 pub fn usual_depths(model: &Model, least: usize) -> impl Iterator<Item = usize> + use<> {
-    let (most, last) = (model.max_depth(), model.recurrence().map(|_| MOST_REPEATS.min(2 * model.max_depth())));
+    let (most, last) = (model.max_depth(), model.recurrence().map(|_| MAX_REPEATS.min(2 * model.max_depth())));
     let end = last.unwrap_or(if most == 0 { 0 } else { most.max(least) + 1 });
     (0..).map(|power| 1 << power).take_while(move |&depth| depth < end).chain(last)
 }

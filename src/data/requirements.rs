@@ -1,7 +1,7 @@
 //! What a model or a solver needs of a file, and where the file falls short.
 
-use super::context::Coordinate;
-use super::guess::counted;
+use super::guess_axes::counted;
+use super::metadata::Coordinate;
 use super::set::DataSet;
 use crate::domain::FieldKind;
 use crate::error::{Result, ensure, fail};

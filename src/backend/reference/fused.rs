@@ -3,31 +3,38 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, pairs};
-use crate::compile::program::{Combine, Conv, Depth, DepthConv, Head, LayerNorm, Map, Norm, Stage, Tensor, Tiles};
+use crate::compile::program::{
+    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, MainOp, Norm, PerDepthDecoder, Tensor, Tiles,
+};
 use crate::domain::{AXES, Extent, cells, index_of, positions};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
 impl Memory<'_> {
-    pub(super) fn map(&mut self, map: &Map) {
-        let statistics = if let Head::Norm(norm) = &map.head { self.statistics(norm, map.tiles) } else { Vec::new() };
-        let mut sites = self.sites(map.tiles, map.shape.extent);
-        if let Some(depth) = map.only_depth() {
+    pub(super) fn fused(&mut self, fused: &FusedKernel) {
+        let statistics =
+            if let MainOp::Norm(norm) = &fused.main_op { self.statistics(norm, fused.tiles) } else { Vec::new() };
+        let mut sites = self.sites(fused.tiles, fused.shape.extent);
+        if let Some(depth) = fused.only_depth() {
             sites.retain(|site| self.depth_of_slot(site.sample) == depth);
         }
         for site in sites {
-            for (channel, mut value) in self.head(map, site, &statistics).into_iter().enumerate() {
-                for stage in &map.chain {
-                    match stage {
-                        Stage::Unary(function) => value = unary(*function, value),
-                        Stage::Tensor(how, tensor) => value = combine(*how, value, self.get(tensor, site, channel)),
-                        Stage::Channels(how, values) => value = combine(*how, value, values[channel].into()),
-                        Stage::Cells(values) => {
-                            let cell = index_of(site.cell, map.shape.extent);
-                            value += f64::from(values[cell * (values.len() / cells(map.shape.extent)) + channel]);
+            for (channel, mut value) in self.main_op(fused, site, &statistics).into_iter().enumerate() {
+                for op in &fused.epilogue {
+                    match op {
+                        EpilogueOp::Unary(function) => value = unary(*function, value),
+                        EpilogueOp::Tensor(how, tensor) => {
+                            value = combine(*how, value, self.get(tensor, site, channel))
                         }
-                        Stage::Mask(step, grid) => value = if self.depth_at(*grid, site) > *step { value } else { 0.0 },
-                        Stage::Store(tensor) => self.set(tensor, site, channel, value),
+                        EpilogueOp::Channels(how, values) => value = combine(*how, value, values[channel].into()),
+                        EpilogueOp::Cells(values) => {
+                            let cell = index_of(site.cell, fused.shape.extent);
+                            value += f64::from(values[cell * (values.len() / cells(fused.shape.extent)) + channel]);
+                        }
+                        EpilogueOp::Mask(step, grid) => {
+                            value = if self.depth_at(*grid, site) > *step { value } else { 0.0 }
+                        }
+                        EpilogueOp::Store(tensor) => self.set(tensor, site, channel, value),
                     }
                 }
             }
@@ -35,18 +42,18 @@ impl Memory<'_> {
     }
 
     /// Every channel of one cell.
-    fn head(&self, map: &Map, site: Site, statistics: &[[f64; 2]]) -> Vec<f64> {
-        let channels = map.shape.channels;
-        match &map.head {
-            Head::Concat(sources) => {
+    fn main_op(&self, fused: &FusedKernel, site: Site, statistics: &[[f64; 2]]) -> Vec<f64> {
+        let channels = fused.shape.channels;
+        match &fused.main_op {
+            MainOp::Concat(sources) => {
                 let stacked = sources.iter().flat_map(|source| {
-                    let site = self.in_source(map.tiles, source, site);
+                    let site = self.in_source(fused.tiles, source, site);
                     (0..source.shape.channels).map(move |channel| self.get(source, site, channel))
                 });
                 stacked.chain(std::iter::repeat(0.0)).take(channels).collect()
             }
-            Head::Conv(conv) => self.convolve(map.tiles, conv, site),
-            Head::Pool { source, kind, size } => {
+            MainOp::Conv(conv) => self.convolve(fused.tiles, conv, site),
+            MainOp::Pool { source, kind, size } => {
                 let cells = positions(*size).map(|shift| AXES.map(|axis| site.cell[axis] * size[axis] + shift[axis]));
                 let inside = cells.filter(|cell| AXES.iter().all(|&axis| cell[axis] < source.shape.extent[axis]));
                 let pool = |channel| {
@@ -58,21 +65,23 @@ impl Memory<'_> {
                 };
                 (0..channels).map(pool).collect()
             }
-            Head::DepthConv(decoder) => (0..channels).map(|output| self.decode(decoder, site, output)).collect(),
-            Head::Axis(axis) => self.axis(axis, map.shape, site),
-            Head::Mix(mix) => self.mix(mix, channels, site),
-            Head::Attention { source, heads } => self.attend(source, *heads, site),
-            Head::LayerNorm(LayerNorm { source, centred, epsilon, floor }) => {
+            MainOp::PerDepthDecoder(decoder) => {
+                (0..channels).map(|output| self.decode(decoder, site, output)).collect()
+            }
+            MainOp::Axis(axis) => self.axis(axis, fused.shape, site),
+            MainOp::Mix(mix) => self.mix(mix, channels, site),
+            MainOp::Attention { source, heads } => self.attend(source, *heads, site),
+            MainOp::LayerNorm(LayerNorm { source, centred, epsilon, floor }) => {
                 let values = Vec::from_iter((0..channels).map(|channel| self.get(source, site, channel)));
                 let [mean, variance] = moments(&values);
                 let [centre, square] = if *centred { [mean, variance] } else { [0.0, variance + mean * mean] };
                 let size = (square + epsilon).sqrt();
                 values.iter().map(|value| (value - centre) / if size < *floor { *floor } else { size }).collect()
             }
-            Head::Select { source, channels } => {
+            MainOp::Select { source, channels } => {
                 channels.iter().map(|listed| listed.map_or(0.0, |channel| self.get(source, site, channel))).collect()
             }
-            Head::Resample(resample) => {
+            MainOp::Resample(resample) => {
                 let mut sums = vec![0.0; channels];
                 resample.for_each_source(site.cell, |cell, weight| {
                     for (channel, sum) in sums.iter_mut().enumerate() {
@@ -81,7 +90,7 @@ impl Memory<'_> {
                 });
                 sums
             }
-            Head::Norm(norm) => {
+            MainOp::Norm(norm) => {
                 let normalised = |channel| {
                     let [mean, variance] = statistics[site.sample * norm.groups + channel * norm.groups / channels];
                     let standard = (self.get(&norm.source, site, channel) - mean) / (variance + norm.epsilon).sqrt();
@@ -159,7 +168,7 @@ impl Memory<'_> {
         sums
     }
 
-    fn decode(&self, decoder: &DepthConv, site: Site, output: usize) -> f64 {
+    fn decode(&self, decoder: &PerDepthDecoder, site: Site, output: usize) -> f64 {
         let depth = match decoder.depth {
             Depth::Uniform(depth) => depth,
             Depth::OfPatch(grid) => self.depth_at(grid, site),

@@ -3,11 +3,11 @@
 use crate::model::graph::{Binary, Length, Op, PoolKind, Unary};
 use crate::random::Stream;
 use crate::selftest::exported::{PAD_MODES, RESIZE_MODES, activations};
-use crate::selftest::sketch::{Sketch, Value};
+use crate::selftest::graph_builder::{GraphBuilder, Value};
 
 /// On both sides of a vector, of Winograd's least width, and of a block.
 pub const CHANNELS: [usize; 8] = [1, 2, 3, 6, 8, 17, 24, 66];
-const MOST_CELLS: usize = 300;
+const MAX_CELLS: usize = 300;
 const KINDS: usize = 18;
 
 /// Which graph grows, and so which layers it may hold.
@@ -24,14 +24,14 @@ pub struct Known {
     pub sides: Vec<usize>,
 }
 
-pub struct Grower<'a> {
+pub struct Generator<'a> {
     pub random: &'a mut Stream,
-    pub sketch: &'a mut Sketch,
+    pub builder: &'a mut GraphBuilder,
     pub place: Place,
     pub known: Vec<Known>,
 }
 
-impl Grower<'_> {
+impl Generator<'_> {
     /// Tries to add this many layers. They mostly follow one another, so that chains grow.
     pub fn grow(mut self, layers: usize) -> Vec<Known> {
         for _ in 0..layers {
@@ -48,7 +48,7 @@ impl Grower<'_> {
     }
 
     fn per_axis<T: Clone>(&mut self, choices: &[T]) -> Vec<T> {
-        (0..self.sketch.grid.len()).map(|_| self.pick(choices)).collect()
+        (0..self.builder.grid.len()).map(|_| self.pick(choices)).collect()
     }
 
     fn divisor(&mut self, number: usize) -> usize {
@@ -68,69 +68,69 @@ impl Grower<'_> {
         let value = match self.random.below(KINDS) {
             0..=3 if steps => {
                 // What is not masked must be a state, or the validator refuses a coupled step.
-                let x = if flag { self.sketch.op(Op::Mask, &[x], x.channels) } else { x };
+                let x = if flag { self.builder.op(Op::Mask, &[x], x.channels) } else { x };
                 let (kernel, dilation) = self.pick(&[(1, 1), (3, 1), (3, 1), (3, 2), (5, 1)]);
                 let (groups, outputs) = self.pick(&[(1, outputs), (x.channels, x.channels)]);
-                self.sketch.grouped_conv(x, outputs, [kernel, 1, kernel / 2 * dilation], [groups, dilation], false)
+                self.builder.grouped_conv(x, outputs, [kernel, 1, kernel / 2 * dilation], [groups, dilation], false)
             }
             4 if steps => {
-                let table = self.sketch.tensor(&[2, x.channels], 0.0, 0.5);
-                self.sketch.op(Op::StepBias(table), &[x], x.channels)
+                let table = self.builder.tensor(&[2, x.channels], 0.0, 0.5);
+                self.builder.op(Op::StepBias(table), &[x], x.channels)
             }
             14 if steps && !coupled => {
                 let mode = self.pick(&PAD_MODES);
-                self.sketch.pad(x, &vec![1; axes], &vec![-1; axes], mode)
+                self.builder.pad(x, &vec![1; axes], &vec![-1; axes], mode)
             }
             16 | 17 if coupled => return None,
             0..=2 => return self.convolution(x, &sides, outputs),
             3 | 4 => return self.regridding(x, &sides),
             5 | 6 => {
                 let function = self.pick(&activations());
-                self.sketch.unary(function, x)
+                self.builder.unary(function, x)
             }
             7 => {
                 let function = self.pick(&[Unary::Log, Unary::Sqrt, Unary::Reciprocal]);
-                [Unary::Tanh, Unary::Exp, function].into_iter().fold(x, |x, function| self.sketch.unary(function, x))
+                [Unary::Tanh, Unary::Exp, function].into_iter().fold(x, |x, function| self.builder.unary(function, x))
             }
             8..=10 => {
                 let (other, how) = (self.partner(&sides), self.pick(&[Binary::Add, Binary::Sub, Binary::Mul]));
-                let other = if other.channels == x.channels { other } else { self.sketch.conv(other, x.channels, 1) };
-                if flag { self.sketch.binary(how, x, other) } else { self.sketch.binary(how, other, x) }
+                let other = if other.channels == x.channels { other } else { self.builder.conv(other, x.channels, 1) };
+                if flag { self.builder.binary(how, x, other) } else { self.builder.binary(how, other, x) }
             }
             11 => {
                 let mut parts = vec![x, self.partner(&sides), self.partner(&sides)];
                 self.random.shuffle(&mut parts);
-                self.sketch.concat(&parts)
+                self.builder.concat(&parts)
             }
             12 => {
                 let listed = Vec::from_iter((1..outputs).map(|_| self.random.below(x.channels + 1).checked_sub(1)));
-                self.sketch.select(x, listed.into_iter().chain([Some(0)]))
+                self.builder.select(x, listed.into_iter().chain([Some(0)]))
             }
-            13 => self.sketch.channelwise(if flag { Op::Scale } else { Op::Shift }, x, 0.8),
+            13 => self.builder.channelwise(if flag { Op::Scale } else { Op::Shift }, x, 0.8),
             14 => match self.random.below(3) {
-                0 if sides == self.sketch.grid => self.sketch.ramp(x, flag),
-                1 => self.sketch.op(Op::CheckGrid(vec![Length::Any; axes]), &[x], x.channels),
+                0 if sides == self.builder.grid => self.builder.ramp(x, flag),
+                1 => self.builder.op(Op::CheckGrid(vec![Length::Any; axes]), &[x], x.channels),
                 _ => {
-                    let field = self.sketch.tensor(&[&[x.channels], sides.as_slice()].concat(), 0.0, 1.0);
-                    self.sketch.op(Op::CellShift(field), &[x], x.channels)
+                    let field = self.builder.tensor(&[&[x.channels], sides.as_slice()].concat(), 0.0, 1.0);
+                    self.builder.op(Op::CellShift(field), &[x], x.channels)
                 }
             },
             // A norm of values that are nearly equal magnifies their rounding without bound, so they are spread first.
             15 if x.channels >= 6 => {
-                let offsets = self.sketch.tensor(&[x.channels], 0.0, 2.0);
-                let x = self.sketch.op(Op::Shift(offsets), &[x], x.channels);
+                let offsets = self.builder.tensor(&[x.channels], 0.0, 2.0);
+                let x = self.builder.op(Op::Shift(offsets), &[x], x.channels);
                 let groups = if flag && x.channels.is_multiple_of(2) { 2 } else { 1 };
                 match self.random.below(3) {
-                    0 if !coupled => self.sketch.norm(x, groups),
-                    1 => self.sketch.layer_norm(x),
-                    _ => self.sketch.rms_norm(x, 1.0),
+                    0 if !coupled => self.builder.norm(x, groups),
+                    1 => self.builder.layer_norm(x),
+                    _ => self.builder.rms_norm(x, 1.0),
                 }
             }
             16 => {
                 let modes = self.per_axis(&[1, 2, 3, 6]);
-                self.sketch.spectral(x, outputs.min(17), &modes, flag)
+                self.builder.spectral(x, outputs.min(17), &modes, flag)
             }
-            17 => self.sketch.attention(x, 1 + usize::from(flag), 8),
+            17 => self.builder.attention(x, 1 + usize::from(flag), 8),
             _ => return None,
         };
         Some(Known { value, sides })
@@ -150,7 +150,7 @@ impl Grower<'_> {
             false => Some((side + 2 * padding).checked_sub((kernel - 1) * dilation + 1)? / stride + 1),
         };
         let sides = sides.iter().map(length).collect::<Option<_>>().and_then(small)?;
-        Some(Known { value: self.sketch.grouped_conv(x, outputs, sizes, [groups, dilation], transposed), sides })
+        Some(Known { value: self.builder.grouped_conv(x, outputs, sizes, [groups, dilation], transposed), sides })
     }
 
     fn regridding(&mut self, x: Value, old: &[usize]) -> Option<Known> {
@@ -173,10 +173,10 @@ impl Grower<'_> {
                 (sides?, Op::Resize { from, to, mode: self.pick(&RESIZE_MODES) })
             }
         };
-        Some(Known { value: self.sketch.op(op, &[x], x.channels), sides })
+        Some(Known { value: self.builder.op(op, &[x], x.channels), sides })
     }
 }
 
 fn small(sides: Vec<usize>) -> Option<Vec<usize>> {
-    (1..=MOST_CELLS).contains(&sides.iter().product()).then_some(sides)
+    (1..=MAX_CELLS).contains(&sides.iter().product()).then_some(sides)
 }

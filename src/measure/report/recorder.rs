@@ -10,10 +10,10 @@ use crate::engine::{Engine, Prediction, Request};
 use crate::error::Result;
 
 /// These bound the page's size, and the memory that making it takes.
-const MOST_FRAMES: usize = 32;
-const MOST_VALUES: usize = 1 << 24;
-const MOST_SIDE: usize = 256;
-const MOST_POINTS: usize = 1024;
+const MAX_FRAMES: usize = 32;
+const MAX_VALUES: usize = 1 << 24;
+const MAX_SIDE: usize = 256;
+const MAX_POINTS: usize = 1024;
 
 const SLIDER: &str = "const slider = document.getElementById('frame');
 slider.oninput = () => {
@@ -21,7 +21,7 @@ slider.oninput = () => {
 };
 slider.oninput();";
 
-pub struct Film {
+pub struct Recorder {
     /// Of the first sample alone. Its input moves on with each frame.
     job: Job,
     /// Every so many frames are kept, counting back from the last.
@@ -45,10 +45,10 @@ pub struct Gallery {
     panels: Vec<Panel>,
 }
 
-impl Film {
+impl Recorder {
     pub fn new(job: &Job) -> Self {
         let job = job.first_alone();
-        let most = (MOST_VALUES / job.inputs.values().len()).clamp(1, MOST_FRAMES);
+        let most = (MAX_VALUES / job.inputs.values().len()).clamp(1, MAX_FRAMES);
         Self { spacing: job.frames.div_ceil(most), job, shots: Vec::new() }
     }
 
@@ -136,7 +136,7 @@ struct View {
 impl View {
     fn new(grid: &[usize]) -> Self {
         let sides = [if grid.len() > 1 { grid[grid.len() - 2] } else { 1 }, grid[grid.len() - 1]];
-        let stride = sides[0].max(sides[1]).div_ceil(if sides[0] == 1 { MOST_POINTS } else { MOST_SIDE });
+        let stride = sides[0].max(sides[1]).div_ceil(if sides[0] == 1 { MAX_POINTS } else { MAX_SIDE });
         Self { grid: grid.to_vec(), size: sides.map(|side| side.div_ceil(stride)), stride }
     }
 

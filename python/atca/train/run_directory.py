@@ -10,7 +10,7 @@ from atca.train.stages import Training
 
 
 @dataclass(frozen=True)
-class Workshop:
+class RunDirectory:
     folder: Path
 
     def data(self, recipe: Recipe) -> DataSet:

@@ -1,16 +1,16 @@
 //! Which of a file's arrays are meant, and with which axes.
 
 use super::axes::{Axes, Axis};
-use super::context::{Context, PREFERRED, is_coordinate};
 use super::field::Field;
-use super::guess::{Clues, counted};
+use super::guess_axes::{Clues, counted};
 use super::layout::Layout;
-use super::needs::{Needs, Purpose};
+use super::metadata::{Metadata, PREFERRED, is_coordinate};
+use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::{DataFile, Variable};
 use crate::error::{Error, Result, ensure, fail};
 
-const MOST_NAMES_SHOWN: usize = 20;
+const MAX_NAMES_SHOWN: usize = 20;
 
 /// Its errors do not name the file.
 pub struct Chooser<'a> {
@@ -120,8 +120,8 @@ impl Chooser<'_> {
 
     fn guess(&self, field: &Field, channels: Option<usize>, paired: bool) -> Result<Axes> {
         let Selection { frames, time_stride, history, space_stride, .. } = *self.selection;
-        let (context, stride) = (Context::new(self.file, self.layout, field.variables[0]), space_stride.unwrap_or(1));
-        let (times, sides) = (context.times(self.file), context.sides(self.file));
+        let (metadata, stride) = (Metadata::new(self.file, self.layout, field.variables[0]), space_stride.unwrap_or(1));
+        let (times, sides) = (metadata.times(self.file), metadata.sides(self.file));
         let timed = times.is_some_and(|times| times > 1 && field.shape.contains(&times)) && field.name != "input";
         let asked = frames.is_some() || time_stride.is_some() || history.is_some_and(|frames| frames > 1);
         let solved = field.name == PREFERRED[0];
@@ -144,7 +144,7 @@ impl Chooser<'_> {
 }
 
 fn listed<'a>(variables: impl ExactSizeIterator<Item = &'a Variable>) -> String {
-    let more = variables.len().saturating_sub(MOST_NAMES_SHOWN);
-    let names = Vec::from_iter(variables.take(MOST_NAMES_SHOWN).map(|variable| &variable.name));
+    let more = variables.len().saturating_sub(MAX_NAMES_SHOWN);
+    let names = Vec::from_iter(variables.take(MAX_NAMES_SHOWN).map(|variable| &variable.name));
     if more == 0 { format!("{names:?}") } else { format!("{names:?} and {more} more") }
 }

@@ -5,7 +5,7 @@
 //! step's result, so the next step and any resting neighbour find it up to date.
 
 use super::builder::{Bindings, Builder};
-use super::fuse::{Job, Scope};
+use super::fuse::{Fusion, Scope};
 use super::program::{Depth, Phase, Role, Scatter, Tensor, Work};
 use super::storage::{self, Placement};
 use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Shape, Sparse};
@@ -15,7 +15,7 @@ use crate::model::coupling::{AtRest, Coupling, ENCODING, LATENT};
 use crate::model::graph::{Binary, Graph, Node, Op, Source, push};
 use crate::model::shape::{self};
 
-pub struct Recurrent<'a> {
+pub struct LatentRefiner<'a> {
     pub encode: &'a [Node],
     pub step: &'a [Node],
     pub decode: &'a [Node],
@@ -32,7 +32,7 @@ struct Carried {
     states: Vec<(usize, Tensor)>,
 }
 
-impl Recurrent<'_> {
+impl LatentRefiner<'_> {
     /// Emits the prologue and a step for each of `scopes`, and returns the final latent.
     pub fn iterate(&self, builder: &mut Builder<'_>, inputs: &Bindings, scopes: &[Scope]) -> Result<Tensor> {
         let carried = self.carried(builder, inputs, scopes[0])?;
@@ -86,7 +86,7 @@ impl Recurrent<'_> {
         let correction = Tensor { sparse: Some(storage), ..builder.field(scope.slots, slot, Role::Internal) };
         let mut placements = vec![Placement::sparse(own); last];
         placements.push(Placement::sparse(storage));
-        let job = Job {
+        let fusion = Fusion {
             graph: self.decode,
             bindings: &[(Source::Z, latent)],
             known: Vec::new(),
@@ -95,7 +95,7 @@ impl Recurrent<'_> {
             placements,
         };
         builder.phase = Phase::Decode;
-        builder.fuse(&job, scope)?;
+        builder.fuse(&fusion, scope)?;
         builder.push("scatter", Work::Scatter(Scatter { base, correction, target }));
         Ok(())
     }
@@ -149,8 +149,8 @@ impl Recurrent<'_> {
             let outputs = stores.iter().map(|&(node, _)| node);
             placements = storage::place(&graph, &shapes, &builder.model.weights, self.grid, outputs, margin);
         }
-        let job = Job { graph: &graph, bindings: inputs, stores, placements, ..Job::default() };
-        builder.fuse(&job, Scope { ring: true, ..scope })
+        let fusion = Fusion { graph: &graph, bindings: inputs, stores, placements, ..Fusion::default() };
+        builder.fuse(&fusion, Scope { ring: true, ..scope })
     }
 
     fn advance(&self, builder: &mut Builder<'_>, carried: &Carried, scope: Scope, last: bool) -> Result<()> {
@@ -164,7 +164,7 @@ impl Recurrent<'_> {
         let values = splice(&mut graph, self.step, [latent, encoding], masked);
         let result = values[self.step.len() - 1];
         let bindings = [(Source::Z, carried.latent), (Source::C, carried.encoding)];
-        let mut job = Job { bindings: &bindings, stores: vec![(result, carried.latent)], ..Job::default() };
+        let mut fusion = Fusion { bindings: &bindings, stores: vec![(result, carried.latent)], ..Fusion::default() };
 
         if let Some(coupling) = &carried.coupling {
             // A node that no mask has touched is a function of the step's inputs, which its state already holds.
@@ -173,25 +173,25 @@ impl Recurrent<'_> {
                 untouched.push(node.op != Op::Mask && node.inputs.iter().all(|&input| untouched[input]));
                 let state = carried.states.iter().find(|state| coupling.at_rest[index] == AtRest::State(state.0));
                 match state {
-                    Some(&(_, tensor)) if untouched[index] => job.known.push((values[index], tensor)),
+                    Some(&(_, tensor)) if untouched[index] => fusion.known.push((values[index], tensor)),
                     Some(&(_, tensor)) if coupling.bordered.contains(&index) => {
-                        job.stores.push((values[index], tensor))
+                        fusion.stores.push((values[index], tensor))
                     }
                     _ => {}
                 }
                 if matches!(node.op, Op::Conv(_)) && coupling.at_rest[node.inputs[0]] == AtRest::Zero {
-                    job.zero_at_rest.push(values[index]);
+                    fusion.zero_at_rest.push(values[index]);
                 }
             }
             if !last {
                 let next = splice(&mut graph, &coupling.functions, [result, encoding], false);
                 let changing = carried.states.iter().filter(|state| ![LATENT, ENCODING].contains(&state.0));
-                job.stores.extend(changing.map(|&(function, tensor)| (next[function], tensor)));
+                fusion.stores.extend(changing.map(|&(function, tensor)| (next[function], tensor)));
             }
         }
-        job.placements =
+        fusion.placements =
             carried.latent.sparse.map_or(Vec::new(), |storage| vec![Placement::sparse(storage); graph.len()]);
-        builder.fuse(&Job { graph: &graph, ..job }, scope)
+        builder.fuse(&Fusion { graph: &graph, ..fusion }, scope)
     }
 }
 

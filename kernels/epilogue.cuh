@@ -1,7 +1,7 @@
-// The epilogue that every kernel with a chain shares.
+// The epilogue that every fused kernel shares.
 //
 // A thread holds eight consecutive channels of one or more cells, in f32, so that each access to a packed tensor
-// is 16 bytes wide. The stages are interpreted: all threads take the same branch, and each branch works on all of
+// is 16 bytes wide. The ops are interpreted: all threads take the same branch, and each branch works on all of
 // a thread's values, so the cost of deciding is small and several loads are in flight together.
 #pragma once
 
@@ -153,7 +153,7 @@ ATCA_DEVICE float gelu(float x) {
   return x * (0.5f + __fdividef(t * p, q));
 }
 
-// expm1f and log1pf would cost every kernel with a chain some registers. A series keeps small arguments accurate.
+// expm1f and log1pf would cost every fused kernel some registers. A series keeps small arguments accurate.
 ATCA_DEVICE float exp_minus_one(float x) {
   return x > -0.1f ? x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f)))) : __expf(x) - 1;
 }
@@ -172,18 +172,18 @@ ATCA_DEVICE void transform(Vector (&values)[kCells], Function function) {
 }
 
 template <int kCells>
-ATCA_DEVICE void combine(const Stage& stage, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
+ATCA_DEVICE void combine(const EpilogueOp& op, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
   Vector operand[kCells];
-  if (stage.view.sample_stride == 0 && stage.view.cell_stride == 0) {
+  if (op.view.sample_stride == 0 && op.view.cell_stride == 0) {
     // A constant for each channel is the same in all cells.
     Vector constants;
-    load_floats(static_cast<const float*>(stage.view.data) + channel, constants);
+    load_floats(static_cast<const float*>(op.view.data) + channel, constants);
 #pragma unroll
     for (int i = 0; i < kCells * kVector; ++i) operand[i / kVector][i % kVector] = constants[i % kVector];
   } else {
-    load_cells(stage.view, sites, channel, operand);
+    load_cells(op.view, sites, channel, operand);
   }
-  switch (stage.operation) {
+  switch (op.operation) {
     case kAdd:
       return transform(values, [&](float value, int cell, int i) { return value + operand[cell][i]; });
     case kSubtract:
@@ -196,19 +196,20 @@ ATCA_DEVICE void combine(const Stage& stage, const Site (&sites)[kCells], int ch
 }
 
 template <int kCells>
-ATCA_DEVICE void mask(const Patches& grid, const Stage& stage, const Site (&sites)[kCells], Vector (&values)[kCells]) {
-  const uint32_t* depths = static_cast<const uint32_t*>(stage.view.data);
+ATCA_DEVICE void mask(const Patches& grid, const EpilogueOp& op, const Site (&sites)[kCells],
+                      Vector (&values)[kCells]) {
+  const uint32_t* depths = static_cast<const uint32_t*>(op.view.data);
   bool active[kCells];
 #pragma unroll
   for (int i = 0; i < kCells; ++i) {
     Cell cell = cell_at(grid.extent, sites[i].cell);
     cell.sample = sites[i].sample;
-    active[i] = cell.sample >= 0 && depths[patch_of(grid, cell)] > stage.operand;
+    active[i] = cell.sample >= 0 && depths[patch_of(grid, cell)] > op.operand;
   }
   transform(values, [&](float value, int cell, int) { return active[cell] ? value : 0; });
 }
 
-// Sigmoid, SiLU and GELU's tanh form are one loop, since every kernel with a chain holds a copy of each loop.
+// Sigmoid, SiLU and GELU's tanh form are one loop, since every fused kernel holds a copy of each loop.
 template <int kCells>
 ATCA_DEVICE void logistic(uint32_t operation, Vector (&values)[kCells]) {
   const float linear = operation == kGeluTanh ? 1.5957692f : 1, cubic = operation == kGeluTanh ? 0.071354814f : 0;
@@ -219,12 +220,13 @@ ATCA_DEVICE void logistic(uint32_t operation, Vector (&values)[kCells]) {
 }
 
 template <int kCells>
-ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
+ATCA_DEVICE void run_epilogue(const Epilogue& epilogue, const Site (&sites)[kCells], int channel,
+                              Vector (&values)[kCells]) {
 #pragma unroll 1
-  for (int index = 0; index < chain.length; ++index) {
-    const Stage& stage = chain.stages[index];
-    const float factor = __uint_as_float(stage.operand);
-    switch (stage.operation) {
+  for (int index = 0; index < epilogue.length; ++index) {
+    const EpilogueOp& op = epilogue.ops[index];
+    const float factor = __uint_as_float(op.operand);
+    switch (op.operation) {
       case kGelu:
         transform(values, [](float value, int, int) { return gelu(value); });
         break;
@@ -232,7 +234,7 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
         transform(values, [](float value, int, int) { return tanhf(value); });
         break;
       case kSin:
-        // sinf reduces large arguments in local memory, which every kernel with a chain would pay for.
+        // sinf reduces large arguments in local memory, which every fused kernel would pay for.
         transform(values, [](float value, int, int) { return sinpif(value * 0.318309886f); });
         break;
       case kExp:
@@ -250,7 +252,7 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
       case kSigmoid:
       case kSilu:
       case kGeluTanh:
-        logistic(stage.operation, values);
+        logistic(op.operation, values);
         break;
       case kSoftplus:
         transform(values, [](float value, int, int) { return fmaxf(value, 0) + log_one_plus(__expf(-fabsf(value))); });
@@ -263,31 +265,31 @@ ATCA_DEVICE void run_chain(const Chain& chain, const Site (&sites)[kCells], int 
         transform(values, [](float value, int, int) { return __fdividef(1, value); });
         break;
       case kMask:
-        mask(chain.grid, stage, sites, values);
+        mask(epilogue.grid, op, sites, values);
         break;
       case kStore:
 #pragma unroll
         for (int cell = 0; cell < kCells; ++cell) {
-          if (sites[cell].sample >= 0) store(stage.view, sites[cell], channel, values[cell]);
+          if (sites[cell].sample >= 0) store(op.view, sites[cell], channel, values[cell]);
         }
         break;
       default:
-        combine(stage, sites, channel, values);
+        combine(op, sites, channel, values);
     }
   }
 }
 
-// Runs `head` and then the chain on each vector of channels of each listed cell.
-template <class Head>
-ATCA_DEVICE void map_cells(const Tiles& tiles, const Chain& chain, Head head) {
-  const int vectors = vectors_in(chain.channels);
+// Runs `main_op` and then the epilogue on each vector of channels of each listed cell.
+template <class MainOp>
+ATCA_DEVICE void run_on_cells(const Tiles& tiles, const Epilogue& epilogue, MainOp main_op) {
+  const int vectors = vectors_in(epilogue.channels);
   for_each_index(row_count(tiles) * vectors, [&](int index) {
     const Cell cell = locate(tiles, index / vectors);
     if (cell.sample < 0) return;
     const int channel = index % vectors * kVector;
     const Site sites[1] = {site_in(tiles, cell)};
     Vector values[1] = {};
-    head(cell, sites[0], channel, values[0]);
-    run_chain(chain, sites, channel, values);
+    main_op(cell, sites[0], channel, values[0]);
+    run_epilogue(epilogue, sites, channel, values);
   });
 }

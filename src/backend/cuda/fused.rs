@@ -1,50 +1,54 @@
-//! The launches of kernels with a head and a chain. Convolutions and products have files of their own.
+//! The launches of kernels with a main op and an epilogue. Convolutions and products have files of their own.
 
 use bytemuck::Zeroable;
 
 use super::args::{self, Format, Operation, VECTOR, triple};
 use super::conv::ConvPlan;
 use super::encode::Encoder;
-use crate::compile::program::{Combine, Depth, DepthConv, Head, Kernel, LayerNorm, Map, Resample, Stage};
+use crate::compile::program::{
+    Combine, Depth, EpilogueOp, FusedKernel, Kernel, LayerNorm, MainOp, PerDepthDecoder, Resample,
+};
 use crate::domain::{NO_MARGIN, cells};
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
 
 impl Encoder<'_> {
-    pub(super) fn map(&mut self, map: &Map, later: &[Kernel]) -> Result<Option<ConvPlan>> {
-        let (chain, tiles) = (self.chain(map)?, self.tiles(map.tiles, map.shape.extent));
-        let (capacity, area) = self.extent_of(map.tiles, map.shape.extent);
-        let items = capacity * area * map.shape.channels.div_ceil(VECTOR);
+    pub(super) fn fused(&mut self, fused: &FusedKernel, later: &[Kernel]) -> Result<Option<ConvPlan>> {
+        let (epilogue, tiles) = (self.epilogue(fused)?, self.tiles(fused.tiles, fused.shape.extent));
+        let (capacity, area) = self.extent_of(fused.tiles, fused.shape.extent);
+        let items = capacity * area * fused.shape.channels.div_ceil(VECTOR);
         ensure!(items <= i32::MAX as usize, Input, "this batch has too many cells for one launch; use a smaller one");
-        match &map.head {
-            Head::Conv(conv) if conv.geometry.is_depthwise() => self.depthwise(map, conv, items)?,
-            Head::Conv(conv) => return self.convolve(map, conv, later).map(Some),
-            Head::Norm(norm) => self.normalise(map, norm)?,
-            &Head::LayerNorm(LayerNorm { ref source, centred, epsilon, floor }) => {
-                let team = 1 << map.shape.channels.div_ceil(VECTOR).ilog2().min(5);
+        match &fused.main_op {
+            MainOp::Conv(conv) if conv.geometry.is_depthwise() => self.depthwise(fused, conv, items)?,
+            MainOp::Conv(conv) => return self.convolve(fused, conv, later).map(Some),
+            MainOp::Norm(norm) => self.normalise(fused, norm)?,
+            &MainOp::LayerNorm(LayerNorm { ref source, centred, epsilon, floor }) => {
+                let team = 1 << fused.shape.channels.div_ceil(VECTOR).ilog2().min(5);
                 let (source, epsilon, floor) = (self.view(source), epsilon as f32, floor as f32);
-                let args = args::LayerNormArgs { tiles, chain, source, epsilon, floor, centred: centred.into(), team };
-                self.spread("layer_norm", capacity * area * team as usize, &args)?;
+                let args =
+                    args::LayerNormArgs { tiles, epilogue, source, epsilon, floor, centred: centred.into(), team };
+                self.launch_grid_stride("layer_norm", capacity * area * team as usize, &args)?;
             }
-            Head::Select { source, channels } => {
+            MainOp::Select { source, channels } => {
                 let mut listed = Vec::from_iter(channels.iter().map(|listed| listed.map_or(-1, |index| index as i32)));
                 listed.resize(channels.len().next_multiple_of(VECTOR), -1);
-                let args = args::SelectArgs { tiles, chain, source: self.view(source), listed: self.table(&listed)? };
-                self.spread("select_channels", items, &args)?;
+                let args =
+                    args::SelectArgs { tiles, epilogue, source: self.view(source), listed: self.table(&listed)? };
+                self.launch_grid_stride("select_channels", items, &args)?;
             }
-            Head::Resample(Resample { source, shares }) => {
+            MainOp::Resample(Resample { source, shares }) => {
                 let args = args::ResampleArgs {
                     tiles,
-                    chain,
+                    epilogue,
                     source: self.view(source),
                     shares: self.table(&shares.concat())?,
                 };
-                self.spread("resample", items, &args)?;
+                self.launch_grid_stride("resample", items, &args)?;
             }
-            Head::Axis(axis) => self.axis(map, axis)?,
-            Head::Mix(mix) => self.mix(map, mix)?,
-            Head::Attention { source, heads } => self.attention(map, source, *heads)?,
-            Head::Concat(tensors) => {
+            MainOp::Axis(axis) => self.axis(fused, axis)?,
+            MainOp::Mix(mix) => self.mix(fused, mix)?,
+            MainOp::Attention { source, heads } => self.attention(fused, source, *heads)?,
+            MainOp::Concat(tensors) => {
                 let mut sources = [args::ConcatSource::zeroed(); _];
                 for (source, tensor) in sources.iter_mut().zip(tensors) {
                     let margin = triple(tensor.sparse.map_or(NO_MARGIN, |sparse| sparse.margin));
@@ -55,30 +59,37 @@ impl Encoder<'_> {
                     };
                 }
                 let source_count = tensors.len() as i32;
-                self.spread("concat", items, &args::ConcatArgs { tiles, chain, sources, source_count, unused: 0 })?;
+                self.launch_grid_stride(
+                    "concat",
+                    items,
+                    &args::ConcatArgs { tiles, epilogue, sources, source_count, unused: 0 },
+                )?;
             }
-            Head::Pool { source, kind, size } => {
+            MainOp::Pool { source, kind, size } => {
                 let args = args::PoolArgs {
                     tiles,
-                    chain,
+                    epilogue,
                     source: self.view(source),
                     source_sides: triple(source.shape.extent),
                     size: triple(*size),
                     takes_max: (*kind == PoolKind::Max).into(),
                     unused: 0,
                 };
-                self.spread("pool", items, &args)?;
+                self.launch_grid_stride("pool", items, &args)?;
             }
-            Head::DepthConv(decoder) => {
-                let args = args::DepthConvArgs { tiles, chain, ..self.decoder(decoder)? };
-                self.spread("depth_conv", items, &args)?;
+            MainOp::PerDepthDecoder(decoder) => {
+                let args = args::PerDepthDecoderArgs { tiles, epilogue, ..self.decoder(decoder)? };
+                self.launch_grid_stride("depth_conv", items, &args)?;
             }
         }
         Ok(None)
     }
 
-    /// All of the decoder's arguments but the tiles and the chain.
-    fn decoder(&mut self, DepthConv { source, weight, bias, depth }: &DepthConv) -> Result<args::DepthConvArgs> {
+    /// All of the decoder's arguments but the tiles and the epilogue.
+    fn decoder(
+        &mut self,
+        PerDepthDecoder { source, weight, bias, depth }: &PerDepthDecoder,
+    ) -> Result<args::PerDepthDecoderArgs> {
         let &[deepest, outputs, inputs] = weight.shape() else { unreachable!("the shape is validated") };
         let (rows, columns) = (inputs.next_multiple_of(VECTOR) + 1, outputs.next_multiple_of(VECTOR));
         let mut table = vec![0.0_f32; deepest * rows * columns];
@@ -88,7 +99,7 @@ impl Encoder<'_> {
             column[(rows - 1) * columns] = bias;
         }
         let (source, weights) = (self.view(source), self.table(&table)?);
-        let mut args = args::DepthConvArgs { source, weights, deepest: deepest as i32, ..Zeroable::zeroed() };
+        let mut args = args::PerDepthDecoderArgs { source, weights, deepest: deepest as i32, ..Zeroable::zeroed() };
         match *depth {
             Depth::Uniform(depth) => args.uniform_depth = depth as i32,
             Depth::OfPatch(grid) => {
@@ -103,36 +114,36 @@ impl Encoder<'_> {
         Ok(args)
     }
 
-    pub(super) fn chain(&mut self, map: &Map) -> Result<args::Chain> {
-        let channels = map.shape.channels as i32;
-        let mut chain = args::Chain { length: map.chain.len() as i32, channels, ..Zeroable::zeroed() };
-        for (index, stage) in map.chain.iter().enumerate() {
-            let (operation, view) = match stage {
-                Stage::Unary(function) => {
+    pub(super) fn epilogue(&mut self, fused: &FusedKernel) -> Result<args::Epilogue> {
+        let channels = fused.shape.channels as i32;
+        let mut epilogue = args::Epilogue { length: fused.epilogue.len() as i32, channels, ..Zeroable::zeroed() };
+        for (index, op) in fused.epilogue.iter().enumerate() {
+            let (operation, view) = match op {
+                EpilogueOp::Unary(function) => {
                     if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function {
-                        chain.stages[index].operand = factor.to_bits();
+                        epilogue.ops[index].operand = factor.to_bits();
                     }
                     (args::operation_of(*function), args::View::zeroed())
                 }
-                Stage::Tensor(how, tensor) => (combine(*how), self.view(tensor)),
-                &Stage::Mask(step, grid) => {
-                    chain.grid = grid.into();
-                    chain.stages[index].operand = step as u32;
+                EpilogueOp::Tensor(how, tensor) => (combine(*how), self.view(tensor)),
+                &EpilogueOp::Mask(step, grid) => {
+                    epilogue.grid = grid.into();
+                    epilogue.ops[index].operand = step as u32;
                     (
                         Operation::Mask as u32,
                         args::View { data: self.at(self.program.schedule().depths), ..Zeroable::zeroed() },
                     )
                 }
-                Stage::Store(tensor) => (Operation::Store as u32, self.view(tensor)),
-                Stage::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),
-                Stage::Cells(values) => (
+                EpilogueOp::Store(tensor) => (Operation::Store as u32, self.view(tensor)),
+                EpilogueOp::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),
+                EpilogueOp::Cells(values) => (
                     Operation::Add as u32,
-                    self.constants_view(values, channels, values.len() / cells(map.shape.extent))?,
+                    self.constants_view(values, channels, values.len() / cells(fused.shape.extent))?,
                 ),
             };
-            chain.stages[index] = args::Stage { view, operation, ..chain.stages[index] };
+            epilogue.ops[index] = args::EpilogueOp { view, operation, ..epilogue.ops[index] };
         }
-        Ok(chain)
+        Ok(epilogue)
     }
 
     /// Values that are the same in every sample.

@@ -1,6 +1,6 @@
 //! The one trajectory that a page shows and times.
 
-use super::{Film, Gallery};
+use super::{Gallery, Recorder};
 use crate::backend::Conditions;
 use crate::data::DataSet;
 use crate::engine::rollout::{Effort, Job};
@@ -11,7 +11,7 @@ use crate::measure::times::{Times, repeat};
 use crate::measure::way::Way;
 use crate::{Engine, Model, Policy};
 
-pub struct Exhibit {
+pub struct ReportSample {
     /// Of one sample.
     pub job: Job,
     pub truth: Option<DataSet>,
@@ -19,7 +19,7 @@ pub struct Exhibit {
     pub rounds: Option<usize>,
 }
 
-impl Exhibit {
+impl ReportSample {
     /// The first trajectory of `truth` for at most `frames` frames, or else one frame from a random field.
     pub fn new(model: &Model, truth: Option<DataSet>, frames: usize, seed: u64) -> Result<Self> {
         let Some(mut truth) = truth.map(DataSet::first_alone) else {
@@ -34,12 +34,12 @@ impl Exhibit {
     /// Predicts the trajectory in one way. Where that stops being finite, the frames before are shown.
     pub fn gallery(&mut self, engine: &mut Engine, way: &Way) -> Result<Option<Gallery>> {
         let job = way.applied(self.job.first_alone());
-        let mut film = Film::new(&job);
+        let mut recorder = Recorder::new(&job);
         engine.roll_out(&job, |first, time, prediction| {
-            film.take(first, time, &prediction);
+            recorder.take(first, time, &prediction);
             Ok(())
         })?;
-        film.gallery(engine, self.truth.as_mut(), &way.describe().0)
+        recorder.gallery(engine, self.truth.as_mut(), &way.describe().0)
     }
 
     pub fn profiles(&self, engine: &mut Engine, ways: &[Way]) -> Result<Vec<(String, Profile)>> {

@@ -41,7 +41,7 @@ impl Coordinate {
 }
 
 /// The arrays beside a field.
-pub struct Context {
+pub struct Metadata {
     /// The field's group, with its slash.
     group: String,
     time: Option<usize>,
@@ -53,11 +53,11 @@ pub fn is_coordinate(variable: &Variable) -> bool {
         && TIME.iter().chain(SPACE.as_flattened()).any(|name| name.eq_ignore_ascii_case(variable.leaf()))
 }
 
-impl Context {
+impl Metadata {
     pub fn new(file: &DataFile, layout: &Layout, field: usize) -> Self {
         let stored = &file.variables[field];
         let group = stored.name[..stored.name.len() - stored.leaf().len()].to_owned();
-        let context = Self { group, time: None, space: [None; 3] };
+        let metadata = Self { group, time: None, space: [None; 3] };
         // A published layout may repeat a coordinate for each sample.
         let shaped = |found: &Variable| found.is_vector() || layout.name.is_some() && found.shape.len() == 2;
         // A lone `T` is the end of time, and would hide `t`.
@@ -65,11 +65,11 @@ impl Context {
         let find = |names: &[&str]| {
             let named =
                 |index: &usize| names.iter().any(|name| name.eq_ignore_ascii_case(file.variables[*index].leaf()));
-            context.neighbours(file).filter(named).find(|&index| index != field && fits(&file.variables[index]))
+            metadata.neighbours(file).filter(named).find(|&index| index != field && fits(&file.variables[index]))
         };
         let space =
             [0, 1, 2].map(|index| layout.space.get(index).map_or_else(|| find(&SPACE[index]), |name| find(&[name])));
-        Self { time: find(&TIME), space, ..context }
+        Self { time: find(&TIME), space, ..metadata }
     }
 
     /// The numeric arrays that may describe the field, nearest first.
