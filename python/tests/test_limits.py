@@ -69,6 +69,12 @@ def test_a_limit_is_named_with_the_size_that_passed_it(atca, flags, message):
     assert re.search(message, atca.refuses("profile", "synthetic-small", *flags))
 
 
+@pytest.mark.parametrize(("model", "grid", "cells"), [("navier-stokes", (60, 66), 8), ("synthetic-3d", (6, 8, 8), 4)])
+def test_a_grid_that_a_model_cannot_take_is_told_its_multiple(atca, model, grid, cells):
+    message = atca.refuses("run", model, atca.save("in.npy", np.zeros(grid, np.float32)), "-o", "out.npz")
+    assert f"any whose sides are multiples of {cells} " in message
+
+
 def test_a_batch_has_a_limit():
     with pytest.raises(ValueError, match="16777217 samples, over the limit of 16777216"):
         Engine(TINY, "cpu").predict(np.zeros((2**24 + 1, 1, 1), np.float32))

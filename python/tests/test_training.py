@@ -62,6 +62,29 @@ def test_an_fno_can_be_the_base_of_an_adaptive_model(atca, tmp_path):
     assert adaptive["error"] < 0.7 * base["error"]
 
 
+def test_a_3d_recipe_trains_a_coarse_refiner_on_crops_and_its_report_shows_a_plane(atca, monkeypatch):
+    monkeypatch.chdir(atca.folder)
+    fields = np.random.default_rng(0).standard_normal((12, 1, 1, 6, 6, 6), np.float32)
+    fields = fields.repeat(2, 3).repeat(2, 4).repeat(2, 5)
+    np.savez("own.npz", solution=np.concatenate([fields, 0.5 * fields], 1), dt=0.05)
+    (atca.folder / "tiny.toml").write_text(TINY.replace("KIND", 'kind = "recurrent", level = 2').replace("HALO", ""))
+    few = {"steps": 2, "batch": 2}
+    changes = {
+        "data": {"file": "own.npz", "equation": False, "samples": False, "rollout": False, "closed_samples": False},
+        "problem": {"grid": [12, 12, 12], "periodic": [True, True, False]},
+        "parameters": False,
+        "scaling": {"increment": [0.5], "correction": [0.5], "residual": False},
+        "patching": {"patch": [4, 4, 4]},
+        "estimator": {"coarsening": 2},
+        "crop": 3,
+        "schedules": {"base": few, "estimator": few, "refiner": {"steps": 120, "batch": 2}},
+    }
+    model = RunDirectory(atca.folder).model(recipe.load(atca.folder / "tiny.toml").varied(changes))
+    base, refined = (atca.run(model, fields[:, 0], f"--budget={b}", "--report=page.html") for b in (0, 2))
+    assert mean_error(refined["prediction"], 0.5 * fields) < 0.8 * mean_error(base["prediction"], 0.5 * fields)
+    assert refined["steps"].shape == (12, 1, 3, 3, 3) and "the middle plane" in (atca.folder / "page.html").read_text()
+
+
 OWN_DATA = """
 name = "own"
 description = "A test"

@@ -134,6 +134,8 @@ impl<'a> Request<'a> {
     }
 
     /// Sets an equation parameter, with one value or one for each sample. Others keep the model's defaults.
+    ///
+    /// A model with an equation also takes `length`, that of each side of the domain, which a batch shares.
     #[must_use]
     pub fn parameter(mut self, name: &'a str, values: &'a [f32]) -> Self {
         self.parameters.push((name, values));

@@ -42,6 +42,7 @@ COMMANDS = [
     Command("profile", 20, "atca profile synthetic-paper --batch 16 --rounds 9", "atca profile burgers --rounds 1"),
     _sanitizer("memcheck", 60, "", "denoiser"),
     _sanitizer("racecheck", 90, "--precision f16", "pool"),
+    Command("bench", 30, "atca bench synthetic-3d --grid 128 --uniform 1 --budget 0.1,1 --batch 1 --rounds 9"),
     Command("bench", 20, f"{_SMALL} --batch 16"),
     Command("bench", 20, f"{_SMALL} --batch 1"),
     Command("profile", 20, "atca profile synthetic-paper --batch 1 --rounds 9"),

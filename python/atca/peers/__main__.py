@@ -17,7 +17,7 @@ from atca.peers.engine import Engine, PeerError
 from atca.peers.race import race
 from atca.peers.runtimes import PEERS, Runtime, write_onnx
 from atca.pipeline import Pipeline
-from atca.presets import PRESETS
+from atca.presets import PRESETS, Preset
 
 
 def positive(text: str) -> int:
@@ -37,7 +37,7 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "subject",
         nargs="?",
         default="synthetic-small",
-        choices=[*PRESETS, "layers", "fno"],
+        choices=[*(name for name, preset in PRESETS.items() if isinstance(preset, Preset)), "layers", "fno"],
         help="a preset, single layers, or an FNO",
     )
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")

@@ -114,6 +114,7 @@ class Training:
             with self._in_bf16():
                 return losses.relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
         margin = 1 + max(layer.radius for layer in refinement.refiner.modules() if isinstance(layer, Conv))
+        margin = max(margin, 2 * self.recipe.refiner.get("level", 1))
         crop = Crop(refinement.patches(part.truth), self.recipe.crop, self._base_errors[rows], margin)
         inputs = {name: value if name == "params" else crop.field(value) for name, value in part.inputs.items()}
         with self._in_bf16(), on_windows(refinement.refiner):

@@ -14,8 +14,7 @@ use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::pages::Pages;
 use super::simd::{Isa, tile_vectors};
-use super::slots::LastPatch;
-use super::taps::{Source, Taps};
+use super::taps::{Cursor, Source, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk};
 use super::{fetch, parallel_for, runs_an_item};
@@ -117,10 +116,9 @@ impl<'a> Convolution<'a> {
     }
 
     /// Fills `sources` for these taps.
-    fn look_up(&self, cells: &[Cell], taps: Range<usize>, last_patch: &mut LastPatch, sources: &mut Sources<'a>) {
+    fn look_up(&self, cells: &[Cell], taps: Range<usize>, cursor: &mut Cursor, sources: &mut Sources<'a>) {
         for (row, cell) in cells.iter().enumerate() {
-            let origin = self.source.origin(cell.sample, cell.at, last_patch);
-            self.source.for_each_tap(&origin, taps.clone(), |tap, channels| sources[tap][row] = channels);
+            self.source.for_each_tap(cursor, cell, taps.clone(), |tap, channels| sources[tap][row] = channels);
         }
     }
 }
@@ -143,7 +141,7 @@ impl WithSimd for Item<'_> {
         let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
         let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
-        let mut last_patch = LastPatch::default();
+        let mut cursor = Cursor::default();
         let mut joined = [[0.0; (GROUP_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
         for row_block in self.row_blocks.clone() {
             block.move_to(walk, row_block);
@@ -156,7 +154,7 @@ impl WithSimd for Item<'_> {
                 let tiles =
                     block.cells[..block.count].chunks(TILE_ROWS).zip(block.values.chunks_mut(TILE_ROWS * width));
                 for (cells, sums) in tiles {
-                    self.kernel.look_up(cells, group.clone(), &mut last_patch, &mut sources[..group.len()]);
+                    self.kernel.look_up(cells, group.clone(), &mut cursor, &mut sources[..group.len()]);
                     fetch::operands_of_cells(memory, fused, cells, first_output..first_output + width);
                     let (mut sources, mut length, one) = (&sources[..group.len()], inputs, &mut [[&[][..]; TILE_ROWS]]);
                     if inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS {

@@ -9,8 +9,7 @@ use pulp::{Simd, WithSimd};
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::simd::{Isa, vectors, vectors_mut};
-use super::slots::LastPatch;
-use super::taps::{Source, Taps};
+use super::taps::{Cursor, Source, Taps};
 use super::walk::Walk;
 use super::{parallel_for, runs_an_item};
 use crate::compile::program::{Conv, FusedKernel};
@@ -68,13 +67,13 @@ impl Item<'_> {
     /// Computes some vectors of each cell, from the block's channel `first` on, and returns how many channels that is.
     #[inline(always)]
     fn filter<S: Simd, const VECTORS: usize>(&self, simd: S, block: &mut Block, first: usize) -> usize {
-        let mut last_patch = LastPatch::default();
+        let mut cursor = Cursor::default();
         let (start, pitch, span) = (block.channels.start + first, block.pitch, VECTORS * S::F32_LANES);
         for (cell, values) in block.rows() {
             let mut sums = [simd.splat_f32s(0.0); VECTORS];
-            let origin = self.source.origin(cell.sample, cell.at, &mut last_patch);
             self.source.for_each_tap(
-                &origin,
+                &mut cursor,
+                cell,
                 0..cells(self.kernel),
                 #[inline(always)]
                 |tap, channels| {

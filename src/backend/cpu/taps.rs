@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use super::arena::{Memory, View};
 use super::slots::{LastPatch, Slots};
+use super::walk::Cell;
 use crate::backend::gemm::Gemm;
-use crate::compile::program::{Conv, FusedKernel};
+use crate::compile::program::{Conv, FusedKernel, Tiles};
 use crate::domain::{AXES, Extent, Patch, index_of, positions, wrapped};
 
 /// What a convolution works out once. Its size does not depend on the field's.
@@ -43,10 +44,24 @@ pub struct Source<'a> {
     field: Extent,
     /// The output's slots, and the source's.
     slots: Option<[Slots<'a>; 2]>,
+    /// How far the first tap moves from one cell of a row and a phase to the next, unless a ring may come between them.
+    step: Option<isize>,
+}
+
+/// The last output cell that was looked up. Cells come row by row, so the next one's taps mostly follow from it.
+#[derive(Default)]
+pub struct Cursor {
+    cell: Option<Cell>,
+    origin: Origin,
+    /// The index of the first tap in the cell's own sample or slot, even if it lies outside.
+    first_index: isize,
+    /// Every tap lies in the cell's own patch along the first two axes.
+    rows_are_own: bool,
+    patch: LastPatch,
 }
 
 /// The taps of one output cell.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Origin {
     /// The output's sample or slot.
     sample: usize,
@@ -73,10 +88,41 @@ pub struct Tap {
 impl<'a> Source<'a> {
     pub fn new(memory: &'a Memory<'_>, fused: &FusedKernel, conv: &'a Conv, taps: &'a Taps) -> Self {
         let storages = fused.tiles.storage().zip(conv.source.sparse);
-        let step = conv.zero_at_rest.unwrap_or(0);
-        let slots = storages.map(|(output, source)| [output, source].map(|storage| Slots::new(memory, storage, step)));
+        let read_at = conv.zero_at_rest.unwrap_or(0);
+        let slots =
+            storages.map(|(output, source)| [output, source].map(|storage| Slots::new(memory, storage, read_at)));
         let field = conv.source.field_shape().extent;
-        Self { taps, conv, gemm: Gemm::new(conv), view: memory.view(&conv.source), field, slots }
+        let has_ring = matches!(fused.tiles, Tiles::Patches { ring: true, .. });
+        let stride = if conv.geometry.transposed { 1 } else { conv.geometry.stride[2] as isize };
+        let step = (!has_ring).then_some(stride);
+        Self { taps, conv, gemm: Gemm::new(conv), view: memory.view(&conv.source), field, slots, step }
+    }
+
+    /// Moves a cursor to an output cell.
+    #[inline(always)]
+    fn advance(&self, cursor: &mut Cursor, cell: &Cell) {
+        let apart = self.gemm.phases[2];
+        let follows = |last: &Cell| {
+            last.sample == cell.sample && last.index + apart == cell.index && last.at[2] + apart == cell.at[2]
+        };
+        if let Some(step) = self.step.filter(|_| cursor.cell.as_ref().is_some_and(follows)) {
+            cursor.origin.first[2] += step;
+            cursor.origin.in_field[2] += step;
+            cursor.first_index += step;
+        } else {
+            let origin = self.origin(cell.sample, cell.at, &mut cursor.patch);
+            let stored = self.conv.source.shape.extent;
+            let first = |axis: usize| origin.first[axis] + self.margin(axis) as isize;
+            cursor.first_index = (first(0) * stored[1] as isize + first(1)) * stored[2] as isize + first(2);
+            cursor.rows_are_own = !origin.in_ring && self.is_all_own(&origin, 0) && self.is_all_own(&origin, 1);
+            cursor.origin = origin;
+        }
+        cursor.cell = Some(*cell);
+    }
+
+    #[inline(always)]
+    fn is_all_own(&self, origin: &Origin, axis: usize) -> bool {
+        origin.first[axis] >= 0 && origin.first[axis] as usize + self.taps.reach()[axis] < origin.lengths[axis]
     }
 
     #[inline(always)]
@@ -175,23 +221,29 @@ impl<'a> Source<'a> {
         self.view.values.read(self.view.offset(sample, index, 0), self.taps.zeros.len())
     }
 
-    /// Gives `visit` what each of these taps reads, with its place among them.
+    /// Gives `visit` what each of these taps of an output cell reads, with its place among them.
     #[inline(always)]
-    pub fn for_each_tap(&self, origin: &Origin, taps: Range<usize>, mut visit: impl FnMut(usize, &'a [f32])) {
-        let reach = self.taps.reach();
-        let is_inside =
-            |axis: usize| origin.first[axis] >= 0 && origin.first[axis] as usize + reach[axis] < origin.lengths[axis];
+    pub fn for_each_tap(
+        &self,
+        cursor: &mut Cursor,
+        cell: &Cell,
+        taps: Range<usize>,
+        mut visit: impl FnMut(usize, &'a [f32]),
+    ) {
+        self.advance(cursor, cell);
+        let origin = &cursor.origin;
+        let own = |distance: usize| self.read(origin.sample, distance.wrapping_add_signed(cursor.first_index));
         let shifts = self.taps.shifts[taps].iter().enumerate();
-        if !origin.in_ring && is_inside(0) && is_inside(1) && is_inside(2) {
-            let at = |axis: usize| origin.first[axis] as usize + self.margin(axis);
-            let first = index_of([at(0), at(1), at(2)], self.conv.source.shape.extent);
-            for (index, (_, distance)) in shifts {
-                visit(index, self.read(origin.sample, first + distance));
+        if cursor.rows_are_own && self.is_all_own(origin, 2) {
+            for (index, &(_, distance)) in shifts {
+                visit(index, own(distance));
             }
-        } else {
-            for (index, (shift, _)) in shifts {
-                visit(index, self.at_border(origin, *shift));
-            }
+            return;
+        }
+        for (index, &(shift, distance)) in shifts {
+            let inside = |axis: usize| shift[axis].wrapping_add_signed(origin.first[axis]) < origin.lengths[axis];
+            let is_own = !origin.in_ring && inside(0) && inside(1) && inside(2);
+            visit(index, if is_own { own(distance) } else { self.at_border(origin, shift) });
         }
     }
 
