@@ -40,6 +40,10 @@ impl Error {
         |source| Self::Io { path: path.to_owned(), source }
     }
 
+    pub(crate) fn interrupted() -> Self {
+        Self::Device("the prediction was interrupted".into())
+    }
+
     /// Says where a model or input error arose.
     pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
         match self {

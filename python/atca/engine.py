@@ -1,15 +1,20 @@
 """The engine, for NumPy arrays and for CUDA tensors. It needs no PyTorch."""
 
+import os
+import tempfile
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from atca import _native
+from atca import _arguments, _native
 
 _DLPACK_CUDA = 2
 
@@ -30,6 +35,7 @@ class Engine:
     """A shipped model or a model file, on a device: `auto`, `cpu`, `cuda` or `cuda:N`.
 
     It computes without the GIL. Threads that share an engine take turns, so give each its own to run them at once.
+    On the CPU it goes on working in a forked process. A pickled engine holds its model, and opens the same device.
     """
 
     def __init__(
@@ -40,7 +46,13 @@ class Engine:
         precision: str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._engine = _native.Engine(model, str(device), precision, threads)
+        _arguments.check_type("model", model, str | PathLike, "a name or a path")
+        _arguments.check_type("precision", precision, str | None, "a string, such as 'f32'")
+        self._threads = None if threads is None else _arguments.whole("threads", threads, bits=32)
+        self._engine = _native.Engine(model, str(device), precision, self._threads)
+        # Threads wait here and not in the extension, where Ctrl-C could not reach them.
+        self._lock = threading.Lock()
+        self._process = os.getpid()
         facts = self._engine.facts
         self.name: str = facts["name"]
         self.grid: tuple[int, ...] = tuple(facts["grid"])
@@ -54,6 +66,14 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"Engine({self.name!r}, device={self.device!r}, precision={self.precision!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The model travels whole, since its file may have changed, or be out of the other process's reach.
+        with tempfile.TemporaryDirectory() as folder:
+            self._engine.save_model(Path(folder, "model"))
+            contents = Path(folder, "model").read_bytes()
+        own = {name: value for name, value in vars(self).items() if name not in ("_engine", "_lock", "_process")}
+        return _unpickled, (type(self), contents, self.device, self.precision, self._threads), own
 
     def predict(
         self,
@@ -83,39 +103,55 @@ class Engine:
         """
         if sum(effort is not None for effort in (budget, uniform, tolerance)) > 1:
             raise ValueError("give only one of `budget`, `uniform` and `tolerance`")
-        if uniform is not None and uniform < 0:
-            raise ValueError(f"the depth {uniform} is impossible: it cannot be negative")
-        settings = {
-            "budget": budget,
-            "uniform": uniform,
-            "tolerance": tolerance,
-            "policy": policy,
-            "pooled": pooled,
-            "parameters": [(name, _real(values).ravel().tolist()) for name, values in (parameters or {}).items()],
-            "seed": seed,
-            "position": position,
-        }
-        if any(_on_cuda(other) != _on_cuda(x) for other in (initial, out) if other is not None):
+        settings = _arguments.settings(budget, uniform, tolerance, policy, pooled, parameters, seed, position)
+        on_cuda = _on_cuda(x)
+        if any(_on_cuda(other) != on_cuda for other in (initial, out) if other is not None):
             raise ValueError("`initial` and `out` must be on the input's device")
-        if _on_cuda(x):
-            result = self._engine.predict_on_device(x, initial, out, settings)
-        elif out is not None:
-            raise ValueError("`out` is for CUDA tensors alone")
-        else:
-            result = self._engine.predict(_real(x), None if initial is None else _real(initial), settings)
+        if not on_cuda:
+            if out is not None:
+                raise ValueError("`out` is for CUDA tensors alone")
+            x = _arguments.real_array("x", x)
+            initial = None if initial is None else _arguments.real_array("initial", initial)
+        self._warn_if_transposed(tuple(getattr(x, "shape", ())))
+        with self._own_lock():
+            if on_cuda:
+                result = self._engine.predict_on_device(x, initial, out, settings)
+            else:
+                result = self._engine.predict(x, initial, settings)
         for warning in result.pop("warnings"):
             warnings.warn(warning, stacklevel=2)
         return Prediction(**result | {"steps": result["steps"].view(np.int32)})
 
+    def _own_lock(self) -> threading.Lock:
+        """A thread that was predicting when the process forked never gives up the lock, or the engine."""
+        if self._process != os.getpid():
+            if self._lock.locked():
+                self._engine = self._engine.replacement()
+                self._lock = threading.Lock()
+            self._process = os.getpid()
+        return self._lock
+
+    def _warn_if_transposed(self, shape: tuple[int, ...]) -> None:
+        """An array looks transposed if it has the sides of the model's grid, but does not end in them."""
+        space = shape[-len(self.grid) :]
+        if space == self.grid or not Counter(self.grid) <= Counter(shape):
+            return
+        # An array with every axis in its place may be a batch as large as a side, on another grid.
+        if shape[1 : -len(self.grid)] != (self.channels,) or sorted(space) == sorted(self.grid):
+            warnings.warn(
+                f"`x` has the shape {list(shape)}, which looks transposed: {self.name} was trained on the grid "
+                f"{list(self.grid)}, and takes [sample, channel, *space]",
+                stacklevel=3,
+            )
+
+
+def _unpickled(kind: type[Engine], contents: bytes, device: str, precision: str, threads: int | None) -> Engine:
+    engine = kind.__new__(kind)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "model").write_bytes(contents)
+        Engine.__init__(engine, Path(folder, "model"), device, precision=precision, threads=threads)
+    return engine
+
 
 def _on_cuda(array: Any) -> bool:
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA
-
-
-def _real(values: ArrayLike) -> NDArray[np.float32]:
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"the array has the type {array.dtype}; give real numbers (float, integer or bool)")
-    # The engine names a value that float32 cannot hold.
-    with np.errstate(over="ignore"):
-        return np.require(array, np.float32, ["C", "A"])

@@ -40,6 +40,7 @@ def test_any_real_array_gives_the_same_result():
     expected = engine.predict(x).prediction
     for same in (x.astype(">f8"), np.asfortranarray(x), x.repeat(2, 1)[:, ::2], x.tolist(), torch.from_numpy(x)):
         assert np.array_equal(engine.predict(same).prediction, expected)
+    assert np.array_equal(engine.predict(np.ma.masked_greater(x, 9)).prediction, expected)
 
 
 @pytest.mark.parametrize(
@@ -52,12 +53,48 @@ def test_any_real_array_gives_the_same_result():
         (ValueError, r"holds inf at index \[0\]", np.full(256, 1e300), {}),
         (ValueError, "CUDA tensors alone", waves(1), {"out": waves(1)}),
         (TypeError, "complex64", 1j * waves(1), {}),
+        (ValueError, r"holds NaN at index \[0, 7\]", np.ma.masked_where(np.arange(256)[None] == 7, waves(1)), {}),
+        (ValueError, r"holds NaN at index \[0, 7\]", [np.ma.masked_equal(np.arange(256), 7)], {}),
+        (TypeError, "`x` is of the type dict", {"u": waves(1)}, {}),
+        (TypeError, "`budget` must be a real number, not str", waves(1), {"budget": "1"}),
+        (TypeError, "`uniform` must be an integer, not float", waves(1), {"uniform": 2.0}),
+        (TypeError, "`policy` must be a string", waves(1), {"policy": None}),
+        (TypeError, "`pooled` must be True or False, not int", waves(1), {"pooled": 1}),
+        (TypeError, "`parameters` must be a mapping", waves(1), {"parameters": 0.003}),
+        (TypeError, "`nu` is of the type str", waves(1), {"parameters": {"nu": "0.003"}}),
+        (TypeError, "`position` must be a pair", waves(1), {"position": 3}),
+        (ValueError, "`seed` is -1", waves(1), {"seed": -1}),
         (FloatingPointError, "not finite", np.full(256, 3e38), {}),
     ],
 )
 def test_bad_input_raises_a_builtin_exception(error, message, x, arguments):
     with pytest.raises(error, match=message):
         Engine("burgers", "cpu").predict(x, **arguments)
+
+
+@pytest.mark.parametrize("arguments", [{"model": 3}, {"precision": torch.float32}, {"threads": 1.5}], ids=str)
+def test_an_engines_argument_of_the_wrong_type_is_named(arguments):
+    with pytest.raises(TypeError, match=f"`{next(iter(arguments))}` must be"):
+        Engine(**{"model": "burgers", "device": "cpu"} | arguments)
+
+
+def test_numpys_and_pytorchs_scalars_are_numbers():
+    engine, x = Engine("burgers", "cpu", threads=np.int64(1)), waves(2)
+    found = engine.predict(x, budget=torch.tensor(0.5), seed=np.uint8(3), pooled=np.True_, policy="random")
+    assert np.array_equal(found.steps, engine.predict(x, budget=0.5, seed=3, pooled=True, policy="random").steps)
+
+
+def test_an_array_that_looks_transposed_is_a_warning():
+    engine = Engine("burgers", "cpu")
+    with pytest.warns(UserWarning) as caught:
+        engine.predict(waves(6).T)
+    assert "[256, 6], which looks transposed" in str(caught[0].message) and caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="looks transposed"), pytest.raises(ValueError, match="4 channels"):
+        Engine("shallow-water", "cpu").predict(np.ones((1, 64, 64, 4)))
+    for fields in (waves(256, 64)[:, None], waves(6, 64)):
+        with pytest.warns(UserWarning) as caught:
+            engine.predict(fields, uniform=0)
+        assert not any("transposed" in str(warning.message) for warning in caught)
 
 
 def test_a_parameter_out_of_range_is_a_warning():

@@ -34,6 +34,9 @@ pub trait Backend: Send {
     /// Prepares a program and returns its slot. Slots count up from zero.
     fn load(&mut self, program: Arc<Program>) -> Result<usize>;
 
+    /// Has a run ask `interrupted` now and then whether to give up, if the device can stop in the middle of one.
+    fn watch(&mut self, _interrupted: fn() -> bool) {}
+
     /// Frees every slot.
     fn unload(&mut self);
 

@@ -49,6 +49,7 @@ pub struct Engine {
     /// The most that any of them has needed.
     arena_bytes: usize,
     queue: Queue,
+    interrupted: fn() -> bool,
 }
 
 impl Engine {
@@ -91,7 +92,16 @@ impl Engine {
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
-        Self { model: model.clone(), opened, programs: Vec::new(), arena_bytes: 0, queue: Queue::default() }
+        let (programs, queue) = (Vec::new(), Queue::default());
+        Self { model: model.clone(), opened, programs, arena_bytes: 0, queue, interrupted: || false }
+    }
+
+    /// For the Python extension alone. A prediction asks `interrupted` now and then, on the calling thread, and fails
+    /// once that says so.
+    #[doc(hidden)]
+    pub fn watch(&mut self, interrupted: fn() -> bool) {
+        self.interrupted = interrupted;
+        self.backend().watch(interrupted);
     }
 
     /// How many samples on this grid to predict at a time: enough to fill a device, without needing much memory.

@@ -30,6 +30,9 @@ impl Engine {
             warnings: validated.warnings.clone(),
         };
         for first in (0..specification.samples).step_by(size) {
+            if (self.interrupted)() {
+                return Err(Error::interrupted());
+            }
             let piece = self.run(&resolved.piece(first..specification.samples.min(first + size)))?;
             place(&mut whole.field, first, &piece.field);
             place(&mut whole.steps, first, &piece.steps);

@@ -16,6 +16,7 @@ use crate::stream::Streams;
 pub struct Engine {
     engine: Mutex<atca::Engine>,
     model: Model,
+    options: Options,
     /// On a GPU, where callers' tensors are handed over.
     streams: Option<Streams>,
     #[pyo3(get)]
@@ -91,22 +92,21 @@ impl Engine {
         let open = || {
             let options = threads.into_iter().fold(Options::default().device(device.parse()?), Options::threads);
             let options = precision.map(str::parse).transpose()?.into_iter().fold(options, Options::precision);
-            let model = Model::open(model)?;
-            let engine = atca::Engine::new(&model, &options)?;
-            let facts = Facts {
-                name: model.name().into(),
-                grid: model.grid().into(),
-                channels: model.channels(),
-                dt: model.dt(),
-                max_depth: model.max_depth(),
-                device: engine.device().to_string(),
-                precision: engine.precision().to_string(),
-                notice: engine.notice().map(Into::into),
-            };
-            let streams = if let Device::Cuda(ordinal) = engine.device() { Some(Streams::new(ordinal)?) } else { None };
-            Ok(Self { engine: Mutex::new(engine), model, streams, facts })
+            Self::open(Model::open(model)?, options)
         };
         py.detach(open).map_err(raised)
+    }
+
+    /// Another engine like this one, for a process that was forked while a thread was predicting with it.
+    fn replacement(this: Bound<'_, Self>) -> PyResult<Self> {
+        let replacement = Self::open(this.get().model.clone(), this.get().options.clone());
+        // That thread is gone, and may have left the engine in a state that is not safe to drop.
+        std::mem::forget(this);
+        replacement.map_err(raised)
+    }
+
+    fn save_model(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        py.detach(|| self.model.save(path)).map_err(raised)
     }
 
     fn predict<'py>(
@@ -118,7 +118,9 @@ impl Engine {
     ) -> PyResult<Predicted<'py>> {
         let (input, initial) = (from_numpy(&input)?, initial.as_ref().map(from_numpy).transpose()?);
         let request = settings.apply(initial.iter().fold(Request::new(&input), Request::initial)).map_err(raised)?;
-        let result = py.detach(|| self.lock().predict(&request)).map_err(raised)?;
+        let result = py.detach(|| self.lock().predict(&request));
+        // An interruption has left its own exception.
+        let result = result.map_err(|error| PyErr::take(py).unwrap_or_else(|| raised(error)))?;
         Ok(Predicted {
             prediction: to_numpy(py, result.field)?,
             steps: to_numpy(py, result.steps)?,
@@ -172,7 +174,30 @@ impl Engine {
     }
 }
 
+/// Runs Python's signal handlers, and leaves any exception of theirs, such as Ctrl-C's, as the thread's own.
+fn is_interrupted() -> bool {
+    Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()).unwrap_or(false)
+}
+
 impl Engine {
+    fn open(model: Model, options: Options) -> atca::Result<Self> {
+        let mut engine = atca::Engine::new(&model, &options)?;
+        engine.watch(is_interrupted);
+        let facts = Facts {
+            name: model.name().into(),
+            grid: model.grid().into(),
+            channels: model.channels(),
+            dt: model.dt(),
+            max_depth: model.max_depth(),
+            device: engine.device().to_string(),
+            precision: engine.precision().to_string(),
+            notice: engine.notice().map(Into::into),
+        };
+        let streams = if let Device::Cuda(ordinal) = engine.device() { Some(Streams::new(ordinal)?) } else { None };
+        let options = options.device(engine.device());
+        Ok(Self { engine: Mutex::new(engine), model, options, streams, facts })
+    }
+
     /// Never call this with the GIL, which the holder of the lock may be waiting for.
     fn lock(&self) -> MutexGuard<'_, atca::Engine> {
         self.engine.lock().unwrap_or_else(PoisonError::into_inner)

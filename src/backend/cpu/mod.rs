@@ -15,6 +15,7 @@ mod patches;
 mod peak;
 mod physics;
 mod poisson;
+mod pool;
 mod product;
 mod schedule;
 mod settle;
@@ -43,6 +44,7 @@ use self::pages::Pages;
 use self::patches::Covers;
 use self::peak::Sweep;
 use self::poisson::Basis;
+use self::pool::{Pool, Stop};
 use self::schedule::Candidates;
 use self::taps::Taps;
 use super::gemm::{Gemm, WeightKey, depthwise_weights};
@@ -58,7 +60,7 @@ const MIN_SHARED_WORK: usize = 1 << 18;
 
 pub struct Cpu {
     isa: Isa,
-    pool: Arc<ThreadPool>,
+    pool: Pool,
     arena: Arena,
     weights: HashMap<WeightKey, Arc<PackedWeights>>,
     transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
@@ -96,7 +98,7 @@ impl Cpu {
     pub fn new(isa: Isa, pool: Arc<ThreadPool>) -> Self {
         Self {
             isa,
-            pool,
+            pool: Pool::new(pool),
             arena: Arena::default(),
             weights: HashMap::new(),
             transformed: HashMap::new(),
@@ -108,6 +110,7 @@ impl Cpu {
     }
 
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
+        let pool = self.pool.threads()?;
         Ok(match work {
             Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if product::suits(fused, conv) => {
                 let key = MatrixKey::Pointwise(conv.weight_name.clone());
@@ -119,11 +122,11 @@ impl Cpu {
                     return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
                 }
                 let Some(sides) = winograd::tile_sides(fused, conv, isa) else {
-                    let pack = || self.pool.install(|| PackedWeights::new(&gemm, conv, isa));
+                    let pack = || pool.install(|| PackedWeights::new(&gemm, conv, isa));
                     return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
                 };
-                self.scratch.reserve(self.pool.current_num_threads(), conv, &taps)?;
-                let transform = || self.pool.install(|| winograd::Weights::new(conv, isa));
+                self.scratch.reserve(pool.current_num_threads(), conv, &taps)?;
+                let transform = || pool.install(|| winograd::Weights::new(conv, isa));
                 Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
             }
             Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
@@ -154,7 +157,7 @@ impl Cpu {
         slot: usize,
         mut around: impl FnMut(usize, &mut dyn FnMut()) + Send,
         drive: impl FnOnce(&mut dyn FnMut(Part)) -> T + Send,
-    ) -> T {
+    ) -> Result<T> {
         let (Loaded { program, prepared }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
         let memory = self.arena.memory(program);
         let mut one = |index: usize| {
@@ -164,9 +167,10 @@ impl Cpu {
         let mut run = |part: Part| {
             let Passes { before, repeated, after } = program.passes(part);
             let steps = (0..repeated.times).take_while(any_runs).flat_map(|_| repeated.kernels.clone());
-            before.chain(steps).chain(after).for_each(&mut one);
+            let stop = Stop::of_this_run();
+            before.chain(steps).chain(after).take_while(|_| !stop.is_asked()).for_each(&mut one);
         };
-        self.pool.install(|| drive(&mut run))
+        self.pool.run(|| drive(&mut run))
     }
 }
 
@@ -174,7 +178,7 @@ impl Backend for Cpu {
     fn hardware(&self) -> Hardware {
         let system =
             System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing().with_frequency()));
-        let (core, threads) = (system.cpus().first(), self.pool.current_num_threads());
+        let (core, threads) = (system.cpus().first(), self.pool.size());
         let (brand, plural) = (core.map_or("CPU", |core| core.brand().trim()), if threads == 1 { "" } else { "s" });
         let name = format!("{brand}, {}, {threads} thread{plural}", self.isa.name());
         Hardware { name, clock_mhz: core.map(sysinfo::Cpu::frequency).filter(|&mhz| mhz > 0), ..Hardware::default() }
@@ -197,6 +201,10 @@ impl Backend for Cpu {
         Ok(self.programs.len() - 1)
     }
 
+    fn watch(&mut self, interrupted: fn() -> bool) {
+        self.pool.interrupted = Some(interrupted);
+    }
+
     fn unload(&mut self) {
         self.programs.clear();
         // The matrices of spectral layers depend on the grid, so they would otherwise gather without end.
@@ -213,8 +221,7 @@ impl Backend for Cpu {
     }
 
     fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
-        self.drive(slot, |_, kernel| kernel(), |run| run(part));
-        Ok(())
+        self.drive(slot, |_, kernel| kernel(), |run| run(part))
     }
 
     fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
@@ -239,7 +246,7 @@ impl Backend for Cpu {
                 milliseconds(|| run(part))
             })
         };
-        let [base_ms, refine_ms] = self.drive(slot, |_, kernel| kernel(), both);
+        let [base_ms, refine_ms] = self.drive(slot, |_, kernel| kernel(), both)?;
         self.sweep = sweep;
         Ok(Timing { refine_ms, total_ms: base_ms + refine_ms, copy_ms: 0.0 })
     }
@@ -247,7 +254,7 @@ impl Backend for Cpu {
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
         self.write(slot, inputs)?;
         let mut times = vec![0.0; self.programs[slot].prepared.len()];
-        self.drive(slot, |index, kernel| times[index] += milliseconds(kernel), |run| run(Part::Whole));
+        self.drive(slot, |index, kernel| times[index] += milliseconds(kernel), |run| run(Part::Whole))?;
         Ok(times)
     }
 
@@ -280,8 +287,9 @@ impl Backend for Cpu {
 
     fn ceilings(&mut self) -> Result<Option<Ceilings>> {
         let mut sweep = Sweep::default();
-        let bytes = self.pool.install(|| (0..4).map(|_| sweep.run()).fold(0.0, f64::max));
-        Ok(Some(Ceilings { flops: peak::flops(self.isa, &self.pool), bytes }))
+        let pool = self.pool.threads()?;
+        let bytes = pool.install(|| (0..4).map(|_| sweep.run()).fold(0.0, f64::max));
+        Ok(Some(Ceilings { flops: peak::flops(self.isa, pool), bytes }))
     }
 }
 
@@ -342,7 +350,9 @@ fn parallel_for(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
     } else {
         // Small jobs let a thread that finishes early take over the rest of another's.
         let job = MIN_SHARED_WORK.div_ceil(cost.max(1));
-        (0..items).into_par_iter().with_max_len(job).for_each(task);
+        let stop = Stop::of_this_run();
+        // An interrupted run leaves values unfinished, and no later kernel reads them.
+        (0..items).into_par_iter().with_max_len(job).try_for_each(|item| (!stop.is_asked()).then(|| task(item)));
     }
 }
 

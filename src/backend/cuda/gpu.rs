@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use cudarc::nvrtc::Ptx;
 
-use super::context::CallersContext;
+use super::context::{CallersContext, check_process};
 use crate::backend::Hardware;
 use crate::error::{Error, Result, ensure};
 
@@ -22,6 +22,11 @@ impl From<DriverError> for Error {
         // Printing a `DriverError` calls the driver again, which may be what is broken.
         match code {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Self::Memory("the GPU is out of memory; use a smaller batch".into()),
+            CUresult::CUDA_ERROR_NOT_INITIALIZED => Self::Device(
+                "the CUDA driver reported CUDA_ERROR_NOT_INITIALIZED, as it does in a process that was forked after \
+                 CUDA had started; start workers with the method `spawn`, or use the CPU"
+                    .into(),
+            ),
             code => Self::Device(format!(
                 "the CUDA driver reported {code:?}; `atca selftest` checks this GPU, and --device cpu does without it"
             )),
@@ -41,9 +46,13 @@ fn has_driver() -> bool {
 
 /// How many GPUs the driver sees. Without a driver there are none.
 pub fn count() -> Result<usize> {
-    match has_driver().then(CudaContext::device_count) {
-        None | Some(Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY))) => Ok(0),
-        Some(count) => Ok(count? as usize),
+    if !has_driver() {
+        return Ok(0);
+    }
+    check_process()?;
+    match CudaContext::device_count() {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY)) => Ok(0),
+        count => Ok(count? as usize),
     }
 }
 

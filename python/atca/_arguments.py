@@ -1,0 +1,90 @@
+"""A caller's arguments as the extension takes them. One of the wrong type is named as the caller wrote it."""
+
+import math
+import operator
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise _wrong_type(name, value, wanted)
+
+
+def whole(name: str, value: Any, *, bits: int) -> int:
+    """An integer from 0 up that has at most this many bits."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise _wrong_type(name, value, "an integer") from None
+    if not 0 <= number < 2**bits:
+        raise ValueError(f"`{name}` is {number}; it cannot be negative, or as large as 2**{bits}")
+    return number
+
+
+def real_array(name: str, values: ArrayLike) -> NDArray[np.float32]:
+    """In C order. A masked value becomes NaN, which the engine refuses by its index."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        found = f"has the type {array.dtype}" if array.ndim else f"is of the type {type(values).__name__}"
+        raise TypeError(f"`{name}` {found}; give real numbers (float, integer or bool)")
+    # The engine names a value that float32 cannot hold.
+    with np.errstate(over="ignore"):
+        array = np.require(array, np.float32, ["C", "A"])
+    # A list may hold masked arrays.
+    if isinstance(values, list | tuple | np.ma.MaskedArray) and np.ma.is_masked(masked := np.ma.asarray(values)):
+        return np.require(np.where(masked.mask, np.nan, array), np.float32, ["C", "A"])
+    return array
+
+
+def settings(
+    budget: float | None,
+    uniform: int | None,
+    tolerance: float | None,
+    policy: str,
+    pooled: bool,
+    parameters: Mapping[str, ArrayLike] | None,
+    seed: int,
+    position: tuple[int, int],
+) -> dict[str, Any]:
+    """All of a prediction's request but its fields."""
+    check_type("policy", policy, str, "a string, such as 'learned'")
+    check_type("pooled", pooled, bool | np.bool_, "True or False")
+    if not isinstance(position, tuple | list) or len(position) != 2:
+        raise _wrong_type("position", position, "a pair of the sample's and the frame's number")
+    return {
+        "budget": None if budget is None else _real("budget", budget),
+        "uniform": None if uniform is None else whole("uniform", uniform, bits=32),
+        "tolerance": None if tolerance is None else _real("tolerance", tolerance),
+        "policy": policy,
+        "pooled": pooled,
+        "parameters": _parameters(parameters),
+        "seed": whole("seed", seed, bits=64),
+        "position": tuple(whole("position", number, bits=32) for number in position),
+    }
+
+
+def _parameters(given: Any) -> list[tuple[str, list[float]]]:
+    if given is None or (isinstance(given, list | tuple) and not given):
+        return []
+    if not hasattr(given, "items"):
+        raise _wrong_type("parameters", given, "a mapping from names to values")
+    for name in given:
+        check_type("parameters", name, str, "keyed by strings")
+    return [(name, real_array(name, values).ravel().tolist()) for name, values in given.items()]
+
+
+def _real(name: str, value: Any) -> float:
+    try:
+        # This converts as `float` does, but parses no string.
+        return math.ldexp(value, 0)
+    except TypeError:
+        raise _wrong_type(name, value, "a real number") from None
+
+
+def _wrong_type(name: str, value: object, wanted: str) -> TypeError:
+    return TypeError(f"`{name}` must be {wanted}, not {type(value).__name__}")
