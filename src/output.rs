@@ -26,12 +26,17 @@ impl Destination {
         let target = resolved(path);
         let shown = path.display();
         ensure!(!target.exists() || target.is_file(), Input, "{shown} is not a regular file; name a file to write");
+        // A rename asks only the folder's leave, and the superuser may open any file.
+        let is_denied = |cause: io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+        let is_read_only = fs::metadata(&target).is_ok_and(|earlier| earlier.permissions().readonly())
+            || File::options().write(true).open(&target).is_err_and(is_denied);
         let is_input = inputs.iter().any(|input| resolved(input) == target);
         ensure!(
             !is_input,
             Input,
             "{shown} is also an input or another output, which would be lost; write to another file"
         );
+        ensure!(!is_read_only, Input, "{shown} is read-only; make it writable, or write to another file");
         let destination = Self(target);
         ensure!(destination.folder().is_dir(), Input, "cannot write {shown}: its folder does not exist");
         destination.draft().map_err(Error::io(path))?;

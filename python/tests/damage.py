@@ -11,18 +11,21 @@ import struct
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import numpy as np
 import safetensors
 import safetensors.torch
 import scipy.io
+import xarray
 from the_well.utils.dummy_data import write_dummy_data
 
 import layouts
 from atca import modelfile
-from harness import BINARY, ROOT, Atca, waves
+from harness import BINARY, FIXTURES, ROOT, Atca, waves
 
 SECONDS, KIB = 10, 2 * 1024**2
 HUGE = [0, 1, 255, 2**15, 2**16 - 1, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
@@ -39,6 +42,17 @@ class Subject:
     prediction: np.ndarray | None = None
 
 
+def write_links(path, source):
+    """A virtual field with scales, and coordinates behind external links."""
+    layout = h5py.VirtualLayout((3, 4, 16), "f4")
+    for sample in range(3):
+        layout[sample] = h5py.VirtualSource(source, "u", (3, 4, 16))[sample]
+    with h5py.File(path, "w") as file:
+        file["t"] = h5py.ExternalLink(source, "t")
+        file.create_dataset("x", data=layouts.centres(16)).make_scale()
+        file.create_virtual_dataset("u", layout).dims[2].attach_scale(file["x"])
+
+
 def data_files(atca):
     def model(name, grid, channels, dt=0.5):
         return layouts.save_model(atca, grid, channels, dt).rename(atca.folder / f"{name}.safetensors")
@@ -48,6 +62,19 @@ def data_files(atca):
     u, v = layouts.noise(3, 4, 1, 16), layouts.noise(3, 4, 4, 4, 6)
     arrays = {"u": u[:, :, 0], "t": np.arange(4) / 2, "x": layouts.centres(16), "nu": np.ones(3)}
     chunked = {"chunks": (2, 2, 8), "compression": "gzip", "shuffle": True}
+    named = xarray.Dataset({"u": (("sample", "time", "x"), arrays["u"])}, {"time": arrays["t"], "x": arrays["x"]})
+    packed = {"u": {"dtype": "int16", "scale_factor": 1e-3, "_FillValue": -32768}}
+    filters = {
+        "zstd": hdf5plugin.Zstd(),
+        "lz4": hdf5plugin.LZ4(),
+        "bzip2": hdf5plugin.BZip2(),
+        "blosc": hdf5plugin.Blosc(),
+        "blosc2": hdf5plugin.Blosc2(),
+        "bitshuffle": hdf5plugin.Bitshuffle(),
+    }
+    # Whole numbers compress, so that a filter does more than copy them.
+    coarse = arrays | {"u": np.round(arrays["u"])}
+    layouts.write_hdf5(atca.folder / "source.h5", arrays)
     writers = {
         "c.npy": (line, lambda path: np.save(path, u)),
         "fortran.npy": (line, lambda path: np.save(path, np.asfortranarray(u.astype(">f8")))),
@@ -64,7 +91,17 @@ def data_files(atca):
         "incompressible.h5": (two, lambda path: layouts.pdebench_incompressible(path, v[:, :, :2])),
         "compressible.h5": (gas, lambda path: layouts.pdebench_compressible(path, v)),
         "well.hdf5": (well, write_dummy_data),
+        "pdearena.h5": (line, lambda path: layouts.pdearena(path, u)),
+        "links.h5": (line, lambda path: write_links(path, "source.h5")),
+        "growing.h5": (line, lambda path: layouts.write_hdf5(path, arrays, maxshape=(None, 4, 16))),
+        "4.nc": (line, named.to_netcdf),
+        "packed.nc": (line, lambda path: named.to_netcdf(path, encoding=packed, unlimited_dims=["sample"])),
+        "classic.nc": (line, lambda path: named.to_netcdf(path, format="NETCDF3_CLASSIC", encoding=packed)),
+        "records.nc": (line, lambda path: named.to_netcdf(path, format="NETCDF3_64BIT", unlimited_dims=["sample"])),
+        "cdf5.nc": (line, lambda path: named.to_netcdf(path, format="NETCDF3_64BIT_DATA", engine="netcdf4")),
     }
+    for name, storage in filters.items():
+        writers[f"{name}.h5"] = line, partial(layouts.write_hdf5, arrays=coarse, chunks=(2, 4, 16), **storage)
     np.random.seed(0)
     for name, (reader, write) in writers.items():
         write(atca.folder / name)
@@ -78,6 +115,10 @@ def model_files(atca):
         fields = atca.save(f"{name}.npy", 3 + waves(1, np.prod(grid)).reshape(grid))
         path, prediction = ROOT / f"models/{name}.safetensors", atca.run(name, fields)["prediction"]
         yield Subject(path, [["run", "{}", fields, "-o", "out.npz"]], prediction)
+    # The first is in format 1. The second has all that format 2 added: features, a residual and a coarser refiner.
+    for folder in (FIXTURES / "format-1", FIXTURES / "format-2"):
+        path, fields = folder / "model.safetensors", folder / "input.npy"
+        yield Subject(path, [["run", "{}", fields, "-o", "out.npz"]], atca.run(path, fields)["prediction"])
 
 
 def structure(path):
@@ -85,6 +126,8 @@ def structure(path):
     size = path.stat().st_size
     if path.suffix == ".safetensors":
         return range(8 + int.from_bytes(path.read_bytes()[:8], "little"))
+    if path.read_bytes().startswith(b"CDF"):
+        return range(400)
     places = np.ones(size, bool)
 
     def leave_out(_, found):
@@ -145,7 +188,8 @@ def damage_manifest(source, target, draw):
         else:
             kindred = [n[k] for n, k in everywhere if type(n[k]) is type(old) and (k == key or action < 0.3)]
             node[key] = json.loads(json.dumps(draw.choice(kindred)))
-    modelfile.write(manifest, safetensors.torch.load_file(source), target)
+    # The writer reads the format, which may be what was deleted.
+    modelfile.write({"format": None} | manifest, safetensors.torch.load_file(source), target)
 
 
 def judge(atca, command, prediction):

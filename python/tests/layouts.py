@@ -1,11 +1,16 @@
 """Writes data files as their publishers do, with h5py and SciPy, and makes models that are easy to predict."""
 
 import h5py
+import hdf5plugin
 import numpy as np
 from torch import nn
 
 from atca import modelfile
+from atca.equations import Custom
 from atca.pipeline import Pipeline, Problem
+
+# Once netCDF4 is imported, h5py would take that package's filters, which are built for another copy of HDF5.
+hdf5plugin.register(force=True)
 
 
 def noise(*shape, seed=0):
@@ -75,6 +80,16 @@ def pdebench_compressible(path, u, dt=0.5):
     return write_hdf5(path, arrays | _coordinates(u.shape[3:], u.shape[1], dt), {"eta": 0.1})
 
 
+def pdearena(path, u, dt=0.5, length=1.0):
+    """`dt` and `length` may have a value for each trajectory."""
+    (samples, frames, _, *grid), each = u.shape, np.ones((len(u), 1))
+    dt, length = (np.reshape(value, (-1, 1)) * each for value in (dt, length))
+    arrays = {"u": u[:, :, 0], "t": dt * np.arange(frames), "dt": dt.reshape(samples)}
+    for axis, side in zip("xy", grid, strict=False):
+        arrays |= {axis: length * np.arange(side) / side, f"d{axis}": length.reshape(samples) / side}
+    return write_hdf5(path, {f"test/{name}": array for name, array in arrays.items()})
+
+
 class Same(nn.Module):
     def forward(self, a, params=None):
         return a * 1.0
@@ -85,3 +100,23 @@ def save_model(atca, grid, channels=1, dt=0.5, module=None, **problem):
     path, problem = atca.folder / "model.safetensors", Problem(grid, [True] * len(grid), channels, dt, **problem)
     modelfile.save(Pipeline(problem, module or Same()), path, "made")
     return path
+
+
+class Change(nn.Module):
+    def forward(self, a, u0, spacing):
+        return u0 - a
+
+
+def save_model_with_equation(atca, grid, channels=1):
+    """It too predicts its input, but knows which axis is x. Its domain has the length one."""
+    return save_model(atca, grid, channels, equation=Custom(1.0, Change())).rename(atca.folder / "equation.safetensors")
+
+
+def read(atca, model, file, *flags):
+    """Every chosen frame of every chosen sample, as `[sample × time, channel, *space]`."""
+    every = [] if any(flag.startswith("--frames") for flag in flags) else ["--frames=:"]
+    return atca.run(model, file, *every, *flags)["prediction"][:, 0]
+
+
+def flat(u):
+    return u.reshape(-1, *u.shape[2:])

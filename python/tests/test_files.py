@@ -1,5 +1,8 @@
 """Input as users save it gives one result, and bad input gives one message and loses nothing."""
 
+import pickle
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -96,6 +99,34 @@ def test_a_truncated_file_is_named(atca, name, kept):
     (np.save if name == "in.npy" else np.savez)(path, FIELDS)
     path.write_bytes(path.read_bytes()[:kept])
     assert name in atca.refuses("run", "burgers", name, "-o", "out.npz")
+
+
+def test_an_empty_array_or_a_pickle_beside_the_field_is_no_choice(atca):
+    found = atca.run("burgers", {"u": FIELDS, "none": np.zeros((0, 3)), "notes": {"by": "me"}})
+    assert np.array_equal(found["prediction"], atca.run("burgers", FIELDS)["prediction"])
+
+
+def test_a_pickle_or_a_zarr_store_is_named_with_the_way_to_convert_it(atca):
+    atca.save("dict.npy", {"u": FIELDS})
+    (atca.folder / "in.pkl").write_bytes(pickle.dumps(FIELDS))
+    (atca.folder / "store").mkdir()
+    (atca.folder / "store/zarr.json").write_text("{}")
+    with zipfile.ZipFile(atca.folder / "store.zip", "w") as archive:
+        archive.writestr(".zgroup", "{}")
+    pickled, zarr = ("is a pickle", "numpy.savez"), ("is a Zarr store", "to_netcdf")
+    for name, words in {"dict.npy": pickled, "in.pkl": pickled, "store": zarr, "store.zip": zarr}.items():
+        inspected = atca.call("inspect", name)
+        for text in (atca.refuses("run", "burgers", name, "-o", "out.npz"), inspected.stdout + inspected.stderr):
+            assert all(word in text for word in words), text
+
+
+@pytest.mark.parametrize("name", ["out.npz", "page.html"])
+def test_a_read_only_output_is_not_replaced(atca, name):
+    (atca.folder / name).write_text("earlier")
+    (atca.folder / name).chmod(0o444)
+    message = atca.refuses("run", "burgers", atca.save("in.npy", FIELDS), "-o", "out.npz", "--report=page.html")
+    assert f"{name} is read-only" in message
+    assert (atca.folder / name).read_text() == "earlier"
 
 
 def test_an_archive_of_several_fields_lists_them(atca):

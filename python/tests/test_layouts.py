@@ -11,19 +11,9 @@ from torch import nn
 import layouts
 from atca.pipeline import Parameter
 from harness import assert_agrees, mean_error, waves
-from layouts import noise, save_model, write_hdf5, write_matlab_73
+from layouts import flat, noise, read, save_model, write_hdf5, write_matlab_73
 
 QUICK = ["--uniform=1", "--budget=1", "--policy=learned"]
-
-
-def read(atca, model, file, *flags):
-    """Every chosen frame of every chosen sample, as `[sample × time, channel, *space]`."""
-    every = [] if any(flag.startswith("--frames") for flag in flags) else ["--frames=:"]
-    return atca.run(model, file, *every, *flags)["prediction"][:, 0]
-
-
-def flat(u):
-    return u.reshape(-1, *u.shape[2:])
 
 
 def fno(write):
@@ -89,6 +79,41 @@ def test_the_wells_tensors_are_flattened_and_its_constant_axes_filled(atca):
         file.create_dataset("t2_fields/stress", data=stress).attrs.update(flags)
     expected = np.broadcast_to(np.moveaxis(stress.reshape(10, 1, 32, 4), -1, 1), (2, 10, 4, 32, 32))
     assert np.array_equal(read(atca, save_model(atca, [32, 32], 6, 1 / 9), "well.hdf5")[:, 2:], flat(expected))
+
+
+def test_a_well_field_is_found_by_its_name_though_the_boundaries_have_arrays_of_that_name(atca):
+    write_dummy_data(atca.folder / "well.hdf5")
+    with h5py.File(atca.folder / "well.hdf5", "r+") as file:
+        assert "mask" in file["boundary_conditions/x_periodic"]
+        file.move("t0_fields/constant_field", "t0_fields/mask")
+        file["t0_fields"].attrs["field_names"] = ["mask"]
+        mask = file["t0_fields/mask"][()]
+    found = read(atca, save_model(atca, [32, 32], 3, 1 / 9), "well.hdf5", "--variable=field,mask", "--frames=1")
+    assert np.array_equal(found[:, 2], mask)
+
+
+@pytest.mark.parametrize("frame", [(1, 8), (1, 4, 4)], ids=str)
+def test_pdearenas_coordinates_for_each_trajectory_tell_samples_from_frames(atca, frame):
+    u, model = noise(3, 3, *frame), save_model(atca, frame[1:])
+    file = layouts.pdearena(atca.folder / "in.h5", u)
+    assert np.array_equal(read(atca, model, file), flat(u))
+    reading = atca.json("inspect", file, "--model", model)["reading"]
+    assert (reading["dt"], reading["coordinates"][0]["name"], reading["warnings"]) == (0.5, "test/x", [])
+    with h5py.File(file, "r+") as opened:
+        del opened["test/t"]
+    assert atca.json("inspect", file, "--model", model)["reading"]["dt"] == 0.5
+
+
+def test_trajectories_that_differ_in_time_step_or_length_are_not_read_as_the_first(atca):
+    u = waves(12).reshape(3, 4, 1, 256)
+    file = layouts.pdearena(atca.folder / "in.h5", u, dt=[0.1, 0.05, 0.05], length=2)
+    assert "different time steps, such as 0.1 and 0.05" in atca.refuses("eval", "burgers", "--data", file)
+    assert "different time steps" in atca("run", "burgers", file, "-o", "out.npz", "--frames=2").stderr
+    assert atca.json("inspect", file, "--model=burgers", "--samples=1:")["reading"]["dt"] == 0.05
+    layouts.pdearena(file, u, dt=0.05, length=[2, 3, 3])
+    assert "choose some that agree with --samples" in atca.refuses("run", "burgers", file, "-o", "out.npz")
+    expected = atca.run("burgers", u[1:, 0], "--param=length=3")["prediction"]
+    assert np.array_equal(atca.run("burgers", file, "--samples=1:")["prediction"], expected)
 
 
 @pytest.fixture
@@ -184,6 +209,47 @@ def test_axes_that_could_be_read_two_ways_are_asked_for(atca):
     assert "--axes xs" in atca.refuses("run", model, "square.mat", "-o", "out.npz")
     np.savez(atca.folder / "timed.npz", u=u[:, :, 0].T, t=np.arange(5) / 2, x=np.arange(8))
     assert np.array_equal(read(atca, model, "timed.npz"), flat(u))
+
+
+@pytest.mark.parametrize(
+    ("shape", "coordinates", "choices"),
+    [
+        ((8, 8), {"x": 8, "t": 8}, ["tx", "xt"]),
+        ((6, 6), {"x": 6, "t": 6}, ["tx", "xt"]),
+        ((6, 6), {"x": 6}, ["sx", "xs"]),
+        ((3, 3, 8), {"t": 3}, ["stx", "tsx"]),
+    ],
+)
+def test_coordinates_that_fit_two_axes_make_every_command_ask(atca, shape, coordinates, choices):
+    np.savez(atca.folder / "in.npz", u=noise(*shape), **{name: np.arange(n) / 2 for name, n in coordinates.items()})
+    commands = [
+        ["run", save_model(atca, [8]), "in.npz", "-o", "out.npz"],
+        ["solve", "burgers", "in.npz", "-o", "out.npz"],
+    ]
+    commands += [[command, commands[0][1], "--data=in.npz"] for command in ("eval", "bench") if "t" in coordinates]
+    for message in (atca.refuses(*command) for command in commands):
+        assert all(f"--axes {choice} " in message for choice in choices), message
+
+
+def test_a_mask_has_the_samples_or_the_frames_of_its_field_or_the_choice_is_asked_for(atca):
+    model, flags = save_model(atca, [8, 6], 2), ["--variable=mask,u", "--frames=:"]
+    u = noise(4, 3, 1, 8, 6)
+    for mask in (noise(4, 1, 1, 8, 6), noise(1, 3, 1, 8, 6), noise(1, 1, 1, 8, 6)):
+        write_hdf5(atca.folder / "in.h5", {"u": u[:, :, 0], "mask": mask.squeeze()})
+        expected = np.concatenate([np.broadcast_to(mask, u.shape), u], 2)
+        assert np.array_equal(read(atca, model, "in.h5", *flags), flat(expected))
+    write_hdf5(atca.folder / "in.h5", {"u": u[:3, :, 0], "mask": u[:3, 0, 0]})
+    message = atca.refuses("run", model, "in.h5", "-o", "out.npz", *flags)
+    assert "`mask`" in message and "--axes sxy " in message and "--axes txy " in message
+    assert np.array_equal(read(atca, model, "in.h5", *flags, "--axes=sxy,stxy")[:, 0], u[:3, 0, 0].repeat(3, 0))
+
+
+def test_a_model_without_an_equation_gets_the_stored_order_that_it_was_trained_on(atca):
+    u = noise(3, 1, 4, 6)
+    np.savez(atca.folder / "in.npz", u=u, x=layouts.centres(6), y=layouts.centres(4))
+    assert np.array_equal(atca.run(save_model(atca, [4, 6]), "in.npz")["prediction"][:, 0], u)
+    for model in (save_model(atca, [6, 4]).rename(atca.folder / "xy"), layouts.save_model_with_equation(atca, [4, 6])):
+        assert np.array_equal(atca.run(model, "in.npz")["prediction"][:, 0], u.swapaxes(2, 3))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,10 @@ pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Re
     let (file, needs) = (DataFile::open(path)?, model.map(Needs::of).transpose()?);
     let mut json = json!({ "format": file.format, "arrays": file.variables, "reading": null, "refusal": null });
     let arrays = file.variables.iter().take(MAX_ARRAYS_SHOWN);
-    let arrays = arrays.map(|one| vec![format!("  {}", one.name), one.dtype.clone(), format!("{:?}", one.shape)]);
+    let arrays = arrays.map(|one| {
+        let names = if one.dimensions.is_empty() { String::new() } else { format!(" ({})", one.dimensions.join(", ")) };
+        vec![format!("  {}", one.name), one.dtype.clone(), format!("{:?}{names}", one.shape)]
+    });
     let mut text =
         format!("{} file\n{}", json["format"].as_str().unwrap_or_default(), print::table(&Vec::from_iter(arrays), 3));
     if file.variables.len() > MAX_ARRAYS_SHOWN {

@@ -1,15 +1,18 @@
-//! Which of a file's arrays are meant, and with which axes.
+//! Which of a file's arrays are meant.
 
-use super::axes::{Axes, Axis};
+use super::axes::Axes;
+use super::choose_axes::Unread;
 use super::field::Field;
-use super::guess_axes::{Clues, counted};
+use super::guess_axes::counted;
 use super::layout::Layout;
-use super::metadata::{Metadata, PREFERRED, is_coordinate};
+use super::metadata::PREFERRED;
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
-use super::store::{DataFile, Variable};
+use super::store::{Attribute, DataFile, Variable};
 use crate::error::{Error, Result, ensure, fail};
 
+/// The spacings of a grid and of its frames, which a file may give for each sample.
+const SPACINGS: [&str; 4] = ["dt", "dx", "dy", "dz"];
 const MAX_NAMES_SHOWN: usize = 20;
 
 /// Its errors do not name the file.
@@ -43,13 +46,31 @@ impl Chooser<'_> {
 
         let history = self.selection.history.unwrap_or(1);
         let channels = self.needs.map(|needs| needs.frame_channels(history)).transpose()?;
-        let mut given = axes.iter().cycle();
-        let mut group = |names: &[String], channels: Option<usize>| {
+        let mut fields = Vec::new();
+        let mut shares = Vec::new();
+        for (names, channels) in [(&variables, channels), (targets, self.needs.map(|needs| needs.outputs))] {
             // Several arrays share the model's channels in a way that is known only if each has one.
             let each = if names.len() == 1 { channels } else { channels.filter(|&all| all == names.len()).map(|_| 1) };
-            names.iter().map(|name| self.field(name, given.next(), each, !targets.is_empty())).collect::<Result<_>>()
-        };
-        Ok([group(&variables, channels)?, group(targets, self.needs.map(|needs| needs.outputs))?])
+            for name in names {
+                fields.push(self.field(name)?);
+                shares.push(each);
+            }
+        }
+
+        // The array with the most axes comes first, since it shows what those of the others are.
+        let mut order = Vec::from_iter(0..arrays);
+        order.sort_by_key(|&index| std::cmp::Reverse(fields[index].shape.len()));
+        for &index in &order {
+            fields[index].axes = self.axes(&Unread {
+                field: &fields[index],
+                given: axes.get(index).or(axes.first()),
+                channels: shares[index],
+                paired: !targets.is_empty(),
+                leader: (index != order[0]).then(|| &fields[order[0]]),
+            })?;
+        }
+        let targets = fields.split_off(variables.len());
+        Ok([fields, targets])
     }
 
     fn only_field(&self) -> Result<String> {
@@ -58,17 +79,25 @@ impl Chooser<'_> {
             return Ok(name.to_owned());
         }
         let is_parameter = |variable: &Variable| {
-            let mut names = self.needs.iter().flat_map(|needs| &needs.parameters).map(|(name, _)| name);
-            variable.count() == 1
-                || variable.is_vector() && names.any(|name| name.eq_ignore_ascii_case(variable.leaf()))
+            let own = self.needs.iter().flat_map(|needs| &needs.parameters).map(|(name, _)| name.as_str());
+            let is_named = own.chain(SPACINGS).any(|name| name.eq_ignore_ascii_case(variable.leaf()));
+            variable.count() <= 1 || variable.is_vector() && is_named
         };
-        let mut fields = Vec::from_iter(all().filter(|one| one.numeric && !is_coordinate(one) && !is_parameter(one)));
+        let mut fields = Vec::from_iter(all().filter(|one| one.numeric && !one.is_coordinate() && !is_parameter(one)));
+        let largest = fields.iter().copied().max_by_key(|variable| variable.shape.len());
+        let cited = cited_as_coordinates(self.file)?;
+        fields.retain(|one| {
+            let is_dimension = one.dimensions == [one.leaf()];
+            let is_by_sample = largest.is_some_and(|field| one.is_coordinate_by_sample(field));
+            !is_dimension && !is_by_sample && !cited.contains(&one.name)
+        });
         // Beside an array of several axes, a vector is a field only if it has the model's grid.
         if fields.iter().any(|variable| !variable.is_vector()) {
             let grid = self.needs.and_then(|needs| needs.grid.as_deref());
             fields.retain(|variable| !variable.is_vector() || grid == Some(&[variable.count()]));
         }
         if fields.is_empty() {
+            all().filter(|variable| variable.obstacle.is_some()).try_for_each(Variable::check_readable)?;
             fields.extend(all());
         }
         match fields.as_slice() {
@@ -82,65 +111,43 @@ impl Chooser<'_> {
         }
     }
 
-    /// By its whole name, or by the last part if no other array ends so.
+    /// By its whole name, or by the last part if no other array, or no other of the layout's fields, ends so.
     fn find(&self, name: &str) -> Result<usize> {
         let (name, variables) = (name.trim_start_matches('/'), &self.file.variables);
-        let ending = Vec::from_iter((0..variables.len()).filter(|&index| variables[index].leaf() == name));
+        let mut ending = Vec::from_iter((0..variables.len()).filter(|&index| variables[index].leaf() == name));
+        if ending.len() > 1 {
+            ending.retain(|&index| self.layout.fields.iter().any(|field| field.variables == [index]));
+        }
         self.file.find(name).or(ending.first().copied().filter(|_| ending.len() == 1)).ok_or_else(|| {
             Error::Input(format!("no one array is called `{name}`; it holds {}", listed(variables.iter())))
         })
     }
 
-    fn field(&self, name: &str, given: Option<&Axes>, channels: Option<usize>, paired: bool) -> Result<Field> {
+    /// It has axes only if the layout knows them.
+    fn field(&self, name: &str) -> Result<Field> {
         let known = |name: &str| self.layout.fields.iter().find(|field| field.name == name).cloned();
-        let (mut field, is_known) = match known(name) {
-            Some(field) => (field, true),
+        let field = match known(name) {
+            Some(field) => field,
             None => {
                 let unknown = Field::new(self.file, self.find(name)?, Axes(Vec::new()));
-                known(&unknown.name).map_or((unknown, false), |field| (field, true))
+                known(&unknown.name).unwrap_or(unknown)
             }
         };
-        let Field { name, shape, variables, .. } = &field;
-        ensure!(!shape.contains(&0), Input, "`{name}`: the shape {shape:?} holds no values");
-        let axes = match given {
-            None if is_known => field.axes.clone(),
-            None => self.guess(&field, channels, paired).map_err(|error| error.within(format!("`{name}`")))?,
-            Some(given) => given.clone(),
-        };
-        let Some(axes) =
-            axes.fitted(shape).filter(|axes| variables.len() == 1 || axes.position(Axis::Sample).is_none())
-        else {
-            fail!(Input, "the axes {axes} do not fit `{name}`, which has the shape {shape:?}")
-        };
-        let in_time = axes.length(Axis::Time, shape).is_some_and(|frames| frames > 1);
-        ensure!(!(paired && in_time), Input, "`{name}` has a time axis, and --target is for a steady problem");
-        field.axes = axes;
+        self.file.variables[field.variables[0]].check_readable()?;
         Ok(field)
     }
+}
 
-    fn guess(&self, field: &Field, channels: Option<usize>, paired: bool) -> Result<Axes> {
-        let Selection { frames, time_stride, history, space_stride, .. } = *self.selection;
-        let (metadata, stride) = (Metadata::new(self.file, self.layout, field.variables[0]), space_stride.unwrap_or(1));
-        let (times, sides) = (metadata.times(self.file), metadata.sides(self.file));
-        let timed = times.is_some_and(|times| times > 1 && field.shape.contains(&times)) && field.name != "input";
-        let asked = frames.is_some() || time_stride.is_some() || history.is_some_and(|frames| frames > 1);
-        let solved = field.name == PREFERRED[0];
-        let stored_side =
-            |&side: &usize| field.shape.iter().copied().find(|length| length.div_ceil(stride) == side).unwrap_or(side);
-        let grid =
-            self.needs.and_then(|needs| needs.grid.as_ref()).map(|grid| Vec::from_iter(grid.iter().map(stored_side)));
-        let clues = Clues {
-            channels,
-            dimensions: self.needs.map(|needs| needs.kind.dimensions),
-            grid: grid.as_deref(),
-            sides,
-            times,
-            in_time: !paired && (self.purpose == Purpose::Truth || timed || asked || solved),
-            foreign: self.file.format.is_matlab() || timed,
-        };
-        let hint = self.needs.filter(|_| history.is_none()).map_or(String::new(), Needs::history_hint);
-        clues.axes(&field.shape).map_err(|error| Error::Input(format!("{error}{hint}")))
+/// The arrays that others name as their `coordinates` or their cells' `bounds`, as the CF conventions have it.
+fn cited_as_coordinates(file: &DataFile) -> Result<Vec<String>> {
+    let mut cited = Vec::new();
+    for variable in file.variables.iter().filter(|_| file.format.is_netcdf()) {
+        let attributes = file.attributes(&variable.name)?;
+        let lists =
+            ["coordinates", "bounds"].into_iter().filter_map(|name| attributes.get(name).and_then(Attribute::text));
+        cited.extend(lists.flat_map(str::split_whitespace).map(|leaf| format!("{}{leaf}", variable.group())));
     }
+    Ok(cited)
 }
 
 fn listed<'a>(variables: impl ExactSizeIterator<Item = &'a Variable>) -> String {

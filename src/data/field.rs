@@ -109,12 +109,13 @@ pub fn join(file: &mut DataFile, fields: &[Field], window: &Window<'_>) -> Resul
 
 fn not_finite(file: &DataFile, variable: usize, ranges: &[Range<usize>], block: &Block, position: usize) -> Result<()> {
     let index = ranges.iter().zip(&block.strides).map(|(range, stride)| range.start + position / stride % range.len());
+    let (stored, value) = (&file.variables[variable], block.values[position]);
+    let found = if value.is_nan() && stored.packing.has_holes() { "a missing value".into() } else { value.to_string() };
     fail!(
         Input,
-        "{}: `{}` holds {} at index {:?}; every value must be finite in f32",
+        "{}: `{}` holds {found} at index {:?}; every value must be finite in f32",
         file.path.display(),
-        file.variables[variable].name,
-        block.values[position],
+        stored.name,
         Vec::from_iter(index)
     )
 }

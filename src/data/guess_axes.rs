@@ -1,10 +1,11 @@
-//! The axes of an array whose file does not name them.
+//! The axes of an array whose file does not name them all.
 //!
 //! Every reading of the shape is tried against the file's coordinates and the model. The documented order,
-//! `[sample, time, channel, *space]`, is taken unless another reading fits the model better. Any other order is taken
-//! only if it is the one reading left.
+//! `[sample, time, channel, *space]`, is taken unless another reading fits the model better, or a coordinate could
+//! belong to another axis. Any other order is taken only if it is the one reading left.
 
 use super::axes::{Axes, Axis};
+use super::dimensions::as_stored;
 use crate::error::{Result, ensure, fail};
 
 const MAX_CHOICES_SHOWN: usize = 6;
@@ -19,6 +20,8 @@ pub struct Clues<'a> {
     pub sides: [Option<usize>; 3],
     /// The length of the file's time coordinate.
     pub times: Option<usize>,
+    /// What each axis is known to be. The axes of space come out in stored order, whichever letters they have here.
+    pub named: &'a [Option<Axis>],
     /// The array has a time axis. Otherwise it has none.
     pub in_time: bool,
     /// The file's source has no settled order, so the documented one does not break a tie.
@@ -34,20 +37,19 @@ impl Clues<'_> {
             readings.retain(on_grid);
         }
         if let Some(documented) = documented {
-            readings.retain(|other| on_grid(other) && other.space() != documented.space());
+            let contested = |other: &Axes| {
+                self.coordinates(shape).any(|(axis, _)| other.position(axis) != documented.position(axis))
+            };
+            readings.retain(|other| contested(other) || on_grid(other) && other.space() != documented.space());
             let whole = shape.len() == documented.space().len() + 2 + usize::from(self.in_time);
-            if readings.is_empty() || !self.foreign && (whole || on_grid(&documented)) {
+            let breaks_tie = !self.foreign && (whole || on_grid(&documented)) && !readings.iter().any(contested);
+            if readings.is_empty() || breaks_tie {
                 return Ok(documented);
             }
             readings.insert(0, documented);
         }
-        match readings.as_slice() {
-            [only] => Ok(only.clone()),
-            [] => fail!(Input, "{}", self.misfit(shape)),
-            several => {
-                fail!(Input, "the shape {shape:?} can be read in several ways; choose {}", choices(several, shape))
-            }
-        }
+        ensure!(!readings.is_empty(), Input, "{}", self.misfit(shape));
+        one_of(&readings, shape)
     }
 
     /// `[sample, time, channel, *space]`, with axes of length one left out from the front.
@@ -63,11 +65,10 @@ impl Clues<'_> {
         }
         let axes = Axes::around(&before[before.len().checked_sub(outer.len())?..], dimensions, &[]);
         let grid = axes.grid(shape);
-        Some(axes)
-            .filter(|axes| self.matches_coordinates(axes, shape) && (!grid.contains(&1) || self.grid == Some(&grid)))
+        Some(axes).filter(|axes| self.matches_file(axes, shape) && (!grid.contains(&1) || self.grid == Some(&grid)))
     }
 
-    /// All that fit, with the grid's axes side by side.
+    /// All that fit. The grid's axes are side by side, unless the file's names or coordinates place them.
     fn readings(&self, shape: &[usize]) -> Vec<Axes> {
         let roles = Axes::around(&[Axis::Sample, Axis::Time, Axis::Channel], 3, &[]).0;
         let mut readings = vec![Vec::new()];
@@ -82,9 +83,8 @@ impl Clues<'_> {
         }
         let mut readings = Vec::from_iter(readings.into_iter().map(Axes).filter(|axes| self.fits(axes, shape)));
         // Only coordinates can show that y comes before x.
-        if readings.iter().any(|axes| axes.space().is_sorted()) {
-            readings.retain(|axes| axes.space().is_sorted());
-        }
+        let all = readings.clone();
+        readings.retain(|axes| axes.space().is_sorted() || !all.contains(&as_stored(axes)));
         readings
     }
 
@@ -97,22 +97,33 @@ impl Clues<'_> {
             Some(channels) => axes.channels(shape) == channels,
             None => long.first() != Some(&&Axis::Channel),
         };
-        together
+        let has_named_space = self.named.iter().any(|role| matches!(role, Some(Axis::Space(_))));
+        let placed = self.coordinates(shape).filter(|(axis, _)| matches!(axis, Axis::Space(_))).count();
+        (together || has_named_space || placed == space.len() && placed > 0)
             && from_x
             && channels
             && self.dimensions.is_none_or(|dimensions| dimensions == space.len())
             && self.in_time == axes.position(Axis::Time).is_some()
-            && self.matches_coordinates(axes, shape)
+            && self.matches_file(axes, shape)
     }
 
-    /// A coordinate that is as long as no axis belongs to some other array.
-    fn matches_coordinates(&self, axes: &Axes, shape: &[usize]) -> bool {
+    fn matches_file(&self, axes: &Axes, shape: &[usize]) -> bool {
+        let agrees = |((axis, role), &length): ((&Axis, &Option<Axis>), &usize)| match (axis, role) {
+            (_, None) | (Axis::Space(_), Some(Axis::Space(_))) => true,
+            (_, Some(role)) => axis == role || length == 1 && !matches!(axis, Axis::Space(_)),
+        };
+        axes.0.iter().zip(self.named).zip(shape).all(agrees)
+            && self.coordinates(shape).all(|(axis, length)| axes.length(axis, shape) == Some(length))
+    }
+
+    /// The axes that have a coordinate, and its length. One that is as long as no axis belongs to some other array.
+    fn coordinates(&self, shape: &[usize]) -> impl Iterator<Item = (Axis, usize)> {
         let sides = self.sides.iter().enumerate().take(self.dimensions.unwrap_or(3));
         let known = sides.map(|(dimension, &side)| (Axis::Space(dimension), side));
         known
             .chain(self.in_time.then_some((Axis::Time, self.times)))
-            .filter(|(_, length)| length.is_some_and(|length| length > 1 && shape.contains(&length)))
-            .all(|(axis, length)| axes.length(axis, shape) == length)
+            .filter_map(|(axis, length)| Some((axis, length?)))
+            .filter(|(_, length)| *length > 1 && shape.contains(length))
     }
 
     fn misfit(&self, shape: &[usize]) -> String {
@@ -132,6 +143,14 @@ impl Clues<'_> {
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The one reading, or the choice between them.
+pub fn one_of(readings: &[Axes], shape: &[usize]) -> Result<Axes> {
+    match readings {
+        [only] => Ok(only.clone()),
+        several => fail!(Input, "the shape {shape:?} can be read in several ways; choose {}", choices(several, shape)),
+    }
 }
 
 fn choices(readings: &[Axes], shape: &[usize]) -> String {
@@ -175,6 +194,7 @@ mod tests {
                 times: truth.length(Axis::Time, &shape),
                 in_time: truth.position(Axis::Time).is_some(),
                 foreign: true,
+                named: &[],
             };
             let distinct = shape.iter().all(|length| shape.iter().filter(|&other| other == length).count() == 1);
             match clues.axes(&shape) {
@@ -182,6 +202,7 @@ mod tests {
                 Ok(found) => {
                     let documented = Some(&found) == clues.documented(&shape).as_ref();
                     prop_assert!(found == truth || documented && found.space() == truth.space());
+                    prop_assert_eq!(found.position(Axis::Time), truth.position(Axis::Time));
                 }
                 Err(refusal) => {
                     let message = refusal.to_string();

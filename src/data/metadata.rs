@@ -1,16 +1,19 @@
-//! What a file says around its fields: coordinates, times and parameters.
+//! The coordinates of a field: the times of its frames, and where its cells lie.
 
 use serde::Serialize;
 
 use super::SOLUTION;
+use super::axes::Axis;
+use super::dimensions::{is_coordinate_of, role_of};
 use super::field::Field;
-use super::layout::{Layout, numbers};
+use super::layout::Layout;
+use super::samples::Samples;
 use super::store::{DataFile, Variable};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 
 const TIME: [&str; 6] = ["t", "t-coordinate", "time", "times", "tt", "ts"];
 const SPACE: [[&str; 3]; 3] = [["x", "x-coordinate", "xx"], ["y", "y-coordinate", "yy"], ["z", "z-coordinate", "zz"]];
-/// Where coordinates and parameters are kept, under a field's own group or the file's root.
+/// Where coordinates and parameters are kept, under a field's own group or one above it.
 const FOLDERS: [&str; 4] = ["", "grid/", "dimensions/", "scalars/"];
 /// The names that mark one array among several as the field.
 pub const PREFERRED: [&str; 3] = [SOLUTION, "input", "prediction"];
@@ -26,6 +29,9 @@ pub struct Coordinate {
     pub last: f32,
     /// How many there are.
     pub points: usize,
+    /// The first and the last point of another sample, if its axis has another length.
+    #[serde(skip)]
+    pub(super) other_ends: Option<[f32; 2]>,
 }
 
 impl Coordinate {
@@ -40,7 +46,32 @@ impl Coordinate {
     }
 }
 
+impl Variable {
+    /// Whether it is a vector with the name of a coordinate.
+    pub fn is_coordinate(&self) -> bool {
+        self.is_vector() && self.has_coordinates_name()
+    }
+
+    /// Whether it is a coordinate with a row for each sample of `field`, as pdearena stores them.
+    pub fn is_coordinate_by_sample(&self, field: &Variable) -> bool {
+        let (&[rows, points], [samples, outer @ .., _]) = (&self.shape[..], &field.shape[..]) else { return false };
+        // The two first axes are those of the samples and the frames.
+        let skipped = if is_among(self, &TIME) { 1 } else { 2 };
+        let fits = !outer.is_empty() && rows == *samples && field.shape[skipped..].contains(&points);
+        fits && self.has_coordinates_name() && !field.has_coordinates_name()
+    }
+
+    fn has_coordinates_name(&self) -> bool {
+        is_among(self, &TIME) || is_among(self, SPACE.as_flattened())
+    }
+}
+
+fn is_among(variable: &Variable, names: &[&str]) -> bool {
+    names.iter().any(|name| name.eq_ignore_ascii_case(variable.leaf()))
+}
+
 /// The arrays beside a field.
+#[derive(Default)]
 pub struct Metadata {
     /// The field's group, with its slash.
     group: String,
@@ -48,39 +79,73 @@ pub struct Metadata {
     space: [Option<usize>; 3],
 }
 
-pub fn is_coordinate(variable: &Variable) -> bool {
-    variable.is_vector()
-        && TIME.iter().chain(SPACE.as_flattened()).any(|name| name.eq_ignore_ascii_case(variable.leaf()))
-}
-
 impl Metadata {
+    /// The coordinates that are named as such.
     pub fn new(file: &DataFile, layout: &Layout, field: usize) -> Self {
         let stored = &file.variables[field];
-        let group = stored.name[..stored.name.len() - stored.leaf().len()].to_owned();
-        let metadata = Self { group, time: None, space: [None; 3] };
-        // A published layout may repeat a coordinate for each sample.
-        let shaped = |found: &Variable| found.is_vector() || layout.name.is_some() && found.shape.len() == 2;
+        let metadata = Self { group: stored.group().to_owned(), ..Self::default() };
+        // A published layout may repeat a coordinate for each sample in its own way.
+        let by_sample =
+            |found: &Variable| found.is_coordinate_by_sample(stored) || layout.name.is_some() && found.shape.len() == 2;
         // A lone `T` is the end of time, and would hide `t`.
-        let fits = |found: &Variable| shaped(found) && found.count() > 1;
+        let fits = |found: &Variable| (found.is_vector() || by_sample(found)) && found.count() > 1;
         let find = |names: &[&str]| {
-            let named =
-                |index: &usize| names.iter().any(|name| name.eq_ignore_ascii_case(file.variables[*index].leaf()));
-            metadata.neighbours(file).filter(named).find(|&index| index != field && fits(&file.variables[index]))
+            let mut named = metadata.neighbours(file).filter(|&index| is_among(&file.variables[index], names));
+            named.find(|&index| index != field && fits(&file.variables[index]))
         };
         let space =
             [0, 1, 2].map(|index| layout.space.get(index).map_or_else(|| find(&SPACE[index]), |name| find(&[name])));
         Self { time: find(&TIME), space, ..metadata }
     }
 
-    /// The numeric arrays that may describe the field, nearest first.
-    fn neighbours<'a>(&'a self, file: &'a DataFile) -> impl Iterator<Item = usize> {
-        let folders =
-            [self.group.as_str(), ""].into_iter().flat_map(|group| FOLDERS.map(|name| format!("{group}{name}")));
-        folders.flat_map(move |folder| {
-            let inside =
-                move |found: &Variable| found.numeric && found.name.strip_prefix(&folder) == Some(found.leaf());
+    /// The coordinates along the axes of a field. Where it names its dimensions, they decide which is which.
+    pub fn along(file: &DataFile, layout: &Layout, field: &Field) -> Self {
+        let mut metadata = Self::new(file, layout, field.variables[0]);
+        let by_letter = metadata.space;
+        let named = file.variables[field.variables[0]].dimensions.iter().zip(&field.axes.0);
+        for (name, axis) in named.filter(|(name, _)| !name.is_empty()) {
+            let is_own =
+                |index: &usize| is_coordinate_of(&file.variables[*index], name) && *index != field.variables[0];
+            let own = metadata.neighbours(file).find(is_own);
+            match (*axis, role_of(name)) {
+                (Axis::Time, _) => metadata.time = own.or(metadata.time),
+                (Axis::Space(dimension), Some(Axis::Space(letter))) => {
+                    metadata.space[dimension] = own.or(by_letter[letter]);
+                }
+                (Axis::Space(dimension), _) => metadata.space[dimension] = own.or(by_letter[dimension]),
+                (Axis::Sample | Axis::Channel | Axis::Unit, _) => {}
+            }
+        }
+        metadata
+    }
+
+    /// The field's group and those above it, each with its slash. The root's name is empty.
+    pub fn groups(&self) -> impl Iterator<Item = &str> {
+        self.group.rmatch_indices('/').map(|(slash, _)| &self.group[..=slash]).chain([""])
+    }
+
+    /// The numeric arrays of a group that may describe a field.
+    pub fn arrays_in(file: &DataFile, group: &str) -> impl Iterator<Item = usize> {
+        FOLDERS.map(|name| format!("{group}{name}")).into_iter().flat_map(move |folder| {
+            let inside = move |found: &Variable| found.numeric && found.group() == folder;
             (0..file.variables.len()).filter(move |&index| inside(&file.variables[index]))
         })
+    }
+
+    /// Nearest first.
+    fn neighbours(&self, file: &DataFile) -> impl Iterator<Item = usize> {
+        self.groups().flat_map(|group| Self::arrays_in(file, group))
+    }
+
+    /// Whether this array is one of the coordinates.
+    pub fn has(&self, index: usize) -> bool {
+        self.time == Some(index) || self.space.contains(&Some(index))
+    }
+
+    /// Whether a coordinate has a row for each step along the first axis of `shape`, which is so that of the samples.
+    pub fn has_rows_for(&self, file: &DataFile, shape: &[usize]) -> bool {
+        let mut coordinates = self.space.iter().chain([&self.time]).flatten().map(|&index| &file.variables[index]);
+        coordinates.any(|found| !found.is_vector() && shape.len() > 2 && found.shape[0] == shape[0])
     }
 
     pub fn times(&self, file: &DataFile) -> Option<usize> {
@@ -91,98 +156,40 @@ impl Metadata {
         self.space.map(|found| found.map(|index| points(&file.variables[index])))
     }
 
-    /// If the file has one of this many points.
-    pub fn coordinate(&self, file: &mut DataFile, dimension: usize, side: usize) -> Result<Option<Coordinate>> {
+    /// The array that has a time for each of the file's frames. PDEBench has one time too many, at the end.
+    pub fn time_for(&self, file: &DataFile, frames: usize) -> Option<usize> {
+        self.time.filter(|&index| points(&file.variables[index]).checked_sub(frames).is_some_and(|extra| extra < 2))
+    }
+
+    /// That of the first chosen sample, if the file has one of this many points.
+    pub fn coordinate(
+        &self,
+        file: &mut DataFile,
+        samples: &Samples,
+        dimension: usize,
+        side: usize,
+    ) -> Result<Option<Coordinate>> {
         let Some(index) = self.space[dimension].filter(|&index| side > 1 && points(&file.variables[index]) == side)
         else {
             return Ok(None);
         };
-        let values = first_row(file, index)?;
-        Ok(Some(Coordinate {
-            name: file.variables[index].name.clone(),
-            first: values[0],
-            last: values[side - 1],
-            points: side,
-        }))
-    }
-
-    /// The time of each of the file's frames. PDEBench has one time too many, at the end.
-    pub fn read_times(&self, file: &mut DataFile, frames: usize) -> Result<Option<Vec<f32>>> {
-        let fits = |&index: &usize| points(&file.variables[index]).checked_sub(frames).is_some_and(|extra| extra < 2);
-        self.time.filter(fits).map(|index| first_row(file, index)).transpose()
-    }
-
-    /// Every named number and vector that has one value or one for each of `samples`. One that is `wanted` takes that
-    /// spelling, and must have such a length.
-    pub fn parameters(
-        &self,
-        file: &mut DataFile,
-        layout: &Layout,
-        fields: &[&Field],
-        samples: usize,
-        wanted: Option<&[&str]>,
-    ) -> Result<Vec<(String, Vec<f32>)>> {
-        let spelling = |name: &str| match wanted {
-            None => Some(name.to_owned()),
-            Some(wanted) => wanted.iter().find(|one| one.eq_ignore_ascii_case(name)).map(ToString::to_string),
-        };
-        let (shown, mut found) = (file.path.display().to_string(), Vec::<(String, Vec<f32>)>::new());
-        let accepts = |found: &[(String, Vec<f32>)], name: &str, count: usize| {
-            let Some(name) = spelling(name).filter(|name| found.iter().all(|(known, _)| known != name)) else {
-                return Ok(None);
-            };
-            let fits = count == 1 || count == samples;
-            ensure!(
-                fits || wanted.is_none(),
-                Input,
-                "{shown} holds {count} values of `{name}`; it needs one, or one for each of its {samples} samples"
-            );
-            Ok(Some(name).filter(|_| fits))
-        };
-        for index in Vec::from_iter(self.neighbours(file)) {
-            let stored = &file.variables[index];
-            let is_field =
-                layout.fields.iter().chain(fields.iter().copied()).any(|field| field.variables.contains(&index));
-            let describes =
-                is_coordinate(stored) || self.space.contains(&Some(index)) || layout.ignored.contains(&stored.name);
-            if is_field || describes || !stored.is_vector() {
-                continue;
-            }
-            if let Some(name) = accepts(&found, stored.leaf(), stored.count())? {
-                found.push((name, file.read_vector(index)?));
-            }
+        let mut ends = Vec::new();
+        let mut runs_one_way = true;
+        samples.each_row(file, index, 0..side, |row| {
+            ends.push([row[0], row[side - 1]]);
+            runs_one_way &= row.is_sorted_by(|a, b| a < b) || row.is_sorted_by(|a, b| a > b);
+        })?;
+        let stored = &file.variables[index];
+        // An array with a row for each sample may also be some other field that is called `x`.
+        if !runs_one_way && !stored.is_vector() {
+            return Ok(None);
         }
-        let own = file.attributes(&file.variables[fields[0].variables[0]].name)?;
-        let own = numbers(&own).filter(|_| wanted.is_some());
-        for (name, values) in own.chain(layout.parameters.iter().cloned()) {
-            found.extend(accepts(&found, &name, values.len())?.map(|name| (name, values)));
-        }
-        Ok(found)
+        let [first, last] = ends[0];
+        let other_ends = ends.into_iter().find(|[start, end]| ((end - start) / (last - first) - 1.0).abs() > 1e-3);
+        Ok(Some(Coordinate { name: stored.name.clone(), first, last, points: side, other_ends }))
     }
 }
 
 fn points(coordinate: &Variable) -> usize {
     if coordinate.is_vector() { coordinate.count() } else { coordinate.shape[1] }
-}
-
-fn first_row(file: &mut DataFile, index: usize) -> Result<Vec<f32>> {
-    match &file.variables[index] {
-        stored if stored.is_vector() => file.read_vector(index),
-        stored => file.read(index, &[0..1, 0..stored.shape[1]]).map(|block| block.values),
-    }
-}
-
-/// The step between evenly rising times, to the digits that f32 holds.
-pub fn even_step(times: &[f32]) -> Option<f64> {
-    let (first, last) = (f64::from(*times.first()?), f64::from(*times.last()?));
-    let step = (last - first) / (times.len() - 1) as f64;
-    let slack = 0.01 * step + 2.0 * f64::from(f32::EPSILON) * first.abs().max(last.abs());
-    let even =
-        times.iter().zip(0..).all(|(&time, index)| (f64::from(time) - first - f64::from(index) * step).abs() <= slack);
-    (even && step > 0.0).then(|| rounded(step))
-}
-
-/// To six digits, so that the f32 nearest to 0.05 gives 0.05.
-pub fn rounded(value: f64) -> f64 {
-    format!("{value:.5e}").parse().expect("a printed number")
 }

@@ -1,22 +1,28 @@
 //! Users' arrays and the files that hold them. `docs/data.md` describes the layouts and the flags.
 //!
-//! A format in `store` lists arrays and reads blocks of them. A `layout`, the user's `selection` or a `guess` says what
-//! their axes mean. A [`DataSet`] joins the chosen fields, and checks them against what a model `needs`.
+//! A format in `store` lists arrays and reads blocks of them. The user's `selection`, the names of their `dimensions`,
+//! a `layout` or their shapes say what their axes mean. A [`DataSet`] joins the chosen fields, and checks them against
+//! a model's `requirements`.
 
 mod archive;
 mod axes;
 mod choose_arrays;
+mod choose_axes;
+mod dimensions;
 mod field;
 mod guess_axes;
 mod layout;
 mod metadata;
 mod open;
+mod parameters;
 mod requirements;
 mod rows;
+mod samples;
 mod selection;
 mod set;
 mod spool;
 mod store;
+mod time_step;
 
 pub use archive::{Archive, ArchivePath};
 pub use field::PIECE_VALUES;

@@ -8,11 +8,14 @@ use super::choose_arrays::Chooser;
 use super::field::Field;
 use super::guess_axes::counted;
 use super::layout::Layout;
-use super::metadata::{Metadata, even_step, rounded};
+use super::metadata::Metadata;
+use super::parameters::{ParameterReader, for_each_sample};
 use super::requirements::{Needs, Purpose};
+use super::samples::Samples;
 use super::selection::{Selection, Span};
 use super::set::DataSet;
-use super::store::DataFile;
+use super::store::{DataFile, Format};
+use super::time_step::TimeStep;
 use crate::error::{Result, ensure, fail};
 use crate::model::LENGTH;
 
@@ -27,8 +30,10 @@ impl DataSet {
         let named = |error: crate::Error| error.within(&shown);
         let [fields, targets] =
             Chooser { file: &file, layout: &layout, selection, needs, purpose }.fields().map_err(named)?;
-        let (all, metadata) =
-            (Vec::from_iter(fields.iter().chain(&targets)), Metadata::new(&file, &layout, fields[0].variables[0]));
+        let all = Vec::from_iter(fields.iter().chain(&targets));
+        // A mask that comes first has no times.
+        let fullest = fields.iter().rev().max_by_key(|field| field.shape.len()).expect("there is a field");
+        let metadata = Metadata::along(&file, &layout, if layout.name.is_some() { all[0] } else { fullest });
         let Sizes { samples, frames, sides } = Sizes::of(&all, &layout, metadata.sides(&file)).map_err(named)?;
         let [time_stride, space_stride, history] =
             [selection.time_stride, selection.space_stride, selection.history].map(|given| given.unwrap_or(1));
@@ -39,33 +44,24 @@ impl DataSet {
         let wanted = needs.map(|needs| {
             Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(|name| !given(name)))
         });
-        let mut parameters = metadata.parameters(&mut file, &layout, &all, samples.unwrap_or(1), wanted.as_deref())?;
+        let own = Samples::new(&file, all[0], samples.unwrap_or(1), chosen_samples.clone());
+        let reader = ParameterReader { layout: &layout, metadata: &metadata, fields: &all, samples: &own };
+        let mut parameters = reader.read(&mut file, wanted.as_deref())?;
         parameters.retain(|(name, _)| name != "dt");
         for assignment in &selection.param {
             parameters.retain(|(name, _)| *name != assignment.name);
-            parameters.push((assignment.name.clone(), vec![assignment.value as f32]));
-        }
-        for (_, values) in &mut parameters {
-            *values = chosen_samples.clone().map(|sample| values[sample % values.len()]).collect();
+            parameters.push((assignment.name.clone(), for_each_sample(assignment.value as f32, &chosen_samples)?));
         }
 
-        let (mut dt, mut uneven, mut warnings) = (None, false, Vec::new());
-        if let Some(frames) = frames {
-            if let Some(times) = metadata.read_times(&mut file, frames)? {
-                let times = Vec::from_iter(times[chosen_frames.clone()].iter().copied().step_by(time_stride));
-                dt = even_step(&times);
-                uneven = dt.is_none() && times.len() > 1;
-            } else if let [(_, step)] = &metadata.parameters(&mut file, &layout, &all, 1, Some(&["dt"]))?[..] {
-                ensure!(step[0] > 0.0 && step[0].is_finite(), Input, "{shown}: dt is {}; it must be positive", step[0]);
-                dt = Some(rounded(f64::from(step[0]) * time_stride as f64));
-            } else if let Some(times) = metadata.times(&file).filter(|_| frames > 1) {
-                warnings.push(format!("{shown} has {times} times for {frames} frames, so they were not used"));
-            }
-        }
-        let coordinate = |(dimension, &side): (usize, &usize)| metadata.coordinate(&mut file, dimension, side);
+        let read_step = |frames| TimeStep::read(&mut file, &reader, frames, chosen_frames.clone(), time_stride);
+        let TimeStep { dt, uneven, warning } = frames.map(read_step).transpose()?.unwrap_or_default();
+        let mut warnings = Vec::from_iter(passed_over(&file, selection).chain(warning));
+        let coordinate = |(dimension, &side): (usize, &usize)| metadata.coordinate(&mut file, &own, dimension, side);
         let coordinates: Vec<_> = sides.iter().enumerate().map(coordinate).collect::<Result<_>>()?;
-        if let Some(length) = needs.and_then(|needs| needs.length_from(&coordinates)).filter(|_| !given(LENGTH)) {
-            parameters.push((LENGTH.into(), vec![length as f32; chosen_samples.len()]));
+        if let Some(needs) = needs.filter(|_| !given(LENGTH))
+            && let Some(length) = needs.length_from(&coordinates).map_err(named)?
+        {
+            parameters.push((LENGTH.into(), for_each_sample(length as f32, &chosen_samples)?));
             warnings.push(format!(
                 "the coordinates in {shown} give the domain the length {}, which was used",
                 length as f32
@@ -94,7 +90,8 @@ impl DataSet {
         };
         // `atca solve` writes a steady problem as two frames with no time between them.
         let steady = needs.map_or(data.fields[0].name == SOLUTION, |needs| needs.steady);
-        if steady && samples.is_some() && (frames, data.frames) == (Some(2), 2) && dt.is_none() && !uneven {
+        if steady && samples.is_some() && (frames, data.frames) == (Some(2), 2) && dt.is_none() && data.uneven.is_none()
+        {
             (data.targets, data.target_frame, data.frames) = (data.fields.clone(), 1, 1);
         }
         let least = history + usize::from(purpose == Purpose::Truth && !data.is_steady());
@@ -110,10 +107,17 @@ impl DataSet {
         }
         match needs {
             Some(needs) => data.warnings.extend(needs.check(&data, purpose)?),
-            None => data.warnings.extend(uneven.then(|| format!("the frames of {shown} are unevenly spaced"))),
+            None => data.warnings.extend(data.uneven.clone()),
         }
         Ok(data)
     }
+}
+
+/// A warning for each array that is out of reach, where it may have been the field that was meant.
+fn passed_over(file: &DataFile, selection: &Selection) -> impl Iterator<Item = String> {
+    let unopened = file.variables.iter().filter(|found| found.obstacle.is_some() && file.format != Format::NumPy);
+    let causes = unopened.filter(|_| selection.variable.is_empty()).filter_map(|found| found.check_readable().err());
+    causes.map(|cause| format!("{}: {cause}; it was passed over", file.path.display()))
 }
 
 /// What the fields have in common. An axis that they all lack has no length.

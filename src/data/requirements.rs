@@ -1,5 +1,6 @@
 //! What a model or a solver needs of a file, and where the file falls short.
 
+use super::field::Field;
 use super::guess_axes::counted;
 use super::metadata::Coordinate;
 use super::set::DataSet;
@@ -8,7 +9,7 @@ use crate::error::{Result, ensure, fail};
 use crate::model::{LENGTH, Model};
 
 /// Time steps and lengths that differ by less than this share are the same.
-const SLACK: f64 = 1e-4;
+pub const SLACK: f64 = 1e-4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -57,6 +58,11 @@ impl Needs {
         })
     }
 
+    /// Whether it matters which axis of the grid is x, as it does to an equation. Only an equation has a length.
+    pub(super) fn knows_x(&self) -> bool {
+        self.length.is_some()
+    }
+
     /// The channels of one of the `history` frames that make up an input.
     pub fn frame_channels(&self, history: usize) -> Result<usize> {
         let (name, channels) = (&self.name, self.kind.channels);
@@ -93,6 +99,7 @@ impl Needs {
             self.history_hint()
         );
         let mut warnings = Vec::from_iter(self.domain(data));
+        warnings.extend(self.orientation(data, purpose));
         if purpose == Purpose::Truth {
             warnings.extend(self.truth(data)?);
         } else if let Some(mismatch) = self.spacing(data) {
@@ -126,7 +133,6 @@ impl Needs {
             fail!(Input, "{mismatch}");
         }
         let Some(dt) = self.dt.filter(|_| data.dt().is_none()) else { return Ok(None) };
-        ensure!(!data.uneven, Input, "the frames of {shown} are unevenly spaced; choose even ones with --frames");
         ensure!(
             !data.is_steady() || data.paired_by_user,
             Input,
@@ -137,6 +143,9 @@ impl Needs {
     }
 
     fn spacing(&self, data: &DataSet) -> Option<String> {
+        if self.dt.is_some() && data.uneven.is_some() {
+            return data.uneven.clone();
+        }
         let (found, dt) = data.dt().zip(self.dt).filter(|(found, dt)| (found / dt - 1.0).abs() >= SLACK)?;
         let stride = dt / found * data.time_stride as f64;
         let remedy = match (stride / stride.round() - 1.0).abs() < SLACK {
@@ -148,11 +157,36 @@ impl Needs {
     }
 
     /// The length that a file's coordinates give the domain, if they agree on one that is not the model's.
-    pub(super) fn length_from(&self, coordinates: &[Option<Coordinate>]) -> Option<f64> {
-        let own = self.length.filter(|_| self.takes_length)?;
-        let first = coordinates.first()?.as_ref().filter(|axis| !has_length(axis, own))?;
-        let agrees = |axis: &Option<Coordinate>| axis.as_ref().is_some_and(|axis| has_length(axis, first.length()));
-        coordinates.iter().all(agrees).then(|| first.length())
+    pub(super) fn length_from(&self, coordinates: &[Option<Coordinate>]) -> Result<Option<f64>> {
+        let Some(own) = self.length.filter(|_| self.takes_length) else { return Ok(None) };
+        for Coordinate { name, first, last, other_ends, .. } in coordinates.iter().flatten() {
+            if let Some([start, end]) = other_ends {
+                fail!(
+                    Input,
+                    "`{name}` runs from {first} to {last} in one sample and from {start} to {end} in another, but a \
+                     batch has one domain; choose some that agree with --samples, or give --param {LENGTH}=VALUE"
+                );
+            }
+        }
+        let first = coordinates.first().and_then(Option::as_ref).filter(|axis| !has_length(axis, own));
+        let agreed =
+            |&length: &f64| coordinates.iter().all(|axis| axis.as_ref().is_some_and(|one| has_length(one, length)));
+        Ok(first.map(Coordinate::length).filter(agreed))
+    }
+
+    /// Warnings of a grid that an equation sees otherwise than the file's writer may expect.
+    fn orientation(&self, data: &DataSet, purpose: Purpose) -> Vec<String> {
+        let (name, shown) = (&self.name, data.path().display());
+        let falling = data.coordinates().iter().flatten().filter(|axis| axis.last < axis.first && self.knows_x());
+        let mut warnings = Vec::from_iter(falling.map(|axis| {
+            format!("`{}` in {shown} falls, so {name} sees a mirror image of the field; sort it to rise", axis.name)
+        }));
+        let is_named = |field: &&Field| !data.file.variables[field.variables[0]].dimensions.is_empty();
+        let turned = data.fields.iter().filter(is_named).find(|field| !field.axes.space().is_sorted());
+        warnings.extend(turned.filter(|_| purpose == Purpose::Inputs).map(|Field { name, axes, .. }| {
+            format!("`{name}` in {shown} has the axes {axes}; the output has its grid's axes in the order x, y, z")
+        }));
+        warnings
     }
 
     fn domain(&self, data: &DataSet) -> Option<String> {

@@ -7,15 +7,13 @@ use serde::Serialize;
 
 use super::field::{Field, Window, join};
 use super::metadata::Coordinate;
+use super::parameters::Parameters;
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::DataFile;
 use crate::domain::Array;
 use crate::error::{Result, ensure};
 use crate::model::Model;
-
-/// One value for each sample, by name.
-type Parameters = Vec<(String, Vec<f32>)>;
 
 /// Trajectories, or the inputs and targets of a steady problem. Samples and frames count from the first chosen one.
 pub struct DataSet {
@@ -34,8 +32,8 @@ pub struct DataSet {
     pub(super) history: usize,
     pub(super) grid: Vec<usize>,
     pub(super) dt: Option<f64>,
-    /// The file has times, and no one step between them.
-    pub(super) uneven: bool,
+    /// Why a file that has times has no one step between them.
+    pub(super) uneven: Option<String>,
     pub(super) coordinates: Vec<Option<Coordinate>>,
     pub(super) parameters: Parameters,
     pub(super) warnings: Vec<String>,

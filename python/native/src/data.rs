@@ -43,6 +43,9 @@ enum Reader {
         outputs: usize,
         dt: Option<f64>,
         parameters: Vec<(String, Option<f64>)>,
+        /// Of each side of the domain, if the model will have an equation.
+        #[pyo3(default)]
+        length: Option<f64>,
     },
 }
 
@@ -50,19 +53,9 @@ impl Reader {
     fn needs(self) -> atca::Result<Needs> {
         match self {
             Self::Model(path) => Needs::of(&Model::open(path)?),
-            Self::Planned { name, grid, channels, outputs, dt, parameters } => {
+            Self::Planned { name, grid, channels, outputs, dt, parameters, length } => {
                 let (kind, steady) = (FieldKind { channels, dimensions: grid.len() }, dt.is_none());
-                Ok(Needs {
-                    name,
-                    kind,
-                    outputs,
-                    grid: Some(grid),
-                    dt,
-                    steady,
-                    length: None,
-                    takes_length: false,
-                    parameters,
-                })
+                Ok(Needs { name, kind, outputs, grid: Some(grid), dt, steady, length, takes_length: false, parameters })
             }
         }
     }

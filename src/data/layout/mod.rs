@@ -93,7 +93,7 @@ fn shape_of<'a>(file: &'a DataFile, name: &str) -> Option<&'a [usize]> {
 
 pub fn numbers(attributes: &Attributes) -> impl Iterator<Item = (String, Vec<f32>)> {
     attributes.iter().filter_map(|(name, attribute)| match attribute {
-        Attribute::Numbers(values) => Some((name.clone(), values.clone())),
+        Attribute::Numbers(values) => Some((name.clone(), values.iter().map(|&value| value as f32).collect())),
         Attribute::Texts(_) => None,
     })
 }

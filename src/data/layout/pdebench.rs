@@ -11,7 +11,7 @@ use crate::error::{Result, ensure};
 
 /// Whether the file has one of the layouts.
 pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<bool> {
-    if file.format != Format::Hdf5 {
+    if !matches!(file.format, Format::Hdf5 | Format::NetCdf4) {
         return Ok(false);
     }
     let (rank, holds) = (|name: &str| shape_of(file, name).map(<[usize]>::len), |name: &str| file.find(name).is_some());

@@ -40,12 +40,9 @@ pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<()> {
 }
 
 fn texts(attributes: &Attributes, name: &str) -> Vec<String> {
-    match attributes.get(name) {
-        Some(Attribute::Texts(texts)) => texts.clone(),
-        _ => Vec::new(),
-    }
+    attributes.get(name).map_or(&[][..], Attribute::texts).to_vec()
 }
 
 fn varies(attributes: &Attributes, name: &str, index: usize) -> bool {
-    matches!(attributes.get(name), Some(Attribute::Numbers(flags)) if flags.get(index).is_some_and(|&flag| flag != 0.0))
+    attributes.get(name).and_then(|flags| flags.numbers().get(index)).is_some_and(|&flag| flag != 0.0)
 }

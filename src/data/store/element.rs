@@ -2,6 +2,7 @@
 
 use std::{fmt, io};
 
+use super::packing::Packing;
 use super::unsupported;
 
 /// An imaginary part under this share of the largest real one is the rounding error of an inverse FFT.
@@ -36,36 +37,58 @@ impl Element {
         sizes.contains(&bytes).then_some(Self { class, bytes, big_endian })
     }
 
-    pub fn decode(self, stored: &[u8]) -> io::Result<Vec<f32>> {
-        Ok(match (self.class, self.bytes) {
-            (Class::Complex, bytes) => {
-                let parts = Self { class: Class::Float, bytes: bytes / 2, ..self }.decode(stored)?;
-                let part = |which: usize| parts.iter().copied().skip(which).step_by(2);
-                really_real(part(0).collect(), part(1))?
-            }
-            (Class::Float, 2) => self.each(stored, |bytes| half::f16::from_le_bytes(bytes).to_f32()),
-            (Class::Float, 4) => self.each(stored, f32::from_le_bytes),
-            (Class::Float, _) => self.each(stored, |bytes| f64::from_le_bytes(bytes) as f32),
-            (Class::Int, 1) => self.each(stored, |bytes| i8::from_le_bytes(bytes).into()),
-            (Class::Int, 2) => self.each(stored, |bytes| i16::from_le_bytes(bytes).into()),
-            (Class::Int, 4) => self.each(stored, |bytes| i32::from_le_bytes(bytes) as f32),
-            (Class::Int, _) => self.each(stored, |bytes| i64::from_le_bytes(bytes) as f32),
-            (Class::Uint, 1) => self.each(stored, |[byte]| byte.into()),
-            (Class::Uint, 2) => self.each(stored, |bytes| u16::from_le_bytes(bytes).into()),
-            (Class::Uint, 4) => self.each(stored, |bytes| u32::from_le_bytes(bytes) as f32),
-            (Class::Uint, _) => self.each(stored, |bytes| u64::from_le_bytes(bytes) as f32),
-            (Class::Bool, _) => self.each(stored, |[byte]| (byte != 0).into()),
-        })
+    /// The values that the stored bytes stand for.
+    pub fn decode(self, stored: &[u8], packing: &Packing) -> io::Result<Vec<f32>> {
+        // Most arrays are not packed, and this loop vectorises.
+        if *packing == Packing::default() {
+            return self.convert(stored, |number| number as f32);
+        }
+        self.convert(stored, |number| packing.unpack(number))
     }
 
-    fn each<const BYTES: usize>(self, stored: &[u8], from_little_endian: impl Fn([u8; BYTES]) -> f32) -> Vec<f32> {
+    /// The stored numbers in full, as an attribute needs them.
+    pub fn numbers(self, stored: &[u8]) -> io::Result<Vec<f64>> {
+        self.convert(stored, |number| number)
+    }
+
+    fn convert<T>(self, stored: &[u8], finish: impl Fn(f64) -> T) -> io::Result<Vec<T>> {
+        match (self.class, self.bytes) {
+            (Class::Complex, bytes) => {
+                let parts = Self { class: Class::Float, bytes: bytes / 2, ..self };
+                let parts = parts.decode(stored, &Packing::default())?;
+                let part = |which: usize| parts.iter().copied().skip(which).step_by(2);
+                Ok(really_real(part(0).collect(), part(1))?.into_iter().map(|real| finish(real.into())).collect())
+            }
+            (Class::Float, 2) => self.each(stored, |bytes| finish(half::f16::from_le_bytes(bytes).into())),
+            (Class::Float, 4) => self.each(stored, |bytes| finish(f32::from_le_bytes(bytes).into())),
+            (Class::Float, _) => self.each(stored, |bytes| finish(f64::from_le_bytes(bytes))),
+            (Class::Int, 1) => self.each(stored, |bytes| finish(i8::from_le_bytes(bytes).into())),
+            (Class::Int, 2) => self.each(stored, |bytes| finish(i16::from_le_bytes(bytes).into())),
+            (Class::Int, 4) => self.each(stored, |bytes| finish(i32::from_le_bytes(bytes).into())),
+            (Class::Int, _) => self.each(stored, |bytes| finish(i64::from_le_bytes(bytes) as f64)),
+            (Class::Uint, 1) => self.each(stored, |[byte]| finish(byte.into())),
+            (Class::Uint, 2) => self.each(stored, |bytes| finish(u16::from_le_bytes(bytes).into())),
+            (Class::Uint, 4) => self.each(stored, |bytes| finish(u32::from_le_bytes(bytes).into())),
+            (Class::Uint, _) => self.each(stored, |bytes| finish(u64::from_le_bytes(bytes) as f64)),
+            (Class::Bool, _) => self.each(stored, |[byte]| finish((byte != 0).into())),
+        }
+    }
+
+    fn each<const BYTES: usize, T>(
+        self,
+        stored: &[u8],
+        from_little_endian: impl Fn([u8; BYTES]) -> T,
+    ) -> io::Result<Vec<T>> {
         let convert = |mut bytes: [u8; BYTES]| {
             if self.big_endian {
                 bytes.reverse();
             }
             from_little_endian(bytes)
         };
-        stored.as_chunks().0.iter().copied().map(convert).collect()
+        let mut values = Vec::new();
+        values.try_reserve_exact(stored.len() / BYTES)?;
+        values.extend(stored.as_chunks().0.iter().copied().map(convert));
+        Ok(values)
     }
 }
 

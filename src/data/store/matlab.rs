@@ -60,7 +60,7 @@ pub fn open(path: &Path) -> io::Result<Opened> {
         let (dtype, real, imaginary) = convert(array.data());
         let dtype = if class == INT32 { dtype.replace("double", "int32") } else { dtype };
         let (name, shape) = (array.name().to_owned(), array.size().clone());
-        let variable = Variable { name, shape, dtype, numeric: true, column_major: true };
+        let variable = Variable { name, shape, dtype, numeric: true, column_major: true, ..Variable::default() };
         if variable.count() != real.len() {
             return Err(io::Error::other("a variable does not match its header"));
         }

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use super::element::really_real;
+use super::packing::Packing;
 use super::{Opened, Store, Variable, runs};
 use crate::domain::Array;
 
@@ -18,7 +19,7 @@ pub fn open(arrays: Vec<(&str, Array)>) -> Opened {
     let hold = |(name, array): (&str, Array)| {
         let (name, shape) = (name.to_owned(), array.shape().to_vec());
         let variable =
-            Variable { name, shape: shape.clone(), dtype: "float32".into(), numeric: true, column_major: false };
+            Variable { name, shape: shape.clone(), dtype: "float32".into(), numeric: true, ..Variable::default() };
         (Held { shape, real: array.into_values(), imaginary: None }, variable)
     };
     let (held, variables): (Vec<_>, _) = arrays.into_iter().map(hold).unzip();
@@ -26,7 +27,7 @@ pub fn open(arrays: Vec<(&str, Array)>) -> Opened {
 }
 
 impl Store for Vec<Held> {
-    fn read(&mut self, variable: usize, block: &[Range<usize>]) -> io::Result<Vec<f32>> {
+    fn read(&mut self, variable: usize, block: &[Range<usize>], _: &Packing) -> io::Result<Vec<f32>> {
         let Held { shape, real, imaginary } = &self[variable];
         let cut = |values: &[f32]| Vec::from_iter(runs(shape, block).flat_map(|run| &values[run]).copied());
         match imaginary {

@@ -1,57 +1,57 @@
 //! The file formats. Each lists its arrays, and reads any block of one as f32.
 
 mod element;
+mod format;
 mod guard;
 mod hdf5;
 mod matlab;
 mod memory;
+mod netcdf3;
 mod numpy;
+mod packing;
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::collections::{BTreeMap, HashMap};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+pub use self::format::Format;
 use self::guard::without_panic;
+use self::packing::Packing;
 use crate::domain::Array;
 use crate::error::{Error, Result, ensure, fail};
 
-/// HDF5's signature comes first, or after a user's block of 512 bytes or a doubling of that.
-const HDF5_SIGNATURE: &[u8] = b"\x89HDF\r\n\x1a\n";
-const HDF5_OFFSETS: [usize; 6] = [0, 512, 1024, 2048, 4096, 8192];
-const EXTENSIONS: [&str; 6] = ["npy", "npz", "h5", "hdf5", "hdf", "mat"];
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Format {
-    NumPy,
-    #[serde(rename = "HDF5")]
-    Hdf5,
-    #[serde(rename = "MATLAB 5")]
-    Matlab5,
-    #[serde(rename = "MATLAB 7.3")]
-    Matlab73,
-}
-
 /// One of a file's arrays.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Variable {
     /// With its groups, as in `0000/grid/x`.
     pub name: String,
     /// As the program that wrote it shows it.
     pub shape: Vec<usize>,
     pub dtype: String,
+    /// The name of each axis, if the file gives any. An axis without one has the empty name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dimensions: Vec<String>,
+    /// The file names the dimensions, but which names are this array's cannot be told.
+    #[serde(skip)]
+    pub dimensions_in_doubt: bool,
     #[serde(skip)]
     pub numeric: bool,
+    /// Why it cannot be read, where its type does not say.
+    #[serde(skip)]
+    pub obstacle: Option<String>,
+    #[serde(skip)]
+    pub packing: Packing,
     /// The first axis varies fastest.
     #[serde(skip)]
     column_major: bool,
 }
 
+#[derive(Clone)]
 pub enum Attribute {
-    Numbers(Vec<f32>),
+    Numbers(Vec<f64>),
     Texts(Vec<String>),
 }
 
@@ -60,10 +60,11 @@ pub type Attributes = BTreeMap<String, Attribute>;
 /// An opened format, and its arrays.
 type Opened = (Box<dyn Store>, Vec<Variable>);
 
-/// An error of the kind `Unsupported` is shown as it is. Any other means that the file is damaged.
+/// An error of the kind `Unsupported` is shown as it is. Any other that is not the system's means that the
+/// file is damaged.
 trait Store: Send {
     /// A block of a variable. The axes of the block and of the result are in stored order, slowest first.
-    fn read(&mut self, variable: usize, block: &[Range<usize>]) -> io::Result<Vec<f32>>;
+    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>>;
 
     /// Of a variable or a group, or of the file for the empty name.
     fn attributes(&self, _object: &str) -> io::Result<Attributes> {
@@ -76,6 +77,7 @@ pub struct DataFile {
     pub path: PathBuf,
     pub format: Format,
     pub variables: Vec<Variable>,
+    by_name: HashMap<String, usize>,
     store: Box<dyn Store>,
 }
 
@@ -85,10 +87,45 @@ pub struct Block {
     pub strides: Vec<usize>,
 }
 
+impl Attribute {
+    /// Text has none.
+    pub fn numbers(&self) -> &[f64] {
+        if let Self::Numbers(numbers) = self { numbers } else { &[] }
+    }
+
+    /// Numbers have none.
+    pub fn texts(&self) -> &[String] {
+        if let Self::Texts(texts) = self { texts } else { &[] }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        self.texts().first().map(String::as_str)
+    }
+}
+
 impl Variable {
     /// The name without its groups.
     pub fn leaf(&self) -> &str {
         self.name.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// The name's groups with the last slash, which is nothing at the root.
+    pub fn group(&self) -> &str {
+        &self.name[..self.name.len() - self.leaf().len()]
+    }
+
+    /// Refuses an array that is out of reach, or is not numbers. The error does not name the file.
+    pub fn check_readable(&self) -> Result<()> {
+        let Self { name, dtype, .. } = self;
+        if let Some(obstacle) = &self.obstacle {
+            fail!(Input, "`{name}` cannot be read: {obstacle}");
+        }
+        ensure!(
+            self.numeric,
+            Input,
+            "the array `{name}` has the type {dtype}; save real numbers (float, integer or bool)"
+        );
+        Ok(())
     }
 
     pub fn count(&self) -> usize {
@@ -109,52 +146,54 @@ impl Variable {
     }
 }
 
-impl Format {
-    fn of(path: &Path) -> io::Result<Option<Self>> {
-        let mut start = Vec::new();
-        File::open(path)?.take(1 << 14).read_to_end(&mut start)?;
-        let signed = |offset: usize| start.get(offset..).is_some_and(|rest| rest.starts_with(HDF5_SIGNATURE));
-        Ok(match (start.starts_with(b"MATLAB"), HDF5_OFFSETS.into_iter().any(signed)) {
-            _ if start.starts_with(b"\x93NUMPY") || start.starts_with(b"PK\x03\x04") => Some(Self::NumPy),
-            (true, true) => Some(Self::Matlab73),
-            (true, false) => Some(Self::Matlab5),
-            (false, true) => Some(Self::Hdf5),
-            (false, false) => None,
-        })
-    }
-
-    pub fn is_matlab(self) -> bool {
-        matches!(self, Self::Matlab5 | Self::Matlab73)
-    }
-}
-
 impl DataFile {
     /// Whether the file begins as a data file does, or is named as one.
     pub fn recognises(path: &Path) -> bool {
-        let named = path.extension().is_some_and(|found| EXTENSIONS.iter().any(|one| found.eq_ignore_ascii_case(one)));
-        named || Format::of(path).is_ok_and(|format| format.is_some())
+        format::recognises(path)
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let Some(format) = Format::of(path).map_err(Error::io(path))? else {
-            fail!(Input, "{} is not a NumPy, HDF5 or MATLAB (version 5 or later) file", path.display())
-        };
-        let (store, variables) = guarded(path, || match format {
+        let format = Format::of(path)?;
+        let opened = guarded(path, || match format {
             Format::NumPy => numpy::open(path),
-            Format::Hdf5 | Format::Matlab73 => hdf5::open(path, format.is_matlab()),
+            Format::Hdf5 | Format::NetCdf4 | Format::Matlab73 => hdf5::open(path, format.is_matlab()),
+            Format::NetCdf3 => netcdf3::open(path),
             Format::Matlab5 => matlab::open(path),
         })?;
-        Ok(Self { path: path.to_owned(), format, variables, store })
+        let mut file = Self::new(path, format, opened);
+        file.apply_conventions()?;
+        Ok(file)
     }
 
     /// Arrays that are already in memory. `name` stands for the path in messages.
     pub fn holding(name: &str, arrays: Vec<(&str, Array)>) -> Self {
-        let (store, variables) = memory::open(arrays);
-        Self { path: name.into(), format: Format::NumPy, variables, store }
+        Self::new(Path::new(name), Format::NumPy, memory::open(arrays))
+    }
+
+    fn new(path: &Path, format: Format, (store, variables): Opened) -> Self {
+        let by_name = variables.iter().enumerate().rev().map(|(index, found)| (found.name.clone(), index)).collect();
+        Self { path: path.to_owned(), format, variables, by_name, store }
+    }
+
+    /// Tells NetCDF-4 from other HDF5, and finds how each array is packed.
+    fn apply_conventions(&mut self) -> Result<()> {
+        let all: Vec<_> = self.variables.iter().map(|found| self.attributes(&found.name)).collect::<Result<_>>()?;
+        let root = self.attributes("")?;
+        let mut names = all.iter().chain([&root]).flat_map(BTreeMap::keys);
+        if self.format == Format::Hdf5 && names.any(|name| name == "_NCProperties" || name.starts_with("_Netcdf4")) {
+            self.format = Format::NetCdf4;
+        }
+        for (variable, attributes) in self.variables.iter_mut().zip(&all).filter(|(variable, _)| variable.numeric) {
+            match Packing::new(attributes, &variable.dtype, self.format.is_netcdf()) {
+                Ok(packing) => variable.packing = packing,
+                Err(reason) => variable.obstacle = Some(reason),
+            }
+        }
+        Ok(())
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
-        self.variables.iter().position(|variable| variable.name == name)
+        self.by_name.get(name).copied()
     }
 
     pub fn attributes(&self, object: &str) -> Result<Attributes> {
@@ -163,35 +202,43 @@ impl DataFile {
 
     /// `block` has a range for each axis of the variable's shape.
     pub fn read(&mut self, index: usize, block: &[Range<usize>]) -> Result<Block> {
-        let variable @ Variable { name, dtype, .. } = &self.variables[index];
-        ensure!(
-            variable.numeric,
-            Input,
-            "{}: the array `{name}` has the type {dtype}; save real numbers (float, integer or bool)",
-            self.path.display()
-        );
+        let variable = &self.variables[index];
+        variable.check_readable().map_err(|error| error.within(self.path.display()))?;
         let stored = variable.in_stored_order(block);
         let lengths = Vec::from_iter(stored.iter().map(Range::len));
-        let values =
-            if lengths.contains(&0) { Vec::new() } else { guarded(&self.path, || self.store.read(index, &stored))? };
+        let read = || self.store.read(index, &stored, &variable.packing);
+        let values = if lengths.contains(&0) { Vec::new() } else { guarded(&self.path, read)? };
         Ok(Block { values, strides: variable.in_stored_order(&strides(&lengths)) })
     }
 
-    /// All of a vector or a scalar.
-    pub fn read_vector(&mut self, index: usize) -> Result<Vec<f32>> {
-        let whole = Vec::from_iter(self.variables[index].shape.iter().map(|&length| 0..length));
-        self.read(index, &whole).map(|block| block.values)
+    /// A part of a vector, or a scalar.
+    pub fn read_vector(&mut self, index: usize, part: Range<usize>) -> Result<Vec<f32>> {
+        let shape = &self.variables[index].shape;
+        let block = Vec::from_iter(shape.iter().map(|&length| if length == 1 { 0..1 } else { part.clone() }));
+        self.read(index, &block).map(|block| block.values)
     }
 }
 
 fn guarded<T>(path: &Path, action: impl FnOnce() -> io::Result<T>) -> Result<T> {
     without_panic(action).map_err(|cause| {
-        let (text, path) = (cause.to_string(), path.display());
-        Error::Input(match (cause.kind(), text.lines().next().unwrap_or_default()) {
-            (io::ErrorKind::Unsupported, cause) => format!("{path}: {cause}"),
-            (_, cause) => format!("{path} is truncated or damaged ({cause}); copy or save it again"),
-        })
+        let (text, shown) = (cause.to_string(), path.display());
+        let line = text.lines().next().unwrap_or_default();
+        match cause.kind() {
+            io::ErrorKind::Unsupported => Error::Input(format!("{shown}: {line}")),
+            io::ErrorKind::OutOfMemory => Error::Memory(format!("{shown}: one piece of it does not fit in memory")),
+            // The system calls an offset that damage has made impossible an invalid argument.
+            kind if cause.raw_os_error().is_some() && kind != io::ErrorKind::InvalidInput => Error::io(path)(cause),
+            _ => Error::Input(format!("{shown} is truncated or damaged ({line}); copy or save it again")),
+        }
     })
+}
+
+/// Copies of a value, or an error where memory cannot hold them.
+fn filled<T: Clone>(value: T, count: usize) -> io::Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(count)?;
+    values.resize(count, value);
+    Ok(values)
 }
 
 fn unsupported(message: impl Into<String>) -> io::Error {

@@ -9,11 +9,15 @@ use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::element::{Class, Element};
+use super::format::{ZARR, ZARR_MARKERS};
+use super::packing::Packing;
 use super::{Opened, Store, Variable, runs, unsupported};
 
 /// The name under which a `.npy` file's one array is listed.
 const ONLY_ARRAY: &str = "array";
 const MAX_HEADER_BYTES: u32 = 1 << 16;
+const PICKLE: &str = "it is a pickle, which atca never loads; get its arrays with numpy.load(.., allow_pickle=True), \
+                      and save them with numpy.savez";
 
 struct Numpy {
     archive: Option<ZipArchive<BufReader<File>>>,
@@ -44,6 +48,9 @@ pub fn open(path: &Path) -> io::Result<Opened> {
         if name.ends_with("data.pkl") {
             return Err(unsupported("a PyTorch file is a pickle, which atca never loads; save it with numpy.savez"));
         }
+        if ZARR_MARKERS.contains(&name.as_str()) {
+            return Err(unsupported(ZARR));
+        }
         if let Some(name) = name.strip_suffix(".npy") {
             found.push(describe(name, index, entry, bytes)?);
         }
@@ -63,12 +70,15 @@ fn describe(name: &str, index: usize, mut reader: impl Read, bytes: u64) -> io::
     let mut reader = start.chain(reader).take(bytes);
     let header = NpyHeader::from_reader(&mut reader)?;
     let element = element(&header.dtype());
+    let is_pickle = matches!(header.dtype(), DType::Plain(kind) if kind.type_char() == TypeChar::Object);
     let variable = Variable {
         name: name.to_owned(),
         shape: header.shape().iter().map(|&length| length as usize).collect(),
         dtype: element.map_or(header.dtype().descr(), |element| element.to_string()),
         numeric: element.is_some(),
         column_major: header.order() == Order::Fortran,
+        obstacle: is_pickle.then(|| PICKLE.into()),
+        ..Variable::default()
     };
     if element.is_some_and(|element| variable.count().saturating_mul(element.bytes) as u64 != reader.limit()) {
         return Err(io::Error::other(format!("its length does not match the shape {:?}", variable.shape)));
@@ -115,7 +125,7 @@ impl Numpy {
 }
 
 impl Store for Numpy {
-    fn read(&mut self, variable: usize, block: &[Range<usize>]) -> io::Result<Vec<f32>> {
+    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>> {
         if self.members[variable].source.is_none() {
             self.members[variable].source = Some(self.source(self.members[variable].index)?);
         }
@@ -133,6 +143,6 @@ impl Store for Numpy {
             reader.read_exact(rest.split_off_mut(..run.len() * element.bytes).expect("the runs fill the block"))?;
             position = run.end;
         }
-        element.decode(&stored)
+        element.decode(&stored, packing)
     }
 }
