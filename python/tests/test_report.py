@@ -12,6 +12,7 @@ from PIL import Image
 
 from atca import modelfile
 from harness import FIXTURES, waves
+from layouts import noise, save_model
 
 TINY = FIXTURES / "format-1/model.safetensors"
 NAME = """=a,"b" 'c' <script>alert(1)<&amp;"""
@@ -104,6 +105,31 @@ def test_names_stay_text(atca, command):
     assert not any(
         "alert" in script for script in re.findall(r"<script>[^<]*", (atca.folder / "page.html").read_text())
     )
+
+
+def test_a_page_adds_little_memory_to_a_small_run(atca):
+    command = ["run", "burgers", atca.save("in.npy", waves(1)), "-o", "out.npz"]
+    assert atca.peak_kib(*command, "--report=page.html") < atca.peak_kib(*command) + 20_000
+    assert {"uniform K=4", "learned b=1"} <= set(Page(atca.folder / "page.html").texts)
+
+
+@pytest.mark.full
+def test_a_large_run_is_not_repeated_at_other_efforts(atca):
+    np.savez(atca.folder / "in.npz", u=noise(1, 2, 1, 512, 512), dt=0.5)
+    atca("run", "navier-stokes", "in.npz", "--axes=stcxy", "--budget=0.05", "-o", "out.npz", "--report=page.html")
+    page = Page(atca.folder / "page.html")
+    assert "learned b=0.05" in page.texts and "uniform K=4" not in page.texts and not page.all("circle")
+    assert any("some are left out" in text for text in page.texts)
+
+
+@pytest.mark.parametrize(("side", "frames"), [(2048, 5), (256, 40)])
+@pytest.mark.full
+def test_a_page_of_noise_stays_under_ten_megabytes(atca, side, frames):
+    np.savez(atca.folder / "in.npz", u=noise(1, frames + 1, 1, side, side), dt=0.5)
+    flags = ["--axes=stcxy", f"--rollout={frames}", "-o", "out.npz", "--report=page.html"]
+    atca("run", save_model(atca, [8, 8]), "in.npz", *flags)
+    assert Page(atca.folder / "page.html").pictures("Error").shape[1:] == (256, 256)
+    assert (atca.folder / "page.html").stat().st_size < 10e6
 
 
 def test_a_page_replaces_no_other_file_of_its_command(atca):

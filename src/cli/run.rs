@@ -17,11 +17,16 @@ use crate::measure::rollouts;
 use crate::measure::way::Way;
 use crate::{Engine, Model, Policy};
 
+/// The predictions that a page's timing of a large job takes at most: one to warm up, and one that counts.
+const TIMED_PREDICTIONS: usize = 2;
+const TOO_LARGE: &str = "Other efforts would take long on a job of this size, so some are left out. The reports of \
+                         atca eval and atca bench compare them.";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
-    /// A NumPy, HDF5 or MATLAB file of fields; a plain array is [sample, channel, *space], less any axes of length one
+    /// A NumPy, HDF5, NetCDF or MATLAB file; a plain array is [sample, channel, *space], less any axes of length one
     input: PathBuf,
     /// Where to write `prediction`, `steps` and `difficulty`: .npz, or .h5 for HDF5
     #[arg(short, long, value_name = "OUT.npz")]
@@ -130,19 +135,26 @@ fn page_of(args: &Args, engine: Engine, (recorder, job): (Recorder, Job)) -> Res
     let (way, mut report_sample, mut page) =
         (Way::of(&job), ReportSample { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
     page.gallery = recorder.gallery(&mut engines[0], report_sample.truth.as_mut(), &way.describe().0)?;
-    let uniform = (!matches!(way.effort, Effort::Uniform(_))).then(|| Effort::Uniform(model.max_depth()).into());
-    page.profiles = report_sample.profiles(&mut engines[0], &Vec::from_iter(uniform.into_iter().chain([way])))?;
-    if let (Some(truth), None) = (&mut report_sample.truth, &args.initial) {
-        let (ways, Job { frames, seed, .. }) = (page::usual_ways(&model), &report_sample.job);
-        let rows = rollouts::measure(&mut engines, &ways, truth, (*frames, *seed), &mut Vec::new(), |_| ())?;
-        let (errors, shown) =
-            ("The error is that of the first sample alone.", Vec::from_iter(ways.into_iter().map(Some)));
-        page.sections.push(page::frontier(
-            (&mut engines, &report_sample),
-            errors,
-            rows.iter().map(page::standing),
-            &shown,
-        )?);
+    // The job's own work bounds that of its profile, and nothing bounds that of the other ways.
+    let deepest = Effort::Uniform(model.max_depth()).into();
+    let mut compared = Vec::from_iter((!matches!(way.effort, Effort::Uniform(_))).then_some(deepest));
+    let mut ways =
+        if report_sample.truth.is_some() && args.initial.is_none() { page::usual_ways(&model) } else { vec![] };
+    let Job { frames, seed, .. } = report_sample.job;
+    for (others, predictions) in [(&mut compared, TIMED_PREDICTIONS), (&mut ways, frames + TIMED_PREDICTIONS)] {
+        if !report_sample.affords(&engines[0], others, predictions)? {
+            others.clear();
+            page.omission = Some(TOO_LARGE.into());
+        }
+    }
+    compared.push(way);
+    page.profiles = report_sample.profiles(&mut engines[0], &compared)?;
+    if let Some(truth) = report_sample.truth.as_mut().filter(|_| !ways.is_empty()) {
+        let rows = rollouts::measure(&mut engines, &ways, truth, (frames, seed), &mut Vec::new(), |_| ())?;
+        let errors = "The error is that of the first sample alone.";
+        let shown = Vec::from_iter(ways.into_iter().map(Some));
+        let standings = rows.iter().map(page::standing);
+        page.sections.push(page::frontier((&mut engines, &report_sample), errors, standings, &shown)?);
     }
     Ok(page)
 }
@@ -157,6 +169,7 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     }
     let depths = args.depths.as_ref().map(|path| open_depths(path, model, data.grid(), samples)).transpose()?;
     let initial = args.initial.as_ref().map(|path| Rows::open(path, "prediction", samples, &field)).transpose()?;
+    depths.iter().chain(&initial).try_for_each(|rows| rows.check_order(&data))?;
     let mut feed = Feed { data, depths, initial };
     let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
     let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));

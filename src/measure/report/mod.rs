@@ -5,6 +5,7 @@ mod frontier;
 mod picture;
 mod recorder;
 mod sample;
+mod stages;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -12,8 +13,7 @@ use self::chart::{Chart, Point};
 pub use self::frontier::Standing;
 pub use self::recorder::{Gallery, Recorder};
 pub use self::sample::ReportSample;
-use super::figures::significant;
-use super::profile::Profile;
+use self::stages::Stages;
 
 /// The page may load nothing, so no text from a user's file could make it do so.
 const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
@@ -27,8 +27,9 @@ pub struct Page {
     pub setting: String,
     pub warnings: Vec<String>,
     pub sections: Vec<Section>,
-    /// Each names a way of predicting.
-    pub profiles: Vec<(String, Profile)>,
+    pub profiles: Vec<Stages>,
+    /// What the page leaves out, and why.
+    pub omission: Option<String>,
     pub gallery: Option<Gallery>,
     /// What the command printed.
     pub text: String,
@@ -62,7 +63,8 @@ impl Page {
                         (chart::figures(&section.charts))
                     }
                     @if let Some(gallery) = &self.gallery { (gallery.figures()) }
-                    @if !self.profiles.is_empty() { (stages(&self.profiles)) }
+                    @if !self.profiles.is_empty() { (stages::bars(&self.profiles)) }
+                    @if let Some(omission) = &self.omission { p.note { (omission) } }
                     h2 { "All figures" }
                     pre { (self.text) }
                 }
@@ -77,36 +79,4 @@ fn colour(index: usize) -> String {
 
 fn legend<'a>(entries: impl IntoIterator<Item = (usize, &'a str)>) -> Markup {
     html! { ul.legend { @for (index, name) in entries { li { i style={ "background:" (colour(index)) } {} (name) } } } }
-}
-
-/// A bar for each way of predicting, all to one scale. The steps count as one stage.
-fn stages(profiles: &[(String, Profile)]) -> Markup {
-    let kind = |stage: &'_ str| if stage.starts_with("step") { "steps" } else { stage }.to_owned();
-    let mut kinds = Vec::new();
-    // The way with the most stages has them all, in the order that they run.
-    let mut by_length = Vec::from_iter(profiles.iter().map(|(_, profile)| &profile.stages));
-    by_length.sort_by_key(|stages| std::cmp::Reverse(stages.len()));
-    for line in by_length.into_iter().flatten() {
-        kinds.extend(Some(kind(&line.stage)).filter(|kind| !kinds.contains(kind)));
-    }
-    let longest = profiles.iter().map(|(_, profile)| profile.kernel_ms).fold(f64::MIN_POSITIVE, f64::max);
-    html! {
-        h2 { "Where the time goes" }
-        p.note { "One sample. Each kernel is timed by itself, so the sum can differ from a whole prediction's time." }
-        @for (label, profile) in profiles {
-            @let times = kinds.iter().map(|name| {
-                profile.stages.iter().filter(|line| kind(&line.stage) == *name).map(|line| line.ms).sum::<f64>()
-            });
-            @let times = Vec::from_iter(times.enumerate().filter(|time| time.1 > 0.0));
-            p.way { b { (label) } " " (significant(profile.kernel_ms)) " ms" }
-            div.bar {
-                @for &(index, ms) in &times {
-                    i style=(format!("width:{:.2}%;background:{}", 100.0 * ms / longest, colour(index))) {}
-                }
-            }
-            @let names =
-                Vec::from_iter(times.iter().map(|&(index, ms)| format!("{} {}", kinds[index], significant(ms))));
-            (legend(times.iter().zip(&names).map(|(time, name)| (time.0, name.as_str()))))
-        }
-    }
 }

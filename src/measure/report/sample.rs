@@ -1,21 +1,32 @@
 //! The one trajectory that a page shows and times.
 
-use super::{Gallery, Recorder};
+use std::time::{Duration, Instant};
+
+use super::{Gallery, Recorder, Stages};
 use crate::backend::Conditions;
+use crate::compile::cost::uniform_flops;
 use crate::data::DataSet;
 use crate::engine::rollout::{Effort, Job};
 use crate::error::Result;
-use crate::measure::profile::Profile;
 use crate::measure::test_set::TestSet;
-use crate::measure::times::{Times, repeat};
+use crate::measure::times::Times;
 use crate::measure::way::Way;
-use crate::{Engine, Model, Policy};
+use crate::{Device, Engine, Model, Policy, Request};
+
+/// Without a set number of rounds, each timing has one, and more for this long.
+const DURATION: Duration = Duration::from_millis(200);
+const MAX_ROUNDS: usize = 100;
+/// Warming up is no measurable part of a round that takes this long, so a first one counts.
+const LONG_ROUND: Duration = Duration::from_secs(1);
+/// The work that a page may spend on ways of predicting that no one asked for, in each of its parts.
+const SPARE_CPU_FLOPS: f64 = 5e10;
+const SPARE_GPU_FLOPS: f64 = 5e13;
 
 pub struct ReportSample {
     /// Of one sample.
     pub job: Job,
     pub truth: Option<DataSet>,
-    /// Of each timing. Without a number they go on for a few seconds.
+    /// Of each timing. Without a number they go on for a moment.
     pub rounds: Option<usize>,
 }
 
@@ -42,11 +53,32 @@ impl ReportSample {
         recorder.gallery(engine, self.truth.as_mut(), &way.describe().0)
     }
 
-    pub fn profiles(&self, engine: &mut Engine, ways: &[Way]) -> Result<Vec<(String, Profile)>> {
+    /// Whether a page can afford to predict this many frames in each of these ways, as far as their FLOPs tell.
+    pub fn affords(&self, engine: &Engine, ways: &[Way], frames: usize) -> Result<bool> {
+        let model = engine.model();
+        let (base, step) = uniform_flops(model)?;
+        let steps = |way: &Way| match way.effort {
+            Effort::Uniform(depth) => depth as f64,
+            Effort::Budget(budget) => budget,
+            Effort::Default | Effort::Tolerance(_) | Effort::Depths(_) => model.max_depth() as f64,
+        };
+        let [cells, own_cells] =
+            [&self.job.inputs.shape()[2..], model.grid()].map(|grid| grid.iter().product::<usize>());
+        let on_own_grid: f64 = ways.iter().map(|way| base as f64 + steps(way) * step as f64).sum();
+        let spare = if matches!(engine.device(), Device::Cuda(_)) { SPARE_GPU_FLOPS } else { SPARE_CPU_FLOPS };
+        Ok(on_own_grid * frames as f64 * cells as f64 / own_cells as f64 <= spare)
+    }
+
+    /// The median time of each stage of the first frame, for each way.
+    pub fn profiles(&self, engine: &mut Engine, ways: &[Way]) -> Result<Vec<Stages>> {
         let profile = |way: &Way| {
             let job = way.applied(self.job.first_alone());
-            let measure = |request: &crate::Request<'_>| Profile::measure(engine, request, self.rounds, |_| ());
-            Ok((way.describe().0, job.with_request(0..1, 0, &job.inputs, measure)?))
+            job.with_request(0..1, 0, &job.inputs, |request| {
+                let (_, program) = engine.planned(request)?;
+                let series = self.rounds(|| engine.time_kernels(request))?;
+                let median = |kernel: usize| Times::from_iter(series.iter().map(|times| times[kernel])).median();
+                Ok(Stages::new(way.describe().0, &program, median))
+            })
         };
         ways.iter().map(profile).collect()
     }
@@ -55,17 +87,30 @@ impl ReportSample {
     /// a tolerance's time depends on the sample, so those have none.
     pub fn times(&self, engines: &mut [Engine], ways: &[Option<Way>]) -> Result<Vec<Option<f64>>> {
         let timed = |way: &&Way| way.policy != Policy::Oracle && !matches!(way.effort, Effort::Tolerance(_));
-        let entry = |way: &Way| (way.engine, way.applied(self.job.first_alone()), Vec::new());
-        let mut entries = Vec::from_iter(ways.iter().map(|way| way.as_ref().filter(timed).map(entry)));
-        let mut round = || {
-            entries.iter_mut().flatten().try_for_each(|(engine, job, times)| {
-                let time = |request: &crate::Request<'_>| engines[*engine].time(request, Conditions::default());
-                job.with_request(0..1, 0, &job.inputs, time).map(|timing| times.push(timing.total_ms))
-            })
+        let entry = |way: &Way| (way.engine, way.applied(self.job.first_alone()));
+        let entries = Vec::from_iter(ways.iter().map(|way| way.as_ref().filter(timed).map(entry)));
+        let mut time = |(engine, job): &(usize, Job)| {
+            let time = |request: &Request<'_>| engines[*engine].time(request, Conditions::default());
+            job.with_request(0..1, 0, &job.inputs, time).map(|timing| timing.total_ms)
         };
-        round()?;
-        repeat(self.rounds, |_| (), round)?;
-        // The first round has planned and warmed up.
-        Ok(entries.into_iter().map(|entry| Some(Times::from_iter(entry?.2.into_iter().skip(1)).median())).collect())
+        let round = || entries.iter().map(|entry| entry.as_ref().map(&mut time).transpose()).collect();
+        let series: Vec<Vec<Option<f64>>> = self.rounds(round)?;
+        let median = |way: usize| Some(series.iter().map(|times| times[way]).collect::<Option<Times>>()?.median());
+        Ok((0..ways.len()).map(median).collect())
+    }
+
+    /// The results of the rounds that count. A first one plans and warms up.
+    fn rounds<T>(&self, mut round: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+        let start = Instant::now();
+        let first = round()?;
+        if self.rounds.is_none() && start.elapsed() > LONG_ROUND {
+            return Ok(vec![first]);
+        }
+        let start = Instant::now();
+        let mut results = vec![round()?];
+        while results.len() < self.rounds.unwrap_or(if start.elapsed() < DURATION { MAX_ROUNDS } else { 0 }) {
+            results.push(round()?);
+        }
+        Ok(results)
     }
 }
