@@ -40,12 +40,13 @@ impl Clues<'_> {
             let contested = |other: &Axes| {
                 self.coordinates(shape).any(|(axis, _)| other.position(axis) != documented.position(axis))
             };
-            readings.retain(|other| contested(other) || on_grid(other) && other.space() != documented.space());
+            let is_rival = |other: &Axes| on_grid(other) && other.space() != documented.space();
             let whole = shape.len() == documented.space().len() + 2 + usize::from(self.in_time);
-            let breaks_tie = !self.foreign && (whole || on_grid(&documented)) && !readings.iter().any(contested);
-            if readings.is_empty() || breaks_tie {
+            let breaks_tie = !self.foreign && (whole || on_grid(&documented));
+            if !readings.iter().any(|other| contested(other) || is_rival(other) && !breaks_tie) {
                 return Ok(documented);
             }
+            readings.retain(|other| (0..shape.len()).any(|at| shape[at] > 1 && other.0[at] != documented.0[at]));
             readings.insert(0, documented);
         }
         ensure!(!readings.is_empty(), Input, "{}", self.misfit(shape));
