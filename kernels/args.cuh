@@ -63,8 +63,10 @@ struct Tiles {
   const uint32_t* skipped;  // the tiles at the head of the list to leave out; null for none
   const uint32_t* slots;    // of each patch; null unless the tiles are slots
   const uint32_t* filled;   // the number of slots that hold a patch; null unless rings are computed
-  Extent extent;            // of a tile
+  Extent extent;            // of a tile, as it is stored
+  Extent walked;            // the part of it that has rows: a slot's margin has none unless rings are computed
   Patches grid;             // a single patch unless the tiles are slots
+  int start[3];             // of the walked part
   int margin[3];
   int fixed_count;
 };

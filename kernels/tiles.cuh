@@ -80,7 +80,7 @@ ATCA_DEVICE int tile_count(const Tiles& tiles) {
 // In a list of whole samples or windows.
 ATCA_DEVICE int sample_of(const Tiles& tiles, int tile) { return tiles.order ? tiles.order[tile] : tile; }
 
-ATCA_DEVICE int tile_area(const Tiles& tiles) { return cells_in(tiles.extent); }
+ATCA_DEVICE int tile_area(const Tiles& tiles) { return cells_in(tiles.walked); }
 
 ATCA_DEVICE int row_count(const Tiles& tiles) { return tile_count(tiles) * tile_area(tiles); }
 
@@ -111,7 +111,9 @@ ATCA_DEVICE bool keeps(const Tiles& tiles, Cell cell) {
 
 // The cell of a row below `row_count`. Its sample is its slot where the tiles are slots.
 ATCA_DEVICE Cell locate(const Tiles& tiles, int row) {
-  Cell cell = cell_at(tiles.extent, row);
+  Cell cell = cell_at(tiles.walked, row);
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) cell.at[axis] += tiles.start[axis];
   cell.sample += first_tile(tiles);
   if (!tiles.slots) {
     cell.sample = sample_of(tiles, cell.sample);

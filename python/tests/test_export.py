@@ -200,7 +200,7 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
         (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),
         (Lambda(lambda x: torch.fft.rfft(x).abs()), UnsupportedError, "Fourier transform outside a spectral layer"),
         (
-            nn.Sequential(nn.Conv1d(2, 2, 513, padding="same")),
+            nn.Sequential(nn.Conv1d(2, 2, 513, padding=169)),
             UnsupportedError,
             "Sequential.0: its kernel has more than 512 taps",
         ),

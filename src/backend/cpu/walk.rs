@@ -67,7 +67,7 @@ impl<'a> Walk<'a> {
             Tiles::Dense { .. } | Tiles::Windows { .. } => whole,
             Tiles::Running => Self { samples: Some(memory.buffer(memory.program.schedule().order).all()), ..whole },
             Tiles::Patches { storage, ring, .. } => {
-                let (sides, start) = if ring { (extent, NO_MARGIN) } else { (storage.grid.patch, storage.margin) };
+                let (start, sides) = list.walked_part(extent);
                 Self { sides, start, slots: Some(Slots::new(memory, storage, 0)), ring, ..whole }
             }
         }

@@ -82,8 +82,8 @@ mirrored! {
     Patches { extent: Extent, patch: Extent, counts: Extent }
     Epilogue { ops: [EpilogueOp; MAX_EPILOGUE_OPS], length: i32, channels: i32, grid: Patches, unused: i32 }
     Tiles {
-        order: u64, count: u64, skipped: u64, slots: u64, filled: u64, extent: Extent, grid: Patches, margin: Triple,
-        fixed_count: i32,
+        order: u64, count: u64, skipped: u64, slots: u64, filled: u64, extent: Extent, walked: Extent, grid: Patches,
+        start: Triple, margin: Triple, fixed_count: i32,
     }
     Moments { sum: f64, square: f64 }
     ConvArgs {

@@ -207,7 +207,14 @@ impl Encoder<'_> {
 
     /// A list of tiles over tensors of `extent`.
     pub(super) fn tiles(&self, tiles: Tiles, extent: Extent) -> args::Tiles {
-        let whole = args::Tiles { extent: extent.into(), grid: PatchGrid::whole(extent).into(), ..Zeroable::zeroed() };
+        let (start, walked) = tiles.walked_part(extent);
+        let whole = args::Tiles {
+            extent: extent.into(),
+            walked: walked.into(),
+            grid: PatchGrid::whole(extent).into(),
+            start: triple(start),
+            ..Zeroable::zeroed()
+        };
         match tiles {
             Tiles::Dense { samples } => args::Tiles { fixed_count: samples as i32, ..whole },
             Tiles::Windows { step } => args::Tiles { count: self.count_deeper_than(step), ..whole },
@@ -233,7 +240,7 @@ impl Encoder<'_> {
             Tiles::Running => self.program.schedule().samples,
             Tiles::Windows { .. } | Tiles::Patches { .. } => self.program.schedule().slots,
         };
-        (capacity, cells(extent))
+        (capacity, cells(tiles.walked_part(extent).1))
     }
 
     fn windows(&self, windows: &Windows, tiles: Tiles, target: &Tensor) -> args::Windows {

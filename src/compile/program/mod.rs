@@ -175,6 +175,14 @@ impl Tiles {
             Self::Dense { .. } | Self::Windows { .. } | Self::Running => None,
         }
     }
+
+    /// The start and the sides of what a kernel computes in each tile of `extent`. It skips a margin, except for rings.
+    pub fn walked_part(self, extent: Extent) -> (Extent, Extent) {
+        match self {
+            Self::Patches { storage, ring: false, .. } => (storage.margin, storage.grid.patch),
+            Self::Patches { .. } | Self::Dense { .. } | Self::Windows { .. } | Self::Running => ([0; 3], extent),
+        }
+    }
 }
 
 pub struct Kernel {
