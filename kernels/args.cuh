@@ -62,7 +62,7 @@ struct Tiles {
   const uint32_t* count;    // null where the host knows it
   const uint32_t* skipped;  // the tiles at the head of the list to leave out; null for none
   const uint32_t* slots;    // of each patch; null unless the tiles are slots
-  const uint32_t* filled;   // the number of slots that hold a patch; null unless rings are computed
+  const uint32_t* filled;   // the number of slots whose patch is active; null unless rings are computed
   Extent extent;            // of a tile, as it is stored
   Extent walked;            // the part of it that has rows: a slot's margin has none unless rings are computed
   Patches grid;             // a single patch unless the tiles are slots
@@ -353,10 +353,7 @@ struct BlendArgs {
 struct ScatterArgs {
   Tiles tiles;  // the correction's slots
   View correction;
-  const float* base;
   float* target;
-  int samples;
-  int unused;
 };
 
 enum Equation : uint32_t { kBurgers, kDarcy, kNavierStokes, kShallowWater };

@@ -1,7 +1,7 @@
 // Between fields and patches: gathering windows, drawing their noise, blending them back, and scattering slots.
 //
 // Fields are [sample][channel][cell] and windows are [row][channel][cell], both f32. A thread takes one element
-// of the output, so the blend and the scatter are gathers and need no atomics. All are bound by memory.
+// of the output, so none needs atomics. The scatter touches only the active patches. All are bound by memory.
 
 #include "epilogue.cuh"
 #include "random.cuh"
@@ -95,17 +95,14 @@ ATCA_KERNEL(scatter, ScatterArgs, kBlockThreads) {
   const Tiles& tiles = args.tiles;
   const Patches& grid = tiles.grid;
   const int channels = args.correction.channels;
-  const int filled = tile_count(tiles);
-  for_each_index(args.samples * channels * cells_in(grid.extent), [&](int index) {
-    Cell cell = cell_at(grid.extent, index);
-    const int channel = cell.sample % channels;
-    cell.sample /= channels;
-    cell.sample = tiles.slots[patch_of(grid, cell)];
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      cell.at[axis] += tiles.margin[axis] - divided(cell.at[axis], grid.patch, axis) * grid.patch.sides[axis];
+  const int cells = cells_in(grid.extent);
+  for_each_index(row_count(tiles), [&](int row) {
+    const Cell cell = locate(tiles, row);
+    if (cell.sample < 0) return;
+    const Cell origin = in_field(tiles, corner_of(grid, tiles.order[cell.sample]), cell);
+    float* target = args.target + origin.sample * channels * cells + index_in(grid.extent.sides, origin);
+    for (int channel = 0; channel < channels; ++channel) {
+      target[channel * cells] += load_one(args.correction, site_in(tiles, cell), channel);
     }
-    const float correction = cell.sample < filled ? load_one(args.correction, site_in(tiles, cell), channel) : 0;
-    args.target[index] = args.base[index] + correction;
   });
 }

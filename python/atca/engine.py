@@ -92,10 +92,11 @@ class Engine:
     ) -> Prediction:
         """Predicts one step from `x`, which is `[sample, channel, *space]`.
 
-        Give at most one of `budget` (mean steps a patch; 1 by default), `uniform` (steps on the whole field; 0 is the
-        base alone) and `tolerance` (a relative L2 error). `initial` is a prediction to refine in place of the base's.
-        Each of the equation's `parameters` has one value, or one for each sample. `position` is the number of the first
-        sample and of the frame within a larger job, so that noise does not depend on how the job is cut.
+        Give at most one of `budget` (mean steps a patch; by default the model's own, or 1), `uniform` (steps on the
+        whole field; 0 is the base alone) and `tolerance` (a relative L2 error). `initial` is a prediction to refine in
+        place of the base's. Each of the equation's `parameters` has one value, or one for each sample. `position` is
+        the number of the first sample and of the frame within a larger job, so that noise does not depend on how the
+        job is cut.
 
         A CUDA tensor of any DLPack library stays on its GPU. It must be contiguous float32, and is read after the work
         that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is

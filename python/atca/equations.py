@@ -5,6 +5,7 @@ A residual is that of the step from `a` to `u`. `params` is `[sample, 1, ...]` a
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -19,6 +20,13 @@ class Equation:
     name: ClassVar[str]
     length: float
     """Of each side of the domain."""
+
+    def stored(self) -> dict[str, dict[str, float]]:
+        """As a manifest has it."""
+        return {self.name: {"length": self.length}}
+
+    def length_on(self, grid: Sequence[int]) -> float:
+        return self.length
 
 
 @dataclass(frozen=True)
@@ -155,6 +163,26 @@ class ShallowWater(WithResidual):
         return torch.cat([mass, x, y, torch.zeros_like(bed)], 1)
 
 
+@dataclass(frozen=True)
+class Euler(Equation):
+    """An ideal gas on periodic cells. The channels are the density, the momenta and the energy."""
+
+    name = "euler"
+    length: float = 1.0
+    """Of a cell, since the domain grows with the grid."""
+
+    def stored(self) -> dict[str, dict[str, float]]:
+        return {self.name: {}}
+
+    def length_on(self, grid: Sequence[int]) -> float:
+        return self.length * grid[0]
+
+
+@dataclass(frozen=True)
+class Euler3d(Euler):
+    name = "euler-3d"
+
+
 EQUATIONS: dict[str, Equation] = {
-    one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater(), Kdv(), Ks())
+    one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater(), Kdv(), Ks(), Euler(), Euler3d())
 }

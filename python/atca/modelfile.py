@@ -1,6 +1,7 @@
 """Writes a pipeline as a model file (docs/model-format.md)."""
 
 import json
+import os
 import zlib
 from dataclasses import asdict
 from pathlib import Path
@@ -35,7 +36,7 @@ def describe(
         "periodic": list(problem.periodic),
         "channels": problem.channels,
         "dt": problem.dt,
-        "equation": None if equation is None or isinstance(equation, Custom) else {equation.name: asdict(equation)},
+        "equation": None if equation is None or isinstance(equation, Custom) else equation.stored(),
         "parameters": [asdict(parameter) for parameter in problem.parameters],
         "synthetic": False,
         "recipe": recipe,
@@ -92,16 +93,20 @@ def _describe_refinement(
                 "decode": lower(refiner.decode, {"z": c, "depth": mask.long()}, "decode", weights),
             }
         }
-    described = {"max_depth": refiner.max_depth, "estimator": estimator, "refiner": graphs}
+    described = {"max_depth": refinement.max_depth, "estimator": estimator, "refiner": graphs}
+    if refinement.finer is not None:
+        fields = {name: value for name, value in inputs.items() if name in ("u0", "a", "params")}
+        described["finer"] = lower(refinement.finer, fields | {"mask": torch.ones_like(u0[:, :1])}, "finer", weights)
     forecast = {} if refinement.margin is None else {"forecast": {"margin": refinement.margin}}
     return asdict(refinement.patching) | described | forecast
 
 
 def save(
-    pipeline: Pipeline, path: Path, name: str, description: str = "", recipe: dict[str, Any] | None = None
+    pipeline: Pipeline, path: Path, name: str, description: str = "", recipe: dict[str, Any] | None = None, **keys: Any
 ) -> None:
-    """Exports a pipeline. `recipe` records how it was made."""
-    write(*describe(pipeline, name, description, recipe), path)
+    """Exports a pipeline. `recipe` records how it was made, and `keys` are further ones of the manifest."""
+    manifest, weights = describe(pipeline, name, description, recipe)
+    write(manifest | keys, weights, path)
 
 
 def _narrowest(tensor: Tensor) -> Tensor:
@@ -110,6 +115,8 @@ def _narrowest(tensor: Tensor) -> Tensor:
 
 def write(manifest: dict[str, Any], weights: dict[str, Tensor], path: Path) -> None:
     """Writes the file beside `path` and renames it, so that `path` is never incomplete."""
+    if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(f"{path} is read-only; make it writable, or write to another file")
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
     if manifest["format"] != 1:
         weights = {name: _narrowest(tensor) for name, tensor in weights.items()}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from atca.descent import descend, with_ring
 from atca.equations import Custom, Equation, WithResidual
-from atca.nn import CoarseBase, Denoiser, Refiner, ResidualGuided
+from atca.nn import CoarseBase, Denoiser, FinerLevel, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
 
@@ -49,10 +49,22 @@ class Patching:
 
 
 class Refinement(nn.Module):
-    """All that follows the base. `inputs` holds u0 and a, and r0, params and features where the model has them."""
+    """All that follows the base. `inputs` holds u0 and a, and r0, params and features where the model has them.
 
-    def __init__(self, problem: Problem, patching: Patching, estimator: nn.Module, refiner: Refiner) -> None:
+    A `finer` level is one more step, after the refiner's last.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        patching: Patching,
+        estimator: nn.Module,
+        refiner: Refiner,
+        finer: FinerLevel | None = None,
+    ) -> None:
         super().__init__()
+        if finer is not None and (not isinstance(refiner, RecurrentRefiner) or patching.halo is not None):
+            raise ValueError("a finer level follows a recurrent refiner on coupled patches")
         if isinstance(refiner, Denoiser) and patching.halo is None:
             raise ValueError("a denoiser runs on isolated patches; give it a halo")
         if isinstance(refiner, ResidualGuided) and (
@@ -60,6 +72,8 @@ class Refinement(nn.Module):
         ):
             raise ValueError("a residual-guided refiner needs an equation with a residual, and coupled patches")
         self.problem, self.patching, self.estimator, self.refiner = problem, patching, estimator, refiner
+        self.finer = finer
+        self.max_depth = refiner.max_depth + (finer is not None)
         self.margin: float | None = None
         """Set if the estimator forecasts: the factor by which the true error seldom passes the forecast."""
 
@@ -102,6 +116,15 @@ class Refinement(nn.Module):
 
     def _correction(self, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
         """u - u0, for a depth in each cell."""
+        if self.finer is None:
+            return self._refiner_correction(inputs, depth, noise)
+        correction = self._refiner_correction(inputs, depth.clamp(max=self.refiner.max_depth), noise)
+        mask = (depth > self.refiner.max_depth).to(correction)
+        if not mask.any():
+            return correction
+        return correction + mask * self.finer(inputs["u0"] + correction, inputs["a"], mask, inputs.get("params"))
+
+    def _refiner_correction(self, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
         steps = [torch.tensor(step, device=depth.device) for step in range(int(depth.max()))]
         if isinstance(self.refiner, Denoiser):
             u = inputs["u0"]

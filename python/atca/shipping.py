@@ -1,6 +1,7 @@
 """`python -m atca.shipping MODEL...` stores trained models in a checkout's `models` folder, as the library embeds them.
 
 A specialist, whose name ends in `-k` and its depth, is stored without the base that it shares with its general model.
+A local one has a base of its own, since its networks train together.
 """
 
 import argparse
@@ -14,7 +15,8 @@ def ship(path: Path, folder: Path) -> None:
     manifest = modelfile.manifest_of(path)
     manifest["format"] = modelfile.FORMAT
     weights = modelfile.weights_of(path)
-    if specialist := re.fullmatch(r"(.+)-k\d+", manifest["name"]):
+    specialist = re.fullmatch(r"(.+)-k\d+", manifest["name"])
+    if specialist and not manifest.get("local"):
         general = modelfile.weights_of(folder / f"{specialist[1]}.safetensors")
         for name in [name for name in weights if name.startswith("base.")]:
             if name not in general or not weights.pop(name).equal(general[name]):

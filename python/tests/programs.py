@@ -64,6 +64,11 @@ def busy_fork():
     in_fork(work)
 
 
+def preset_fork():
+    Engine("synthetic-small", "cpu")
+    in_fork(lambda: print(Engine("synthetic-small", "cpu").name))
+
+
 def cuda_fork():
     engines = [Engine("burgers", "cuda")]
     expected = engines[0].predict(FIELDS[0], uniform=0).prediction

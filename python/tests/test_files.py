@@ -5,8 +5,11 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
+from atca import modelfile
 from harness import waves
+from layouts import noise, save_model
 
 # Eighths are exact in every float type.
 FIELDS = np.round(8 * waves(3)) / 8
@@ -118,6 +121,25 @@ def test_a_pickle_or_a_zarr_store_is_named_with_the_way_to_convert_it(atca):
         inspected = atca.call("inspect", name)
         for text in (atca.refuses("run", "burgers", name, "-o", "out.npz"), inspected.stdout + inspected.stderr):
             assert all(word in text for word in words), text
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pytorch_file_given_as_the_model_is_called_a_pickle(atca, zipped):
+    torch.save({"weight": torch.ones(3)}, atca.folder / "model.pt", _use_new_zipfile_serialization=zipped)
+    message = atca.refuses("run", "model.pt", atca.save("in.npy", FIELDS), "-o", "out.npz")
+    assert "pickle" in message and "atca.export" in message
+
+
+def test_a_channels_offset_does_not_pass_for_correlation(atca):
+    np.savez(atca.folder / "in.npz", solution=noise(4, 6, 2, 64) + np.array([[0], [1e5]]), dt=0.5)
+    (row,) = atca.json("eval", save_model(atca, [64], 2), "--data=in.npz", "--rollout=5")["rows"]
+    assert row["mean_horizon"] == 0.5
+
+
+def test_python_does_not_replace_a_read_only_model(tmp_path):
+    (tmp_path / "model").touch(0o444)
+    with pytest.raises(PermissionError, match="is read-only"):
+        modelfile.write({"format": 2}, {}, tmp_path / "model")
 
 
 @pytest.mark.parametrize("name", ["out.npz", "page.html"])

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from atca.gpu_check import runner
@@ -148,6 +149,9 @@ def test_the_engines_full_size_measurements_launch_within_an_a100s_limits(atca, 
     words[words.index("--rounds") + 1] = "1"
     # Solving a whole test set would change no launch.
     samples = ["--samples=2"] if words[0] == "bench" and "synthetic" not in line else []
+    if words[1].startswith("euler"):
+        grid = [int(words[words.index("--grid") + 1])] * (3 if words[1] == "euler-3d" else 2)
+        samples = ["--data", atca.save("gas.npy", np.ones((1, 2, len(grid) + 2, *grid), np.float32))]
     report = atca.json(*words, *samples, "--device=cuda", ATCA_STANDIN_DRY=1)
     assert report.get("rows") or report["kernels"]
 

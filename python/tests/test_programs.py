@@ -38,6 +38,10 @@ def test_an_engine_that_another_thread_is_using_works_in_a_fork(atca):
     program(atca, "busy_fork")
 
 
+def test_a_fork_opens_a_preset_after_its_parent_has(atca):
+    assert program(atca, "preset_fork") == "synthetic-small\n"
+
+
 def test_a_fork_is_told_why_it_cannot_use_cuda(atca):
     predicting, opening = program(atca, "cuda_fork").splitlines()
     assert all("was forked" in line and "`spawn`" in line for line in (predicting, opening))

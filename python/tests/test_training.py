@@ -212,6 +212,6 @@ def test_a_recipe_saved_on_windows_is_the_same_recipe(tmp_path):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").rglob("*.safetensors")))
 def test_a_shipped_model_was_made_by_the_committed_recipe(atca, name):
     stem, _, depth = name.partition("-k")
-    committed = recipe.load(RECIPES / f"{stem}.toml")
+    committed = recipe.load(next(RECIPES.rglob(f"{stem}.toml")))
     expected = recipe.specialist(committed, int(depth)) if depth else committed
     assert atca.json("inspect", name)["recipe"] == expected.source

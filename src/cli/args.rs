@@ -55,9 +55,9 @@ pub fn open(model: &Model, options: &Options) -> Result<Engine> {
     Ok(engine)
 }
 
-/// How a synthetic preset is cut into patches.
+/// How a synthetic preset is cut into patches, and the grid of a preset or a local model.
 #[derive(clap::Args)]
-#[command(next_help_heading = "A preset's patches (`bench` sweeps lists)")]
+#[command(next_help_heading = "The grid, and a preset's patches (`bench` sweeps lists)")]
 pub struct Patching {
     /// Run on coupled patches, which is the default without --isolated or --halo
     #[arg(long)]
@@ -71,7 +71,7 @@ pub struct Patching {
     /// The side of a patch
     #[arg(long, value_name = "CELLS", value_delimiter = ',')]
     patch: Vec<usize>,
-    /// The side of the grid
+    /// The side of the grid, for a preset or a local model such as euler
     #[arg(long, value_name = "CELLS", value_delimiter = ',')]
     grid: Vec<usize>,
 }

@@ -14,14 +14,16 @@ use super::{export, page};
 use crate::backend::Conditions;
 use crate::domain::Array;
 use crate::engine::rollout;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::measure::bench::{Bench, REFERENCE_DEPTH};
+use crate::measure::classical;
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::matching::matches;
 use crate::measure::pairs::Pairs;
 use crate::measure::report::{Page, ReportSample};
 use crate::measure::test_set::TestSet;
 use crate::measure::way::Way;
+use crate::model::validate::MAX_BATCH;
 use crate::output::Destination;
 use crate::{Device, Engine, Model, Policy};
 
@@ -44,8 +46,12 @@ pub struct Args {
     /// Also time each adaptive row as masked dense, as a batch per depth and, on a GPU, without a graph
     #[arg(long)]
     ablation: bool,
-    /// Batch sizes [default: 1,16; for a preset, 1]
-    #[arg(long, value_delimiter = ',', value_name = "N,..", value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    /// Also solve the same pairs with the equation's classical solver, on the CPU
+    #[arg(long)]
+    classical: bool,
+    /// Batch sizes [default: the model's own, or 1,16; for a preset, 1]
+    #[arg(long, value_delimiter = ',', value_name = "N,..")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_BATCH as i64))]
     batch: Vec<u32>,
     /// Time each row N times [default: for 3 seconds a batch size, and at least 5 times]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -76,10 +82,11 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (csv, markdown, page) = (csv?, markdown?, page?);
 
     let models = args.patching.sweep(&args.model)?;
-    let rivals = args.evaluation.rivals(&args.model, &models[0])?;
+    let rivals: Vec<_> =
+        models.iter().map(|model| args.evaluation.rivals(&args.model, model)).collect::<Result<_>>()?;
     let batches: Vec<usize> = match (args.batch.as_slice(), models[0].manifest.synthetic) {
         ([], true) => vec![1],
-        ([], false) => vec![1, 16],
+        ([], false) => models[0].manifest.suggested.as_ref().map_or(vec![1, 16], |own| own.batches.clone()),
         (given, _) => given.iter().map(|&batch| batch as usize).collect(),
     };
     let mut options = Vec::from_iter(shared.precision.iter().map(|&precision| shared.options().precision(precision)));
@@ -87,10 +94,10 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let progress = print::progress("measuring", TICKS * (models.len() * options.len() * (1 + batches.len())) as u64);
     let mut sweep = Sweep { args, shared, batches, progress, warnings: Vec::new() };
     let mut sections = Vec::new();
-    for model in &models {
+    for (model, rivals) in models.iter().zip(&rivals) {
         for options in &options {
             let mut engines = vec![args::open(model, options)?];
-            for rival in &rivals {
+            for rival in rivals {
                 engines.push(Engine::new(rival, &options.clone().device(engines[0].device()))?);
             }
             sections.push(sweep.section(&mut engines)?);
@@ -106,13 +113,15 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         csv.map(|csv| csv.write(|file| export::csv(file, &rows))),
         markdown.map(|markdown| markdown.write(|file| file.write_all(all(Section::markdown).as_bytes()))),
     ];
-    let Section { ceilings, synthetic, base_error, test_samples, .. } = sections[0];
+    let Section { ceilings, base_error, test_samples, .. } = sections[0];
     let json = json!({
-        "model": models[0].name(), "synthetic": synthetic,
+        "model": models[0].name(), "synthetic": models[0].manifest.synthetic,
         "peak_flops": ceilings.map(|peak| peak.flops), "peak_bytes": ceilings.map(|peak| peak.bytes),
         "base_error": base_error, "test_samples": test_samples,
         "warnings": warnings, "rows": rows,
         "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
+        "frontiers": Vec::from_iter(sections.iter().flat_map(Section::frontiers)),
+        "classical": Vec::from_iter(sections.iter().flat_map(|section| &section.classical)),
     });
     let report =
         Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) };
@@ -149,11 +158,17 @@ impl Sweep<'_> {
         let rival = |engine: usize| Contender { engine, ..Effort::Uniform(engines[engine].model().max_depth()).into() };
         contenders.splice(0..0, (1..engines.len()).map(rival));
         let largest = batches.iter().copied().max().unwrap_or(1);
-        let (mut pairs, notes) = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
+        let mut pairs = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
         let test_set =
             pairs.as_mut().map_or_else(|| TestSet::built_in(&model, largest, largest), Pairs::first_piece)?;
         let test_samples = pairs.as_ref().map(Pairs::count);
-        warnings.extend(Vec::from_iter(notes.into_iter().filter(|note| !warnings.contains(note))));
+        let notes = pairs.iter().flat_map(|pairs| pairs.warnings.clone());
+        warnings.extend(Vec::from_iter(notes.filter(|note| !warnings.contains(note))));
+        let classical = match (args.classical, &mut pairs) {
+            (false, _) => Vec::new(),
+            (true, Some(pairs)) => shared.options().pool()?.install(|| classical::measure(&model, pairs))?,
+            (true, None) => fail!(Input, "{} names no equation, so it has no classical solver", model.name()),
+        };
 
         let ceilings = engines[0].backend().ceilings()?;
         let mut bench = Bench {
@@ -166,8 +181,9 @@ impl Sweep<'_> {
             peak_flops: ceilings.map(|peak| peak.flops),
             warnings,
         };
-        let base_error = if model.recurrence().is_none() { bench.error(Effort::Uniform(0).into())? } else { None };
-        let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.error(one)?))).collect::<Result<_>>()?;
+        let base_error =
+            if model.recurrence().is_none() { bench.errors(Effort::Uniform(0).into())?.relative } else { None };
+        let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.errors(one)?))).collect::<Result<_>>()?;
         progress.inc(TICKS);
         let mut rows = Vec::new();
         for &batch in batches.iter() {
@@ -176,7 +192,7 @@ impl Sweep<'_> {
                 bench.rows(&scored, batch, |share| progress.set_position(start + (share * TICKS as f64) as u64))?,
             );
         }
-        Ok(Section { ceilings, synthetic: model.manifest.synthetic, base_error, test_samples, rows })
+        Ok(Section { model, ceilings, base_error, test_samples, rows, classical })
     }
 }
 

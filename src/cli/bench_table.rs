@@ -1,25 +1,44 @@
 //! A benchmark's rows, for people.
 
+use serde::Serialize;
+
 use super::export::{markdown_table, markdown_text};
-use super::print::{self, optional, percent, significant};
+use super::frontier_table;
+use super::print::{self, optional, percent, precise_percent, significant};
+use crate::Model;
 use crate::backend::Ceilings;
 use crate::measure::bench::REFERENCE_DEPTH;
+use crate::measure::classical::Classical;
+use crate::measure::frontier::Comparison;
 use crate::measure::matching::{Match, SpeedUp, matches};
 use crate::measure::record::{Row, Setting};
 use crate::measure::report::{self, Standing};
 
 /// The rows of one model in one precision, batch size after batch size.
 pub struct Section {
+    pub model: Model,
     pub ceilings: Option<Ceilings>,
-    pub synthetic: bool,
     pub base_error: Option<f64>,
     /// Where the test set has the truth.
     pub test_samples: Option<usize>,
     pub rows: Vec<Row>,
+    pub classical: Vec<Classical>,
 }
 
-fn error(share: f64) -> String {
-    format!("{}%", significant(100.0 * share))
+/// The comparison with the dense frontier at one batch size.
+#[derive(Serialize)]
+pub struct Frontier {
+    grid: Vec<usize>,
+    precision: String,
+    batch: usize,
+    #[serde(flatten)]
+    comparison: Comparison,
+}
+
+impl Frontier {
+    fn setting(&self) -> String {
+        format!("On {} cells at batch {}", print::sides(&self.grid), self.batch)
+    }
 }
 
 impl Section {
@@ -53,19 +72,40 @@ impl Section {
     }
 
     pub fn text(&self) -> String {
-        format!("{}\n\n{}\n\n{}", self.preamble(), print::table(&self.cells(), 1), self.verdicts()).trim_end().into()
+        let frontiers = self
+            .frontiers()
+            .into_iter()
+            .map(|frontier| frontier_table::text(&frontier.comparison, self.preferred_budget(), &frontier.setting()));
+        let parts = [self.preamble(), print::table(&self.cells(), 1), self.verdicts()].into_iter().chain(frontiers);
+        Vec::from_iter(parts.map(|part| part.trim_end().to_owned()).filter(|part| !part.is_empty())).join("\n\n")
+    }
+
+    pub fn frontiers(&self) -> Vec<Frontier> {
+        let at_batch = |rows: &[Row]| {
+            let comparison = Comparison::of(&Vec::from_iter(rows.iter().filter_map(Row::competitor)))?;
+            let Setting { grid, precision, .. } = self.setting().clone();
+            Some(Frontier { grid, precision, batch: rows[0].batch, comparison })
+        };
+        self.rows.chunk_by(|a, b| a.batch == b.batch).filter_map(at_batch).collect()
+    }
+
+    fn preferred_budget(&self) -> Option<f64> {
+        self.model.manifest.suggested.as_ref().map(|suggested| suggested.budget)
     }
 
     pub fn markdown(&self) -> String {
         let list = |text: String| String::from_iter(text.lines().map(|line| format!("- {}\n", markdown_text(line))));
-        format!("{}\n{}\n{}", list(self.preamble()), markdown_table(&self.cells()), list(self.verdicts()))
+        let answer = |one: &Frontier| frontier_table::answer(&one.comparison, self.preferred_budget(), &one.setting());
+        let answers = String::from_iter(self.frontiers().iter().map(|frontier| list(answer(frontier))));
+        format!("{}\n{}\n{}{answers}", list(self.preamble()), markdown_table(&self.cells()), list(self.verdicts()))
     }
 
     fn preamble(&self) -> String {
-        let base = self.base_error.map_or(String::new(), |base| format!("; the base alone has {}", error(base)));
+        let base =
+            self.base_error.map_or(String::new(), |base| format!("; the base alone has {}", precise_percent(base)));
         let accuracy = match self.test_samples {
             Some(steps) => format!("Error is the mean relative L2 over {steps} test steps{base}."),
-            None if self.synthetic => {
+            None if self.model.manifest.synthetic => {
                 "Seeded weights and given depths: these rows make no claim about accuracy.".into()
             }
             None => "No error is shown, since this model has no test set; give trajectories with --data.".into(),
@@ -82,19 +122,24 @@ impl Section {
     fn cells(&self) -> Vec<Vec<String>> {
         let (unit, scale) = print::flop_unit(self.rows.iter().map(|row| row.total_flops).max().unwrap_or(0));
         let (refine, total) = (format!("refine {unit}"), format!("total {unit}"));
-        let header = ["mode", "batch", "error", &refine, &total, "refine ms", "p5", "p95", "total ms", "of peak", "R"];
+        // On a large field the error relative to the field says little, so the increment error stands beside it.
+        let local = self.model.manifest.local;
+        let figures = [&refine, &total, "refine ms", "p5", "p95", "total ms", "of peak", "R"];
+        let header = ["mode", "batch", "error"].into_iter().chain(local.then_some("of increment")).chain(figures);
         let cells = self.rows.iter().map(|row| {
             let flops = [row.refine_flops, row.total_flops].map(|flops| flops as f64 / scale);
             let times = [row.refine_ms, row.refine_p5_ms, row.refine_p95_ms, row.total_ms];
             let shares = [row.share_of_peak.map(percent), row.realised_share.map(|share| format!("{share:.2}"))];
-            let names = [row.label.clone(), row.batch.to_string(), optional(row.error.map(error))];
+            let names = [row.label.clone(), row.batch.to_string(), optional(row.error.map(precise_percent))];
+            let increment = local.then(|| optional(row.increment_error.map(precise_percent)));
             names
                 .into_iter()
+                .chain(increment)
                 .chain(flops.into_iter().chain(times).map(significant))
                 .chain(shares.map(optional))
                 .collect()
         });
-        std::iter::once(header.map(String::from).to_vec()).chain(cells).collect()
+        std::iter::once(header.map(String::from).collect()).chain(cells).collect()
     }
 
     /// R for each batch size, with what it is made of, since a slow uniform path would raise it.
@@ -119,7 +164,8 @@ impl Section {
                 );
             }
         }
-        text + &self.rivalry()
+        let rivalry = if self.model.manifest.local { String::new() } else { self.rivalry() };
+        text + &rivalry + &frontier_table::classical(&self.classical)
     }
 
     fn rivalry(&self) -> String {

@@ -7,12 +7,19 @@ use super::eval_table::{Concentration, Correlation, Findings};
 use super::evaluation_args::{self, EvaluationArgs};
 use super::print::{self, Report};
 use super::{eval_rollouts, page};
+use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
 use crate::measure::eval::{Entrant, Evaluation, Saving, Way};
+use crate::measure::frontier::{Comparison, Competitor, Kind};
 use crate::measure::record::Setting;
 use crate::measure::report::{Page, Standing};
 use crate::measure::theory;
-use crate::{Model, Policy};
+use crate::measure::way;
+use crate::model::variation::Variation;
+use crate::{Engine, Model, Policy};
+
+/// `bench` times more carefully.
+const TIMED_ROUNDS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +30,9 @@ pub struct Args {
     /// Of learned, gain, residual, gradient, random and oracle [default: all that the model allows]
     #[arg(long, value_delimiter = ',', value_name = "P,..")]
     pub policy: Vec<Policy>,
+    /// The side of the test set's grid, for a local model such as euler
+    #[arg(long, value_name = "CELLS", conflicts_with = "data")]
+    grid: Option<usize>,
     /// Let the samples of each batch share one budget
     #[arg(long)]
     pub pooled: bool,
@@ -41,7 +51,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let (page, model) = (args.page.destination(&args.evaluation.files(&args.model))?, Model::open(&args.model)?);
+    let page = args.page.destination(&args.evaluation.files(&args.model))?;
+    let model = Model::open(&args.model)?.varied(Variation { grid: args.grid, ..Variation::default() })?;
     let rivals = args.evaluation.rivals(&args.model, &model)?;
     let (name, (depths, budgets)) = (model.name(), args.evaluation.efforts(&model, 0)?);
     ensure!(
@@ -78,8 +89,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (mut engines, progress) =
         (evaluation_args::engines(shared, &model, &rivals)?, print::progress("evaluating", 1));
     progress.tick();
-    let (pairs, mut warnings) = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
-    let mut pairs = pairs.expect("there is a truth");
+    let mut pairs = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?.expect("there is a truth");
+    let mut warnings = pairs.warnings.clone();
     progress.set_length((entrants.len() * pairs.count()) as u64);
     let tick = |samples: usize| progress.inc(samples as u64);
     let evaluation = Evaluation::measure(&mut engines, entrants, &ranked, &mut pairs, shared.seed, tick)?;
@@ -94,7 +105,11 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let baselines = rows[1..].iter().filter(|row| row.policy.is_none() && row.tolerance.is_none());
     warnings.extend_from_slice(&evaluation.warnings);
     warnings.iter().for_each(|warning| print::aside("warning", warning));
+    let scored = rows.iter().map(|row| (row.label.as_str(), row.increment_error, row.total_flops));
+    let frontier = frontier(args, shared, &mut engines, scored.zip(shown.iter().map(Option::as_ref)))?;
     let findings = Findings {
+        frontier,
+        preferred_budget: model.manifest.suggested.as_ref().map(|suggested| suggested.budget),
         setting: Setting::of(&mut engines[0]),
         test_samples: pairs.count(),
         trajectories,
@@ -127,4 +142,32 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         let ways = Vec::from_iter(shown.iter().flatten().cloned());
         Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut report_sample, &ways)? })
     }))
+}
+
+/// Sets the learned policy against the dense frontier. Each way comes with its label, increment error and FLOPs, and
+/// is timed here on one frame of the first sample.
+pub fn frontier<'a>(
+    args: &Args,
+    shared: &Shared,
+    engines: &mut [Engine],
+    scored: impl Iterator<Item = ((&'a str, Option<f64>, f64), Option<&'a way::Way>)>,
+) -> Result<Option<Comparison>> {
+    let competitor = |((label, error, flops), way): ((&str, Option<f64>, f64), Option<&way::Way>)| {
+        let way = way.filter(|way| way.policy == Policy::Learned)?;
+        let kind = match way.effort {
+            _ if way.engine > 0 => Kind::Rival,
+            Effort::Uniform(depth) => (depth > 0).then_some(Kind::Uniform)?,
+            _ => Kind::Adaptive,
+        };
+        Some((Competitor { label: label.into(), kind, increment_error: error?, flops, ms: None }, Some(way.clone())))
+    };
+    let (mut competitors, ways): (Vec<_>, Vec<_>) = scored.filter_map(competitor).unzip();
+    if Comparison::of(&competitors).is_none() {
+        return Ok(None);
+    }
+    let model = engines[0].model().clone();
+    let mut sample = shared.options().pool()?.install(|| args.evaluation.report_sample(&model, 1, shared.seed))?;
+    sample.rounds = Some(TIMED_ROUNDS);
+    competitors.iter_mut().zip(sample.times(engines, &ways)?).for_each(|(competitor, ms)| competitor.ms = ms);
+    Ok(Comparison::of(&competitors))
 }

@@ -3,11 +3,14 @@
 use serde::Serialize;
 
 use super::args::Shared;
-use super::eval::Args;
+use super::eval::{self, Args};
+use super::frontier_table;
 use super::print::{self, Report, optional, significant};
 use super::{eval_table, evaluation_args, page};
 use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
+use crate::measure::frontier::Comparison;
+use crate::measure::gas::GasHealth;
 use crate::measure::record::Setting;
 use crate::measure::report::{Page, ReportSample};
 use crate::measure::rollouts::{self, Row};
@@ -21,6 +24,9 @@ struct Findings {
     setting: Setting,
     trajectories: usize,
     frames: usize,
+    frontier: Option<Comparison>,
+    #[serde(skip)]
+    preferred_budget: Option<f64>,
     warnings: Vec<String>,
     rows: Vec<Row>,
 }
@@ -82,8 +88,16 @@ pub fn run(
     warnings
         .extend(failures.map(|(label, frame)| format!("{label} is not finite from frame {frame}, so it has no error")));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let findings =
-        Findings { setting: Setting::of(&mut engines[0]), trajectories: truth.samples(), frames, warnings, rows };
+    let scored = rows.iter().map(|row| (row.label.as_str(), row.increment_error, row.total_flops));
+    let findings = Findings {
+        frontier: eval::frontier(args, shared, &mut engines, scored.zip(ways.iter().map(Some)))?,
+        preferred_budget: model.manifest.suggested.as_ref().map(|suggested| suggested.budget),
+        setting: Setting::of(&mut engines[0]),
+        trajectories: truth.samples(),
+        frames,
+        warnings,
+        rows,
+    };
     Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page, || {
         let errors = format!("The error is the mean over {} rollouts of {frames} frames.", truth.samples());
         let mut report_sample = ReportSample::new(model, Some(truth), frames, shared.seed)?;
@@ -97,7 +111,8 @@ pub fn run(
 impl Findings {
     fn text(&self) -> String {
         let (unit, size) = print::flop_unit(self.rows.iter().map(|row| row.total_flops as u64).max().unwrap_or(0));
-        let header = ["mode", "steps", "error %", "interval", "MSE", "horizon", "worst", unit].map(String::from);
+        let header = ["mode", "steps", "error %", "interval", "MSE", "horizon", "worst", unit, "% of increment"]
+            .map(String::from);
         let hundredths = |share: f64| significant(100.0 * share);
         let line = |row: &Row| {
             vec![
@@ -109,9 +124,10 @@ impl Findings {
                 optional(row.mean_horizon.map(significant)),
                 optional(row.worst_horizon.map(significant)),
                 significant(row.total_flops / size),
+                optional(row.increment_error.map(hundredths)),
             ]
         };
-        format!(
+        let scores = format!(
             "{}\nError is the mean relative L2 over {} rollouts of {} frames. Intervals are 95%, and FLOPs are of one \
              frame.\nThe horizon is the time until the correlation with the truth falls under 0.70 to 0.99, \
              on average.\n\n{}\n\n{}",
@@ -120,6 +136,21 @@ impl Findings {
             self.frames,
             print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1),
             eval_table::scores(self.rows.iter().map(|row| (&row.label, &row.scores)))
-        )
+        );
+        let answer = |frontier| frontier_table::text(frontier, self.preferred_budget, "Over these rollouts");
+        let paragraphs = [scores].into_iter().chain(self.gas()).chain(self.frontier.as_ref().map(answer));
+        Vec::from_iter(paragraphs).join("\n\n")
+    }
+
+    fn gas(&self) -> Option<String> {
+        let header = ["worst of any frame", "density", "pressure", "mass drift", "energy drift"].map(String::from);
+        let line = |row: &Row| {
+            let GasHealth { min_density, min_pressure, mass_drift, energy_drift } = row.gas?;
+            let least = [min_density, min_pressure].map(|value| format!("{value:.3}"));
+            let drifts = [mass_drift, energy_drift].map(|drift| format!("{drift:.1e}"));
+            Some([row.label.clone()].into_iter().chain(least).chain(drifts).collect())
+        };
+        let lines = Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().filter_map(line)));
+        (lines.len() > 1).then(|| print::table(&lines, 1))
     }
 }

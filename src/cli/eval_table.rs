@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 
+use super::frontier_table;
 use super::print::{self, optional, percent, significant};
 use crate::measure::eval::{Row, Saving, Tolerance};
+use crate::measure::frontier::Comparison;
 use crate::measure::record::Setting;
 use crate::measure::scores::Summary;
 use crate::measure::theory::Expected;
@@ -19,6 +21,9 @@ pub struct Findings {
     pub decay_rate: Option<f64>,
     pub theory: Vec<Expected>,
     pub savings: Vec<Saving>,
+    pub frontier: Option<Comparison>,
+    #[serde(skip)]
+    pub preferred_budget: Option<f64>,
     pub warnings: Vec<String>,
     pub rows: Vec<Row>,
 }
@@ -68,8 +73,10 @@ impl Findings {
                 )
             });
         let scores = scores(self.rows.iter().map(|row| (&row.label, &row.scores)));
-        let paragraphs =
-            [heading, self.table(), Vec::from_iter(tolerances).join("\n"), scores, self.diagnosis(), self.verdict()];
+        let answer = |frontier| frontier_table::text(frontier, self.preferred_budget, "For one frame");
+        let frontier = self.frontier.as_ref().map(answer).unwrap_or_default();
+        let tolerances = Vec::from_iter(tolerances).join("\n");
+        let paragraphs = [heading, self.table(), tolerances, scores, self.diagnosis(), self.verdict(), frontier];
         Vec::from_iter(paragraphs.into_iter().filter(|text| !text.is_empty())).join("\n\n")
     }
 
@@ -77,7 +84,8 @@ impl Findings {
         let (unit, size) = print::flop_unit(self.rows.iter().map(|row| row.total_flops as u64).max().unwrap_or(0));
         let (refine, total) = (format!("refine {unit}"), format!("total {unit}"));
         let header =
-            ["mode", "steps", "error %", "interval", "% of base", "interval", &refine, &total].map(String::from);
+            ["mode", "steps", "error %", "interval", "% of base", "interval", &refine, &total, "% of increment"]
+                .map(String::from);
         let hundredths = |share: f64| significant(100.0 * share);
         let interval = |ends: Option<[f64; 2]>| optional(ends.map(|ends| ends.map(hundredths).join(" to ")));
         let line = |row: &Row| {
@@ -90,6 +98,7 @@ impl Findings {
                 interval(row.share_interval),
                 significant(row.refine_flops / size),
                 significant(row.total_flops / size),
+                optional(row.increment_error.map(hundredths)),
             ]
         };
         print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1)

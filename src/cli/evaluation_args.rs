@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 use super::args::Shared;
 use crate::data::{DataSet, Selection, positive};
 use crate::error::{Result, ensure};
-use crate::measure::pairs::{self, Pairs};
+use crate::measure::pairs::Pairs;
 use crate::measure::report::ReportSample;
+use crate::measure::solved;
 use crate::model::equation::Equation;
 use crate::model::shipped;
 use crate::model::validate::MAX_REPEATS;
+use crate::model::variation::Variation;
 use crate::{Engine, Model};
 
 #[derive(clap::Args)]
@@ -17,19 +19,19 @@ pub struct EvaluationArgs {
     /// Uniform depths [default: powers of two, as far as the model goes; twice as far for a recurrent-depth model]
     #[arg(long, value_delimiter = ',', value_name = "K,..", allow_negative_numbers = true)]
     uniform: Vec<usize>,
-    /// Adaptive budgets, in mean steps a patch [default: 0.5,1,2]
+    /// Adaptive budgets, in mean steps a patch [default: the model's own, or 0.5,1,2]
     #[arg(long, value_delimiter = ',', value_name = "B,..", allow_negative_numbers = true)]
     budget: Vec<f64>,
     /// Also refine to these relative L2 errors, or stop a recurrent-depth model at these changes of its latent
     #[arg(long, value_delimiter = ',', value_name = "E,..", allow_negative_numbers = true)]
     pub tolerance: Vec<f64>,
-    /// A NumPy, HDF5 or MATLAB file of trajectories, or of a steady problem [default: the model's test set]
+    /// A NumPy, HDF5, NetCDF or MATLAB file of trajectories, or of a steady problem [default: the model's test set]
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
     /// Measure one step's error on at most N pairs of frames, spread over the data
     #[arg(long, value_name = "N", value_parser = positive())]
     pub pairs: Option<usize>,
-    /// Rival models, each run uniformly at its greatest depth [default: the model's shipped specialists]
+    /// Rival models, each run uniformly at its greatest depth [default: the model's shipped rivals]
     #[arg(long, value_name = "MODEL,..", num_args = 0..=1)]
     against: Option<Vec<String>>,
     #[command(flatten)]
@@ -37,8 +39,9 @@ pub struct EvaluationArgs {
 }
 
 impl EvaluationArgs {
-    /// The uniform depths and the budgets. The default depths reach `least`.
+    /// The uniform depths and the budgets. The default depths reach `least`, unless the model has its own budgets.
     pub fn efforts(&self, model: &Model, least: usize) -> Result<(Vec<usize>, Vec<f64>)> {
+        let least = if model.manifest.suggested.is_some() { 0 } else { least };
         let depths = if self.uniform.is_empty() { usual_depths(model, least).collect() } else { self.uniform.clone() };
         let budgets = if self.budget.is_empty() { usual_budgets(model).collect() } else { self.budget.clone() };
         depths.iter().try_for_each(|&depth| model.check_depth(depth))?;
@@ -47,17 +50,18 @@ impl EvaluationArgs {
         Ok((depths, budgets))
     }
 
-    /// The rivals of the `model` that `path` names.
+    /// The rivals of the `model` that `path` names. Local ones take its grid.
     pub fn rivals(&self, path: &Path, model: &Model) -> Result<Vec<Model>> {
         let open = |path: &Path| {
             let rival = Model::open(path)?;
             let same = (rival.dt(), rival.channels()) == (model.dt(), model.channels());
             ensure!(same, Input, "{} differs from {} in its time step or its channels", rival.name(), model.name());
-            Ok(rival)
+            let follows = rival.manifest.local && rival.grid() != model.grid();
+            rival.varied(Variation { grid: follows.then(|| model.grid()[0]), ..Variation::default() })
         };
         match self.against {
             Some(_) => self.named_rivals().map(open).collect(),
-            None => shipped::specialists(path).iter().map(|path| open(path)).collect(),
+            None => shipped::rivals(path).iter().map(|path| open(path)).collect(),
         }
     }
 
@@ -67,14 +71,13 @@ impl EvaluationArgs {
         lists.flat_map(|list| list.splitn(if Path::new(list).is_file() { 1 } else { usize::MAX }, ',')).map(Path::new)
     }
 
-    /// With their warnings. There are none without a file or an equation.
-    pub fn pairs(&self, model: &Model) -> Result<(Option<Pairs>, Vec<String>)> {
-        let limit = self.pairs.unwrap_or(usize::MAX);
+    /// There are none without a file or an equation.
+    pub fn pairs(&self, model: &Model) -> Result<Option<Pairs>> {
         if let Some(path) = &self.data {
-            return self.read(model, path).map(|(data, warnings)| (Some(Pairs::new(data, limit)), warnings));
+            return Pairs::new(self.read(model, path)?.0, self.pairs.unwrap_or(usize::MAX)).map(Some);
         }
-        let limit = limit.min(self.built_in_samples()?);
-        Ok((model.manifest.equation.map(|equation| Pairs::built_in(model, equation, limit)).transpose()?, Vec::new()))
+        let limit = self.pairs.into_iter().chain(self.built_in_samples()?).min();
+        model.manifest.equation.map(|equation| Pairs::built_in(model, equation, limit)).transpose()
     }
 
     /// With their warnings. Built-in ones have `steps` steps, or else those of their family.
@@ -82,8 +85,11 @@ impl EvaluationArgs {
         match (&self.data, model.manifest.equation) {
             (Some(path), _) => self.read(model, path),
             (None, Some(equation)) => {
-                let steps = steps.unwrap_or(equation.family().frames);
-                Ok((pairs::solved(model, equation, self.built_in_samples()?, steps)?, Vec::new()))
+                let steps = steps.unwrap_or(equation.family().frames.on(model.grid()));
+                Ok((
+                    solved::trajectories(model, equation, self.built_in_samples()?.unwrap_or(usize::MAX), steps)?,
+                    Vec::new(),
+                ))
             }
             (None, None) => unreachable!("the caller has checked that there is a truth"),
         }
@@ -91,8 +97,9 @@ impl EvaluationArgs {
 
     /// The first trajectory, for at most `frames` frames.
     pub fn report_sample(&self, model: &Model, frames: usize, seed: u64) -> Result<ReportSample> {
-        let solve =
-            |equation: Equation| pairs::solved(model, equation, 1, if model.dt().is_some() { frames } else { 1 });
+        let solve = |equation: Equation| {
+            solved::trajectories(model, equation, 1, if model.dt().is_some() { frames } else { 1 })
+        };
         let truth = match &self.data {
             Some(path) => Some(self.read(model, path)?.0),
             None => model.manifest.equation.map(solve).transpose()?,
@@ -105,8 +112,8 @@ impl EvaluationArgs {
         self.data.as_deref().into_iter().chain(self.named_rivals()).chain([model]).collect()
     }
 
-    fn built_in_samples(&self) -> Result<usize> {
-        Ok(self.selection.count_alone("give one with --data")?.unwrap_or(usize::MAX))
+    fn built_in_samples(&self) -> Result<Option<usize>> {
+        self.selection.count_alone("give one with --data")
     }
 
     fn read(&self, model: &Model, path: &Path) -> Result<(DataSet, Vec<String>)> {
@@ -125,7 +132,8 @@ pub fn usual_depths(model: &Model, least: usize) -> impl Iterator<Item = usize> 
 
 pub fn usual_budgets(model: &Model) -> impl Iterator<Item = f64> + use<> {
     let most = model.refinement().map_or(0, |refinement| refinement.max_depth);
-    [0.5, 1.0, 2.0].into_iter().filter(move |&budget| budget <= most as f64)
+    let own = model.manifest.suggested.as_ref().map(|suggested| suggested.budgets.clone());
+    own.unwrap_or(vec![0.5, 1.0, 2.0]).into_iter().filter(move |&budget| budget <= most as f64)
 }
 
 /// The model's, and then its rivals'.

@@ -18,7 +18,7 @@ use crate::options::{Device, Options};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A shipped model's name, a model file, or a NumPy, HDF5 or MATLAB file
+    /// A shipped model's name, a model file, or a NumPy, HDF5, NetCDF or MATLAB file
     #[arg(value_name = "MODEL|FILE")]
     subject: Option<PathBuf>,
     /// Write the model as a file; for a preset, with the weights that the engine seeds
@@ -116,13 +116,14 @@ fn describe(model: &Model) -> Result<Report> {
             Refiner::Residual {} => "residual",
         };
         let way = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
-        lines.push(("refiner", format!("{kind}, up to {} steps", refinement.max_depth)));
+        let last = if refinement.finer.is_some() { ", of which the last is a finer level" } else { "" };
+        lines.push(("refiner", format!("{kind}, up to {} steps{last}", refinement.max_depth)));
         lines.push(("patches", format!("{:?} cells, {way}; gamma {}", refinement.patch, refinement.gamma)));
         lines.push(("uniform step", mega(step_flops)));
         refinement_json = json!({
             "refiner": kind, "patch": refinement.patch, "halo": refinement.halo,
             "gamma": refinement.gamma, "max_depth": refinement.max_depth, "step_flops": step_flops,
-            "forecasts": refinement.forecast.is_some(),
+            "forecasts": refinement.forecast.is_some(), "finer_level": refinement.finer.is_some(),
         });
     }
     let recurrence = model.recurrence().map(|&RecurrentDepth { depth, max_depth, .. }| {

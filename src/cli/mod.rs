@@ -9,6 +9,7 @@ mod eval_rollouts;
 mod eval_table;
 mod evaluation_args;
 mod export;
+mod frontier_table;
 mod inspect;
 mod inspect_data;
 #[cfg(unix)]

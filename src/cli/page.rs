@@ -31,13 +31,14 @@ impl Flag {
     }
 }
 
-/// A page with all but its charts. Of `ways`, it shows the budget nearest to 1, or else the last way, and times that
-/// beside the deepest uniform one.
+/// A page with all but its charts. Of `ways`, it shows the budget nearest to the default, or else the last way, and
+/// times that beside the deepest uniform one.
 pub fn page(command: &str, engine: &mut Engine, report_sample: &mut ReportSample, ways: &[Way]) -> Result<Page> {
     let own = || ways.iter().filter(|way| way.engine == 0 && way.policy != crate::Policy::Oracle);
     let budgets =
         own().filter_map(|way| if let Effort::Budget(budget) = way.effort { Some((budget, way)) } else { None });
-    let nearest = budgets.min_by(|a, b| (a.0 - 1.0).abs().total_cmp(&(b.0 - 1.0).abs())).map(|budget| budget.1);
+    let distance = |budget: f64| (budget - engine.model().default_budget()).abs();
+    let nearest = budgets.min_by(|a, b| distance(a.0).total_cmp(&distance(b.0))).map(|budget| budget.1);
     let shown = nearest.or(own().next_back()).cloned().unwrap_or(Effort::Default.into());
     let depths = own().filter_map(|way| if let Effort::Uniform(depth) = way.effort { Some(depth) } else { None });
     let deepest = depths.max().filter(|_| !matches!(shown.effort, Effort::Uniform(_)));

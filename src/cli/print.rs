@@ -67,6 +67,11 @@ pub fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
+/// With three significant digits.
+pub fn precise_percent(share: f64) -> String {
+    format!("{}%", significant(100.0 * share))
+}
+
 pub fn optional(cell: Option<String>) -> String {
     cell.unwrap_or("-".into())
 }

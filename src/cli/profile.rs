@@ -20,7 +20,7 @@ const TICKS: u64 = 100;
 pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
-    /// Refine adaptively, with this many steps a patch on average [default: 1]
+    /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
     #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
     /// Refine to this relative L2 error, or stop a recurrent-depth model at this change of its latent
@@ -65,7 +65,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
     let effort =
         depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
-    let default = model.default_depth().map_or(Effort::Adaptive(1.0), Effort::Uniform);
+    let default = model.default_depth().map_or(Effort::Adaptive(model.default_budget()), Effort::Uniform);
     let contender = Contender::from(effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(default));
 
     let mut engine = shared.engine(&model)?;

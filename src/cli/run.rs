@@ -31,7 +31,7 @@ pub struct Args {
     /// Where to write `prediction`, `steps` and `difficulty`: .npz, or .h5 for HDF5
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
-    /// Refine adaptively, with this many steps a patch on average [default: 1]
+    /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
     #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
     /// What a budget is spent by: learned, gain, residual, gradient or random
@@ -173,7 +173,7 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     let mut feed = Feed { data, depths, initial };
     let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
     let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));
-    let usual = model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform);
+    let usual = model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform);
     let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(if args.depths.is_some() {
         job.effort
     } else {

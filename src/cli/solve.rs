@@ -17,7 +17,9 @@ use crate::pde::{Domain, FAMILIES, Family, Problem};
 const MAX_DRAWN: usize = 1_000_000;
 
 #[derive(clap::Args)]
-#[command(after_help = "--param takes the equation's parameter (nu, beta, re, g or delta), or the domain's `length`.")]
+#[command(
+    after_help = "--param takes the equation's parameter (nu, beta, re, g, delta or gamma), or the domain's `length`."
+)]
 pub struct Args {
     #[arg(value_parser = families())]
     equation: &'static Family,
@@ -55,18 +57,20 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let steps_in_time = args.dt.is_some() || args.rollout > 1;
     ensure!(family.dt.is_some() || !steps_in_time, Input, "{name} is steady, so it takes neither --dt nor --rollout");
     let grid = args.grid.map_or(family.grid.to_vec(), |side| vec![side; family.grid.len()]);
-    let mut domain =
-        Domain { grid, length: family.equation.length(), refinement: args.refine.map(|factor| factor as usize) };
+    let refinement = args.refine.map(|factor| factor as usize);
+    let mut domain = Domain { length: family.equation.length_on(&grid), grid, refinement };
+    let mut length = family.equation.length();
     let (mut given, mut selection) = (None, args.selection.clone());
     for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
-            "length" => domain.length = assignment.value,
+            "length" => length = Some(assignment.value),
             known if known == parameter => given = Some(assignment.value),
             other => fail!(Input, "{name} has no parameter `{other}`; it has {parameter} and length"),
         }
     }
+    domain.length = length.unwrap_or(domain.length);
     let mut problems = match &args.input {
-        Some(path) => read(family, path, &selection, given.is_some(), &mut domain)?,
+        Some(path) => read(family, path, &selection, given.is_some(), length, &mut domain)?,
         None => {
             let samples = selection.count_alone("give one as the input")?.unwrap_or(1);
             ensure!(samples <= MAX_DRAWN, Input, "at most {MAX_DRAWN} samples are drawn, and not {samples}");
@@ -109,6 +113,7 @@ fn read(
     path: &Path,
     selection: &Selection,
     overridden: bool,
+    length: Option<f64>,
     domain: &mut Domain,
 ) -> Result<Vec<Problem>> {
     let signature = family.equation.signature();
@@ -120,7 +125,8 @@ fn read(
         grid: None,
         dt: None,
         steady: family.dt.is_none(),
-        length: Some(domain.length),
+        length,
+        unit_cells: length.is_none(),
         takes_length: false,
         parameters: Vec::from_iter((!overridden).then(|| (name.into(), None))),
     };
@@ -128,6 +134,7 @@ fn read(
     data.warnings().iter().for_each(|warning| print::aside("warning", warning));
     let (samples, (fields, mut parameters)) = (data.inputs(), data.read_inputs(0..data.inputs())?);
     domain.grid = data.grid().to_vec();
+    domain.length = length.unwrap_or(family.equation.length_on(&domain.grid));
     let stored = if overridden { Some(vec![f32::NAN; samples]) } else { parameters.pop().map(|(_, values)| values) };
     let values = match (stored, family.fixed_value) {
         (Some(stored), _) => stored.into_iter().map(f64::from).collect(),

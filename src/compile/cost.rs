@@ -39,7 +39,13 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
         let mode =
             model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::RecurrentDepth { depth, settles: false });
         let (grid, batching) = (model.grid().to_vec(), Batching::default());
-        let target = Target { activation_bytes: 4, channel_multiple: 1, fuses: true, max_transform_points: usize::MAX };
+        let target = Target {
+            activation_bytes: 4,
+            channel_multiple: 1,
+            fuses: true,
+            reads_planar: false,
+            max_transform_points: usize::MAX,
+        };
         let given_initial = model.manifest.initial_channels.is_some();
         let program =
             compile(model, &Specification { samples: 1, grid, mode, given_initial, batching, length: None }, target);
@@ -132,8 +138,8 @@ impl Load<'_> {
                 self.tiles(fused) * cells(fused.shape.extent)
             }
             Tiles::Patches { step, storage, ring: false } => self.own_cells(storage.grid, active(fused, step)),
-            Tiles::Patches { storage, ring: true, .. } => {
-                let rests = |patch: usize| self.depths[patch] == 0;
+            Tiles::Patches { step, storage, ring: true } => {
+                let rests = |patch: usize| self.depths[patch] as usize <= step;
                 let refined = (0..self.depths.len()).filter(|&patch| !rests(patch));
                 refined.map(|patch| storage.cells(storage.grid.locate(patch), true, rests).count()).sum()
             }
@@ -183,7 +189,7 @@ impl Load<'_> {
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
             Work::Noise(noise) => windows(&noise.target, noise.step),
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
-            Work::Scatter(scatter) => 2 * whole(&scatter.target) + windows(&scatter.correction, 0),
+            Work::Scatter(scatter) => 3 * windows(&scatter.correction, scatter.step),
             Work::Fused(_) => unreachable!("a map has a chain"),
         }
     }

@@ -6,8 +6,8 @@
 
 use super::builder::Builder;
 use super::program::{
-    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, Layout, MAX_EPILOGUE_OPS, MainOp, Norm, PerDepthDecoder,
-    Resample, Tensor, Tiles, Work,
+    Affine, Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, Layout, MAX_EPILOGUE_OPS, MainOp, Norm,
+    PerDepthDecoder, Resample, Tensor, Tiles, Work,
 };
 use super::storage::Placement;
 use crate::domain::{PatchGrid, Shape, Sparse, lift};
@@ -237,18 +237,43 @@ impl Fuser<'_, '_> {
         }
         let input = self.fusion.graph[index].inputs[0];
         let sparse = self.storage(index).and_then(|_| self.fusion.placements[input].storage);
+        let reads_planar = self.builder.target.reads_planar && geometry.can_read_planar();
+        let dense = sparse.is_none() && matches!(self.scope.tiles, Tiles::Dense { .. });
+        let (source, scaling) = match (reads_planar && dense).then(|| self.planar_source(input)).flatten() {
+            Some(planar) => planar,
+            None => (self.stored_as(input, sparse, true)?, Vec::new()),
+        };
+        let zero_at_rest = sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
         let main_op = Conv {
             weight_name: conv.weight.clone(),
             weight: weights[&conv.weight].clone(),
             geometry,
-            zero_at_rest: (sparse.is_some() && self.fusion.zero_at_rest.contains(&index)).then_some(self.scope.step),
+            // A state is kept up to date on every slot, and any other value only on the active ones.
+            source_step: if zero_at_rest || self.scope.ring { self.scope.step } else { 0 },
+            zero_at_rest,
             only_depth: None,
-            source: self.stored_as(input, sparse, true)?,
+            source,
+            scaling,
         };
         self.begin(index, MainOp::Conv(main_op));
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
         self.epilogue().extend(bias);
         Ok(())
+    }
+
+    /// A planar field that gives the value of `node` when it is scaled. An open kernel that only scales it is dropped.
+    fn planar_source(&mut self, node: usize) -> Option<(Tensor, Vec<Affine>)> {
+        let shape = self.shapes[node];
+        let is_field = |tensor: &Tensor| (tensor.layout, tensor.sparse, tensor.shape) == (Layout::Planar, None, shape);
+        if let [place] = self.places[node][..] {
+            return is_field(&place).then_some((place, Vec::new()));
+        }
+        let open = self.open.as_ref().filter(|open| open.value == node && self.uses[node] == 1)?;
+        let MainOp::Concat(sources) = &open.fused.main_op else { return None };
+        let source = *sources.first().filter(|source| is_field(source))?;
+        let scaling = Affine::of_epilogue(&open.fused.epilogue, shape.channels)?;
+        self.open = None;
+        Some((source, scaling))
     }
 
     fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> EpilogueOp {

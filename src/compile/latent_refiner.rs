@@ -69,7 +69,7 @@ impl LatentRefiner<'_> {
         builder.run(&graph, &bindings, scope, target)
     }
 
-    /// Decodes a sparse `latent` on its slots, and writes `base` plus that correction into `target`.
+    /// Decodes a sparse `latent` on its slots, and leaves `base` plus that correction in `target`, which may be `base`.
     pub fn decode_sparse(
         &self,
         builder: &mut Builder<'_>,
@@ -96,7 +96,10 @@ impl LatentRefiner<'_> {
         };
         builder.phase = Phase::Decode;
         builder.fuse(&fusion, scope)?;
-        builder.push("scatter", Work::Scatter(Scatter { base, correction, target }));
+        if base != target {
+            builder.copy(base, target, scope.capacity);
+        }
+        builder.push("scatter", Work::Scatter(Scatter { step: 0, correction, target }));
         Ok(())
     }
 
@@ -147,7 +150,7 @@ impl LatentRefiner<'_> {
         if let Some(Sparse { margin, .. }) = carried.latent.sparse {
             let shapes = builder.shapes(&graph, inputs)?;
             let outputs = stores.iter().map(|&(node, _)| node);
-            placements = storage::place(&graph, &shapes, &builder.model.weights, self.grid, outputs, margin);
+            placements = storage::place(&graph, &shapes, &builder.model.weights, self.grid, outputs, margin, &[]);
         }
         let fusion = Fusion { graph: &graph, bindings: inputs, stores, placements, ..Fusion::default() };
         builder.fuse(&fusion, Scope { ring: true, ..scope })

@@ -3,6 +3,7 @@
 mod builder;
 mod constants;
 pub mod cost;
+mod finer_level;
 mod fuse;
 mod latent_refiner;
 pub mod memory;
@@ -28,6 +29,8 @@ pub struct Target {
     pub channel_multiple: usize,
     /// Whether cell-wise ops join the kernel before them.
     pub fuses: bool,
+    /// Whether a convolution can read a planar field of a few channels, and scale it on the way.
+    pub reads_planar: bool,
     /// The longest axis that a Poisson solve may have.
     pub max_transform_points: usize,
 }

@@ -3,6 +3,7 @@
 use std::iter::repeat;
 
 use super::builder::{Bindings, Builder};
+use super::finer_level::FinerLevel;
 use super::fuse::Scope;
 use super::latent_refiner::LatentRefiner;
 use super::program::{
@@ -61,7 +62,8 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         (Some(initial), Some(_)) => initial,
         (Some(initial), None) => builder.copy(initial, ports.prediction, samples),
         (None, _) => {
-            let base = refinement.map_or(ports.prediction, |_| builder.field(samples, field, Role::Internal));
+            let in_place = refinement.is_none_or(|refinement| corrects_in_place(refinement, mode, batching));
+            let base = if in_place { ports.prediction } else { builder.field(samples, field, Role::Internal) };
             builder.run(&manifest.base, &bindings, Scope::dense(samples), base)?;
             base
         }
@@ -72,7 +74,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     if let Some(refinement) = refinement {
         let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
         let operands = manifest.built_in_residual().zip(parameters).map(|(equation, parameter)| {
-            let length = length.unwrap_or(equation.length());
+            let length = length.or(equation.length()).expect("an equation with a residual has a length");
             let discrete = Discrete { equation, extent: field.extent, length, dt: manifest.dt.unwrap_or(1.0) };
             Operands {
                 discrete,
@@ -106,6 +108,12 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     }
     let Builder { buffers, kernels, .. } = builder;
     memory::plan(Program { buffers, kernels, refinement_start, repeated: None, schedule, ports, arena_bytes: 0 })
+}
+
+/// Whether the refinement touches the field only on the active patches, so that the base can write the prediction.
+fn corrects_in_place(refinement: &Refinement, mode: Mode, batching: Batching) -> bool {
+    let packed = matches!(mode, Mode::Adaptive { .. }) && batching != Batching::MaskedDense;
+    packed && refinement.halo.is_none() && matches!(refinement.refiner, Refiner::Latent { .. })
 }
 
 /// Cuts a step's convolution into one for each depth that is active at that step.
@@ -289,12 +297,16 @@ impl Refining<'_, '_> {
         match &self.refinement.refiner {
             Refiner::Latent { encode, step, decode } => {
                 let refiner = LatentRefiner { encode, step, decode, grid: self.grid };
-                let latent = refiner.iterate(self.builder, inputs, scopes)?;
+                let (own, further) = scopes.split_at(self.refinement.refiner_steps(scopes.len()));
+                let latent = refiner.iterate(self.builder, inputs, own)?;
                 if latent.sparse.is_some() {
-                    return refiner.decode_sparse(self.builder, latent, self.base, last, target);
+                    refiner.decode_sparse(self.builder, latent, self.base, last, target)?;
+                } else {
+                    let base = matches!(last.tiles, Tiles::Dense { .. }).then_some(self.base);
+                    refiner.decode_dense(self.builder, latent, base, last, target)?;
                 }
-                let base = matches!(last.tiles, Tiles::Dense { .. }).then_some(self.base);
-                refiner.decode_dense(self.builder, latent, base, last, target)
+                let Some((graph, &scope)) = self.refinement.finer.as_ref().zip(further.first()) else { return Ok(()) };
+                FinerLevel { graph, grid: self.grid }.correct(self.builder, inputs, scope, target)
             }
             Refiner::Denoising { step: graph, sigmas } => {
                 let mut current = inputs.iter().find(|bound| bound.0 == Source::U0).expect("u0 is bound").1;

@@ -1,4 +1,4 @@
-//! Decides which values of an encoder are computed only on slots, and how wide their margins are.
+//! Decides which values of an encoder or a finer level are computed only on slots, and how wide their margins are.
 
 use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, PatchGrid, Shape, Sparse};
 use crate::model::Weights;
@@ -21,7 +21,7 @@ impl Placement {
 }
 
 /// Places each node, given that the `outputs` are wanted with this `margin`. An op that reads the whole field stays
-/// dense, and so does all that it depends on.
+/// dense, and so does all that it depends on. A node that is `zero_at_rest` needs no margin of its source.
 pub fn place(
     graph: &[Node],
     shapes: &[Shape],
@@ -29,8 +29,12 @@ pub fn place(
     grid: PatchGrid,
     outputs: impl Iterator<Item = usize>,
     margin: Extent,
+    zero_at_rest: &[usize],
 ) -> Vec<Placement> {
-    let reach = |index: usize, margin| reach_of(&graph[index], weights, shapes, shapes[index].extent, margin);
+    let reach = |index: usize, margin| match zero_at_rest.contains(&index) {
+        true => Some(margin),
+        false => reach_of(&graph[index], weights, shapes, shapes[index].extent, margin),
+    };
     let placement = |(index, shape): (usize, &Shape)| {
         let storage = grid.at_level(shape.extent).map(|grid| Sparse { grid, margin: NO_MARGIN });
         let reads_slots = graph[index]

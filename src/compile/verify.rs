@@ -140,6 +140,7 @@ fn reads_own_cell(kernel: &Kernel, tensor: &Tensor) -> bool {
         // One thread or block has a whole sample, and moves it only after its search or its sum.
         Work::Descend(_) | Work::Settle(_) => true,
         Work::Stencil(_) | Work::Transform(_) | Work::Score(_) | Work::Carry(_) | Work::Schedule(_) => false,
-        Work::Gather(_) | Work::Noise(_) | Work::Blend(_) | Work::Scatter(_) => false,
+        Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
+        Work::Scatter(scatter) => *tensor == scatter.target,
     }
 }

@@ -6,6 +6,7 @@ use super::metadata::Coordinate;
 use super::set::DataSet;
 use crate::domain::FieldKind;
 use crate::error::{Result, ensure, fail};
+use crate::model::manifest::Parameter;
 use crate::model::{LENGTH, Model};
 
 /// Time steps and lengths that differ by less than this share are the same.
@@ -35,9 +36,11 @@ pub struct Needs {
     pub steady: bool,
     /// Of each side of the domain.
     pub length: Option<f64>,
+    /// The domain has no fixed length, but an equation whose cells have size 1.
+    pub unit_cells: bool,
     /// Whether the domain may have another length, which is then passed as a parameter.
     pub takes_length: bool,
-    /// With the value that each has unless it is given.
+    /// Each has the value that is assumed unless it is given, if that is worth a warning.
     pub parameters: Vec<(String, Option<f64>)>,
 }
 
@@ -45,6 +48,8 @@ impl Needs {
     /// Of a model on its own grid.
     pub fn of(model: &Model) -> Result<Self> {
         let manifest = &model.manifest;
+        // A parameter that never varied in training changes a prediction only through a residual.
+        let assumed = |known: &Parameter| (known.min < known.max || manifest.has_residual()).then_some(known.default);
         Ok(Self {
             name: model.name().to_owned(),
             kind: model.field_kind(),
@@ -53,14 +58,15 @@ impl Needs {
             dt: model.dt(),
             steady: model.dt().is_none() && !manifest.synthetic,
             length: manifest.length(),
+            unit_cells: manifest.equation.is_some_and(|equation| equation.length().is_none()),
             takes_length: model.takes_length(),
-            parameters: manifest.parameters.iter().map(|known| (known.name.clone(), Some(known.default))).collect(),
+            parameters: manifest.parameters.iter().map(|known| (known.name.clone(), assumed(known))).collect(),
         })
     }
 
-    /// Whether it matters which axis of the grid is x, as it does to an equation. Only an equation has a length.
+    /// Whether it matters which axis of the grid is x, as it does to an equation.
     pub(super) fn knows_x(&self) -> bool {
-        self.length.is_some()
+        self.length.is_some() || self.unit_cells
     }
 
     /// The channels of one of the `history` frames that make up an input.
@@ -191,8 +197,10 @@ impl Needs {
 
     fn domain(&self, data: &DataSet) -> Option<String> {
         let is_given = self.takes_length && data.parameters().iter().any(|(name, _)| name == LENGTH);
-        let length = self.length.filter(|_| !is_given)?;
-        let other = data.coordinates().iter().flatten().find(|axis| !has_length(axis, length))?;
+        let (other, length) = data.coordinates().iter().zip(data.grid()).find_map(|(axis, &cells)| {
+            let length = self.length.filter(|_| !is_given).or(self.unit_cells.then_some(cells as f64))?;
+            Some((axis.as_ref().filter(|axis| !has_length(axis, length))?, length))
+        })?;
         Some(format!(
             "`{}` in {} runs from {} to {}, but the domain of {} has the length {length}",
             other.name,

@@ -5,8 +5,8 @@ use crate::adapt::policy::Policy;
 use crate::compile::Batching;
 use crate::domain::Array;
 
-/// One batch to predict. Unless told otherwise, it is refined at a budget of one step a patch, and a
-/// recurrent-depth model takes its own default depth.
+/// One batch to predict. Unless told otherwise, it is refined at the budget that the model suggests, or else at one
+/// step a patch, and a recurrent-depth model takes its own default depth.
 #[derive(Clone, Debug)]
 pub struct Request<'a> {
     pub(super) input: Field<'a>,

@@ -54,7 +54,10 @@ impl<'a> Request<'a> {
             input.check_finite("the input")?;
         }
         let mut warnings = Vec::new();
-        if grid != model.grid() {
+        if let (Field::Host(input), false) = (self.input, self.rolling.feeds_back) {
+            warnings.extend(model.magnitude_warning(input, grid.iter().product()));
+        }
+        if grid != model.grid() && !model.manifest.local {
             warnings.push(format!("the grid is {grid:?}, but {name} was trained on {:?}", model.grid()));
         }
         let parameters = self.parameter_table(model, samples, &mut warnings)?;
@@ -103,7 +106,9 @@ impl<'a> Request<'a> {
     /// The mode, the budget in steps, and the depths if they are given.
     fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
         let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
-        let effort = self.effort.unwrap_or(model.default_depth().map_or(Effort::Budget(1.0), Effort::Uniform));
+        let effort = self
+            .effort
+            .unwrap_or(model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform));
         let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
         let slots_for = |needed: usize| slots_for(needed, model, patch_shape);

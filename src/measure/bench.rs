@@ -1,6 +1,7 @@
 //! Uniform against adaptive refinement: error, FLOPs and time. `docs/benchmarks.md` defines each figure.
 
 use super::contender::{Contender, Effort, Entry};
+use super::increment::MeanError;
 use super::pairs::Pairs;
 use super::record::{Row, Setting};
 use super::statistics::mean;
@@ -32,13 +33,21 @@ pub struct Bench<'a> {
     pub warnings: &'a mut Vec<String>,
 }
 
+/// Means over the test set, for one step.
+#[derive(Clone, Copy, Default)]
+pub struct Errors {
+    pub relative: Option<f64>,
+    pub increment: Option<f64>,
+}
+
 impl Bench<'_> {
-    /// The mean relative L2 error of one step, if the test set has the truth. Given depths belong to other fields,
+    /// There are errors if the test set has the truth. Given depths belong to other fields,
     /// and an ablation has the error of the row that it stands beside.
-    pub fn error(&mut self, contender: Contender<'_>) -> Result<Option<f64>> {
+    pub fn errors(&mut self, contender: Contender<'_>) -> Result<Errors> {
         let scored = !contender.is_ablation() && !matches!(contender.effort, Effort::Given(_));
-        let Some(pairs) = self.pairs.as_mut().filter(|_| scored) else { return Ok(None) };
+        let Some(pairs) = self.pairs.as_mut().filter(|_| scored) else { return Ok(Errors::default()) };
         let mut errors = Vec::new();
+        let mut increment = MeanError::default();
         for piece in pairs.pieces() {
             for batch in piece?.batches() {
                 let entry = contender.on(self.engines[0].model(), &batch)?;
@@ -46,16 +55,17 @@ impl Bench<'_> {
                 let prediction = self.engines[contender.engine].predict(&request)?;
                 prediction.note_warnings(self.warnings);
                 errors.extend(batch.errors(&prediction.field)?);
+                increment.add(&batch.increment_errors(&prediction.field));
             }
         }
-        Ok(Some(mean(&errors)))
+        Ok(Errors { relative: Some(mean(&errors)), increment: increment.get() })
     }
 
     /// Times the contenders in turn, round after round, so that a change in the machine's speed affects them
     /// alike. Each comes with its error. `tick` gets the share of the work that is done.
     pub fn rows(
         &mut self,
-        contenders: &[(Contender<'_>, Option<f64>)],
+        contenders: &[(Contender<'_>, Errors)],
         samples: usize,
         tick: impl Fn(f64),
     ) -> Result<Vec<Row>> {
@@ -79,7 +89,8 @@ impl Bench<'_> {
 
         let mut rows = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
-            rows.push(Row { error: contenders[index].1, ..self.row(entry, &warm[index], &timings[index])? });
+            let Errors { relative: error, increment: increment_error } = contenders[index].1;
+            rows.push(Row { error, increment_error, ..self.row(entry, &warm[index], &timings[index])? });
         }
         relate(&mut rows, &entries);
         if let Some(worst) = rows.iter().map(|row| row.refine_spread).filter(|&spread| spread > NOISY).reduce(f64::max)
@@ -124,6 +135,7 @@ impl Bench<'_> {
             budget,
             batch: result.steps.shape()[0],
             error: None,
+            increment_error: None,
             refine_flops: flops.refinement,
             total_flops: flops.base + flops.refinement,
             arena_bytes: program.arena_bytes,

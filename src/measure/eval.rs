@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::increment::MeanError;
 use super::pairs::Pairs;
 use super::scores::{Scores, Summary};
 use super::statistics::{ratio_interval, spearman};
@@ -41,6 +42,7 @@ pub struct Row {
     pub budget: f64,
     pub error: f64,
     pub error_interval: Option<[f64; 2]>,
+    pub increment_error: Option<f64>,
     pub share_of_base: f64,
     pub share_interval: Option<[f64; 2]>,
     pub refine_flops: f64,
@@ -69,6 +71,7 @@ pub struct Entrant {
 #[derive(Default)]
 struct Tally {
     errors: Errors,
+    increment: MeanError,
     scores: Scores,
     /// The steps, and the patches that took them.
     steps: [u64; 2],
@@ -178,6 +181,7 @@ impl Entrant {
             self.way.run(engine, batch, seed, warnings)?;
         let (tally, errors) = (&mut self.tally, batch.errors(&field)?);
         tally.errors.add(batch, &errors);
+        tally.increment.add(&batch.increment_errors(&field));
         batch.truth.iter().try_for_each(|truth| tally.scores.add_frame(0, &field, truth))?;
         tally.steps[0] += steps.values().iter().map(|&depth| u64::from(depth)).sum::<u64>();
         tally.steps[1] += steps.values().len() as u64;
@@ -222,6 +226,7 @@ impl Entrant {
             budget: tally.steps[0] as f64 / tally.steps[1] as f64,
             error: mean(tally.errors.total),
             error_interval: tally.errors.interval_over(counts),
+            increment_error: tally.increment.get(),
             share_of_base: mean(tally.errors.total) / mean(base.total),
             share_interval: tally.errors.interval_over(base),
             refine_flops: mean(tally.refine_flops as f64),

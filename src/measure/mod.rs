@@ -1,10 +1,14 @@
 //! Errors, timings and the records that hold them.
 
 pub mod bench;
+pub mod classical;
 pub mod compare;
 pub mod contender;
 pub mod eval;
 pub mod figures;
+pub mod frontier;
+pub mod gas;
+pub mod increment;
 pub mod matching;
 pub mod pairs;
 pub mod profile;
@@ -12,6 +16,7 @@ pub mod record;
 pub mod report;
 pub mod rollouts;
 pub mod scores;
+pub mod solved;
 mod spectrum;
 pub mod statistics;
 pub mod test_set;

@@ -2,35 +2,26 @@
 
 use std::ops::Range;
 
+use super::increment::ChannelWeights;
+use super::solved::{self, SEED, SpreadPairs};
 use super::test_set::TestSet;
-use crate::data::{DataFile, DataSet, Needs, PIECE_VALUES, Purpose, SOLUTION, Selection};
+use crate::data::{DataSet, PIECE_VALUES};
 use crate::domain::{Array, pieces};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::equation::Equation;
-use crate::pde::Domain;
+use crate::pde::Frames;
 use crate::random::Stream;
-
-/// No recipe may train on this seed.
-pub const SEED: u64 = 0x7E57_5EED;
-
-/// At most `most` of the equation's fixed, seeded trajectories, each of `steps` steps.
-pub fn solved(model: &Model, equation: Equation, most: usize, steps: usize) -> Result<DataSet> {
-    let (family, grid) = (equation.family(), model.grid().to_vec());
-    let domain = Domain { grid, length: equation.length(), refinement: None };
-    let count = family.test_trajectories.min(most);
-    let problems = Vec::from_iter((0..count).map(|sample| family.draw(SEED, sample, &domain.grid)));
-    let solution = family.solve(&problems, &domain, (model.dt().unwrap_or(1.0), steps), &|| ())?;
-    let values = Array::new([count], problems.iter().map(|problem| problem.parameter as f32).collect())?;
-    let file = DataFile::holding("the test set", vec![(SOLUTION, solution), (equation.signature().parameter, values)]);
-    DataSet::new(file, &Selection::default(), Some(&Needs::of(model)?), Purpose::Truth)
-}
 
 pub struct Pairs {
     data: DataSet,
     count: usize,
     /// The pairs that are held at once.
     piece: usize,
+    /// Sample j of the data comes from trajectory j modulo this.
+    trajectories: usize,
+    weights: Option<ChannelWeights>,
+    pub warnings: Vec<String>,
 }
 
 /// Some trajectories, and the place of each pair in them.
@@ -43,16 +34,27 @@ struct Piece {
 
 impl Pairs {
     /// At most `limit` of a file's, spread evenly over it.
-    pub fn new(data: DataSet, limit: usize) -> Self {
+    pub fn new(mut data: DataSet, limit: usize) -> Result<Self> {
         let channels = (data.history() * data.channels()).max(data.target_channels().unwrap_or(0));
-        let piece = (PIECE_VALUES / channels / data.grid().iter().product::<usize>()).max(1);
-        Self { count: limit.min(data.samples() * data.steps()), piece, data }
+        Ok(Self {
+            count: limit.min(data.samples() * data.steps()),
+            piece: (PIECE_VALUES / channels / data.grid().iter().product::<usize>()).max(1),
+            trajectories: data.samples(),
+            weights: ChannelWeights::of(&mut data)?,
+            warnings: data.warnings().to_vec(),
+            data,
+        })
     }
 
-    /// At most `limit` of the equation's, as one piece.
-    pub fn built_in(model: &Model, equation: Equation, limit: usize) -> Result<Self> {
-        let frames = equation.family().frames;
-        Ok(Self { piece: usize::MAX, ..Self::new(solved(model, equation, limit.div_ceil(frames), frames)?, limit) })
+    /// The equation's own, or at most `limit` of them. Those of a small family are one piece.
+    pub fn built_in(model: &Model, equation: Equation, limit: Option<usize>) -> Result<Self> {
+        if let Frames::Fixed(frames) = equation.family().frames {
+            let limit = limit.unwrap_or(usize::MAX);
+            let data = solved::trajectories(model, equation, limit.div_ceil(frames), frames)?;
+            return Ok(Self { piece: usize::MAX, warnings: Vec::new(), ..Self::new(data, limit)? });
+        }
+        let SpreadPairs { data, trajectories, warning } = SpreadPairs::new(model, equation, limit)?;
+        Ok(Self { trajectories, warnings: Vec::from_iter(warning), ..Self::new(data, usize::MAX)? })
     }
 
     pub fn count(&self) -> usize {
@@ -97,12 +99,13 @@ impl Pairs {
             Array::new([&[pairs.len(), count * shape[2]], &shape[3..]].concat(), values)
         };
         let truth = if steady { pick(&data.read_targets(samples.clone())?, 0, 1) } else { pick(&frames, history, 1) };
-        let trajectories = Vec::from_iter(pairs.iter().map(|pair| samples.start + pair / starts.len()));
+        let sources = pairs.iter().map(|pair| samples.start + pair / starts.len());
         Ok(TestSet {
             inputs: pick(&frames, 0, history)?,
             truth: Some(truth?),
-            parameters: data.parameters_of(trajectories.iter().copied()),
-            trajectories,
+            parameters: data.parameters_of(sources.clone()),
+            trajectories: sources.map(|sample| sample % self.trajectories).collect(),
+            weights: self.weights.clone(),
             first: taken.start,
         })
     }
@@ -111,6 +114,7 @@ impl Pairs {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::{DataFile, Purpose, Selection};
 
     #[test]
     fn every_pair_comes_once_with_its_history_however_small_the_pieces() {
@@ -119,7 +123,7 @@ mod tests {
             let frames = Array::new([3, 7, 2], (0..42).map(|cell| (cell / 2) as f32).collect()).unwrap();
             let selection = Selection::parse(["--axes=stx", "--history=2"]).unwrap();
             let data = DataSet::new(DataFile::holding("", vec![("u", frames)]), &selection, None, Purpose::Truth);
-            let (mut pairs, mut seen) = (Pairs { piece, ..Pairs::new(data.unwrap(), usize::MAX) }, Vec::new());
+            let (mut pairs, mut seen) = (Pairs { piece, ..Pairs::new(data.unwrap(), usize::MAX).unwrap() }, Vec::new());
             for set in pairs.pieces().map(Result::unwrap) {
                 assert!(set.first == seen.len() && set.samples() <= piece);
                 for ((input, truth), &trajectory) in

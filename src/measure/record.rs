@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::frontier::{Competitor, Kind};
 use crate::backend::Hardware;
 use crate::compile::Batching;
 use crate::engine::Engine;
@@ -76,4 +77,24 @@ pub struct Row {
     pub break_even_budget: Option<f64>,
     #[serde(flatten)]
     pub setting: Setting,
+    /// The mean over the test set of the error relative to the true change.
+    pub increment_error: Option<f64>,
+}
+
+impl Row {
+    /// For one sample. Ablations, given depths and the base alone do not compete.
+    pub fn competitor(&self) -> Option<Competitor> {
+        let kind = match (self.rival, self.mode) {
+            (true, _) => Kind::Rival,
+            (false, "uniform") => (self.budget > 0.0).then_some(Kind::Uniform)?,
+            (false, _) => Kind::Adaptive,
+        };
+        Some(Competitor {
+            label: self.label.clone(),
+            kind,
+            increment_error: self.increment_error?,
+            flops: self.total_flops as f64 / self.batch as f64,
+            ms: Some(self.total_ms / self.batch as f64),
+        })
+    }
 }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use super::gas::GasHealth;
+use super::increment::{ChannelWeights, MeanError};
 use super::scores::{Scores, Summary};
 use super::statistics::{mean, pearson, ratio_interval};
 use super::test_set::{NOT_A_FRAME, ZERO_FRAME};
@@ -14,6 +16,7 @@ use crate::data::{DataSet, PIECE_VALUES};
 use crate::domain::{Array, Difference, pieces};
 use crate::engine::rollout::Job;
 use crate::error::{Result, ensure};
+use crate::model::equation::Equation;
 
 /// The thresholds of the correlation, in hundredths.
 const THRESHOLDS: std::ops::RangeInclusive<u32> = 70..=99;
@@ -33,6 +36,8 @@ pub struct Row {
     /// The mean relative L2 error of a frame.
     pub error: Option<f64>,
     pub error_interval: Option<[f64; 2]>,
+    /// The mean error of a frame, relative to the true change since the frame before.
+    pub increment_error: Option<f64>,
     pub mse: Option<f64>,
     pub mse_interval: Option<[f64; 2]>,
     /// Means over the thresholds.
@@ -40,6 +45,9 @@ pub struct Row {
     pub worst_horizon: Option<f64>,
     pub horizons: Option<Vec<Horizon>>,
     pub scores: Option<Summary>,
+    /// The worst of any frame, for the Euler equations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gas: Option<GasHealth>,
 }
 
 #[derive(Serialize)]
@@ -63,6 +71,8 @@ struct Tally {
     /// For each trajectory, the means over its frames.
     errors: Vec<f64>,
     mses: Vec<f64>,
+    increment: MeanError,
+    gas: Option<GasHealth>,
     /// Each `mean` is still a sum.
     horizons: Vec<Horizon>,
     scores: Scores,
@@ -78,6 +88,7 @@ struct Truth<'a> {
     samples: Range<usize>,
     frames: usize,
     held: Option<(Range<usize>, Array)>,
+    weights: Option<&'a ChannelWeights>,
 }
 
 /// Rolls every way out for `frames` frames, a batch of trajectories at a time. `tick` gets the trajectories that a way
@@ -91,12 +102,13 @@ pub fn measure(
     tick: impl Fn(usize),
 ) -> Result<Vec<Row>> {
     let (history, mut tallies) = (data.history(), Vec::from_iter(ways.iter().map(|_| Tally::default())));
+    let weights = ChannelWeights::of(data)?;
     for samples in pieces(0..data.samples(), Engine::comfortable_batch(data.grid())) {
         let shape = [&[samples.len(), history * data.channels()], data.grid()].concat();
         let inputs = data.read(samples.clone(), 0..history)?.reshaped(shape)?;
         let (parameters, first_sample) = (data.parameters_of(samples.clone()), samples.start);
         let mut job = Job { parameters, seed, history, first_sample, ..Job::new(inputs, frames) };
-        let mut truth = Truth { data, samples, frames, held: None };
+        let mut truth = Truth { data, samples, frames, held: None, weights: weights.as_ref() };
         for (way, tally) in ways.iter().zip(&mut tallies) {
             job = way.applied(job);
             tally.add(&mut engines[way.engine], &job, &mut truth, warnings)?;
@@ -109,7 +121,7 @@ pub fn measure(
 impl Truth<'_> {
     /// `[sample, channel, *space]`. The first is the one that follows the input.
     fn frame(&mut self, time: usize) -> Result<Array> {
-        let Self { data, samples, frames, held } = self;
+        let Self { data, samples, frames, held, .. } = self;
         let (times, array) = match held.take().filter(|(times, _)| times.contains(&time)) {
             Some(known) => held.insert(known),
             None => {
@@ -131,13 +143,25 @@ impl Tally {
         let program = job.with_request(0..samples, 0, &job.inputs, |request| engine.counted(request))?;
         let mut steps = vec![Vec::new(); job.frames];
         let mut scores = vec![vec![Score::default(); job.frames]; samples];
+        let is_gas = matches!(engine.model().manifest.equation, Some(Equation::Euler {} | Equation::Euler3d {}));
+        let default_gamma = engine.model().manifest.parameters.first().filter(|_| is_gas).map(|gamma| gamma.default);
         let outcome = engine.roll_out(job, |first, time, prediction| {
             prediction.note_warnings(warnings);
             let (found, first) = (&prediction.field, first - job.first_sample);
-            let truth = truth.frame(time)?.take_rows(first..first + found.shape()[0]);
+            let rows = first..first + found.shape()[0];
+            let before = if time == 0 { job.inputs.clone() } else { truth.frame(time - 1)? }.take_rows(rows.clone());
+            let weights = truth.weights;
+            let truth = truth.frame(time)?.take_rows(rows);
             ensure!(found.shape() == truth.shape(), Input, "{NOT_A_FRAME}");
-            for (frames, (found, truth)) in scores[first..].iter_mut().zip(found.rows().zip(truth.rows())) {
-                frames[time] = Score::of(found, truth)?;
+            weights.iter().for_each(|weights| self.increment.add(&weights.errors(found, &truth, &before)));
+            let cells = found.shape()[2..].iter().product();
+            for (sample, (found, truth)) in (first..).zip(found.rows().zip(truth.rows())) {
+                scores[sample][time] = Score::of(found, truth, prediction.field.shape()[1])?;
+                if let Some(default) = default_gamma {
+                    let gamma = job.parameters.first().map_or(default, |(_, values)| values[sample].into());
+                    let health = GasHealth::of(found, truth, cells, gamma);
+                    self.gas = Some(self.gas.map_or(health, |so_far| so_far.worse(health)));
+                }
             }
             let depths: &mut Vec<u32> = &mut steps[time];
             depths.extend_from_slice(prediction.steps.values());
@@ -198,6 +222,8 @@ impl Tally {
             failed_at_frame: self.failed_at_frame,
             error,
             error_interval,
+            increment_error: self.increment.get().filter(|_| finite),
+            gas: self.gas.filter(|_| finite),
             mse,
             mse_interval,
             mean_horizon: overall(|horizon| horizon.mean),
@@ -209,10 +235,14 @@ impl Tally {
 }
 
 impl Score {
-    fn of(found: &[f32], truth: &[f32]) -> Result<Self> {
+    fn of(found: &[f32], truth: &[f32], channels: usize) -> Result<Self> {
         let error = Difference::between(found, truth).relative_l2;
         ensure!(error.is_finite(), Input, "{ZERO_FRAME}");
         let squares = found.iter().zip(truth).map(|(&found, &truth)| (f64::from(found) - f64::from(truth)).powi(2));
-        Ok(Self { error, mse: squares.sum::<f64>() / found.len() as f64, correlation: pearson(found, truth) })
+        // Taken together, channels of different offsets or sizes would correlate whatever their cells held.
+        let cells = found.len() / channels;
+        let each = Vec::from_iter(found.chunks(cells).zip(truth.chunks(cells)).filter_map(|(a, b)| pearson(a, b)));
+        let correlation = (!each.is_empty()).then(|| mean(&each));
+        Ok(Self { error, mse: squares.sum::<f64>() / found.len() as f64, correlation })
     }
 }

@@ -1,6 +1,8 @@
 //! The inputs that a model is measured on, and their true next frames.
 
-use super::pairs::{Pairs, SEED};
+use super::increment::ChannelWeights;
+use super::pairs::Pairs;
+use super::solved::SEED;
 use crate::domain::{Array, Difference, pieces};
 use crate::engine::{Engine, Request};
 use crate::error::{Result, ensure, fail};
@@ -20,6 +22,7 @@ pub struct TestSet {
     pub trajectories: Vec<usize>,
     /// The number of its first sample in the whole set.
     pub first: usize,
+    pub weights: Option<ChannelWeights>,
 }
 
 impl TestSet {
@@ -36,9 +39,10 @@ impl TestSet {
                 parameters: Vec::new(),
                 trajectories: (0..samples).collect(),
                 first: 0,
+                weights: None,
             });
         };
-        Pairs::built_in(model, equation, limit)?.first_piece()
+        Pairs::built_in(model, equation, Some(limit))?.first_piece()
     }
 
     pub fn samples(&self) -> usize {
@@ -55,6 +59,7 @@ impl TestSet {
             parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
             trajectories: rows().map(|row| self.trajectories[row]).collect(),
             first: self.first + first,
+            weights: self.weights.clone(),
         }
     }
 
@@ -76,6 +81,12 @@ impl TestSet {
             .zip(truth.rows())
             .map(|(found, expected)| Difference::between(found, expected).relative_l2)
             .collect())
+    }
+
+    /// Each sample's error relative to its true change. A steady problem has none.
+    pub fn increment_errors(&self, field: &Array) -> Vec<f64> {
+        let both = self.weights.as_ref().zip(self.truth.as_ref());
+        both.map_or(Vec::new(), |(weights, truth)| weights.errors(field, truth, &self.inputs))
     }
 
     pub fn request(&self) -> Request<'_> {

@@ -2,16 +2,31 @@
 
 use serde::{Deserialize, Serialize};
 
-/// `length` is that of each side of the domain.
+/// `length` is that of each side of the domain. Without one, cells have size 1 and the domain grows with the grid.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Equation {
-    Burgers { length: f64 },
-    Darcy { length: f64 },
-    NavierStokes { length: f64 },
-    ShallowWater { length: f64 },
-    Kdv { length: f64 },
-    Ks { length: f64 },
+    Burgers {
+        length: f64,
+    },
+    Darcy {
+        length: f64,
+    },
+    NavierStokes {
+        length: f64,
+    },
+    ShallowWater {
+        length: f64,
+    },
+    Kdv {
+        length: f64,
+    },
+    Ks {
+        length: f64,
+    },
+    Euler {},
+    #[serde(rename = "euler-3d")]
+    Euler3d {},
 }
 
 /// What every model of an equation must agree with.
@@ -39,23 +54,32 @@ impl Equation {
             Self::ShallowWater { .. } => Signature { periodic: false, channels: 4, ..torus("shallow-water", "g") },
             Self::Kdv { .. } => ring("kdv", "delta"),
             Self::Ks { .. } => ring("ks", "nu"),
+            Self::Euler {} => Signature { channels: 4, ..torus("euler", "gamma") },
+            Self::Euler3d {} => Signature { channels: 5, dimensions: 3, ..torus("euler-3d", "gamma") },
         }
     }
 
     pub fn has_residual(self) -> bool {
         match self {
             Self::Burgers { .. } | Self::Darcy { .. } | Self::NavierStokes { .. } | Self::ShallowWater { .. } => true,
-            Self::Kdv { .. } | Self::Ks { .. } => false,
+            Self::Kdv { .. } | Self::Ks { .. } | Self::Euler {} | Self::Euler3d {} => false,
         }
     }
 
-    pub fn length(self) -> f64 {
-        let (Self::Burgers { length }
-        | Self::Darcy { length }
-        | Self::NavierStokes { length }
-        | Self::ShallowWater { length }
-        | Self::Kdv { length }
-        | Self::Ks { length }) = self;
-        length
+    pub fn length(self) -> Option<f64> {
+        match self {
+            Self::Burgers { length }
+            | Self::Darcy { length }
+            | Self::NavierStokes { length }
+            | Self::ShallowWater { length }
+            | Self::Kdv { length }
+            | Self::Ks { length } => Some(length),
+            Self::Euler {} | Self::Euler3d {} => None,
+        }
+    }
+
+    /// The length of the domain's first axis on this grid.
+    pub fn length_on(self, grid: &[usize]) -> f64 {
+        self.length().unwrap_or(grid[0] as f64)
     }
 }

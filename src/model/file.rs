@@ -33,6 +33,12 @@ pub fn open(path: &Path) -> Result<(Manifest, Weights)> {
     let (mut file, mut bytes) = (File::open(path).map_err(Error::io(path))?, Vec::new());
     file.by_ref().take(9).read_to_end(&mut bytes).map_err(Error::io(path))?;
     let Some((&length, b"{")) = bytes.split_first_chunk() else {
+        let is_pickle = matches!(bytes[..], [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 1..=255, ..]);
+        ensure!(
+            !is_pickle,
+            Model,
+            "it is an archive or a pickle, as PyTorch saves, which atca never loads; convert it with atca.export"
+        );
         fail!(Model, "the model file is truncated, or is not a safetensors file; make one with atca.export")
     };
     let length = u64::from_le_bytes(length);

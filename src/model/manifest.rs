@@ -40,6 +40,25 @@ pub struct Manifest {
     pub refinement: Option<Refinement>,
     #[serde(default)]
     pub recurrence: Option<RecurrentDepth>,
+    /// The model was trained on crops, with lengths in cells, so any grid suits it as well as `grid`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub local: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suggested: Option<Suggested>,
+    /// The least and the greatest value of each input channel in the training data.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub input_ranges: Vec<[f64; 2]>,
+}
+
+/// The settings that suit a model, which take the place of the usual defaults.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Suggested {
+    /// For a prediction that names no effort.
+    pub budget: f64,
+    /// For benchmarks and evaluations.
+    pub budgets: Vec<f64>,
+    pub batches: Vec<usize>,
 }
 
 impl Manifest {
@@ -52,9 +71,9 @@ impl Manifest {
         self.built_in_residual().is_some() || self.residual.is_some()
     }
 
-    /// The length of each side of the domain, if the model has an equation.
+    /// The length of each side of the domain, if the model has an equation that fixes it.
     pub fn length(&self) -> Option<f64> {
-        self.equation.map(Equation::length).or(self.residual.as_ref().map(|residual| residual.length))
+        self.equation.and_then(Equation::length).or(self.residual.as_ref().map(|residual| residual.length))
     }
 }
 
@@ -90,6 +109,16 @@ pub struct Refinement {
     #[serde(default)]
     pub forecast: Option<Forecast>,
     pub refiner: Refiner,
+    /// A last step at the field's own resolution. It maps `a`, `params` and the refined field `u0` to a correction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finer: Option<Graph>,
+}
+
+impl Refinement {
+    /// How many of a patch's `steps` are the refiner's. With a finer level, the next is that, and any more do nothing.
+    pub fn refiner_steps(&self, steps: usize) -> usize {
+        if self.finer.is_some() { steps.min(self.max_depth - 1) } else { steps }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

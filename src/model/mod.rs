@@ -4,6 +4,7 @@ pub mod coupling;
 pub mod equation;
 mod file;
 pub mod graph;
+mod magnitude;
 pub mod manifest;
 pub mod shape;
 pub mod shipped;
@@ -113,6 +114,10 @@ impl Model {
     /// Of a model that has no patches to spend a budget on.
     pub(crate) fn default_depth(&self) -> Option<usize> {
         self.refinement().is_none().then(|| self.recurrence().map_or(0, |recurrence| recurrence.depth))
+    }
+
+    pub(crate) fn default_budget(&self) -> f64 {
+        self.manifest.suggested.as_ref().map_or(1.0, |suggested| suggested.budget)
     }
 
     pub(crate) fn check_depth(&self, depth: usize) -> Result<()> {

@@ -57,6 +57,22 @@ pub static SHIPPED: &[Shipped] = &[
     trained!("burgers-dr"),
     trained!("burgers-recurrent"),
     trained!("darcy"),
+    trained!("euler"),
+    trained!("euler-dense-16"),
+    trained!("euler-dense-24"),
+    trained!("euler-dense-32"),
+    trained!("euler-dense-48"),
+    trained!("euler-dense-fine"),
+    trained!("euler-dense-unet8"),
+    trained!("euler-dense-unet12"),
+    trained!("euler-dense-unet16"),
+    trained!("euler-k1"),
+    trained!("euler-3d"),
+    trained!("euler-3d-dense-16"),
+    trained!("euler-3d-dense-24"),
+    trained!("euler-3d-dense-32"),
+    trained!("euler-3d-dense-48"),
+    trained!("euler-3d-k1"),
     trained!("kdv"),
     trained!("ks"),
     Shipped { name: "navier-stokes", contents: Contents::Trained(NAVIER_STOKES) },
@@ -71,9 +87,12 @@ pub static SHIPPED: &[Shipped] = &[
     Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
 ];
 
-/// The shipped models that have this one's refiner, trained for one uniform depth.
-pub fn specialists(name: &Path) -> Vec<PathBuf> {
-    let of_this = |shipped: &&Shipped| shipped.name.rsplit_once("-k").is_some_and(|parts| name.as_os_str() == parts.0);
+/// The shipped models that do this one's job without adaptivity: its specialists, and its dense networks.
+pub fn rivals(name: &Path) -> Vec<PathBuf> {
+    let of_this = |shipped: &&Shipped| {
+        let general = shipped.name.split_once("-dense-").or(shipped.name.rsplit_once("-k"));
+        general.is_some_and(|(general, _)| name.as_os_str() == general)
+    };
     SHIPPED.iter().filter(of_this).map(|shipped| shipped.name.into()).collect()
 }
 
@@ -123,6 +142,9 @@ impl Shipped {
                 Stream::new(seed, index as u64).around(range.centre, range.spread, range.shape.iter().product());
             Ok((name, Arc::new(Array::new(range.shape, values)?)))
         });
-        Ok((manifest, drawn.collect::<Result<_>>()?))
+        // Rayon's global pool would have no threads in a forked process.
+        let pool = rayon::ThreadPoolBuilder::new().build();
+        let pool = pool.map_err(|cause| Error::Device(format!("cannot start the threads ({cause})")))?;
+        Ok((manifest, pool.install(|| drawn.collect::<Result<_>>())?))
     }
 }

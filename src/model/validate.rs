@@ -4,15 +4,17 @@ use super::Weights;
 use super::coupling::Coupling;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{Manifest, RecurrentDepth, Refinement, Refiner, Residual};
+use super::manifest::{Manifest, RecurrentDepth, Refinement, Refiner, Residual, Suggested};
 use super::shape::{self, MAX_CELLS, MAX_CHANNELS};
-use crate::domain::{Extent, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
+use crate::domain::{Extent, NO_MARGIN, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
 use crate::error::{Result, ensure, fail};
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
 pub const MAX_DEPTH: usize = 64;
 /// The greatest depth of a recurrence.
 pub const MAX_REPEATS: usize = 1 << 16;
+/// The largest batch of a benchmark.
+pub const MAX_BATCH: usize = 1 << 16;
 const MAX_PATCH_SIDE: usize = 4096;
 /// Planning memory takes time in the square of a program's buffers, and a refiner's step is laid out for each depth.
 const MAX_NODES: usize = 8192;
@@ -52,6 +54,16 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
             "a residual-guided refiner needs a built-in equation with a residual, and coupled patches"
         );
     }
+    if let Some(Suggested { budget, budgets, batches }) = &manifest.suggested {
+        let most = manifest.refinement.as_ref().map_or(-1.0, |refinement| refinement.max_depth as f64);
+        let possible = budgets.iter().chain([budget]).all(|budget| (0.0..=most).contains(budget));
+        ensure!(possible, Model, "`suggested` needs a refinement, and budgets from 0 to its `max_depth`");
+        let sized = !batches.is_empty() && batches.iter().all(|batch| (1..=MAX_BATCH).contains(batch));
+        ensure!(sized, Model, "`suggested` needs `batches`, each from 1 to {MAX_BATCH}");
+    }
+    let ranges = &manifest.input_ranges;
+    let ordered = ranges.len() == *channels && ranges.iter().all(|[least, greatest]| least <= greatest);
+    ensure!(ranges.is_empty() || ordered, Model, "`input_ranges` needs a least and a greatest value for each channel");
     if let Some(RecurrentDepth { depth, max_depth, .. }) = manifest.recurrence {
         let ordered = (1..=max_depth).contains(&depth) && max_depth <= MAX_REPEATS;
         ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MAX_REPEATS}");
@@ -64,7 +76,7 @@ fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {
     let periodic = vec![periodic; dimensions];
     ensure!(manifest.periodic == periodic, Model, "{name} needs `periodic` to be {periodic:?}");
     ensure!(manifest.channels == channels, Model, "{name} needs `channels` to be {channels}");
-    ensure!(equation.length() > 0.0, Model, "{name} needs a positive `length`");
+    ensure!(equation.length().is_none_or(|length| length > 0.0), Model, "{name} needs a positive `length`");
     let dt = if steady { "null" } else { "given" };
     ensure!(manifest.dt.is_none() == steady, Model, "{name} needs `dt` to be {dt}");
     let named = matches!(manifest.parameters.as_slice(), [only] if only.name == parameter && only.min > 0.0);
@@ -84,6 +96,11 @@ fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
     ensure!(refinement.forecast.is_none_or(|forecast| forecast.margin > 0.0), Model, "`margin` must be positive");
     if let Some(halo) = refinement.halo {
         ensure!(patch.iter().all(|&side| halo <= side), Model, "the halo {halo} is wider than the patch {patch:?}");
+    }
+    if refinement.finer.is_some() {
+        let follows = matches!(refinement.refiner, Refiner::Latent { .. }) && refinement.halo.is_none();
+        ensure!(follows, Model, "a finer level follows a recurrent refiner on coupled patches");
+        ensure!(*max_depth >= 2, Model, "with a finer level, `max_depth` must be at least 2");
     }
     if let Refiner::Denoising { sigmas, .. } = &refinement.refiner {
         ensure!(refinement.halo.is_some(), Model, "a denoiser runs on isolated patches, so it needs a halo");
@@ -132,6 +149,7 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
         graphs.features = None;
     }
     graphs.check_refiner(refinement, output)?;
+    refinement.finer.as_ref().map_or(Ok(()), |finer| graphs.check_finer(finer, output))?;
     if let Some(halo) = refinement.halo {
         let window: Vec<usize> = refinement.patch.iter().map(|side| side + 2 * halo).collect();
         graphs.check_refiner(refinement, Shape { extent: lift(&window, 1), ..output })?;
@@ -195,6 +213,27 @@ impl Graphs<'_> {
                 Model,
                 "{name}: a residual holds no layers; write its differences with `roll`, `pad` and slices"
             );
+        }
+        Ok(())
+    }
+
+    /// The engine computes a finer level only on its patches. Round them it knows the inputs, and that a masked value
+    /// is zero.
+    fn check_finer(&self, graph: &[Node], field: Shape) -> Result<()> {
+        let mut inputs = self.problem_inputs(field.extent);
+        inputs.retain(|&(source, _)| source != Source::Features);
+        inputs.push((Source::U0, field));
+        let correction = self.output(graph, &inputs, &["mask"])?;
+        ensure!(correction == field, Model, "a finer level must return a correction in the shape of the field");
+        let mut from_inputs: Vec<bool> = Vec::new();
+        for Node { name, op, inputs } in graph {
+            let Some(radius) = shape::radius(op, self.weights) else {
+                fail!(Model, "{name}: a finer level holds only cell-wise ops, and convolutions that keep the grid")
+            };
+            let known = inputs.iter().all(|&input| from_inputs[input]);
+            let readable = radius == NO_MARGIN || known || graph[inputs[0]].op == Op::Mask;
+            ensure!(readable, Model, "{name}: this must read a masked value, or a cell-wise function of the inputs");
+            from_inputs.push(known && radius == NO_MARGIN && *op != Op::Mask);
         }
         Ok(())
     }

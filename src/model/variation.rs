@@ -1,4 +1,5 @@
-//! Changes to how a synthetic preset is cut into patches. Trained weights are right only as they were trained.
+//! Changes to a local model's grid, and to how a synthetic preset is cut into patches. Other trained weights are right
+//! only as they were trained.
 
 use super::graph::Op;
 use super::manifest::{Manifest, Refinement};
@@ -21,7 +22,17 @@ impl Model {
         if (Variation { halo, ..variation }) == Variation::default() {
             return Ok(self.clone());
         }
-        ensure!(manifest.synthetic, Input, "{name} runs its patches as it was trained; only a preset can switch");
+        let same_patches = halo.is_none() && variation.patch.is_none();
+        ensure!(
+            manifest.synthetic || same_patches,
+            Input,
+            "{name} runs its patches as it was trained; only a preset can switch"
+        );
+        ensure!(
+            manifest.synthetic || manifest.local,
+            Input,
+            "{name} keeps the grid that it was trained on; only a preset or a local model can switch"
+        );
         manifest.grid = variation.grid.map_or(manifest.grid, |side| vec![side; axes]);
         if let Some(refinement) = &mut manifest.refinement {
             refinement.halo = halo.unwrap_or(refinement.halo);

@@ -9,7 +9,7 @@ use rustfft::num_complex::Complex64;
 
 use super::line::Line;
 use super::runge_kutta::RungeKutta;
-use super::{Domain, Family, Problem, Solver, peak, steps_over};
+use super::{Domain, Family, Frames, Problem, Solver, peak, steps_over};
 use crate::error::Result;
 use crate::model::equation::Equation;
 use crate::random::Stream;
@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
     fixed_value: None,
     grid: &[256],
     dt: Some(0.05),
-    frames: 20,
+    frames: Frames::Fixed(20),
     test_trajectories: 64,
     draw,
     start,

@@ -3,7 +3,7 @@
 //! The solver uses finite volumes, with the harmonic mean of `a` on each face, and conjugate gradients with a modified
 //! incomplete Cholesky preconditioner.
 
-use super::{Domain, Family, Problem, Solver, coarsened, random_field};
+use super::{Domain, Family, Frames, Problem, Solver, coarsened, random_field};
 use crate::error::{Result, ensure, fail};
 use crate::model::equation::Equation;
 use crate::random::Stream;
@@ -13,7 +13,7 @@ pub const FAMILY: Family = Family {
     fixed_value: Some(1.0),
     grid: &[64, 64],
     dt: None,
-    frames: 1,
+    frames: Frames::Fixed(1),
     test_trajectories: 256,
     draw,
     start,

@@ -2,6 +2,7 @@
 
 mod burgers;
 mod darcy;
+mod euler;
 mod exponential;
 mod line;
 mod navier_stokes;
@@ -10,6 +11,8 @@ mod runge_kutta;
 mod shallow_water;
 mod waves;
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use crate::domain::{Array, FieldKind};
@@ -17,8 +20,16 @@ use crate::error::{Result, ensure};
 use crate::model::equation::Equation;
 use crate::random::Stream;
 
-pub const FAMILIES: [&Family; 6] =
-    [&burgers::FAMILY, &darcy::FAMILY, &navier_stokes::FAMILY, &shallow_water::FAMILY, &waves::KDV, &waves::KS];
+pub const FAMILIES: [&Family; 8] = [
+    &burgers::FAMILY,
+    &darcy::FAMILY,
+    &navier_stokes::FAMILY,
+    &shallow_water::FAMILY,
+    &waves::KDV,
+    &waves::KS,
+    &euler::PLANE,
+    &euler::SPACE,
+];
 
 const MIN_SIDE: usize = 4;
 const MAX_FINE_CELLS: f64 = (1 << 24) as f64;
@@ -33,12 +44,28 @@ pub struct Family {
     pub grid: &'static [usize],
     /// The time from one frame to the next. A steady equation has none.
     pub dt: Option<f64>,
-    /// The frames of a trajectory after its first.
-    pub frames: usize,
+    pub frames: Frames,
     pub test_trajectories: usize,
     /// An initial field on a grid, and the parameter.
     draw: fn(&mut Stream, &[usize]) -> (Vec<f32>, f64),
     start: fn(&Problem, &Domain) -> Result<Box<dyn Solver>>,
+}
+
+/// How many frames a trajectory has after its first.
+#[derive(Clone, Copy)]
+pub enum Frames {
+    Fixed(usize),
+    /// So many for each cell of the grid's side, so that waves cross the same share of any domain.
+    PerCell(f64),
+}
+
+impl Frames {
+    pub fn on(self, grid: &[usize]) -> usize {
+        match self {
+            Self::Fixed(frames) => frames,
+            Self::PerCell(frames) => (frames * grid[0] as f64).ceil() as usize,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -71,6 +98,8 @@ impl Equation {
             Self::ShallowWater { .. } => &shallow_water::FAMILY,
             Self::Kdv { .. } => &waves::KDV,
             Self::Ks { .. } => &waves::KS,
+            Self::Euler {} => &euler::PLANE,
+            Self::Euler3d {} => &euler::SPACE,
         }
     }
 }
@@ -102,20 +131,37 @@ impl Family {
         let (size, mut solution) = (shape[2..].iter().product(), Array::zeros(shape)?);
         solution.values_mut().par_chunks_mut((frames + 1) * size).zip(problems).try_for_each(
             |(trajectory, problem)| {
-                let (name, value) = (self.equation.signature().parameter, problem.parameter);
-                ensure!(value > 0.0 && value.is_finite(), Input, "{name} is {value}; it must be positive");
-                let mut solver = (self.start)(problem, domain)?;
-                trajectory[..size].copy_from_slice(&problem.initial);
-                trajectory[size..].chunks_mut(size).try_for_each(|frame| {
-                    frame.copy_from_slice(&solver.advance(dt)?);
-                    let finite = frame.iter().all(|value| value.is_finite());
-                    ensure!(finite, Numerical, "the solution is not finite in f32; check the input's scale");
-                    tick();
-                    Ok(())
-                })
+                self.solve_frames(problem, domain, dt, trajectory.chunks_mut(size).enumerate().collect(), tick)
             },
         )?;
         Ok(solution)
+    }
+
+    /// Solves one problem, and keeps only the `wanted` frames, whose numbers never fall. Frame 0 is the initial one.
+    pub fn solve_frames(
+        &self,
+        problem: &Problem,
+        domain: &Domain,
+        dt: f64,
+        wanted: Vec<(usize, &mut [f32])>,
+        tick: &(dyn Fn() + Sync),
+    ) -> Result<()> {
+        let (name, value) = (self.equation.signature().parameter, problem.parameter);
+        ensure!(value > 0.0 && value.is_finite(), Input, "{name} is {value}; it must be positive");
+        let mut solver = (self.start)(problem, domain)?;
+        let mut latest = Cow::from(&problem.initial);
+        let mut reached = 0;
+        for (number, target) in wanted {
+            while reached < number {
+                latest = solver.advance(dt)?.into();
+                let finite = latest.iter().fold(true, |finite, value| finite & value.is_finite());
+                ensure!(finite, Numerical, "the solution is not finite in f32; check the input's scale");
+                reached += 1;
+                tick();
+            }
+            target.copy_from_slice(&latest);
+        }
+        Ok(())
     }
 }
 
@@ -177,6 +223,6 @@ fn frame_after(
     refinement: Option<usize>,
     duration: f64,
 ) -> Vec<f32> {
-    let domain = Domain { grid: grid.to_vec(), length: family.equation.length(), refinement };
+    let domain = Domain { grid: grid.to_vec(), length: family.equation.length_on(grid), refinement };
     (family.start)(problem, &domain).unwrap().advance(duration).unwrap()
 }

@@ -11,7 +11,7 @@ use rustfft::num_complex::Complex64;
 use rustfft::{Fft, FftPlanner};
 
 use super::runge_kutta::RungeKutta;
-use super::{Domain, Family, Problem, Solver, centres, peak, steps_over};
+use super::{Domain, Family, Frames, Problem, Solver, centres, peak, steps_over};
 use crate::error::Result;
 use crate::model::equation::Equation;
 use crate::random::Stream;
@@ -21,7 +21,7 @@ pub const FAMILY: Family = Family {
     fixed_value: None,
     grid: &[64, 64],
     dt: Some(0.5),
-    frames: 16,
+    frames: Frames::Fixed(16),
     test_trajectories: 16,
     draw,
     start,

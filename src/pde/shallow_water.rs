@@ -3,22 +3,23 @@
 //! The solver uses finite volumes: limited slopes, the hydrostatic reconstruction of Audusse et al. (2004), which keeps
 //! a lake at rest and lets cells run dry, the HLL flux, and Heun's method.
 
-use super::{Domain, Family, Problem, Solver, centres, coarsened, random_field, steps_over};
+use super::{Domain, Family, Frames, Problem, Solver, centres, coarsened, random_field, steps_over};
 use crate::error::{Result, fail};
 use crate::model::equation::Equation;
 use crate::random::Stream;
 
 pub const FAMILY: Family = Family {
-    equation: Equation::ShallowWater { length: 5.0 },
+    equation: Equation::ShallowWater { length: LENGTH },
     fixed_value: Some(1.0),
     grid: &[64, 64],
     dt: Some(0.2),
-    frames: 5,
+    frames: Frames::Fixed(5),
     test_trajectories: 32,
     draw,
     start,
 };
 
+const LENGTH: f64 = 5.0;
 const REFINEMENT: f64 = 2.0;
 /// The cells that a wave crosses in one step, summed over the axes. Depths stay positive up to a half.
 const COURANT: f64 = 0.45;
@@ -30,7 +31,7 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let bed = random_field::draw(random, grid, 10, |squared| 0.2 * (-squared / 200.0).exp());
     let bed = Vec::from_iter(bed.iter().map(|height| 0.4 * height.tanh()));
     let centre = [(); 2].map(|()| random.uniform(0.3, 0.7));
-    let (radius, raised) = (random.uniform(0.3, 0.7) / FAMILY.equation.length(), random.uniform(0.5, 1.0));
+    let (radius, raised) = (random.uniform(0.3, 0.7) / LENGTH, random.uniform(0.5, 1.0));
     let depth = |(point, bed): ([f64; 2], &f64)| {
         let inside = radius - (point[0] - centre[0]).hypot(point[1] - centre[1]);
         1.0 + raised * (0.5 + inside * grid[0] as f64).clamp(0.0, 1.0) - bed

@@ -9,7 +9,7 @@ use rustfft::num_complex::Complex64;
 
 use super::exponential::Exponential;
 use super::line::Line;
-use super::{Domain, Family, Problem, Solver, peak, steps_over};
+use super::{Domain, Family, Frames, Problem, Solver, peak, steps_over};
 use crate::error::{Result, ensure, fail};
 use crate::model::equation::Equation;
 use crate::random::Stream;
@@ -19,7 +19,7 @@ pub const KDV: Family = Family {
     fixed_value: Some(1.0),
     grid: &[256],
     dt: Some(1.0),
-    frames: 60,
+    frames: Frames::Fixed(60),
     test_trajectories: 32,
     draw,
     start: |problem, domain| start(problem, domain, |k| Complex64::new(0.0, problem.parameter * k.powi(3))),
@@ -27,7 +27,7 @@ pub const KDV: Family = Family {
 
 pub const KS: Family = Family {
     equation: Equation::Ks { length: 64.0 },
-    frames: 150,
+    frames: Frames::Fixed(150),
     start: |problem, domain| start(problem, domain, |k| (k.powi(2) - problem.parameter * k.powi(4)).into()),
     ..KDV
 };
@@ -119,7 +119,7 @@ mod tests {
     use super::*;
 
     fn worst_error(family: &Family, parameter: f64, duration: f64, exact: impl Fn(f64, f64) -> f64) -> f64 {
-        let x = |cell: usize| family.equation.length() * cell as f64 / 256.0;
+        let x = |cell: usize| family.equation.length().unwrap() * cell as f64 / 256.0;
         let problem = Problem { initial: (0..256).map(|cell| exact(x(cell), 0.0) as f32).collect(), parameter };
         let found = frame_after(family, &problem, &[256], None, duration).into_iter().enumerate();
         found.map(|(cell, value)| (f64::from(value) - exact(x(cell), duration)).abs()).fold(0.0, f64::max)
@@ -143,7 +143,7 @@ mod tests {
     #[test]
     fn faint_waves_grow_and_decay_at_the_linear_rates_of_kuramoto_sivashinsky() {
         let wave = |waves: f64, x: f64, t: f64| {
-            let k = TAU * waves / KS.equation.length();
+            let k = TAU * waves / KS.equation.length().unwrap();
             1e-8 * ((k * k - 0.8 * k.powi(4)) * t).exp() * (k * x).sin()
         };
         assert!(worst_error(&KS, 0.8, 2.0, |x, t| wave(7.0, x, t) + wave(13.0, x, t)) < 1e-14);

@@ -118,7 +118,9 @@ impl<'a, T: Float> Stencil<'a, T> {
                 }
                 return;
             }
-            (_, Equation::Kdv { .. } | Equation::Ks { .. }) => unreachable!("these have no residual"),
+            (_, Equation::Kdv { .. } | Equation::Ks { .. } | Equation::Euler {} | Equation::Euler3d {}) => {
+                unreachable!("these have no residual")
+            }
         };
         emit(cell, value);
     }

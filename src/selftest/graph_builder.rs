@@ -25,6 +25,7 @@ pub struct GraphBuilder {
     pub recurrence: Option<RecurrentDepth>,
     pub features: Option<Graph>,
     pub residual: Option<Residual>,
+    pub finer: Option<Graph>,
     graph: Graph,
     weights: Weights,
 }
@@ -40,6 +41,7 @@ impl GraphBuilder {
             recurrence: None,
             features: None,
             residual: None,
+            finer: None,
             graph: Graph::new(),
             weights: Weights::new(),
         }
@@ -186,6 +188,9 @@ impl GraphBuilder {
         let default = self.parameter();
         let parameter = signature.map_or("nu", |signature| signature.parameter).into();
         let manifest = Manifest {
+            local: false,
+            suggested: None,
+            input_ranges: Vec::new(),
             format: FORMAT,
             name: name.to_owned(),
             description: String::new(),

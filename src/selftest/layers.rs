@@ -33,7 +33,7 @@ pub fn single_convolution(channels: usize, side: usize) -> Result<Model> {
 pub(super) fn convolutions() -> Result<Vec<Case>> {
     // The name, the grid, its boundaries, inputs and outputs, kernel, stride and padding, and whether transposed.
     type Row = (&'static str, &'static [usize], &'static [bool], [usize; 2], [usize; 3], bool);
-    let rows: [Row; 19] = [
+    let rows: [Row; 23] = [
         ("conv 1x1, few outputs", &[53], &[WALL], [75, 2], [1, 1, 0], false),
         ("conv 1x1, many outputs", &[5], &[WALL], [7, 130], [1, 1, 0], false),
         ("conv 1x1", &[9, 11], &[WALL, WALL], [37, 21], [1, 1, 0], false),
@@ -48,6 +48,10 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         ("conv 3x3x3", &[4, 5, 7], &[WRAP, WALL, WRAP], [17, 19], [3, 1, 1], false),
         ("conv 5x5x5, stride 4", &[8, 7, 9], &[WALL, WRAP, WALL], [2, 9], [5, 4, 2], false),
         ("conv 4x4x4, transposed", &[2, 3, 3], &[WRAP, WRAP, WALL], [9, 5], [4, 2, 1], true),
+        ("conv 8x8, transposed, few outputs", &[3, 53], &[WRAP, WRAP], [11, 4], [8, 4, 2], true),
+        ("conv 3x3, transposed, few outputs", &[4, 5], &[WALL, WALL], [6, 3], [3, 2, 3], true),
+        ("conv 4x4x4, transposed, stride 4, few outputs", &[2, 2, 14], &[WALL; 3], [5, 5], [4, 4, 0], true),
+        ("conv 6x6, stride 4, a long line", &[9, 210], &[WRAP, WALL], [4, 12], [6, 4, 1], false),
         ("conv 1D", &[150], &[WALL], [1, 48], [3, 1, 1], false),
         ("conv 1D, periodic", &[67], &[WRAP], [19, 1], [5, 1, 2], false),
         ("conv 1D, stride 2", &[51], &[WRAP], [8, 8], [3, 2, 1], false),
@@ -70,8 +74,15 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         let shifted = builder.channelwise(Op::Shift, hidden, 1.0);
         builder.norm(shifted, 3)
     });
+    // A wall's padding is zero after the field has been scaled.
+    let scaled = layer("conv of a scaled field", GraphBuilder::new(&[7, 10], &[WALL, WRAP], 3), |builder, x| {
+        let shifted = builder.channelwise(Op::Shift, x, 2.0);
+        let scaled = builder.channelwise(Op::Scale, shifted, 0.5);
+        builder.general_conv(scaled, 9, [4, 2, 1], false)
+    });
     rows.into_iter()
         .map(case)
+        .chain([scaled.map(|model| Case { model, samples: 2, for_every_variant: false })])
         .chain([normalised.map(|model| Case { model, samples: 3, for_every_variant: true })])
         .collect()
 }

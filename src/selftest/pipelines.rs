@@ -29,15 +29,17 @@ enum Kind {
     Coarse(usize),
     /// The same at level 2, where the estimator and the encoder read the base's features.
     Featured,
+    /// A recurrent refiner at level 2, and then a finer level.
+    Finer,
     Denoising,
     Guided,
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
-    use Kind::{Coarse, Denoising, Featured, Global, Guided, Irregular, Recurrent, Resampled, Separable};
+    use Kind::{Coarse, Denoising, Featured, Finer, Global, Guided, Irregular, Recurrent, Resampled, Separable};
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 21] = [
+    let rows: [Row; 23] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
@@ -59,6 +61,8 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("isolated, level 2", &[6, 10], &[true, false], &[4, 4], Some(1), Coarse(2)),
         ("coupled, with features", &[12, 10], &[false, true], &[4, 4], None, Featured),
         ("coupled, with a residual graph", &[7, 9], &[true, true], &[4, 4], None, Recurrent(1)),
+        ("coupled, with a finer level", &[10, 14], &[true, false], &[4, 4], None, Finer),
+        ("coupled, with a finer level, 3D", &[4, 2, 6], &[true, false, true], &[2, 2, 4], None, Finer),
     ];
     let plain = rows.into_iter().enumerate().map(|(index, (name, grid, periodic, patch, halo, kind))| {
         let mut builder = GraphBuilder::new(grid, periodic, grid.len());
@@ -92,6 +96,10 @@ fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usi
     let refiner = |builder: &mut GraphBuilder| match kind {
         Kind::Coarse(level) => at_level(builder, level, block),
         Kind::Featured => at_level(builder, 2, block),
+        Kind::Finer => {
+            builder.finer = Some(finer_level(builder));
+            at_level(builder, 2, block)
+        }
         Kind::Recurrent(blocks) => recurrent(builder, |builder, z, c| (0..blocks).fold(z, |z, _| block(builder, z, c))),
         Kind::Irregular => recurrent(builder, irregular_step),
         Kind::Global => recurrent(builder, global_step),
@@ -113,8 +121,8 @@ pub(super) fn refined(
     let forecast = builder.has_residual().then_some(Forecast { margin: 1.25 });
     let (base, estimator) = (base(&mut builder), estimator(&mut builder, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
     let refiner = refiner(&mut builder);
-    let refinement =
-        Refinement { patch: patch.to_vec(), halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner };
+    let (patch, finer) = (patch.to_vec(), builder.finer.take());
+    let refinement = Refinement { patch, halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner, finer };
     builder.finish(name, base, Some(refinement))
 }
 
@@ -274,6 +282,18 @@ pub(super) fn at_level(
         builder.general_conv(decoded, builder.channels, [2 * level, level, level / 2], true);
     }
     Refiner::Latent { encode, step, decode: builder.take() }
+}
+
+fn finer_level(builder: &mut GraphBuilder) -> Graph {
+    let u0 = builder.input(Source::U0, builder.channels);
+    let stacked = features(builder, u0);
+    let lifted = builder.conv(stacked, WIDTH, 3);
+    let activated = builder.unary(Unary::Gelu, lifted);
+    let scratch = builder.op(Op::Mask, &[activated], WIDTH);
+    let hidden = builder.conv(scratch, WIDTH, 3);
+    let sum = builder.binary(Binary::Add, lifted, hidden);
+    builder.conv(sum, builder.channels, 1);
+    builder.take()
 }
 
 fn denoiser(builder: &mut GraphBuilder) -> Refiner {

@@ -4,7 +4,7 @@ from atca.nn.coarse import CoarseBase, FeatureEstimator
 from atca.nn.estimator import Estimator
 from atca.nn.layers import Scaling
 from atca.nn.recurrsim import Recurrence, RecurrSim
-from atca.nn.refiners import Denoiser, RecurrentRefiner, Refiner, ResidualGuided
+from atca.nn.refiners import Denoiser, FinerLevel, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.unet import UNet, UNetBase
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Denoiser",
     "Estimator",
     "FeatureEstimator",
+    "FinerLevel",
     "RecurrSim",
     "Recurrence",
     "RecurrentRefiner",

@@ -24,11 +24,18 @@ def uniform_parameter(shape: Sequence[int], fan_in: int) -> nn.Parameter:
 
 
 class Conv(nn.Module):
-    """A convolution with an odd kernel that wraps on periodic axes and pads the others with zeros."""
+    """A convolution that wraps on periodic axes and pads the others with zeros.
+
+    An odd kernel is centred on a cell, and an even one on a block of `stride` cells.
+    """
 
     def __init__(self, inputs: int, outputs: int, kernel: int, periodic: Sequence[bool], stride: int = 1) -> None:
         super().__init__()
-        self.periodic, self.stride, self.radius = tuple(periodic), stride, kernel // 2
+        if kernel % 2 == 0 and stride % 2:
+            raise ValueError(f"a kernel of {kernel} cells needs an even stride")
+        self.periodic = tuple(periodic)
+        self.stride = stride
+        self.radius = kernel // 2 if kernel % 2 else (kernel - stride) // 2
         self.wrap = wrap
         fan_in = inputs * kernel ** len(periodic)
         self.weight = uniform_parameter([outputs, inputs, *[kernel] * len(periodic)], fan_in)
@@ -41,15 +48,27 @@ class Conv(nn.Module):
 
 
 class Upsample(nn.Module):
-    """Multiplies each axis by an even `factor`, with a transposed convolution whose kernel is twice that."""
+    """Multiplies each axis by an even `factor`, with a transposed convolution.
 
-    def __init__(self, channels: int, periodic: Sequence[bool], outputs: int | None = None, factor: int = 2) -> None:
+    Its kernel is twice the factor, or if `disjoint` the factor itself.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        periodic: Sequence[bool],
+        outputs: int | None = None,
+        factor: int = 2,
+        disjoint: bool = False,
+    ) -> None:
         super().__init__()
         self.periodic = tuple(periodic)
         self.factor = factor
         self.wrap = wrap
-        fan_in = channels * 2 ** len(periodic)
-        self.weight = uniform_parameter([channels, outputs or channels, *[2 * factor] * len(periodic)], fan_in)
+        self.disjoint = disjoint
+        taps = 1 if disjoint else 2
+        fan_in = channels * taps ** len(periodic)
+        self.weight = uniform_parameter([channels, outputs or channels, *[taps * factor] * len(periodic)], fan_in)
         self.bias = uniform_parameter([outputs or channels], fan_in)
 
     def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
@@ -57,6 +76,8 @@ class Upsample(nn.Module):
         convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(self.periodic) - 1]
         weight = self.weight if gain is None else self.weight * per_channel(gain, x)
         bias = self.bias if gain is None else self.bias * gain
+        if self.disjoint:
+            return convolve(x, weight, bias, self.factor)
         # Each wrapped input cell adds `factor` output cells, which the padding crops again.
         padding = [self.factor // 2 + self.factor * wraps for wraps in self.periodic]
         return convolve(self.wrap(x, 1, self.periodic), weight, bias, self.factor, padding)
@@ -144,14 +165,19 @@ FIELDS = ("u0", "a", "r0")
 
 
 class Features(nn.Module):
-    """Stacks the fields that it `reads`, of a prediction, the input and the residual, and the parameters."""
+    """Stacks the fields that it `reads`, of a prediction, the input and the residual, and the parameters.
 
-    def __init__(self, scaling: Scaling, reads: Sequence[str] = FIELDS) -> None:
+    With `reads_increment`, the prediction enters less the input, which shows a small error better.
+    """
+
+    def __init__(self, scaling: Scaling, reads: Sequence[str] = FIELDS, reads_increment: bool = False) -> None:
         super().__init__()
         if not reads or not set(reads) <= set(FIELDS):
             raise ValueError(f"`reads` is {list(reads)}; choose from {', '.join(FIELDS)}")
         given = (scaling.field, scaling.centre or [0.0] * len(scaling.field))
-        predicted = (scaling.increment, [0.0] * len(scaling.increment)) if scaling.steady else given
+        increment = (scaling.increment, [0.0] * len(scaling.increment))
+        predicted = increment if scaling.steady or reads_increment else given
+        self.subtracts_input = reads_increment and not scaling.steady
         typical = {"u0": predicted, "a": given, "r0": (scaling.residual, [0.0] * len(scaling.residual))}
         self.reads = [name for name in FIELDS if name in reads and typical[name][0]]
         self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
@@ -161,7 +187,7 @@ class Features(nn.Module):
         self.rescale = Rescale([1 / size for size in sizes], centre)
 
     def forward(self, u: Tensor, a: Tensor, r0: Tensor | None, params: Tensor | None) -> Tensor:
-        fields = zip(FIELDS, (u, a, r0), strict=True)
+        fields = zip(FIELDS, (u - a if self.subtracts_input else u, a, r0), strict=True)
         parts = [field for name, field in fields if name in self.reads and field is not None]
         if self.code is not None:
             parts.append(self.code(params).expand(-1, -1, *a.shape[2:]))

@@ -15,12 +15,25 @@ class Encoder(nn.Module):
     """One convolution from the fields to the latent's level, plus a projection of a base's `coarse` features."""
 
     def __init__(
-        self, scaling: Scaling, width: int, kernel: int, periodic: Sequence[bool], level: int = 1, coarse: int = 0
+        self,
+        scaling: Scaling,
+        width: int,
+        kernel: int,
+        periodic: Sequence[bool],
+        level: int = 1,
+        coarse: int = 0,
+        reads_increment: bool = False,
     ) -> None:
         super().__init__()
-        self.features = Features(scaling)
+        self.features = Features(scaling, reads_increment=reads_increment)
         # A shorter kernel would skip cells.
-        self.conv = Conv(self.features.channels, width, max(kernel, level | 1), periodic, stride=level)
+        self.conv = Conv(
+            self.features.channels,
+            width,
+            max(kernel, level) if kernel % 2 == 0 else max(kernel, level | 1),
+            periodic,
+            stride=level,
+        )
         self.project = Conv(coarse, width, 1, periodic) if coarse else None
 
     def forward(
@@ -59,6 +72,23 @@ class RecurrentStep(nn.Module):
         return z
 
 
+class RinglessStep(RecurrentStep):
+    """Every convolution reads zeros on a resting patch, so the engine encodes no ring round an active one.
+
+    The step ends in an activation, which makes its first pass the same function as a `CoarseBase`'s features.
+    """
+
+    def forward(self, z: Tensor, c: Tensor, mask: Tensor | None, step: Tensor) -> Tensor:
+        def shown(x: Tensor) -> Tensor:
+            return F.gelu(x) if mask is None else mask * F.gelu(x)
+
+        x = z + c
+        for block in self.blocks:
+            assert isinstance(block, StepBlock)
+            x = x + block.conv2(shown(step_bias(block.conv1(shown(x)), block.embedding, step)))
+        return z + shown(x)
+
+
 class Decoder(nn.Module):
     """The correction to the base's prediction, from one 1x1 convolution for each depth."""
 
@@ -79,11 +109,16 @@ class UpsamplingDecoder(nn.Module):
 
     size: Tensor
 
-    def __init__(self, scaling: Scaling, width: int, max_depth: int, periodic: Sequence[bool], level: int) -> None:
+    def __init__(
+        self, scaling: Scaling, width: int, max_depth: int, periodic: Sequence[bool], level: int, disjoint: bool = False
+    ) -> None:
         super().__init__()
-        self.weight = uniform_parameter([max_depth, width, width], width)
-        self.bias = uniform_parameter([max_depth, width], width)
-        self.upsample = Upsample(width, periodic, len(scaling.correction), level)
+        outputs = len(scaling.correction)
+        # A disjoint latent cell gives only so many values.
+        hidden = min(width, outputs * level ** len(periodic)) if disjoint else width
+        self.weight = uniform_parameter([max_depth, hidden, width], width)
+        self.bias = uniform_parameter([max_depth, hidden], width)
+        self.upsample = Upsample(hidden, periodic, outputs, level, disjoint)
         self.register_buffer("size", torch.tensor(scaling.correction))
 
     def forward(self, z: Tensor, depth: Tensor) -> Tensor:
@@ -94,6 +129,7 @@ class RecurrentRefiner(nn.Module):
     """A latent that starts at zero and takes as many steps as its patch is given.
 
     One cell of the latent covers `level` cells a side of the field. A base's `features` channels must be at that level.
+    With `zero_at_rest`, a resting patch shows zeros to its neighbours.
     """
 
     def __init__(
@@ -106,18 +142,42 @@ class RecurrentRefiner(nn.Module):
         encoder_kernel: int = 3,
         level: int = 1,
         features: int = 0,
+        reads_increment: bool = False,
+        zero_at_rest: bool = False,
+        disjoint: bool = False,
     ) -> None:
         super().__init__()
         check_level(level)
         self.max_depth = max_depth
         self.level = level
-        self.encode = Encoder(scaling, width, encoder_kernel, periodic, level, features)
-        self.step = RecurrentStep(width, blocks, max_depth, periodic)
+        self.encode = Encoder(scaling, width, encoder_kernel, periodic, level, features, reads_increment)
+        self.step = (RinglessStep if zero_at_rest else RecurrentStep)(width, blocks, max_depth, periodic)
         self.decode = (
             Decoder(scaling, width, max_depth)
             if level == 1
-            else UpsamplingDecoder(scaling, width, max_depth, periodic, level)
+            else UpsamplingDecoder(scaling, width, max_depth, periodic, level, disjoint)
         )
+
+
+class FinerLevel(nn.Module):
+    """A last correction at the field's own resolution, for the patches that a coarser latent cannot resolve.
+
+    `u0` is the field as the latent left it. After the first layer, every convolution reads zeros on other patches.
+    """
+
+    def __init__(self, scaling: Scaling, width: int, periodic: Sequence[bool]) -> None:
+        super().__init__()
+        self.features = Features(scaling, ["u0", "a"], reads_increment=True)
+        self.lift = Conv(self.features.channels, width, 3, periodic)
+        self.conv1 = Conv(width, width, 3, periodic)
+        self.conv2 = Conv(width, width, 3, periodic)
+        self.head = Conv(width, len(scaling.correction), 1, periodic)
+        self.restore = Rescale(scaling.correction)
+
+    def forward(self, u0: Tensor, a: Tensor, mask: Tensor, params: Tensor | None = None) -> Tensor:
+        x = self.lift(self.features(u0, a, None, params))
+        x = x + self.conv2(mask * F.gelu(self.conv1(mask * F.gelu(x))))
+        return self.restore(self.head(F.gelu(x)))
 
 
 class Denoiser(nn.Module):

@@ -15,6 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m atca.train", description=__doc__)
     parser.add_argument("recipe", type=Path)
     parser.add_argument("--specialist", type=int, choices=range(1, 65), metavar="K", help="train for K uniform steps")
+    parser.add_argument("--seed", type=int, metavar="N", help="train with this seed, as NAME-seed-N")
     parser.add_argument(
         "--work", type=Path, default=Path("runs"), help="the folder for data, checkpoints and the model"
     )
@@ -22,6 +23,8 @@ def main() -> None:
     try:
         recipe, directory = load(args.recipe), RunDirectory(args.work)
         recipe = specialist(recipe, args.specialist) if args.specialist else recipe
+        if args.seed is not None:
+            recipe = recipe.varied({"seed": args.seed, "name": f"{recipe.name}-seed-{args.seed}"})
         with ranks.joined():
             path, reports = directory.model(recipe), ranks.rank() == 0
         if reports:

@@ -2,6 +2,7 @@
 
 import subprocess
 import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 from atca import ranks
 from atca.__main__ import COMMAND
 from atca.datafile import DataFile, as_flags
-from atca.train import examples
+from atca.train import crop_bank, examples
+from atca.train.crop_bank import Clip, Crops, Cutter
 from atca.train.pairs import Pairs
-from atca.train.recipe import Recipe
+from atca.train.recipe import CLIP_PAIRS, Recipe
 
 # A recipe's own seed changes its weights and batches, but not its data.
 _SEED = 1
@@ -47,8 +49,39 @@ class DataSet:
         before, after = (torch.cat([field, field[..., :1]], -1) for field in (pairs.before, pairs.after))
         return Pairs(before, after, pairs.params)
 
+    @cached_property
+    def crops(self) -> Crops:
+        recipe = self.recipe
+        assert recipe.crop_bank is not None
+        cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.field)
+        return crop_bank.bank(Path(f"{self.stem}-crops.pt"), self._clips(), cutter)
+
+    def _clips(self) -> Iterator[Clip]:
+        for file, sample in self._trajectories():
+            if file.steps < CLIP_PAIRS:
+                raise ValueError(f"a `crop_bank` needs trajectories of at least {CLIP_PAIRS + 1} frames")
+            params = examples.table(file.parameters, self.recipe.problem.parameters, file.samples)[sample]
+            for first in range(0, file.steps, CLIP_PAIRS):
+                first = min(first, file.steps - CLIP_PAIRS)
+                frames = file.frames(range(sample, sample + 1), range(first, first + CLIP_PAIRS + 1))
+                yield Clip(torch.from_numpy(frames[0]), params)
+
+    def _trajectories(self) -> Iterator[tuple[DataFile, int]]:
+        """Those to train on. Large ones would fill the disk, so each is solved when it is needed, and then removed."""
+        if self.recipe.data.file is not None:
+            yield from ((self._file, sample) for sample in examples.split(self._file.samples)[0])
+            return
+        for sample in examples.split(self.recipe.data.samples)[0]:
+            path = self._path("trajectory")
+            subprocess.run(self._solve_command(path, self._grid_flag, f"--seed={_SEED + 1 + sample}"), check=True)
+            yield self._open(path, {}), 0
+            path.unlink()
+
     def validation(self) -> Path:
         """A file of the held-out samples, which `atca eval` reads without flags."""
+        if self.recipe.crop_bank and self.recipe.data.file is None:
+            held_out = examples.split(self.recipe.data.samples)[1]
+            return self.solve("validation", f"--samples={len(held_out)}", self._grid_flag, f"--seed={_SEED}")
         file, path, dt = self._file, self._path("validation"), self.recipe.problem.dt
         samples = examples.split(file.samples)[1]
         arrays: dict[str, Any] = self._parameters(samples) | ({} if dt is None else {"dt": dt})
@@ -61,13 +94,21 @@ class DataSet:
 
     def solve(self, name: str, *arguments: str | Path) -> Path:
         """The file that `atca solve` makes with these arguments, and the recipe's time step and rollout."""
-        path, data, dt = self._path(name), self.recipe.data, self.recipe.problem.dt
+        path = self._path(name)
+        command = self._solve_command(path, *arguments)
+        ranks.on_first(lambda: path.exists() or subprocess.run(command, check=True))
+        return path
+
+    @property
+    def _grid_flag(self) -> str:
+        return f"--grid={self.recipe.problem.grid[0]}"
+
+    def _solve_command(self, path: Path, *arguments: str | Path) -> list[str]:
+        data, dt = self.recipe.data, self.recipe.problem.dt
         if data.equation is None:
             raise ValueError(f"{self.recipe.name} names no equation to solve")
         steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
-        command = [*COMMAND, "solve", data.equation, *map(str, arguments), *steps, "-o", str(path)]
-        ranks.on_first(lambda: path.exists() or subprocess.run(command, check=True))
-        return path
+        return [*COMMAND, "solve", data.equation, *map(str, arguments), *steps, "-o", str(path)]
 
     def pairs(self, path: Path) -> Pairs:
         """All those of a file that `solve` or `validation` has made."""
@@ -78,9 +119,7 @@ class DataSet:
     def _file(self) -> DataFile:
         data, grid = self.recipe.data, list(self.recipe.problem.grid)
         if data.file is None:
-            return self._open(
-                self.solve("drawn", f"--samples={data.samples}", f"--grid={grid[0]}", f"--seed={_SEED}"), {}
-            )
+            return self._open(self.solve("drawn", f"--samples={data.samples}", self._grid_flag, f"--seed={_SEED}"), {})
         file = self._open(Path(data.file), data.select)
         if file.grid != grid:
             raise ValueError(f"{data.file} has the grid {file.grid}, but the recipe's is {grid}")
@@ -96,6 +135,7 @@ class DataSet:
             "channels": problem.channels,
             "outputs": len(self.recipe.scaling.increment),
             "dt": problem.dt,
+            "length": None if problem.equation is None else problem.equation.length_on(problem.grid),
             "parameters": [(parameter.name, parameter.default) for parameter in problem.parameters],
         }
         return DataFile(path, as_flags(select), planned)

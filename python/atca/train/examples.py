@@ -37,8 +37,8 @@ def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pai
         frames = torch.from_numpy(file.frames(samples, range(file.history + file.steps)))
         before = torch.cat([frames[:, past : past + file.steps] for past in range(file.history)], 2).flatten(0, 1)
         after = frames[:, file.history :]
-    table = _table(file.parameters, parameters, file.samples)[samples.start : samples.stop]
-    return _checked(Pairs(before, after.flatten(0, 1), table.repeat_interleave(file.steps, 0)))
+    params = table(file.parameters, parameters, file.samples)[samples.start : samples.stop]
+    return _checked(Pairs(before, after.flatten(0, 1), params.repeat_interleave(file.steps, 0)))
 
 
 def of_file(file: DataFile, parameters: Sequence[Parameter]) -> Examples:
@@ -63,12 +63,12 @@ def of_arrays(
         raise ValueError(f"the base has no parameter `{min(unknown)}`")
     if not (before.isfinite().all() and after.isfinite().all()):
         raise ValueError("the data holds a value that is not finite")
-    pairs = _checked(Pairs(before, after, _table(values, parameters, len(before))))
+    pairs = _checked(Pairs(before, after, table(values, parameters, len(before))))
     training, held_out = (pairs[rows.start : rows.stop] for rows in split(len(pairs)))
     return Examples(training, held_out)
 
 
-def _table(values: Mapping[str, ArrayLike], parameters: Sequence[Parameter], samples: int) -> Tensor:
+def table(values: Mapping[str, ArrayLike], parameters: Sequence[Parameter], samples: int) -> Tensor:
     columns = [np.broadcast_to(values.get(parameter.name, parameter.default), samples) for parameter in parameters]
     return torch.from_numpy(np.array(columns, np.float32).reshape(len(parameters), samples).T.copy())
 

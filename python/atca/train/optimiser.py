@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from atca import ranks
 from atca.train.recipe import Schedule
+from atca.train.soap import Soap
 
 _CHECKPOINT_EVERY = 500
 
@@ -67,13 +68,15 @@ def _save(state: dict[str, Any], checkpoint: Path) -> None:
 
 def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, checkpoint: Path) -> None:
     """Minimises `loss` over the module's parameters, carrying on from `checkpoint` where there is one."""
-    hidden = {p for p in module.parameters() if p.dim() > 2 and min(p.shape[:2]) >= 8}
+    # Muon would give a narrow layer's few directions too large a step.
+    matrices, narrowest = {"muon": (Muon, 8), "soap": (Soap, 1)}[schedule.optimiser]
+    hidden = {p for p in module.parameters() if p.dim() > 2 and min(p.shape[:2]) >= narrowest}
     rate = schedule.learning_rate
     optimisers: list[torch.optim.Optimizer] = [
         torch.optim.Adam([p for p in module.parameters() if p not in hidden], rate, (0.9, 0.99), fused=True)
     ]
     if hidden:
-        optimisers.append(Muon((p for p in module.parameters() if p in hidden), rate))
+        optimisers.append(matrices((p for p in module.parameters() if p in hidden), rate))
 
     done = 0
     if checkpoint.exists():

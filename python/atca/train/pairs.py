@@ -39,6 +39,13 @@ class Pairs:
         return [part for part in vars(self).values() if part is not None]
 
 
+def ranges(fields: Tensor) -> list[list[float]]:
+    """The least and the greatest value of each channel of `[sample, channel, *space]`, to four digits."""
+    others = [0, *range(2, fields.dim())]
+    extremes = torch.stack([fields.amin(others), fields.amax(others)], 1)
+    return [[float(f"{value:.4g}") for value in pair] for pair in extremes.tolist()]
+
+
 class Split(Protocol):
     """No trajectory is in both `training` and `held_out`."""
 

@@ -15,7 +15,18 @@ import torch
 from torch import nn
 
 from atca.equations import EQUATIONS
-from atca.nn import Denoiser, Estimator, RecurrentRefiner, Refiner, ResidualGuided, Scaling, UNetBase
+from atca.nn import (
+    CoarseBase,
+    Denoiser,
+    Estimator,
+    FeatureEstimator,
+    FinerLevel,
+    RecurrentRefiner,
+    Refiner,
+    ResidualGuided,
+    Scaling,
+    UNetBase,
+)
 from atca.nn.fourier import fno
 from atca.nn.recurrsim import Recurrence, repeating_the_middle
 from atca.nn.stack import Stack
@@ -33,6 +44,11 @@ _READS = {
     "joint": [],
     "forecast": [],
 }
+# These are read only where a recipe has a crop bank, so other recipes keep the names of their checkpoints.
+_CROP_READS = {"data": ["crop_bank", "scaling.field"], "joint": ["rollouts", "finer"]}
+
+# The pairs of frames in each crop of a bank. It divides the iterations between checkpoints, so none cuts a rollout.
+CLIP_PAIRS = 4
 
 
 @dataclass(frozen=True)
@@ -56,12 +72,31 @@ class Data:
 
 
 @dataclass(frozen=True)
+class CropBankRecipe:
+    """How the crops that a local model trains on are cut."""
+
+    side: int
+    margin: int
+    """The cells next to a cut that are not scored. It is the farthest that a wave travels in one frame."""
+    per_clip: int
+    """The crops that are cut from each run of `CLIP_PAIRS` pairs."""
+    vector: Sequence[int] = ()
+    """The channels of a velocity or momentum, axis by axis. With them, crops are turned and mirrored at random."""
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How long and how fast one stage learns."""
 
     steps: int
     batch: int
     learning_rate: float
+    optimiser: str = "muon"
+    """For the kernels of convolutions. Adam trains the rest."""
+
+    def __post_init__(self) -> None:
+        if self.optimiser not in ("muon", "soap"):
+            raise ValueError(f"the `optimiser` is {self.optimiser!r}; choose muon or soap")
 
 
 @dataclass(frozen=True)
@@ -99,11 +134,19 @@ class Recipe:
     """The refiner trains on runs or squares of this many patches a side."""
     bf16: bool = False
     """The base and the refiner train with bf16 activations."""
+    crop_bank: CropBankRecipe | None = None
+    """With one, all networks train together on crops, by the `joint` schedule alone."""
+    suggested: dict[str, Any] | None = None
+    """The default `budget`, and the `budgets` and `batches` of a benchmark."""
+    rollouts: int = 0
+    """How many crops of a batch start from the model's own last prediction."""
+    finer: dict[str, Any] | None = None
+    """The sizes of a finer level, which the hardest patches take after the refiner's last step."""
 
     def pipeline(self) -> Pipeline:
         """The untrained model. Each part's weights follow from the seed and its own sizes."""
         base = self._new_base()
-        if self.schedules.estimator is None:
+        if not (self.schedules.estimator or (self.crop_bank and self.refiner)):
             return Pipeline(self.problem, base)
         if self.patching is None or "recurrence" in self.base:
             raise ValueError("a model with an estimator needs `patching`, and a base without a `recurrence`")
@@ -111,17 +154,26 @@ class Recipe:
         refiner = self._new_refiner()
         if any(length % level for length in [*self.problem.grid, *self.patching.patch]):
             raise ValueError(f"the refiner's level {level} must divide the grid and the patch")
-        refinement = Refinement(self.problem, self.patching, self.new_estimator(), refiner)
-        return Pipeline(self.problem, base, refinement)
+        estimator = (
+            FeatureEstimator(self.scaling, self.patching.patch, base.width, base.level, **self.estimator)
+            if isinstance(base, CoarseBase) and self.crop_bank
+            else self.new_estimator()
+        )
+        if self.finer is not None and self.crop_bank is None:
+            raise ValueError("a `finer` level trains with the other networks, so it needs a `crop_bank`")
+        finer = None if self.finer is None else FinerLevel(self.scaling, periodic=self.problem.periodic, **self.finer)
+        return Pipeline(self.problem, base, Refinement(self.problem, self.patching, estimator, refiner, finer))
 
     def _new_base(self) -> nn.Module:
         torch.manual_seed(self.seed)
         sizes, grid = dict(self.base), self.problem.grid
         kind = sizes.pop("kind", "unet")
-        if (kind == "given") != (self.schedules.base is None):
+        if self.crop_bank is None and (kind == "given") != (self.schedules.base is None):
             raise ValueError("the base needs a schedule, `schedules.base`")
         if kind == "given":
             return GivenBase(len(self.scaling.correction))
+        if kind == "coarse":
+            return CoarseBase(self.scaling, periodic=self.problem.periodic, **sizes)
         if kind == "unet":
             return UNetBase(self.scaling, periodic=self.problem.periodic, **sizes)
         recurrence = sizes.pop("recurrence", None)
@@ -139,7 +191,7 @@ class Recipe:
         torch.manual_seed(self.seed)
         sizes = dict(self.refiner)
         kind = sizes.pop("kind")
-        if (kind == "residual") != (self.schedules.refiner is None):
+        if self.crop_bank is None and (kind == "residual") != (self.schedules.refiner is None):
             raise ValueError("a learned refiner needs a schedule, and a residual-guided one takes none")
         if kind == "residual":
             return ResidualGuided(**sizes)
@@ -153,7 +205,8 @@ class Recipe:
             with open(self.data.file, "rb") as file:
                 read.append(hashlib.file_digest(file, "sha256").hexdigest())
         for earlier in stages[: stages.index(stage) + 1]:
-            for path in [*_READS[earlier], f"schedules.{earlier}"]:
+            for_crops = _CROP_READS.get(earlier, []) if self.crop_bank else []
+            for path in [*_READS[earlier], *for_crops, f"schedules.{earlier}"]:
                 table, _, entry = path.partition(".")
                 read.append(self.source.get(table, {}).get(entry) if entry else self.source.get(table))
         return f"{stage}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
@@ -178,6 +231,24 @@ def _check_keys(
         raise ValueError(f"{place} has no key `{unknown[0]}`; it takes {', '.join(sorted(known))}")
 
 
+def _check_crops(recipe: Recipe, crops: CropBankRecipe) -> None:
+    joint, grid = recipe.schedules.joint, recipe.problem.grid
+    if joint is None or recipe.schedules != Schedules(joint=joint):
+        raise ValueError("a recipe with a `crop_bank` has one schedule, `schedules.joint`")
+    if recipe.base.get("kind") != "coarse" or recipe.problem.dt is None:
+        raise ValueError('a `crop_bank` needs a base of the kind "coarse", and a problem with `dt`')
+    if not 0 <= 2 * crops.margin < crops.side <= min(grid):
+        raise ValueError(f"the crops' `side` must be over twice their `margin`, and fit the grid {list(grid)}")
+    blocks = [recipe.base.get("level", 4) * (2 if "inner_width" in recipe.base else 1)]
+    for block in [*blocks, *(recipe.patching.patch if recipe.patching and recipe.refiner else [])]:
+        if crops.side % block:
+            raise ValueError(f"the crops' `side` must be a multiple of {block}")
+    if len(crops.vector) not in (0, len(grid)):
+        raise ValueError("`vector` needs one channel for each axis")
+    if not 0 <= recipe.rollouts < joint.batch:
+        raise ValueError("`rollouts` must be fewer than the batch")
+
+
 def parse(source: Source) -> Recipe:
     """A missing or misspelt key raises a ValueError that names it."""
     _check_keys(source, "the recipe", Recipe, but=["source"], also=["parameters"])
@@ -195,11 +266,14 @@ def parse(source: Source) -> Recipe:
             "problem": problem,
             "scaling": Scaling(**source["scaling"], parameters=ranges, steady=problem.dt is None),
             "patching": Patching(**source["patching"]) if "patching" in source else None,
+            "crop_bank": CropBankRecipe(**source["crop_bank"]) if "crop_bank" in source else None,
             "schedules": Schedules(**{name: Schedule(**entry) for name, entry in source["schedules"].items()}),
         }
         plain = {key: value for key, value in source.items() if key != "parameters"}
         recipe = Recipe(**plain | parsed, source=source)
         recipe.pipeline()
+        if recipe.crop_bank:
+            _check_crops(recipe, recipe.crop_bank)
     except KeyError as error:
         raise ValueError(f"{error} is missing or unknown") from None
     except TypeError as error:
@@ -226,13 +300,17 @@ def load(path: Path) -> Recipe:
 
 def specialist(recipe: Recipe, depth: int) -> Recipe:
     """The same base, refiner and schedules, trained for `depth` uniform steps."""
+    # A finer level is the step after the refiner's last.
+    keeps_finer = recipe.finer is not None and depth > recipe.refiner["max_depth"]
     return recipe.varied(
         {
             "name": f"{recipe.name}-k{depth}",
             "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
             "specialist": True,
             "patching": {"gamma": 1.0},  # it allocates nothing, so models that differ only in this share it
-            "refiner": {"max_depth": depth},
+            "refiner": {"max_depth": depth - keeps_finer},
+            "finer": recipe.finer if keeps_finer else False,
             "schedules": {"forecast": False},
+            "suggested": False,
         }
     )

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from atca import modelfile, ranks
 from atca.train.data import DataSet
+from atca.train.local import LocalTraining
+from atca.train.pairs import ranges
 from atca.train.recipe import Recipe
 from atca.train.stages import Training
 
@@ -25,6 +27,14 @@ class RunDirectory:
         path = self.folder / f"{recipe.name}.safetensors"
         # A user's data may have changed under the same name. If it has not, every stage has its checkpoint.
         if recipe.data.file or not path.exists() or modelfile.manifest_of(path)["recipe"] != recipe.source:
-            pipeline = self.training(recipe).run()
-            ranks.on_first(lambda: modelfile.save(pipeline, path, recipe.name, recipe.description, recipe.source))
+            data = self.data(recipe)
+            if recipe.crop_bank:
+                pipeline, inputs = LocalTraining(recipe, data.crops, self.folder).run(), data.crops.frames.flatten(0, 1)
+            else:
+                pipeline, inputs = Training(recipe, data, self.folder).run(), data.training.before
+            keys = {"local": bool(recipe.crop_bank), "suggested": recipe.suggested, "input_ranges": ranges(inputs)}
+            given = {key: value for key, value in keys.items() if value}
+            ranks.on_first(
+                lambda: modelfile.save(pipeline, path, recipe.name, recipe.description, recipe.source, **given)
+            )
         return path

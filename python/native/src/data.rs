@@ -55,7 +55,18 @@ impl Reader {
             Self::Model(path) => Needs::of(&Model::open(path)?),
             Self::Planned { name, grid, channels, outputs, dt, parameters, length } => {
                 let (kind, steady) = (FieldKind { channels, dimensions: grid.len() }, dt.is_none());
-                Ok(Needs { name, kind, outputs, grid: Some(grid), dt, steady, length, takes_length: false, parameters })
+                Ok(Needs {
+                    name,
+                    kind,
+                    outputs,
+                    grid: Some(grid),
+                    dt,
+                    steady,
+                    length,
+                    unit_cells: false,
+                    takes_length: false,
+                    parameters,
+                })
             }
         }
     }

@@ -12,17 +12,23 @@ use bytemuck::Pod;
 use super::pages::Pages;
 use crate::adapt::control::Control;
 use crate::compile::program::{Buffer, BufferId, Program, Strides, Tensor};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct Arena(Pages);
 
 impl Arena {
     /// Grows to at least `bytes`. New memory holds NaN, so a value that nothing wrote cannot pass for a result.
-    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+    /// The system takes seconds to supply gigabytes, so `interrupted` is asked between the parts.
+    pub fn reserve(&mut self, bytes: usize, interrupted: Option<fn() -> bool>) -> Result<()> {
         if bytes > size_of_val(&*self.0) {
             self.0 = Pages::zeros(bytes.div_ceil(size_of::<f32>()))?;
-            self.0.fill(f32::NAN);
+            for part in self.0.chunks_mut(1 << 23) {
+                part.fill(f32::NAN);
+                if interrupted.is_some_and(|interrupted| interrupted()) {
+                    return Err(Error::interrupted());
+                }
+            }
         }
         Ok(())
     }

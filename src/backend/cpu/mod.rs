@@ -7,7 +7,9 @@ mod conv;
 mod depthwise;
 mod epilogue;
 mod fetch;
+mod first_layer;
 mod gelu;
+mod last_layer;
 mod logistic;
 mod norm;
 mod pages;
@@ -51,7 +53,9 @@ use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{BufferId, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work};
+use crate::compile::program::{
+    BufferId, FusedKernel, Kernel, Layout, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
+};
 use crate::domain::{AXES, Extent, cells};
 use crate::error::{Error, Result};
 
@@ -80,6 +84,8 @@ enum Prepared {
     Nothing,
     Direct(Arc<PackedWeights>, Taps),
     Depthwise(Vec<f32>, Taps),
+    FirstLayer(Pages),
+    LastLayer(Pages),
     Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
     Norm(Statistics),
     Matrices(Vec<Arc<Pages>>),
@@ -112,6 +118,12 @@ impl Cpu {
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
         let pool = self.pool.threads()?;
         Ok(match work {
+            Work::Fused(FusedKernel { main_op: MainOp::Conv(conv), .. }) if conv.source.layout == Layout::Planar => {
+                Prepared::FirstLayer(first_layer::weights(conv, self.isa)?)
+            }
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if last_layer::suits(fused, conv) => {
+                Prepared::LastLayer(last_layer::weights(conv, self.isa)?)
+            }
             Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if product::suits(fused, conv) => {
                 let key = MatrixKey::Pointwise(conv.weight_name.clone());
                 Prepared::Matrices(vec![once(&mut self.matrices, key, || product::pointwise(&conv.weight, self.isa))?])
@@ -189,12 +201,13 @@ impl Backend for Cpu {
             activation_bytes: 4,
             channel_multiple: self.isa.lanes(),
             fuses: true,
+            reads_planar: true,
             max_transform_points: usize::MAX,
         }
     }
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
-        self.arena.reserve(program.arena_bytes)?;
+        self.arena.reserve(program.arena_bytes, self.pool.interrupted)?;
         let prepared =
             program.kernels.iter().map(|kernel| self.prepare(&program, &kernel.work)).collect::<Result<_>>()?;
         self.programs.push(Loaded { program, prepared });
@@ -267,6 +280,8 @@ impl Backend for Cpu {
                 (Work::Fused(FusedKernel { main_op: MainOp::Conv(_), .. }), Prepared::Matrices(_)) => {
                     ("pointwise", None)
                 }
+                (_, Prepared::FirstLayer(_)) => ("from planar", None),
+                (_, Prepared::LastLayer(_)) => ("to planar", None),
                 (_, Prepared::Depthwise(..)) => ("depthwise", None),
                 (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
@@ -303,6 +318,12 @@ fn once<K: Eq + Hash, T>(made: &mut HashMap<K, Arc<T>>, key: K, make: impl FnOnc
 
 fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &winograd::Scratch) {
     match (work, prepared) {
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::FirstLayer(weights)) => {
+            first_layer::run(isa, memory, fused, conv, weights);
+        }
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::LastLayer(weights)) => {
+            last_layer::run(isa, memory, fused, conv, weights);
+        }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
             conv::run(isa, memory, fused, conv, weights, taps);
         }

@@ -6,7 +6,7 @@ use super::slots::Slots;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
 use crate::compile::program::{Blend, Gather, Noise, Scatter, Tensor, Tiles};
-use crate::domain::{ONE_CELL, cells, index_of};
+use crate::domain::{AXES, ONE_CELL, cells, index_of, positions};
 use crate::random::{NoiseSite, normal};
 
 /// [`Windows::covers`] of each axis.
@@ -108,23 +108,20 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
 }
 
 pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
-    let storage = scatter.correction.sparse.expect("a correction is sparse");
-    let slots = Slots::new(memory, storage, 0);
-    let [base, correction, target] =
-        [&scatter.base, &scatter.correction, &scatter.target].map(|tensor| memory.view(tensor));
-    let [depth, height, width] = storage.grid.extent;
-    let [thick, tall, wide] = storage.grid.patch;
-    parallel_for(memory.program.schedule().samples * target.channels * depth * height, width * 16, &|line| {
-        let (volume, z, y) = (line / height / depth, line / height % depth, line % height);
-        let (sample, channel) = (volume / target.channels, volume % target.channels);
-        // SAFETY: each item writes one line of the field.
-        let values = unsafe { target.values.write(line * width, width) };
-        values.copy_from_slice(base.values.read(line * width, width));
-        let [front, top, left] = storage.margin;
-        let first = index_of([front + z % thick, top + y % tall, left], storage.extent());
-        for (column, values) in values.chunks_mut(wide).enumerate() {
-            if let Some(slot) = slots.slot_at(sample, [z / thick, y / tall, column]) {
-                let changes = correction.values.read(correction.offset(slot, first, channel), values.len());
+    let storage = scatter.storage();
+    let slots = Slots::new(memory, storage, scatter.step);
+    let [correction, target] = [&scatter.correction, &scatter.target].map(|tensor| memory.view(tensor));
+    parallel_for(tile_count(memory, scatter.tiles()), 32 * scatter.correction.shape.elements(), &|slot| {
+        let patch = slots.patch_in(slot);
+        let [planes, rows, columns] = patch.lengths;
+        for line in positions([planes, rows, 1]) {
+            let own = AXES.map(|axis| line[axis] + storage.margin[axis]);
+            let from = index_of(own, storage.extent());
+            let to = index_of(storage.cell_in_field(&patch, own), storage.grid.extent);
+            for channel in 0..target.channels {
+                // SAFETY: each item writes the cells of one patch.
+                let values = unsafe { target.values.write(target.offset(patch.sample, to, channel), columns) };
+                let changes = correction.values.read(correction.offset(slot, from, channel), columns);
                 values.iter_mut().zip(changes).for_each(|(value, change)| *value += change);
             }
         }

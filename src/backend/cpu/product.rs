@@ -32,7 +32,7 @@ pub fn suits(fused: &FusedKernel, conv: &Conv) -> bool {
         && outputs <= MAX_OUTPUTS
 }
 
-fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {
+pub fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {
     let mut values = Pages::zeros(rows * columns)?;
     values.iter_mut().enumerate().for_each(|(index, value)| *value = entry(index / columns, index % columns));
     Ok(values)
@@ -113,12 +113,12 @@ impl WithSimd for Item<'_> {
 }
 
 /// `depth` values for each cell of a block, from `starts` on in `left`, times rows of `right`.
-struct Term<'a> {
-    left: &'a [f32],
-    starts: [usize; BLOCK_CELLS],
-    depth: usize,
-    right: &'a [f32],
-    pitch: usize,
+pub struct Term<'a> {
+    pub left: &'a [f32],
+    pub starts: [usize; BLOCK_CELLS],
+    pub depth: usize,
+    pub right: &'a [f32],
+    pub pitch: usize,
 }
 
 /// Starts a block with zeros, on cells that are given by their samples and indices.
@@ -201,7 +201,7 @@ impl<'a> Item<'a> {
 
 impl Term<'_> {
     #[inline(always)]
-    fn add_to<S: Simd>(&self, simd: S, block: &mut Block) {
+    pub fn add_to<S: Simd>(&self, simd: S, block: &mut Block) {
         let (width, panel) = (block.width, tile_vectors::<S>() * S::F32_LANES);
         for row in (0..block.count).step_by(TILE_ROWS) {
             for first in (0..width).step_by(panel) {

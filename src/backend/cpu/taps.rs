@@ -88,9 +88,8 @@ pub struct Tap {
 impl<'a> Source<'a> {
     pub fn new(memory: &'a Memory<'_>, fused: &FusedKernel, conv: &'a Conv, taps: &'a Taps) -> Self {
         let storages = fused.tiles.storage().zip(conv.source.sparse);
-        let read_at = conv.zero_at_rest.unwrap_or(0);
-        let slots =
-            storages.map(|(output, source)| [output, source].map(|storage| Slots::new(memory, storage, read_at)));
+        let slots_of = |storage| Slots::new(memory, storage, conv.source_step);
+        let slots = storages.map(|(output, source)| [output, source].map(slots_of));
         let field = conv.source.field_shape().extent;
         let has_ring = matches!(fused.tiles, Tiles::Patches { ring: true, .. });
         let stride = if conv.geometry.transposed { 1 } else { conv.geometry.stride[2] as isize };
@@ -210,7 +209,7 @@ impl<'a> Source<'a> {
         let (planes, rows, columns) = (split(0, z), split(1, y), split(2, x));
         let (slot, at) = match source.slot_at(origin.field_sample, [planes.0, rows.0, columns.0]) {
             Some(slot) => (slot, [planes.1, rows.1, columns.1]),
-            None if self.conv.zero_at_rest.is_some() => return &self.taps.zeros,
+            None if self.conv.zero_at_rest => return &self.taps.zeros,
             None => (origin.sample, [z.own, y.own, x.own]),
         };
         self.read(slot, index_of(at, self.conv.source.shape.extent))

@@ -66,9 +66,9 @@ impl<'a> Walk<'a> {
         match list {
             Tiles::Dense { .. } | Tiles::Windows { .. } => whole,
             Tiles::Running => Self { samples: Some(memory.buffer(memory.program.schedule().order).all()), ..whole },
-            Tiles::Patches { storage, ring, .. } => {
+            Tiles::Patches { step, storage, ring } => {
                 let (start, sides) = list.walked_part(extent);
-                Self { sides, start, slots: Some(Slots::new(memory, storage, 0)), ring, ..whole }
+                Self { sides, start, slots: Some(Slots::new(memory, storage, step)), ring, ..whole }
             }
         }
     }
@@ -105,7 +105,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Lists the cells that `rows` stand for, and returns how many there are. Rows past a ragged edge stand for
-    /// none, and so do those of a margin that lie in a patch with a slot.
+    /// none, and so do those of a margin that lie in an active patch.
     pub fn locate(&self, rows: Range<usize>, found: &mut [Cell]) -> usize {
         let area = cells(self.sides);
         let end = rows.end.min(self.rows());

@@ -35,7 +35,7 @@ const PLANES: usize = POINTS * POINTS;
 /// In a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.
 const MAX_SQUARES: usize = 24;
 /// With fewer channels the transforms cost more than they save.
-const MIN_CHANNELS: usize = 16;
+const MIN_CHANNELS: usize = 12;
 /// Transformed weights take four times the memory, which past this many pairs of channels is too much.
 const MAX_PAIRS: usize = 512 * 512;
 

@@ -148,7 +148,7 @@ mirrored! {
         windows: Windows, covers: [u64; 3], rows: u64, base: u64, refined: u64, target: u64,
         samples: i32, holds_fields: i32,
     }
-    ScatterArgs { tiles: Tiles, correction: View, base: u64, target: u64, samples: i32, unused: i32 }
+    ScatterArgs { tiles: Tiles, correction: View, target: u64 }
     StencilArgs {
         before: u64, after: u64, parameter: u64, residual: u64, gradient: u64, stream: u64, potential: u64, depths: u64,
         target: u64, grid: Patches, density: [f32; 2], dt: f32, equation: u32, pass: u32, periodic: i32, channels: i32,

@@ -96,7 +96,7 @@ impl Encoder<'_> {
             epilogue: self.epilogue(fused)?,
             source: self.view(&conv.source),
             weights,
-            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.zero_at_rest.unwrap_or(0))),
+            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.source_step)),
             source_grid: storage.grid.into(),
             source_margin: triple(storage.margin),
             target_sides: triple(fused.shape.extent),
@@ -106,7 +106,7 @@ impl Encoder<'_> {
             padding: AXES.map(|axis| gemm.stride_and_padding(axis).1 as i32),
             dilation: triple(conv.geometry.dilation),
             periodic: conv.geometry.periodic.map(i32::from),
-            has_rings: conv.zero_at_rest.is_none().into(),
+            has_rings: (!conv.zero_at_rest).into(),
             k_tiles: weights::k_tiles(&gemm, &conv.geometry, self.precision) as i32,
             ..Zeroable::zeroed()
         })

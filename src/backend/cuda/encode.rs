@@ -114,17 +114,14 @@ impl Encoder<'_> {
         self.launch_grid_stride("blend", self.length(target), &args)
     }
 
-    fn scatter(&mut self, Scatter { base, correction, target }: &Scatter) -> Result<()> {
-        let storage = correction.sparse.expect("a correction is sparse");
+    fn scatter(&mut self, scatter: &Scatter) -> Result<()> {
         let args = args::ScatterArgs {
-            tiles: self.tiles(Tiles::Patches { step: 0, storage, ring: false }, storage.extent()),
-            correction: self.view(correction),
-            base: self.at(base.buffer),
-            target: self.at(target.buffer),
-            samples: self.program.schedule().samples as i32,
-            unused: 0,
+            tiles: self.tiles(scatter.tiles(), scatter.storage().extent()),
+            correction: self.view(&scatter.correction),
+            target: self.at(scatter.target.buffer),
         };
-        self.launch_grid_stride("scatter", self.length(target), &args)
+        let (capacity, area) = self.extent_of(scatter.tiles(), scatter.storage().extent());
+        self.launch_grid_stride("scatter", capacity * area, &args)
     }
 
     pub(super) fn launch(&mut self, kernel: &str, blocks: usize, shared_bytes: usize, args: &impl Pod) -> Result<()> {
@@ -225,7 +222,7 @@ impl Encoder<'_> {
                 order: self.at(self.program.schedule().order),
                 count: self.count_deeper_than(step),
                 slots: self.at(self.program.schedule().rows),
-                filled: if ring { self.count_deeper_than(0) } else { 0 },
+                filled: if ring { self.count_deeper_than(step) } else { 0 },
                 grid: storage.grid.into(),
                 margin: triple(storage.margin),
                 ..whole

@@ -185,6 +185,7 @@ impl Backend for Cuda {
             activation_bytes: self.precision.bytes(),
             channel_multiple: args::VECTOR,
             fuses: true,
+            reads_planar: false,
             max_transform_points: physics::MAX_TRANSFORM_POINTS,
         }
     }

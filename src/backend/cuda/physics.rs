@@ -49,7 +49,9 @@ impl Encoder<'_> {
                 Equation::Darcy { .. } => args::Equation::Darcy,
                 Equation::NavierStokes { .. } => args::Equation::NavierStokes,
                 Equation::ShallowWater { .. } => args::Equation::ShallowWater,
-                Equation::Kdv { .. } | Equation::Ks { .. } => unreachable!("these have no residual"),
+                Equation::Kdv { .. } | Equation::Ks { .. } | Equation::Euler {} | Equation::Euler3d {} => {
+                    unreachable!("these have no residual")
+                }
             } as u32,
             pass: match pass {
                 Pass::Residual => args::Pass::Residual,

@@ -134,7 +134,7 @@ impl Memory<'_> {
         };
         let patch = self.patch_in_slot(own, site.sample);
         let source = Site { sample: patch.sample, cell: in_field(own.cell_in_field(&patch, site.cell))? };
-        if self.depth_at(theirs.grid, source) > conv.zero_at_rest.unwrap_or(0) {
+        if self.depth_at(theirs.grid, source) > conv.source_step {
             return Some(self.in_slot(theirs, source));
         }
         let in_ring = |axis: usize| {
@@ -143,7 +143,7 @@ impl Memory<'_> {
                 .checked_add_signed(from_corner.expect("the tap falls on a cell"))
                 .expect("the ring reaches")
         };
-        conv.zero_at_rest.is_none().then(|| Site { cell: AXES.map(in_ring), ..site })
+        (!conv.zero_at_rest).then(|| Site { cell: AXES.map(in_ring), ..site })
     }
 
     fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site) -> Vec<f64> {

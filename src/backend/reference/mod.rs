@@ -34,7 +34,13 @@ impl Backend for Reference {
     }
 
     fn target(&self) -> Target {
-        Target { activation_bytes: 8, channel_multiple: 1, fuses: false, max_transform_points: usize::MAX }
+        Target {
+            activation_bytes: 8,
+            channel_multiple: 1,
+            fuses: false,
+            reads_planar: false,
+            max_transform_points: usize::MAX,
+        }
     }
 
     fn load(&mut self, program: Arc<Program>) -> Result<usize> {
@@ -197,8 +203,9 @@ impl Memory<'_> {
     fn sites(&self, tiles: Tiles, extent: Extent) -> Vec<Site> {
         let samples = 0..self.samples(tiles);
         let depth_of = |patch: usize| self.word(self.program.schedule().depths, patch);
-        if let Tiles::Patches { storage, ring, .. } = tiles {
-            let cells_of = |slot| storage.cells(self.patch_in_slot(storage, slot), ring, |patch| depth_of(patch) == 0);
+        if let Tiles::Patches { step, storage, ring } = tiles {
+            let rests = move |patch| depth_of(patch) <= step;
+            let cells_of = |slot| storage.cells(self.patch_in_slot(storage, slot), ring, rests);
             return samples.flat_map(|sample| cells_of(sample).map(move |cell| Site { sample, cell })).collect();
         }
         let running = samples.filter(|&sample| tiles != Tiles::Running || depth_of(sample) > 0);

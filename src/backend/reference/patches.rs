@@ -50,13 +50,13 @@ impl Memory<'_> {
         }
     }
 
-    pub(super) fn scatter(&mut self, Scatter { base, correction, target }: &Scatter) {
-        let storage = correction.sparse.expect("a correction is sparse");
+    pub(super) fn scatter(&mut self, scatter @ Scatter { step, correction, target }: &Scatter) {
+        let storage = scatter.storage();
         for site in self.sites(Tiles::Dense { samples: self.program.schedule().samples }, target.shape.extent) {
-            let slot = (self.depth_at(storage.grid, site) > 0).then(|| self.in_slot(storage, site));
+            let slot = (self.depth_at(storage.grid, site) > *step).then(|| self.in_slot(storage, site));
             for channel in 0..target.shape.channels {
                 let change = slot.map_or(0.0, |slot| self.get(correction, slot, channel));
-                self.set(target, site, channel, self.get(base, site, channel) + change);
+                self.set(target, site, channel, self.get(target, site, channel) + change);
             }
         }
     }

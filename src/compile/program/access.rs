@@ -30,7 +30,7 @@ impl Program {
             Work::Gather(gather) => vec![gather.source],
             Work::Noise(_) => Vec::new(),
             Work::Blend(blend) => vec![blend.base, blend.refined],
-            Work::Scatter(scatter) => vec![scatter.base, scatter.correction],
+            Work::Scatter(scatter) => vec![scatter.target, scatter.correction],
         }
     }
 

@@ -4,6 +4,7 @@ mod access;
 mod allocation;
 mod depth;
 mod physics;
+mod planar;
 mod resample;
 mod spectral;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
+pub use planar::{Affine, MAX_PLANAR_SPAN};
 pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
@@ -161,8 +163,8 @@ pub enum Tiles {
     Dense { samples: usize },
     /// Every cell of the packed windows that are active at `step`. A window is a sample of its tensors.
     Windows { step: usize },
-    /// The slots of the patches that are active at `step`: their own cells, and perhaps their rings. Every tensor that
-    /// the kernel uses cell by cell has this storage.
+    /// The slots of the patches that are active at `step`: their own cells, and perhaps their rings, which lie in the
+    /// patches that rest. Every tensor that the kernel uses cell by cell has this storage.
     Patches { step: usize, storage: Sparse, ring: bool },
     /// Every cell of the samples that have not settled. The schedule has each sample as one patch.
     Running,
@@ -282,11 +284,14 @@ pub struct Conv {
     pub weight_name: String,
     pub weight: Arc<Array>,
     pub geometry: ConvGeometry,
-    /// A sparse source reads as zero on patches that rest at this step, whatever its buffer holds. Otherwise a patch
-    /// without a slot is read from the ring.
-    pub zero_at_rest: Option<usize>,
+    /// A sparse source holds the patches that are active at this step.
+    pub source_step: usize,
+    /// Any other patch reads as zero, whatever the buffer holds. Otherwise it is read from the ring.
+    pub zero_at_rest: bool,
     /// Only the listed patches of exactly this depth are computed.
     pub only_depth: Option<usize>,
+    /// What each channel of a planar source goes through before it is padded. Any other source has none.
+    pub scaling: Vec<Affine>,
 }
 
 #[derive(Clone)]
@@ -376,11 +381,21 @@ pub struct Blend {
     pub target: Tensor,
 }
 
-/// `base`, plus the sparse `correction` on the patches that have slots.
+/// Adds the sparse `correction` to `target`, on the patches that are active at `step`.
 pub struct Scatter {
-    pub base: Tensor,
+    pub step: usize,
     pub correction: Tensor,
     pub target: Tensor,
+}
+
+impl Scatter {
+    pub fn tiles(&self) -> Tiles {
+        Tiles::Patches { step: self.step, storage: self.storage(), ring: false }
+    }
+
+    pub fn storage(&self) -> Sparse {
+        self.correction.sparse.expect("a correction is sparse")
+    }
 }
 
 impl Program {

@@ -1,0 +1,133 @@
+"""Short runs of frames on small crops, cut once from large trajectories. A local network trains on these alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from atca import ranks
+from atca.train.recipe import CropBankRecipe
+
+# A crop is drawn in proportion to this power of the squared change on it, so most hold a front.
+_FRONT_BIAS = 0.5
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Consecutive frames of one trajectory."""
+
+    frames: Tensor
+    """`[time, channel, *space]`."""
+    params: Tensor
+
+
+@dataclass(frozen=True)
+class Crops:
+    frames: Tensor
+    """`[crop, time, channel, *space]`."""
+    inside: Tensor
+    """`[crop, 1, *space]`: the cells that no wave reaches from beyond a cut."""
+    weights: Tensor
+    """`[crop, pair]`. The mean of these times the squared errors is the whole fields' squared increment error."""
+    params: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Crops":
+        return Crops(*(part[rows] for part in vars(self).values()))
+
+    def __add__(self, other: "Crops") -> "Crops":
+        return joined([self, other])
+
+    def to(self, device: torch.device) -> "Crops":
+        return Crops(*(part.to(device) for part in vars(self).values()))
+
+    def increment_error(self, errors: Tensor) -> Tensor:
+        """In per cent, from the scaled errors of one pair for each crop."""
+        return 100 * (self.weights[:, 0] * errors.flatten(1).square().sum(1)).mean().sqrt()
+
+    def pair(self, first: Tensor) -> "Crops":
+        """Of each crop, only the frame `first` and the next."""
+        rows = torch.arange(len(first)).unsqueeze(1)
+        times = first.unsqueeze(1) + torch.arange(2)
+        return Crops(self.frames[rows, times], self.inside, self.weights[rows, times[:, :1]], self.params)
+
+    def turned(self, vector: Sequence[int]) -> "Crops":
+        """In a random one of the square's or the cube's symmetries. The channels `vector` turn with the axes."""
+        order = torch.randperm(len(vector)).tolist()
+        mirrored = [axis for axis in range(len(vector)) if torch.rand(()) < 0.5]
+
+        def moved(field: Tensor) -> Tensor:
+            leading = field.dim() - len(vector)
+            return field.permute(*range(leading), *(leading + axis for axis in order)).flip(
+                [leading + axis for axis in mirrored]
+            )
+
+        frames = moved(self.frames)
+        frames[:, :, list(vector)] = frames[:, :, [vector[axis] for axis in order]]
+        frames[:, :, [vector[axis] for axis in mirrored]] *= -1
+        return Crops(frames, moved(self.inside), self.weights, self.params)
+
+
+def joined(parts: Iterable[Crops]) -> Crops:
+    return Crops(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+@dataclass(frozen=True)
+class Cutter:
+    recipe: CropBankRecipe
+    periodic: Sequence[bool]
+    sizes: Sequence[float]
+    """Of each channel."""
+
+    def cut(self, clip: Clip, generator: torch.Generator) -> Iterator[Crops]:
+        grid = clip.frames.shape[2:]
+        scale = torch.tensor(self.sizes).reshape(-1, *[1] * len(grid))
+        change = (clip.frames.diff(dim=0) / scale).square().sum(1)
+        totals = change.flatten(1).sum(1)
+        if not totals.all():
+            raise ValueError("two frames in a row are the same, so the error relative to their change is undefined")
+        chances = self._interior_sums(change.sum(0).double()).clamp(min=0).flatten() ** _FRONT_BIAS
+        chances /= chances.sum()
+        draws = torch.rand(self.recipe.per_clip, generator=generator, dtype=torch.float64)
+        for cell in torch.searchsorted(chances.cumsum(0), draws).clamp(max=len(chances) - 1):
+            frames, inside = self._crop(clip.frames, [int(index) for index in torch.unravel_index(cell, grid)])
+            weights = 1 / (chances[cell].float() * inside.sum() * totals)
+            yield Crops(frames[None], inside[None, None], weights[None], clip.params[None])
+
+    def _interior_sums(self, field: Tensor) -> Tensor:
+        """For each cell, the sum over the interior of the crop that starts there."""
+        side, margin = self.recipe.side, self.recipe.margin
+        for axis, cells in enumerate(field.shape):
+            sums = field.index_select(axis, torch.arange(margin - 1, cells + side - margin - 1) % cells).cumsum(axis)
+            field = sums.narrow(axis, side - 2 * margin, cells) - sums.narrow(axis, 0, cells)
+        return field
+
+    def _crop(self, frames: Tensor, start: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A crop that would cross a wall is moved to lie against it, and has no margin there."""
+        side, margin = self.recipe.side, self.recipe.margin
+        inside, cells = torch.tensor(True), list[Tensor]()
+        for first, length, wraps in zip(start, frames.shape[2:], self.periodic, strict=True):
+            if not wraps and first > length - side:
+                first = length - side if first < length - side // 2 else 0
+            low = margin if wraps or first > 0 else 0
+            high = side - margin if wraps or first < length - side else side
+            place = torch.arange(side)
+            inside = inside.unsqueeze(-1) & (place >= low) & (place < high)
+            cells.append((first + place) % length)
+        return frames[(slice(None), slice(None), *torch.meshgrid(cells, indexing="ij"))], inside
+
+
+def bank(path: Path, clips: Iterable[Clip], cutter: Cutter) -> Crops:
+    """The crops of `clips`, which are read only if `path` does not yet hold them. They stay on disk."""
+
+    def write() -> None:
+        if path.exists():
+            return
+        generator = torch.Generator().manual_seed(0)
+        crops = joined(joined(cutter.cut(clip, generator)) for clip in clips)
+        torch.save(vars(crops), path.with_suffix(".draft"))
+        path.with_suffix(".draft").replace(path)
+
+    ranks.on_first(write)
+    return Crops(**torch.load(path, mmap=True))

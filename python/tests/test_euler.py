@@ -1,0 +1,125 @@
+"""The shipped Euler models against their dense rivals, and the figures that compare them."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray
+
+from harness import CUDA_F16, ROOT, assert_agrees
+
+SEED = 2119655149
+
+
+def solved(atca, *flags, equation="euler"):
+    atca("solve", equation, "-o", "data.npz", *flags)
+    return atca.load("data.npz")["solution"].astype(np.float64)
+
+
+def increment_error(found, truth, before, solution):
+    sizes = solution.std((0, 1, 3, 4))[:, None, None]
+    error, change = (np.sqrt((((field - truth) / sizes) ** 2).sum((-3, -2, -1))) for field in (found, before))
+    return np.mean(error / change)
+
+
+def test_the_increment_error_is_that_of_the_predictions_in_bench_and_eval(atca):
+    solution = solved(atca, "--grid=64", "--samples=2", "--rollout=3")
+    before, truth = (part.reshape(6, 4, 64, 64) for part in (solution[:, :-1], solution[:, 1:]))
+    found = atca.run("euler", before.astype(np.float32), "--budget=0.5")["prediction"][:, 0]
+    expected = pytest.approx(increment_error(found, truth, before, solution), rel=1e-4)
+    flags = ["euler", "--data=data.npz", "--budget=0.5", "--policy=learned", "--against"]
+    assert atca.json("eval", *flags)["rows"][-1]["increment_error"] == expected
+    assert atca.json("bench", *flags, "--rounds=1")["rows"][-1]["increment_error"] == expected
+
+
+def test_a_rollouts_increment_error_and_health_are_those_of_its_frames(atca):
+    solution = solved(atca, "--grid=64", "--samples=2", "--rollout=4")
+    found = atca.run("euler", "data.npz", "--budget=0.5", "--rollout=4")["prediction"].astype(np.float64)
+    row = atca.json("eval", "euler", "--data=data.npz", "--budget=0.5", "--rollout=4", "--against")["rows"][-1]
+    expected = increment_error(found, solution[:, 1:], solution[:, :-1], solution)
+    assert row["increment_error"] == pytest.approx(expected, rel=1e-4)
+    density, x, y, energy = np.moveaxis(found, 2, 0)
+    drift = np.abs(found.sum((3, 4)) / solution[:, 1:].sum((3, 4)) - 1).max((0, 1))
+    pressure = 0.4 * (energy - (x**2 + y**2) / density / 2)
+    health = {"min_density": density.min(), "min_pressure": pressure.min(), "mass_drift": drift[0]}
+    assert row["gas"] == pytest.approx(health | {"energy_drift": drift[3]}, rel=1e-4)
+
+
+@pytest.mark.full
+def test_bench_interpolates_the_frontier_caches_its_pairs_and_ends_in_plain_words(atca):
+    command = ["bench", "euler", "--grid=256", "--pairs=2", "--rounds=1", "--classical"]
+    report = atca.json(*command)
+    rows = {row["label"]: row for row in report["rows"]}
+    (frontier,) = report["frontiers"]
+    assert len(frontier["flops_hull"]) >= 2 and not [text for text in report["warnings"] if "noisy" not in text]
+    matched = [saving for saving in frontier["savings"] if saving["flops"]["ratio"]]
+    for saving in matched:
+        dearer, cheaper = (rows[label] for label in reversed(saving["flops"]["between"]))
+        errors, flops = (np.log([dearer[key], cheaper[key]]) for key in ("increment_error", "total_flops"))
+        cost = np.exp(np.interp(np.log(saving["increment_error"]), errors, flops))
+        assert saving["flops"]["ratio"] == pytest.approx(cost / rows[saving["adaptive"]]["total_flops"])
+    assert max(saving["flops"]["ratio"] for saving in matched) > 1
+    same_grid, finer = report["classical"]
+    assert finer["increment_error"] < 0.3 * same_grid["increment_error"]
+
+    # The two pairs lie a quarter and three quarters of the way through the first two trajectories.
+    (cached,) = (atca.folder / "cache/test-sets").iterdir()
+    solution = solved(atca, "--grid=256", "--samples=2", "--rollout=19", f"--seed={SEED}")
+    assert np.array_equal(atca.load(cached)["solution"], [solution[0, 6:8], solution[1, 18:20]])
+    written = cached.stat().st_mtime_ns
+    assert "as fast as the best dense network of the same error" in atca(*command).stdout.splitlines()[-2]
+    assert cached.stat().st_mtime_ns == written
+    cached.write_bytes(cached.read_bytes()[:1000])
+    assert atca.json(*command)["base_error"] == report["base_error"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "grid", "budget"), [("euler", 256, 0.16), ("euler-3d", 48, 0.16)])
+def test_the_estimator_is_cheap_and_spends_better_than_the_gradient_and_chance(atca, name, grid, budget):
+    flags = [f"--grid={grid}", f"--budget=0,{budget}", "--pairs=4", "--policy=learned,gradient,random", "--against"]
+    rows = {row["label"]: row for row in atca.json("eval", name, *flags)["rows"]}
+    errors = [rows[f"{policy} b={budget}"]["increment_error"] for policy in ("learned", "gradient", "random")]
+    assert errors == sorted(errors)
+    assert 0 < rows["learned b=0"]["refine_flops"] < 0.1 * rows["base"]["total_flops"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "grid"), [("euler", 48), ("euler-3d", 16)])
+def test_f16_on_cuda_predicts_the_cpus_increment(atca, name, grid):
+    before = solved(atca, f"--grid={grid}", equation=name)[:, 1].astype(np.float32)
+    expected = atca.run(name, before, "--budget=0.5")
+    found = atca.run(name, before, "--depths", atca.save("k.npy", expected["steps"]), *CUDA_F16.flags)
+    assert_agrees(found["prediction"][:, 0] - before, expected["prediction"][:, 0] - before, CUDA_F16.tolerance)
+
+
+def test_a_prediction_takes_the_models_own_budget_on_any_grid_without_a_warning(atca):
+    field = solved(atca, "--grid=80")[0, 0, :, :, :40].astype(np.float32)
+    assert atca("run", "euler", atca.save("in.npy", field), "-o", "out.npz").stderr == ""
+    assert atca.load("out.npz")["steps"].sum() == 8  # 0.16 of 10 by 5 patches
+    assert "only a preset or a local model" in atca.refuses("eval", "navier-stokes", "--grid=128")
+
+
+def test_an_input_in_other_units_gets_a_warning(atca):
+    field = solved(atca, "--grid=32")[0, 0].astype(np.float32)
+    field[3] *= 1000
+    done = atca("run", "euler-dense-16", atca.save("in.npy", field), "-o", "out.npz")
+    assert "channel 3 of the input is far outside" in done.stderr
+
+
+def test_a_gas_stored_as_y_by_x_is_turned_and_cells_of_another_size_get_a_warning(atca):
+    field = solved(atca, "--grid=32")[0, 0, :, :, :16].astype(np.float32)
+    places = {"x": np.arange(32) / 32, "y": np.arange(16) / 32}
+    stored = xarray.DataArray(field, dims=["channel", "x", "y"], coords=places, name="gas")
+    stored.transpose("channel", "y", "x").to_netcdf(atca.folder / "gas.nc")
+    assert "has the length 32" in atca("run", "euler", "gas.nc", "-o", "out.npz").stderr
+    assert np.array_equal(atca.load("out.npz")["prediction"], atca.run("euler", field)["prediction"])
+
+
+def test_the_four_quadrants_are_solved_symmetrically(atca):
+    subprocess.run(
+        [sys.executable, ROOT / "python/examples/quadrants.py", atca.folder / "in.npy", "--grid=48"], check=True
+    )
+    first, *_, last = solved(atca, "in.npy", "--rollout=4")[0]
+    assert_agrees(last[0], last[0].T, 1e-2)
+    assert np.abs(last[0] - first[0]).max() > 0.2

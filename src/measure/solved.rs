@@ -1,0 +1,128 @@
+//! The fixed, seeded test set of a model's equation. A large one is solved once, and then read from a cache.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use crate::data::{ArchivePath, DataFile, DataSet, Needs, Purpose, SOLUTION, Selection};
+use crate::domain::Array;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::model::equation::Equation;
+use crate::options::cache_folder;
+use crate::pde::{Domain, Family, Problem};
+
+/// No recipe may train on this seed.
+pub const SEED: u64 = 0x7E57_5EED;
+
+/// It is part of a cached set's name. Raise it with any change to a solver's results or to a family's problems.
+const REVISION: u32 = 1;
+const PAIRS_A_TRAJECTORY: usize = 3;
+/// From this many cells a trajectory takes minutes, so only two are solved.
+const HUGE_CELLS: usize = 1 << 21;
+/// A smaller set is solved faster than it is worth keeping.
+const MIN_CACHED_CELLS: usize = 1 << 16;
+
+struct Solving<'a> {
+    model: &'a Model,
+    family: &'static Family,
+    domain: Domain,
+}
+
+impl<'a> Solving<'a> {
+    fn new(model: &'a Model, equation: Equation) -> Result<Self> {
+        let domain = Domain { grid: model.grid().to_vec(), length: equation.length_on(model.grid()), refinement: None };
+        domain.check()?;
+        Ok(Self { model, family: equation.family(), domain })
+    }
+
+    fn cells(&self) -> usize {
+        self.domain.grid.iter().product()
+    }
+
+    fn problems(&self, samples: Range<usize>) -> Vec<Problem> {
+        samples.map(|sample| self.family.draw(SEED, sample, &self.domain.grid)).collect()
+    }
+
+    fn dt(&self) -> f64 {
+        self.model.dt().unwrap_or(1.0)
+    }
+
+    fn arrays(&self, solution: Array, problems: &[Problem]) -> Result<Vec<(&'static str, Array)>> {
+        let count = solution.shape()[0];
+        let values = problems.iter().cycle().take(count).map(|problem| problem.parameter as f32);
+        let name = self.family.equation.signature().parameter;
+        Ok(vec![(SOLUTION, solution), (name, Array::new([count], values.collect())?)])
+    }
+
+    fn open(&self, file: DataFile) -> Result<DataSet> {
+        DataSet::new(file, &Selection::default(), Some(&Needs::of(self.model)?), Purpose::Truth)
+    }
+}
+
+/// At most `most` of the trajectories, each of `steps` steps.
+pub fn trajectories(model: &Model, equation: Equation, most: usize, steps: usize) -> Result<DataSet> {
+    let solving = Solving::new(model, equation)?;
+    let problems = solving.problems(0..solving.family.test_trajectories.min(most));
+    let solution = solving.family.solve(&problems, &solving.domain, (solving.dt(), steps), &|| ())?;
+    solving.open(DataFile::holding("the test set", solving.arrays(solution, &problems)?))
+}
+
+/// Pairs of frames from trajectories that are too large to hold whole. Each is a sample of two frames.
+pub struct SpreadPairs {
+    pub data: DataSet,
+    /// Pair j comes from trajectory j modulo this.
+    pub trajectories: usize,
+    pub warning: Option<String>,
+}
+
+impl SpreadPairs {
+    /// The pairs' times are spread evenly over the trajectories' length, since early frames have few fronts.
+    pub fn new(model: &Model, equation: Equation, wanted: Option<usize>) -> Result<Self> {
+        let solving = Solving::new(model, equation)?;
+        let frames = solving.family.frames.on(model.grid());
+        let most = if solving.cells() < HUGE_CELLS { solving.family.test_trajectories } else { 2 };
+        let count = wanted.unwrap_or(PAIRS_A_TRAJECTORY * most).min(most * frames);
+        let trajectories = most.min(count);
+
+        let (name, side, dt) = (equation.signature().name, model.grid(), solving.dt());
+        let sides = Vec::from_iter(side.iter().map(usize::to_string)).join("x");
+        let file = format!("test-sets/{name}-{sides}-dt{dt}-pairs{count}-r{REVISION}.npz");
+        let cache: Option<PathBuf> =
+            cache_folder().filter(|_| solving.cells() >= MIN_CACHED_CELLS).map(|folder| folder.join(file));
+        if let Some(data) = cache.as_ref().and_then(|path| solving.open(DataFile::open(path).ok()?).ok()) {
+            return Ok(Self { data, trajectories, warning: None });
+        }
+
+        let problems = solving.problems(0..trajectories);
+        let starts = Vec::from_iter((0..count).map(|pair| (2 * pair + 1) * frames / (2 * count)));
+        let arrays = solving.arrays(solve_pairs(&solving, &problems, &starts)?, &problems)?;
+        let refusal = cache.and_then(|path| keep(&path, &arrays).err());
+        Ok(Self {
+            data: solving.open(DataFile::holding("the test set", arrays))?,
+            trajectories,
+            warning: refusal.map(|cause| format!("the test set will be solved again next time: {cause}")),
+        })
+    }
+}
+
+/// `starts` rises, and its entries go to the problems in turn.
+fn solve_pairs(solving: &Solving<'_>, problems: &[Problem], starts: &[usize]) -> Result<Array> {
+    let size = problems[0].initial.len();
+    let mut pairs = Array::zeros([&[starts.len(), 2, size / solving.cells()], solving.model.grid()].concat())?;
+    let mut wanted = Vec::from_iter(problems.iter().map(|_| Vec::new()));
+    for (index, (pair, &start)) in pairs.values_mut().chunks_mut(2 * size).zip(starts).enumerate() {
+        wanted[index % problems.len()].extend((start..).zip(pair.chunks_mut(size)));
+    }
+    wanted.into_par_iter().zip(problems).try_for_each(|(frames, problem)| {
+        solving.family.solve_frames(problem, &solving.domain, solving.dt(), frames, &|| ())
+    })?;
+    Ok(pairs)
+}
+
+fn keep(path: &Path, arrays: &[(&str, Array)]) -> Result<()> {
+    path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Error::io(path))?;
+    ArchivePath::new(path, &[])?
+        .write(|archive| arrays.iter().try_for_each(|(name, array)| archive.add(name, array.shape(), array.values())))
+}
