@@ -10,6 +10,8 @@ constexpr int kMaxEpilogueOps = 12;
 constexpr int kMaxSources = 8;
 constexpr int kNormChunkCells = 256;
 constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
+constexpr int kStagedRows = 128, kMaxBricks = 32, kBrickBytes = 48;  // of a block of a staged convolution
+constexpr int kMaxPlanarInputs = 16;
 constexpr int kTransformTile = 32;
 constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
@@ -75,22 +77,68 @@ struct alignas(16) Moments {
   double sum, square;
 };
 
+struct ConvSource {
+  View view;
+  const uint32_t* readable;  // the number of its slots that may be read; null if it is dense
+  Patches grid;              // a single patch if it is dense
+  int margin[3], periodic[3];
+  int has_rings;  // whether any other patch is read from the reader's own ring, rather than as zero
+};
+
 struct ConvArgs {
   Tiles tiles;  // of the output; for a transposed convolution, of one phase of it
   Epilogue epilogue;
-  View source;
+  ConvSource source;
   const void* weights;    // [phase][k tile][padded output channel][64 bytes]; if depthwise, f32 [tap][padded channel]
   const uint8_t* shapes;  // the block shape for each length of the list; null where it is `shape`
   Moments* moments;       // [chunk of 32 rows][vector of channels] of the epilogue's result; null for none
-  const uint32_t* readable;  // the number of the source's slots that may be read; null for a dense source
-  Patches source_grid;       // a single patch for a dense source
-  int source_margin[3], target_sides[3];
+  int target_sides[3];
   Extent phases;
-  int taps[3], stride[3], padding[3], dilation[3], periodic[3];
-  int has_rings;  // whether any other patch is read from the reader's own ring, rather than as zero
+  int taps[3], stride[3], padding[3], dilation[3];
   int k_tiles;
   int split_tiles;  // of K, in each split
   int shape;
+  int unused;
+};
+
+// An input channel is (field - minus + shift) * scale. Both point at the channel in the first sample.
+struct PlanarChannel {
+  const float* field;
+  const float* minus;  // null for none
+  int sample_stride;
+  float shift, scale;
+  int unused;
+};
+
+// Eight columns of a staged convolution.
+struct alignas(8) Column {
+  int cell;     // of their member, from the bundle's first
+  int channel;  // negative for padding
+};
+
+struct StagedArgs {
+  Tiles tiles;  // with each bundle as one cell, and no margin
+  Epilogue epilogue;
+  ConvSource source;
+  PlanarChannel planar[kMaxPlanarInputs];
+  const void* weights;   // [32 columns][k tile][4][lane][16 bytes]
+  const int* distances;  // in bytes from a row's first input to each eight elements of K
+  const Column* columns;
+  Moments* moments;       // [chunk of 32 rows][vector of columns]; null for none
+  Extent bundle;          // in cells
+  Extent brick;           // in bundles
+  Extent bricks;          // of a tile
+  Extent reach_of_brick;  // its inputs
+  Extent column_blocks;   // only the last side counts
+  int step[3], reach[3], before[3];
+  int target_sides[3], target_margin[3];
+  int planar_inputs;  // 0 unless the source is planar
+  int block_bricks;
+  int input_cells;   // of a block, in whole warps
+  int vectors;       // of an input cell
+  int over_vectors;  // 2^16 / vectors, rounded up
+  int skew_shift;
+  int k_tiles;
   int unused;
 };
 

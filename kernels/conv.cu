@@ -10,10 +10,11 @@
 // strides, ragged tiles and resting neighbours all end there, and gemm.cuh sees an offset or "zero". The sums
 // come back through shared memory, so that the epilogue sees eight channels to a thread and its accesses coalesce.
 //
-// Wide layers are bound by the tensor cores, and narrow ones by reading each source cell once for each tap.
+// Each source cell is read once for each tap, which suits wide layers. staged.cu takes most of the narrow ones.
 
 #include "epilogue.cuh"
 #include "gemm.cuh"
+#include "moments.cuh"
 #include "taps.cuh"
 #include "tiles.cuh"
 
@@ -56,33 +57,8 @@ ATCA_DEVICE void tabulate(const ConvArgs& args, Layout layout, Item item, int ro
   target.sample = cell.sample < 0 ? -1 : cell.sample + item.split * args.tiles.fixed_count;
   layout.sites()[row] = {target.sample, index_in(args.target_sides, target)};
   for_each_tap(args, cell, phase, [&](int tap, Site site) {
-    layout.offset(tap, row) = site.sample < 0 ? -1 : offset_of(args.source, site, 0);
+    layout.offset(tap, row) = site.sample < 0 ? -1 : offset_of(args.source.view, site, 0);
   });
-}
-
-// In the epilogue a warp takes 32 rows and four vectors of channels. A thread has every eighth row of one vector.
-constexpr int kCells = 4;
-static_assert(8 * kCells == kMomentRows);
-
-// The sum and the sum of squares of a vector of channels over the warp's rows, for the GroupNorm that follows.
-ATCA_DEVICE Moments moments_of(const Vector (&values)[kCells]) {
-  // Distances from one of the values keep f32 accurate where the mean is far from zero.
-  const float pivot = values[0][0];
-  float sum = 0, square = 0;
-#pragma unroll
-  for (int i = 0; i < kCells * kVector; ++i) {
-    const float distance = values[i / kVector][i % kVector] - pivot;
-    sum += distance;
-    square = fmaf(distance, distance, square);
-  }
-  const double all_pivots = double(pivot) * (kCells * kVector);
-  Moments moments = {all_pivots + sum, pivot * (all_pivots + 2.0 * sum) + square};
-#pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2) {
-    moments.sum += warp_read_double(moments.sum, threadIdx.x % 32 ^ distance);
-    moments.square += warp_read_double(moments.square, threadIdx.x % 32 ^ distance);
-  }
-  return moments;
 }
 
 ATCA_DEVICE void finish(const ConvArgs& args, Layout layout, Item item, int rows) {
@@ -93,11 +69,11 @@ ATCA_DEVICE void finish(const ConvArgs& args, Layout layout, Item item, int rows
     const int channel = item.first_column + column;
     const bool exists =
         column < layout.columns && channel < args.epilogue.channels && item.first_row + first_row < rows;
-    Vector values[kCells] = {};
+    Vector values[kThreadRows] = {};
     if (exists) {
-      Site sites[kCells];
+      Site sites[kThreadRows];
 #pragma unroll
-      for (int cell = 0; cell < kCells; ++cell) {
+      for (int cell = 0; cell < kThreadRows; ++cell) {
         const int row = first_row + 8 * cell + lane / 4;
         sites[cell] = layout.sites()[row];
         load_four(layout.sum(row, column), values[cell]);

@@ -12,7 +12,7 @@ ATCA_KERNEL(depthwise, ConvArgs, kBlockThreads) {
     for_each_tap(args, cell, Cell{}, [&](int tap, Site site) {
       if (site.sample < 0) return;
       Vector next, weights;
-      load(args.source, site, channel, next);
+      load(args.source.view, site, channel, next);
       load_floats(filter + tap * pitch, weights);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) values[i] = fmaf(next[i], weights[i], values[i]);

@@ -90,6 +90,17 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
       : "r"(pair));
 }
 
+// One instruction each, with no handling of denormals.
+ATCA_DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+ATCA_DEVICE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
 
 ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return __shfl_sync(0xffffffff, value, lane); }

@@ -1,14 +1,10 @@
 // The epilogue that every fused kernel shares.
 //
-// A thread holds eight consecutive channels of one or more cells, in f32, so that each access to a packed tensor
-// is 16 bytes wide. The ops are interpreted: all threads take the same branch, and each branch works on all of
-// a thread's values, so the cost of deciding is small and several loads are in flight together.
+// The ops are interpreted. All threads take the same branch, and each branch works on all of a thread's values, so the
+// cost of deciding is small.
 #pragma once
 
-#include "tiles.cuh"
-
-constexpr int kVector = 8;
-using Vector = float[kVector];
+#include "values.cuh"
 
 // The functions of one value come last, in the order of `Unary::ALL` in src/model/graph.rs.
 enum Operation : uint32_t {
@@ -17,6 +13,7 @@ enum Operation : uint32_t {
   kSubtractFrom,
   kMultiply,
   kMask,
+  kQuickGelu,
   kStore,
   kGelu,
   kGeluTanh,
@@ -33,115 +30,6 @@ enum Operation : uint32_t {
   kReciprocal,
 };
 
-// Where a thread's values belong: a sample, or a negative number for nowhere, and a row-major cell.
-struct alignas(8) Site {
-  int sample, cell;
-};
-
-ATCA_DEVICE Site site_in(const Tiles& tiles, Cell cell) { return {cell.sample, index_in(tiles.extent.sides, cell)}; }
-
-ATCA_DEVICE int vectors_in(int channels) { return (channels + kVector - 1) / kVector; }
-
-ATCA_DEVICE int offset_of(const View& view, Site site, int channel) {
-  return site.sample * view.sample_stride + site.cell * view.cell_stride + channel * view.channel_stride;
-}
-
-ATCA_DEVICE void load_four(const float* source, float* values) {
-  const float4 four = *reinterpret_cast<const float4*>(source);
-  values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
-}
-
-ATCA_DEVICE void load_floats(const float* source, Vector& values) {
-  load_four(source, values);
-  load_four(source + 4, values + 4);
-}
-
-ATCA_DEVICE bool has_16_bits(const View& view) { return view.format == kPackedF16 || view.format == kPackedBf16; }
-
-ATCA_DEVICE void unpack(const View& view, uint32_t pair, float& low, float& high) {
-  if (view.format == kPackedF16) return unpack_halves(pair, low, high);
-  low = __uint_as_float(pair << 16);
-  high = __uint_as_float(pair & 0xffff0000);
-}
-
-// A site that is nowhere gives zeros. All loads start before the first conversion, so that they overlap.
-template <int kCells>
-ATCA_DEVICE void load_cells(const View& view, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
-  int offsets[kCells];
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) offsets[cell] = offset_of(view, sites[cell], channel);
-  if (has_16_bits(view)) {
-    uint4 pairs[kCells];
-#pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) {
-      pairs[cell] = make_uint4(0, 0, 0, 0);
-      if (sites[cell].sample < 0) continue;
-      pairs[cell] = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(view.data) + offsets[cell]);
-    }
-#pragma unroll
-    for (int cell = 0; cell < kCells; ++cell) {
-      unpack(view, pairs[cell].x, values[cell][0], values[cell][1]);
-      unpack(view, pairs[cell].y, values[cell][2], values[cell][3]);
-      unpack(view, pairs[cell].z, values[cell][4], values[cell][5]);
-      unpack(view, pairs[cell].w, values[cell][6], values[cell][7]);
-    }
-    return;
-  }
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-    const float* floats = static_cast<const float*>(view.data) + offsets[cell];
-    if (sites[cell].sample >= 0 && view.format == kPackedF32) {
-      load_floats(floats, values[cell]);
-      continue;
-    }
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      values[cell][i] = sites[cell].sample >= 0 && channel + i < view.channels ? floats[i * view.channel_stride] : 0;
-    }
-  }
-}
-
-ATCA_DEVICE void load(const View& view, Site site, int channel, Vector& values) {
-  Vector one[1];
-  load_cells(view, {site}, channel, one);
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) values[i] = one[0][i];
-}
-
-ATCA_DEVICE float load_one(const View& view, Site site, int channel) {
-  const int offset = offset_of(view, site, channel);
-  if (!has_16_bits(view)) return static_cast<const float*>(view.data)[offset];
-  float value, unused;
-  unpack(view, static_cast<const uint16_t*>(view.data)[offset], value, unused);
-  return value;
-}
-
-ATCA_DEVICE void store(const View& view, Site site, int channel, const Vector& values) {
-  const int offset = offset_of(view, site, channel);
-  float* floats = static_cast<float*>(view.data) + offset;
-  if (view.format == kPlanar) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      if (channel + i < view.channels) floats[i * view.channel_stride] = values[i];
-    }
-    return;
-  }
-  // A convolution multiplies the padding by zero weights, so it must not be NaN or infinite.
-  Vector v;
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) v[i] = channel + i < view.channels ? values[i] : 0;
-  if (view.format == kPackedF32) {
-    *reinterpret_cast<float4*>(floats) = make_float4(v[0], v[1], v[2], v[3]);
-    *reinterpret_cast<float4*>(floats + 4) = make_float4(v[4], v[5], v[6], v[7]);
-    return;
-  }
-  const auto pair = [&](int i) {
-    return view.format == kPackedF16 ? pack_halves(v[i], v[i + 1]) : pack_bf16(v[i], v[i + 1]);
-  };
-  *reinterpret_cast<uint4*>(static_cast<uint16_t*>(view.data) + offset) =
-      make_uint4(pair(0), pair(2), pair(4), pair(6));
-}
-
 // x * Phi(x), by the rational function of src/backend/cpu/gelu.rs.
 ATCA_DEVICE float gelu(float x) {
   const float t = fminf(fmaxf(x, -5.5f), 5.5f), s = t * t;
@@ -153,6 +41,12 @@ ATCA_DEVICE float gelu(float x) {
   return x * (0.5f + __fdividef(t * p, q));
 }
 
+// For values that are rounded to 16 bits next: x times a logistic function of a quintic, within 2.6e-5 of GELU.
+ATCA_DEVICE float quick_gelu(float x) {
+  const float s = fminf(x * x, 50);
+  return x * quick_reciprocal(1 + quick_exp2(x * ((1.0142631e-3f * s - 0.10677572f) * s - 2.3011213f)));
+}
+
 // expm1f and log1pf would cost every fused kernel some registers. A series keeps small arguments accurate.
 ATCA_DEVICE float exp_minus_one(float x) {
   return x > -0.1f ? x * (1 + x * (0.5f + x * (1 / 6.0f + x * (1 / 24.0f)))) : __expf(x) - 1;
@@ -160,15 +54,6 @@ ATCA_DEVICE float exp_minus_one(float x) {
 
 ATCA_DEVICE float log_one_plus(float x) {
   return x < 0.04f ? x * (1 + x * (-0.5f + x * (1 / 3.0f - x * 0.25f))) : __logf(1 + x);
-}
-
-template <int kCells, class Function>
-ATCA_DEVICE void transform(Vector (&values)[kCells], Function function) {
-#pragma unroll
-  for (int cell = 0; cell < kCells; ++cell) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[cell][i] = function(values[cell][i], cell, i);
-  }
 }
 
 template <int kCells>
@@ -230,6 +115,9 @@ ATCA_DEVICE void run_epilogue(const Epilogue& epilogue, const Site (&sites)[kCel
       case kGelu:
         transform(values, [](float value, int, int) { return gelu(value); });
         break;
+      case kQuickGelu:
+        transform(values, [](float value, int, int) { return quick_gelu(value); });
+        break;
       case kTanh:
         transform(values, [](float value, int, int) { return tanhf(value); });
         break;
@@ -268,10 +156,7 @@ ATCA_DEVICE void run_epilogue(const Epilogue& epilogue, const Site (&sites)[kCel
         mask(epilogue.grid, op, sites, values);
         break;
       case kStore:
-#pragma unroll
-        for (int cell = 0; cell < kCells; ++cell) {
-          if (sites[cell].sample >= 0) store(op.view, sites[cell], channel, values[cell]);
-        }
+        store_cells(op.view, sites, channel, values);
         break;
       default:
         combine(op, sites, channel, values);

@@ -76,10 +76,11 @@ struct Loader {
   static constexpr int kChunkElements = kChunkBytes / B::kElementBytes;
 
   const ConvArgs& args;
-  const char* weights;  // this thread's first chunk of the next tile
-  int columns;          // that exist in this block
-  int tap, channel;     // of this thread's next chunk
-  int tiles;            // that are still to load
+  const char* weights;               // this thread's first chunk of the next tile
+  int columns;                       // that exist in this block
+  int tap, channel;                  // of this thread's next chunk
+  int tiles;                         // that are still to load
+  int taps_a_tile, channels_a_tile;  // how far a tile of K moves those
   int stage = 0;
 
   ATCA_DEVICE Loader(const ConvArgs& args, Item item) : args(args), columns(padded_outputs() - item.first_column) {
@@ -89,27 +90,30 @@ struct Loader {
     weights = static_cast<const char*>(args.weights) + first_row * kRowBytes + threadIdx.x * kChunkBytes;
     tap = k / padded_inputs();
     channel = k % padded_inputs();
+    taps_a_tile = kRowChunks * kChunkElements / padded_inputs();
+    channels_a_tile = kRowChunks * kChunkElements % padded_inputs();
     tiles = min(args.split_tiles, args.k_tiles - first_tile);
   }
 
-  ATCA_DEVICE int padded_inputs() const { return vectors_in(args.source.channels) * kVector; }
+  ATCA_DEVICE int padded_inputs() const { return vectors_in(args.source.view.channels) * kVector; }
   ATCA_DEVICE int padded_outputs() const { return vectors_in(args.epilogue.channels) * kVector; }
 
-  // Every call commits a group, if only an empty one, so that the count of groups in flight is constant.
+  // Past the last tile it copies zeros, so that the main loop has no branch.
   ATCA_DEVICE void next() {
-    if (tiles-- > 0) {
-      copy_tile();
-      stage = B::after(stage);
-      weights += padded_outputs() * kRowBytes;
-#pragma unroll 1
-      for (channel += kRowChunks * kChunkElements; channel >= padded_inputs(); channel -= padded_inputs()) ++tap;
-    }
+    copy_tile();
     commit_copies();
+    --tiles;
+    stage = B::after(stage);
+    weights += tiles > 0 ? padded_outputs() * kRowBytes : 0;
+    channel += channels_a_tile;
+    const bool carries = channel >= padded_inputs();
+    channel -= carries ? padded_inputs() : 0;
+    tap += taps_a_tile + carries;
   }
 
   ATCA_DEVICE void copy_tile() const {
     const int chunk = threadIdx.x % kRowChunks, first = threadIdx.x / kRowChunks;
-    const char* source = static_cast<const char*>(args.source.data) + channel * B::kElementBytes;
+    const char* source = static_cast<const char*>(args.source.view.data) + channel * B::kElementBytes;
     const int last_tap = args.taps[0] * args.taps[1] * args.taps[2] - 1;
     const int* table = &B::layout().offset(min(tap, last_tap), first);
     int offsets[B::kRows / kRowsAtOnce];
@@ -118,14 +122,15 @@ struct Loader {
 #pragma unroll
     for (int row = 0; row < B::kColumns; row += kRowsAtOnce) {
       if (B::kColumns < kRowsAtOnce && first >= B::kColumns) break;
-      const bool real = first + row < columns;
+      const bool real = first + row < columns && tiles > 0;
       copy_async(B::weights(stage).at(first, chunk) + row * kRowBytes, real ? weights + row * kRowBytes : args.weights,
                  real);
     }
 #pragma unroll
     for (int i = 0; i < B::kRows / kRowsAtOnce; ++i) {
       copy_async(B::cells(stage).at(first, chunk) + i * kRowsAtOnce * kRowBytes,
-                 source + size_t(uint32_t(max(offsets[i], 0))) * B::kElementBytes, offsets[i] >= 0 && tap <= last_tap);
+                 source + size_t(uint32_t(max(offsets[i], 0))) * B::kElementBytes,
+                 offsets[i] >= 0 && tap <= last_tap && tiles > 0);
     }
   }
 };
@@ -174,7 +179,7 @@ ATCA_DEVICE void multiply_on_tensor_cores(Loader<B>& loader, int tiles, typename
     loader.next();
     await_tile<B>();
     stage = B::after(stage);
-    if (tiles > 1) first.load(stage, 0);
+    first.load(stage, 0);
     second.multiply(sums);
   }
 }
@@ -221,6 +226,7 @@ ATCA_DEVICE void multiply(const ConvArgs& args, Item item) {
     multiply_on_tensor_cores<B>(loader, tiles, sums);
   }
   wait_for_copies<0>();
+  __syncthreads();  // the sums replace the pipeline
 
   const int row = B::warp_row() + threadIdx.x % 32 / 4, column = B::warp_column() + threadIdx.x % 4 * 2;
   float* first = B::layout().sum(row, column);

@@ -13,4 +13,5 @@
 #include "schedule.cu"
 #include "score.cu"
 #include "spectral.cu"
+#include "staged.cu"
 #include "state.cu"

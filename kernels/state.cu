@@ -14,10 +14,11 @@ ATCA_KERNEL(settle, SettleArgs, kBlockThreads) {
   float own_moved = 0, own_size = 0;
   for (int index = threadIdx.x; index < args.cells * vectors; index += kBlockThreads) {
     const Site site = {sample, index / vectors};
-    Vector before, after;
+    Vector before, next[1];
+    const Vector& after = next[0];
     load(args.latent, site, index % vectors * kVector, before);
-    load(args.next, site, index % vectors * kVector, after);
-    store(args.latent, site, index % vectors * kVector, after);
+    load_cells(args.next, {site}, index % vectors * kVector, next);
+    store_cells(args.latent, {site}, index % vectors * kVector, next);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       own_moved = fmaf(after[i] - before[i], after[i] - before[i], own_moved);

@@ -1,5 +1,6 @@
 //! The devices that run programs.
 
+mod bundles;
 pub mod cpu;
 pub mod cuda;
 mod gemm;

@@ -6,9 +6,10 @@
 
 use super::builder::Builder;
 use super::program::{
-    Affine, Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, Layout, MAX_EPILOGUE_OPS, MainOp, Norm,
-    PerDepthDecoder, Resample, Tensor, Tiles, Work,
+    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, Layout, MAX_EPILOGUE_OPS, MainOp, Norm, PerDepthDecoder,
+    PlanarInput, Resample, Tensor, Tiles, Work,
 };
+use super::stacking::planar_channels;
 use super::storage::Placement;
 use crate::domain::{PatchGrid, Shape, Sparse, lift};
 use crate::error::{Result, fail};
@@ -63,6 +64,13 @@ pub struct Fusion<'a> {
     pub placements: Vec<Placement>,
 }
 
+impl Fusion<'_> {
+    /// The storage that a node is computed in.
+    fn storage(&self, node: usize) -> Option<Sparse> {
+        self.placements.get(node).filter(|placement| !placement.dense)?.storage
+    }
+}
+
 impl Builder<'_> {
     /// Computes a graph's output into `output`.
     pub fn run(&mut self, graph: &[Node], bindings: &[(Source, Tensor)], scope: Scope, output: Tensor) -> Result<()> {
@@ -88,11 +96,12 @@ impl Builder<'_> {
                 fusion.bindings.iter().filter(|(source, _)| node.op == Op::Input(*source)).map(|bound| bound.1),
             );
         }
-        let needed =
-            graph::needed(fusion.graph, fusion.stores.iter().map(|store| store.0), |node| !places[node].is_empty());
+        let planar = self.planar_inputs(fusion, &places, scope);
+        let needs_no_input = |node: usize| !places[node].is_empty() || planar[node].is_some();
+        let needed = graph::needed(fusion.graph, fusion.stores.iter().map(|store| store.0), needs_no_input);
         let computed: Vec<usize> = (0..needed.len()).filter(|&node| needed[node] && places[node].is_empty()).collect();
         let mut uses = vec![0; fusion.graph.len()];
-        for &node in computed.iter().filter(|&&node| fusion.graph[node].op != Op::Zeros) {
+        for &node in computed.iter().filter(|&&node| fusion.graph[node].op != Op::Zeros && planar[node].is_none()) {
             fusion.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
         }
 
@@ -104,13 +113,28 @@ impl Builder<'_> {
             }
         }
         for node in computed {
-            fuser.compute(node)?;
+            match (&fusion.graph[node].op, &planar[node]) {
+                (Op::Conv(conv), Some(input)) => fuser.convolve(node, conv, input.fields[0], Some(input.clone())),
+                _ => fuser.compute(node)?,
+            }
             for &(_, tensor) in fusion.stores.iter().filter(|store| store.0 == node) {
                 fuser.store(tensor)?;
             }
         }
         fuser.close();
         Ok(())
+    }
+
+    /// For each node, its input if it is a convolution that reads planar fields itself.
+    fn planar_inputs(&self, fusion: &Fusion<'_>, places: &[Vec<Tensor>], scope: Scope) -> Vec<Option<PlanarInput>> {
+        let channels = planar_channels(fusion.graph, places, &self.model.weights);
+        let input_of = |(index, node): (usize, &Node)| {
+            let Op::Conv(conv) = &node.op else { return None };
+            let has_ring = matches!(scope.tiles_for(fusion.storage(index)), Tiles::Patches { ring: true, .. });
+            let can = self.target.reads_planar && ConvGeometry::of(conv, &self.model.weights).can_read_planar();
+            channels[node.inputs[0]].clone().filter(|_| can && !has_ring).map(PlanarInput::new)
+        };
+        fusion.graph.iter().enumerate().map(input_of).collect()
     }
 }
 
@@ -166,13 +190,12 @@ impl Fuser<'_, '_> {
                 let source = self.place(inputs[0])?;
                 self.begin(index, MainOp::Resample(Resample::resizing(source, self.sides(index), *mode)));
             }
-            Op::Conv(conv) => self.convolve(index, conv)?,
-            Op::PerDepthDecoder { weight, bias } => {
-                let (weight, bias) = (weights[weight].clone(), weights[bias].clone());
-                let source = self.channels_last(index)?;
-                let depth = self.patches_of(index).map_or(self.scope.depth, Depth::OfPatch);
-                self.begin(index, MainOp::PerDepthDecoder(PerDepthDecoder { source, weight, bias, depth }));
+            Op::Conv(conv) => {
+                let sparse = self.storage(index).and_then(|_| self.fusion.placements[inputs[0]].storage);
+                let source = self.stored_as(inputs[0], sparse, true)?;
+                self.convolve(index, conv, source, None);
             }
+            Op::PerDepthDecoder { weight, bias } => self.decode(index, weight, bias)?,
             Op::Pool { kind, size, .. } => {
                 let source = self.place(inputs[0])?;
                 self.begin(index, MainOp::Pool { source, kind: *kind, size: lift(size, 1) });
@@ -229,21 +252,13 @@ impl Fuser<'_, '_> {
         Ok(())
     }
 
-    fn convolve(&mut self, index: usize, conv: &graph::Conv) -> Result<()> {
+    fn convolve(&mut self, index: usize, conv: &graph::Conv, source: Tensor, planar: Option<PlanarInput>) {
         let weights = &self.builder.model.weights;
         let mut geometry = ConvGeometry::of(conv, weights);
         if matches!(self.scope.tiles, Tiles::Windows { .. }) {
             geometry.periodic = [false; 3];
         }
-        let input = self.fusion.graph[index].inputs[0];
-        let sparse = self.storage(index).and_then(|_| self.fusion.placements[input].storage);
-        let reads_planar = self.builder.target.reads_planar && geometry.can_read_planar();
-        let dense = sparse.is_none() && matches!(self.scope.tiles, Tiles::Dense { .. });
-        let (source, scaling) = match (reads_planar && dense).then(|| self.planar_source(input)).flatten() {
-            Some(planar) => planar,
-            None => (self.stored_as(input, sparse, true)?, Vec::new()),
-        };
-        let zero_at_rest = sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
+        let zero_at_rest = source.sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
         let main_op = Conv {
             weight_name: conv.weight.clone(),
             weight: weights[&conv.weight].clone(),
@@ -253,27 +268,29 @@ impl Fuser<'_, '_> {
             zero_at_rest,
             only_depth: None,
             source,
-            scaling,
+            planar,
         };
         self.begin(index, MainOp::Conv(main_op));
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
         self.epilogue().extend(bias);
-        Ok(())
     }
 
-    /// A planar field that gives the value of `node` when it is scaled. An open kernel that only scales it is dropped.
-    fn planar_source(&mut self, node: usize) -> Option<(Tensor, Vec<Affine>)> {
-        let shape = self.shapes[node];
-        let is_field = |tensor: &Tensor| (tensor.layout, tensor.sparse, tensor.shape) == (Layout::Planar, None, shape);
-        if let [place] = self.places[node][..] {
-            return is_field(&place).then_some((place, Vec::new()));
-        }
-        let open = self.open.as_ref().filter(|open| open.value == node && self.uses[node] == 1)?;
-        let MainOp::Concat(sources) = &open.fused.main_op else { return None };
-        let source = *sources.first().filter(|source| is_field(source))?;
-        let scaling = Affine::of_epilogue(&open.fused.epilogue, shape.channels)?;
-        self.open = None;
-        Some((source, scaling))
+    /// A hidden decoder whose cells all use one depth's weights is a plain convolution. A last one keeps f32 weights,
+    /// since the size of the correction is folded into them.
+    fn decode(&mut self, index: usize, weight_name: &str, bias_name: &str) -> Result<()> {
+        let [weight, bias] = [weight_name, bias_name].map(|name| self.builder.model.weights[name].clone());
+        let source = self.channels_last(index)?;
+        let depth = self.patches_of(index).map_or(self.scope.depth, Depth::OfPatch);
+        let decoder = PerDepthDecoder { source, weight, bias, depth };
+        let is_hidden = self.fusion.graph.iter().any(|node| matches!(node.op, Op::Conv(_)) && node.inputs[0] == index);
+        let Some(level) = decoder.only_level().filter(|_| is_hidden) else {
+            self.begin(index, MainOp::PerDepthDecoder(decoder));
+            return Ok(());
+        };
+        self.begin(index, MainOp::Conv(decoder.convolution(weight_name, level)));
+        let bias = self.constants(index, Combine::Add, bias_name, level);
+        self.epilogue().push(bias);
+        Ok(())
     }
 
     fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> EpilogueOp {
@@ -411,9 +428,8 @@ impl Fuser<'_, '_> {
         }
     }
 
-    /// The storage that a node is computed in.
     fn storage(&self, node: usize) -> Option<Sparse> {
-        self.fusion.placements.get(node).filter(|placement| !placement.dense)?.storage
+        self.fusion.storage(node)
     }
 
     /// The patches at a node's level, where a dense scope takes its depths from them.

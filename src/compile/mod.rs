@@ -12,6 +12,7 @@ mod pipeline;
 pub mod program;
 mod recurrent_depth;
 mod spectral;
+mod stacking;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -29,7 +30,7 @@ pub struct Target {
     pub channel_multiple: usize,
     /// Whether cell-wise ops join the kernel before them.
     pub fuses: bool,
-    /// Whether a convolution can read a planar field of a few channels, and scale it on the way.
+    /// Whether a convolution can read a few channels of planar fields, and scale them on the way.
     pub reads_planar: bool,
     /// The longest axis that a Poisson solve may have.
     pub max_transform_points: usize,

@@ -79,8 +79,10 @@ fn variants(precision: Precision) -> Vec<(String, Variant)> {
         Precision::Bf16 => Some(1),
         Precision::F32 => Some(3),
     };
-    let mut variants =
-        vec![(format!("{precision}, separate buffers, no graph"), Variant { schedule_slices, ..watched })];
+    let mut variants = vec![(
+        format!("{precision}, separate buffers, no graph"),
+        Variant { schedule_slices, wide_staging: Some(true), ..watched },
+    )];
     for shape in BlockShape::all(precision) {
         for (splits, label) in [(1, ""), (3, ", split K")] {
             let variant = Variant { block_shape: Some(shape), splits: Some(splits), ..watched };

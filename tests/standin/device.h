@@ -46,6 +46,7 @@ struct alignas(4 * sizeof(T)) Four {
   ATCA_DEVICE void operator=(const Four& other) { move_whole(this, &other); }
 };
 
+using int2 = Two<int>;
 using float2 = Two<float>;
 using float4 = Four<float>;
 using uint4 = Four<uint32_t>;
@@ -88,6 +89,9 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
   low = __builtin_bit_cast(_Float16, uint16_t(pair));
   high = __builtin_bit_cast(_Float16, uint16_t(pair >> 16));
 }
+
+ATCA_DEVICE float quick_exp2(float x) { return exp2f(x); }
+ATCA_DEVICE float quick_reciprocal(float x) { return 1 / x; }
 
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return standin::ballot(vote); }
 ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return standin::shuffle(value, lane); }

@@ -1,12 +1,14 @@
 //! A kernel's epilogue, applied op by op to a block of values that stays in the L1 cache.
+//!
+//! The padding of a cell's channels goes through every op too, and no kernel reads it into a result.
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::arena::Memory;
+use super::arena::{Memory, View};
+use super::elementary::{exp, exp_minus_one, gelu_tanh, log, sigmoid, sin, softplus, tanh};
 use super::gelu::gelu;
-use super::logistic::{gelu_tanh, sigmoid};
 use super::simd::{vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Combine, EpilogueOp, Layout, Tensor};
@@ -36,9 +38,16 @@ impl Block {
     #[inline(always)]
     pub fn new<S: Simd>(index: usize, channels: usize) -> Self {
         let pitch = channels.next_multiple_of(S::F32_LANES);
-        let channels = index * BLOCK_CHANNELS..channels.min((index + 1) * BLOCK_CHANNELS);
-        let width = channels.len().next_multiple_of(S::F32_LANES);
-        Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels, width, pitch }
+        let mut block =
+            Self { values: [0.0; _], cells: [Cell::default(); _], count: 0, channels: 0..0, width: 0, pitch };
+        block.take_channels::<S>(index, channels);
+        block
+    }
+
+    #[inline(always)]
+    pub fn take_channels<S: Simd>(&mut self, index: usize, channels: usize) {
+        self.channels = index * BLOCK_CHANNELS..channels.min((index + 1) * BLOCK_CHANNELS);
+        self.width = self.channels.len().next_multiple_of(S::F32_LANES);
     }
 
     /// Starts again with zeros, on the cells of another run of [`BLOCK_CELLS`] rows.
@@ -53,146 +62,211 @@ impl Block {
         self.cells[..self.count].iter().zip(self.values.chunks_exact_mut(self.width))
     }
 
+    /// A task of its own, so that it is compiled once for each instruction set and not into every kernel.
     #[inline(always)]
-    pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, epilogue: &[EpilogueOp]) {
-        for op in epilogue {
-            match op {
-                EpilogueOp::Unary(function) => simd.vectorize(Activation { block: self, function: *function }),
-                EpilogueOp::Channels(how, constants) => {
-                    let constants = &constants[self.channels.start..][..self.width];
-                    for (_, row) in self.rows() {
-                        combine(simd, *how, row, constants);
-                    }
-                }
-                EpilogueOp::Cells(constants) => {
-                    let (first, pitch) = (self.channels.start, self.pitch);
-                    for (cell, row) in self.rows() {
-                        combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
-                    }
-                }
-                EpilogueOp::Tensor(how, tensor) => self.combine_with(simd, memory, *how, tensor),
-                EpilogueOp::Mask(step, grid) => self.mask(memory, *step, grid),
-                EpilogueOp::Store(tensor) => self.store::<S>(memory, tensor),
-            }
-        }
-    }
-
-    fn mask(&mut self, memory: &Memory<'_>, step: usize, grid: &PatchGrid) {
-        let depths = memory.buffer::<u32>(memory.program.schedule().depths).all();
-        let patches = grid.count();
-        let rests = |cell: &Cell| depths[cell.sample * patches + grid.patch_of(cell.at)] as usize <= step;
-        self.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
-    }
-
-    /// The padding is left alone, since a function need not be finite at zero.
-    #[inline(always)]
-    fn apply(&mut self, function: impl Fn(f32) -> f32) {
-        let channels = self.channels.len();
-        for (_, row) in self.rows() {
-            for value in &mut row[..channels] {
-                *value = function(*value);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn combine_with<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, how: Combine, tensor: &Tensor) {
-        let (view, channels) = (memory.view(tensor), self.channels.clone());
-        if tensor.layout != Layout::Planar {
-            for (cell, row) in self.rows() {
-                combine(
-                    simd,
-                    how,
-                    row,
-                    view.values.read(view.offset(cell.sample, cell.index, channels.start), row.len()),
-                );
-            }
-            return;
-        }
-        for (lane, channel) in channels.enumerate() {
-            for (cell, row) in self.rows() {
-                let operand = view.values.read(view.offset(cell.sample, cell.index, channel), 1);
-                combine(pulp::Scalar, how, &mut row[lane..=lane], operand);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn store<S: Simd>(&mut self, memory: &Memory<'_>, tensor: &Tensor) {
-        let (view, channels) = (memory.view(tensor), self.channels.clone());
-        if tensor.layout != Layout::Planar {
-            for (cell, row) in self.rows() {
-                // SAFETY: these channels of this cell belong to this work item alone.
-                copy::<S>(
-                    unsafe { view.values.write(view.offset(cell.sample, cell.index, channels.start), row.len()) },
-                    row,
-                );
-            }
-            return;
-        }
-        for (lane, channel) in channels.enumerate() {
-            for (cell, row) in self.rows() {
-                // SAFETY: as above.
-                let slot = unsafe { view.values.write(view.offset(cell.sample, cell.index, channel), 1) };
-                slot[0] = row[lane];
-            }
-        }
+    pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, ops: &[EpilogueOp]) {
+        simd.vectorize(Epilogue { block: self, memory, ops, run_ends: [0; _], runs: 0 });
     }
 }
 
-/// A task of its own, so that the functions are compiled once for each instruction set and not into every kernel.
-struct Activation<'a> {
+struct Epilogue<'a> {
     block: &'a mut Block,
-    function: Unary,
+    memory: &'a Memory<'a>,
+    ops: &'a [EpilogueOp],
+    /// The block's cells, cut into runs that follow each other in a sample.
+    run_ends: [u8; BLOCK_CELLS],
+    runs: usize,
 }
 
-impl WithSimd for Activation<'_> {
+impl WithSimd for Epilogue<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let block = self.block;
-        match self.function {
-            Unary::Gelu => {
-                for value in vectors_mut::<S>(&mut block.values[..block.count * block.width]) {
-                    *value = gelu(simd, *value);
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        self.find_runs();
+        for op in self.ops {
+            match op {
+                EpilogueOp::Unary(function) => {
+                    activate(simd, *function, &mut self.block.values[..self.block.count * self.block.width]);
                 }
+                EpilogueOp::Channels(how, constants) => self.combine_with_constants(simd, *how, constants),
+                EpilogueOp::Cells(constants) => {
+                    let (first, pitch) = (self.block.channels.start, self.block.pitch);
+                    for (cell, row) in self.block.rows() {
+                        combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
+                    }
+                }
+                EpilogueOp::Tensor(how, tensor) => self.combine_with(simd, *how, tensor),
+                EpilogueOp::Mask(step, grid) => self.mask(*step, grid),
+                EpilogueOp::Store(tensor) => self.store::<S>(tensor),
             }
-            Unary::GeluTanh => block.apply(gelu_tanh),
-            Unary::LeakyRelu(slope) => block.apply(|x| if x < 0.0 { slope * x } else { x }),
-            Unary::Elu(alpha) => block.apply(|x| if x < 0.0 { alpha * x.exp_m1() } else { x }),
-            Unary::Silu => block.apply(|x| x * sigmoid(x)),
-            Unary::Sigmoid => block.apply(sigmoid),
-            Unary::Softplus => block.apply(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
-            Unary::Sqrt => block.apply(f32::sqrt),
-            Unary::Reciprocal => block.apply(f32::recip),
-            Unary::Tanh => block.apply(f32::tanh),
-            Unary::Sin => block.apply(f32::sin),
-            Unary::Exp => block.apply(f32::exp),
-            Unary::Log => block.apply(f32::ln),
         }
     }
 }
 
-/// Copies whole vectors. The fixed bound keeps the compiler from calling `memcpy` for a few of them.
+impl Epilogue<'_> {
+    #[inline(always)]
+    fn find_runs(&mut self) {
+        let cells = &self.block.cells[..self.block.count];
+        for (index, cell) in cells.iter().enumerate() {
+            let goes_on =
+                cells.get(index + 1).is_some_and(|next| (next.sample, next.index) == (cell.sample, cell.index + 1));
+            self.run_ends[self.runs] = index as u8 + 1;
+            self.runs += usize::from(!goes_on);
+        }
+    }
+
+    /// Gives `visit` the offset in a tensor of each run's first value, and the run's values.
+    #[inline(always)]
+    fn for_each_run(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut [f32])) {
+        let Block { values, cells, channels, width, .. } = self.block;
+        let mut first = 0;
+        for end in self.run_ends[..self.runs].iter().map(|&end| usize::from(end)) {
+            visit(
+                view.offset(cells[first].sample, cells[first].index, channels.start),
+                &mut values[first * *width..end * *width],
+            );
+            first = end;
+        }
+    }
+
+    /// As [`Self::for_each_run`], for the stretches of values that a channels-last tensor holds side by side.
+    #[inline(always)]
+    fn for_each_stretch(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut [f32])) {
+        if view.strides.cell == self.block.width {
+            return self.for_each_run(view, visit);
+        }
+        let first = self.block.channels.start;
+        for (cell, row) in self.block.rows() {
+            visit(view.offset(cell.sample, cell.index, first), row);
+        }
+    }
+
+    /// Gives `visit` each value that exists, and its offset in a planar tensor.
+    #[inline(always)]
+    fn for_each_value(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut f32)) {
+        let (channels, width) = (self.block.channels.len(), self.block.width);
+        self.for_each_run(
+            view,
+            #[inline(always)]
+            |first, values| {
+                for channel in 0..channels {
+                    let mut offset = first + channel * view.strides.channel;
+                    for row in values.chunks_exact_mut(width) {
+                        visit(offset, &mut row[channel]);
+                        offset += view.strides.cell;
+                    }
+                }
+            },
+        );
+    }
+
+    fn mask(&mut self, step: usize, grid: &PatchGrid) {
+        let depths = self.memory.buffer::<u32>(self.memory.program.schedule().depths).all();
+        let patches = grid.count();
+        let rests = |cell: &Cell| depths[cell.sample * patches + grid.patch_of(cell.at)] as usize <= step;
+        self.block.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
+    }
+
+    #[inline(always)]
+    fn combine_with_constants<S: Simd>(&mut self, simd: S, how: Combine, constants: &[f32]) {
+        let Block { values, count, channels, width, .. } = self.block;
+        let values = vectors_mut::<S>(&mut values[..*count * *width]);
+        let constants = vectors::<S>(&constants[channels.start..][..*width]);
+        for (first, &constant) in constants.iter().enumerate() {
+            let column = values.iter_mut().skip(first).step_by(constants.len());
+            combine_pairs(simd, how, column.map(|value| (value, constant)));
+        }
+    }
+
+    #[inline(always)]
+    fn combine_with<S: Simd>(&mut self, simd: S, how: Combine, tensor: &Tensor) {
+        let view = self.memory.view(tensor);
+        if tensor.layout == Layout::Planar {
+            return self.for_each_value(&view, |offset, value| {
+                combine(pulp::Scalar, how, std::slice::from_mut(value), view.values.read(offset, 1));
+            });
+        }
+        self.for_each_stretch(
+            &view,
+            #[inline(always)]
+            |offset, values| combine(simd, how, values, view.values.read(offset, values.len())),
+        );
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, tensor: &Tensor) {
+        let view = self.memory.view(tensor);
+        // SAFETY: these channels of these cells belong to this work item alone.
+        let slots = |offset: usize, count: usize| unsafe { view.values.write(offset, count) };
+        if tensor.layout == Layout::Planar {
+            return self.for_each_value(&view, |offset, value| slots(offset, 1)[0] = *value);
+        }
+        self.for_each_stretch(
+            &view,
+            #[inline(always)]
+            |offset, values| copy::<S>(slots(offset, values.len()), values),
+        );
+    }
+}
+
+#[inline(always)]
+fn activate<S: Simd>(simd: S, function: Unary, values: &mut [f32]) {
+    #[inline(always)]
+    fn apply(values: &mut [f32], function: impl Fn(f32) -> f32) {
+        for value in values {
+            *value = function(*value);
+        }
+    }
+    match function {
+        Unary::Gelu => {
+            for value in vectors_mut::<S>(values) {
+                *value = gelu(simd, *value);
+            }
+        }
+        Unary::GeluTanh => apply(values, gelu_tanh),
+        Unary::LeakyRelu(slope) => apply(values, |x| if x < 0.0 { slope * x } else { x }),
+        Unary::Elu(alpha) => apply(values, |x| if x < 0.0 { alpha * exp_minus_one(x) } else { x }),
+        Unary::Silu => apply(values, |x| x * sigmoid(x)),
+        Unary::Sigmoid => apply(values, sigmoid),
+        Unary::Softplus => apply(values, softplus),
+        Unary::Sqrt => apply(values, f32::sqrt),
+        Unary::Reciprocal => apply(values, f32::recip),
+        Unary::Tanh => apply(values, tanh),
+        Unary::Sin => apply(values, sin),
+        Unary::Exp => apply(values, exp),
+        Unary::Log => apply(values, log),
+    }
+}
+
+/// Copies whole vectors. The fence keeps the compiler from calling `memcpy` for a few of them.
 #[inline(always)]
 pub fn copy<S: Simd>(target: &mut [f32], source: &[f32]) {
-    let (target, source) = (vectors_mut::<S>(target), vectors::<S>(source));
-    for index in 0..BLOCK_CHANNELS / S::F32_LANES {
-        if let (Some(target), Some(source)) = (target.get_mut(index), source.get(index)) {
-            *target = *source;
-        }
+    for (target, source) in vectors_mut::<S>(target).iter_mut().zip(vectors::<S>(source)) {
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        *target = *source;
     }
 }
 
 #[inline(always)]
 fn combine<S: Simd>(simd: S, how: Combine, values: &mut [f32], operands: &[f32]) {
-    for (value, &operand) in vectors_mut::<S>(values).iter_mut().zip(vectors::<S>(operands)) {
-        *value = match how {
-            Combine::Add => simd.add_f32s(*value, operand),
-            Combine::Subtract => simd.sub_f32s(*value, operand),
-            Combine::SubtractFrom => simd.sub_f32s(operand, *value),
-            Combine::Multiply => simd.mul_f32s(*value, operand),
+    combine_pairs(simd, how, vectors_mut::<S>(values).iter_mut().zip(vectors::<S>(operands).iter().copied()));
+}
+
+#[inline(always)]
+fn combine_pairs<'a, S: Simd>(simd: S, how: Combine, pairs: impl Iterator<Item = (&'a mut S::f32s, S::f32s)>) {
+    macro_rules! each {
+        (|$value:ident, $operand:ident| $result:expr) => {
+            for (slot, $operand) in pairs {
+                let $value = *slot;
+                *slot = $result;
+            }
         };
+    }
+    match how {
+        Combine::Add => each!(|value, operand| simd.add_f32s(value, operand)),
+        Combine::Subtract => each!(|value, operand| simd.sub_f32s(value, operand)),
+        Combine::SubtractFrom => each!(|value, operand| simd.sub_f32s(operand, value)),
+        Combine::Multiply => each!(|value, operand| simd.mul_f32s(value, operand)),
     }
 }

@@ -4,15 +4,15 @@ mod arena;
 mod attention;
 mod cellwise;
 mod conv;
+mod denormals;
 mod depthwise;
+mod elementary;
 mod epilogue;
 mod fetch;
-mod first_layer;
 mod gelu;
-mod last_layer;
-mod logistic;
 mod norm;
 mod pages;
+mod parts;
 mod patches;
 mod peak;
 mod physics;
@@ -20,9 +20,11 @@ mod poisson;
 mod pool;
 mod product;
 mod schedule;
+mod scratch;
 mod settle;
 mod simd;
 mod slots;
+mod staged;
 mod taps;
 mod tile;
 mod transform;
@@ -48,13 +50,14 @@ use self::peak::Sweep;
 use self::poisson::Basis;
 use self::pool::{Pool, Stop};
 use self::schedule::Candidates;
+use self::scratch::Scratch;
 use self::taps::Taps;
 use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{
-    BufferId, FusedKernel, Kernel, Layout, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
+    BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
 };
 use crate::domain::{AXES, Extent, cells};
 use crate::error::{Error, Result};
@@ -69,7 +72,7 @@ pub struct Cpu {
     weights: HashMap<WeightKey, Arc<PackedWeights>>,
     transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
     matrices: HashMap<MatrixKey, Arc<Pages>>,
-    scratch: winograd::Scratch,
+    scratch: Scratch,
     sweep: Option<Sweep>,
     programs: Vec<Loaded>,
 }
@@ -84,9 +87,8 @@ enum Prepared {
     Nothing,
     Direct(Arc<PackedWeights>, Taps),
     Depthwise(Vec<f32>, Taps),
-    FirstLayer(Pages),
-    LastLayer(Pages),
-    Winograd { weights: Arc<winograd::Weights>, taps: Taps, sides: Extent },
+    Staged(Box<staged::Plan>),
+    Winograd { weights: Arc<winograd::Weights>, sides: Extent },
     Norm(Statistics),
     Matrices(Vec<Arc<Pages>>),
     Transform(Basis),
@@ -109,38 +111,15 @@ impl Cpu {
             weights: HashMap::new(),
             transformed: HashMap::new(),
             matrices: HashMap::new(),
-            scratch: winograd::Scratch::default(),
+            scratch: Scratch::default(),
             sweep: None,
             programs: Vec::new(),
         }
     }
 
     fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
-        let pool = self.pool.threads()?;
         Ok(match work {
-            Work::Fused(FusedKernel { main_op: MainOp::Conv(conv), .. }) if conv.source.layout == Layout::Planar => {
-                Prepared::FirstLayer(first_layer::weights(conv, self.isa)?)
-            }
-            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if last_layer::suits(fused, conv) => {
-                Prepared::LastLayer(last_layer::weights(conv, self.isa)?)
-            }
-            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) if product::suits(fused, conv) => {
-                let key = MatrixKey::Pointwise(conv.weight_name.clone());
-                Prepared::Matrices(vec![once(&mut self.matrices, key, || product::pointwise(&conv.weight, self.isa))?])
-            }
-            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) => {
-                let (gemm, isa, taps) = (Gemm::new(conv), self.isa, Taps::new(conv, self.isa.lanes()));
-                if conv.geometry.is_depthwise() {
-                    return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
-                }
-                let Some(sides) = winograd::tile_sides(fused, conv, isa) else {
-                    let pack = || pool.install(|| PackedWeights::new(&gemm, conv, isa));
-                    return Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps));
-                };
-                self.scratch.reserve(pool.current_num_threads(), conv, &taps)?;
-                let transform = || pool.install(|| winograd::Weights::new(conv, isa));
-                Prepared::Winograd { weights: once(&mut self.transformed, gemm.weight_key(), transform)?, taps, sides }
-            }
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) => self.prepare_conv(fused, conv)?,
             Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
                 Prepared::Norm(Statistics::new(program, norm))
             }
@@ -161,6 +140,35 @@ impl Cpu {
             Work::Blend(blend) => Prepared::Blend(AXES.map(|axis| blend.windows.covers(axis))),
             _ => Prepared::Nothing,
         })
+    }
+
+    /// Chooses a convolution's method.
+    fn prepare_conv(&mut self, fused: &FusedKernel, conv: &Conv) -> Result<Prepared> {
+        let (pool, isa, gemm) = (self.pool.threads()?, self.isa, Gemm::new(conv));
+        let taps = Taps::new(conv, isa.lanes());
+        if conv.geometry.is_depthwise() {
+            return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
+        }
+        if conv.planar.is_none() && product::suits(fused, conv) {
+            let key = MatrixKey::Pointwise(conv.weight_name.clone());
+            return Ok(Prepared::Matrices(vec![once(&mut self.matrices, key, || {
+                product::pointwise(&conv.weight, isa)
+            })?]));
+        }
+        if let Some(sides) = winograd::tile_sides(fused, conv, isa).filter(|_| conv.planar.is_none()) {
+            self.scratch.reserve(pool.current_num_threads(), winograd::scratch_floats(conv, isa))?;
+            let transform = || pool.install(|| winograd::Weights::new(conv, isa));
+            return Ok(Prepared::Winograd {
+                weights: once(&mut self.transformed, gemm.weight_key(), transform)?,
+                sides,
+            });
+        }
+        if let Some(cut) = staged::Cut::of(fused, conv, isa) {
+            self.scratch.reserve(pool.current_num_threads(), cut.scratch_floats(conv))?;
+            return Ok(Prepared::Staged(Box::new(staged::Plan::new(cut, conv)?)));
+        }
+        let pack = || pool.install(|| PackedWeights::new(&gemm, conv, isa));
+        Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps))
     }
 
     /// Lets `drive` run parts of a program, on one of the pool's threads. `around` runs each kernel.
@@ -280,8 +288,7 @@ impl Backend for Cpu {
                 (Work::Fused(FusedKernel { main_op: MainOp::Conv(_), .. }), Prepared::Matrices(_)) => {
                     ("pointwise", None)
                 }
-                (_, Prepared::FirstLayer(_)) => ("from planar", None),
-                (_, Prepared::LastLayer(_)) => ("to planar", None),
+                (Work::Fused(fused), Prepared::Staged(plan)) => ("staged", Some(plan.flops(load.tiles(fused)))),
                 (_, Prepared::Depthwise(..)) => ("depthwise", None),
                 (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
@@ -316,13 +323,10 @@ fn once<K: Eq + Hash, T>(made: &mut HashMap<K, Arc<T>>, key: K, make: impl FnOnc
     })
 }
 
-fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &winograd::Scratch) {
+fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &Scratch) {
     match (work, prepared) {
-        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::FirstLayer(weights)) => {
-            first_layer::run(isa, memory, fused, conv, weights);
-        }
-        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::LastLayer(weights)) => {
-            last_layer::run(isa, memory, fused, conv, weights);
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Staged(plan)) => {
+            staged::run(isa, memory, fused, conv, plan, scratch);
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
             conv::run(isa, memory, fused, conv, weights, taps);
@@ -330,11 +334,8 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Depthwise(weights, taps)) => {
             depthwise::run(isa, memory, fused, conv, weights, taps);
         }
-        (
-            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }),
-            Prepared::Winograd { weights, taps, .. },
-        ) => {
-            winograd::run(isa, memory, fused, conv, (weights, taps, scratch));
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Winograd { weights, .. }) => {
+            winograd::run(isa, memory, fused, conv, weights, scratch);
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Norm(norm), .. }), Prepared::Norm(statistics)) => {
             norm::gather(isa, memory, fused.tiles, norm, statistics);

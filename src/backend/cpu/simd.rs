@@ -2,6 +2,8 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
+use super::denormals::Flushed;
+
 /// An instruction set that this CPU is known to have.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa {
@@ -43,6 +45,7 @@ impl Isa {
 
     #[inline(always)]
     pub(super) fn dispatch<Task: WithSimd>(self, task: Task) -> Task::Output {
+        let _denormals = Flushed::new();
         self.arch.dispatch(task)
     }
 }

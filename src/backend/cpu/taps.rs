@@ -1,5 +1,5 @@
-//! Where a convolution's taps fall. Padding, wrapping, strides, slots and resting neighbours all end here: the kernels
-//! see a source cell's channels, or a row of zeros.
+//! Where the taps of one output fall. Padding, wrapping, strides, slots and resting neighbours all end here: a kernel
+//! sees a source cell's channels, or a row of zeros.
 
 use std::ops::Range;
 
@@ -62,7 +62,7 @@ pub struct Cursor {
 
 /// The taps of one output cell.
 #[derive(Clone, Copy, Default)]
-pub struct Origin {
+struct Origin {
     /// The output's sample or slot.
     sample: usize,
     /// The first tap's distance from the first of the source's own cells there, and how many of those each axis has.
@@ -77,7 +77,7 @@ pub struct Origin {
 
 /// Where a tap falls along one axis.
 #[derive(Clone, Copy)]
-pub struct Tap {
+struct Tap {
     /// Its position in the output's own sample or slot. It may be past a ring that the source does not have.
     own: usize,
     /// It lies in the output's own patch.
@@ -133,7 +133,7 @@ impl<'a> Source<'a> {
     }
 
     #[inline(always)]
-    pub fn origin(&self, sample: usize, at: Extent, last: &mut LastPatch) -> Origin {
+    fn origin(&self, sample: usize, at: Extent, last: &mut LastPatch) -> Origin {
         let Some([output, _]) = &self.slots else {
             let first = [self.first_tap(0, at[0]), self.first_tap(1, at[1]), self.first_tap(2, at[2])];
             return Origin {
@@ -178,7 +178,7 @@ impl<'a> Source<'a> {
 
     /// The tap that is `shift` cells from the first, unless it is past a wall.
     #[inline(always)]
-    pub fn tap(&self, origin: &Origin, axis: usize, shift: usize) -> Option<Tap> {
+    fn tap(&self, origin: &Origin, axis: usize, shift: usize) -> Option<Tap> {
         let in_field =
             wrapped(origin.in_field[axis] + shift as isize, self.field[axis], self.conv.geometry.periodic[axis])?;
         if self.slots.is_none() {
@@ -191,7 +191,7 @@ impl<'a> Source<'a> {
 
     /// The padded channels that a tap reads: in the output's own sample or slot, in a neighbour's slot, or zeros.
     #[inline(always)]
-    pub fn cell(&self, origin: &Origin, taps: [Option<Tap>; 3]) -> &'a [f32] {
+    fn cell(&self, origin: &Origin, taps: [Option<Tap>; 3]) -> &'a [f32] {
         let [Some(z), Some(y), Some(x)] = taps else { return &self.taps.zeros };
         if z.is_own && y.is_own && x.is_own {
             return self.read(origin.sample, index_of([z.own, y.own, x.own], self.conv.source.shape.extent));

@@ -12,6 +12,22 @@ use super::simd::{prefetch, vectors, vectors_mut};
 
 pub const TILE_ROWS: usize = 6;
 
+/// Where a row's inputs lie, in floats from its start.
+pub struct Distances {
+    all: Vec<u32>,
+    greatest: usize,
+}
+
+impl Distances {
+    pub fn new(all: Vec<u32>) -> Self {
+        Self { greatest: all.iter().max().map_or(0, |&greatest| greatest as usize), all }
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+}
+
 pub struct Tile<S: Simd, const ROWS: usize, const VECTORS: usize>([[S::f32s; VECTORS]; ROWS]);
 
 impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
@@ -58,6 +74,21 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
             for (sums, row) in self.0.iter_mut().zip(inputs) {
                 // SAFETY: the last input of each row is within it.
                 accumulate(simd, sums, || unsafe { *row.get_unchecked(input * stride) }, weights);
+            }
+        }
+    }
+
+    /// Adds each row's inputs at these `distances` times a row of `weights` for each.
+    #[inline(always)]
+    pub fn add_scattered(&mut self, simd: S, inputs: [&[f32]; ROWS], distances: &Distances, weights: &[f32]) {
+        let weights = vectors::<S>(weights).as_chunks::<VECTORS>().0;
+        for row in inputs {
+            assert!(row.len() > distances.greatest);
+        }
+        for (&distance, &weights) in distances.all.iter().zip(weights) {
+            for (sums, row) in self.0.iter_mut().zip(inputs) {
+                // SAFETY: every row reaches past the greatest distance.
+                accumulate(simd, sums, || unsafe { *row.get_unchecked(distance as usize) }, weights);
             }
         }
     }

@@ -82,10 +82,11 @@ impl<'a> Walk<'a> {
         self.samples.map_or(index, |samples| samples[index] as usize)
     }
 
-    /// The sample or the slot of a tile, and the positions that it covers there on each axis.
-    pub fn region(&self, tile: usize) -> (usize, [Range<usize>; 3]) {
+    /// The sample or the slot of a tile, and its patch. A dense tile is one patch.
+    pub fn patch(&self, tile: usize) -> (usize, Patch) {
         let sample = self.sample(tile);
-        (sample, self.ranges(self.slots.map(|slots| slots.patch_in(sample))))
+        let whole = Patch { sample, corner: NO_MARGIN, lengths: self.sides };
+        (sample, self.slots.map_or(whole, |slots| slots.patch_in(sample)))
     }
 
     /// A ragged patch leaves the end of its tile empty.

@@ -10,24 +10,23 @@
 //! A square's result depends on where its tile starts, and not on the grouping or the threads.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
 
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::arena::Memory;
+use super::arena::{Memory, View};
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::fetch::{self, Fetcher};
 use super::pages::{LINE, Pages};
 use super::parallel_for;
+use super::parts::{Parts, Reach};
+use super::scratch::Scratch;
 use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
-use super::slots::LastPatch;
-use super::taps::{Origin, Source, Tap, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::transform::{self, OUTPUTS, POINTS};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Conv, FusedKernel, Tiles};
-use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
+use crate::domain::{AXES, Extent, ONE_CELL, Patch, cells, index_of, position_of};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
@@ -53,7 +52,10 @@ pub fn tile_sides(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<Extent> 
         Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => fused.shape.extent,
     };
     let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
-    (inputs.min(outputs) >= MIN_CHANNELS && kernel[0] * inputs * outputs <= MAX_PAIRS && mostly_real).then_some(sides)
+    (inputs.min(outputs) >= std::env::var("MINW").map_or(MIN_CHANNELS, |v| v.parse().unwrap())
+        && kernel[0] * inputs * outputs <= MAX_PAIRS
+        && mostly_real)
+        .then_some(sides)
 }
 
 /// The outputs of a whole square.
@@ -74,6 +76,8 @@ pub struct Weights {
     planes: usize,
     inputs: usize,
     padded_outputs: usize,
+    /// As long as a padded source cell.
+    zeros: Vec<f32>,
 }
 
 impl Weights {
@@ -98,7 +102,7 @@ impl Weights {
                 }
             }
         });
-        Ok(Self { values, planes, inputs, padded_outputs })
+        Ok(Self { values, planes, inputs, padded_outputs, zeros: vec![0.0; channels.next_multiple_of(isa.lanes())] })
     }
 
     pub fn flops(&self, sides: Extent, tiles: usize) -> u64 {
@@ -106,22 +110,10 @@ impl Weights {
     }
 }
 
-/// Each thread's transformed inputs and sums.
-#[derive(Default)]
-pub struct Scratch(Vec<Mutex<Pages>>);
-
-impl Scratch {
-    pub fn reserve(&mut self, threads: usize, conv: &Conv, taps: &Taps) -> Result<()> {
-        let floats = PLANES
-            * (plane(MAX_SQUARES, conv.geometry.kernel[0] * taps.zeros.len()) + plane(MAX_SQUARES, BLOCK_CHANNELS));
-        self.0.resize_with(threads, Mutex::default);
-        for own in self.0.iter_mut().map(|own| own.get_mut().unwrap_or_else(PoisonError::into_inner)) {
-            if own.len() < floats {
-                *own = Pages::zeros(floats)?;
-            }
-        }
-        Ok(())
-    }
+/// Room for a thread's transformed inputs and sums.
+pub fn scratch_floats(conv: &Conv, isa: Isa) -> usize {
+    let inputs = conv.geometry.kernel[0] * conv.geometry.inputs.next_multiple_of(isa.lanes());
+    PLANES * (plane(MAX_SQUARES, inputs) + plane(MAX_SQUARES, BLOCK_CHANNELS))
 }
 
 /// The floats of one point. An odd number of lines spreads the 36 planes over the cache's sets.
@@ -129,26 +121,21 @@ fn plane(squares: usize, channels: usize) -> usize {
     ((squares * channels).div_ceil(LINE) | 1) * LINE
 }
 
-pub fn run(
-    isa: Isa,
-    memory: &Memory<'_>,
-    fused: &FusedKernel,
-    conv: &Conv,
-    (weights, taps, scratch): (&Weights, &Taps, &Scratch),
-) {
-    let (walk, source) = (Walk::new(memory, fused), Source::new(memory, fused, conv, taps));
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &Weights, scratch: &Scratch) {
+    let walk = Walk::new(memory, fused);
+    let source =
+        Source { conv, parts: Parts::new(memory, conv), view: memory.view(&conv.source), zeros: &weights.zeros };
     let (squares, blocks) = (walk.tiles() * squares_in(walk.sides()), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
     if squares == 0 {
         return;
     }
     // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
-    let (threads, least_groups) = (scratch.0.len(), squares.div_ceil(MAX_SQUARES));
+    let (threads, least_groups) = (scratch.threads(), squares.div_ceil(MAX_SQUARES));
     let parts = (threads / least_groups).clamp(1, blocks);
     let groups = least_groups.next_multiple_of(threads / parts).min(squares);
     let cost = squares / groups * PLANES * weights.inputs * weights.padded_outputs / parts;
     parallel_for(groups * parts, cost, &|item| {
         let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
-        let own = &scratch.0[rayon::current_thread_index().unwrap_or(0)];
         isa.dispatch(Item {
             memory,
             fused,
@@ -158,7 +145,7 @@ pub fn run(
             squares: share_of(squares, item / parts, groups),
             next_squares: if item / parts + 1 < groups { share_of(squares, item / parts + 1, groups) } else { 0..0 },
             blocks: share_of(blocks, item % parts, parts),
-            scratch: &mut own.lock().unwrap_or_else(PoisonError::into_inner),
+            scratch: &mut scratch.own(),
         });
     });
 }
@@ -166,16 +153,36 @@ pub fn run(
 #[derive(Clone, Copy, Default)]
 struct Square {
     sample: usize,
+    patch: Patch,
+    /// In the sample or the slot.
     corner: Extent,
     /// Less than four at a ragged edge.
     size: Extent,
 }
 
-impl Square {
-    /// Every input reaches every sum, so those that only missing outputs need are zero rather than stale.
+struct Source<'a> {
+    conv: &'a Conv,
+    parts: Parts<'a>,
+    view: View<'a>,
+    zeros: &'a [f32],
+}
+
+impl<'a> Source<'a> {
+    /// Gives `visit` each stretch of a square's inputs that is not zeros, with the number of its first cell.
     #[inline(always)]
-    fn tap(&self, source: &Source<'_>, origin: &Origin, axis: usize, point: usize) -> Option<Tap> {
-        if point < self.size[axis] + 2 { source.tap(origin, axis, point) } else { None }
+    fn for_each_line(&self, square: &Square, margin: Extent, mut visit: impl FnMut(usize, &'a [f32])) {
+        let &Square { sample, patch, corner, size } = square;
+        let ConvGeometry { kernel, padding, .. } = self.conv.geometry;
+        let outputs = AXES.map(|axis| corner[axis] - margin[axis]..corner[axis] - margin[axis] + size[axis]);
+        let first_input = AXES.map(|axis| outputs[axis].start as isize - padding[axis] as isize);
+        let sides = [kernel[0], POINTS, POINTS];
+        self.parts.for_each(&Reach { sample, patch, outputs, first_input, sides }, &mut |part| {
+            let Some((holder, first)) = part.source else { return };
+            part.for_each_line(sides, self.conv.source.shape.extent, |cell, distance| {
+                let start = self.view.offset(holder, first + distance, 0);
+                visit(cell, self.view.values.read(start, part.sides[2] * self.zeros.len()));
+            });
+        });
     }
 }
 
@@ -193,16 +200,20 @@ struct Item<'a> {
 }
 
 /// Lists the squares that hold any cell, and returns how many do.
-fn locate(walk: &Walk<'_>, squares: Range<usize>, found: &mut [Square]) -> usize {
+fn locate(walk: &Walk<'_>, squares: Range<usize>, margin: Extent, found: &mut [Square]) -> usize {
     let along = squares_along(walk.sides());
     let mut count = 0;
-    for index in squares {
-        let (sample, region) = walk.region(index / cells(along));
-        let place = position_of(index % cells(along), along);
-        let corner = AXES.map(|axis| region[axis].start + place[axis] * SQUARE[axis]);
-        let size = AXES.map(|axis| region[axis].end.saturating_sub(corner[axis]).min(SQUARE[axis]));
-        found[count] = Square { sample, corner, size };
-        count += usize::from(cells(size) > 0);
+    for tile in squares.start / cells(along)..squares.end.div_ceil(cells(along)) {
+        let (sample, patch) = walk.patch(tile);
+        let first = tile * cells(along);
+        for index in squares.start.max(first)..squares.end.min(first + cells(along)) {
+            let place = position_of(index - first, along);
+            let corner = AXES.map(|axis| margin[axis] + place[axis] * SQUARE[axis]);
+            let size =
+                AXES.map(|axis| patch.lengths[axis].saturating_sub(place[axis] * SQUARE[axis]).min(SQUARE[axis]));
+            found[count] = Square { sample, patch, corner, size };
+            count += usize::from(cells(size) > 0);
+        }
     }
     count
 }
@@ -214,25 +225,30 @@ impl WithSimd for Item<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { memory, fused, weights, source, walk, squares, next_squares, blocks, scratch } = self;
         let mut found = [Square::default(); MAX_SQUARES];
-        let count = locate(walk, squares, &mut found);
+        let margin = fused.tiles.walked_part(fused.shape.extent).0;
+        let count = locate(walk, squares, margin, &mut found);
         let squares = &found[..count];
-        let channels = source.taps.zeros.len();
+        let channels = source.zeros.len();
         let pitch = weights.planes * channels;
         let (input_plane, sum_plane) = (plane(count, pitch), plane(count, BLOCK_CHANNELS));
         let (inputs, sums) = scratch.split_at_mut(PLANES * input_plane);
-        let mut last_patch = LastPatch::default();
         for (index, square) in squares.iter().enumerate() {
-            let origin = source.origin(square.sample, square.corner, &mut last_patch);
-            for z in 0..weights.planes {
-                let target = &mut inputs[index * pitch + z * channels..];
-                transform_inputs(simd, source, (square, &origin, z), target, input_plane);
+            let mut cells = [source.zeros; 3 * PLANES];
+            source.for_each_line(square, margin, |first, mut line| {
+                for cell in &mut cells[first..] {
+                    let Some(halves) = line.split_at_checked(channels) else { break };
+                    (*cell, line) = halves;
+                }
+            });
+            for (z, cells) in cells.as_chunks().0[..weights.planes].iter().enumerate() {
+                transform_inputs(simd, cells, &mut inputs[index * pitch + z * channels..], input_plane);
             }
         }
 
         let (mut fetcher, mut following) = (Fetcher::new(), [Square::default(); MAX_SQUARES]);
-        let following_count = locate(walk, next_squares, &mut following);
+        let following_count = locate(walk, next_squares, margin, &mut following);
         fetch_operands(&mut fetcher, memory, fused, squares);
-        fetch_inputs(&mut fetcher, source, &following[..following_count], weights.planes - 1);
+        fetch_inputs(&mut fetcher, source, &following[..following_count], margin);
         let panel = tile_vectors::<S>() * S::F32_LANES;
         fetcher.spread_over(
             PLANES
@@ -271,30 +287,15 @@ impl WithSimd for Item<'_> {
 }
 
 #[inline(always)]
-fn transform_inputs<S: Simd>(
-    simd: S,
-    source: &Source<'_>,
-    (square, origin, z): (&Square, &Origin, usize),
-    target: &mut [f32],
-    plane: usize,
-) {
-    let (length, plane, target) =
-        (source.taps.zeros.len() / S::F32_LANES, plane / S::F32_LANES, vectors_mut::<S>(target));
-    let (rows, columns): ([_; POINTS], [_; POINTS]) = (
-        std::array::from_fn(|y| square.tap(source, origin, 1, y)),
-        std::array::from_fn(|x| square.tap(source, origin, 2, x)),
-    );
-    let layer = source.tap(origin, 0, z);
-    let mut cells: [[&[S::f32s]; POINTS]; POINTS] = [[&[]; POINTS]; POINTS];
-    for (cells, row) in cells.iter_mut().zip(rows) {
-        for (cell, column) in cells.iter_mut().zip(columns) {
-            *cell = &vectors::<S>(source.cell(origin, [layer, row, column]))[..length];
-        }
-    }
-    for vector in 0..length {
+fn transform_inputs<S: Simd>(simd: S, cells: &[&[f32]; PLANES], target: &mut [f32], plane: usize) {
+    let (plane, target) = (plane / S::F32_LANES, vectors_mut::<S>(target));
+    for vector in 0..cells[0].len() / S::F32_LANES {
         let mut rows = [[simd.splat_f32s(0.0); POINTS]; POINTS];
-        for (row, [a, b, c, d, e, f]) in rows.iter_mut().zip(&cells) {
-            *row = transform::inputs(simd, [a[vector], b[vector], c[vector], d[vector], e[vector], f[vector]]);
+        for (row, cells) in rows.iter_mut().zip(cells.as_chunks::<POINTS>().0) {
+            for (value, cell) in row.iter_mut().zip(cells) {
+                *value = vectors::<S>(cell)[vector];
+            }
+            *row = transform::inputs(simd, *row);
         }
         for x in 0..POINTS {
             let column =
@@ -309,7 +310,7 @@ fn transform_inputs<S: Simd>(
 /// Asks for the cells that the epilogue will read and write.
 fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, fused: &FusedKernel, squares: &[Square]) {
     for view in fetch::operands(memory, fused) {
-        for &Square { sample, corner: [z, top, left], size: [_, height, width] } in squares {
+        for &Square { sample, corner: [z, top, left], size: [_, height, width], .. } in squares {
             for y in top..top + height {
                 let row = view.values.read(
                     view.offset(sample, index_of([z, y, left], fused.shape.extent), 0),
@@ -321,23 +322,15 @@ fn fetch_operands(fetcher: &mut Fetcher, memory: &Memory<'_>, fused: &FusedKerne
     }
 }
 
-/// Asks for the inputs of some squares in the kernel's plane `z`, as if no row wrapped round.
-fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square], z: usize) {
-    let mut last_patch = LastPatch::default();
-    let pitch = source.taps.zeros.len();
-    for (index, square) in squares.iter().enumerate() {
-        // A square shares two columns with the one on its left.
-        let on_the_left = (square.sample, [square.corner[0], square.corner[1], square.corner[2].wrapping_sub(OUTPUTS)]);
-        let beside = index > 0 && (squares[index - 1].sample, squares[index - 1].corner) == on_the_left;
-        let origin = source.origin(square.sample, square.corner, &mut last_patch);
-        let (layer, column) = (source.tap(&origin, 0, z), source.tap(&origin, 2, 1));
-        let (first, cells) = if beside { (1, OUTPUTS) } else { (-1, POINTS) };
-        for point in 0..POINTS {
-            let cell = source.cell(&origin, [layer, square.tap(source, &origin, 1, point), column]);
-            if cell.as_ptr() != source.taps.zeros.as_ptr() {
-                fetcher.add(cell.as_ptr().wrapping_offset(first * pitch as isize), cells * pitch);
+/// Asks for the inputs of some squares in the kernel's last plane. Earlier squares have read the other planes.
+fn fetch_inputs(fetcher: &mut Fetcher, source: &Source<'_>, squares: &[Square], margin: Extent) {
+    let last_plane = (source.conv.geometry.kernel[0] - 1) * PLANES;
+    for square in squares {
+        source.for_each_line(square, margin, |first, line| {
+            if first >= last_plane {
+                fetcher.add(line.as_ptr(), line.len());
             }
-        }
+        });
     }
 }
 

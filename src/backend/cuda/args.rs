@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::compile::program::MAX_EPILOGUE_OPS;
+use crate::compile::program::{MAX_EPILOGUE_OPS, MAX_PLANAR_INPUTS};
 use crate::domain::{self, PatchGrid};
 use crate::model::graph::Unary;
 use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
@@ -14,6 +14,10 @@ pub const BLOCK_SUM_BYTES: usize = BLOCK_THREADS / 32 * size_of::<f64>();
 pub const VECTOR: usize = 8;
 /// The cells that a convolution sums for a GroupNorm.
 pub const MOMENT_ROWS: usize = 32;
+/// A block of a staged convolution: its rows and threads, its most bricks, and the shared memory of each.
+pub const STAGED_ROWS: usize = 128;
+pub const MAX_BRICKS: usize = 32;
+pub const BRICK_BYTES: usize = 48;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
@@ -61,7 +65,7 @@ macro_rules! numbered {
 }
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
-numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Mask, Store });
+numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Mask, QuickGelu, Store });
 numbered!(Equation { Burgers, Darcy, NavierStokes, ShallowWater });
 numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
@@ -86,11 +90,20 @@ mirrored! {
         start: Triple, margin: Triple, fixed_count: i32,
     }
     Moments { sum: f64, square: f64 }
+    ConvSource { view: View, readable: u64, grid: Patches, margin: Triple, periodic: Triple, has_rings: i32 }
     ConvArgs {
-        tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, shapes: u64, moments: u64, readable: u64,
-        source_grid: Patches, source_margin: Triple, target_sides: Triple, phases: Extent, taps: Triple, stride: Triple,
-        padding: Triple, dilation: Triple, periodic: Triple, has_rings: i32, k_tiles: i32, split_tiles: i32, shape: i32,
-        unused: i32,
+        tiles: Tiles, epilogue: Epilogue, source: ConvSource, weights: u64, shapes: u64, moments: u64,
+        target_sides: Triple, phases: Extent, taps: Triple, stride: Triple, padding: Triple, dilation: Triple,
+        k_tiles: i32, split_tiles: i32, shape: i32, unused: i32,
+    }
+    PlanarChannel { field: u64, minus: u64, sample_stride: i32, shift: f32, scale: f32, unused: i32 }
+    Column { cell: i32, channel: i32 }
+    StagedArgs {
+        tiles: Tiles, epilogue: Epilogue, source: ConvSource, planar: [PlanarChannel; MAX_PLANAR_INPUTS], weights: u64,
+        distances: u64, columns: u64, moments: u64, bundle: Extent, brick: Extent, bricks: Extent,
+        reach_of_brick: Extent, column_blocks: Extent, step: Triple, reach: Triple, before: Triple,
+        target_sides: Triple, target_margin: Triple, planar_inputs: i32, block_bricks: i32, input_cells: i32,
+        vectors: i32, over_vectors: i32, skew_shift: i32, k_tiles: i32, unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }
@@ -216,6 +229,7 @@ mod tests {
             format!("offsetof(Control, frames) == {}", offset_of!(Control, frames)),
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
             format!("kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMaxTrials == {MAX_TRIALS}"),
+            format!("kStagedRows == {STAGED_ROWS} && kMaxBricks == {MAX_BRICKS} && kBrickBytes == {BRICK_BYTES}"),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
             format!("kToleranceRounds == {TOLERANCE_ROUNDS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),

@@ -9,7 +9,7 @@ pub const THREADS: usize = 128;
 /// Of K, in one stage of the pipeline.
 pub const ROW_BYTES: usize = 64;
 /// Splits change the order of a sum, so they are planned for an A100 whatever the device.
-const PLANNED_MULTIPROCESSORS: usize = 108;
+pub const PLANNED_MULTIPROCESSORS: usize = 108;
 /// A shorter split would spend its time filling the pipeline.
 const MIN_SPLIT_TILES: usize = 16;
 /// Loading a row of an operand takes about as long as this many multiply-adds with it.

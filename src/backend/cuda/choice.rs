@@ -127,7 +127,7 @@ impl Encoder<'_> {
         let contents = [
             (&mut args.tiles.count, vec![tiles as u32]),
             (&mut args.tiles.filled, vec![tiles as u32]),
-            (&mut args.readable, vec![tiles as u32]),
+            (&mut args.source.readable, vec![tiles as u32]),
             (&mut args.tiles.order, Vec::from_iter(0..patches)),
             (&mut args.tiles.slots, Vec::from_iter(0..patches)),
         ];

@@ -8,23 +8,38 @@ use super::args::{self, ConvArgs, Format, MOMENT_ROWS, Moments, Operation, VECTO
 use super::blocks::{BlockShape, Problem};
 use super::encode::Encoder;
 use super::gpu::Allocation;
+use super::staged::{Cut, StagedPlan};
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::gemm::{Gemm, depthwise_weights};
 use crate::compile::program::{Conv, EpilogueOp, FusedKernel, Kernel, MainOp, Norm, Tiles, Work};
-use crate::domain::{AXES, NO_MARGIN, PatchGrid, Sparse, cells};
+use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
 
 /// How a convolution runs for each length of its list.
-pub struct ConvPlan {
+pub enum ConvPlan {
+    Gemm(GemmPlan),
+    Staged(StagedPlan),
+}
+
+impl ConvPlan {
+    pub fn execution(&self, tiles: usize) -> Execution {
+        match self {
+            Self::Gemm(plan) => plan.execution(tiles),
+            Self::Staged(plan) => plan.execution(tiles),
+        }
+    }
+}
+
+pub struct GemmPlan {
     problem: Problem,
     /// By the length of the list. A dense layer has one.
     shapes: Arc<[BlockShape]>,
     blocks: usize,
 }
 
-impl ConvPlan {
-    pub fn execution(&self, tiles: usize) -> Execution {
+impl GemmPlan {
+    fn execution(&self, tiles: usize) -> Execution {
         let (shape, splits) = (self.shapes[tiles.min(self.shapes.len() - 1)], self.problem.splits());
         Execution {
             method: if splits > 1 { format!("conv {shape}, split {splits}") } else { format!("conv {shape}") },
@@ -38,6 +53,13 @@ impl ConvPlan {
 impl Encoder<'_> {
     /// `later` is the kernels that follow.
     pub(super) fn convolve(&mut self, fused: &FusedKernel, conv: &Conv, later: &[Kernel]) -> Result<ConvPlan> {
+        match Cut::of(fused, conv, self.precision).filter(|_| self.variant.block_shape.is_none()) {
+            Some(cut) => self.staged(fused, conv, cut, later).map(ConvPlan::Staged),
+            None => self.implicit_gemm(fused, conv, later).map(ConvPlan::Gemm),
+        }
+    }
+
+    fn implicit_gemm(&mut self, fused: &FusedKernel, conv: &Conv, later: &[Kernel]) -> Result<GemmPlan> {
         let gemm = Gemm::new(conv);
         if !self.constants.weights.contains_key(&gemm.weight_key()) {
             let packed = Allocation::holding(self.stream, &weights::pack(&gemm, &conv.geometry, self.precision))?;
@@ -60,10 +82,8 @@ impl Encoder<'_> {
 
         let sum_of_splits =
             (problem.splits() > 1).then(|| self.divert(fused, &mut args, problem.splits())).transpose()?;
-        if let (1, 1, Some(norm)) = (problem.splits(), phases, normalised_next(fused, later)) {
-            let vectors = tiles * area / MOMENT_ROWS * outputs / VECTOR;
-            args.moments = self.scratch(vectors * size_of::<Moments>())?;
-            self.moments.push((norm.source.buffer, args.moments));
+        if problem.splits() == 1 && phases == 1 {
+            args.moments = self.moments_for_norm(fused, later)?;
         }
 
         let (shapes, launch) = self.conv_launch(&problem, tiles, args)?;
@@ -72,7 +92,17 @@ impl Encoder<'_> {
         if let Some(sum) = sum_of_splits {
             self.launch_grid_stride("add_splits", tiles * cells(fused.shape.extent) * outputs.div_ceil(VECTOR), &sum)?;
         }
-        Ok(ConvPlan { problem, shapes, blocks })
+        Ok(GemmPlan { problem, shapes, blocks })
+    }
+
+    /// Where to leave the moments of the result, or null if no GroupNorm can use them.
+    pub(super) fn moments_for_norm(&mut self, fused: &FusedKernel, later: &[Kernel]) -> Result<u64> {
+        let Some(norm) = normalised_next(fused, later) else { return Ok(0) };
+        let (tiles, area) = self.extent_of(fused.tiles, fused.shape.extent);
+        let address =
+            self.scratch(tiles * area / MOMENT_ROWS * fused.shape.channels / VECTOR * size_of::<Moments>())?;
+        self.moments.push((norm.source.buffer, address));
+        Ok(address)
     }
 
     /// `items` is the most vectors of channels that it computes.
@@ -84,32 +114,42 @@ impl Encoder<'_> {
 
     fn conv_args(&mut self, fused: &FusedKernel, conv: &Conv, weights: u64) -> Result<ConvArgs> {
         let gemm = Gemm::new(conv);
-        let mut tiles = self.tiles(gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent));
-        if let Some(depth) = conv.only_depth {
-            tiles.count = self.count_deeper_than(depth - 1);
-            tiles.skipped = if depth < self.program.schedule().steps { self.count_deeper_than(depth) } else { 0 };
-        }
-        let dense = Sparse { grid: PatchGrid::whole(conv.source.shape.extent), margin: NO_MARGIN };
-        let storage = conv.source.sparse.unwrap_or(dense);
         Ok(ConvArgs {
-            tiles,
+            tiles: self.tiles_of_conv(conv, gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent)),
             epilogue: self.epilogue(fused)?,
-            source: self.view(&conv.source),
+            source: self.conv_source(conv),
             weights,
-            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.source_step)),
-            source_grid: storage.grid.into(),
-            source_margin: triple(storage.margin),
             target_sides: triple(fused.shape.extent),
             phases: gemm.phases.into(),
             taps: triple(gemm.taps),
             stride: AXES.map(|axis| gemm.stride_and_padding(axis).0 as i32),
             padding: AXES.map(|axis| gemm.stride_and_padding(axis).1 as i32),
             dilation: triple(conv.geometry.dilation),
-            periodic: conv.geometry.periodic.map(i32::from),
-            has_rings: (!conv.zero_at_rest).into(),
             k_tiles: weights::k_tiles(&gemm, &conv.geometry, self.precision) as i32,
             ..Zeroable::zeroed()
         })
+    }
+
+    pub(super) fn tiles_of_conv(&self, conv: &Conv, list: Tiles, extent: Extent) -> args::Tiles {
+        let mut tiles = self.tiles(list, extent);
+        if let Some(depth) = conv.only_depth {
+            tiles.count = self.count_deeper_than(depth - 1);
+            tiles.skipped = if depth < self.program.schedule().steps { self.count_deeper_than(depth) } else { 0 };
+        }
+        tiles
+    }
+
+    pub(super) fn conv_source(&self, conv: &Conv) -> args::ConvSource {
+        let dense = Sparse { grid: PatchGrid::whole(conv.source.shape.extent), margin: NO_MARGIN };
+        let storage = conv.source.sparse.unwrap_or(dense);
+        args::ConvSource {
+            view: self.view(&conv.source),
+            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.source_step)),
+            grid: storage.grid.into(),
+            margin: triple(storage.margin),
+            periodic: conv.geometry.periodic.map(i32::from),
+            has_rings: (!conv.zero_at_rest).into(),
+        }
     }
 
     /// Makes each split store its sums in f32, and returns the kernel that adds them up and runs the epilogue.

@@ -19,6 +19,7 @@ use crate::compile::program::{
 };
 use crate::domain::{Extent, ONE_CELL, PatchGrid, Precision, cells};
 use crate::error::Result;
+use crate::model::shape::ConvGeometry;
 
 /// Kernels that walk a list loop over it, so a launch needs only enough blocks to keep the chip full.
 const BLOCKS_A_MULTIPROCESSOR: usize = 8;
@@ -26,6 +27,8 @@ const BLOCKS_A_MULTIPROCESSOR: usize = 8;
 /// What a model's programs share: the weights and small tables on the device, and the timed block shapes.
 pub struct Constants {
     pub weights: HashMap<WeightKey, Allocation>,
+    /// Those of staged convolutions, which also depend on the bundle.
+    pub fragments: HashMap<(String, ConvGeometry, Extent), Allocation>,
     pub matrices: HashMap<MatrixKey, Allocation>,
     pub tables: HashMap<Vec<u8>, Allocation>,
     pub tuning: Tuning,

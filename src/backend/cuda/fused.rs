@@ -6,9 +6,9 @@ use super::args::{self, Format, Operation, VECTOR, triple};
 use super::conv::ConvPlan;
 use super::encode::Encoder;
 use crate::compile::program::{
-    Combine, Depth, EpilogueOp, FusedKernel, Kernel, LayerNorm, MainOp, PerDepthDecoder, Resample,
+    Combine, Depth, EpilogueOp, FusedKernel, Kernel, LayerNorm, Layout, MainOp, PerDepthDecoder, Resample,
 };
-use crate::domain::{NO_MARGIN, cells};
+use crate::domain::{NO_MARGIN, Precision, cells};
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
 
@@ -117,8 +117,12 @@ impl Encoder<'_> {
     pub(super) fn epilogue(&mut self, fused: &FusedKernel) -> Result<args::Epilogue> {
         let channels = fused.shape.channels as i32;
         let mut epilogue = args::Epilogue { length: fused.epilogue.len() as i32, channels, ..Zeroable::zeroed() };
+        let stores_f32 = fused.stores().any(|tensor| tensor.layout == Layout::Planar);
         for (index, op) in fused.epilogue.iter().enumerate() {
             let (operation, view) = match op {
+                EpilogueOp::Unary(Unary::Gelu) if self.precision != Precision::F32 && !stores_f32 => {
+                    (Operation::QuickGelu as u32, args::View::zeroed())
+                }
                 EpilogueOp::Unary(function) => {
                     if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function {
                         epilogue.ops[index].operand = factor.to_bits();

@@ -17,6 +17,7 @@ mod products;
 mod replay;
 mod resident;
 mod schedule;
+mod staged;
 mod stopwatch;
 mod tune;
 mod weights;
@@ -52,6 +53,8 @@ pub struct Variant {
     pub submission: Submission,
     pub tune: bool,
     pub block_shape: Option<BlockShape>,
+    /// Whether a staged convolution's blocks have 64 columns wherever they can, or never.
+    pub wide_staging: Option<bool>,
     /// The number of parts that every dense convolution splits K into.
     pub splits: Option<usize>,
     /// The number of blocks that share each allocation, however few its patches.
@@ -107,6 +110,7 @@ impl Cuda {
             arena: Allocation::new(&stream, 0)?,
             constants: Constants {
                 weights: HashMap::new(),
+                fragments: HashMap::new(),
                 matrices: HashMap::new(),
                 tables: HashMap::new(),
                 tuning: Tuning::open(gpu),
@@ -185,7 +189,7 @@ impl Backend for Cuda {
             activation_bytes: self.precision.bytes(),
             channel_multiple: args::VECTOR,
             fuses: true,
-            reads_planar: false,
+            reads_planar: self.precision != Precision::F32 && self.variant.block_shape.is_none(),
             max_transform_points: physics::MAX_TRANSFORM_POINTS,
         }
     }

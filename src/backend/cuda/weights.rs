@@ -7,8 +7,11 @@ use rayon::prelude::*;
 
 use super::args::VECTOR;
 use super::blocks::ROW_BYTES;
+use super::staged::{TILE_DEPTH, WARP_COLUMNS};
+use crate::backend::bundles::Bundles;
 use crate::backend::gemm::Gemm;
-use crate::domain::{Precision, cells};
+use crate::compile::program::Conv;
+use crate::domain::{Extent, Precision, cells, position_of};
 use crate::model::shape::ConvGeometry;
 
 /// How many 64-byte tiles K has.
@@ -39,6 +42,30 @@ pub fn pack(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> V
         }
     }
     bytes
+}
+
+/// `[32 columns][k tile][4][lane][8]`, and a spare tile: the fragments of `kernels/staged.cu`, in the order of use.
+pub fn fragments(conv: &Conv, bundles: &Bundles, taps: &[Extent], precision: Precision) -> Vec<u8> {
+    const TILE: usize = TILE_DEPTH * WARP_COLUMNS;
+    let [inputs, outputs] = [conv.geometry.inputs, conv.geometry.outputs].map(|count| count.next_multiple_of(VECTOR));
+    let tiles = (taps.len() * inputs).div_ceil(TILE_DEPTH).max(1);
+    let columns = cells(bundles.sides) * outputs;
+    let mut values = vec![0.0; (columns.div_ceil(WARP_COLUMNS) * tiles + 1) * TILE];
+    for column in 0..columns {
+        // Each of four lanes gets two columns of each of four products, and those eight are consecutive.
+        let product = column % VECTOR / 2;
+        let column_of_product = column % WARP_COLUMNS / VECTOR * 2 + column % 2;
+        let member = position_of(column / outputs, bundles.sides);
+        bundles.for_each_weight(conv, taps, (member, column % outputs), |tap, input, weight| {
+            let k = tap * inputs + input;
+            let tile = column / WARP_COLUMNS * tiles + k / TILE_DEPTH;
+            let load = k % TILE_DEPTH / 16 * 2 + product / 2;
+            let lane = column_of_product * 4 + k % 8 / 2;
+            let element = product % 2 * 4 + k % 16 / 8 * 2 + k % 2;
+            values[tile * TILE + (load * 32 + lane) * 8 + element] = weight;
+        });
+    }
+    narrowed(&values, precision)
 }
 
 /// A row-major matrix.

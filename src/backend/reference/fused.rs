@@ -4,7 +4,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, pairs};
 use crate::compile::program::{
-    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, MainOp, Norm, PerDepthDecoder, Tensor, Tiles,
+    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, MainOp, Norm, PerDepthDecoder, PlanarChannel, Tensor,
+    Tiles,
 };
 use crate::domain::{AXES, Extent, cells, index_of, positions};
 use crate::model::graph::{PoolKind, Unary};
@@ -129,11 +130,12 @@ impl Memory<'_> {
             });
             Some([z?, y?, x?])
         };
-        let Some((own, theirs)) = tiles.storage().zip(conv.source.sparse) else {
+        let Some(own) = tiles.storage() else {
             return Some(Site { cell: in_field(site.cell)?, ..site });
         };
         let patch = self.patch_in_slot(own, site.sample);
         let source = Site { sample: patch.sample, cell: in_field(own.cell_in_field(&patch, site.cell))? };
+        let Some(theirs) = conv.source.sparse else { return Some(source) };
         if self.depth_at(theirs.grid, source) > conv.source_step {
             return Some(self.in_slot(theirs, source));
         }
@@ -146,6 +148,13 @@ impl Memory<'_> {
         (!conv.zero_at_rest).then(|| Site { cell: AXES.map(in_ring), ..site })
     }
 
+    fn input_of(&self, conv: &Conv, site: Site, input: usize) -> f64 {
+        let Some(planar) = &conv.planar else { return self.get(&conv.source, site, input) };
+        let PlanarChannel { field, minus, channel, shift, scale } = planar.channels[input];
+        let difference = self.get(&field, site, channel) - minus.map_or(0.0, |minus| self.get(&minus, site, channel));
+        (difference + f64::from(shift)) * f64::from(scale)
+    }
+
     fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site) -> Vec<f64> {
         let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = conv.geometry;
         let (reads, writes) = (inputs / groups, outputs / groups);
@@ -154,7 +163,7 @@ impl Memory<'_> {
         for (tap, position) in positions(kernel).enumerate() {
             let Some(from) = self.tapped(tiles, conv, site, position) else { continue };
             for input in 0..inputs {
-                let value = self.get(&conv.source, from, input);
+                let value = self.input_of(conv, from, input);
                 let first = input / reads * writes;
                 // The pair of this input and the first output of its group, and the distance to the next output's.
                 let (pair, step) =

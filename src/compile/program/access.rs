@@ -88,7 +88,7 @@ impl FusedKernel {
         })
     }
 
-    fn stores(&self) -> impl Iterator<Item = Tensor> {
+    pub fn stores(&self) -> impl Iterator<Item = Tensor> {
         self.epilogue.iter().filter_map(|op| if let EpilogueOp::Store(tensor) = op { Some(*tensor) } else { None })
     }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod allocation;
+mod decoder;
 mod depth;
 mod physics;
 mod planar;
@@ -11,9 +12,10 @@ mod spectral;
 use std::sync::Arc;
 
 pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
+pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use physics::{Descend, Operands, Stencil, Transform};
-pub use planar::{Affine, MAX_PLANAR_SPAN};
+pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
 pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
@@ -290,27 +292,8 @@ pub struct Conv {
     pub zero_at_rest: bool,
     /// Only the listed patches of exactly this depth are computed.
     pub only_depth: Option<usize>,
-    /// What each channel of a planar source goes through before it is padded. Any other source has none.
-    pub scaling: Vec<Affine>,
-}
-
-#[derive(Clone)]
-pub struct PerDepthDecoder {
-    pub source: Tensor,
-    /// `[depth, out, in]`.
-    pub weight: Arc<Array>,
-    pub bias: Arc<Array>,
-    pub depth: Depth,
-}
-
-/// Where a cell's depth comes from.
-#[derive(Clone, Copy, Debug)]
-pub enum Depth {
-    Uniform(usize),
-    /// The cell is in a dense field, which this grid cuts.
-    OfPatch(PatchGrid),
-    /// The cell is in a window or a slot.
-    OfSlot,
+    /// Set for a first layer that reads planar fields, of which `source` is then the first.
+    pub planar: Option<PlanarInput>,
 }
 
 #[derive(Clone)]
@@ -414,6 +397,7 @@ impl MainOp {
     pub fn sources(&self) -> &[Tensor] {
         match self {
             Self::Concat(sources) | Self::Axis(Axis { sources, .. }) => sources,
+            Self::Conv(Conv { planar: Some(input), .. }) => &input.fields,
             Self::Conv(Conv { source, .. })
             | Self::Pool { source, .. }
             | Self::LayerNorm(LayerNorm { source, .. })

@@ -1,50 +1,47 @@
-//! A first layer that reads the caller's planar field, so that no pass of its own converts and scales that.
+//! The input of a first layer that reads planar fields itself, so that no pass of its own stacks and scales them.
 
-use super::{Combine, EpilogueOp};
-use crate::domain::{ONE_CELL, cells};
+use super::Tensor;
+use crate::domain::cells;
 use crate::model::shape::ConvGeometry;
 
-/// The most values that one output of such a layer reads, or steps over.
-pub const MAX_PLANAR_SPAN: usize = 1024;
-const MAX_PLANAR_INPUTS: usize = 8;
+pub const MAX_PLANAR_INPUTS: usize = 16;
+/// With these limits, all that one output reads fits in a CPU's cache and in a GPU's shared memory.
+const MAX_SPAN: usize = 512;
+const MAX_STRIDE: usize = 8;
 
-/// A shift and then a scale. Shifting first keeps the digits of a field whose mean is far from zero.
-#[derive(Clone, Copy)]
-pub struct Affine {
-    shift: f32,
-    scale: f32,
+#[derive(Clone)]
+pub struct PlanarInput {
+    /// Those that the channels read, once each. All are dense and have one extent.
+    pub fields: Vec<Tensor>,
+    pub channels: Vec<PlanarChannel>,
 }
 
-impl Affine {
-    pub const IDENTITY: Self = Self { shift: 0.0, scale: 1.0 };
+/// One channel of a field, less the same channel of another, shifted and then scaled. A wall's padding stays zero.
+#[derive(Clone, Copy)]
+pub struct PlanarChannel {
+    pub field: Tensor,
+    pub minus: Option<Tensor>,
+    pub channel: usize,
+    /// Shifting first keeps the digits of a field whose mean is far from zero.
+    pub shift: f32,
+    pub scale: f32,
+}
 
-    /// One for each channel, if that is all that these ops do.
-    pub fn of_epilogue(epilogue: &[EpilogueOp], channels: usize) -> Option<Vec<Self>> {
-        use EpilogueOp::Channels;
-        let (shifts, scales) = match epilogue {
-            [Channels(Combine::Add, shifts), Channels(Combine::Multiply, scales)] => (Some(shifts), Some(scales)),
-            [Channels(Combine::Add, shifts)] => (Some(shifts), None),
-            [Channels(Combine::Multiply, scales)] => (None, Some(scales)),
-            _ => return None,
-        };
-        let affine = |channel: usize| Self {
-            shift: shifts.map_or(0.0, |shifts| shifts[channel]),
-            scale: scales.map_or(1.0, |scales| scales[channel]),
-        };
-        Some((0..channels).map(affine).collect())
-    }
-
-    #[inline(always)]
-    pub fn of(self, value: f32) -> f32 {
-        (value + self.shift) * self.scale
+impl PlanarInput {
+    pub fn new(channels: Vec<PlanarChannel>) -> Self {
+        let mut fields = Vec::new();
+        for field in channels.iter().flat_map(|channel| [Some(channel.field), channel.minus]).flatten() {
+            if !fields.contains(&field) {
+                fields.push(field);
+            }
+        }
+        Self { fields, channels }
     }
 }
 
 impl ConvGeometry {
     pub fn can_read_planar(&self) -> bool {
-        let lines = cells(self.kernel) / self.kernel[2];
-        (self.transposed, self.dilation, self.groups) == (false, ONE_CELL, 1)
-            && self.inputs <= MAX_PLANAR_INPUTS
-            && self.inputs * lines * self.kernel[2].max(self.stride[2]) <= MAX_PLANAR_SPAN
+        let is_small = cells(self.span()) <= MAX_SPAN && self.stride.iter().all(|&stride| stride <= MAX_STRIDE);
+        !self.transposed && self.groups == 1 && is_small
     }
 }
