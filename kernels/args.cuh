@@ -124,6 +124,7 @@ struct StagedArgs {
   const void* weights;   // [32 columns][k tile][4][lane][16 bytes]
   const int* distances;  // in bytes from a row's first input to each eight elements of K
   const Column* columns;
+  const float* bias;      // of each padded channel; the epilogue does not add it
   Moments* moments;       // [chunk of 32 rows][vector of columns]; null for none
   Extent bundle;          // in cells
   Extent brick;           // in bundles
@@ -136,7 +137,7 @@ struct StagedArgs {
   int block_bricks;
   int input_cells;   // of a block, in whole warps
   int vectors;       // of an input cell
-  int over_vectors;  // 2^16 / vectors, rounded up
+  int team_shift;    // 2 to this power is at least `vectors`
   int skew_shift;
   int k_tiles;
   int unused;

@@ -11,9 +11,12 @@
 #define ATCA_DEVICE __device__ __forceinline__
 
 // A kernel takes one struct, `args`, which stays in constant memory even where it is indexed at run time.
-// Asking for just two blocks a multiprocessor keeps the compiler from spilling to fit more.
-#define ATCA_KERNEL(name, Args, threads) \
-  extern "C" __global__ void __launch_bounds__(threads, 2) name(const __grid_constant__ Args args)
+// Its registers leave room for `blocks` blocks on a multiprocessor.
+#define ATCA_KERNEL_WITH_ROOM(name, Args, threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args)
+
+// Asking for just two blocks keeps the compiler from spilling to fit more.
+#define ATCA_KERNEL(name, Args, threads) ATCA_KERNEL_WITH_ROOM(name, Args, threads, 2)
 
 ATCA_DEVICE char* shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared[];

@@ -30,7 +30,13 @@ struct KTile {
 // A warp's sums: `kRows` rows of 32 columns, as the fragments of 16x8 products.
 template <Format kFormat, int kRows>
 struct Sums {
-  float fragments[kRows / 16][4][4] = {};
+  float fragments[kRows / 16][4][4];
+
+  // Each starts from its channel's bias.
+  ATCA_DEVICE Sums(const Vector& bias) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) fragments[i / 16][i / 4 % 4][i % 4] = bias[i / 4 % 4 * 2 + i % 2];
+  }
 
   ATCA_DEVICE void add(const char* const (&rows)[kRows / 16], const KTile& tile) {
 #pragma unroll
@@ -48,12 +54,11 @@ struct Sums {
     }
   }
 
-  // This thread's values in the first or the second 32 rows.
-  ATCA_DEVICE void take(int part, Vector (&values)[kThreadRows]) const {
-    transform(values, [&](float, int row, int i) {
-      const float first = fragments[row / 2][i / 2][row % 2 * 2 + i % 2];
-      return part == 0 ? first : fragments[kRows / 16 - 2 + row / 2][i / 2][row % 2 * 2 + i % 2];
-    });
+  // Gives this thread's values in the first 32 rows. The other rows move up, which frees their registers.
+  ATCA_DEVICE void take_first(Vector (&values)[kThreadRows]) {
+    transform(values, [&](float, int row, int i) { return fragments[row / 2][i / 2][row % 2 * 2 + i % 2]; });
+#pragma unroll
+    for (int i = 0; i < kRows - 32; ++i) fragments[i / 16][i / 4 % 4][i % 4] = fragments[i / 16 + 2][i / 4 % 4][i % 4];
   }
 };
 
@@ -109,11 +114,13 @@ ATCA_DEVICE void convolve(const StagedArgs& args) {
     stage_inputs<kFormat>(args);
     row_sites()[threadIdx.x] = site_of_row(args, threadIdx.x);
     KTile even(args, column_group, 0);
+    Vector bias;
+    load_floats(args.bias + max(args.columns[column_group * 4 + threadIdx.x % 4].channel, 0), bias);
     wait_for_copies<0>();
     __syncthreads();
 
     // Each tile's weights are loaded while the one before it is multiplied. Both tables end in a spare tile.
-    Sums<kFormat, kWarpRows> sums;
+    Sums<kFormat, kWarpRows> sums(bias);
 #pragma unroll 1
     for (int tile = 1; tile < args.k_tiles; tile += 2) {
       const KTile odd(args, column_group, tile);
@@ -126,7 +133,7 @@ ATCA_DEVICE void convolve(const StagedArgs& args) {
 #pragma unroll 1
     for (int part = 0; part < kWarpRows / kMomentRows; ++part) {
       Vector values[kThreadRows] = {};
-      sums.take(part, values);
+      sums.take_first(values);
       finish(args, row_block, first_row + part * kMomentRows, column_group, values);
     }
   }
@@ -134,7 +141,7 @@ ATCA_DEVICE void convolve(const StagedArgs& args) {
 
 }  // namespace staged
 
-ATCA_KERNEL(conv_staged_f16, StagedArgs, staged::kThreads) { staged::convolve<kPackedF16, 32>(args); }
-ATCA_KERNEL(conv_staged_f16_wide, StagedArgs, staged::kThreads) { staged::convolve<kPackedF16, 64>(args); }
-ATCA_KERNEL(conv_staged_bf16, StagedArgs, staged::kThreads) { staged::convolve<kPackedBf16, 32>(args); }
-ATCA_KERNEL(conv_staged_bf16_wide, StagedArgs, staged::kThreads) { staged::convolve<kPackedBf16, 64>(args); }
+ATCA_KERNEL_WITH_ROOM(conv_staged_f16, StagedArgs, kStagedRows, 4) { staged::convolve<kPackedF16, 32>(args); }
+ATCA_KERNEL_WITH_ROOM(conv_staged_f16_wide, StagedArgs, kStagedRows, 3) { staged::convolve<kPackedF16, 64>(args); }
+ATCA_KERNEL_WITH_ROOM(conv_staged_bf16, StagedArgs, kStagedRows, 4) { staged::convolve<kPackedBf16, 32>(args); }
+ATCA_KERNEL_WITH_ROOM(conv_staged_bf16_wide, StagedArgs, kStagedRows, 3) { staged::convolve<kPackedBf16, 64>(args); }

@@ -10,6 +10,7 @@ namespace staged {
 
 constexpr int kThreads = kStagedRows;
 constexpr int kChunkBytes = 16;  // eight channels of one cell
+constexpr int kMaxVectors = 8;
 
 // Some bundles of one tile. Positions and counts are in bundles.
 struct alignas(16) Brick {
@@ -92,23 +93,25 @@ ATCA_DEVICE Site source_of(const StagedArgs& args, int index, uint32_t readable)
   return kSparse ? reader.site_of(reach) : Site{brick.field_sample, reach.cell};
 }
 
-// Each lane finds one cell. The warp then copies those cells together, so that its reads coalesce.
+// Each lane finds one cell. Teams of lanes then copy a cell each in turn, so that the reads coalesce.
 template <bool kSparse>
 ATCA_DEVICE void copy_cells(const StagedArgs& args) {
   const uint32_t readable = readable_slots(args.source);
-  const int lane = threadIdx.x % 32;
+  const int teams = 32 >> args.team_shift;
+  const int team = threadIdx.x % 32 >> args.team_shift;
+  const int vector = threadIdx.x % 32 - (team << args.team_shift);
+  const uint16_t* values = static_cast<const uint16_t*>(args.source.view.data) + vector * kVector;
 #pragma unroll 1
-  for (int first = threadIdx.x - lane; first < args.input_cells; first += kThreads) {
-    const Site site = source_of<kSparse>(args, first + lane, readable);
+  for (int index = threadIdx.x; index < args.input_cells; index += kThreads) {
+    const Site site = source_of<kSparse>(args, index, readable);
     const int own_offset = site.sample < 0 ? -1 : offset_of(args.source.view, site, 0);
-#pragma unroll 2
-    for (int chunk = lane; chunk < 32 * args.vectors; chunk += 32) {
-      const int cell = chunk * args.over_vectors >> 16;
-      const int vector = chunk - cell * args.vectors;
-      const int offset = warp_read(own_offset, cell);
-      const uint16_t* values = static_cast<const uint16_t*>(args.source.view.data);
-      copy_async(input_cell(args, first + cell) + vector * kChunkBytes,
-                 values + uint32_t(max(offset, 0) + vector * kVector), offset >= 0);
+    const int own_target = input_cell(args, index) - inputs();
+#pragma unroll
+    for (int turn = 0; turn < kMaxVectors; ++turn) {
+      if (turn * teams >= 32) break;
+      const int offset = warp_read(own_offset, turn * teams + team);
+      char* target = inputs() + warp_read(own_target, turn * teams + team) + vector * kChunkBytes;
+      if (vector < args.vectors) copy_async(target, values + uint32_t(max(offset, 0)), offset >= 0);
     }
   }
   commit_copies();

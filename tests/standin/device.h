@@ -17,6 +17,8 @@
       {#name, [](const void* args) { kernel_##name(*static_cast<const Args*>(args)); }, sizeof(Args), threads}); \
   static void kernel_##name(const Args& args)
 
+#define ATCA_KERNEL_WITH_ROOM(name, Args, threads, blocks) ATCA_KERNEL(name, Args, threads)
+
 #define threadIdx standin::position.thread
 #define blockIdx standin::position.block
 #define gridDim standin::position.grid

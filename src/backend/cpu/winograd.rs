@@ -34,7 +34,7 @@ const PLANES: usize = POINTS * POINTS;
 /// In a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.
 const MAX_SQUARES: usize = 24;
 /// With fewer channels the transforms cost more than they save.
-const MIN_CHANNELS: usize = 12;
+const MIN_CHANNELS: usize = 17;
 /// Transformed weights take four times the memory, which past this many pairs of channels is too much.
 const MAX_PAIRS: usize = 512 * 512;
 
@@ -52,10 +52,7 @@ pub fn tile_sides(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<Extent> 
         Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => fused.shape.extent,
     };
     let mostly_real = 2 * cells(sides) > squares_in(sides) * OUTPUTS * OUTPUTS;
-    (inputs.min(outputs) >= std::env::var("MINW").map_or(MIN_CHANNELS, |v| v.parse().unwrap())
-        && kernel[0] * inputs * outputs <= MAX_PAIRS
-        && mostly_real)
-        .then_some(sides)
+    (inputs.min(outputs) >= MIN_CHANNELS && kernel[0] * inputs * outputs <= MAX_PAIRS && mostly_real).then_some(sides)
 }
 
 /// The outputs of a whole square.

@@ -100,10 +100,10 @@ mirrored! {
     Column { cell: i32, channel: i32 }
     StagedArgs {
         tiles: Tiles, epilogue: Epilogue, source: ConvSource, planar: [PlanarChannel; MAX_PLANAR_INPUTS], weights: u64,
-        distances: u64, columns: u64, moments: u64, bundle: Extent, brick: Extent, bricks: Extent,
+        distances: u64, columns: u64, bias: u64, moments: u64, bundle: Extent, brick: Extent, bricks: Extent,
         reach_of_brick: Extent, column_blocks: Extent, step: Triple, reach: Triple, before: Triple,
         target_sides: Triple, target_margin: Triple, planar_inputs: i32, block_bricks: i32, input_cells: i32,
-        vectors: i32, over_vectors: i32, skew_shift: i32, k_tiles: i32, unused: i32,
+        vectors: i32, team_shift: i32, skew_shift: i32, k_tiles: i32, unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }

@@ -10,7 +10,7 @@ use super::gpu::{Allocation, LaunchShape};
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::bundles::{self, Bundles};
-use crate::compile::program::{Conv, FusedKernel, Kernel, PlanarChannel, Tensor, Tiles};
+use crate::compile::program::{Combine, Conv, EpilogueOp, FusedKernel, Kernel, PlanarChannel, Tensor, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, PatchGrid, Precision, Sparse, cells, index_of, position_of};
 use crate::error::Result;
 
@@ -154,6 +154,17 @@ impl Cut {
     }
 }
 
+/// The sums start from the bias, which has a value for each padded channel. The rest of the epilogue follows them.
+fn split_off_bias(fused: &FusedKernel) -> (Vec<f32>, FusedKernel) {
+    let mut bias = vec![0.0; fused.shape.channels.next_multiple_of(VECTOR)];
+    let mut rest = fused.clone();
+    if let Some(EpilogueOp::Channels(Combine::Add, values)) = fused.epilogue.first() {
+        bias.iter_mut().zip(values.iter()).for_each(|(padded, &value)| *padded = value);
+        rest.epilogue.remove(0);
+    }
+    (bias, rest)
+}
+
 pub struct StagedPlan {
     cut: Cut,
     block_columns: usize,
@@ -212,13 +223,15 @@ impl Encoder<'_> {
             let fragments = weights::fragments(conv, &cut.bundles, &taps, self.precision);
             self.constants.fragments.insert(key.clone(), Allocation::holding(self.stream, &fragments)?);
         }
+        let (bias, unbiased) = split_off_bias(fused);
         let channels = conv.planar.as_ref().map_or(&[][..], |input| &input.channels);
         let planar = |index: usize| channels.get(index).or(channels.last()).map(|own| self.planar_channel(own));
         Ok(StagedArgs {
             planar: std::array::from_fn(|index| planar(index).unwrap_or(Zeroable::zeroed())),
             planar_inputs: channels.len() as i32,
             tiles: self.tiles_of_conv(conv, cut.tiles_of(fused.tiles), cut.tile),
-            epilogue: self.epilogue(fused)?,
+            epilogue: self.epilogue(&unbiased)?,
+            bias: self.table(&bias)?,
             source: self.conv_source(conv),
             weights: self.constants.fragments[&key].address,
             distances: self.table(&cut.distances(&taps))?,
@@ -235,7 +248,7 @@ impl Encoder<'_> {
             block_bricks: cut.block_bricks as i32,
             input_cells: cut.input_cells() as i32,
             vectors: cut.vectors as i32,
-            over_vectors: ((1 << 16) / cut.vectors + 1) as i32,
+            team_shift: cut.vectors.next_power_of_two().ilog2() as i32,
             skew_shift: cut.skew_shift() as i32,
             k_tiles: cut.k_tiles as i32,
             ..Zeroable::zeroed()
