@@ -49,6 +49,29 @@ def test_the_text_has_both_tables_and_the_histogram(atca):
     assert "Patches by depth: 0: 0, 1: 32" in text
 
 
+def test_kernels_have_shapes_distinct_names_and_shares(atca):
+    kernels = atca.json("profile", "navier-stokes", "--rounds=1")["kernels"]
+    assert len({(kernel["stage"], kernel["name"]) for kernel in kernels}) == len(kernels)
+    assert sum(kernel["share_of_time"] for kernel in kernels) == pytest.approx(1)
+    first = atca.json("profile", "euler", "--grid=64", "--rounds=1")["kernels"][0]
+    assert first["shape"] == "4x4, 4 to 12 on 32x32"
+
+
+@pytest.mark.parametrize(("order", "field"), [("time", "ms"), ("flops", "executed_flops"), ("bytes", "bytes")])
+def test_kernels_can_be_sorted(atca, order, field):
+    sizes = [kernel[field] for kernel in atca.json("profile", "burgers", "--rounds=1", f"--sort={order}")["kernels"]]
+    assert sizes == sorted(sizes, reverse=True)
+
+
+def test_a_file_and_a_policy_give_the_depths_of_a_run(atca):
+    atca("solve", "burgers", "-o", "data.npz", "--samples=3", "--rollout=1")
+    atca("run", "burgers", "data.npz", "-o", "out.npz", "--policy=gradient", "--samples=2")
+    profile = atca.json("profile", "burgers", "--data=data.npz", "--policy=gradient", "--batch=2", "--rounds=1")
+    assert profile["depth_histogram"] == np.bincount(np.load(atca.folder / "out.npz")["steps"].ravel()).tolist()
+    assert (profile["label"], profile["input"]) == ("gradient b=1", "the first 2 of the 3 inputs in data.npz")
+    assert "on random fields" in atca("profile", "synthetic-small", "--grid=32", "--once").stdout
+
+
 def test_lists_are_for_bench_alone(atca):
     assert "only `bench` sweeps" in atca.refuses("profile", "synthetic-small", "--halo=2,4")
     assert "only `bench` sweeps" in atca.refuses("profile", "burgers", "--precision=f16,f32", "--device=cuda")

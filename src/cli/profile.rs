@@ -7,6 +7,9 @@ use serde_json::json;
 
 use super::args::{Patching, Shared, read_depths};
 use super::print::{self, Report, optional, percent, significant};
+use crate::Model;
+use crate::adapt::policy::Policy;
+use crate::data::{DataSet, Needs, Selection};
 use crate::error::Result;
 use crate::measure::contender::{Contender, Effort};
 use crate::measure::profile::{Line, Profile};
@@ -32,6 +35,15 @@ pub struct Args {
     /// Refine to the depths in this [sample, *patches] array, or in the `steps` of an earlier run
     #[arg(long, group = "effort", value_name = "FILE")]
     depths: Option<PathBuf>,
+    /// What a budget is spent by: learned, gain, residual, gradient or random
+    #[arg(long, default_value_t)]
+    policy: Policy,
+    /// A file whose first inputs fill the batch [default: the model's test set, or random fields]
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    /// The order of the kernels; the largest come first
+    #[arg(long, value_enum, default_value_t = Order::Program, value_name = "BY")]
+    sort: Order,
     /// The batch size
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
     batch: u32,
@@ -46,6 +58,45 @@ pub struct Args {
     once: bool,
     #[command(flatten)]
     patching: Patching,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Order {
+    Program,
+    Time,
+    Flops,
+    Bytes,
+}
+
+impl Order {
+    fn sort(self, kernels: &mut [Line]) {
+        let size = |line: &Line| match self {
+            Self::Program => 0.0,
+            Self::Time => line.ms,
+            Self::Flops => line.executed_flops as f64,
+            Self::Bytes => line.bytes as f64,
+        };
+        kernels.sort_by(|first, second| size(second).total_cmp(&size(first)));
+    }
+}
+
+impl Args {
+    /// One batch, and words that say where it is from.
+    fn input(&self, model: &Model, batch: usize) -> Result<(TestSet, String)> {
+        let Some(path) = &self.data else {
+            let samples = self.selection.count_alone("give one with --data")?.map_or(batch, |most| most.min(batch));
+            let source = model.manifest.equation.map_or("random fields", |_| "the built-in test set");
+            return Ok((TestSet::built_in(model, samples, samples)?.batch(0, batch), source.into()));
+        };
+        let mut data = DataSet::open_inputs(path, &self.selection, &Needs::of(model)?)?;
+        data.warnings().iter().for_each(|warning| print::aside("warning", warning));
+        let count = data.inputs().min(batch);
+        let (inputs, parameters) = data.read_inputs(0..count)?;
+        let source = format!("the first {count} of the {} inputs in {}", data.inputs(), path.display());
+        Ok((TestSet::without_truth(inputs, parameters).batch(0, batch), source))
+    }
 }
 
 #[derive(Serialize)]
@@ -54,39 +105,42 @@ struct Output<'a> {
     setting: &'a Setting,
     label: String,
     batch: usize,
+    input: String,
     #[serde(flatten)]
     profile: Option<&'a Profile>,
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let inputs = Vec::from_iter(args.depths.iter().chain([&args.model]).map(PathBuf::as_path));
+    let inputs = Vec::from_iter(args.depths.iter().chain(&args.data).chain([&args.model]).map(PathBuf::as_path));
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
     let effort =
         depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
     let default = model.default_depth().map_or(Effort::Adaptive(model.default_budget()), Effort::Uniform);
-    let contender = Contender::from(effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(default));
+    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(default);
+    let contender = Contender { policy: args.policy, ..effort.into() };
 
     let mut engine = shared.engine(&model)?;
-    let fields = shared.options().pool()?.install(|| TestSet::built_in(&model, batch, batch))?.batch(0, batch);
+    let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
     let (entry, setting, label) = (contender.on(&model, &fields)?, Setting::of(&mut engine), contender.to_string());
-    let (request, title) = (entry.request(shared.seed), format!("{label}, batch {batch}"));
+    let (request, title) = (entry.request(shared.seed), format!("{label}, batch {batch}, on {}", print::plain(&input)));
     if args.once {
         engine.predict(&request)?;
         let text = format!("{}\n{title}: made one prediction", print::heading(&setting, None));
-        return Ok(Report::new(text, json!(Output { setting: &setting, label, batch, profile: None })));
+        return Ok(Report::new(text, json!(Output { setting: &setting, label, batch, input, profile: None })));
     }
 
     let progress = print::progress("profiling", TICKS);
     let tick = |share: f64| progress.set_position((share * TICKS as f64) as u64);
-    let profile = Profile::measure(&mut engine, &request, args.rounds.map(|rounds| rounds as usize), tick)?;
+    let mut profile = Profile::measure(&mut engine, &request, args.rounds.map(|rounds| rounds as usize), tick)?;
     drop(progress);
     profile.warnings.iter().for_each(|warning| print::aside("warning", warning));
     let written = trace.map(|trace| trace.write(|file| Ok(serde_json::to_writer(file, &profile.trace())?)));
+    args.sort.sort(&mut profile.kernels);
     Ok(Report {
         text: format!("{}\n{title}\n\n{}", print::heading(&setting, profile.ceilings), text(&profile)),
-        json: json!(Output { setting: &setting, label, batch, profile: Some(&profile) }),
+        json: json!(Output { setting: &setting, label, batch, input, profile: Some(&profile) }),
         failure: written.and_then(Result::err),
     })
 }
@@ -94,13 +148,16 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 fn text(profile: &Profile) -> String {
     let (unit, scale) = print::flop_unit(profile.stages.iter().map(|line| line.flops).max().unwrap_or(0));
     let (useful, executed) = (format!("useful {unit}"), format!("executed {unit}"));
-    let figures = ["ms", "launches", &useful, "with halo", &executed, "GFLOP/s", "of peak", "GB/s", "of peak"];
+    let figures = ["ms", "share", "launches", &useful, "with halo", &executed, "GFLOP/s", "of peak", "GB/s", "of peak"];
     let cells = |line: &Line| {
-        let names = line.kernel.iter().flat_map(|kernel| [kernel.name.clone(), kernel.method.clone()]);
+        let names = line
+            .kernel
+            .iter()
+            .flat_map(|kernel| [kernel.name.clone(), optional(kernel.shape.clone()), kernel.method.clone()]);
         let flops = [line.useful_flops, line.flops, line.executed_flops].map(|flops| significant(flops as f64 / scale));
         let rates = [(line.flops_per_s, line.share_of_peak_flops), (line.bytes_per_s, line.share_of_peak_bytes)];
         let rates = rates.into_iter().flat_map(|(rate, share)| [significant(rate / 1e9), optional(share.map(percent))]);
-        let counts = [significant(line.ms), line.launches.to_string()];
+        let counts = [significant(line.ms), percent(line.share_of_time), line.launches.to_string()];
         [line.stage.clone()].into_iter().chain(names).chain(counts).chain(flops).chain(rates).collect()
     };
     let table = |names: &[&str], lines: Vec<&Line>| {
@@ -113,7 +170,7 @@ fn text(profile: &Profile) -> String {
     });
     format!(
         "{}\n\n{}\n\nPatches by depth: {}\nThe kernels add up to {} ms; a whole prediction takes {} ms.{overhead}",
-        table(&["stage", "kernel", "method"], profile.kernels.iter().collect()),
+        table(&["stage", "kernel", "shape", "method"], profile.kernels.iter().collect()),
         table(&["stage"], profile.stages.iter().chain([&profile.refinement]).collect()),
         Vec::from_iter(depths).join(", "),
         significant(profile.kernel_ms),

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::times::{Times, repeat};
 use crate::backend::{Ceilings, Conditions};
 use crate::compile::cost::Load;
-use crate::compile::program::{Kernel, Phase, Work};
+use crate::compile::program::{Kernel, MainOp, Phase, Work};
+use crate::domain::Extent;
 use crate::engine::{Engine, Request};
 use crate::error::Result;
 
@@ -17,6 +18,8 @@ pub struct Line {
     #[serde(flatten)]
     pub kernel: Option<KernelName>,
     pub ms: f64,
+    /// Of the sum of all kernels' times.
+    pub share_of_time: f64,
     pub launches: usize,
     pub convolutions: usize,
     /// On the active patches' own cells; with halos and rings; and as the device runs them.
@@ -33,7 +36,10 @@ pub struct Line {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct KernelName {
+    /// No two kernels of a stage have the same.
     pub name: String,
+    /// Of one sample's output, after a convolution's taps and input channels.
+    pub shape: Option<String>,
     pub method: String,
     pub working_blocks: Option<usize>,
 }
@@ -60,6 +66,7 @@ impl Line {
         let mut sum = Self { stage: stage.to_owned(), ..Self::default() };
         for line in lines {
             sum.ms += line.ms;
+            sum.share_of_time += line.share_of_time;
             sum.launches += line.launches;
             sum.convolutions += line.convolutions;
             sum.useful_flops += line.useful_flops;
@@ -83,6 +90,23 @@ impl Line {
     }
 }
 
+fn distinct_name(kernel: &Kernel, earlier: &[Kernel]) -> String {
+    match earlier.iter().filter(|other| other.phase == kernel.phase && other.name == kernel.name).count() {
+        0 => kernel.name.clone(),
+        namesakes => format!("{} #{}", kernel.name, namesakes + 1),
+    }
+}
+
+fn shape_of(kernel: &Kernel, dimensions: usize) -> Option<String> {
+    let Work::Fused(fused) = &kernel.work else { return None };
+    let sides = |extent: Extent| Vec::from_iter(extent[3 - dimensions..].iter().map(usize::to_string)).join("x");
+    let output = format!("{} on {}", fused.shape.channels, sides(fused.shape.extent));
+    Some(match &fused.main_op {
+        MainOp::Conv(conv) => format!("{}, {} to {output}", sides(conv.geometry.kernel), conv.geometry.inputs),
+        _ => output,
+    })
+}
+
 impl Profile {
     /// Medians over many rounds, after a warm-up. `tick` gets the share of the work that is done.
     pub fn measure(
@@ -102,17 +126,21 @@ impl Profile {
         })?;
         let median = |kernel: usize| Times::from_iter(series.iter().map(|times| times[kernel])).median();
         let times = Vec::from_iter((0..series[0].len()).map(median));
+        let kernel_ms: f64 = times.iter().sum();
+        let dimensions = prediction.field.shape().len() - 2;
 
         let depths = prediction.steps.values();
         let (load, weight_bytes) = (Load { program: &program, depths }, engine.precision().bytes());
         let mut kernels = Vec::new();
-        for ((kernel, execution), ms) in program.kernels.iter().zip(engine.backend().executions(slot, load)).zip(times)
-        {
+        for (index, execution) in engine.backend().executions(slot, load).into_iter().enumerate() {
+            let kernel = &program.kernels[index];
+            let ms = times[index];
             let (cost, repeats) = (load.cost(kernel, weight_bytes), load.repeats(kernel));
             let passes =
                 if kernel.phase == Phase::Steps { depths.iter().max().map_or(0, |&most| most as usize) } else { 1 };
             let name = KernelName {
-                name: kernel.name.clone(),
+                name: distinct_name(kernel, &program.kernels[..index]),
+                shape: shape_of(kernel, dimensions),
                 method: execution.method,
                 working_blocks: execution.working_blocks,
             };
@@ -120,6 +148,7 @@ impl Profile {
                 stage: kernel.phase.to_string(),
                 kernel: Some(name),
                 ms,
+                share_of_time: if kernel_ms > 0.0 { ms / kernel_ms } else { 0.0 },
                 launches: passes * execution.launches,
                 convolutions: passes * usize::from(kernel.is_convolution()),
                 useful_flops: cost.useful_flops,
@@ -142,7 +171,7 @@ impl Profile {
         Ok(Self {
             ceilings,
             total_ms: Times::from_iter(totals).median(),
-            kernel_ms: kernels.iter().map(|line| line.ms).sum(),
+            kernel_ms,
             overhead_share: (refinement.ms > 0.0)
                 .then(|| overhead.fold(0.0, |sum, (_, line)| sum + line.ms) / refinement.ms),
             depth_histogram,

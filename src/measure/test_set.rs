@@ -33,16 +33,14 @@ impl TestSet {
             let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
             let mut random = Stream::new(SEED, 0);
             inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
-            return Ok(Self {
-                inputs,
-                truth: None,
-                parameters: Vec::new(),
-                trajectories: (0..samples).collect(),
-                first: 0,
-                weights: None,
-            });
+            return Ok(Self::without_truth(inputs, Vec::new()));
         };
         Pairs::built_in(model, equation, Some(limit))?.first_piece()
+    }
+
+    pub fn without_truth(inputs: Array, parameters: Vec<(String, Vec<f32>)>) -> Self {
+        let trajectories = (0..inputs.shape()[0]).collect();
+        Self { inputs, truth: None, parameters, trajectories, first: 0, weights: None }
     }
 
     pub fn samples(&self) -> usize {
