@@ -20,8 +20,9 @@ struct Turn {
     model: PathBuf,
     halo: Option<usize>,
     input: PathBuf,
-    /// Without a depth, the budget is 1.
+    /// With neither of these, the budget is the model's own.
     uniform: Option<usize>,
+    budget: Option<f64>,
     /// Where to write `prediction` and `steps`.
     output: Option<PathBuf>,
 }
@@ -49,6 +50,7 @@ fn take(turn: &Turn, engine: &mut Engine) -> Result<serde_json::Value> {
     let mut data = DataSet::open_inputs(&turn.input, &Selection::default(), &Needs::of(engine.model())?)?;
     let (fields, _) = data.read_inputs(0..data.inputs())?;
     let request = turn.uniform.into_iter().fold(Request::new(&fields), Request::uniform);
+    let request = turn.budget.into_iter().fold(request, Request::budget);
     let Some(output) = &turn.output else {
         let timing = engine.time(&request, Conditions::default())?;
         return Ok(json!({ "refine_ms": timing.refine_ms, "total_ms": timing.total_ms }));

@@ -36,6 +36,7 @@ COMMANDS = [
     Command("bench", 40, f"{_PAPER} --batch 16 --budget 1,2", f"{_TINY} --batch 2"),
     Command("bench", 30, f"{_PAPER} --batch 1 --budget 1,2", f"{_TINY} --batch 1 --ablation --tune"),
     Command("bench", 45, "atca bench euler --grid 1024 --batch 1,4 --pairs 4 --tune --rounds 30"),
+    Command("peers", 80, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers graphs"),
     Command("tensors", 60, _TENSORS, f"{_TENSORS} --rehearse", keeps_journal=True),
     Command("peers", 60, f"{_PEERS} layers --batch 16 --peers graphs", f"{_PEERS} layers {_TINY_PEERS}"),
     Command("peers", 70, f"{_PEERS} synthetic-paper --batch 16 --halo 4 --peers eager,graphs"),
@@ -44,6 +45,13 @@ COMMANDS = [
     _sanitizer("racecheck", 90, "--precision f16", "pool"),
     Command("bench", 40, f"{_FLOW} --batch 1,16,256"),
     Command("bench", 60, "atca bench euler-3d --grid 128 --pairs 2 --tune --rounds 9"),
+    Command("peers", 90, f"{_PEERS} euler-3d --grid 128 --pairs 2 --peers graphs"),
+    Command(
+        "peers",
+        60,
+        f"{_PEERS} layers --epilogue --batch 16 --peers graphs",
+        f"{_PEERS} layers --epilogue {_TINY_PEERS}",
+    ),
     Command("bench", 30, "atca bench synthetic-3d --grid 128 --uniform 1 --budget 0.1,1 --batch 1 --rounds 9"),
     Command("bench", 20, f"{_SMALL} --batch 16"),
     Command("bench", 20, f"{_SMALL} --batch 1"),
@@ -64,6 +72,7 @@ COMMANDS = [
     ),
     # These use torch.compile, which takes longest.
     Command("peers", 90, f"{_PEERS} fno --batch 1,16", f"{_PEERS} fno --grid 32 {_TINY_PEERS}"),
+    Command("peers", 240, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers compile"),
     Command("peers", 240, f"{_PEERS} synthetic-paper --batch 16 --peers compile"),
     Command("peers", 240, f"{_PEERS} synthetic-paper --batch 1 --peers compile"),
 ]

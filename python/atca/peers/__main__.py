@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from atca.peers import forms, fourier, layers, pipelines
+from atca.peers import forms, fourier, frontier, layers, pipelines
 from atca.peers.engine import Engine, PeerError
 from atca.peers.race import race
 from atca.peers.runtimes import PEERS, Runtime, write_onnx
@@ -30,6 +30,9 @@ def positives(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
 
 
+_SEEDED = [name for name, preset in PRESETS.items() if isinstance(preset, Preset)]
+
+
 def arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m atca.peers", description=__doc__)
     add = parser.add_argument
@@ -37,14 +40,16 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "subject",
         nargs="?",
         default="synthetic-small",
-        choices=[*(name for name, preset in PRESETS.items() if isinstance(preset, Preset)), "layers", "fno"],
-        help="a preset, single layers, or an FNO",
+        choices=[*_SEEDED, *frontier.GRIDS, "layers", "fno"],
+        help="a preset, a trained model against its dense rivals, single layers, or an FNO",
     )
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", type=lambda text: text.split(","), metavar="NAME,..", help=f"default: all of {PEERS}")
     add("--batch", type=positives, default=[1], metavar="N,..")
     add("--halo", type=positives, default=[], metavar="CELLS,..", help="also time isolated patches with these halos")
-    add("--grid", type=positive, default=128, metavar="CELLS", help="the side of a preset's grid, in whole patches")
+    add("--grid", type=positive, metavar="CELLS", help="the grid's side; default: a trained model's own, or 128")
+    add("--pairs", type=positive, default=8, metavar="N", help="measure a trained model's errors on N pairs of frames")
+    add("--epilogue", action="store_true", help="give single layers the bias, sums and GELU of a refiner's step")
     add("--walls", action="store_true", help="pad with zeros, which spares the peers their copies for periodic padding")
     add("--rounds", type=positive, default=11, metavar="N")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), metavar="N")
@@ -55,6 +60,7 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "--rehearse", action="store_true", help="keep the peers on the CPU and the layers tiny, for the stand-in driver"
     )
     args = parser.parse_args(words)
+    args.grid = args.grid or frontier.GRIDS.get(args.subject, 128)
     if unknown := [name for name in args.peers or [] if name not in PEERS[args.device]]:
         parser.error(f"{unknown[0]} is not a peer on {args.device}; choose from {', '.join(PEERS[args.device])}")
     if args.grid % 16 or args.grid < 32 or any(halo > 16 for halo in args.halo):
@@ -88,13 +94,19 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
     rows, ratios, summary, pauses = [], [], {}, args.device == "cpu"
     if args.subject == "layers":
         for size in [(16, 8)] if args.rehearse else layers.SIZES:
-            rows += race(list(layers.contenders(engine, runtimes, size, args.batch)), args.rounds, "layer_ms", pauses)
+            contenders = list(layers.contenders(engine, runtimes, size, args.batch, args.epilogue))
+            rows += race(contenders, args.rounds, "layer_ms", pauses)
         ratios = layers.ratios(rows)
         summary = layers.summary(ratios)
     elif args.subject == "fno":
         for batch in args.batch:
             timed = race(list(fourier.contenders(engine, runtimes, args.grid, batch)), args.rounds, "total_ms", pauses)
             rows, ratios = rows + timed, [*ratios, fourier.ratio(timed)]
+    elif args.subject in frontier.GRIDS:
+        rivalry = frontier.Comparison(engine, runtimes, args.subject, args.grid, args.pairs)
+        for batch in args.batch:
+            timed = race(list(rivalry.contenders(batch)), args.rounds, "total_ms", pauses)
+            rows, ratios = rows + timed, ratios + frontier.ratios(timed)
     else:
         comparison = pipelines.Comparison(engine, runtimes, _pipeline(args), args.halo)
         for batch in args.batch:

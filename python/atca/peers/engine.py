@@ -16,16 +16,25 @@ class PeerError(Exception):
 
 
 class Engine:
-    """A turn names the `model` and `input` files, and optionally a `uniform` depth and a `halo`."""
+    """A turn names the `model` and `input` files, and optionally a `uniform` depth or a `budget`, and a `halo`."""
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
-        self.folder, self.setting = folder, dict[str, Any]()
+        self.command = command
+        self.folder = folder
+        self.setting: dict[str, Any] = {}
         try:
             self.process = subprocess.Popen(
                 [*command, "pace"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
         except OSError as error:
             raise PeerError(f"cannot start {command[0]} ({error.strerror}); name the binary with --engine") from error
+
+    def report(self, *words: str) -> dict[str, Any]:
+        """The JSON of another of the engine's commands."""
+        done = subprocess.run([*self.command, *words, "--json"], stdout=subprocess.PIPE)
+        if done.returncode:
+            raise PeerError(f"`atca {words[0]}` failed; its message is above")
+        return json.loads(done.stdout)
 
     def save_input(self, fields: Tensor) -> str:
         path = self.folder / f"input-{'-'.join(map(str, fields.shape))}.npy"

@@ -25,11 +25,16 @@ def wrap_by_joining(x: Tensor, cells: int, periodic: Sequence[bool]) -> Tensor:
     return x
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
+
+
 def for_speed(module: nn.Module) -> nn.Module:
     for layer in module.modules():
         if isinstance(layer, Conv | Upsample):
             layer.wrap = wrap_by_joining
-    return module.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module.eval().requires_grad_(False)._apply(channels_last)
 
 
 class _Form(nn.Module):

@@ -1,8 +1,9 @@
 """Single 3x3 convolutions, in the engine and in each peer: on a GPU, cuDNN.
 
 A layer's time is the difference between a stack of nine and a stack of one, over eight. That leaves out the launch
-of the graph, and the layers before and after, on both sides. The layers pad with zeros and have no bias or
-activation, so that the peer runs nothing but its convolution.
+of the graph, and the layers before and after, on both sides. The layers pad with zeros. A bare one has no bias or
+activation, so that the peer runs nothing but its convolution. A step's epilogue adds a bias and the latent, and
+applies GELU to that sum and the encoding.
 """
 
 import statistics
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from atca import modelfile
@@ -26,27 +28,29 @@ _LENGTHS = (1, 9)
 
 
 class Stack(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, epilogue: bool) -> None:
         super().__init__()
         self.lift, self.project = nn.Conv2d(1, channels, 1), nn.Conv2d(channels, 1, 1, bias=False)
-        self.layer, self.length = nn.Conv2d(channels, channels, 3, padding=1, bias=False), 1
+        self.layer, self.length = nn.Conv2d(channels, channels, 3, padding=1, bias=epilogue), 1
         # Values keep their size, so that they neither overflow f16 nor decay to zeros.
         nn.init.kaiming_uniform_(self.layer.weight, nonlinearity="linear")
 
     def forward(self, a: Tensor) -> Tensor:
         x = self.lift(a).contiguous(memory_format=torch.channels_last)
+        encoding = x
         for _ in range(self.length):
-            x = self.layer(x)
+            x = self.layer(x) if self.layer.bias is None else x + self.layer(F.gelu(x + encoding))
         return self.project(x)
 
 
 def contenders(
-    engine: Engine, runtimes: Sequence[Runtime], size: tuple[int, int], batches: Sequence[int]
+    engine: Engine, runtimes: Sequence[Runtime], size: tuple[int, int], batches: Sequence[int], epilogue: bool
 ) -> Iterator[Contender]:
-    (channels, side), weights = size, Stack(size[0]).state_dict()
+    channels, side = size
+    weights = Stack(channels, epilogue).state_dict()
     stacks, models = [], []
     for length in _LENGTHS:
-        stack, model = Stack(channels), engine.folder / f"stack-{channels}-{side}-{length}.safetensors"
+        stack, model = Stack(channels, epilogue), engine.folder / f"stack-{channels}-{side}-{length}.safetensors"
         stack.load_state_dict(weights)
         stack.length = length
         modelfile.save(Pipeline(Problem([side, side], [False, False]), stack), model, "stack")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from atca.peers.forms import channels_last
+
 Call = Callable[[], Any]
 """Runs on fixed arguments. It returns a tensor, or a sequence whose first item is the one to check."""
 
@@ -43,14 +45,21 @@ class Runtime:
     peer: str
     device: torch.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float16 if self.device.type == "cuda" else torch.float32
+
+    def rounded(self, argument: Tensor) -> Tensor:
+        """The values that the peer sees."""
+        return argument.to(self.dtype).float()
+
     def prepare(self, module: nn.Module, *arguments: Tensor) -> Call:
         if self.peer == "onnxruntime":
             return _onnx_session(module, arguments)
         on_gpu = self.device.type == "cuda"
         torch.backends.cudnn.benchmark = True
-        dtype = torch.float16 if on_gpu else torch.float32
-        run: Callable[..., Any] = copy.deepcopy(module).to(self.device, dtype) if on_gpu else module
-        placed = [value.to(self.device, dtype, memory_format=torch.channels_last) for value in arguments]
+        run: Callable[..., Any] = copy.deepcopy(module).to(self.device, self.dtype) if on_gpu else module
+        placed = [channels_last(value.to(self.device, self.dtype)) for value in arguments]
         if self.peer == "compile":
             # Freezing lets Inductor fold and prepack the weights. Each module must then be compiled afresh.
             torch._dynamo.config.recompile_limit = 256
