@@ -98,6 +98,8 @@ class Engine:
         the number of the first sample and of the frame within a larger job, so that noise does not depend on how the
         job is cut.
 
+        A float32 array in C order is read where it lies, so no other thread may write to it until this returns.
+
         A CUDA tensor of any DLPack library stays on its GPU. It must be contiguous float32, and is read after the work
         that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is
         complete when this returns.

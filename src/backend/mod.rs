@@ -121,6 +121,8 @@ pub struct Inputs<'a> {
     pub ports: Vec<(BufferId, &'a [u32])>,
     /// The same program has just run, and its prediction becomes the input without leaving the device.
     pub feeds_back: bool,
+    /// The prediction must stay on the device, since the next run may feed it back.
+    pub is_kept: bool,
 }
 
 pub type Outputs<'a> = [(BufferId, &'a mut [u32])];

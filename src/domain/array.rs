@@ -29,12 +29,33 @@ pub fn check_shape(what: &str, shape: &[usize], expected: &[usize]) -> Result<()
     Ok(())
 }
 
+fn check_count(shape: &[usize], count: usize) -> Result<()> {
+    ensure!(element_count(shape) == Some(count), Input, "{count} values do not fill the shape {shape:?}");
+    Ok(())
+}
+
+/// The position of the first NaN or infinity.
+pub fn first_not_finite(values: &[f32]) -> Option<usize> {
+    const RUN: usize = 1024;
+    // A loop that cannot end early is vectorised.
+    let run = values.chunks(RUN).position(|run| run.iter().fold(false, |found, value| found | !value.is_finite()))?;
+    (run * RUN..values.len()).find(|&at| !values[at].is_finite())
+}
+
+/// The index on each axis of the element at `position`.
+fn index_of(shape: &[usize], mut position: usize) -> Vec<usize> {
+    let mut index = vec![0; shape.len()];
+    for (slot, &length) in index.iter_mut().zip(shape).rev() {
+        (position, *slot) = (position / length, position % length);
+    }
+    index
+}
+
 impl<T> Array<T> {
     /// Wraps `values`, of which there must be as many as `shape` describes.
     pub fn new(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
         let shape = shape.into();
-        let count = values.len();
-        ensure!(element_count(&shape) == Some(count), Input, "{count} values do not fill the shape {shape:?}");
+        check_count(&shape, values.len())?;
         Ok(Self { shape, values })
     }
 
@@ -58,11 +79,10 @@ impl<T> Array<T> {
     where
         T: Copy + Default,
     {
-        let mut values = Vec::new();
-        let count = element_count(&shape).filter(|&count| values.try_reserve_exact(count).is_ok());
+        let count = element_count(&shape).filter(|&count| Vec::<T>::new().try_reserve_exact(count).is_ok());
         let Some(count) = count else { fail!(Input, "an array of shape {shape:?} does not fit in memory") };
-        values.resize(count, T::default());
-        Ok(Self { shape, values })
+        // The system's fresh pages are zeros already, so this makes no pass over a large array.
+        Ok(Self { shape, values: vec![T::default(); count] })
     }
 
     pub(crate) fn values_mut(&mut self) -> &mut [T] {
@@ -96,26 +116,35 @@ impl<T> Array<T> {
         let values: Vec<T> = rows.flat_map(|row| &self.values[row * length..][..length]).copied().collect();
         Self { shape: [&[values.len() / length], &self.shape[1..]].concat(), values }
     }
-
-    /// The index on each axis of the element at `position`.
-    pub(crate) fn index_of(&self, mut position: usize) -> Vec<usize> {
-        let mut index = vec![0; self.shape.len()];
-        for (slot, &length) in index.iter_mut().zip(&self.shape).rev() {
-            (position, *slot) = (position / length, position % length);
-        }
-        index
-    }
 }
 
 impl Array {
+    pub(crate) fn borrowed(&self) -> Borrowed<'_> {
+        Borrowed { shape: &self.shape, values: &self.values }
+    }
+}
+
+/// An array that may belong to another library.
+#[derive(Clone, Copy, Debug)]
+pub struct Borrowed<'a> {
+    pub shape: &'a [usize],
+    pub values: &'a [f32],
+}
+
+impl<'a> Borrowed<'a> {
+    pub fn new(shape: &'a [usize], values: &'a [f32]) -> Result<Self> {
+        check_count(shape, values.len())?;
+        Ok(Self { shape, values })
+    }
+
     /// Refuses NaN and infinity, naming the first one. `what` names the array.
-    pub(crate) fn check_finite(&self, what: &str) -> Result<()> {
-        match self.values.iter().position(|value| !value.is_finite()) {
+    pub fn check_finite(self, what: &str) -> Result<()> {
+        match first_not_finite(self.values) {
             None => Ok(()),
             Some(at) => Err(crate::Error::Input(format!(
                 "{what} holds {} at index {:?}; every value must be finite in f32",
                 self.values[at],
-                self.index_of(at)
+                index_of(self.shape, at)
             ))),
         }
     }

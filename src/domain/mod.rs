@@ -7,7 +7,7 @@ mod patches;
 mod precision;
 mod shape;
 
-pub use array::{Array, check_shape, element_count, pieces};
+pub use array::{Array, Borrowed, check_shape, element_count, first_not_finite, pieces};
 pub use difference::Difference;
 pub use field_kind::FieldKind;
 pub use patches::{Patch, PatchGrid, Sparse};

@@ -4,7 +4,7 @@ use super::validated::ValidatedRequest;
 use crate::backend::Outputs;
 use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
-use crate::domain::{Array, Precision};
+use crate::domain::{Array, Precision, first_not_finite};
 use crate::error::{Result, fail};
 
 /// The result of [`crate::Engine::predict`].
@@ -65,7 +65,7 @@ impl ValidatedRequest {
                 let mut outputs = vec![(port.buffer, bytemuck::cast_slice_mut(field.values_mut()))];
                 outputs.extend(small.iter_mut().map(|(buffer, words)| (*buffer, &mut **words)));
                 fetch(&mut outputs)?;
-                Ok(field.values().iter().all(|value| value.is_finite()))
+                Ok(first_not_finite(field.values()).is_none())
             })?;
         Ok(Prediction { field, steps, difficulty, out_of_reach, warnings })
     }

@@ -3,7 +3,8 @@
 use super::DeviceArray;
 use crate::adapt::policy::Policy;
 use crate::compile::Batching;
-use crate::domain::Array;
+use crate::domain::{Array, Borrowed};
+use crate::error::Result;
 
 /// One batch to predict. Unless told otherwise, it is refined at the budget that the model suggests, or else at one
 /// step a patch, and a recurrent-depth model takes its own default depth.
@@ -28,6 +29,8 @@ pub struct Request<'a> {
 pub(crate) struct Rolling {
     /// The input is the prediction that the engine was last asked for, and the request's own gives only the shape.
     pub feeds_back: bool,
+    /// The next request may feed this one's prediction back.
+    pub is_kept: bool,
     /// As in [`crate::adapt::control::Control`].
     pub carry: f32,
     pub frames: u32,
@@ -35,7 +38,7 @@ pub(crate) struct Rolling {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Field<'a> {
-    Host(&'a Array),
+    Host(Borrowed<'a>),
     Device(&'a DeviceArray),
 }
 
@@ -50,7 +53,13 @@ pub(super) enum Effort<'a> {
 impl<'a> Request<'a> {
     /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
     pub fn new(input: &'a Array) -> Self {
-        Self::of(Field::Host(input))
+        Self::of(Field::Host(input.borrowed()))
+    }
+
+    /// For the Python extension alone. As [`Self::new`], for values that another library owns.
+    #[doc(hidden)]
+    pub fn borrowing(shape: &'a [usize], values: &'a [f32]) -> Result<Self> {
+        Ok(Self::of(Field::Host(Borrowed::new(shape, values)?)))
     }
 
     /// As [`Self::new`], for an input that is on the GPU already. Give the request to [`crate::Engine::enqueue`].
@@ -124,7 +133,7 @@ impl<'a> Request<'a> {
     /// Refines this prediction instead of running the base.
     #[must_use]
     pub fn initial(self, prediction: &'a Array) -> Self {
-        Self { initial: Some(Field::Host(prediction)), ..self }
+        Self { initial: Some(Field::Host(prediction.borrowed())), ..self }
     }
 
     /// As [`Self::initial`], for a prediction that is on the GPU already.

@@ -18,14 +18,14 @@ const MIN_SLOT_CELLS: usize = 1 << 12;
 impl<'a> Field<'a> {
     fn shape(self) -> &'a [usize] {
         match self {
-            Self::Host(array) => array.shape(),
+            Self::Host(array) => array.shape,
             Self::Device(array) => array.shape(),
         }
     }
 
     fn place(self) -> Place<'a> {
         match self {
-            Self::Host(array) => Place::Host(array.values()),
+            Self::Host(array) => Place::Host(array.values),
             Self::Device(array) => Place::Device(array.address),
         }
     }
@@ -50,18 +50,17 @@ impl<'a> Request<'a> {
             Input,
             "{name} has no base of its own, and refines another's prediction; give that as `initial` (--initial FILE)"
         );
-        if let (Field::Host(input), false) = (self.input, self.rolling.feeds_back) {
-            input.check_finite("the input")?;
-        }
         let mut warnings = Vec::new();
         if let (Field::Host(input), false) = (self.input, self.rolling.feeds_back) {
-            warnings.extend(model.magnitude_warning(input, grid.iter().product()));
+            input.check_finite("the input")?;
+            warnings.extend(model.magnitude_warning(input.values, grid.iter().product()));
         }
         if grid != model.grid() && !model.manifest.local {
             warnings.push(format!("the grid is {grid:?}, but {name} was trained on {:?}", model.grid()));
         }
         let parameters = self.parameter_table(model, samples, &mut warnings)?;
-        for (what, field) in [("the initial prediction", self.initial), ("the truth", self.truth.map(Field::Host))] {
+        let truth = self.truth.map(|truth| Field::Host(truth.borrowed()));
+        for (what, field) in [("the initial prediction", self.initial), ("the truth", truth)] {
             let Some(field) = field else { continue };
             check_shape(what, field.shape(), &model.prediction_shape(&shape)?)?;
             if let Field::Host(array) = field {
@@ -86,6 +85,7 @@ impl<'a> Request<'a> {
             truth: self.truth.map_or(&[], Array::values),
             parameters,
             feeds_back: self.rolling.feeds_back,
+            is_kept: self.rolling.is_kept,
             control: Control {
                 carry: self.rolling.carry,
                 frames: self.rolling.frames,

@@ -206,8 +206,9 @@ impl Job {
         take: impl FnOnce(&Request<'_>) -> T,
     ) -> T {
         let frames = if self.over_rollout { self.frames as u32 } else { 0 };
+        let is_kept = self.frames > 1 && self.history == 1;
         let mut request = Request::new(input)
-            .rolling(Rolling { feeds_back: time > 0 && self.history == 1, carry: self.carry, frames })
+            .rolling(Rolling { feeds_back: time > 0 && self.history == 1, is_kept, carry: self.carry, frames })
             .policy(self.policy)
             .pooled(self.pooled)
             .seed(self.seed)

@@ -32,6 +32,7 @@ pub(super) struct Resolved<'a> {
     pub parameters: Vec<f32>,
     pub control: Control,
     pub feeds_back: bool,
+    pub is_kept: bool,
 }
 
 impl<'a> Resolved<'a> {
@@ -53,6 +54,7 @@ impl<'a> Resolved<'a> {
         Inputs {
             ports: changing.filter_map(|(port, words)| Some((port?, words))).collect(),
             feeds_back: self.feeds_back,
+            is_kept: self.is_kept,
         }
     }
 
@@ -97,6 +99,7 @@ impl<'a> Resolved<'a> {
             parameters: self.parameters[span(self.parameters.len())].to_vec(),
             control: Control { first_sample: self.control.first_sample + samples.start as u32, ..self.control },
             feeds_back: false,
+            is_kept: false,
         }
     }
 }

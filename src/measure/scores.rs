@@ -75,8 +75,8 @@ impl Scores {
         );
         let whole = (4..=6).contains(&shape.len()) && !shape.contains(&0);
         ensure!(whole, Input, "the shape {shape:?} is not [sample, time, channel, *space]");
-        prediction.check_finite("the prediction")?;
-        truth.check_finite("the truth")?;
+        prediction.borrowed().check_finite("the prediction")?;
+        truth.borrowed().check_finite("the truth")?;
         self.add_frames((0..shape[1]).cycle(), &shape[2..], prediction.values(), truth.values())
     }
 

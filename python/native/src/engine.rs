@@ -69,7 +69,7 @@ struct Predicted<'py> {
     warnings: Vec<String>,
 }
 
-/// A copy, since another thread may write to the array once the GIL is released. It must be in C order.
+/// A copy of an array in C order.
 pub fn from_numpy(array: &PyReadonlyArrayDyn<'_, f32>) -> PyResult<Array> {
     Array::new(array.shape(), array.to_vec()?).map_err(raised)
 }
@@ -116,8 +116,11 @@ impl Engine {
         initial: Option<PyReadonlyArrayDyn<'py, f32>>,
         settings: Settings,
     ) -> PyResult<Predicted<'py>> {
-        let (input, initial) = (from_numpy(&input)?, initial.as_ref().map(from_numpy).transpose()?);
-        let request = settings.apply(initial.iter().fold(Request::new(&input), Request::initial)).map_err(raised)?;
+        // The shape lives in the array's object, where another thread may change it once the GIL is released.
+        let shape = input.shape().to_vec();
+        let request = Request::borrowing(&shape, input.as_slice()?).map_err(raised)?;
+        let initial = initial.as_ref().map(from_numpy).transpose()?;
+        let request = settings.apply(initial.iter().fold(request, Request::initial)).map_err(raised)?;
         let result = py.detach(|| self.lock().predict(&request));
         // An interruption has left its own exception.
         let result = result.map_err(|error| PyErr::take(py).unwrap_or_else(|| raised(error)))?;

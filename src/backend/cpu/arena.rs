@@ -11,7 +11,7 @@ use bytemuck::Pod;
 
 use super::pages::Pages;
 use crate::adapt::control::Control;
-use crate::compile::program::{Buffer, BufferId, Program, Strides, Tensor};
+use crate::compile::program::{Buffer, BufferId, Ports, Program, Strides, Tensor};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -41,15 +41,34 @@ impl Arena {
         self.0.copy_within(source.offset / 4..source.offset / 4 + target.length, target.offset / 4);
     }
 
-    pub fn memory<'a>(&'a mut self, program: &'a Program) -> Memory<'a> {
+    pub fn memory<'a>(&'a mut self, program: &'a Program, lent: Option<Lent<'a>>) -> Memory<'a> {
         assert!(program.arena_bytes <= size_of_val(&*self.0));
-        Memory { start: self.0.as_mut_ptr().cast(), program, arena: PhantomData }
+        let lent = lent.map(|Lent { input, prediction }| {
+            let ports = [program.ports.input, program.ports.prediction.buffer];
+            assert_eq!(ports.map(|port| program.buffers[port.0].bytes), [size_of_val(input), size_of_val(prediction)]);
+            [(ports[0], input.as_ptr().cast_mut().cast()), (ports[1], prediction.as_mut_ptr().cast())]
+        });
+        Memory { start: self.0.as_mut_ptr().cast(), lent, program, arena: PhantomData }
     }
+}
+
+/// The caller's own fields, which take the place of their buffers in the arena for a program that [`can_borrow`].
+pub struct Lent<'a> {
+    pub input: &'a [u32],
+    pub prediction: &'a mut [u32],
+}
+
+/// Whether a program only reads its input, and makes the whole of its prediction itself.
+pub fn can_borrow(program: &Program) -> bool {
+    let Ports { input, initial, prediction, .. } = program.ports;
+    let writes_input = |kernel| program.writes(kernel).iter().any(|tensor| tensor.buffer == input);
+    ![Some(input), initial].contains(&Some(prediction.buffer)) && !program.kernels.iter().any(writes_input)
 }
 
 /// The arena while a program runs in it.
 pub struct Memory<'a> {
     start: *mut u8,
+    lent: Option<[(BufferId, *mut u8); 2]>,
     pub program: &'a Program,
     arena: PhantomData<&'a mut Arena>,
 }
@@ -60,8 +79,9 @@ unsafe impl Sync for Memory<'_> {}
 impl Memory<'_> {
     pub fn buffer<T: Pod>(&self, id: BufferId) -> Shared<'_, T> {
         let buffer = &self.program.buffers[id.0];
+        let lent = self.lent.iter().flatten().find(|(port, _)| *port == id);
         // SAFETY: the plan puts every buffer inside the arena, aligned for any element.
-        let start = unsafe { self.start.add(buffer.offset) }.cast();
+        let start = lent.map_or_else(|| unsafe { self.start.add(buffer.offset) }, |(_, start)| *start).cast();
         Shared { start, length: buffer.bytes / size_of::<T>(), memory: PhantomData }
     }
 

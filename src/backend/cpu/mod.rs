@@ -41,7 +41,7 @@ use rayon::prelude::*;
 pub use simd::Isa;
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-use self::arena::{Arena, Memory};
+use self::arena::{Arena, Lent, Memory};
 use self::conv::PackedWeights;
 use self::norm::Statistics;
 use self::pages::Pages;
@@ -80,6 +80,7 @@ pub struct Cpu {
 struct Loaded {
     program: Arc<Program>,
     prepared: Vec<Prepared>,
+    can_borrow: bool,
 }
 
 /// What a kernel works out once, so that a run allocates nothing.
@@ -175,11 +176,12 @@ impl Cpu {
     fn drive<T: Send>(
         &mut self,
         slot: usize,
+        lent: Option<Lent<'_>>,
         mut around: impl FnMut(usize, &mut dyn FnMut()) + Send,
         drive: impl FnOnce(&mut dyn FnMut(Part)) -> T + Send,
     ) -> Result<T> {
-        let (Loaded { program, prepared }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
-        let memory = self.arena.memory(program);
+        let (Loaded { program, prepared, .. }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
+        let memory = self.arena.memory(program, lent);
         let mut one = |index: usize| {
             around(index, &mut || execute(isa, &memory, &program.kernels[index].work, &mut prepared[index], scratch));
         };
@@ -218,7 +220,7 @@ impl Backend for Cpu {
         self.arena.reserve(program.arena_bytes, self.pool.interrupted)?;
         let prepared =
             program.kernels.iter().map(|kernel| self.prepare(&program, &kernel.work)).collect::<Result<_>>()?;
-        self.programs.push(Loaded { program, prepared });
+        self.programs.push(Loaded { can_borrow: arena::can_borrow(&program), program, prepared });
         Ok(self.programs.len() - 1)
     }
 
@@ -242,7 +244,28 @@ impl Backend for Cpu {
     }
 
     fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
-        self.drive(slot, |_, kernel| kernel(), |run| run(part))
+        self.drive(slot, None, |_, kernel| kernel(), |run| run(part))
+    }
+
+    /// Outside a rollout, the kernels work on the caller's own input and prediction.
+    fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+        let Loaded { program, can_borrow, .. } = &self.programs[slot];
+        let borrows = *can_borrow && !inputs.is_kept && !inputs.feeds_back;
+        let fields = (program.ports.input, program.ports.prediction.buffer);
+        match (&inputs.ports[..], outputs) {
+            ([(source, input), small_inputs @ ..], [(target, prediction), small_outputs @ ..])
+                if borrows && (*source, *target) == fields =>
+            {
+                self.write(slot, &Inputs { ports: small_inputs.to_vec(), ..*inputs })?;
+                self.drive(slot, Some(Lent { input, prediction }), |_, kernel| kernel(), |run| run(Part::Whole))?;
+                self.read(slot, small_outputs)
+            }
+            (_, outputs) => {
+                self.write(slot, inputs)?;
+                self.launch(slot, Part::Whole)?;
+                self.read(slot, outputs)
+            }
+        }
     }
 
     fn read(&mut self, slot: usize, outputs: &mut Outputs<'_>) -> Result<()> {
@@ -267,7 +290,7 @@ impl Backend for Cpu {
                 milliseconds(|| run(part))
             })
         };
-        let [base_ms, refine_ms] = self.drive(slot, |_, kernel| kernel(), both)?;
+        let [base_ms, refine_ms] = self.drive(slot, None, |_, kernel| kernel(), both)?;
         self.sweep = sweep;
         Ok(Timing { refine_ms, total_ms: base_ms + refine_ms, copy_ms: 0.0 })
     }
@@ -275,7 +298,7 @@ impl Backend for Cpu {
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
         self.write(slot, inputs)?;
         let mut times = vec![0.0; self.programs[slot].prepared.len()];
-        self.drive(slot, |index, kernel| times[index] += milliseconds(kernel), |run| run(Part::Whole))?;
+        self.drive(slot, None, |index, kernel| times[index] += milliseconds(kernel), |run| run(Part::Whole))?;
         Ok(times)
     }
 
