@@ -94,6 +94,7 @@ def test_soap_fits_an_ill_conditioned_layer_far_better_than_adam(shape):
         ({"crop_bank": {"side": 20}}, "multiple of 8"),
         ({"crop_bank": {"margin": 12}}, "over twice their `margin`"),
         ({"crop_bank": {"vector": [1]}}, "one channel for each axis"),
+        ({"crop_bank": False}, "needs a schedule"),
         ({"rollouts": 4}, "fewer than the batch"),
         ({"schedules": {"base": {"steps": 1, "batch": 1, "learning_rate": 1}}}, "one schedule"),
         ({"schedules": {"joint": {"optimiser": "sgd"}}}, "choose muon or soap"),
@@ -113,6 +114,8 @@ def test_a_recipe_trains_on_crops_and_the_engine_runs_it_on_another_grid_as_pyto
     _, before, truth = atca.load("data.npz")["solution"].swapaxes(0, 1)
     assert atca("run", path, atca.save("in.npy", before), "-o", "out.npz", "--budget=0.5").stderr == ""
     depths = atca.load("out.npz")["steps"]
+    # Some patches rest, some take the refiner's step, and some the finer level too.
+    assert set(depths.flat) == {0, 1, 2}
     with torch.no_grad():
         inputs = pipeline(torch.from_numpy(before))
         expected = pipeline.refinement(inputs, torch.from_numpy(depths[:, 0].astype(np.int64))).numpy()

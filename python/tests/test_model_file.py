@@ -80,6 +80,27 @@ def test_the_validator_names_what_is_wrong(atca, change, cause):
     assert cause in atca.refuses("inspect", "model.safetensors")
 
 
+def unmask(refinement):
+    next(node for node in refinement["finer"] if node["op"] == "mask")["op"] = {"unary": "tanh"}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda refinement: refinement.update(halo=2), "a finer level follows a recurrent refiner on coupled patches"),
+        (lambda refinement: refinement.update(max_depth=1), "`max_depth` must be at least 2"),
+        (lambda refinement: refinement.update(finer=refinement["finer"][:-3]), "in the shape of the field"),
+        (unmask, "masked value"),
+    ],
+)
+def test_the_validator_names_what_is_wrong_with_a_finer_level(atca, change, cause):
+    path = ROOT / "models/euler.safetensors"
+    manifest = modelfile.manifest_of(path)
+    change(manifest["refinement"])
+    modelfile.write(manifest, modelfile.weights_of(path), atca.folder / "model.safetensors")
+    assert cause in atca.refuses("inspect", "model.safetensors")
+
+
 @pytest.mark.parametrize("name", presets.PRESETS)
 @pytest.mark.full
 def test_a_preset_is_what_its_definition_renders(name):

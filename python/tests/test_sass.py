@@ -1,6 +1,7 @@
 """What nvcc made of the kernels."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -8,16 +9,35 @@ from harness import cuobjdump
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90"])
-def sass(request, fatbin):
-    """Each kernel's instructions."""
+def listings(request, fatbin):
+    """The address, opcode and operands of each kernel's instructions."""
     _, *parts = re.split(r"Function : (\w+)", cuobjdump("-sass", "-arch", request.param, fatbin))
-    opcodes = re.compile(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9]+)")
-    return {name: set(opcodes.findall(code)) for name, code in zip(parts[::2], parts[1::2], strict=True)}
+    instruction = re.compile(r"/\*(\w+)\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9]+)(.*?);")
+    return {name: instruction.findall(code) for name, code in zip(parts[::2], parts[1::2], strict=True)}
+
+
+@pytest.fixture(scope="module")
+def sass(listings):
+    return {name: {opcode for _, opcode, _ in listing} for name, listing in listings.items()}
+
+
+def main_loop(listing):
+    """The opcodes of the shortest loop that uses the tensor cores."""
+    jumps = [(int(rest.split()[-1], 16), int(at, 16)) for at, opcode, rest in listing if opcode == "BRA"]
+    loops = [[opcode for at, opcode, _ in listing if start <= int(at, 16) <= end] for start, end in jumps]
+    return Counter(min((loop for loop in loops if "HMMA" in loop), key=len))
+
+
+@pytest.mark.parametrize("name", [f"conv_staged_{kind}{width}" for kind in ("f16", "bf16") for width in ("", "_wide")])
+def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings, name):
+    loop = main_loop(listings[name])
+    assert (loop["BRA"], loop["BAR"]) == (1, 0)
+    assert loop.total() < 3 * loop["HMMA"]
 
 
 def test_the_convolution_uses_tensor_cores_and_asynchronous_copies(sass):
-    halves = [opcodes for name, opcodes in sass.items() if name.startswith(("conv_f16", "conv_bf16"))]
-    assert len(halves) == 4
+    halves = [opcodes for name, opcodes in sass.items() if name.startswith(("conv_f16", "conv_bf16", "conv_staged"))]
+    assert len(halves) == 8
     assert all({"HMMA", "LDSM", "LDGSTS"} <= opcodes for opcodes in halves)
 
 

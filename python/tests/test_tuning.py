@@ -7,15 +7,17 @@ import numpy as np
 from harness import kernel_runs, waves
 
 FIELDS = waves(1)
+# In 16 bits these narrow layers take the staged kernel, which has no shapes to choose from.
+F32 = "--precision=f32"
 
 
 def tune(atca):
-    log, _ = atca.driver_log("run", "burgers", atca.save("in.npy", FIELDS), "-o", "out.npz", "--tune")
+    log, _ = atca.driver_log("run", "burgers", atca.save("in.npy", FIELDS), "-o", "out.npz", "--tune", F32)
     return len(kernel_runs(log)), atca.load("out.npz")["prediction"]
 
 
 def test_shapes_are_timed_once_and_never_change_the_result(atca):
-    untuned = atca.run("burgers", FIELDS, "--device=cuda")["prediction"]
+    untuned = atca.run("burgers", FIELDS, "--device=cuda", F32)["prediction"]
     assert not (atca.folder / "cache").exists()
     (first, tuned), (second, cached) = tune(atca), tune(atca)
     assert first > 5 * second
@@ -27,7 +29,7 @@ def test_shapes_are_timed_once_and_never_change_the_result(atca):
     path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()), "128x16")))
     tune(atca)
     path.write_text(json.dumps(dict.fromkeys(json.loads(path.read_text()), "128x16")))
-    kernels = atca.json("profile", "burgers", "--rounds=1", "--device=cuda")["kernels"]
+    kernels = atca.json("profile", "burgers", "--rounds=1", "--device=cuda", F32)["kernels"]
     assert {kernel["method"] for kernel in kernels if kernel["working_blocks"] is not None} == {"conv 128x16"}
     assert np.array_equal(tune(atca)[1], untuned)
 
@@ -39,7 +41,7 @@ def test_shapes_are_timed_once_and_never_change_the_result(atca):
 
 def test_a_list_is_timed_in_the_launch_that_then_runs_it(atca):
     fields = atca.save("in.npy", np.ones((4, 1, 128, 128), np.float32))
-    command = ["run", "synthetic-small", fields, "-o", "out.npz", "--tune"]
+    command = ["run", "synthetic-small", fields, "-o", "out.npz", "--tune", F32]
     tuning, tuned = (kernel_runs(atca.driver_log(*command, ATCA_STANDIN_DRY=1)[0]) for _ in range(2))
     trials = [(run["name"], run["blocks"], run["shared"]) for run in tuning[: -len(tuned)]]
     schedule = [run["name"] for run in tuned].index("schedule")
