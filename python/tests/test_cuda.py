@@ -46,8 +46,8 @@ def test_a_failed_check_names_the_kernel_the_shape_and_the_first_wrong_cell(atca
 
 
 def test_a_fault_names_its_kernel_and_ends_the_selftest(atca):
-    done = atca.call("selftest", "--only", "conv 1D", "--device=cuda", ATCA_STANDIN_FAILED_LAUNCH=2)
-    assert done.returncode == 1 and "the kernel conv_staged_f16 (base: node 1) failed in " in done.stderr
+    done = atca.call("selftest", "--only", "conv 1D", "--device=cuda", ATCA_STANDIN_FAILED_LAUNCH=1)
+    assert done.returncode == 1 and "the kernel conv_staged_f16_wide (base: node 1) failed in " in done.stderr
     assert re.search(r"\n0 passed, 1 failed, \d+ not run", done.stdout)
 
 

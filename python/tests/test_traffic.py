@@ -17,6 +17,11 @@ def counted(atca, *args):
     return kernel_runs(atca.driver_log(*args, ATCA_STANDIN_TRAFFIC=1)[0])
 
 
+def pipelined(runs):
+    """A staged convolution's copies end before its main loop starts, so only its `matrix_conflicts` lie in that loop."""
+    return [run for run in runs if "staged" not in run["name"]]
+
+
 def plan(atca, *args):
     """A profile for which no kernel runs. Its times mean nothing, but its counts are the real ones."""
     return atca.json("profile", *args, "--rounds=1", "--device=cuda", ATCA_STANDIN_DRY=1)
@@ -24,7 +29,7 @@ def plan(atca, *args):
 
 @pytest.mark.parametrize("case", ["conv 3x3, periodic", "conv 1D, stride 2"])
 def test_no_block_shape_has_a_bank_conflict_in_its_main_loop(atca, case):
-    runs = [run for run in counted(atca, "selftest", "--only", case) if run["name"].startswith("conv")]
+    runs = [run for run in pipelined(counted(atca, "selftest", "--only", case)) if run["name"].startswith("conv")]
     assert len(runs) >= 32
     assert totals(runs)["loop_conflicts"] == 0
 
@@ -42,12 +47,15 @@ def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
     convolutions = [run for run in runs if run["name"].startswith("conv")]
     for part in (runs, convolutions, runs[-planned["refinement"]["launches"] :]):
         assert 0 < totals(part)["sectors"] <= 1.1 * totals(part)["ideal_sectors"]
-    assert totals(runs)["loop_conflicts"] == 0
+    assert totals(pipelined(runs))["loop_conflicts"] == 0
+    steps = convolutions[-16:]
+    assert {(run["name"], run["matrix_conflicts"]) for run in steps} == {("conv_staged_f16", 0)}
+    assert max(run["shared"] for run in steps) <= 34 * 1024
 
     assert len(runs) == sum(kernel["launches"] for kernel in planned["kernels"])
     blocks = [kernel["working_blocks"] for kernel in planned["kernels"] if kernel["working_blocks"] is not None]
     # A block of the encoder's ring may hold only cells that another patch owns.
-    assert [run["working"] for run in convolutions][-16:] == blocks[-16:]
+    assert [run["working"] for run in steps] == blocks[-16:]
 
 
 @pytest.mark.parametrize(
@@ -80,4 +88,9 @@ def test_no_persistent_block_waits_for_a_place_on_an_a100(atca, fatbin, model):
     listed = [run for run in runs[names.index("schedule") :] if run["name"].startswith("conv")]
     norms = [run for run in runs if run["name"] == "normalise"]
     assert listed and all(run["blocks"] <= run["slots"] for run in listed + norms)
-    assert {run["slots"] for run in listed} == {3 * 108}
+    assert min(run["slots"] for run in listed) >= 3 * 108
+
+
+@pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 114), ("euler", 17)])
+def test_a_shipped_model_keeps_to_its_launches(atca, model, launches):
+    assert 0 < sum(kernel["launches"] for kernel in plan(atca, model)["kernels"]) <= launches

@@ -90,13 +90,6 @@ impl Line {
     }
 }
 
-fn distinct_name(kernel: &Kernel, earlier: &[Kernel]) -> String {
-    match earlier.iter().filter(|other| other.phase == kernel.phase && other.name == kernel.name).count() {
-        0 => kernel.name.clone(),
-        namesakes => format!("{} #{}", kernel.name, namesakes + 1),
-    }
-}
-
 fn shape_of(kernel: &Kernel, dimensions: usize) -> Option<String> {
     let Work::Fused(fused) = &kernel.work else { return None };
     let sides = |extent: Extent| Vec::from_iter(extent[3 - dimensions..].iter().map(usize::to_string)).join("x");
@@ -139,7 +132,7 @@ impl Profile {
             let passes =
                 if kernel.phase == Phase::Steps { depths.iter().max().map_or(0, |&most| most as usize) } else { 1 };
             let name = KernelName {
-                name: distinct_name(kernel, &program.kernels[..index]),
+                name: program.distinct_name(index),
                 shape: shape_of(kernel, dimensions),
                 method: execution.method,
                 working_blocks: execution.working_blocks,

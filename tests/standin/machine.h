@@ -77,7 +77,7 @@ void end_thread();
 void spoil_first_store();
 
 char* shared_memory();
-void read_shared(const void* address, size_t bytes, const void* instruction);
+void read_matrix_row(const void* address, const void* instruction);
 bool arrive_last(uint32_t* counter);
 void increment_shared(uint32_t* counter);
 void copy_async(void* target, const void* source, bool real);
@@ -91,6 +91,7 @@ struct Access {
   size_t bytes;
   bool shared, writes;
   bool pipelined;  // between a thread's first asynchronous copy and its last wait
+  bool matrix;     // a row of an ldmatrix
 };
 
 extern const bool counts_traffic;

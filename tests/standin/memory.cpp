@@ -147,17 +147,18 @@ void check_alignment(const void* address, size_t alignment, Kind kind) {
   if (uintptr_t(address) & (alignment - 1)) refuse(kind, "a misaligned address");
 }
 
-inline void spend(const void* instruction, const void* address, size_t bytes, bool in_shared, Kind kind) {
+inline void spend(const void* instruction, const void* address, size_t bytes, bool in_shared, Kind kind,
+                  bool matrix = false) {
   ++ticks;
   if (counts_traffic)
-    note({instruction, address, bytes, in_shared, kind == kWrite, copies[position.thread.x].pipelined});
+    note({instruction, address, bytes, in_shared, kind == kWrite, copies[position.thread.x].pipelined, matrix});
 }
 
 [[gnu::always_inline]] inline void access_shared(const void* instruction, const void* address, size_t bytes, Kind kind,
-                                                 unsigned thread) {
+                                                 unsigned thread, bool matrix = false) {
   if (!shared.holds(address, bytes)) refuse(kind, "out of bounds in shared memory");
   record(shared, address, bytes, kind, block_start, thread);
-  spend(instruction, address, bytes, true, kind);
+  spend(instruction, address, bytes, true, kind, matrix);
 }
 
 [[gnu::always_inline]] inline void access_global(const void* instruction, const void* address, size_t bytes,
@@ -234,9 +235,10 @@ void spoil_first_store() {
 
 char* shared_memory() { return shared.start; }
 
-void read_shared(const void* address, size_t bytes, const void* instruction) {
-  check_alignment(address, bytes, kRead);
-  access_shared(instruction, address, bytes, kRead, position.thread.x);
+void read_matrix_row(const void* address, const void* instruction) {
+  constexpr size_t kRowBytes = 16;
+  check_alignment(address, kRowBytes, kRead);
+  access_shared(instruction, address, kRowBytes, kRead, position.thread.x, true);
 }
 
 void increment_shared(uint32_t* counter) {

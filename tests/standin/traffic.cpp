@@ -30,7 +30,7 @@ struct Instruction {
 std::map<std::pair<const void*, bool>, Instruction> instructions;
 std::set<unsigned> working_blocks;
 struct {
-  size_t conflicts, loop_conflicts, sectors, ideal_sectors;
+  size_t conflicts, loop_conflicts, matrix_conflicts, sectors, ideal_sectors;
 } counts;
 
 std::vector<uintptr_t> distinct_units(const uintptr_t* addresses, size_t lanes, size_t bytes, uintptr_t unit) {
@@ -63,6 +63,7 @@ void count(const Request& request) {
     const size_t conflicts = conflicts_of(request);
     counts.conflicts += conflicts;
     counts.loop_conflicts += request.first.pipelined ? conflicts : 0;
+    counts.matrix_conflicts += request.first.matrix ? conflicts : 0;
     return;
   }
   const size_t bytes = request.first.bytes, unit = std::min(bytes & -bytes, kSectorBytes);
@@ -92,7 +93,8 @@ std::string take_traffic() {
   if (!counts_traffic) return {};
   const auto word = [](std::string name, size_t value) { return " " + name + "=" + std::to_string(value); };
   const std::string words = word("working", working_blocks.size()) + word("conflicts", counts.conflicts) +
-                            word("loop_conflicts", counts.loop_conflicts) + word("sectors", counts.sectors) +
+                            word("loop_conflicts", counts.loop_conflicts) +
+                            word("matrix_conflicts", counts.matrix_conflicts) + word("sectors", counts.sectors) +
                             word("ideal_sectors", counts.ideal_sectors);
   counts = {};
   working_blocks.clear();

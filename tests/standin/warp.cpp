@@ -99,13 +99,13 @@ void run_shuffle(Exchange* const* lanes) {
 }  // namespace
 
 void load_matrices(uint32_t* fragment, const void* row) {
-  read_shared(row, 16, __builtin_return_address(0));
+  read_matrix_row(row, __builtin_return_address(0));
   Rows operand = {fragment, row};
   together<Rows, run_load>(operand);
 }
 
 void load_transposed(uint32_t* fragment, const void* row) {
-  read_shared(row, 16, __builtin_return_address(0));
+  read_matrix_row(row, __builtin_return_address(0));
   Rows operand = {fragment, row};
   together<Rows, run_transposed_load>(operand);
 }

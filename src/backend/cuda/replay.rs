@@ -102,9 +102,9 @@ impl Replay {
 
     /// Enqueues one kernel of the program inside an NVTX range.
     pub fn launch_named(&self, stream: &CudaStream, index: usize) -> Result<()> {
-        let kernel = &self.program.kernels[index];
+        let phase = self.program.kernels[index].phase;
         // A name comes from the model's file, and a NUL in it would end the C string.
-        nvtx::range_push!("{}: {}", kernel.phase, kernel.name.escape_debug());
+        nvtx::range_push!("{}: {}", phase, self.program.distinct_name(index).escape_debug());
         // SAFETY: the caller of `new` vouched for the addresses.
         let enqueued = self.kernels[index].launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream) });
         nvtx::range_pop!();

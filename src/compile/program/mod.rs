@@ -387,6 +387,16 @@ impl Program {
         self.kernels.split_at(self.refinement_start)
     }
 
+    /// A kernel's name, with a number if an earlier kernel of its phase has the same one.
+    pub fn distinct_name(&self, index: usize) -> String {
+        let kernel = &self.kernels[index];
+        let is_namesake = |other: &&Kernel| other.phase == kernel.phase && other.name == kernel.name;
+        match self.kernels[..index].iter().filter(is_namesake).count() {
+            0 => kernel.name.clone(),
+            namesakes => format!("{} #{}", kernel.name, namesakes + 1),
+        }
+    }
+
     /// For kernels that walk or fill the schedule, which only programs with one hold.
     pub fn schedule(&self) -> &Schedule {
         self.schedule.as_ref().expect("an adaptive program has a schedule")
