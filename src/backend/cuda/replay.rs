@@ -32,6 +32,8 @@ pub struct Replay {
     graphs: HashMap<Range<usize>, Graph>,
     program: Arc<Program>,
     pub kernels: Vec<Encoded>,
+    /// The name of each kernel's NVTX range.
+    ranges: Vec<String>,
     /// The address of each of the program's buffers.
     addresses: Vec<u64>,
     _owned: Vec<Allocation>,
@@ -47,7 +49,11 @@ impl Replay {
         addresses: Vec<u64>,
         owned: Vec<Allocation>,
     ) -> Self {
-        Self { graphs: HashMap::new(), program, kernels, addresses, _owned: owned }
+        // A name comes from the model's file, and a NUL in it would end the C string.
+        let range =
+            |index: usize| format!("{}: {}", program.kernels[index].phase, program.distinct_name(index).escape_debug());
+        let ranges = (0..program.kernels.len()).map(range).collect();
+        Self { graphs: HashMap::new(), program, kernels, ranges, addresses, _owned: owned }
     }
 
     pub fn build_graphs(&mut self, part: Part) -> Result<()> {
@@ -102,9 +108,7 @@ impl Replay {
 
     /// Enqueues one kernel of the program inside an NVTX range.
     pub fn launch_named(&self, stream: &CudaStream, index: usize) -> Result<()> {
-        let phase = self.program.kernels[index].phase;
-        // A name comes from the model's file, and a NUL in it would end the C string.
-        nvtx::range_push!("{}: {}", phase, self.program.distinct_name(index).escape_debug());
+        nvtx::range_push!("{}", self.ranges[index]);
         // SAFETY: the caller of `new` vouched for the addresses.
         let enqueued = self.kernels[index].launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream) });
         nvtx::range_pop!();
