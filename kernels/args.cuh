@@ -135,9 +135,9 @@ struct StagedArgs {
   int target_sides[3], target_margin[3];
   int planar_inputs;  // 0 unless the source is planar
   int block_bricks;
-  int input_cells;   // of a block, in whole warps
-  int vectors;       // of an input cell
-  int team_shift;    // 2 to this power is at least `vectors`
+  int input_cells;  // of a block, in whole warps
+  int vectors;      // of an input cell
+  int team_shift;   // 2 to this power is at least `vectors`
   int skew_shift;
   int k_tiles;
   int unused;

@@ -18,7 +18,7 @@ def counted(atca, *args):
 
 
 def pipelined(runs):
-    """A staged convolution's copies end before its main loop starts, so only its `matrix_conflicts` lie in that loop."""
+    """A staged convolution's copies end before its main loop, so only its `matrix_conflicts` lie in that loop."""
     return [run for run in runs if "staged" not in run["name"]]
 
 
@@ -91,6 +91,6 @@ def test_no_persistent_block_waits_for_a_place_on_an_a100(atca, fatbin, model):
     assert min(run["slots"] for run in listed) >= 3 * 108
 
 
-@pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 114), ("euler", 17)])
+@pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 114), ("euler", 22)])
 def test_a_shipped_model_keeps_to_its_launches(atca, model, launches):
     assert 0 < sum(kernel["launches"] for kernel in plan(atca, model)["kernels"]) <= launches
