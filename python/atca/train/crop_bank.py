@@ -115,7 +115,8 @@ class Cutter:
             place = torch.arange(side)
             inside = inside.unsqueeze(-1) & (place >= low) & (place < high)
             cells.append((first + place) % length)
-        return frames[(slice(None), slice(None), *torch.meshgrid(cells, indexing="ij"))], inside
+        crop: tuple[slice | Tensor, ...] = (slice(None), slice(None), *torch.meshgrid(cells, indexing="ij"))
+        return frames[crop], inside
 
 
 def bank(path: Path, clips: Iterable[Clip], cutter: Cutter) -> Crops:

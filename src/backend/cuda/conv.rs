@@ -19,7 +19,7 @@ use crate::error::Result;
 /// How a convolution runs for each length of its list.
 pub enum ConvPlan {
     Gemm(GemmPlan),
-    Staged(StagedPlan),
+    Staged(Box<StagedPlan>),
 }
 
 impl ConvPlan {
@@ -54,7 +54,7 @@ impl Encoder<'_> {
     /// `later` is the kernels that follow.
     pub(super) fn convolve(&mut self, fused: &FusedKernel, conv: &Conv, later: &[Kernel]) -> Result<ConvPlan> {
         match Cut::of(fused, conv, self.precision).filter(|_| self.variant.block_shape.is_none()) {
-            Some(cut) => self.staged(fused, conv, cut, later).map(ConvPlan::Staged),
+            Some(cut) => self.staged(fused, conv, cut, later).map(Box::new).map(ConvPlan::Staged),
             None => self.implicit_gemm(fused, conv, later).map(ConvPlan::Gemm),
         }
     }
