@@ -66,7 +66,7 @@ pub static SHIPPED: &[Shipped] = &[
     trained!("euler-dense-unet8"),
     trained!("euler-dense-unet12"),
     trained!("euler-dense-unet16"),
-    trained!("euler-k1"),
+    trained!("euler-k2"),
     trained!("euler-3d"),
     trained!("euler-3d-dense-16"),
     trained!("euler-3d-dense-24"),
