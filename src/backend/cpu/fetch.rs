@@ -8,17 +8,19 @@ use super::arena::{Memory, View};
 use super::pages::LINE;
 use super::simd::prefetch;
 use super::walk::Cell;
-use crate::compile::program::{FusedKernel, Layout};
+use crate::compile::program::{FusedKernel, Layout, Tensor};
 
-/// The channels-last tensors that an epilogue reads or writes, once each.
+/// The tensors that an epilogue reads or writes, once each.
+#[inline(always)]
+pub fn distinct_operands(fused: &FusedKernel) -> impl Iterator<Item = &Tensor> {
+    let is_new = |&(index, tensor): &(usize, _)| fused.epilogue_tensors().take(index).all(|earlier| earlier != tensor);
+    fused.epilogue_tensors().enumerate().filter(is_new).map(|(_, tensor)| tensor)
+}
+
+/// Those that are channels-last.
 #[inline(always)]
 pub fn operands<'a>(memory: &'a Memory<'_>, fused: &'a FusedKernel) -> impl Iterator<Item = View<'a>> {
-    let is_new = |index: usize, tensor| fused.epilogue_tensors().take(index).all(|earlier| earlier != tensor);
-    let wanted = fused
-        .epilogue_tensors()
-        .enumerate()
-        .filter(move |&(index, tensor)| tensor.layout != Layout::Planar && is_new(index, tensor));
-    wanted.map(|(_, tensor)| memory.view(tensor))
+    distinct_operands(fused).filter(|tensor| tensor.layout != Layout::Planar).map(|tensor| memory.view(tensor))
 }
 
 /// Asks at once for some channels of a few cells of an epilogue's operands.
@@ -47,6 +49,19 @@ impl Fetcher {
     #[inline(always)]
     pub fn new() -> Self {
         Self { ranges: [(std::ptr::null(), 0); _], count: 0, next: 0, lines_a_turn: 0 }
+    }
+
+    pub fn clear(&mut self) {
+        (self.count, self.next) = (0, 0);
+    }
+
+    /// Adds consecutive cells: all channels of a channels-last tensor, or one of a planar one.
+    #[inline(always)]
+    pub fn add_cells(&mut self, view: &View<'_>, [sample, cell, channel]: [usize; 3], cells: usize) {
+        let first = view.offset(sample, cell, channel);
+        let start = view.values.read(0, 0).as_ptr().wrapping_add(first);
+        let misalignment = start.addr() / size_of::<f32>() % LINE;
+        self.add(start, misalignment + cells * view.strides.cell);
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use super::arena::Memory;
 use super::parallel_for;
+use super::simd::update;
 use super::slots::Slots;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
@@ -122,7 +123,7 @@ pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
                 // SAFETY: each item writes the cells of one patch.
                 let values = unsafe { target.values.write(target.offset(patch.sample, to, channel), columns) };
                 let changes = correction.values.read(correction.offset(slot, from, channel), columns);
-                values.iter_mut().zip(changes).for_each(|(value, change)| *value += change);
+                update(values, changes, |value, change| value + change);
             }
         }
     });

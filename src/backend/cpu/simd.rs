@@ -1,5 +1,7 @@
 //! The instruction sets. Kernels are written once, over [`pulp::Simd`], and compiled for each.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use pulp::{Arch, Simd, WithSimd};
 
 use super::denormals::Flushed;
@@ -84,6 +86,23 @@ pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
         sum = simd.mul_add_e_f32s(left, right, sum);
     }
     left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sum), |sum, (left, right)| sum + left * right)
+}
+
+/// Replaces each of `values` by a function of it and its operand. The compiler's own vector loop starts at 64 values,
+/// and a line of a patch or a brick is shorter.
+#[inline(always)]
+pub fn update(values: &mut [f32], operands: &[f32], function: impl Fn(f32, f32) -> f32) {
+    let (operands, last_operands) = operands[..values.len()].as_chunks::<8>();
+    let (values, last_values) = values.as_chunks_mut::<8>();
+    for (values, operands) in values.iter_mut().zip(operands) {
+        compiler_fence(Ordering::SeqCst);
+        let (before, operands) = (*values, *operands);
+        *values = std::array::from_fn(|lane| function(before[lane], operands[lane]));
+    }
+    for (value, &operand) in last_values.iter_mut().zip(last_operands) {
+        compiler_fence(Ordering::SeqCst);
+        *value = function(*value, operand);
+    }
 }
 
 /// Asks for a cache line to be brought into L2. Any address will do, since nothing is read.

@@ -6,6 +6,7 @@ use super::plan::Cut;
 use crate::backend::cpu::arena::Memory;
 use crate::backend::cpu::epilogue::copy;
 use crate::backend::cpu::parts::Part;
+use crate::backend::cpu::simd::update;
 use crate::compile::program::{Conv, PlanarChannel};
 
 pub struct CopyPart<'a> {
@@ -20,11 +21,11 @@ impl WithSimd for CopyPart<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
+    fn with_simd<S: Simd>(mut self, _: S) {
         match &self.conv.planar {
             Some(input) => {
                 for (index, channel) in input.channels.iter().enumerate() {
-                    self.scale(simd, channel, index * self.cut.channel_stride);
+                    self.scale(channel, index * self.cut.channel_stride);
                 }
             }
             None => self.copy::<S>(),
@@ -55,10 +56,10 @@ impl CopyPart<'_> {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(&mut self, simd: S, input: &PlanarChannel, first_staged: usize) {
+    fn scale(&mut self, input: &PlanarChannel, first_staged: usize) {
         let field = self.memory.view(&input.field);
         let minus = input.minus.as_ref().map(|minus| self.memory.view(minus));
-        let [shift, scale] = [simd.splat_f32s(input.shift), simd.splat_f32s(input.scale)];
+        let PlanarChannel { shift, scale, .. } = *input;
         let length = self.part.sides[2];
         self.part.for_each_line(
             self.cut.staged,
@@ -68,13 +69,13 @@ impl CopyPart<'_> {
                 let line = &mut self.staged[first_staged + to..][..length];
                 let Some((sample, first)) = self.part.source else { return line.fill(0.0) };
                 let start = field.offset(sample, first + from, input.channel);
-                for (index, target) in line.chunks_mut(S::F32_LANES).enumerate() {
-                    let start = start + index * S::F32_LANES;
-                    let mut values = simd.partial_load_f32s(field.values.read(start, target.len()));
-                    if let Some(minus) = &minus {
-                        values = simd.sub_f32s(values, simd.partial_load_f32s(minus.values.read(start, target.len())));
+                let values = field.values.read(start, length);
+                match &minus {
+                    None => update(line, values, |_, value| (value + shift) * scale),
+                    Some(minus) => {
+                        update(line, values, |_, value| value);
+                        update(line, minus.values.read(start, length), |value, minus| (value - minus + shift) * scale);
                     }
-                    simd.partial_store_f32s(target, simd.mul_f32s(simd.add_f32s(values, shift), scale));
                 }
             },
         );

@@ -3,6 +3,7 @@
 use super::Brick;
 use super::plan::{Cut, MAX_BUNDLES};
 use crate::backend::cpu::arena::Memory;
+use crate::backend::cpu::simd::update;
 use crate::compile::program::{Combine, EpilogueOp, FusedKernel, Layout, Tensor, Tiles};
 use crate::domain::{Extent, index_of};
 
@@ -56,15 +57,18 @@ fn epilogue(memory: &Memory<'_>, ops: &[EpilogueOp], values: &mut [f32], [sample
     };
     for op in ops {
         match op {
-            EpilogueOp::Channels(how, constants) => combine(*how, values, std::iter::repeat(constants[channel])),
+            EpilogueOp::Channels(how, constants) => {
+                let operands = [constants[channel]; 64];
+                values.chunks_mut(operands.len()).for_each(|values| combine(*how, values, &operands));
+            }
             EpilogueOp::Tensor(how, tensor) => {
                 let (buffer, first) = place(tensor);
-                combine(*how, values, buffer.read(first, values.len()).iter().copied());
+                combine(*how, values, buffer.read(first, values.len()));
             }
             EpilogueOp::Store(tensor) => {
                 let (buffer, first) = place(tensor);
                 // SAFETY: these cells of this line belong to this work item alone.
-                unsafe { buffer.write(first, values.len()) }.copy_from_slice(values);
+                update(unsafe { buffer.write(first, values.len()) }, values, |_, value| value);
             }
             EpilogueOp::Unary(_) | EpilogueOp::Cells(_) | EpilogueOp::Mask(..) => unreachable!("these do not suit"),
         }
@@ -72,12 +76,11 @@ fn epilogue(memory: &Memory<'_>, ops: &[EpilogueOp], values: &mut [f32], [sample
 }
 
 #[inline(always)]
-fn combine(how: Combine, values: &mut [f32], operands: impl Iterator<Item = f32>) {
-    let pairs = values.iter_mut().zip(operands);
+fn combine(how: Combine, values: &mut [f32], operands: &[f32]) {
     match how {
-        Combine::Add => pairs.for_each(|(value, operand)| *value += operand),
-        Combine::Subtract => pairs.for_each(|(value, operand)| *value -= operand),
-        Combine::SubtractFrom => pairs.for_each(|(value, operand)| *value = operand - *value),
-        Combine::Multiply => pairs.for_each(|(value, operand)| *value *= operand),
+        Combine::Add => update(values, operands, |value, operand| value + operand),
+        Combine::Subtract => update(values, operands, |value, operand| value - operand),
+        Combine::SubtractFrom => update(values, operands, |value, operand| operand - value),
+        Combine::Multiply => update(values, operands, |value, operand| value * operand),
     }
 }

@@ -6,6 +6,7 @@
 //!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the bricks or the threads.
 
+mod ahead;
 mod inputs;
 mod lines;
 mod plan;
@@ -19,6 +20,7 @@ use self::inputs::CopyPart;
 use self::plan::{MAX_BUNDLES, MAX_TILE_ROWS};
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
+use super::fetch::Fetcher;
 use super::parts::{Parts, Reach};
 use super::scratch::Scratch;
 use super::simd::Isa;
@@ -39,7 +41,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, plan
     let bricks = walk.tiles() * cells(plan.cut.bricks);
     // The copies and the epilogue cost about as much as 32 more rows of weights.
     let cost = cells(plan.cut.brick) * (plan.distances.count() + 32) * plan.cut.columns;
-    let each = runs_an_item(cost / 8).min(bricks / (8 * scratch.threads())).max(1);
+    let each = runs_an_item(cost / 32).min(bricks / (8 * scratch.threads())).max(1);
     parallel_for(bricks.div_ceil(each), cost * each, &|item| {
         let bricks = item * each..bricks.min((item + 1) * each);
         isa.dispatch(Item { memory, fused, conv, plan, walk, parts, bricks, scratch: &mut scratch.own() });
@@ -104,9 +106,16 @@ impl WithSimd for Item<'_> {
         let (staged, rest) = scratch.split_at_mut(cut.input_floats(conv));
         let (sums, line) = rest.split_at_mut(cut.sum_floats());
         let mut block = Block::new::<S>(0, fused.shape.channels);
-        for brick in bricks.filter_map(|index| Brick::new(cut, walk, index)) {
+        let fetcher = &mut Fetcher::new();
+        let mut bricks = bricks.filter_map(|index| Brick::new(cut, walk, index)).peekable();
+        while let Some(brick) = bricks.next() {
             parts.for_each(&brick.reach, &mut |part| simd.vectorize(CopyPart { memory, conv, cut, part, staged }));
-            simd.vectorize(Product { plan, counts: brick.counts, staged, sums });
+            fetcher.clear();
+            ahead::operands(fetcher, memory, fused, &brick);
+            if let Some(next) = bricks.peek() {
+                ahead::inputs(fetcher, memory, conv, cut, parts, next);
+            }
+            simd.vectorize(Product { plan, counts: brick.counts, staged, sums, fetcher });
             if cut.writes_lines {
                 lines::finish(memory, fused, cut, &brick, sums, line);
                 continue;
@@ -162,6 +171,7 @@ struct Product<'a> {
     counts: Extent,
     staged: &'a [f32],
     sums: &'a mut [f32],
+    fetcher: &'a mut Fetcher,
 }
 
 impl WithSimd for Product<'_> {
@@ -179,6 +189,7 @@ impl WithSimd for Product<'_> {
                 *start = ((first + x * cut.bundles.step[2]) * cut.cell_stride) as u32;
             }
         }
+        self.fetcher.spread_over(cut.columns.div_ceil(cut.panel) * cells(self.counts).div_ceil(MAX_TILE_ROWS));
         for (first, panel) in (0..).step_by(cut.panel).zip(weights.chunks(cut.panel * distances.count())) {
             let has_room = const { S::REGISTER_COUNT >= 32 };
             match cut.panel.min(cut.columns - first) / S::F32_LANES {
@@ -203,6 +214,7 @@ impl Product<'_> {
     ) {
         let Plan { cut, distances, .. } = self.plan;
         for row in (0..cells(self.counts)).step_by(ROWS) {
+            self.fetcher.turn();
             let mut rows = [self.staged; ROWS];
             rows.iter_mut().zip(&starts[row..]).for_each(|(row, &start)| *row = &row[start as usize..]);
             let mut tile = Tile::<S, ROWS, VECTORS>::zeros(simd);
