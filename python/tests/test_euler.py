@@ -96,7 +96,7 @@ def test_f16_on_cuda_predicts_the_cpus_increment(atca, name, grid):
 def test_a_prediction_takes_the_models_own_budget_on_any_grid_without_a_warning(atca):
     field = solved(atca, "--grid=80")[0, 0, :, :, :40].astype(np.float32)
     assert atca("run", "euler", atca.save("in.npy", field), "-o", "out.npz").stderr == ""
-    assert atca.load("out.npz")["steps"].sum() == 8  # 0.16 of 10 by 5 patches
+    assert atca.load("out.npz")["steps"].sum() == 14  # 0.28 of 10 by 5 patches
     assert "only a preset or a local model" in atca.refuses("eval", "navier-stokes", "--grid=128")
 
 
