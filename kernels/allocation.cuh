@@ -34,7 +34,7 @@ struct Group {
   // Candidate steps in winning order have increasing keys, and no two keys are equal.
   ATCA_DEVICE uint64_t key(int step, int patch) const {
     const int candidate = step * patches + patch;
-    return uint64_t(~__float_as_uint(priorities[candidate])) << 32 | uint32_t(candidate);
+    return uint64_t(~__float_as_uint(priorities[candidate])) << 32 | uint32_t(candidate) << args.candidate_shift;
   }
 };
 
@@ -131,10 +131,22 @@ ATCA_DEVICE uint32_t* shared_histogram() { return reinterpret_cast<uint32_t*>(sh
 ATCA_DEVICE void count_keys(const Group& group, const Search& search, int round) {
   shared_histogram()[threadIdx.x] = 0;
   __syncthreads();
+  // A thread loads several keys before it waits for any.
+  constexpr int kAtOnce = 4;
   const int length = group.end - group.first;
-  for (int index = threadIdx.x; index < length * group.args.max_depth; index += kBlockThreads) {
-    const uint64_t high = group.key(index / length, group.first + index % length) >> (56 - 8 * round);
-    if (high >> 8 == search.threshold) increment_shared(shared_histogram() + (high & 255));
+  const int keys = length * group.args.max_depth;
+  for (int first = threadIdx.x; first < keys; first += kAtOnce * kBlockThreads) {
+    uint64_t highs[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = min(first + i * kBlockThreads, keys - 1);
+      highs[i] = group.key(index / length, group.first + index % length) >> (56 - 8 * round);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const bool counts = first + i * kBlockThreads < keys && highs[i] >> 8 == search.threshold;
+      if (counts) increment_shared(shared_histogram() + (highs[i] & 255));
+    }
   }
   __syncthreads();
 }

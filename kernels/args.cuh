@@ -319,8 +319,8 @@ struct ScheduleArgs {
   uint32_t* order;
   uint32_t* rows;
   uint32_t* counts;
-  Search* searches;    // of each group; these three are scratch for `schedule_pass`
-  Evidence* evidence;  // of each block
+  Search* searches;    // two of each group; these three are scratch for `schedule_pass`
+  Evidence* evidence;  // two of each block
   uint32_t* sizes;     // [depth][warp]
   int samples;
   int patches;  // in one sample
@@ -331,7 +331,7 @@ struct ScheduleArgs {
   int slices;          // the blocks of a group
   uint32_t pass;
   int round;
-  int unused;
+  int candidate_shift;  // moves a candidate's number to the top of its word, so that fewer rounds tell keys apart
 };
 
 struct CarryArgs {

@@ -47,15 +47,19 @@ ATCA_DEVICE void count_depths(const Run& run) {
 // One warp turns every size into a start, and writes how many patches are deeper than each step.
 ATCA_DEVICE void sum_sizes(const Run& run) {
   const int entries = (run.args.max_depth + 1) * run.warps;
-  uint32_t before = 0;
-  for (int first = 0; first < entries; first += 32) {
-    const int entry = first + threadIdx.x % 32;
-    const uint32_t size = entry < entries ? run.sizes[entry] : 0;
-    const uint32_t through = before + running_total(size);
-    before = warp_read(through, 31);
-    if (entry >= entries) continue;
-    run.sizes[entry] = through - size;
-    if (entry > 0 && entry % run.warps == 0) run.args.counts[run.args.max_depth - entry / run.warps] = through - size;
+  // Each lane takes consecutive entries, so that no load waits for a sum across the warp.
+  const int each = (entries + 31) / 32;
+  const int first = threadIdx.x % 32 * each;
+  const int end = min(first + each, entries);
+  uint32_t own = 0;
+#pragma unroll 8
+  for (int entry = first; entry < end; ++entry) own += run.sizes[entry];
+  uint32_t start = running_total(own) - own;
+  for (int entry = first; entry < end; ++entry) {
+    const uint32_t size = run.sizes[entry];
+    run.sizes[entry] = start;
+    if (entry > 0 && entry % run.warps == 0) run.args.counts[run.args.max_depth - entry / run.warps] = start;
+    start += size;
   }
 }
 

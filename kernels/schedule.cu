@@ -1,8 +1,8 @@
 // Scheduling: spending a budget or meeting a tolerance, and packing the batch deepest first.
 //
 // A few thousand patches are bound by latency, so `schedule` does it all in one launch. A larger batch is bound by one
-// block's reads, so `schedule_pass` cuts each group into slices and takes a launch for each round. The last block of a
-// launch sums the slices' evidence in a fixed order. Both give the same depths and the same order.
+// block's reads, so `schedule_pass` cuts each group into slices and takes a launch for each round. Every block of the
+// next launch sums its group's evidence, in a fixed order. Both give the same depths and the same order.
 // Shared memory: 256 words, or 8 for each depth if that is more.
 
 #include "allocation.cuh"
@@ -36,43 +36,50 @@ ATCA_KERNEL(schedule, ScheduleArgs, kBlockThreads) {
   place_patches(run);
 }
 
-ATCA_DEVICE void gather_evidence(const ScheduleArgs& args) {
-  const Group group(args, blockIdx.x);
-  Evidence& evidence = args.evidence[blockIdx.x];
-  if (args.pass == kPrioritise) {
-    evidence.counts[threadIdx.x] = prioritise(group);
-    const double squares = field_squares(group);
-    if (threadIdx.x == 0) evidence.squares = squares;
-    return;
-  }
-  const Search search = args.searches[group.index];
-  if (search.is_done) return;
-  if (args.field) {
-    const double squares = remaining_squares(group, search, args.round);
-    if (threadIdx.x == 0) evidence.squares = squares;
-  } else {
-    count_keys(group, search, args.round);
-    evidence.counts[threadIdx.x] = shared_histogram()[threadIdx.x];
-  }
+// The launches of a search take turns with two copies of the evidence and of the searches. `args.round` counts them.
+ATCA_DEVICE Evidence& evidence_of(const ScheduleArgs& args, int launch, int block) {
+  return args.evidence[2 * block + launch % 2];
 }
 
-// Advances the search of the group whose first slice is `first_block`.
-ATCA_DEVICE void weigh_evidence(const ScheduleArgs& args, int first_block) {
-  const Group group(args, first_block);
+ATCA_DEVICE void publish(const ScheduleArgs& args, uint32_t count, double squares) {
+  Evidence& evidence = evidence_of(args, args.round, blockIdx.x);
+  evidence.counts[threadIdx.x] = count;
+  if (threadIdx.x == 0) evidence.squares = squares;
+}
+
+// The group's search, once the evidence of the last launch is weighed.
+ATCA_DEVICE Search search_so_far(const Group& group) {
+  const ScheduleArgs& args = group.args;
+  const int last = args.round - 1;
+  Search search = last == 0 ? Search{} : args.searches[2 * group.index + last % 2];
+  if (search.is_done) return search;
   uint32_t count = 0;
   double squares = 0;
-#pragma unroll 4
-  for (int block = first_block; block < first_block + args.slices; ++block) {
-    count += args.evidence[block].counts[threadIdx.x];
-    squares += args.evidence[block].squares;
+#pragma unroll 8
+  for (int slice = 0; slice < args.slices; ++slice) {
+    const Evidence& evidence = evidence_of(args, last, group.index * args.slices + slice);
+    count += evidence.counts[threadIdx.x];
+    squares += evidence.squares;
   }
-  Search search = args.pass == kPrioritise ? first_search(group, count > 0, squares) : args.searches[group.index];
-  shared_histogram()[threadIdx.x] = count;
-  __syncthreads();
-  if (args.pass == kNarrow && !search.is_done) {
-    args.field ? choose_bit(search, args.round, squares) : choose_byte(search, args.round);
+  if (last == 0) return first_search(group, count > 0, squares);
+  if (args.field) {
+    choose_bit(search, last - 1, squares);
+  } else {
+    shared_histogram()[threadIdx.x] = count;
+    __syncthreads();
+    choose_byte(search, last - 1);
   }
-  if (threadIdx.x == 0) args.searches[group.index] = search;
+  return search;
+}
+
+ATCA_DEVICE void narrow(const Group& group) {
+  const ScheduleArgs& args = group.args;
+  const Search search = search_so_far(group);
+  if (blockIdx.x % args.slices == 0 && threadIdx.x == 0) args.searches[2 * group.index + args.round % 2] = search;
+  if (search.is_done) return;
+  if (args.field) return publish(args, 0, remaining_squares(group, search, args.round - 1));
+  count_keys(group, search, args.round - 1);
+  publish(args, shared_histogram()[threadIdx.x], 0);
 }
 
 ATCA_KERNEL(schedule_pass, ScheduleArgs, kBlockThreads) {
@@ -80,15 +87,16 @@ ATCA_KERNEL(schedule_pass, ScheduleArgs, kBlockThreads) {
   switch (SchedulePass(args.pass)) {
     case kAllocate:
       return allocate_in_one_block(args);
-    case kPrioritise:
+    case kPrioritise: {
+      const Group group(args, blockIdx.x);
+      const bool refused = prioritise(group);
+      return publish(args, refused, field_squares(group));
+    }
     case kNarrow:
-      gather_evidence(args);
-      if (!is_last_block(args.finished_blocks)) return;
-      for (int block = 0; block < int(gridDim.x); block += args.slices) weigh_evidence(args, block);
-      return;
+      return narrow(Group(args, blockIdx.x));
     case kAssign: {
       const Group group(args, blockIdx.x);
-      return assign_depths(group, args.searches[group.index]);
+      return assign_depths(group, search_so_far(group));
     }
     case kCount:
       count_depths(run);

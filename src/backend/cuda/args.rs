@@ -25,8 +25,7 @@ pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
 /// The queries of a block of attention, the keys of a stage, and the widest head.
 pub const ATTENTION_SIDE: usize = MAX_HEAD_CHANNELS;
 
-/// The rounds in which a schedule's search fixes the bytes of a key, or the bits of a priority.
-pub const BUDGET_ROUNDS: usize = 8;
+/// The rounds in which a tolerance's search fixes the bits of a priority.
 pub const TOLERANCE_ROUNDS: usize = 31;
 
 /// Declares the structs, and for the layout test, C++ assertions that the header's twins match them.
@@ -149,7 +148,7 @@ mirrored! {
         difficulty: u64, divisors: u64, field: u64, control: u64, allowances: u64, priorities: u64, allocated: u64,
         status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, searches: u64,
         evidence: u64, sizes: u64, samples: i32, patches: i32, max_depth: i32, levels: i32, pooled_samples: i32,
-        field_values: i32, slices: i32, pass: u32, round: i32, unused: i32,
+        field_values: i32, slices: i32, pass: u32, round: i32, candidate_shift: i32,
     }
     Windows {
         order: u64, count: u64, grid: Patches, extent: Extent, halo: Triple, periodic: Triple, fixed_count: i32,

@@ -3,8 +3,8 @@
 use bytemuck::Zeroable;
 
 use super::args::{
-    BLOCK_SUM_BYTES, BLOCK_THREADS, BUDGET_ROUNDS, CarryArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search,
-    SettleArgs, TOLERANCE_ROUNDS,
+    BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search, SettleArgs,
+    TOLERANCE_ROUNDS,
 };
 use super::encode::Encoder;
 use super::gpu::Allocation;
@@ -16,7 +16,7 @@ use crate::error::{Result, ensure};
 const WARP: usize = 32;
 /// A batch with fewer patches is scheduled in one launch, since a further dozen would cost more than they save.
 const MIN_SLICED_PATCHES: usize = 1 << 14;
-/// The fewest patches in a slice, and the most slices in a batch. One block sums the evidence of them all.
+/// The fewest patches in a slice, and the most slices in a batch. Each block sums the evidence of its group's slices.
 const MIN_SLICE_PATCHES: usize = 1 << 10;
 const MAX_SLICES: usize = 128;
 
@@ -88,6 +88,8 @@ impl Encoder<'_> {
             if let Limit::Tolerance(field) = limit {
                 (args.field, args.field_values) = (self.at(field.buffer), field.shape.elements() as i32);
             }
+            let shared_candidates = limit.samples() * schedule.grid.count() * schedule.steps;
+            args.candidate_shift = (shared_candidates.max(1) as u32).leading_zeros() as i32;
             args.divisors = divisors.as_ref().map_or(Ok(0), |divisors| self.table(divisors))?;
             args.priorities = self.workspace(candidates * size_of::<f32>())?;
         }
@@ -110,12 +112,13 @@ impl Encoder<'_> {
         if args.difficulty != 0 && args.slices == 1 {
             passes.push((SchedulePass::Allocate, 0, blocks));
         } else if args.difficulty != 0 {
-            args.searches = self.scratch(groups * size_of::<Search>())?;
-            args.evidence = self.scratch(blocks * size_of::<Evidence>())?;
-            let rounds = if args.field == 0 { BUDGET_ROUNDS } else { TOLERANCE_ROUNDS };
+            args.searches = self.scratch(2 * groups * size_of::<Search>())?;
+            args.evidence = self.scratch(2 * blocks * size_of::<Evidence>())?;
+            let key_bytes = (u64::BITS as usize - args.candidate_shift as usize).div_ceil(8);
+            let rounds = if args.field == 0 { key_bytes } else { TOLERANCE_ROUNDS };
             passes.push((SchedulePass::Prioritise, 0, blocks));
-            passes.extend((0..rounds).map(|round| (SchedulePass::Narrow, round, blocks)));
-            passes.push((SchedulePass::Assign, 0, blocks));
+            passes.extend((1..=rounds).map(|round| (SchedulePass::Narrow, round, blocks)));
+            passes.push((SchedulePass::Assign, rounds + 1, blocks));
         }
         let packing_blocks = blocks.min(MAX_SLICES);
         args.sizes =
