@@ -98,7 +98,8 @@ def test_the_depths_of_an_earlier_run_are_timed(atca):
 
 
 def test_the_break_even_budget_lies_on_the_line_through_the_adaptive_rows(atca):
-    flags = ["--uniform=2", "--budget=1,3", "--batch=1", "--samples=1", "--rounds=1", "--device=cuda"]
+    # One sample fills only a block or two, whatever its budget.
+    flags = ["--uniform=2", "--budget=1,3", "--batch=16", "--samples=1", "--rounds=1", "--device=cuda"]
     uniform, low, high = atca.json("bench", "burgers", *flags)["rows"]
     line = np.polyfit([low["refine_ms"], high["refine_ms"]], [1, 3], 1)
     assert 0 < uniform["break_even_budget"] == pytest.approx(np.polyval(line, uniform["refine_ms"]))

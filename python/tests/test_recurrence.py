@@ -106,9 +106,10 @@ def test_error_falls_with_depth_and_then_holds_to_twice_the_deepest_in_training(
 def test_a_deadline_takes_the_most_that_fits(atca, flag, greatest):
     tiny = repeating_the_middle(fno(Scaling([1.0], [1.0]), 1, 4, 2, 1, 4), 1, Recurrence(3, 12))
     modelfile.save(Pipeline(Problem([256], [True]), tiny), atca.folder / "tiny.safetensors", "tiny")
-    # The stand-in's clock counts work, so it gives the same time each time.
-    model = "burgers" if flag == "--budget" else "tiny.safetensors"
-    command = ["run", model, atca.save("in.npy", waves(1)), "-o", "out.npz", "--device=cuda"]
+    # The stand-in's clock counts work, so it gives the same time each time. It rises with a budget only if the patches
+    # fill many blocks.
+    model, samples = ("burgers", 8) if flag == "--budget" else ("tiny.safetensors", 1)
+    command = ["run", model, atca.save("in.npy", waves(samples)), "-o", "out.npz", "--device=cuda"]
     most = atca.json(*command, "--deadline=1e9")
     assert most["mean_steps"] == greatest
     tight = atca.json(*command, f"--deadline={0.8 * most['measured_ms']}")
