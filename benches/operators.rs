@@ -1,7 +1,7 @@
-//! A Fourier layer, and a LayerNorm with attention, each between two 1×1 convolutions, by the device's own clock.
-//! `ATCA_DEVICE=cpu` or `cuda:N` chooses the device.
+//! A Fourier layer, a LayerNorm with attention, and cross-attention, between 1×1 convolutions, by the device's own
+//! clock. `ATCA_DEVICE=cpu` or `cuda:N` chooses the device.
 
-use atca::internal::{device_time, single_attention, single_fourier_layer};
+use atca::internal::{device_time, single_attention, single_fourier_layer, single_perceiver};
 use atca::{Array, Device, Engine, Model, Options, Request};
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 
@@ -25,6 +25,10 @@ fn operators(criterion: &mut Criterion) {
     }
     for (heads, width, tokens) in [(4, 32, 256), (6, 64, 1024)] {
         measure(criterion, &single_attention(heads, width, tokens).unwrap(), &format!("{heads} heads of {width}"));
+    }
+    for (heads, width, tokens, points) in [(4, 16, 32, 1024), (6, 64, 256, 16_384)] {
+        let model = single_perceiver(heads, width, tokens, points).unwrap();
+        measure(criterion, &model, &format!("{heads} heads of {width}, {tokens} tokens"));
     }
 }
 

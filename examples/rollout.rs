@@ -13,12 +13,11 @@ fn main() -> atca::Result<()> {
 
     let cells = model.grid()[0];
     let wave = (0..cells).map(|cell| (2.0 * PI * (cell as f32 + 0.5) / cells as f32).sin());
-    let mut field = Array::new([cells], wave.collect())?;
-    for frame in 1..=10 {
-        let next = engine.predict(&Request::new(&field).budget(0.5).parameter("nu", &[0.003]))?;
-        let depths: String = next.steps.values().iter().map(|depth| depth.to_string().replace('0', ".")).collect();
+    let field = Array::new([cells], wave.collect())?;
+    let rollout = engine.rollout(&Request::new(&field).budget(0.5).parameter("nu", &[0.003]), 10)?;
+    for (frame, steps) in (1..).zip(rollout.steps.values().chunks(rollout.steps.shape()[2])) {
+        let depths: String = steps.iter().map(|depth| depth.to_string().replace('0', ".")).collect();
         println!("frame {frame:2}, steps in each patch: {depths}");
-        field = next.field;
     }
     Ok(())
 }

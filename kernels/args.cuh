@@ -11,7 +11,8 @@ constexpr int kMaxSources = 8;
 constexpr int kNormChunkCells = 256;
 constexpr int kMomentRows = 32;  // the cells that a convolution sums for a GroupNorm
 constexpr int kStagedRows = 128, kMaxBricks = 32, kBrickBytes = 48;  // of a block of a staged convolution
-constexpr int kMaxPlanarInputs = 16;
+constexpr int kMaxPlanarInputs = 16, kMaxJoinedInputs = 2;
+constexpr int kMaxSingleCellLayers = 24, kMaxSingleCellOps = 64;
 constexpr int kTransformTile = 32;
 constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
@@ -77,6 +78,26 @@ struct alignas(16) Moments {
   double sum, square;
 };
 
+// The moments of one part of a GroupNorm's source. A unit is a channel or a vector of them.
+struct MomentTable {
+  Moments* data;  // [tile][chunk][unit]
+  int chunks, units;
+  int unit_shift;     // 2 to this power is the channels of a unit
+  int first_channel;  // of the part
+};
+
+struct GroupNorm {
+  MomentTable tables[kMaxJoinedInputs];
+  const float* weight;
+  const float* bias;
+  double epsilon;
+  double value_share;  // one over the values of a group
+  int groups;          // 0 for no norm
+  int width;           // of a group
+  int team_shift;      // 2 to this power is the threads that sum a group
+  int unused;
+};
+
 struct ConvSource {
   View view;
   const uint32_t* readable;  // the number of its slots that may be read; null if it is dense
@@ -105,8 +126,9 @@ struct ConvArgs {
 struct PlanarChannel {
   const float* field;
   const float* minus;  // null for none
-  int sample_stride;
+  int sample_stride, minus_stride;
   float shift, scale;
+  int cell_stride;  // 0 where one value stands for all the cells of a sample
   int unused;
 };
 
@@ -121,8 +143,11 @@ struct StagedArgs {
   Epilogue epilogue;
   ConvSource source;
   PlanarChannel planar[kMaxPlanarInputs];
-  const void* weights;   // [32 columns][k tile][4][lane][16 bytes]
-  const int* distances;  // in bytes from a row's first input to each eight elements of K
+  const void* joined;     // the channels that follow those of `source`, if it has not all of them
+  GroupNorm norm;         // of the inputs; a block then has one brick
+  EpilogueOp activation;  // of the normalised inputs, if `is_activated`
+  const void* weights;    // [32 columns][k tile][4][lane][16 bytes]
+  const int* distances;   // in bytes from a row's first input to each eight elements of K
   const Column* columns;
   const float* bias;      // of each padded channel; the epilogue does not add it
   Moments* moments;       // [chunk of 32 rows][vector of columns]; null for none
@@ -140,6 +165,8 @@ struct StagedArgs {
   int team_shift;   // 2 to this power is at least `vectors`
   int skew_shift;
   int k_tiles;
+  int is_activated;
+  int source_cells;  // of a sample or a slot
   int unused;
 };
 
@@ -170,9 +197,10 @@ struct PoolArgs {
   Tiles tiles;
   Epilogue epilogue;
   View source;
-  int source_sides[3], size[3];
+  Extent window;
+  int source_sides[3];
   int takes_max;
-  int unused;
+  int team_shift;  // 2 to this power is the lanes that share a window
 };
 
 struct SelectArgs {
@@ -208,16 +236,32 @@ struct PerDepthDecoderArgs {
   int unused;
 };
 
+struct SingleCellLayer {
+  View source;
+  const float* weights;  // [padded input channel][padded output channel]; null where the source is only copied
+  int channels;
+  int first_op, end_op;  // of its epilogue
+  int waits;             // whether a barrier comes first
+};
+
+struct SingleCellArgs {
+  SingleCellLayer layers[kMaxSingleCellLayers];
+  EpilogueOp ops[kMaxSingleCellOps];
+  int layer_count;
+  int unused;
+};
+
+struct MomentArgs {
+  Tiles tiles;
+  View source;
+  MomentTable table;
+};
+
 struct NormArgs {
   Tiles tiles;
   Epilogue epilogue;
   View source;
-  Moments* moments;  // [tile][chunk][unit], where a unit is a channel or a vector of them
-  const float* weight;
-  const float* bias;
-  double epsilon;
-  int groups, chunks, units;
-  int team;    // threads that sum a group: a power of two
+  GroupNorm norm;
   int slices;  // blocks for each sample
   int unused;
 };
@@ -249,7 +293,8 @@ struct ProductArgs {
   Tiles tiles;
   Epilogue epilogue;
   Term terms[2];
-  int batches, groups;
+  Extent items;  // of a sample: batches, blocks of rows and blocks of columns
+  int groups;
   int rows;                                 // 0 where the listed samples are the rows
   int batch_cells, row_cells, group_cells;  // how far each index moves the result's cell
 };
@@ -257,9 +302,12 @@ struct ProductArgs {
 struct AttentionArgs {
   Tiles tiles;
   Epilogue epilogue;
-  View source;
-  int heads;
-  float scale;  // of the scores
+  View queries, context;
+  Extent items;                    // of a sample: one, the heads, and blocks of queries
+  int keys;                        // the cells of the context
+  int key_channel, value_channel;  // where those of its first head begin
+  float scale;                     // from scores to powers of two
+  int unused;
 };
 
 struct Control {
@@ -405,7 +453,18 @@ struct ScatterArgs {
   float* target;
 };
 
-enum Equation : uint32_t { kBurgers, kDarcy, kNavierStokes, kShallowWater };
+struct FloorArgs {
+  float* field;
+  const float* gamma;  // one for each sample
+  float density;       // the floors
+  float pressure;
+  uint32_t samples;
+  uint32_t channels;
+  uint32_t cells;
+  int unused;
+};
+
+enum Equation : uint32_t { kBurgers, kWideBurgers, kDarcy, kNavierStokes, kShallowWater };
 enum Pass : uint32_t { kResidual, kGradient, kMidpoint, kSensitivity };
 
 // Fields are [sample][channel][cell]. src/physics/residual.rs describes them; those that a pass does not read are null.

@@ -1,8 +1,9 @@
-// Self-attention among a sample's cells, with a running softmax (Dao et al., 2022). The scores never leave registers.
+// Attention within a sample, with a running softmax (Dao et al., 2022). The scores never leave registers.
 //
-// The source is channels-last: the queries of every head, then the keys, then the values. A block takes 64 queries of
-// one head, and a warp 16 of those. Keys and values arrive 64 at a time, the next while this lot is in use. Wide heads
-// are bound by the tensor cores, and narrow ones by the exponentials.
+// Both sources are channels-last. One has the queries of every head, and the context has the keys and then the values,
+// on cells of its own. In self-attention they are one tensor. A block takes 64 queries of one head, and a warp 16 of
+// those. Keys and values arrive 64 at a time, the next while this lot is in use. Wide heads are bound by the tensor
+// cores, and narrow ones by the exponentials.
 
 #include "panels.cuh"
 
@@ -11,75 +12,110 @@ namespace attention {
 constexpr int kSide = kAttentionSide, kBlocks = kSide / 8;
 using Sums = float[kBlocks][4];
 
+// The queries of one head that a block takes at a time.
+struct Item {
+  int sample, first_query;
+  int first_channel, width;  // of the head
+};
+
 // For a thread's two queries. Its totals cover only its own columns.
 struct Softmax {
   float greatest[2] = {-INFINITY, -INFINITY}, total[2] = {};
 
-  // Turns the scores of the first `keys` keys into weights, and rescales what earlier keys gave.
-  ATCA_DEVICE void weigh(Sums& scores, int keys, float scale, Sums& sums) {
+  // Turns scores into weights, and rescales what earlier keys gave to the first `columns` of the sums.
+  ATCA_DEVICE void weigh(Sums& scores, float scale, Sums& sums, int columns) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float most = greatest[row];
 #pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) {
-        float& score = scores[i / 2][2 * row + i % 2];
-        score = i / 2 * 8 + panels::lane() % 4 * 2 + i % 2 < keys ? score * scale : -INFINITY;
-        most = fmaxf(most, score);
-      }
+      for (int i = 0; i < 2 * kBlocks; ++i) most = fmaxf(most, scores[i / 2][2 * row + i % 2]);
       most = fmaxf(most, exchange(most, 1));
       most = fmaxf(most, exchange(most, 2));
-      const float kept = expf(greatest[row] - most);
+      const float kept = quick_exp2((greatest[row] - most) * scale);
       greatest[row] = most;
       total[row] *= kept;
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
         float& score = scores[i / 2][2 * row + i % 2];
-        score = expf(score - most);
+        score = quick_exp2((score - most) * scale);
         total[row] += score;
-        sums[i / 2][2 * row + i % 2] *= kept;
+        if (i / 2 * 8 < columns) sums[i / 2][2 * row + i % 2] *= kept;
       }
     }
   }
 };
 
+// Gives no weight to any but the first `keys` keys.
+ATCA_DEVICE void hide_spare_keys(Sums& scores, int keys) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) {
+    if (i / 4 * 8 + panels::lane() % 4 * 2 + i % 2 >= keys) scores[i / 4][i % 4] = -INFINITY;
+  }
+}
+
+// Shared memory holds the queries, and twice the keys and the values.
+template <Format kFormat>
+ATCA_DEVICE auto tile(int index) {
+  using Tile = panels::Tile<kFormat, kSide, kSide>;
+  return Tile{shared_memory() + index * Tile::kBytes};
+}
+
+// Starts the copy of a head's channels from `channel` on, in 64 of the source's `cells` from `first` on.
+template <class Tile>
+ATCA_DEVICE void fill(Tile tile, const View& source, Item item, int first, int cells, int channel, int columns) {
+  const int corner = offset_of(source, {item.sample, first}, channel + item.first_channel);
+  tile.fill(source.data, columns, [&](int row, int column) {
+    return row < cells - first && column < item.width ? corner + row * source.cell_stride + column : -1;
+  });
+}
+
+// Sums the weighted values. `columns` is at least the head's width, and a constant leaves the products no branches.
+template <Format kFormat>
+ATCA_DEVICE void walk_keys(const AttentionArgs& args, Item item, int columns, Softmax& softmax, Sums& sums) {
+  const auto fill_stage = [&](int first) {
+    const int stage = 1 + first / kSide % 2 * 2;
+    fill(tile<kFormat>(stage), args.context, item, first, args.keys, args.key_channel, columns);
+    fill(tile<kFormat>(stage + 1), args.context, item, first, args.keys, args.value_channel, columns);
+    commit_copies();
+  };
+  __syncthreads();  // no warp still reads the last item's tiles
+  fill(tile<kFormat>(0), args.queries, item, item.first_query, tile_area(args.tiles), 0, columns);
+  fill_stage(0);
+#pragma unroll 1
+  for (int first = 0; first < args.keys; first += kSide) {
+    // Past this, these keys are whole, and no warp still reads those whose place the next ones take.
+    wait_for_copies<0>();
+    __syncthreads();
+    const int left = args.keys - first;
+    if (left > kSide) fill_stage(first + kSide);
+    const int stage = 1 + first / kSide % 2 * 2;
+    Sums scores = {};
+    panels::multiply<false>(scores, tile<kFormat>(0), tile<kFormat>(stage), columns, kSide);
+    if (left < kSide) hide_spare_keys(scores, left);
+    softmax.weigh(scores, args.scale, sums, columns);
+    panels::multiply_held(sums, scores, tile<kFormat>(stage + 1), columns);
+  }
+}
+
 template <Format kFormat>
 ATCA_DEVICE void attend(const AttentionArgs& args) {
-  using Tile = panels::Tile<kFormat, kSide, kSide>;
-  const int tokens = tile_area(args.tiles), channels = args.epilogue.channels, width = channels / args.heads;
-  const int down = divide_up(tokens, kSide);
-  // Shared memory: the queries, and twice the keys and the values.
-  const auto tile = [](int part, int first) {
-    return Tile{shared_memory() + (part == 0 ? 0 : part + first / kSide % 2 * 2) * Tile::kBytes};
-  };
-
-  for (int index = blockIdx.x; index < tile_count(args.tiles) * args.heads * down; index += gridDim.x) {
-    const int sample = sample_of(args.tiles, index / down / args.heads), start = index / down % args.heads * width;
-    const int first_query = index % down * kSide;
-    const auto fill = [&](int part, int first) {
-      tile(part, first).fill(args.source.data, divide_up(width, 16) * 16, [&](int row, int column) {
-        const bool real = first + row < tokens && column < width;
-        return real ? offset_of(args.source, {sample, first + row}, part * channels + start + column) : -1;
-      });
-    };
-    fill(0, first_query);
+  const int tokens = tile_area(args.tiles);
+  const int width = args.epilogue.channels / args.items.sides[1];
+  for (int index = blockIdx.x; index < tile_count(args.tiles) * cells_in(args.items); index += gridDim.x) {
+    const Cell place = cell_at(args.items, index);
+    const Item item = {sample_of(args.tiles, place.sample), place.at[2] * kSide, place.at[1] * width, width};
     Sums sums = {};
     Softmax softmax;
-#pragma unroll 1
-    for (int first = -kSide; first < tokens; first += kSide) {
-      if (first + kSide < tokens) fill(1, first + kSide), fill(2, first + kSide);
-      commit_copies();
-      if (first < 0) continue;
-      wait_for_copies<1>();
-      __syncthreads();
-      Sums scores = {};
-      panels::multiply<false>(scores, tile(0, 0), tile(1, first), width, tokens - first);
-      softmax.weigh(scores, tokens - first, args.scale, sums);
-      panels::multiply_held(sums, scores, tile(2, first), tokens - first, width);
-      __syncthreads();
+    if constexpr (kFormat == kPackedF32) {
+      walk_keys<kFormat>(args, item, width, softmax, sums);
+    } else if (width <= kSide / 2) {
+      walk_keys<kFormat>(args, item, kSide / 2, softmax, sums);
+    } else {
+      walk_keys<kFormat>(args, item, kSide, softmax, sums);
     }
-    wait_for_copies<0>();
 
-    const int query = first_query + panels::warp_row() + panels::lane() / 4;
+    const int sample = item.sample;
+    const int query = item.first_query + panels::warp_row() + panels::lane() / 4;
     const Site sites[2] = {{query < tokens ? sample : -1, query}, {query + 8 < tokens ? sample : -1, query + 8}};
     const float shares[2] = {1 / team_sum(softmax.total[0], 4), 1 / team_sum(softmax.total[1], 4)};
 #pragma unroll 1
@@ -88,7 +124,7 @@ ATCA_DEVICE void attend(const AttentionArgs& args) {
       first == 0 ? panels::gather<0>(sums, values) : panels::gather<4>(sums, values);
       transform(values, [&](float value, int row, int) { return value * shares[row]; });
       const int column = first + panels::lane() % 4 * kVector;
-      if (column < width) run_epilogue(args.epilogue, sites, start + column, values);
+      if (column < width) run_epilogue(args.epilogue, sites, item.first_channel + column, values);
     }
   }
 }

@@ -1,8 +1,9 @@
-// The fused kernels that are no GEMM: concatenation (and with it every plain cell-wise op), selection, pooling,
-// resampling, the decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the
-// listed tiles, and neighbouring threads take neighbouring channels. All are bound by memory.
+// The fused kernels that are no GEMM: concatenation (and with it every plain cell-wise op), selection, resampling, the
+// decoder, and the sum of a convolution's splits. A thread computes eight channels of one cell of the listed tiles, and
+// neighbouring threads take neighbouring channels. All are bound by memory.
 
 #include "epilogue.cuh"
+#include "pointwise.cuh"
 #include "tiles.cuh"
 
 // Where a source holds the cell of a slot.
@@ -48,35 +49,6 @@ ATCA_KERNEL(add_splits, AddSplitsArgs, kBlockThreads) {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) values[i] += part[i];
     }
-  });
-}
-
-ATCA_KERNEL(pool, PoolArgs, kBlockThreads) {
-  run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {
-    int sides[3];
-#pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-      cell.at[axis] *= args.size[axis];
-      sides[axis] = min(args.size[axis], args.source_sides[axis] - cell.at[axis]);
-    }
-    int count = 0;
-    for (int z = cell.at[0]; z < cell.at[0] + sides[0]; ++z) {
-      for (int y = cell.at[1]; y < cell.at[1] + sides[1]; ++y) {
-        for (int x = cell.at[2]; x < cell.at[2] + sides[2]; ++x, ++count) {
-          Vector next;
-          load(args.source, {cell.sample, index_in(args.source_sides, {0, {z, y, x}})}, channel, next);
-#pragma unroll
-          for (int i = 0; i < kVector; ++i) {
-            // Unlike fmaxf, this keeps a NaN.
-            const bool greater = count == 0 || next[i] > values[i] || next[i] != next[i];
-            values[i] = !args.takes_max ? values[i] + next[i] : greater ? next[i] : values[i];
-          }
-        }
-      }
-    }
-    if (args.takes_max) return;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values[i] /= count;
   });
 }
 
@@ -126,16 +98,7 @@ ATCA_KERNEL(depth_conv, PerDepthDecoderArgs, kBlockThreads) {
               outputs = vectors_in(args.epilogue.channels) * kVector;
     const float* weights = args.weights + size_t(min(depth, args.deepest) - 1) * (inputs + 1) * outputs + channel;
     load_floats(weights + inputs * outputs, values);
-    for (int first = 0; first < inputs; first += kVector) {
-      Vector latent;
-      load(args.source, site, first, latent);
-#pragma unroll
-      for (int input = 0; input < kVector; ++input) {
-        Vector row;
-        load_floats(weights + (first + input) * outputs, row);
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) values[i] = fmaf(latent[input], row[i], values[i]);
-      }
-    }
+    for (int first = 0; first < inputs; first += kVector)
+      add_pointwise(args.source, site, first, weights, outputs, values);
   });
 }

@@ -104,63 +104,58 @@ ATCA_DEVICE void logistic(uint32_t operation, Vector (&values)[kCells]) {
   });
 }
 
+// Applies an op that is a function of one value.
+template <int kCells>
+ATCA_DEVICE void activate(const EpilogueOp& op, Vector (&values)[kCells]) {
+  const float factor = __uint_as_float(op.operand);
+  switch (op.operation) {
+    case kQuickGelu:
+      return transform(values, [](float value, int, int) { return quick_gelu(value); });
+    case kGelu:
+      return transform(values, [](float value, int, int) { return gelu(value); });
+    case kTanh:
+      return transform(values, [](float value, int, int) { return tanhf(value); });
+    case kSin:
+      // sinf reduces large arguments in local memory, which every fused kernel would pay for.
+      return transform(values, [](float value, int, int) { return sinpif(value * 0.318309886f); });
+    case kExp:
+      return transform(values, [](float value, int, int) { return expf(value); });
+    case kLog:
+      return transform(values, [](float value, int, int) { return logf(value); });
+    case kLeakyRelu:
+      return transform(values, [&](float value, int, int) { return value < 0 ? factor * value : value; });
+    case kElu:
+      return transform(values,
+                       [&](float value, int, int) { return value < 0 ? factor * exp_minus_one(value) : value; });
+    case kSigmoid:
+    case kSilu:
+    case kGeluTanh:
+      return logistic(op.operation, values);
+    case kSoftplus:
+      return transform(values, [](float x, int, int) { return fmaxf(x, 0) + log_one_plus(__expf(-fabsf(x))); });
+    // The correctly rounded root and quotient would each call a subroutine.
+    case kSqrt:
+      return transform(values, [](float value, int, int) { return __fdividef(1, rsqrtf(value)); });
+    case kReciprocal:
+      return transform(values, [](float value, int, int) { return __fdividef(1, value); });
+  }
+}
+
+// Applies any op but a mask.
+template <int kCells>
+ATCA_DEVICE void apply(const EpilogueOp& op, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
+  if (op.operation == kStore) return store_cells(op.view, sites, channel, values);
+  if (op.operation <= kMultiply) return combine(op, sites, channel, values);
+  activate(op, values);
+}
+
 template <int kCells>
 ATCA_DEVICE void run_epilogue(const Epilogue& epilogue, const Site (&sites)[kCells], int channel,
                               Vector (&values)[kCells]) {
 #pragma unroll 1
   for (int index = 0; index < epilogue.length; ++index) {
     const EpilogueOp& op = epilogue.ops[index];
-    const float factor = __uint_as_float(op.operand);
-    switch (op.operation) {
-      case kGelu:
-        transform(values, [](float value, int, int) { return gelu(value); });
-        break;
-      case kQuickGelu:
-        transform(values, [](float value, int, int) { return quick_gelu(value); });
-        break;
-      case kTanh:
-        transform(values, [](float value, int, int) { return tanhf(value); });
-        break;
-      case kSin:
-        // sinf reduces large arguments in local memory, which every fused kernel would pay for.
-        transform(values, [](float value, int, int) { return sinpif(value * 0.318309886f); });
-        break;
-      case kExp:
-        transform(values, [](float value, int, int) { return expf(value); });
-        break;
-      case kLog:
-        transform(values, [](float value, int, int) { return logf(value); });
-        break;
-      case kLeakyRelu:
-        transform(values, [&](float value, int, int) { return value < 0 ? factor * value : value; });
-        break;
-      case kElu:
-        transform(values, [&](float value, int, int) { return value < 0 ? factor * exp_minus_one(value) : value; });
-        break;
-      case kSigmoid:
-      case kSilu:
-      case kGeluTanh:
-        logistic(op.operation, values);
-        break;
-      case kSoftplus:
-        transform(values, [](float value, int, int) { return fmaxf(value, 0) + log_one_plus(__expf(-fabsf(value))); });
-        break;
-      // The correctly rounded root and quotient would each call a subroutine.
-      case kSqrt:
-        transform(values, [](float value, int, int) { return __fdividef(1, rsqrtf(value)); });
-        break;
-      case kReciprocal:
-        transform(values, [](float value, int, int) { return __fdividef(1, value); });
-        break;
-      case kMask:
-        mask(epilogue.grid, op, sites, values);
-        break;
-      case kStore:
-        store_cells(op.view, sites, channel, values);
-        break;
-      default:
-        combine(op, sites, channel, values);
-    }
+    op.operation == kMask ? mask(epilogue.grid, op, sites, values) : apply(op, sites, channel, values);
   }
 }
 

@@ -1,32 +1,28 @@
 // LayerNorm and RMSNorm, and GroupNorm from moments of parts of the source.
 //
 // Where it can, the convolution that writes the source also writes its moments, and `normalise` is the only
-// launch. Otherwise `channel_moments` comes first. Moments are f64, so a mean far from zero costs no accuracy, and
-// the order of their sum follows from the shapes alone. All three kernels are bound by memory.
+// launch. Otherwise `channel_moments` comes first. On a small field, a staged convolution that follows takes the place
+// of `normalise`. All three kernels are bound by memory.
 
 #include "epilogue.cuh"
-#include "sums.cuh"
+#include "statistics.cuh"
 #include "tiles.cuh"
 
 constexpr int kNormChannels = 64;  // to a block
 constexpr int kNormLanes = kBlockThreads / (kNormChannels / kVector);
 
-ATCA_DEVICE void add_to(Moments& total, Moments more) {
-  total.sum += more.sum;
-  total.square += more.square;
-}
-
 // A block takes 64 channels of one chunk of one sample. Shared memory: moments for 32 lanes x 64 channels.
-ATCA_KERNEL(channel_moments, NormArgs, kBlockThreads) {
-  const int channel_blocks = divide_up(args.units, kNormChannels), cells = tile_area(args.tiles);
+ATCA_KERNEL(channel_moments, MomentArgs, kBlockThreads) {
+  const MomentTable& table = args.table;
+  const int channel_blocks = divide_up(table.units, kNormChannels), cells = tile_area(args.tiles);
   const int first_channel = blockIdx.x % channel_blocks * kNormChannels;
-  const int chunk = blockIdx.x / channel_blocks % args.chunks, tile = blockIdx.x / channel_blocks / args.chunks;
+  const int chunk = blockIdx.x / channel_blocks % table.chunks, tile = blockIdx.x / channel_blocks / table.chunks;
   if (tile >= tile_count(args.tiles)) return;
   const int sample = sample_of(args.tiles, tile);
 
   const int lane = threadIdx.x / (kNormChannels / kVector), vector = threadIdx.x % (kNormChannels / kVector);
   const int channel = first_channel + vector * kVector;
-  const int end = channel < args.units ? min((chunk + 1) * kNormChunkCells, cells) : 0;
+  const int end = channel < table.units ? min((chunk + 1) * kNormChunkCells, cells) : 0;
   Moments own[kVector] = {};
 #pragma unroll 4
   for (int cell = chunk * kNormChunkCells + lane; cell < end; cell += kNormLanes) {
@@ -42,54 +38,24 @@ ATCA_KERNEL(channel_moments, NormArgs, kBlockThreads) {
 #pragma unroll
   for (int i = 0; i < kVector; ++i) lanes[lane * kNormChannels + slot(vector, i)] = own[i];
   __syncthreads();
-  if (int(threadIdx.x) >= min(kNormChannels, args.units - first_channel)) return;
+  if (int(threadIdx.x) >= min(kNormChannels, table.units - first_channel)) return;
   Moments total = {};
   for (int other = 0; other < kNormLanes; ++other) {
     add_to(total, lanes[other * kNormChannels + slot(threadIdx.x / kVector, threadIdx.x % kVector)]);
   }
-  args.moments[(tile * args.chunks + chunk) * args.units + first_channel + threadIdx.x] = total;
-}
-
-// Leaves each channel's scale and shift in shared memory. A team of threads takes each group.
-ATCA_DEVICE void find_scales(const NormArgs& args, int tile, float* scales, float* shifts) {
-  Moments* partial = reinterpret_cast<Moments*>(shared_memory());
-  const int team = args.team, member = threadIdx.x % team;
-  const int width = args.source.channels / args.groups, units = args.units / args.groups;
-  for (int first = 0; first < args.groups; first += kBlockThreads / team) {
-    const int group = first + threadIdx.x / team, parts = group < args.groups ? args.chunks * units : 0;
-    Moments own = {};
-#pragma unroll 4
-    for (int index = member; index < parts; index += team) {
-      add_to(own, args.moments[(tile * args.chunks + index / units) * args.units + group * units + index % units]);
-    }
-    partial[threadIdx.x] = own;
-    __syncthreads();
-    for (int half = team / 2; half > 0; half /= 2) {
-      if (member < half) add_to(partial[threadIdx.x], partial[threadIdx.x + half]);
-      __syncthreads();
-    }
-    const Moments total = partial[threadIdx.x - member];
-    const double count = double(width) * tile_area(args.tiles), mean = total.sum / count;
-    const double gain = rsqrt(fmax(total.square / count - mean * mean, 0.0) + args.epsilon);
-    for (int channel = group * width + member; parts > 0 && channel < (group + 1) * width; channel += team) {
-      scales[channel] = gain * args.weight[channel];
-      shifts[channel] = args.bias[channel] - mean * gain * args.weight[channel];
-    }
-    __syncthreads();
-  }
+  table.data[(tile * table.chunks + chunk) * table.units + first_channel + threadIdx.x] = total;
 }
 
 // Each of a sample's blocks finishes the statistics for itself, and then normalises its share of the cells.
-// Shared memory: moments for each thread, and two floats for each padded channel.
 ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
   constexpr int kCells = 4;
   const int tile = blockIdx.x / args.slices, slice = blockIdx.x % args.slices;
   if (tile >= tile_count(args.tiles)) return;
   const int sample = sample_of(args.tiles, tile), vectors = vectors_in(args.source.channels),
             cells = tile_area(args.tiles);
-  float* scales = reinterpret_cast<float*>(shared_memory() + kBlockThreads * sizeof(Moments));
-  float* shifts = scales + vectors * kVector;
-  find_scales(args, tile, scales, shifts);
+  const Scales scales(shared_memory(), args.source.channels);
+  find_scales<kBlockThreads>(args.norm, tile, scales);
+  __syncthreads();
 
   // A thread takes a cell from each quarter of the sample, so that it has four loads in flight.
   const int quarter = divide_up(cells, kCells);
@@ -102,11 +68,9 @@ ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
       const int cell = i * quarter + index / vectors;
       sites[i] = {cell < cells ? sample : -1, cell};
     }
-    Vector values[kCells], scale, shift;
+    Vector values[kCells];
     load_cells(args.source, sites, channel, values);
-    load_floats(scales + channel, scale);
-    load_floats(shifts + channel, shift);
-    transform(values, [&](float value, int, int i) { return fmaf(value, scale[i], shift[i]); });
+    scales.apply(channel, values);
     run_epilogue(args.epilogue, sites, channel, values);
   }
 }

@@ -100,13 +100,11 @@ ATCA_DEVICE void multiply(float (&sums)[kBlocks][4], Left left, Right right, int
   }
 }
 
-// The same, where `left` is the sums of an earlier product and `right` is [k][column].
+// The same, where `left` is all the sums of an earlier product and `right` is [k][column].
 template <class Right, int kBlocks, int kHeld>
-ATCA_DEVICE void multiply_held(float (&sums)[kBlocks][4], const float (&left)[kHeld][4], Right right, int depth,
-                               int columns) {
+ATCA_DEVICE void multiply_held(float (&sums)[kBlocks][4], const float (&left)[kHeld][4], Right right, int columns) {
 #pragma unroll
   for (int n = 0; n < kHeld; n += Right::kFormat == kPackedF32 ? 1 : 2) {
-    if (8 * n >= depth) break;
     if constexpr (Right::kFormat == kPackedF32) {
 #pragma unroll 1
       for (int k = 0; k < 8; ++k) {

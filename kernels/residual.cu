@@ -7,14 +7,23 @@
 #include "residual.cuh"
 #include "sums.cuh"
 
-// Whether a cell is on an active patch or, with `ring`, shares a face with one.
+// Whether a cell is on an active patch or, with `ring`, within the stencil's reach of one.
 ATCA_DEVICE bool is_in_region(const StencilArgs& args, Cell cell, bool ring) {
-  const auto active = [&](int down, int right) {
-    const int y = neighbour(cell.at[1], down, args.grid.extent.sides[1], args.periodic);
-    const int x = neighbour(cell.at[2], right, args.grid.extent.sides[2], args.periodic);
+  const auto active = [&](int y, int x) {
     return args.depths[patch_of(args.grid, {cell.sample, {0, y, x}})] > args.step;
   };
-  return !args.depths || active(0, 0) || (ring && (active(-1, 0) || active(1, 0) || active(0, -1) || active(0, 1)));
+  const int height = args.grid.extent.sides[1], width = args.grid.extent.sides[2];
+  const int y = cell.at[1], x = cell.at[2];
+  if (!args.depths || active(y, x)) return true;
+  if (!ring) return false;
+  int left = x, right = x;
+  for (int reach = args.equation == kWideBurgers ? kWideReach : 1; reach > 0; --reach) {
+    left = neighbour(left, -1, width, args.periodic);
+    right = neighbour(right, 1, width, args.periodic);
+    if (active(y, left) || active(y, right)) return true;
+  }
+  // A wide stencil has one row.
+  return active(neighbour(y, -1, height, args.periodic), x) || active(neighbour(y, 1, height, args.periodic), x);
 }
 
 ATCA_KERNEL(stencil, StencilArgs, kBlockThreads) {

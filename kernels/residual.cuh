@@ -4,6 +4,8 @@
 #include "tiles.cuh"
 
 constexpr float kMinCoefficient = 1e-12f, kMinDepth = 1e-3f;
+// The cells that a difference of the eighth order reads on each side.
+constexpr int kWideReach = 4;
 
 // Indices count from the start of the batch. Every loop over an axis or a channel is unrolled, so that the small
 // arrays stay in registers.
@@ -56,6 +58,34 @@ struct Stencil {
   ATCA_DEVICE float curvature(int axis, Field field) const {
     const float centre = field(own), density = args.density[axis];
     return ((field(along(axis, 2)) - centre) - (centre - field(along(axis, 0)))) * density * density;
+  }
+
+  // Sums a term of the two cells at each distance along a periodic line, by that distance's weight.
+  template <class Term>
+  ATCA_DEVICE float wide_sum(const float (&weights)[kWideReach], Term term) const {
+    int low = columns[1], high = columns[1];
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kWideReach; ++i) {
+      low = neighbour(low, -1, area, true);
+      high = neighbour(high, 1, area, true);
+      sum += term(rows[1] + low, rows[1] + high) * weights[i];
+    }
+    return sum;
+  }
+
+  template <class Field>
+  ATCA_DEVICE float wide_slope(Field field) const {
+    const float weights[kWideReach] = {4.0f / 5, -1.0f / 5, 4.0f / 105, -1.0f / 280};
+    return wide_sum(weights, [&](int low, int high) { return field(high) - field(low); }) * args.density[1];
+  }
+
+  template <class Field>
+  ATCA_DEVICE float wide_curvature(Field field) const {
+    const float weights[kWideReach] = {8.0f / 5, -1.0f / 5, 8.0f / 315, -1.0f / 560};
+    const float centre = field(own), density = args.density[1];
+    const auto term = [&](int low, int high) { return (field(high) - centre) - (centre - field(low)); };
+    return wide_sum(weights, term) * density * density;
   }
 
   template <class Field>
@@ -147,6 +177,11 @@ struct Stencil {
         const float left = middle(along(1, 0)), right = middle(along(1, 2));
         return emit(
             own, forward(own, (right - left) * (right + left) * args.density[1] * 0.25f - parameter * curvature(1, m)));
+      }
+      case kWideBurgers: {
+        if (!is_residual) return emit(own, backward(own, -middle(own) * wide_slope(r) - parameter * wide_curvature(r)));
+        const float advection = wide_slope([&](int i) { return middle(i) * middle(i); }) * 0.5f;
+        return emit(own, forward(own, advection - parameter * wide_curvature(m)));
       }
       case kDarcy:
         return emit(own, is_residual ? darcy([&](int i) { return after(i); }, parameter) : darcy(r, 0));

@@ -26,36 +26,57 @@ struct Stage {
   using Left = panels::Tile<kFormat, kProductRows, kProductDepth>;
   using Right = panels::Tile<kFormat, kProductDepth, kProductColumns>;
 
-  Left left;
-  Right right;
-  int term, first, depth;  // `depth` elements of that term's K, from `first` on
+  int index = 0;
 
-  // The `index`-th tile of K, over both terms.
-  ATCA_DEVICE Stage(const ProductArgs& args, int index) {
-    left.data = shared_memory() + index % kProductStages * (Left::kBytes + Right::kBytes);
-    right.data = left.data + Left::kBytes;
-    const int first_tiles = divide_up(args.terms[0].depth, kProductDepth);
-    term = index >= first_tiles;
-    first = (index - term * first_tiles) * kProductDepth;
-    depth = min(args.terms[term].depth - first, kProductDepth);
+  ATCA_DEVICE Left left() const { return {shared_memory() + index * (Left::kBytes + Right::kBytes)}; }
+  ATCA_DEVICE Right right() const { return {left().data + Left::kBytes}; }
+  ATCA_DEVICE void advance() { index = index == kProductStages - 1 ? 0 : index + 1; }
+};
+
+// A thread's part in filling the pipeline. It works out its addresses once for each term, and then only moves them on.
+template <Format kFormat>
+struct Loader {
+  const ProductArgs& args;
+  const Item item;
+  Stage<kFormat> stage;
+  int term = -1;
+  int depth = 0;  // the elements of the term's K that are still to load
+  int upper = 0;  // where the next tile begins in this thread's two rows of the left factor
+  int lower = 0;
+  int corner = 0;  // and in the right factor
+
+  ATCA_DEVICE void begin_next_term() {
+    const Term& next = args.terms[++term];
+    const auto start = [&](const Factor& factor, int row) {
+      return sample_in(args, item, row) * factor.sample_stride + item.batch * factor.batch_stride;
+    };
+    const auto start_of_row = [&](int row) {
+      return row < item.rows ? start(next.left, row) + (item.first_row + row) * next.left.row_stride : 0;
+    };
+    depth = next.depth;
+    upper = start_of_row(threadIdx.x / gemm::kRowChunks);
+    lower = start_of_row(threadIdx.x / gemm::kRowChunks + gemm::kRowsAtOnce);
+    corner = start(next.right, 0) + item.first_column;
   }
 
   // Every call commits a group, if only an empty one, so that the count of groups in flight is constant.
-  ATCA_DEVICE void fill(const ProductArgs& args, Item item) const {
+  ATCA_DEVICE void fill_next() {
+    if (depth <= 0 && term < 1) begin_next_term();
     if (depth > 0) {
-      const auto start = [&](const Factor& factor, int row) {
-        return sample_in(args, item, row) * factor.sample_stride + item.batch * factor.batch_stride;
-      };
-      const Factor &a = args.terms[term].left, &b = args.terms[term].right;
-      left.fill(a.data, depth, [&](int row, int k) {
-        return row < item.rows && k < depth ? start(a, row) + (item.first_row + row) * a.row_stride + first + k : -1;
+      const Term& own = args.terms[term];
+      stage.left().fill(own.left.data, kProductDepth, [&](int row, int k) {
+        return row < item.rows && k < depth ? (row < gemm::kRowsAtOnce ? upper : lower) + k : -1;
       });
-      const int corner = start(b, 0) + first * b.row_stride + item.first_column;
-      right.fill(b.data, item.columns, [&](int k, int column) {
-        return k < depth && column < item.columns ? corner + k * b.row_stride + column : -1;
+      stage.right().fill(own.right.data, kProductColumns, [&](int k, int column) {
+        return k < depth && column < item.columns ? corner + k * own.right.row_stride + column : -1;
       });
+      depth -= kProductDepth;
+      upper += kProductDepth;
+      lower += kProductDepth;
+      corner += kProductDepth * own.right.row_stride;
     }
     commit_copies();
+    stage.advance();
   }
 };
 
@@ -77,27 +98,32 @@ ATCA_DEVICE void finish(const ProductArgs& args, Item item, float (&sums)[4][4])
 
 template <Format kFormat>
 ATCA_DEVICE void product(const ProductArgs& args) {
-  const int listed = tile_count(args.tiles), rows = args.rows ? args.rows : listed;
+  const int listed = tile_count(args.tiles);
+  const int rows = args.rows ? args.rows : listed;
   const int columns = args.groups * vectors_in(args.epilogue.channels) * kVector;
-  const int down = divide_up(rows, kProductRows), across = divide_up(columns, kProductColumns);
   const int k_tiles = divide_up(args.terms[0].depth, kProductDepth) + divide_up(args.terms[1].depth, kProductDepth);
 
-  for (int index = blockIdx.x; index < (args.rows ? listed : 1) * args.batches * down * across; index += gridDim.x) {
-    const int line = index / across, plane = line / down;
-    const int first_row = line % down * kProductRows, first_column = index % across * kProductColumns;
-    const Item item = {plane / args.batches, plane % args.batches, first_row,
-                       first_column,         rows - first_row,     columns - first_column};
+  for (int index = blockIdx.x; index < (args.rows ? listed : 1) * cells_in(args.items); index += gridDim.x) {
+    const Cell place = cell_at(args.items, index);
+    const int first_row = place.at[1] * kProductRows;
+    const int first_column = place.at[2] * kProductColumns;
+    const Item item = {place.sample, place.at[0], first_row, first_column, rows - first_row, columns - first_column};
+    if (item.rows <= 0) continue;
     const bool has_rows = panels::warp_row() < item.rows;
+
+    __syncthreads();  // no warp still reads the last item's tiles
+    Loader<kFormat> loader = {args, item};
+#pragma unroll 1
+    for (int k = 1; k < kProductStages; ++k) loader.fill_next();
+    Stage<kFormat> stage;
     float sums[kProductColumns / 8][4] = {};
 #pragma unroll 1
-    for (int k = 1 - kProductStages; k < k_tiles; ++k) {
+    for (int k = 0; k < k_tiles; ++k, stage.advance()) {
       // Past this, tile k is whole, and no warp still reads the one whose place the next fill takes.
       wait_for_copies<kProductStages - 2>();
       __syncthreads();
-      Stage<kFormat>(args, k + kProductStages - 1).fill(args, item);
-      if (k < 0 || !has_rows) continue;
-      const Stage<kFormat> stage(args, k);
-      panels::multiply<true>(sums, stage.left, stage.right, stage.depth, item.columns);
+      loader.fill_next();
+      if (has_rows) panels::multiply<true>(sums, stage.left(), stage.right(), kProductDepth, kProductColumns);
     }
     wait_for_copies<0>();
     if (has_rows) finish(args, item, sums);

@@ -87,7 +87,7 @@ ATCA_DEVICE void finish(const StagedArgs& args, int row_block, int first_row, in
   if (column.channel >= 0) run_epilogue(args.epilogue, sites, column.channel, values);
   if (!args.moments) return;
   const Moments moments = moments_of(values);
-  const int chunk = (row_block * kStagedRows + first_row) / kMomentRows;
+  const int chunk = (row_block * args.block_bricks * cells_in(args.brick) + first_row) / kMomentRows;
   const int vectors = cells_in(args.bundle) * vectors_in(args.epilogue.channels);
   if (lane < 4 && column.channel >= 0 && sites[0].sample >= 0) args.moments[chunk * vectors + vector] = moments;
 }

@@ -1,9 +1,10 @@
 // Brings all the inputs of a block's bricks into shared memory, each cell once. src/backend/cuda/staged.rs plans them.
 //
 // Padding, wrapping, ragged tiles and resting neighbours all end here. So does a planar field, which is scaled and
-// rounded on the way.
+// rounded on the way, and a concatenation of two tensors. A GroupNorm and its activation are applied in place.
 #pragma once
 
+#include "statistics.cuh"
 #include "taps.cuh"
 
 namespace staged {
@@ -46,8 +47,10 @@ ATCA_DEVICE Brick describe(const StagedArgs& args, Cell place) {
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {
     brick.in_tile[axis] = place.at[axis] * args.brick.sides[axis];
-    brick.in_field[axis] = corner.at[axis] + brick.in_tile[axis];
-    brick.counts[axis] = min(args.brick.sides[axis], patch_length(tiles.grid, corner, axis) - brick.in_tile[axis]);
+    const int ring = tiles.margin[axis];
+    const int length = patch_length(tiles.grid, corner, axis) + 2 * ring;
+    brick.in_field[axis] = corner.at[axis] - ring + brick.in_tile[axis];
+    brick.counts[axis] = min(args.brick.sides[axis], length - brick.in_tile[axis]);
     if (brick.counts[axis] <= 0) brick.sample = -1;
   }
   return brick;
@@ -100,18 +103,22 @@ ATCA_DEVICE void copy_cells(const StagedArgs& args) {
   const int teams = 32 >> args.team_shift;
   const int team = threadIdx.x % 32 >> args.team_shift;
   const int vector = threadIdx.x % 32 - (team << args.team_shift);
-  const uint16_t* values = static_cast<const uint16_t*>(args.source.view.data) + vector * kVector;
+  const int own_vectors = vectors_in(args.source.view.channels);
+  const bool is_joined = vector >= own_vectors;
+  const char* values = static_cast<const char*>(is_joined ? args.joined : args.source.view.data) +
+                       (is_joined ? vector - own_vectors : vector) * kChunkBytes;
+  const uint32_t cell_bytes = (is_joined ? args.vectors - own_vectors : own_vectors) * kChunkBytes;
 #pragma unroll 1
   for (int index = threadIdx.x; index < args.input_cells; index += kThreads) {
     const Site site = source_of<kSparse>(args, index, readable);
-    const int own_offset = site.sample < 0 ? -1 : offset_of(args.source.view, site, 0);
+    const int own_cell = site.sample < 0 ? -1 : site.sample * args.source_cells + site.cell;
     const int own_target = input_cell(args, index) - inputs();
 #pragma unroll
     for (int turn = 0; turn < kMaxVectors; ++turn) {
       if (turn * teams >= 32) break;
-      const int offset = warp_read(own_offset, turn * teams + team);
+      const int cell = warp_read(own_cell, turn * teams + team);
       char* target = inputs() + warp_read(own_target, turn * teams + team) + vector * kChunkBytes;
-      if (vector < args.vectors) copy_async(target, values + uint32_t(max(offset, 0)), offset >= 0);
+      if (vector < args.vectors) copy_async(target, values + uint64_t(uint32_t(max(cell, 0))) * cell_bytes, cell >= 0);
     }
   }
   commit_copies();
@@ -122,9 +129,8 @@ ATCA_DEVICE void load_planar(const PlanarChannel* channels, Site site, float* va
   float minus[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int offset = site.sample * channels[i].sample_stride + site.cell;
-    values[i] = channels[i].field[offset];
-    minus[i] = channels[i].minus ? channels[i].minus[offset] : 0;
+    values[i] = channels[i].field[site.sample * channels[i].sample_stride + site.cell * channels[i].cell_stride];
+    minus[i] = channels[i].minus ? channels[i].minus[site.sample * channels[i].minus_stride + site.cell] : 0;
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) values[i] = (values[i] - minus[i] + channels[i].shift) * channels[i].scale;
@@ -148,6 +154,28 @@ ATCA_DEVICE void convert_cells(const StagedArgs& args) {
   }
 }
 
+// The statistics are finished while the copies are in flight. Their scales take the room of the spare bricks.
+template <Format kFormat>
+ATCA_DEVICE void normalise_cells(const StagedArgs& args) {
+  const Scales scales(bricks() + 1, args.vectors * kVector);
+  find_scales<kThreads>(args.norm, bricks()[0].sample, scales);
+  wait_for_copies<0>();
+  __syncthreads();
+#pragma unroll 1
+  for (int index = threadIdx.x; index < args.input_cells; index += kThreads) {
+    if (source_of<false>(args, index, 0).sample < 0) continue;  // a wall's padding stays zero
+    uint4* chunks = reinterpret_cast<uint4*>(input_cell(args, index));
+#pragma unroll 1
+    for (int vector = 0; vector < args.vectors; ++vector) {
+      Vector values[1];
+      unpack_cells<kFormat>({chunks[vector]}, values);
+      scales.apply(vector * kVector, values);
+      if (args.is_activated) activate(args.activation, values);
+      chunks[vector] = packed<kFormat>(values[0]);
+    }
+  }
+}
+
 // The inputs are whole once every thread has waited for its copies, and passed a barrier.
 template <Format kFormat>
 ATCA_DEVICE void stage_inputs(const StagedArgs& args) {
@@ -157,6 +185,7 @@ ATCA_DEVICE void stage_inputs(const StagedArgs& args) {
     copy_cells<true>(args);
   } else {
     copy_cells<false>(args);
+    if (args.norm.groups > 0) normalise_cells<kFormat>(args);
   }
 }
 

@@ -23,6 +23,7 @@
 
 mod adapt;
 mod backend;
+mod cache;
 #[cfg(feature = "cli")]
 mod cli;
 mod compile;
@@ -56,7 +57,8 @@ pub use options::{Device, Options};
 #[doc = include_str!("../docs/rust.md")]
 struct Manual;
 
-/// For this package's own binary, benchmarks and Python bindings. It is outside the API, and changes without notice.
+/// Only this package's own binary, benchmarks and Python bindings use this module. It is outside the API, and changes
+/// without notice.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
@@ -66,10 +68,25 @@ pub mod internal {
     pub use crate::backend::cuda::gpu::count as gpu_count;
     pub use crate::cli::main;
     pub use crate::data::{DataSet, Needs, Selection};
-    pub use crate::domain::FieldKind;
+    pub use crate::domain::{FieldKind, InputLayout};
     pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
-    pub use crate::selftest::operators::{single_attention, single_fourier_layer};
+    pub use crate::selftest::operators::{single_attention, single_fourier_layer, single_perceiver};
+
+    /// How a model's input divides into frames and static channels.
+    pub fn input_layout(model: &crate::Model) -> InputLayout {
+        model.input_layout()
+    }
+
+    /// The arguments that a model's module took, as JSON.
+    pub fn arguments(model: &crate::Model) -> String {
+        serde_json::json!(model.manifest.arguments).to_string()
+    }
+
+    /// The names of a model's equation parameters, in the order in which its graphs read them.
+    pub fn parameter_names(model: &crate::Model) -> Vec<String> {
+        model.parameter_names().into_iter().map(String::from).collect()
+    }
 
     /// The device's time for one prediction.
     pub fn device_time(engine: &mut crate::Engine, request: &crate::Request<'_>) -> crate::Result<std::time::Duration> {

@@ -147,8 +147,3 @@ impl FromStr for Device {
         }
     }
 }
-
-/// Where tuned block shapes and large test sets are kept.
-pub(crate) fn cache_folder() -> Option<std::path::PathBuf> {
-    std::env::var_os("ATCA_CACHE").map(Into::into).or_else(|| Some(dirs::cache_dir()?.join("atca")))
-}

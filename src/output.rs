@@ -90,7 +90,7 @@ impl Destination {
     }
 }
 
-/// Without links, as far as the path exists.
+/// Follows links, as far as the path exists.
 fn resolved(path: &Path) -> PathBuf {
     let in_folder = || Some(fs::canonicalize(std::path::absolute(path).ok()?.parent()?).ok()?.join(path.file_name()?));
     fs::canonicalize(path).ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())

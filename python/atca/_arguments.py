@@ -27,7 +27,7 @@ def whole(name: str, value: Any, *, bits: int) -> int:
 
 
 def real_array(name: str, values: ArrayLike) -> NDArray[np.float32]:
-    """In C order. A masked value becomes NaN, which the engine refuses by its index."""
+    """Converts to float32 in C order. A masked value becomes NaN, which the engine refuses by its index."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         found = f"has the type {array.dtype}" if array.ndim else f"is of the type {type(values).__name__}"
@@ -41,10 +41,22 @@ def real_array(name: str, values: ArrayLike) -> NDArray[np.float32]:
     return array
 
 
+def output_array(out: object, *inputs: NDArray[np.float32] | None) -> NDArray[np.float32]:
+    """A view of `out`, which the engine can write in place."""
+    # A PyTorch tensor shares its memory with the array that it gives.
+    array = np.asarray(out) if hasattr(out, "__dlpack__") else None
+    if array is None or array.dtype != np.float32 or not (array.flags.carray and array.flags.writeable):
+        raise ValueError("`out` must be a writable float32 array in C order")
+    if any(np.may_share_memory(array, other) for other in inputs if other is not None):
+        raise ValueError("`out` overlaps an input")
+    return array
+
+
 def settings(
     budget: float | None,
     uniform: int | None,
     tolerance: float | None,
+    depths: ArrayLike | None,
     policy: str,
     pooled: bool,
     parameters: Mapping[str, ArrayLike] | None,
@@ -52,6 +64,8 @@ def settings(
     position: tuple[int, int],
 ) -> dict[str, Any]:
     """All of a prediction's request but its fields."""
+    if sum(effort is not None for effort in (budget, uniform, tolerance, depths)) > 1:
+        raise ValueError("give only one of `budget`, `uniform`, `tolerance` and `depths`")
     check_type("policy", policy, str, "a string, such as 'learned'")
     check_type("pooled", pooled, bool | np.bool_, "True or False")
     if not isinstance(position, tuple | list) or len(position) != 2:
@@ -60,12 +74,20 @@ def settings(
         "budget": None if budget is None else _real("budget", budget),
         "uniform": None if uniform is None else whole("uniform", uniform, bits=32),
         "tolerance": None if tolerance is None else _real("tolerance", tolerance),
+        "depths": None if depths is None else _depths(depths),
         "policy": policy,
         "pooled": pooled,
         "parameters": _parameters(parameters),
         "seed": whole("seed", seed, bits=64),
         "position": tuple(whole("position", number, bits=32) for number in position),
     }
+
+
+def _depths(given: ArrayLike) -> tuple[tuple[int, ...], list[int]]:
+    depths = real_array("depths", given)
+    if not ((depths >= 0) & (depths < 2**24) & (depths == np.floor(depths))).all():
+        raise ValueError("`depths` must be whole numbers from 0 up")
+    return depths.shape, depths.astype(np.uint32).ravel().tolist()
 
 
 def _parameters(given: Any) -> list[tuple[str, list[float]]]:

@@ -9,13 +9,15 @@ from torch import Tensor
 _MAX_TRIALS = 32
 
 
-def with_ring(active: Tensor, periodic: bool) -> Tensor:
-    """A `[sample, 1, *space]` mask, widened by the cells that share a face with it."""
+def with_ring(active: Tensor, periodic: bool, reach: int) -> Tensor:
+    """A `[sample, 1, *space]` mask, widened by `reach` cells along each axis."""
     dimensions = active.dim() - 2
-    padded = F.pad(active, [1, 1] * dimensions, mode="circular" if periodic else "constant")
+    padded = F.pad(active, [reach, reach] * dimensions, mode="circular" if periodic else "constant")
     if dimensions == 1:
-        return F.max_pool1d(padded, 3, 1)
-    return torch.maximum(F.max_pool2d(padded[..., 1:-1], (3, 1), 1), F.max_pool2d(padded[..., 1:-1, :], (1, 3), 1))
+        return F.max_pool1d(padded, 2 * reach + 1, 1)
+    down = F.max_pool2d(padded[..., reach:-reach], (2 * reach + 1, 1), 1)
+    across = F.max_pool2d(padded[..., reach:-reach, :], (1, 2 * reach + 1), 1)
+    return torch.maximum(down, across)
 
 
 def descend(residual: Callable[[Tensor], Tensor], u: Tensor, active: Tensor, affected: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The engine, for NumPy arrays and for CUDA tensors. It needs no PyTorch."""
 
+import json
 import os
 import tempfile
 import threading
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from atca import _arguments, _native
+from atca import _arguments, _module_arguments, _native
 
 _DLPACK_CUDA = 2
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The result of `Engine.predict`. That of `Engine.rollout` has a time axis after the samples."""
+
     prediction: Any
     """`[sample, channel, *space]` in float32: a NumPy array or, for a CUDA input, `out` or a DLPack producer."""
     steps: NDArray[np.int32]
@@ -57,6 +60,8 @@ class Engine:
         self.name: str = facts["name"]
         self.grid: tuple[int, ...] = tuple(facts["grid"])
         self.channels: int = facts["channels"]
+        self.history: int = facts["history"]
+        self.static: int = facts["statics"]
         self.dt: float | None = facts["dt"]
         self.max_depth: int = facts["max_depth"]
         self.device: str = facts["device"]
@@ -82,6 +87,7 @@ class Engine:
         budget: float | None = None,
         uniform: int | None = None,
         tolerance: float | None = None,
+        depths: ArrayLike | None = None,
         initial: Any = None,
         out: Any = None,
         parameters: Mapping[str, ArrayLike] | None = None,
@@ -90,29 +96,27 @@ class Engine:
         seed: int = 0,
         position: tuple[int, int] = (0, 0),
     ) -> Prediction:
-        """Predicts one step from `x`, which is `[sample, channel, *space]`.
+        """Predicts one frame from `x`, which is `[sample, channel, *space]` or a tuple like the one given to `export`.
 
         Give at most one of `budget` (mean steps a patch; by default the model's own, or 1), `uniform` (steps on the
-        whole field; 0 is the base alone) and `tolerance` (a relative L2 error). `initial` is a prediction to refine in
-        place of the base's. Each of the equation's `parameters` has one value, or one for each sample. `position` is
-        the number of the first sample and of the frame within a larger job, so that noise does not depend on how the
-        job is cut.
+        whole field; 0 is the base alone), `tolerance` (a relative L2 error) and `depths` (`[sample, *patches]`).
+        `initial` is a prediction to refine in place of the base's. Each of the equation's `parameters` has one value,
+        or one for each sample. `position` is the number of the first sample and of the frame within a larger job, so
+        that noise does not depend on how the job is cut.
 
-        A float32 array in C order is read where it lies, so no other thread may write to it until this returns.
+        A float32 array in C order is read where it lies, and the prediction goes to `out` if that is given, so no other
+        thread may use either until this returns.
 
         A CUDA tensor of any DLPack library stays on its GPU. It must be contiguous float32, and is read after the work
         that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is
         complete when this returns.
         """
-        if sum(effort is not None for effort in (budget, uniform, tolerance)) > 1:
-            raise ValueError("give only one of `budget`, `uniform` and `tolerance`")
-        settings = _arguments.settings(budget, uniform, tolerance, policy, pooled, parameters, seed, position)
+        x, parameters = self._unpacked(x, parameters)
+        settings = _arguments.settings(budget, uniform, tolerance, depths, policy, pooled, parameters, seed, position)
         on_cuda = _on_cuda(x)
         if any(_on_cuda(other) != on_cuda for other in (initial, out) if other is not None):
             raise ValueError("`initial` and `out` must be on the input's device")
         if not on_cuda:
-            if out is not None:
-                raise ValueError("`out` is for CUDA tensors alone")
             x = _arguments.real_array("x", x)
             initial = None if initial is None else _arguments.real_array("initial", initial)
         self._warn_if_transposed(tuple(getattr(x, "shape", ())))
@@ -120,10 +124,51 @@ class Engine:
             if on_cuda:
                 result = self._engine.predict_on_device(x, initial, out, settings)
             else:
-                result = self._engine.predict(x, initial, settings)
-        for warning in result.pop("warnings"):
-            warnings.warn(warning, stacklevel=2)
-        return Prediction(**result | {"steps": result["steps"].view(np.int32)})
+                target = None if out is None else _arguments.output_array(out, x, initial)
+                result = self._engine.predict(x, initial, target, settings)
+        return _prediction(result if out is None else result | {"prediction": out})
+
+    def rollout(
+        self,
+        x: Any,
+        frames: int,
+        *,
+        budget: float | None = None,
+        uniform: int | None = None,
+        tolerance: float | None = None,
+        depths: ArrayLike | None = None,
+        parameters: Mapping[str, ArrayLike] | None = None,
+        policy: str = "learned",
+        pooled: bool = False,
+        seed: int = 0,
+        position: tuple[int, int] = (0, 0),
+    ) -> Prediction:
+        """Predicts `frames` frames, each from those before it, as `[sample, time, channel, *space]`.
+
+        The arguments are those of `predict`, except that `x` must be on the host. It is copied to the device once. If
+        the model takes past frames, each prediction replaces the oldest there, and static channels stay as they are.
+        """
+        x, parameters = self._unpacked(x, parameters)
+        settings = _arguments.settings(budget, uniform, tolerance, depths, policy, pooled, parameters, seed, position)
+        if _on_cuda(x):
+            raise ValueError("`rollout` takes an array on the host; for CUDA tensors, call `predict` for each frame")
+        x = _arguments.real_array("x", x)
+        self._warn_if_transposed(x.shape)
+        with self._own_lock():
+            result = self._engine.rollout(x, _arguments.whole("frames", frames, bits=32), settings)
+        return _prediction(result)
+
+    def _unpacked(self, x: Any, parameters: Mapping[str, ArrayLike] | None) -> tuple[Any, Any]:
+        """The field and the parameters, also if `x` is the tuple of a module's arguments."""
+        described = json.loads(self._engine.facts["arguments"]) if isinstance(x, tuple) else []
+        if not _module_arguments.matches(x, described):
+            return x, parameters
+        if any(map(_on_cuda, x)):
+            raise ValueError("a tuple of arguments must be on the host; join CUDA tensors as [sample, channel, *space]")
+        field, values = _module_arguments.joined(x, described, len(self.grid), self._engine.facts["parameters"])
+        if values and parameters:
+            raise ValueError("`x` holds the parameters already, so leave out `parameters`")
+        return field, values or parameters
 
     def _own_lock(self) -> threading.Lock:
         """A thread that was predicting when the process forked never gives up the lock, or the engine."""
@@ -146,6 +191,12 @@ class Engine:
                 f"{list(self.grid)}, and takes [sample, channel, *space]",
                 stacklevel=3,
             )
+
+
+def _prediction(result: dict[str, Any]) -> Prediction:
+    for warning in result.pop("warnings"):
+        warnings.warn(warning, stacklevel=3)
+    return Prediction(**result | {"steps": result["steps"].view(np.int32)})
 
 
 def _unpickled(kind: type[Engine], contents: bytes, device: str, precision: str, threads: int | None) -> Engine:

@@ -19,10 +19,10 @@ class Equation:
 
     name: ClassVar[str]
     length: float
-    """Of each side of the domain."""
+    """The length of each side of the domain."""
 
     def stored(self) -> dict[str, dict[str, float]]:
-        """As a manifest has it."""
+        """Returns the equation as a manifest stores it."""
         return {self.name: {"length": self.length}}
 
     def length_on(self, grid: Sequence[int]) -> float:
@@ -62,10 +62,12 @@ class Ks(Equation):
 @dataclass(frozen=True)
 class WithResidual(Equation, ABC):
     local: ClassVar[bool] = True
-    """Whether a change to one cell changes the residual only there and in the cells that touch it."""
+    """Whether a change to one cell changes the residual only there and within `order / 2` cells along an axis."""
+    order: int = 2
+    """The order of the central differences."""
 
     def residual(self, a: Tensor, u: Tensor, params: Tensor, dt: float | None) -> Tensor:
-        """At the step's midpoint, in the units of the field."""
+        """Returns the residual at the midpoint in time, in the units of the field."""
         assert dt is not None
         return u - a + dt * self._operator(a, (a + u) / 2, params)
 
@@ -102,7 +104,17 @@ class Burgers(WithResidual):
     length: float = 2.0
 
     def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
-        return self._slope(u**2 / 2, 2) - params * self._curvature(u, 2)
+        if self.order == 2:
+            return self._slope(u**2 / 2, 2) - params * self._curvature(u, 2)
+        reach = self.order // 2
+        total = torch.zeros_like(u)
+        for cells in range(1, reach + 1):
+            # Richardson's extrapolation of the second-order differences over 1 to `reach` cells.
+            weight = 2 * (-1) ** (cells + 1) * math.comb(2 * reach, reach - cells) / math.comb(2 * reach, reach)
+            low, high = u.roll(cells, 2), u.roll(-cells, 2)
+            spacing = cells * self._spacing(u, 2)
+            total = total + weight * ((high**2 - low**2) / (4 * spacing) - params * (high - 2 * u + low) / spacing**2)
+        return total
 
 
 @dataclass(frozen=True)
@@ -169,7 +181,7 @@ class Euler(Equation):
 
     name = "euler"
     length: float = 1.0
-    """Of a cell, since the domain grows with the grid."""
+    """The length of a cell, since the domain grows with the grid."""
 
     def stored(self) -> dict[str, dict[str, float]]:
         return {self.name: {}}
@@ -183,6 +195,27 @@ class Euler3d(Euler):
     name = "euler-3d"
 
 
+@dataclass(frozen=True)
+class PotentialFlow(Equation):
+    """The channels are the coordinates and the outward normal of points on a body, so the domain has no length."""
+
+    name = "potential-flow"
+    length: float = 1.0
+
+    def stored(self) -> dict[str, dict[str, float]]:
+        return {self.name: {}}
+
+
+def at_order(equation: Equation | None, order: int) -> Equation | None:
+    """The equation with a residual of this order."""
+    if order == 2:
+        return equation
+    if order != 8 or not isinstance(equation, Burgers):
+        raise ValueError(f"`residual_order` is {order}; it must be 2, or 8 for burgers")
+    return Burgers(equation.length, order)
+
+
 EQUATIONS: dict[str, Equation] = {
-    one.name: one for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater(), Kdv(), Ks(), Euler(), Euler3d())
+    one.name: one
+    for one in (Burgers(), Darcy(), NavierStokes(), ShallowWater(), Kdv(), Ks(), Euler(), Euler3d(), PotentialFlow())
 }

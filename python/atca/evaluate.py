@@ -29,7 +29,8 @@ def _score(engine: Engine, file: DataFile, shard: range, effort: Effort, rollout
             found = engine.predict(fields, **effort, parameters=parameters, seed=seed, position=(samples.start, step))
             truth = file.truths(samples, range(step, step + 1))[:, 0]
             scores.add_frame(step if rollout else 0, found.prediction, truth)
-            fields = np.concatenate([fields[:, truth.shape[1] :], found.prediction if rollout else truth], 1)
+            _, past, static = np.split(fields, [truth.shape[1], fields.shape[1] - file.static], 1)
+            fields = np.concatenate([past, found.prediction if rollout else truth, static], 1)
     return scores.state()
 
 
@@ -53,7 +54,7 @@ def evaluate(args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
             merged = _native.Scores()
             for state in ranks.gathered(_score(engine, file, range(first, end), effort, args.rollout, args.seed)):
                 merged.merge(state)
-            rows.append({"label": label, "scores": json.loads(merged.summary())})
+            rows.append({"label": label, "scores": json.loads(merged.summary(file.channel_names))})
     notes = ranks.gathered([*file.warnings, *dict.fromkeys(str(warning.message) for warning in caught)])
     return {
         "model": engine.name,

@@ -11,12 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from atca.equations import Custom
+from atca.equations import Custom, WithResidual
 from atca.lowering import lower
 from atca.nn import CoarseBase, Denoiser, RecurrSim, ResidualGuided
 from atca.pipeline import GivenBase, Pipeline, Refinement
 
 FORMAT = 2
+
+
+def input_layout(history: int, static: int) -> dict[str, int]:
+    """The keys of a manifest whose input is more than one frame."""
+    return {} if (history, static) == (1, 0) else {"history": int(history), "static": int(static)}
 
 
 def describe(
@@ -35,6 +40,7 @@ def describe(
         "grid": list(problem.grid),
         "periodic": list(problem.periodic),
         "channels": problem.channels,
+        **input_layout(problem.history, problem.static),
         "dt": problem.dt,
         "equation": None if equation is None or isinstance(equation, Custom) else equation.stored(),
         "parameters": [asdict(parameter) for parameter in problem.parameters],
@@ -46,6 +52,8 @@ def describe(
     if isinstance(base, CoarseBase):
         manifest["features"] = lower(base.features, inputs, "features", weights)
         inputs["features"] = base.features(**inputs).detach()
+    if isinstance(equation, WithResidual) and equation.order != 2:
+        manifest["residual_order"] = equation.order
     if isinstance(equation, Custom):
         example = equation.arguments(a, a, inputs.get("params"))
         manifest["residual"] = {

@@ -45,7 +45,7 @@ class PatchGrid:
         return [math.ceil(cells / size) for cells, size in zip(self.grid, self.patch, strict=True)]
 
     def spread(self, values: Tensor) -> Tensor:
-        """From `[sample, *patches]` to `[sample, 1, *space]`."""
+        """Expands `[sample, *patches]` to `[sample, 1, *space]`."""
         for axis, (cells, size) in enumerate(zip(self.grid, self.patch, strict=True), start=1):
             values = values.repeat_interleave(size, axis).narrow(axis, 0, cells)
         return values.unsqueeze(1)
@@ -76,7 +76,7 @@ class PatchGrid:
         return self._windows(halo, torch.zeros(0, dtype=torch.float64))[2]
 
     def _windows(self, halo: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each window cell, as `[*patches, *window]`: its field cell, whether that exists, and its weight."""
+        """Gives each window cell's field cell, whether that exists, and its weight, as `[*patches, *window]`."""
         dimensions = len(self.grid)
         cell, inside, weight = torch.tensor(0), torch.tensor(True), torch.tensor(1.0, dtype=torch.float64)
         for axis, (cells, size, wraps) in enumerate(zip(self.grid, self.patch, self.periodic, strict=True)):

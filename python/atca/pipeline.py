@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from atca.equations import Custom, Equation, WithResidual
 from atca.nn import CoarseBase, Denoiser, FinerLevel, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
+
+T = TypeVar("T")
 
 Noise = Callable[[int], Tensor]
 """Gives a field of standard normal values for a refinement step."""
@@ -37,6 +40,28 @@ class Problem:
     dt: float | None = None
     equation: Equation | None = None
     parameters: Sequence[Parameter] = ()
+    history: int = 1
+    """The frames that the input's `channels` hold, oldest first."""
+    static: int = 0
+    """The channels after those frames, which never change."""
+
+    @property
+    def frame_channels(self) -> int:
+        return (self.channels - self.static) // self.history
+
+    @property
+    def newest(self) -> slice:
+        """The input's channels that hold its newest frame."""
+        return slice((self.history - 1) * self.frame_channels, self.history * self.frame_channels)
+
+    def for_input(self, values: Sequence[T]) -> list[T]:
+        """Expands a value for each channel of a frame and each static one to a value for each channel of the input."""
+        return list(values[: self.frame_channels]) * self.history + list(values[self.frame_channels :])
+
+    def pair_of(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The input and its truth, from `[sample, history + 1, channel, *space]` with static channels in each frame."""
+        moving, static = frames.split([self.frame_channels, self.static], 2)
+        return torch.cat([moving[:, :-1].flatten(1, 2), static[:, 0]], 1), moving[:, -1]
 
 
 @dataclass(frozen=True)
@@ -152,8 +177,8 @@ class Refinement(nn.Module):
         residual = partial(equation.residual, inputs["a"], params=inputs["params"], dt=self.problem.dt)
         for step in range(int(depth.max())):
             active = (depth > step).to(u)
-            affected = with_ring(active, all(self.problem.periodic)) if equation.local else torch.ones_like(active)
-            u = descend(residual, u, active, affected)
+            near = with_ring(active, all(self.problem.periodic), equation.order // 2)
+            u = descend(residual, u, active, near if equation.local else torch.ones_like(active))
         return u
 
 

@@ -23,7 +23,7 @@ def count() -> int:
 
 
 def local_rank() -> int:
-    """Among the ranks on this machine."""
+    """Returns this process's index among the ranks on its machine."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 

@@ -21,13 +21,23 @@ def trained(module):
     """Moves the constants that start at zero or one, which would hide a fault, and returns the module in eval mode."""
     with torch.no_grad():
         for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.is_floating_point() and tensor.min() == tensor.max():
+            if tensor.is_floating_point() and tensor.numel() and tensor.min() == tensor.max():
                 tensor.add_(0.5 * torch.rand_like(tensor))
     return module.eval()
 
 
+def lively(module):
+    """Also gives the layers enough gain that the output is not mostly the last bias."""
+    for layer in trained(module).modules():
+        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+            nn.init.kaiming_normal_(layer.weight)
+    return module
+
+
 class Corners(nn.Module):
     """The FNO paper's spectral layer: `weights1` and so on, one for each corner of the spectrum."""
+
+    transform = staticmethod(torch.fft.rfftn)
 
     def __init__(self, inputs, outputs, modes):
         super().__init__()
@@ -37,13 +47,72 @@ class Corners(nn.Module):
             setattr(self, f"weights{number}", nn.Parameter(weights))
 
     def forward(self, x):
-        spectrum = torch.fft.rfftn(x, dim=list(range(-len(self.modes), 0)))
+        spectrum = self.transform(x, dim=list(range(-len(self.modes), 0)))
         mixed = torch.zeros(len(x), self.outputs, *spectrum.shape[2:], dtype=spectrum.dtype, device=x.device)
+        return self.inverse(self.mix(spectrum, mixed), x.shape[2:])
+
+    def mix(self, spectrum, mixed):
         ends = [(slice(count), slice(-count, None)) for count in self.modes[:-1]]
         for number, corner in enumerate(itertools.product(*reversed(ends)), 1):
             at = (..., *reversed(corner), slice(self.modes[-1]))
             mixed[at] = torch.einsum("bi...,io...->bo...", spectrum[at], getattr(self, f"weights{number}"))
-        return torch.fft.irfftn(mixed, s=x.shape[2:])
+        return mixed
+
+    def inverse(self, mixed, sides):
+        return torch.fft.irfftn(mixed, s=sides)
+
+
+class SplitInverse(Corners):
+    """Comes back in two steps, and between them clears the imaginary parts that a real field cannot have."""
+
+    def inverse(self, mixed, sides):
+        mixed = torch.fft.ifftn(mixed, s=sides[:-1], dim=list(range(-len(sides), -1)))
+        mixed[..., 0].imag.zero_()
+        if sides[-1] % 2 == 0:
+            mixed[..., -1].imag.zero_()
+        return torch.fft.irfft(mixed, n=sides[-1])
+
+
+class FullSpectrum(Corners):
+    """Takes the complex transform of a real field, and keeps the real part of the inverse."""
+
+    transform = staticmethod(torch.fft.fftn)
+
+    def inverse(self, mixed, sides):
+        return torch.fft.ifftn(mixed, s=sides).real
+
+
+class Resizing(Corners):
+    """The U-NO paper's layer, whose result lies on another grid."""
+
+    def __init__(self, inputs, outputs, modes, sides):
+        super().__init__(inputs, outputs, modes)
+        self.sides = sides
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft2(x, norm="forward")
+        mixed = spectrum.new_zeros(len(x), self.outputs, self.sides[0], self.sides[1] // 2 + 1)
+        return torch.fft.irfft2(self.mix(spectrum, mixed), s=self.sides, norm="forward")
+
+
+class Factorised(nn.Module):
+    """In F-FNO's style: channels last, and a sum of spectral layers that each transform one axis."""
+
+    def __init__(self, width, modes):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(width, width, count, 2) / width**0.5 for count in modes)
+        self.feed = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
+
+    def forward(self, x):
+        fields, total, space = x.movedim(-1, 1), 0, "xyz"[: len(self.weights)]
+        for axis, weight in enumerate(self.weights):
+            spectrum = torch.fft.rfft(fields, dim=2 + axis, norm="ortho")
+            mixed, low = spectrum.new_zeros(spectrum.shape), (*[slice(None)] * (2 + axis), slice(weight.shape[2]))
+            mixed[low] = torch.einsum(
+                f"bi{space},io{space[axis]}->bo{space}", spectrum[low], torch.view_as_complex(weight)
+            )
+            total = total + torch.fft.irfft(mixed, n=fields.shape[2 + axis], dim=2 + axis, norm="ortho")
+        return x + self.feed(total.movedim(1, -1))
 
 
 class ChannelsLastFno(nn.Module):

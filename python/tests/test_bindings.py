@@ -51,7 +51,7 @@ def test_any_real_array_gives_the_same_result():
         (ValueError, "no parameter `mu`", waves(1), {"parameters": {"mu": 1}}),
         (ValueError, "not a policy", waves(1), {"policy": "best"}),
         (ValueError, r"holds inf at index \[0\]", np.full(256, 1e300), {}),
-        (ValueError, "CUDA tensors alone", waves(1), {"out": waves(1)}),
+        (ValueError, "`out` has the shape", waves(1), {"out": waves(1)}),
         (TypeError, "complex64", 1j * waves(1), {}),
         (ValueError, r"holds NaN at index \[0, 7\]", np.ma.masked_where(np.arange(256)[None] == 7, waves(1)), {}),
         (ValueError, r"holds NaN at index \[0, 7\]", [np.ma.masked_equal(np.arange(256), 7)], {}),
@@ -144,3 +144,47 @@ def test_cuda_tensors_stay_on_the_device_and_in_stream_order(atca):
 def test_cuda_tensors_cross_streams_threads_and_devices(atca):
     report = python(atca, "-m", "atca.gpu_check.tensors", "--rehearse", ATCA_STANDIN_DEVICES=2)
     assert report.endswith("6 passed, 0 failed\n")
+
+
+def test_a_rollout_is_a_loop_of_predictions_with_the_noise_of_each_frame():
+    engine = Engine("burgers-dr", "cpu")
+    options = {"budget": 0.5, "seed": 3, "parameters": {"nu": [0.002, 0.004]}}
+    whole = engine.rollout(waves(2), 3, position=(5, 1), **options)
+    field = waves(2)
+    for index in range(3):
+        frame = engine.predict(field, position=(5, 1 + index), **options)
+        field = frame.prediction
+        for name in ("prediction", "steps", "difficulty"):
+            assert np.array_equal(getattr(whole, name)[:, index], getattr(frame, name))
+
+
+@pytest.mark.parametrize(("model", "frames", "message"), [("burgers", 0, "at least one frame"), ("darcy", 2, "steady")])
+def test_a_rollout_that_cannot_be_is_refused(model, frames, message):
+    engine = Engine(model, "cpu")
+    with pytest.raises(ValueError, match=message):
+        engine.rollout(np.ones(engine.grid), frames)
+
+
+def test_given_depths_and_an_output_array_give_the_same_bits():
+    engine, x = Engine("burgers", "cpu"), waves(3)
+    expected, out = engine.predict(x, budget=0.5), np.full((3, 1, 256), np.nan, np.float32)
+    found = engine.predict(x, depths=expected.steps, out=out)
+    assert found.prediction is out and np.array_equal(out, expected.prediction) and found.difficulty is None
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        (r"has the shape \[2, 1, 256\], not \[3, 1, 256\]", lambda x: {"out": np.empty((2, 1, 256), np.float32)}),
+        ("writable float32", lambda x: {"out": np.empty((3, 1, 256))}),
+        ("writable float32", lambda x: {"out": np.empty((3, 1, 512), np.float32)[..., ::2]}),
+        ("overlaps an input", lambda x: {"out": x[:, None]}),
+        ("whole numbers", lambda x: {"depths": np.full((3, 32), -1)}),
+        (r"not \[3, 32\]", lambda x: {"depths": np.ones((3, 31))}),
+        ("only one of", lambda x: {"depths": np.ones((3, 32)), "budget": 1}),
+    ],
+)
+def test_a_wrong_output_or_wrong_depths_are_refused(message, options):
+    x = waves(3)
+    with pytest.raises(ValueError, match=message):
+        Engine("burgers", "cpu").predict(x, **options(x))

@@ -21,15 +21,18 @@ def runnable(page):
 
 
 def follow(page, monkeypatch, folder):
+    """Returns what each block of shell commands printed."""
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", os.pathsep.join([str(BINARY.parent), str(Path(sys.executable).parent), os.defpath]))
-    names = {}
+    names, printed = {}, []
     for language, code in runnable(page):
         if language == "python":
             exec(code, names)
         else:
             done = subprocess.run(["bash", "-euc", code], capture_output=True, text=True)
             assert done.returncode == 0, code + done.stderr
+            printed.append(done.stdout)
+    return printed
 
 
 @pytest.mark.parametrize(
@@ -41,8 +44,13 @@ def test_a_pages_commands_run(page, monkeypatch, tmp_path):
 
 
 @pytest.mark.full
-def test_the_tutorial_ends_in_a_model_that_beats_its_base(monkeypatch, tmp_path):
-    follow(ROOT / "docs/tutorial.md", monkeypatch, tmp_path)
+def test_the_tutorial_answers_its_question_and_improves_a_base(monkeypatch, tmp_path):
+    (tmp_path / "python").symlink_to(ROOT / "python")
+    monkeypatch.syspath_prepend(tmp_path)
+    one_frame, rollouts = follow(ROOT / "docs/tutorial.md", monkeypatch, tmp_path)[1].split("\nmine, ")
+    for text, start in [(one_frame, "At batch"), (rollouts, "Over these rollouts")]:
+        assert re.match(rf"{start}.* \d+\.\d\dx as fast as theirs, with no more increment error", text.splitlines()[-1])
+
     flags = ["--data=test.h5", "--uniform=0", "--budget=1", "--policy=learned,random"]
     base, learned, by_chance = (
         row["error"] for row in Atca(tmp_path).json("eval", "adaptive.safetensors", *flags)["rows"]

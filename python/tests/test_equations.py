@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from atca import modelfile
-from atca.equations import EQUATIONS
+from atca.equations import EQUATIONS, at_order
 from atca.nn import Estimator, ResidualGuided, Scaling
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
-from harness import CPU, CUDA_F32, REFERENCE, assert_agrees
+from harness import CPU, CUDA_F32, REFERENCE, assert_agrees, mean_error
 
 SAMPLES, MAX_DEPTH = 2, 3
 # No patch divides its grid, and no grid is square.
@@ -29,9 +29,9 @@ class Half(nn.Module):
 
 
 class Case:
-    def __init__(self, name, path):
+    def __init__(self, name, order, path):
         grid, periodic, channels, dt, parameter = PROBLEMS[name]
-        problem = Problem(grid, [periodic] * len(grid), channels, dt, EQUATIONS[name], [parameter])
+        problem = Problem(grid, [periodic] * len(grid), channels, dt, at_order(EQUATIONS[name], order), [parameter])
         patching, ones = Patching([4] * len(grid)), [1.0] * channels
         estimator = Estimator(Scaling(ones, ones, ones, ones), patching.patch, 2, [4], problem.periodic)
         self.refinement = Refinement(problem, patching, estimator, ResidualGuided(MAX_DEPTH))
@@ -49,10 +49,10 @@ class Case:
         return atca.run(self.path, self.arrays, "--initial", atca.save("u0.npy", self.u0), *flags)
 
 
-@pytest.fixture(scope="module", params=PROBLEMS)
+@pytest.fixture(scope="module", params=[*((name, 2) for name in PROBLEMS), ("burgers", 8)], ids=str)
 def case(request, tmp_path_factory):
     torch.manual_seed(0)
-    return Case(request.param, tmp_path_factory.mktemp("model") / "model.safetensors")
+    return Case(*request.param, tmp_path_factory.mktemp("model") / "model.safetensors")
 
 
 def test_the_residual_agrees_on_each_patch(atca, backend, case):
@@ -92,11 +92,46 @@ def test_a_short_step_of_the_solver_nearly_zeroes_the_residual(atca, name):
     assert right_norm < (0.5 if name == "shallow-water" else 0.05) * wrong_norm
 
 
+@pytest.mark.parametrize(("nu", "helps"), [(0.01, True), (0.001, False)])
+def test_descent_helps_only_where_the_grid_resolves_the_shocks_and_eval_gives_the_ratio(atca, nu, helps):
+    atca("solve", "burgers", "-o", "data.npz", "--samples=4", "--rollout=80", "--dt=0.01", f"--param=nu={nu}")
+    frames = torch.tensor(atca.load("data.npz")["solution"][:, 70:]).double()
+    before, after = frames[:, :-1].flatten(0, 1), frames[:, 1:].flatten(0, 1)
+    # The truth with a little noise stands in for a base's prediction.
+    u0, equation = after + 1e-4 * torch.randn_like(after), at_order(EQUATIONS["burgers"], 8)
+    problem = Problem([256], [True], 1, 0.01, equation, [Parameter("nu", nu, nu, nu)])
+    estimator = Estimator(Scaling([1.0], [1.0], [1.0], [1.0]), [8], 2, [4], problem.periodic)
+    pipeline = Pipeline(problem, Half(), Refinement(problem, Patching([8]), estimator, ResidualGuided(8)))
+    modelfile.save(pipeline, atca.folder / "model.safetensors", "guided")
+    found = atca.run("model.safetensors", before, "--initial", atca.save("u0.npy", u0), "--uniform=8")["prediction"]
+    assert (mean_error(found, after.numpy()) < 0.9 * mean_error(u0.numpy(), after.numpy())) == helps
+
+    command = ["eval", "model.safetensors", "--data=data.npz", "--frames=70:81", "--uniform=1", "--budget=1"]
+    at_truth, at_base = (equation.residual(before, u, nu, 0.01).norm(dim=2).sum() for u in (after, before / 2))
+    assert atca.json(*command)["residual_ratio"] == pytest.approx(float(at_truth / at_base), rel=0.01)
+    assert "so descent can help" in atca(*command).stdout
+
+
+def test_eval_says_that_descent_cannot_help_over_a_long_step(atca):
+    assert "descent cannot be expected to help" in atca("eval", "burgers", "--pairs=40", "--policy=learned").stdout
+
+
+def test_the_wide_residual_is_of_the_eighth_order():
+    errors = []
+    for cells in (16, 32):
+        x = torch.pi * torch.arange(cells).double().reshape(1, 1, -1) * 2 / cells
+        exact = torch.pi * x.sin() * x.cos() + 0.1 * torch.pi**2 * x.sin()
+        errors.append((at_order(EQUATIONS["burgers"], 8).residual(x.sin(), x.sin(), 0.1, 1.0) - exact).abs().max())
+    assert torch.log2(errors[0] / errors[1]) == pytest.approx(8, abs=0.3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["ks", "--param=nu=1e-4"], "the finest waves of this grid grow"),
         (["darcy", "--rollout=2"], "darcy is steady"),
+        (["euler-3d", "--param=balls=2"], "can only be 0"),
+        (["kdv", "--param=balls=0"], "has no parameter `balls`"),
         (["navier-stokes", "--param=re=1e12"], "lower re"),
         (["navier-stokes", "--param=nu=1"], "it has re and length"),
         (["shallow-water", "--grid=3"], "at least 4 cells"),

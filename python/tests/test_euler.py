@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import xarray
 
-from harness import CUDA_F16, ROOT, assert_agrees
-
-SEED = 2119655149
+from atca import modelfile
+from harness import CPU, CUDA_F16, REFERENCE, ROOT, assert_agrees
 
 
 def solved(atca, *flags, equation="euler"):
@@ -65,7 +64,7 @@ def test_bench_interpolates_the_frontier_caches_its_pairs_and_ends_in_plain_word
 
     # The two pairs lie a quarter and three quarters of the way through the first two trajectories.
     (cached,) = (atca.folder / "cache/test-sets").iterdir()
-    solution = solved(atca, "--grid=256", "--samples=2", "--rollout=19", f"--seed={SEED}")
+    solution = solved(atca, "--grid=256", "--samples=2", "--rollout=19", "--test-set")
     assert np.array_equal(atca.load(cached)["solution"], [solution[0, 6:8], solution[1, 18:20]])
     written = cached.stat().st_mtime_ns
     assert "as fast as the best dense network of the same error" in atca(*command).stdout.splitlines()[-2]
@@ -116,6 +115,14 @@ def test_a_gas_stored_as_y_by_x_is_turned_and_cells_of_another_size_get_a_warnin
     assert np.array_equal(atca.load("out.npz")["prediction"], atca.run("euler", field)["prediction"])
 
 
+def test_without_its_balls_a_problem_is_its_smooth_background(atca):
+    blast, smooth = (
+        solved(atca, "--grid=32", *flags, equation="euler-3d")[0, 0] for flags in ([], ["--param=balls=0"])
+    )
+    assert smooth[4].max() < 2.7 and blast[4].max() > 4
+    assert np.mean(np.isclose(blast, smooth, atol=1e-3)) > 0.9
+
+
 def test_the_four_quadrants_are_solved_symmetrically(atca):
     subprocess.run(
         [sys.executable, ROOT / "python/examples/quadrants.py", atca.folder / "in.npy", "--grid=48"], check=True
@@ -123,3 +130,47 @@ def test_the_four_quadrants_are_solved_symmetrically(atca):
     first, *_, last = solved(atca, "in.npy", "--rollout=4")[0]
     assert_agrees(last[0], last[0].T, 1e-2)
     assert np.abs(last[0] - first[0]).max() > 0.2
+
+
+def euler_with(atca, **keys):
+    path = atca.folder / "changed.safetensors"
+    shipped = ROOT / "models/euler.safetensors"
+    modelfile.write(modelfile.manifest_of(shipped) | keys, modelfile.weights_of(shipped), path)
+    return path
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, CPU, CUDA_F16], ids=str)
+@pytest.mark.parametrize("effort", ["--uniform=0", "--budget=0.5"])
+def test_floors_raise_the_density_and_the_pressure_that_are_too_low_and_nothing_else(atca, backend, effort):
+    fields = solved(atca, "--grid=40", "--samples=2", "--rollout=2")[:, -1].astype(np.float32)
+
+    def predicted(floors):
+        return atca.run(euler_with(atca, gas_floors=floors), fields, effort, *backend.flags)["prediction"][:, 0]
+
+    free = predicted(None).astype(np.float64)
+    density, x, y, energy = free.swapaxes(0, 1)
+    floors = {"density": np.median(density), "pressure": np.median(0.4 * energy)}
+    density = np.maximum(density, floors["density"])
+    energy = np.maximum(energy, (x**2 + y**2) / density / 2 + floors["pressure"] / 0.4)
+    expected = np.stack([density, x, y, energy], 1)
+    assert 0.3 < np.mean(expected[:, [0, 3]] > free[:, [0, 3]]) < 0.7
+    assert_agrees(predicted(floors), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"gas_floors": {"density": 0, "pressure": 0.1}}, "a positive `density` and `pressure`"),
+        ({"equation": None}, "a model of the Euler equations"),
+    ],
+)
+def test_floors_that_cannot_apply_are_refused(atca, keys, message):
+    assert message in atca.refuses("inspect", euler_with(atca, **keys))
+
+
+def test_each_command_reports_the_grid_of_the_data_that_it_ran_on(atca):
+    solved(atca, "--grid=32", "--samples=1", "--rollout=2")
+    flags = ["euler", "--data=data.npz", "--budget=0.5"]
+    assert {tuple(row["grid"]) for row in atca.json("bench", *flags, "--rounds=1")["rows"]} == {(32, 32)}
+    for command, *more in (["eval", "--against"], ["eval", "--rollout=2", "--against"], ["profile", "--rounds=1"]):
+        assert atca(command, *flags, *more).stdout.startswith("euler, 32x32 cells")

@@ -50,6 +50,25 @@ def coordinates(x):
     return torch.cat([torch.stack([rows, columns]).expand(len(x), -1, -1, -1), x], 1)
 
 
+def assigns(x):
+    y = x * 2
+    y[:, :1].mul_(3)
+    y[:, 2, 1:-2] = 0.5
+    y[..., 3] += x[..., 0]
+    z = FIELD.repeat(len(x), 1, 1, 1)
+    z[:, 1:3, :, :5] = y[:, 2:, :, 3:]
+    return torch.cat([y, z], 1)
+
+
+def filtered(function, **options):
+    return lambda x: torch.fft.irfft2(function(torch.fft.rfft2(x, norm="ortho")), norm="ortho", **options)
+
+
+def in_blocks(x, project):
+    blocks = project(x.movedim(1, -1)).unflatten(-1, (2, 3, -1))
+    return blocks.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, 2 * x.shape[2], 3 * x.shape[3])
+
+
 FIELD = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # Each takes [sample, 4, 6, 8]. The outputs that one module joins are of like size, so that none hides another.
 CASES = {
@@ -97,6 +116,26 @@ CASES = {
         Lambda(lambda x: 2 * F.normalize(x, dim=1, eps=1.5)),
         Lambda(lambda x, norm: norm(x.movedim(1, -1)).movedim(-1, 1), nn.RMSNorm(4)),
     ),
+    "assignment": lambda: Lambda(assigns),
+    "cubic and antialiased resizing": lambda: each(
+        lambda x: F.interpolate(x, (4, 12), mode="bicubic", align_corners=True),
+        lambda x: F.interpolate(x, scale_factor=(0.7, 1.55), mode="bicubic"),
+        *(lambda x, m=m: F.interpolate(x, (4, 12), mode=m, antialias=True) for m in ("bicubic", "bilinear")),
+    ),
+    "depth to space": lambda: side_by_side(
+        Lambda(in_blocks, nn.Linear(4, 12, bias=False)),
+        Lambda(in_blocks, nn.Linear(4, 12)),
+        Lambda(lambda x: F.pad(F.pixel_shuffle(x, 2), [0, 8])),
+    ),
+    "spectra that are not one linear layer": lambda: each(
+        filtered(lambda z: z / (1 + z.abs())),
+        filtered(lambda z: z * z.conj().roll(1, 2)),
+        filtered(lambda z: z + 1j * FIELD[..., :5]),
+        filtered(lambda z: torch.complex(z.imag, 2 * z.real) / (2 + 1j)),
+        filtered(lambda z: torch.fft.fftshift(z[..., :5, :3], 2), s=(6, 8)),
+        lambda x: torch.fft.ifft(torch.fft.fft(x, n=9, dim=2), n=6, dim=2).imag,
+        lambda x: torch.fft.irfft(torch.fft.rfft(x) * FIELD[..., :5] + torch.fft.rfft(x.sin())),
+    ),
     "in place": lambda: Lambda(in_place, nn.Conv2d(4, 4, 1)),
     "attention": lambda: Lambda(attention, nn.Linear(4, 48)),
     "an inline spectral filter": lambda: Lambda(
@@ -130,6 +169,45 @@ def test_a_model_runs_on_another_grid_only_if_the_module_does_the_same_there(pat
     Engine(path, "cpu").predict(torch.randn(1, 1, 9, 8))
     with pytest.raises(ValueError, match="only with 8 cells on axis 1"):
         Engine(path, "cpu").predict(other)
+
+
+@pytest.mark.filterwarnings("ignore:.*grid")
+@pytest.mark.parametrize(
+    ("function", "accepted"),
+    [
+        (lambda x: x * (x.shape[2] > 5), [[8, 8], [9, 13], [16, 16], [100, 8]]),
+        (lambda x: x * (x.shape[2] < 50), [[3, 8], [8, 8], [9, 13], [16, 16]]),
+        (lambda x: x * (x.shape[2] % 4 + 1), [[8, 8], [16, 16], [100, 8]]),
+        (lambda x: x / min(x.shape[2:]), [[8, 8]]),
+        (lambda x: F.pad(x, [0, 0, 4, 4], "reflect"), [[8, 8], [9, 13], [16, 16], [100, 8]]),
+    ],
+    ids=["short", "long", "multiples", "two axes together", "the module fails"],
+)
+def test_a_file_refuses_the_lengths_at_which_the_module_does_something_else(path, function, accepted):
+    export(Lambda(function), torch.randn(1, 1, 8, 8), path)
+    engine = Engine(path, "cpu")
+    for grid in ([3, 8], [8, 8], [9, 13], [16, 16], [100, 8]):
+        field = torch.randn(1, 1, *grid)
+        if grid in accepted:
+            assert_agrees(engine.predict(field).prediction, function(field), 1e-5)
+        else:
+            with pytest.raises(ValueError, match="matches the module that it was exported from only with"):
+                engine.predict(field)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z + torch.view_as_complex(F.softshrink(torch.view_as_real(z), 50)),
+        lambda z: torch.complex(z.real.clamp(max=50), z.imag),
+        lambda z: z + 1e-6 * z * z,
+    ],
+    ids=["softshrink", "clamp", "square"],
+)
+def test_a_filter_that_is_linear_only_for_small_values_is_not_taken_for_a_linear_one(path, function):
+    export(Lambda(filtered(function)), torch.randn(1, 1, 6, 8), path)
+    field = 500 + torch.randn(1, 1, 6, 8)
+    assert_agrees(Engine(path, "cpu").predict(field).prediction, filtered(function)(field), 1e-5)
 
 
 def test_options_name_the_model_and_let_it_roll_out(atca, path):
@@ -169,15 +247,16 @@ def one_cell_off(x):
     return x
 
 
-def overwrites_a_part(x):
+def overwrites_a_view(x):
     y = x * 2
+    flat = y.flatten(1)
     y[:, :1].mul_(3)
-    return y
+    return flat.view_as(x)
 
 
-def clips_the_spectrum(x):
+def clips_the_modes(x, layer):
     spectrum = torch.fft.rfft(x)
-    return torch.fft.irfft(spectrum / (1 + spectrum.abs()))
+    return torch.fft.irfft(layer.mix(spectrum / (1 + spectrum.abs()), torch.zeros_like(spectrum)))
 
 
 LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
@@ -196,9 +275,13 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
             "flipping or repetition across space",
         ),
         (Lambda(lambda x: (x, -x)), UnsupportedError, "must return one tensor"),
-        (Lambda(overwrites_a_part), UnsupportedError, "change part of a tensor in place"),
-        (Lambda(clips_the_spectrum), UnsupportedError, "not one constant complex matrix for each mode"),
-        (Lambda(lambda x: torch.fft.rfft(x).abs()), UnsupportedError, "Fourier transform outside a spectral layer"),
+        (Lambda(lambda x, conv: (conv(x), x), nn.Linear(256, 3)), UnsupportedError, "one tensor, and it returns 2"),
+        (Lambda(overwrites_a_view), UnsupportedError, "later read through another view"),
+        (Lambda(clips_the_modes, Corners(2, 2, [5])), UnsupportedError, "weights for each cell or mode, other than in"),
+        (Lambda(torch.fft.rfft), UnsupportedError, "complex numbers in its output"),
+        (Lambda(lambda x: torch.fft.rfft(x).exp().real), UnsupportedError, "aten.exp.default on complex numbers"),
+        (Lambda(lambda x: torch.fft.fft(x, dim=0).real), UnsupportedError, "along an axis that is not one of space"),
+        (Lambda(lambda x: x @ x.mT), UnsupportedError, "product of two tensors that both depend on the input"),
         (
             nn.Sequential(nn.Conv1d(2, 2, 513, padding=169)),
             UnsupportedError,

@@ -10,7 +10,7 @@ from torch import nn
 
 from atca import modelfile
 from atca.exporting import export
-from foreign import Lambda
+from foreign import Corners, Lambda
 from harness import ROOT
 
 SHIPPED = ROOT / "models/burgers.safetensors"
@@ -40,6 +40,10 @@ def refusal_of_step_with(atca, change):
         ({"unary": {"leaky_relu": 1e300}}, "number out of range"),
         ({"ramp": {"weight": "encode.conv.bias", "closed": False}}, "has the shape"),
         ({"check_grid": []}, "one entry for each axis"),
+        ({"check_grid": [{"range": {"least": 1, "step": 0, "most": None}}]}, "must be positive"),
+        ({"check_grid": [{"range": {"least": 2**64 - 1, "step": 2**64 - 1, "most": 0}}]}, "only with"),
+        ({"axis_matrix": {"axis": 1, "weight": "encode.conv.bias"}}, "`axis` is 1"),
+        ({"axis_matrix": {"axis": 0, "weight": "encode.conv.bias"}}, "not [any, 256]"),
     ],
     ids=json.dumps,
 )
@@ -56,6 +60,29 @@ def test_a_wrong_convolution_is_named(atca, attributes, cause):
         next(node["op"]["conv"] for node in step if "conv" in node["op"]).update(attributes)
 
     assert cause in refusal_of_step_with(atca, change)
+
+
+BINS = {"from": 8, "to": 6, "read": [0, 1, 2], "write": [0, 1, 2]}
+
+
+def test_a_wrong_spectral_layer_is_named(atca):
+    path = atca.folder / "model.safetensors"
+    export(nn.Sequential(Corners(2, 2, [3])), torch.randn(1, 2, 8), path)
+    weights = modelfile.weights_of(path) | {"bypass": torch.eye(2)}
+    manifest = modelfile.manifest_of(path)
+    layer = manifest["base"][-1]["op"]["spectral"]
+    for change, cause in [
+        ({"axis": 2**64 - 1}, "it must be less than 1"),
+        ({"axis": 0, "bypass": "bypass"}, "excludes `axis` and `bins`"),
+        ({"bins": []}, "one entry for each transformed axis"),
+        ({"bins": [BINS | {"from": 9}]}, "those of 9 cells, not of 8"),
+        ({"bins": [BINS | {"read": [0, 1]}]}, "must list 3 of the frequencies of 8 cells"),
+        ({"bins": [BINS | {"write": [0, 1, 6]}]}, "must list 3 of the frequencies of 6 cells"),
+        ({"bins": [BINS | {"to": 2**64 - 1}]}, "cells is over"),
+    ]:
+        manifest["base"][-1]["op"]["spectral"] = layer | change
+        modelfile.write(manifest, weights, path)
+        assert cause in atca.refuses("inspect", path)
 
 
 def test_flops_and_bytes_count_only_what_an_op_needs(atca):

@@ -155,7 +155,9 @@ def test_a_steady_problem_is_read_from_each_layout_and_has_no_rollout(atca):
     scipy.io.savemat(atca.folder / "in.mat", {"coeff": u[:, 0, 0], "sol": u[:, 1, 0], "Kcoeff": u[:, 0, 0], "beta": 1})
     np.savez(atca.folder / "in.npz", k=u[:, 0], p=u[:, 1], beta=1)
     expected = atca.json("eval", "darcy", "--data=own.npz", *QUICK)
-    for flags in (["--data=in.h5"], ["--data=in.mat"], ["--data=in.npz", "--target=p"]):
+    for name, *flags in (["tensor", "--data=in.h5"], ["sol", "--data=in.mat"], ["p", "--data=in.npz", "--target=p"]):
+        for row in expected["rows"]:
+            row["scores"]["channels"][0]["name"] = name
         assert atca.json("eval", "darcy", *flags, *QUICK) == expected
     for command in (["run", "darcy", "in.h5", "-o", "out.npz"], ["eval", "darcy", "--data=in.h5"], ["eval", "darcy"]):
         assert "darcy is steady" in atca.refuses(*command, "--rollout=3")

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from atca.train import optimiser, recipe
-from atca.train.crop_bank import Clip, Cutter, joined
+from atca.train.clips import Clip
+from atca.train.crop_bank import Cutter, joined
 from atca.train.local import LocalTraining
 from atca.train.recipe import CropBankRecipe
 from atca.train.run_directory import RunDirectory

@@ -38,8 +38,9 @@ def test_the_peers_match_the_engine_in_every_mode(atca, flags, others):
     assert headline["speedup"] == min(times["uniform K=4", name] for name in others) / times["adaptive b=1", "atca"]
 
 
-def test_pytorchs_fno_matches_the_engines(atca):
-    report = json.loads(peers(atca, "fno", "--peers=eager").stdout)
+@pytest.mark.parametrize("operator", ["fno", "upt"])
+def test_pytorchs_operator_matches_the_engines(atca, operator):
+    report = json.loads(peers(atca, operator, "--peers=eager").stdout)
     ours, theirs = report["rows"]
     assert 0 < theirs["difference"] < 1e-4
     assert report["ratios"] == [{"batch": 1, "peer": "eager", "speedup": theirs["total_ms"] / ours["total_ms"]}]

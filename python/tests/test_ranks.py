@@ -41,8 +41,11 @@ def launch(atca, ranks, *args):
 
 
 def assert_same_scores(found, expected):
-    for name in expected:
+    for name in expected.keys() - {"channels"}:
         assert found[name] == pytest.approx(expected[name], rel=1e-9), name
+    for ours, theirs in zip(found["channels"], expected["channels"], strict=True):
+        assert ours["name"] == theirs["name"]
+        assert all(ours[name] == pytest.approx(theirs[name], rel=1e-9) for name in ("rmse", "nrmse", "vrmse"))
 
 
 def test_two_ranks_give_the_scores_of_one_although_the_model_draws_noise(atca):

@@ -72,6 +72,17 @@ def test_the_error_is_that_of_the_rollout_and_each_row_is_on_both_charts(atca, c
     assert np.abs(page.pictures("Error") - error[0] / error[0].max()).max() < 0.51 / 255
 
 
+@pytest.mark.parametrize("command", [["bench", "--rounds=1", "--batch=1"], ["eval"], ["eval", "--rollout=2"]], ids=str)
+@pytest.mark.parametrize("rivals", [1, 2])
+def test_the_page_opens_with_the_answer_that_the_command_ends_with(atca, command, rivals):
+    data = atca.save("data.npy", waves(6, 32).reshape(2, 3, 1, 32))
+    flags = ["--data", data, *["--against", TINY] * rivals, "--uniform=1", "--budget=1", "--report=page.html"]
+    atca(*command, TINY, *flags)
+    texts = [text for text in Page(atca.folder / "page.html").texts if text]
+    printed = texts[texts.index("All figures") + 1]
+    assert printed.splitlines()[-1] in texts[: texts.index("uniform")]
+
+
 @pytest.mark.parametrize("model", ["synthetic-small", "kdv"])
 @pytest.mark.full
 def test_a_model_without_errors_or_without_patches_has_a_page(atca, model):

@@ -6,11 +6,9 @@ import sys
 import pytest
 
 from atca.results import __main__ as results
-from atca.results import measure, pino
-from atca.results.depth_tables import DEPTH_TABLES
+from atca.results import pino
 from atca.results.frontier import Frontier, is_specialist
 from atca.results.study import load_studies
-from atca.results.tables import TABLES
 from harness import BINARY, ROOT
 
 pytestmark = pytest.mark.full
@@ -53,7 +51,6 @@ def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monke
     )
     page = atca.folder / "page.md"
     page.write_text("Before\n\n<!-- table: budget 1 -->\n| stale |\n\nAfter\n")
-    monkeypatch.setitem(measure.TEST_TRAJECTORIES, "burgers", 1)
     monkeypatch.setattr(pino, "_TUNING_PAIRS", 1)
     monkeypatch.chdir(atca.folder)
     monkeypatch.setattr(sys, "argv", ["", "--studies=studies.toml", f"--page={page}", f"--engine={BINARY}"])
@@ -69,6 +66,6 @@ def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monke
 
 def test_the_page_has_every_table_of_every_study():
     page = (ROOT / "docs/results.md").read_text()
-    assert sorted(re.findall(r"<!-- table: (.+) -->", page)) == sorted(TABLES | DEPTH_TABLES)
+    assert sorted(re.findall(r"<!-- table: (.+) -->", page)) == sorted(results.ALL_TABLES)
     for study in load_studies(ROOT / "python/recipes/studies.toml"):
         assert f"\n| {study.main.name} | " in page

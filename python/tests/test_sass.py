@@ -35,6 +35,14 @@ def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings,
     assert loop.total() < 3 * loop["HMMA"]
 
 
+@pytest.mark.parametrize(("family", "instructions"), [("attention", 480), ("product", 160)])
+@pytest.mark.parametrize("kind", ["f16", "bf16"])
+def test_attention_and_the_spectral_product_have_short_loops_with_one_barrier(listings, family, instructions, kind):
+    loop = main_loop(listings[f"{family}_{kind}"])
+    assert loop["BAR"] == 1
+    assert loop.total() <= instructions
+
+
 def test_the_convolution_uses_tensor_cores_and_asynchronous_copies(sass):
     halves = [opcodes for name, opcodes in sass.items() if name.startswith(("conv_f16", "conv_bf16", "conv_staged"))]
     assert len(halves) == 8

@@ -54,7 +54,6 @@ def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
 
     assert len(runs) == sum(kernel["launches"] for kernel in planned["kernels"])
     blocks = [kernel["working_blocks"] for kernel in planned["kernels"] if kernel["working_blocks"] is not None]
-    # A block of the encoder's ring may hold only cells that another patch owns.
     assert [run["working"] for run in steps] == blocks[-16:]
 
 
@@ -91,6 +90,6 @@ def test_no_persistent_block_waits_for_a_place_on_an_a100(atca, fatbin, model):
     assert min(run["slots"] for run in listed) >= 3 * 108
 
 
-@pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 114), ("euler", 22)])
+@pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 63), ("euler", 23)])
 def test_a_shipped_model_keeps_to_its_launches(atca, model, launches):
     assert 0 < sum(kernel["launches"] for kernel in plan(atca, model)["kernels"]) <= launches

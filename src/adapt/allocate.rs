@@ -50,6 +50,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::adapt::within;
 
     fn depths(difficulty: &[f32], gamma: f64, cap: usize, steps: usize) -> Option<Vec<u32>> {
         let (mut depths, mut priorities) = (vec![7; difficulty.len()], Vec::new());
@@ -60,7 +61,7 @@ mod tests {
 
     /// Wide ranges, with many ties and zeros.
     fn difficulties() -> impl Strategy<Value = Vec<f32>> {
-        let value = prop_oneof![0.0..10_f32, (0..4_u8).prop_map(f32::from), prop::num::f32::POSITIVE];
+        let value = prop_oneof![within(0.0..10.0), (0..4_u8).prop_map(f32::from), prop::num::f32::POSITIVE];
         prop::collection::vec(value, 1..40)
     }
 
@@ -78,7 +79,7 @@ mod tests {
 
         #[test]
         fn no_step_left_out_outranks_one_that_was_taken(
-            d in prop::collection::vec(1e-3..10_f32, 1..40), gamma in 0.1..4.0, share in 0.0..1.0,
+            d in prop::collection::vec(within(1e-3..10.0), 1..40), gamma in 0.1..4.0, share in 0.0..1.0,
         ) {
             let k = depths(&d, gamma, 8, (share * (8 * d.len()) as f64) as usize).unwrap();
             let priority = |patch: usize, step: u32| f64::from(d[patch]).powf(gamma) / (f64::from(step) + 0.5);
@@ -89,7 +90,7 @@ mod tests {
 
         #[test]
         fn equal_or_zero_difficulties_give_uniform_depth(
-            value in prop_oneof![Just(0.0), Just(-0.0), 0.0..5_f32], patches in 1..30_usize, share in 0.0..1.0,
+            value in prop_oneof![Just(0.0), Just(-0.0), within(0.0..5.0)], patches in 1..30_usize, share in 0.0..1.0,
         ) {
             let steps = (share * (4 * patches) as f64) as usize;
             let even = (0..patches).map(|patch| (steps / patches + usize::from(patch < steps % patches)) as u32);

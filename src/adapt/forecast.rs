@@ -53,7 +53,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn no_fewer_steps_meet_the_tolerance(errors in prop::collection::vec(0.01..1_f32, 12), allowed in 0.0..2.0) {
+        fn no_fewer_steps_meet_the_tolerance(
+            errors in prop::collection::vec(crate::adapt::within(0.01..1.0), 12), allowed in 0.0..2.0,
+        ) {
             let (mut depths, squared) = ([0; 3], |depths: &[u32]| -> f64 {
                 depths.iter().enumerate().map(|(patch, &k)| f64::from(errors[3 * k as usize + patch]).powi(2)).sum()
             });

@@ -9,3 +9,9 @@ pub mod policy;
 pub mod score;
 pub mod synthetic;
 pub mod windows;
+
+/// Draws in f64 and rounds, since proptest's sampler of f32 ranges now and then fails one of its own assertions.
+#[cfg(test)]
+fn within(range: std::ops::Range<f64>) -> impl proptest::strategy::Strategy<Value = f32> {
+    proptest::strategy::Strategy::prop_map(range, |value| value as f32)
+}

@@ -39,7 +39,7 @@ impl Windows {
         wrapped(position, self.grid.extent[axis], self.periodic[axis])
     }
 
-    /// For each position of an axis, its own window and then the neighbour's, whose weight may be zero.
+    /// Gives each position of an axis its own window and then the neighbour's, whose weight may be zero.
     pub fn covers(&self, axis: usize) -> Vec<[Cover; 2]> {
         let (size, halo, count) = (self.grid.patch[axis], self.halo[axis], self.grid.counts()[axis]);
         let length = |place: usize| self.grid.length(axis, place);

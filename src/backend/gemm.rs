@@ -14,7 +14,7 @@ pub type WeightKey = (String, ConvGeometry);
 pub struct Gemm<'a> {
     conv: &'a Conv,
     pub phases: Extent,
-    /// In one phase.
+    /// The taps of one phase.
     pub taps: Extent,
 }
 

@@ -14,6 +14,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Part, Program};
+use crate::domain::InputLayout;
 use crate::error::Result;
 
 /// A backend serves one model, whose weights it prepares once and shares among that model's programs. All of
@@ -119,8 +120,8 @@ pub struct Handover<'a> {
 pub struct Inputs<'a> {
     /// The 32-bit words of the ports that change.
     pub ports: Vec<(BufferId, &'a [u32])>,
-    /// The same program has just run, and its prediction becomes the input without leaving the device.
-    pub feeds_back: bool,
+    /// The same program has just run, and its prediction becomes the input's newest frame without leaving the device.
+    pub feeds_back: Option<InputLayout>,
     /// The prediction must stay on the device, since the next run may feed it back.
     pub is_kept: bool,
 }

@@ -13,16 +13,17 @@ use super::print::{self, Report};
 use super::{export, page};
 use crate::backend::Conditions;
 use crate::domain::Array;
-use crate::engine::rollout;
+use crate::engine::Effort;
 use crate::error::{Result, fail};
+use crate::measure::answer::Measure;
 use crate::measure::bench::{Bench, REFERENCE_DEPTH};
 use crate::measure::classical;
-use crate::measure::contender::{Contender, Effort};
+use crate::measure::contender::{Contender, Workload};
 use crate::measure::matching::matches;
 use crate::measure::pairs::Pairs;
 use crate::measure::report::{Page, ReportSample};
+use crate::measure::strategy::Strategy;
 use crate::measure::test_set::TestSet;
-use crate::measure::way::Way;
 use crate::model::validate::MAX_BATCH;
 use crate::output::Destination;
 use crate::{Device, Engine, Model, Policy};
@@ -120,6 +121,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         "base_error": base_error, "test_samples": test_samples,
         "warnings": warnings, "rows": rows,
         "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
+        "bases": Vec::from_iter(sections.iter().flat_map(|section| &section.bases)),
+        "answers": Vec::from_iter(sections.iter().flat_map(Section::answers)),
         "frontiers": Vec::from_iter(sections.iter().flat_map(Section::frontiers)),
         "classical": Vec::from_iter(sections.iter().flat_map(|section| &section.classical)),
     });
@@ -131,14 +134,16 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 /// The pictures and the stages are those of the first model of a sweep.
 fn page_of(args: &Args, shared: &Shared, model: &Model, sections: &[Section]) -> Result<Page> {
     let (depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
-    let adaptive =
-        budgets.into_iter().map(|budget| Way { policy: args.policy, ..rollout::Effort::Budget(budget).into() });
-    let ways = Vec::from_iter(depths.into_iter().map(|depth| rollout::Effort::Uniform(depth).into()).chain(adaptive));
+    let adaptive = budgets.into_iter().map(|budget| Strategy { policy: args.policy, ..Effort::Budget(budget).into() });
+    let strategies = Vec::from_iter(depths.into_iter().map(|depth| Effort::Uniform(depth).into()).chain(adaptive));
     let report_sample =
         shared.options().pool()?.install(|| args.evaluation.report_sample(model, page::FRAMES, shared.seed))?;
     let mut report_sample = ReportSample { rounds: args.rounds.map(|rounds| rounds as usize), ..report_sample };
-    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut report_sample, &ways)?;
-    Ok(Page { sections: sections.iter().flat_map(|section| section.charts(sections.len() > 1)).collect(), ..page })
+    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut report_sample, &strategies)?;
+    let is_sweep = sections.len() > 1;
+    // An answer names neither the patches nor the precision, so in a sweep it is clear only beside its table.
+    let answer = if is_sweep { String::new() } else { sections[0].plain_answer() };
+    Ok(Page { answer, sections: sections.iter().flat_map(|section| section.charts(is_sweep)).collect(), ..page })
 }
 
 struct Sweep<'a> {
@@ -155,8 +160,13 @@ impl Sweep<'_> {
         let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
         let graphs = matches!(engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
         let mut contenders = contenders(args, &model, depths.as_ref(), graphs)?;
-        let rival = |engine: usize| Contender { engine, ..Effort::Uniform(engines[engine].model().max_depth()).into() };
+        let rival =
+            |engine: usize| Contender { engine, ..Workload::Uniform(engines[engine].model().max_depth()).into() };
         contenders.splice(0..0, (1..engines.len()).map(rival));
+        let has_base = model.recurrence().is_none();
+        let is_base = |one: &Contender<'_>| one.engine == 0 && matches!(one.workload, Workload::Uniform(0));
+        let adds_base = has_base && !contenders.iter().any(is_base);
+        contenders.extend(adds_base.then(|| Contender::from(Workload::Uniform(0))));
         let largest = batches.iter().copied().max().unwrap_or(1);
         let mut pairs = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
         let test_set =
@@ -181,18 +191,23 @@ impl Sweep<'_> {
             peak_flops: ceilings.map(|peak| peak.flops),
             warnings,
         };
-        let base_error =
-            if model.recurrence().is_none() { bench.errors(Effort::Uniform(0).into())?.relative } else { None };
         let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.errors(one)?))).collect::<Result<_>>()?;
+        let base_error = scored.iter().find(|(one, _)| is_base(one)).and_then(|(_, errors)| errors.relative);
         progress.inc(TICKS);
         let mut rows = Vec::new();
+        let mut bases = Vec::new();
         for &batch in batches.iter() {
             let start = progress.position();
             rows.extend(
                 bench.rows(&scored, batch, |share| progress.set_position(start + (share * TICKS as f64) as u64))?,
             );
+            bases.extend(rows.pop_if(|_| adds_base));
         }
-        Ok(Section { model, ceilings, base_error, test_samples, rows, classical })
+        // The default depths go past the training on purpose, since the realised share needs one of them.
+        if args.evaluation.has_usual_depths() && args.depths.is_none() {
+            warnings.retain(|warning| *warning != model.depth_warning());
+        }
+        Ok(Section { measure: Measure::of(&model)?, model, ceilings, base_error, test_samples, rows, bases, classical })
     }
 }
 
@@ -206,14 +221,15 @@ fn contenders<'a>(
     // A base alone is measured by itself.
     depths.extend(depths.is_empty().then_some(0));
     let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
-    let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Effort::Uniform(depth))));
+    let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Workload::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {
-        contenders.extend(depths.iter().map(|&depth| Contender::from(Effort::UniformOnWindows(depth))));
+        contenders.extend(depths.iter().map(|&depth| Contender::from(Workload::UniformOnWindows(depth))));
     }
-    for effort in budgets.into_iter().map(Effort::Adaptive).chain(given.map(Effort::Given)) {
-        let adaptive = Contender { policy: args.policy, ..effort.into() };
+    for workload in budgets.into_iter().map(Workload::Adaptive).chain(given.map(Workload::Given)) {
+        let adaptive = Contender { policy: args.policy, ..workload.into() };
         contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
     }
-    contenders.extend(args.evaluation.tolerance.iter().map(|&tolerance| Contender::from(Effort::Tolerance(tolerance))));
+    contenders
+        .extend(args.evaluation.tolerance.iter().map(|&tolerance| Contender::from(Workload::Tolerance(tolerance))));
     Ok(contenders)
 }

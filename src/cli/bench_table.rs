@@ -3,14 +3,14 @@
 use serde::Serialize;
 
 use super::export::{markdown_table, markdown_text};
-use super::frontier_table;
 use super::print::{self, optional, percent, precise_percent, significant};
+use super::{answer_text, frontier_table};
 use crate::Model;
 use crate::backend::Ceilings;
+use crate::measure::answer::{Answer, Measure, answers};
 use crate::measure::bench::REFERENCE_DEPTH;
 use crate::measure::classical::Classical;
 use crate::measure::frontier::Comparison;
-use crate::measure::matching::{Match, SpeedUp, matches};
 use crate::measure::record::{Row, Setting};
 use crate::measure::report::{self, Standing};
 
@@ -22,7 +22,20 @@ pub struct Section {
     /// Where the test set has the truth.
     pub test_samples: Option<usize>,
     pub rows: Vec<Row>,
+    /// The base alone at each batch size, unless it is one of the rows.
+    pub bases: Vec<Row>,
+    pub measure: Measure,
     pub classical: Vec<Classical>,
+}
+
+/// The speed-up against one baseline at one batch size.
+#[derive(Serialize)]
+pub struct BatchAnswer {
+    grid: Vec<usize>,
+    precision: String,
+    batch: usize,
+    #[serde(flatten)]
+    answer: Answer,
 }
 
 /// The comparison with the dense frontier at one batch size.
@@ -42,7 +55,7 @@ impl Frontier {
 }
 
 impl Section {
-    /// For each batch size. `in_sweep`, each says what ran.
+    /// Makes a section of charts for each batch size. `in_sweep`, each says what ran.
     pub fn charts(&self, in_sweep: bool) -> Vec<report::Section> {
         let standing = |row: &Row| Standing {
             label: row.label.clone(),
@@ -54,7 +67,7 @@ impl Section {
         };
         let what = match self.test_samples {
             Some(samples) => {
-                format!("The error is the mean of one step over {samples} samples. Times are medians, with the base.")
+                format!("The error is the mean of one frame over {samples} samples. Times are medians, with the base.")
             }
             None => {
                 "There is no truth, so this makes no claim about accuracy. Times are medians, with the base.".into()
@@ -73,7 +86,7 @@ impl Section {
 
     pub fn text(&self) -> String {
         let frontiers = self
-            .frontiers()
+            .shown_frontiers()
             .into_iter()
             .map(|frontier| frontier_table::text(&frontier.comparison, self.preferred_budget(), &frontier.setting()));
         let parts = [self.preamble(), print::table(&self.cells(), 1), self.verdicts()].into_iter().chain(frontiers);
@@ -89,14 +102,56 @@ impl Section {
         self.rows.chunk_by(|a, b| a.batch == b.batch).filter_map(at_batch).collect()
     }
 
+    fn shown_frontiers(&self) -> Vec<Frontier> {
+        if frontier_table::is_shown(self.rivals()) { self.frontiers() } else { Vec::new() }
+    }
+
+    fn rivals(&self) -> usize {
+        self.rows.iter().take_while(|row| row.rival).count()
+    }
+
+    /// The rows of each batch size, with the base alone before the model's others.
+    fn batches(&self) -> impl Iterator<Item = Vec<&Row>> {
+        let with_base = |(index, rows)| {
+            let (rivals, own) = <[Row]>::split_at(rows, self.rivals());
+            rivals.iter().chain(self.bases.get::<usize>(index)).chain(own).collect()
+        };
+        let each = self.rows.len() / self.bases.len().max(1);
+        let batches = self.rows.chunk_by(|a, b| a.batch == b.batch).flat_map(move |rows| rows.chunks(each));
+        batches.enumerate().map(with_base)
+    }
+
+    fn answers_of(&self, rows: &[&Row]) -> Vec<Answer> {
+        answers(&Vec::from_iter(rows.iter().filter_map(|row| row.competitor())), self.measure)
+    }
+
+    pub fn answers(&self) -> Vec<BatchAnswer> {
+        let Setting { grid, precision, .. } = self.setting();
+        let at_batch = |rows: Vec<&Row>| {
+            let batch = rows[0].batch;
+            let placed = move |answer| BatchAnswer { grid: grid.clone(), precision: precision.clone(), batch, answer };
+            self.answers_of(&rows).into_iter().map(placed)
+        };
+        self.batches().flat_map(at_batch).collect()
+    }
+
     fn preferred_budget(&self) -> Option<f64> {
         self.model.manifest.suggested.as_ref().map(|suggested| suggested.budget)
     }
 
+    /// Every speed-up in plain words, without the tables.
+    pub fn plain_answer(&self) -> String {
+        self.speed_ups() + &self.frontier_answers()
+    }
+
+    fn frontier_answers(&self) -> String {
+        let answer = |one: &Frontier| frontier_table::answer(&one.comparison, self.preferred_budget(), &one.setting());
+        self.shown_frontiers().iter().map(|frontier| answer(frontier) + "\n").collect()
+    }
+
     pub fn markdown(&self) -> String {
         let list = |text: String| String::from_iter(text.lines().map(|line| format!("- {}\n", markdown_text(line))));
-        let answer = |one: &Frontier| frontier_table::answer(&one.comparison, self.preferred_budget(), &one.setting());
-        let answers = String::from_iter(self.frontiers().iter().map(|frontier| list(answer(frontier))));
+        let answers = list(self.frontier_answers());
         format!("{}\n{}\n{}{answers}", list(self.preamble()), markdown_table(&self.cells()), list(self.verdicts()))
     }
 
@@ -104,7 +159,7 @@ impl Section {
         let base =
             self.base_error.map_or(String::new(), |base| format!("; the base alone has {}", precise_percent(base)));
         let accuracy = match self.test_samples {
-            Some(steps) => format!("Error is the mean relative L2 over {steps} test steps{base}."),
+            Some(pairs) => format!("Error is the mean relative L2 over {pairs} test pairs{base}."),
             None if self.model.manifest.synthetic => {
                 "Seeded weights and given depths: these rows make no claim about accuracy.".into()
             }
@@ -122,20 +177,24 @@ impl Section {
     fn cells(&self) -> Vec<Vec<String>> {
         let (unit, scale) = print::flop_unit(self.rows.iter().map(|row| row.total_flops).max().unwrap_or(0));
         let (refine, total) = (format!("refine {unit}"), format!("total {unit}"));
-        // On a large field the error relative to the field says little, so the increment error stands beside it.
-        let local = self.model.manifest.local;
+        // The relative L2 error says little on a large quiet field, or over channels of several sizes.
+        let local = self.model.manifest.local || self.measure == Measure::IncrementError;
         let figures = [&refine, &total, "refine ms", "p5", "p95", "total ms", "of peak", "R"];
         let header = ["mode", "batch", "error"].into_iter().chain(local.then_some("of increment")).chain(figures);
-        let cells = self.rows.iter().map(|row| {
+        let cells = self.batches().flatten().map(|row| {
             let flops = [row.refine_flops, row.total_flops].map(|flops| flops as f64 / scale);
-            let times = [row.refine_ms, row.refine_p5_ms, row.refine_p95_ms, row.total_ms];
+            // The refinement of a base alone is only the time to read the clock.
+            let refines = row.budget > 0.0 || row.refine_flops > 0;
+            let refine_times = [row.refine_ms, row.refine_p5_ms, row.refine_p95_ms];
             let shares = [row.share_of_peak.map(percent), row.realised_share.map(|share| format!("{share:.2}"))];
             let names = [row.label.clone(), row.batch.to_string(), optional(row.error.map(precise_percent))];
             let increment = local.then(|| optional(row.increment_error.map(precise_percent)));
             names
                 .into_iter()
                 .chain(increment)
-                .chain(flops.into_iter().chain(times).map(significant))
+                .chain(flops.map(significant))
+                .chain(refine_times.map(|ms| optional(refines.then(|| significant(ms)))))
+                .chain([significant(row.total_ms)])
                 .chain(shares.map(optional))
                 .collect()
         });
@@ -164,26 +223,20 @@ impl Section {
                 );
             }
         }
-        let rivalry = if self.model.manifest.local { String::new() } else { self.rivalry() };
-        text + &rivalry + &frontier_table::classical(&self.classical)
+        text + &frontier_table::classical(&self.classical) + &self.speed_ups()
     }
 
-    fn rivalry(&self) -> String {
-        let matches = matches(&self.rows);
-        let line = |rival: &Row| {
-            let Some(Match { adaptive, total_flops_ratio, speed_ups, .. }) =
-                matches.iter().find(|one| one.rival == rival.label)
-            else {
-                return format!("No budget here has an error as low as that of {}\n", rival.label);
-            };
-            let speed_up =
-                |SpeedUp { batch, total_ms_ratio }: &SpeedUp| format!("{total_ms_ratio:.2}x at batch {batch}");
-            let times = Vec::from_iter(speed_ups.iter().map(speed_up)).join(", ");
-            format!(
-                "{} over {adaptive}, which has no more error: FLOPs {total_flops_ratio:.2}x, time {times}\n",
-                rival.label
-            )
-        };
-        self.rows.iter().take_while(|row| row.rival && row.error.is_some()).map(line).collect()
+    fn speed_ups(&self) -> String {
+        if frontier_table::speaks_for_rivals(&self.model, self.rivals()) && !self.frontiers().is_empty() {
+            return String::new();
+        }
+        let at_batch =
+            |rows: Vec<&Row>| answer_text::sentences(&self.answers_of(&rows), &format!("At batch {}", rows[0].batch));
+        let lines = String::from_iter(self.batches().map(at_batch));
+        if lines.is_empty() {
+            "There is no speed-up without a baseline; name a rival with --against.\n".into()
+        } else {
+            lines
+        }
     }
 }

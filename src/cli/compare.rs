@@ -33,13 +33,17 @@ pub fn run(args: &Args) -> Result<Report> {
     let comparison = compare(&args.old, &args.new, args.threshold / 100.0)?;
     comparison.warnings.iter().for_each(|warning| print::aside("warning", warning));
 
-    let header = ["model", "mode", "verdict", "precision", "grid", "patch", "halo", "batch", "refine", "total"];
-    let cells = comparison.rows.iter().map(|Judged { key, refine_ratio, total_ratio, verdict }| {
-        let names = [&key.model, &key.label, name(*verdict), &key.precision].map(String::from);
-        let [patch, halo] = [key.patch.as_deref().map(sides), key.halo.map(|halo| halo.to_string())].map(optional);
-        let changes = [refine_ratio, total_ratio].map(|ratio| format!("{:+.1}%", 100.0 * (ratio - 1.0)));
-        names.into_iter().chain([sides(&key.grid), patch, halo, key.batch.to_string()]).chain(changes).collect()
-    });
+    let header =
+        ["model", "mode", "verdict", "precision", "grid", "patch", "halo", "batch", "refine", "total", "error"];
+    let cells =
+        comparison.rows.iter().map(|Judged { key, refine_ratio, total_ratio, error_ratio, verdict, .. }| {
+            let names = [&key.model, &key.label, name(*verdict), &key.precision].map(String::from);
+            let [patch, halo] = [key.patch.as_deref().map(sides), key.halo.map(|halo| halo.to_string())].map(optional);
+            let change = |ratio: f64| format!("{:+.1}%", 100.0 * (ratio - 1.0));
+            let changes =
+                [Some(*refine_ratio), Some(*total_ratio), *error_ratio].map(|ratio| optional(ratio.map(change)));
+            names.into_iter().chain([sides(&key.grid), patch, halo, key.batch.to_string()]).chain(changes).collect()
+        });
     let table = print::table(&Vec::from_iter([header.map(String::from).to_vec()].into_iter().chain(cells)), 4);
     let slower = comparison.rows.iter().filter(|row| row.verdict == Verdict::Slower).count();
     let message = format!("{slower} of {} rows are slower by more than {}%", comparison.rows.len(), args.threshold);

@@ -6,20 +6,16 @@ use super::args::Shared;
 use super::eval_table::{Concentration, Correlation, Findings};
 use super::evaluation_args::{self, EvaluationArgs};
 use super::print::{self, Report};
+use super::rivalry::{Rivalry, Scored};
 use super::{eval_rollouts, page};
-use crate::engine::rollout::Effort;
 use crate::error::{Result, ensure};
-use crate::measure::eval::{Entrant, Evaluation, Saving, Way};
-use crate::measure::frontier::{Comparison, Competitor, Kind};
+use crate::measure::answer::Errors;
+use crate::measure::eval::{Entrant, Evaluation, Method, Saving};
 use crate::measure::record::Setting;
 use crate::measure::report::{Page, Standing};
 use crate::measure::theory;
-use crate::measure::way;
 use crate::model::variation::Variation;
-use crate::{Engine, Model, Policy};
-
-/// `bench` times more carefully.
-const TIMED_ROUNDS: usize = 5;
+use crate::{Model, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +32,7 @@ pub struct Args {
     /// Let the samples of each batch share one budget
     #[arg(long)]
     pub pooled: bool,
-    /// Measure whole rollouts of N frames [default: one step; for a model without patches, all of each trajectory]
+    /// Measure whole rollouts of N frames [default: one frame; for a model without patches, all of each trajectory]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub rollout: Option<u32>,
     /// Also run each budget with these shares of each frame's difficulties carried over
@@ -69,20 +65,21 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let allowed = Policy::ALL.into_iter().filter(|&policy| model.check_policy(policy).is_ok());
     let policies = if args.policy.is_empty() { allowed.collect() } else { args.policy.clone() };
 
-    let mut ways =
-        Vec::from_iter([0].iter().chain(depths.iter().filter(|&&depth| depth > 0)).map(|&depth| Way::Uniform(depth)));
+    let mut methods = Vec::from_iter(
+        [0].iter().chain(depths.iter().filter(|&&depth| depth > 0)).map(|&depth| Method::Uniform(depth)),
+    );
     if model.refinement().is_some_and(|refinement| refinement.halo.is_some()) {
-        ways.extend(depths.iter().map(|&depth| Way::Windows(depth)));
+        methods.extend(depths.iter().map(|&depth| Method::Windows(depth)));
     }
     for &budget in &budgets {
-        ways.extend(policies.iter().map(|&policy| Way::Budget { policy, budget, pooled: args.pooled }));
+        methods.extend(policies.iter().map(|&policy| Method::Budget { policy, budget, pooled: args.pooled }));
     }
-    ways.extend(args.evaluation.tolerance.iter().map(|&tolerance| Way::Tolerance(tolerance)));
+    methods.extend(args.evaluation.tolerance.iter().map(|&tolerance| Method::Tolerance(tolerance)));
 
-    let rival_ways =
-        rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Way::Uniform(rival.max_depth())));
-    let entrants = Vec::from_iter(ways.into_iter().map(|way| Entrant::new(0, way)).chain(rival_ways));
-    let shown = Vec::from_iter(entrants.iter().map(|entrant| entrant.way.as_rollout(entrant.engine)));
+    let rival_entrants =
+        rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Method::Uniform(rival.max_depth())));
+    let entrants = Vec::from_iter(methods.into_iter().map(|method| Entrant::new(0, method)).chain(rival_entrants));
+    let shown = Vec::from_iter(entrants.iter().map(|entrant| entrant.method.as_strategy(entrant.engine)));
     let mut ranked = policies;
     ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
 
@@ -105,17 +102,20 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let baselines = rows[1..].iter().filter(|row| row.policy.is_none() && row.tolerance.is_none());
     warnings.extend_from_slice(&evaluation.warnings);
     warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let scored = rows.iter().map(|row| (row.label.as_str(), row.increment_error, row.total_flops));
-    let frontier = frontier(args, shared, &mut engines, scored.zip(shown.iter().map(Option::as_ref)))?;
+    let scored = rows.iter().zip(&shown).filter_map(|(row, strategy)| {
+        let nrmse = row.scores.as_ref().and_then(|scores| scores.nrmse);
+        let errors = Errors { relative: Some(row.error), increment: row.increment_error, nrmse };
+        Some(Scored { label: &row.label, errors, flops: row.total_flops, strategy: strategy.as_ref()? })
+    });
     let findings = Findings {
-        frontier,
-        preferred_budget: model.manifest.suggested.as_ref().map(|suggested| suggested.budget),
+        rivalry: Rivalry::measure(&args.evaluation, shared, &mut engines, scored, "For one frame")?,
         setting: Setting::of(&mut engines[0]),
         test_samples: pairs.count(),
         trajectories,
         spearman: spearman.collect(),
         concentration: [0.1, 0.25]
             .map(|patches| Concentration { patches, error: theory::concentration(patch_errors, patches) }),
+        residual_ratio: evaluation.residual_ratio,
         decay_rate,
         theory: decay_rate
             .iter()
@@ -137,37 +137,10 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             flops: row.total_flops,
             ms: None,
         });
-        let errors = format!("The error is the mean of one step over {} samples.", findings.test_samples);
+        let errors = format!("The error is the mean of one frame over {} samples.", findings.test_samples);
         let sections = vec![page::frontier((&mut engines, &report_sample), &errors, standings, &shown)?];
-        let ways = Vec::from_iter(shown.iter().flatten().cloned());
-        Ok(Page { sections, ..page::page("eval", &mut engines[0], &mut report_sample, &ways)? })
+        let strategies = Vec::from_iter(shown.iter().flatten().cloned());
+        let answer = findings.rivalry.plain_answer();
+        Ok(Page { answer, sections, ..page::page("eval", &mut engines[0], &mut report_sample, &strategies)? })
     }))
-}
-
-/// Sets the learned policy against the dense frontier. Each way comes with its label, increment error and FLOPs, and
-/// is timed here on one frame of the first sample.
-pub fn frontier<'a>(
-    args: &Args,
-    shared: &Shared,
-    engines: &mut [Engine],
-    scored: impl Iterator<Item = ((&'a str, Option<f64>, f64), Option<&'a way::Way>)>,
-) -> Result<Option<Comparison>> {
-    let competitor = |((label, error, flops), way): ((&str, Option<f64>, f64), Option<&way::Way>)| {
-        let way = way.filter(|way| way.policy == Policy::Learned)?;
-        let kind = match way.effort {
-            _ if way.engine > 0 => Kind::Rival,
-            Effort::Uniform(depth) => (depth > 0).then_some(Kind::Uniform)?,
-            _ => Kind::Adaptive,
-        };
-        Some((Competitor { label: label.into(), kind, increment_error: error?, flops, ms: None }, Some(way.clone())))
-    };
-    let (mut competitors, ways): (Vec<_>, Vec<_>) = scored.filter_map(competitor).unzip();
-    if Comparison::of(&competitors).is_none() {
-        return Ok(None);
-    }
-    let model = engines[0].model().clone();
-    let mut sample = shared.options().pool()?.install(|| args.evaluation.report_sample(&model, 1, shared.seed))?;
-    sample.rounds = Some(TIMED_ROUNDS);
-    competitors.iter_mut().zip(sample.times(engines, &ways)?).for_each(|(competitor, ms)| competitor.ms = ms);
-    Ok(Comparison::of(&competitors))
 }

@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use super::frontier_table;
 use super::print::{self, optional, percent, significant};
+use super::rivalry::Rivalry;
 use crate::measure::eval::{Row, Saving, Tolerance};
-use crate::measure::frontier::Comparison;
 use crate::measure::record::Setting;
+use crate::measure::residual_ratio::MAX_USEFUL_RATIO;
 use crate::measure::scores::Summary;
 use crate::measure::theory::Expected;
 
@@ -18,12 +18,13 @@ pub struct Findings {
     pub trajectories: usize,
     pub spearman: Vec<Correlation>,
     pub concentration: [Concentration; 2],
+    /// The residual's norm at the truth over that at the base's prediction.
+    pub residual_ratio: Option<f64>,
     pub decay_rate: Option<f64>,
     pub theory: Vec<Expected>,
     pub savings: Vec<Saving>,
-    pub frontier: Option<Comparison>,
-    #[serde(skip)]
-    pub preferred_budget: Option<f64>,
+    #[serde(flatten)]
+    pub rivalry: Rivalry,
     pub warnings: Vec<String>,
     pub rows: Vec<Row>,
 }
@@ -41,8 +42,30 @@ pub struct Concentration {
     pub error: f64,
 }
 
-/// PDEBench's metrics for each labelled row.
-pub fn scores<'a>(rows: impl Iterator<Item = (&'a String, &'a Option<Summary>)>) -> String {
+type Labelled<'a> = (&'a String, &'a Option<Summary>);
+
+/// The metrics of PDEBench and of The Well, for each labelled row.
+pub fn scores<'a>(rows: impl Iterator<Item = Labelled<'a>> + Clone) -> String {
+    format!("{}\n\n{}", pdebench(rows.clone()), by_channel(rows))
+}
+
+fn by_channel<'a>(rows: impl Iterator<Item = Labelled<'a>> + Clone) -> String {
+    let channels = rows.clone().find_map(|(_, scores)| scores.as_ref()).map_or(&[][..], |scores| &scores.channels);
+    let names = if channels.len() > 1 { Vec::from_iter(channels.iter().map(|one| one.name.clone())) } else { vec![] };
+    let header = [&["The Well's".to_owned(), "VRMSE".to_owned()], &names[..]].concat();
+    let line = |(label, scores): Labelled<'_>| {
+        let of_channel = |channel: usize| scores.as_ref()?.channels[channel].vrmse;
+        let figures = [scores.as_ref().and_then(|one| one.vrmse)].into_iter().chain((0..names.len()).map(of_channel));
+        let cells = figures.map(|figure| optional(figure.map(|figure| format!("{figure:.2e}"))));
+        [label.clone()].into_iter().chain(cells).collect()
+    };
+    let table = print::table(&Vec::from_iter([header].into_iter().chain(rows.map(line))), 1);
+    let caution = "The relative L2 error adds the channels up in their own units, so the largest leads it. VRMSE and \
+                   the increment error weigh each by its own size.";
+    if names.is_empty() { table } else { format!("{table}\n{caution}") }
+}
+
+fn pdebench<'a>(rows: impl Iterator<Item = Labelled<'a>>) -> String {
     let header = ["PDEBench's", "RMSE", "nRMSE", "cRMSE", "max", "bRMSE", "fRMSE low", "mid", "high"].map(String::from);
     let line = |(label, scores): (&String, &Option<Summary>)| {
         let figures = scores.as_ref().map_or([None; 8], |one| {
@@ -58,7 +81,7 @@ pub fn scores<'a>(rows: impl Iterator<Item = (&'a String, &'a Option<Summary>)>)
 impl Findings {
     pub fn text(&self) -> String {
         let heading = format!(
-            "{}\nError is the mean relative L2 over {} steps of {} trajectories. \
+            "{}\nError is the mean relative L2 over {} pairs of {} trajectories. \
              Intervals are 95%, and FLOPs are of one sample.",
             print::heading(&self.setting, None),
             self.test_samples,
@@ -73,10 +96,9 @@ impl Findings {
                 )
             });
         let scores = scores(self.rows.iter().map(|row| (&row.label, &row.scores)));
-        let answer = |frontier| frontier_table::text(frontier, self.preferred_budget, "For one frame");
-        let frontier = self.frontier.as_ref().map(answer).unwrap_or_default();
+        let rivalry = self.rivalry.text();
         let tolerances = Vec::from_iter(tolerances).join("\n");
-        let paragraphs = [heading, self.table(), tolerances, scores, self.diagnosis(), self.verdict(), frontier];
+        let paragraphs = [heading, self.table(), tolerances, scores, self.diagnosis(), self.verdict(), rivalry];
         Vec::from_iter(paragraphs.into_iter().filter(|text| !text.is_empty())).join("\n\n")
     }
 
@@ -115,6 +137,10 @@ impl Findings {
         lines.extend(
             (!rhos.is_empty()).then(|| format!("Spearman's rho with the patches' true errors: {}.", rhos.join(", "))),
         );
+        lines.extend(self.residual_ratio.map(|ratio| {
+            let verdict = if ratio < MAX_USEFUL_RATIO { "can" } else { "cannot be expected to" };
+            format!("The truth has {} times the residual of the base, so descent {verdict} help.", significant(ratio))
+        }));
         lines.extend(self.decay_rate.map(|rate| match rate > 0.0 {
             true => format!(
                 "Uniform steps lower the error as (1 + K)^-{rate:.2}. At that rate, with the true errors known:"
@@ -143,7 +169,7 @@ impl Findings {
         let mut lines =
             vec!["The cheapest budget with no more error, and the baseline's FLOPs over its own:".to_owned()];
         lines.extend(self.savings.iter().map(line));
-        if self.rows.iter().all(|row| row.mode != "against") {
+        if !self.rivalry.has_rivals() {
             lines.push(
                 "These baselines share the weights, which flatters adaptivity. Add specialists with --against.".into(),
             );

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::args::Shared;
-use crate::data::{DataSet, Selection, positive};
+use crate::data::{DataSet, Needs, SLACK, Selection, positive};
 use crate::error::{Result, ensure};
 use crate::measure::pairs::Pairs;
 use crate::measure::report::ReportSample;
@@ -28,7 +28,7 @@ pub struct EvaluationArgs {
     /// A NumPy, HDF5, NetCDF or MATLAB file of trajectories, or of a steady problem [default: the model's test set]
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
-    /// Measure one step's error on at most N pairs of frames, spread over the data
+    /// Measure one frame's error on at most N pairs of frames, spread over the data
     #[arg(long, value_name = "N", value_parser = positive())]
     pub pairs: Option<usize>,
     /// Rival models, each run uniformly at its greatest depth [default: the model's shipped rivals]
@@ -54,8 +54,7 @@ impl EvaluationArgs {
     pub fn rivals(&self, path: &Path, model: &Model) -> Result<Vec<Model>> {
         let open = |path: &Path| {
             let rival = Model::open(path)?;
-            let same = (rival.dt(), rival.channels()) == (model.dt(), model.channels());
-            ensure!(same, Input, "{} differs from {} in its time step or its channels", rival.name(), model.name());
+            self.check_rival(model, &rival)?;
             let follows = rival.manifest.local && rival.grid() != model.grid();
             rival.varied(Variation { grid: follows.then(|| model.grid()[0]), ..Variation::default() })
         };
@@ -63,6 +62,32 @@ impl EvaluationArgs {
             Some(_) => self.named_rivals().map(open).collect(),
             None => shipped::rivals(path).iter().map(|path| open(path)).collect(),
         }
+    }
+
+    /// A rival must predict the same frames. It may read more or fewer of those before them.
+    fn check_rival(&self, model: &Model, rival: &Model) -> Result<()> {
+        let [own, theirs] = [Needs::of(model)?, Needs::of(rival)?];
+        let same_step = match (own.dt, theirs.dt) {
+            (Some(own), Some(theirs)) => (own / theirs - 1.0).abs() < SLACK,
+            (own, theirs) => own == theirs,
+        };
+        let is_declared = |needs: &Needs| needs.layout.channels(needs.outputs) == Some(needs.kind.channels);
+        let same_input = own.kind.channels == theirs.kind.channels && own.layout == theirs.layout;
+        ensure!(
+            same_step && own.outputs == theirs.outputs && (same_input || is_declared(&own) && is_declared(&theirs)),
+            Input,
+            "{} differs from {} in its time step or its channels",
+            theirs.name,
+            own.name
+        );
+        ensure!(
+            self.data.is_some() || own.layout.union(theirs.layout) == own.layout,
+            Input,
+            "{} takes more past frames or static channels than {}; give trajectories with --data",
+            theirs.name,
+            own.name
+        );
+        Ok(())
     }
 
     /// Commas part them, except in the name of a file.
@@ -80,7 +105,7 @@ impl EvaluationArgs {
         model.manifest.equation.map(|equation| Pairs::built_in(model, equation, limit)).transpose()
     }
 
-    /// With their warnings. Built-in ones have `steps` steps, or else those of their family.
+    /// Returns the trajectories and their warnings. Built-in ones have `steps` steps, or else those of their family.
     pub fn trajectories(&self, model: &Model, steps: Option<usize>) -> Result<(DataSet, Vec<String>)> {
         match (&self.data, model.manifest.equation) {
             (Some(path), _) => self.read(model, path),
@@ -107,6 +132,11 @@ impl EvaluationArgs {
         ReportSample::new(model, truth, frames, seed)
     }
 
+    /// Whether the uniform depths are the defaults.
+    pub fn has_usual_depths(&self) -> bool {
+        self.uniform.is_empty()
+    }
+
     /// Those that are read.
     pub fn files<'a>(&'a self, model: &'a Path) -> Vec<&'a Path> {
         self.data.as_deref().into_iter().chain(self.named_rivals()).chain([model]).collect()
@@ -117,7 +147,14 @@ impl EvaluationArgs {
     }
 
     fn read(&self, model: &Model, path: &Path) -> Result<(DataSet, Vec<String>)> {
-        let data = DataSet::open(path, &self.selection, Some(model))?;
+        let rivals: Vec<_> = self.named_rivals().map(Model::open).collect::<Result<_>>()?;
+        let data = DataSet::open_for(path, &self.selection, Some(&Needs::of_all(model, &rivals)?))?;
+        let unread = |name: &&String| !rivals.iter().any(|rival| rival.takes_parameter(name));
+        data.parameters()
+            .iter()
+            .map(|(name, _)| name)
+            .filter(unread)
+            .try_for_each(|name| model.check_parameter(name))?;
         let warnings = data.warnings().to_vec();
         Ok((data, warnings))
     }

@@ -1,8 +1,19 @@
 //! The saving against the dense frontier, and the classical solver beside it, in plain words.
 
 use super::print::{self, optional, precise_percent, significant};
+use crate::Model;
 use crate::measure::classical::Classical;
 use crate::measure::frontier::{Comparison, Matched, Saving};
+
+/// One rival makes no frontier, and gets an answer of its own.
+pub fn is_shown(rivals: usize) -> bool {
+    rivals > 1
+}
+
+/// Whether the frontier takes the place of a sentence for each rival.
+pub fn speaks_for_rivals(model: &Model, rivals: usize) -> bool {
+    model.manifest.local && rivals > 3
+}
 
 pub fn cells(comparison: &Comparison) -> Vec<Vec<String>> {
     let header = ["against the dense frontier", "increment error", "fewer FLOPs", "its error at equal FLOPs", "faster"];

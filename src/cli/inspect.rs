@@ -11,8 +11,9 @@ use crate::Model;
 use crate::backend::cuda::gpu::{self, Gpu, NVCC_RELEASE};
 use crate::compile::cost::uniform_flops;
 use crate::data::{DataFile, Selection};
+use crate::domain::InputLayout;
 use crate::error::{Result, ensure};
-use crate::model::manifest::{RecurrentDepth, Refiner};
+use crate::model::manifest::{GasFloors, RecurrentDepth, Refiner};
 use crate::model::shipped::SHIPPED;
 use crate::options::{Device, Options};
 
@@ -94,11 +95,16 @@ fn describe(model: &Model) -> Result<Report> {
     let mega = |flops: u64| format!("{} MFLOP a sample", significant(flops as f64 / 1e6));
     let boundaries: Vec<&str> =
         manifest.periodic.iter().map(|&wraps| if wraps { "periodic" } else { "walls" }).collect();
+    let layout @ InputLayout { history, statics } = model.input_layout();
+    let made_of = match layout {
+        InputLayout::ONE_FRAME => String::new(),
+        _ => format!(": {history} frame(s), oldest first, and {statics} static"),
+    };
     let mut lines = vec![
         ("name", manifest.name.clone()),
         ("description", manifest.description.clone()),
         ("grid", format!("{:?}, {}", manifest.grid, boundaries.join(" and "))),
-        ("channels", manifest.channels.to_string()),
+        ("channels", format!("{}{made_of}", manifest.channels)),
         ("dt", manifest.dt.map_or("none".into(), |dt| dt.to_string())),
     ];
     let parameters = manifest.parameters.iter();
@@ -106,6 +112,9 @@ fn describe(model: &Model) -> Result<Report> {
         parameters
             .map(|p| ("parameter", format!("{}, trained from {} to {}, default {}", p.name, p.min, p.max, p.default))),
     );
+    if let Some(GasFloors { density, pressure }) = manifest.gas_floors {
+        lines.push(("floors", format!("a prediction's density is at least {density}, and its pressure {pressure}")));
+    }
     lines.extend([("weights", weights.to_string()), ("base", mega(base_flops))]);
 
     let mut refinement_json = Value::Null;
@@ -115,10 +124,10 @@ fn describe(model: &Model) -> Result<Report> {
             Refiner::Denoising { .. } => "denoising",
             Refiner::Residual {} => "residual",
         };
-        let way = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
+        let coupling = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
         let last = if refinement.finer.is_some() { ", of which the last is a finer level" } else { "" };
         lines.push(("refiner", format!("{kind}, up to {} steps{last}", refinement.max_depth)));
-        lines.push(("patches", format!("{:?} cells, {way}; gamma {}", refinement.patch, refinement.gamma)));
+        lines.push(("patches", format!("{:?} cells, {coupling}; gamma {}", refinement.patch, refinement.gamma)));
         lines.push(("uniform step", mega(step_flops)));
         refinement_json = json!({
             "refiner": kind, "patch": refinement.patch, "halo": refinement.halo,
@@ -137,7 +146,7 @@ fn describe(model: &Model) -> Result<Report> {
         "grid": manifest.grid, "periodic": manifest.periodic, "channels": manifest.channels, "dt": manifest.dt,
         "parameters": manifest.parameters, "synthetic": manifest.synthetic, "weights": weights,
         "base_flops": base_flops, "refinement": refinement_json, "recurrence": recurrence,
-        "recipe": manifest.recipe,
+        "history": history, "static": statics, "recipe": manifest.recipe,
     });
     Ok(Report::new(print::table(&lines, 2), json))
 }

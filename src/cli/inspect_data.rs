@@ -51,7 +51,7 @@ pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Re
     Ok(Report::new(text, json))
 }
 
-/// Of a parameter's values.
+/// Returns the least and the greatest of a parameter's values.
 fn extremes(values: &[f32]) -> [f32; 2] {
     [f32::min, f32::max].map(|pick| values.iter().copied().fold(f32::NAN, pick))
 }

@@ -1,5 +1,6 @@
 //! The command line: arguments and printing, and nothing else.
 
+mod answer_text;
 mod args;
 mod bench;
 mod bench_table;
@@ -18,6 +19,7 @@ mod pace;
 mod page;
 mod print;
 mod profile;
+mod rivalry;
 mod run;
 mod selftest;
 mod solve;
@@ -42,7 +44,7 @@ struct Cli {
 enum Command {
     /// Compare uniform and adaptive refinement by error, FLOPs and time
     Bench(bench::Args),
-    /// Measure error by policy, budget and depth, over one step or whole rollouts
+    /// Measure error by policy, budget and depth, over one frame or whole rollouts
     Eval(eval::Args),
     /// Show time, FLOP/s and bytes/s by stage and kernel
     Profile(profile::Args),

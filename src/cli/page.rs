@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use super::print::{self, Report};
 use crate::Engine;
-use crate::engine::rollout::Effort;
+use crate::engine::Effort;
 use crate::error::Result;
 use crate::measure::record::Setting;
 use crate::measure::report::{Page, ReportSample, Section, Standing};
 use crate::measure::rollouts::Row;
-use crate::measure::way::Way;
+use crate::measure::strategy::Strategy;
 use crate::model::Model;
 use crate::output::Destination;
 
@@ -31,16 +31,24 @@ impl Flag {
     }
 }
 
-/// A page with all but its charts. Of `ways`, it shows the budget nearest to the default, or else the last way, and
-/// times that beside the deepest uniform one.
-pub fn page(command: &str, engine: &mut Engine, report_sample: &mut ReportSample, ways: &[Way]) -> Result<Page> {
-    let own = || ways.iter().filter(|way| way.engine == 0 && way.policy != crate::Policy::Oracle);
+/// A page with all but its charts. Of `strategies`, it shows the budget nearest to the default, or else the last
+/// strategy, and times that beside the deepest uniform one.
+pub fn page(
+    command: &str,
+    engine: &mut Engine,
+    report_sample: &mut ReportSample,
+    strategies: &[Strategy],
+) -> Result<Page> {
+    let own = || strategies.iter().filter(|strategy| strategy.engine == 0 && strategy.policy != crate::Policy::Oracle);
     let budgets =
-        own().filter_map(|way| if let Effort::Budget(budget) = way.effort { Some((budget, way)) } else { None });
+        own().filter_map(
+            |strategy| if let Effort::Budget(budget) = strategy.effort { Some((budget, strategy)) } else { None },
+        );
     let distance = |budget: f64| (budget - engine.model().default_budget()).abs();
     let nearest = budgets.min_by(|a, b| distance(a.0).total_cmp(&distance(b.0))).map(|budget| budget.1);
     let shown = nearest.or(own().next_back()).cloned().unwrap_or(Effort::Default.into());
-    let depths = own().filter_map(|way| if let Effort::Uniform(depth) = way.effort { Some(depth) } else { None });
+    let depths =
+        own().filter_map(|strategy| if let Effort::Uniform(depth) = strategy.effort { Some(depth) } else { None });
     let deepest = depths.max().filter(|_| !matches!(shown.effort, Effort::Uniform(_)));
     let timed = Vec::from_iter(deepest.map(|depth| Effort::Uniform(depth).into()).into_iter().chain([shown.clone()]));
     Ok(Page {
@@ -59,15 +67,15 @@ pub fn blank(command: &str, engine: &mut Engine) -> Page {
     }
 }
 
-/// The charts of errors that were measured without times. `ways` has an entry for each of the `standings`.
+/// The charts of errors that were measured without times. `strategies` has an entry for each of the `standings`.
 pub fn frontier(
     (engines, report_sample): (&mut [Engine], &ReportSample),
     errors: &str,
     standings: impl Iterator<Item = Standing>,
-    ways: &[Option<Way>],
+    strategies: &[Option<Strategy>],
 ) -> Result<Section> {
     let standings =
-        standings.zip(report_sample.times(engines, ways)?).map(|(standing, ms)| Standing { ms, ..standing });
+        standings.zip(report_sample.times(engines, strategies)?).map(|(standing, ms)| Standing { ms, ..standing });
     let note = format!("{errors} Times are medians for one frame of the first sample.");
     Ok(Section::of("Error against cost".into(), note, standings.collect()))
 }
@@ -78,10 +86,10 @@ pub fn standing(row: &Row) -> Standing {
 }
 
 /// The depths and the budgets that a command tries unless it is told others.
-pub fn usual_ways(model: &Model) -> Vec<Way> {
+pub fn usual_strategies(model: &Model) -> Vec<Strategy> {
     let base = model.recurrence().is_none().then_some(0);
     let depths = base.into_iter().chain(super::evaluation_args::usual_depths(model, 0)).map(Effort::Uniform);
-    depths.chain(super::evaluation_args::usual_budgets(model).map(Effort::Budget)).map(Way::from).collect()
+    depths.chain(super::evaluation_args::usual_budgets(model).map(Effort::Budget)).map(Strategy::from).collect()
 }
 
 impl Report {

@@ -37,7 +37,7 @@ pub fn aside(label: &str, message: impl Display) {
     let _ = writeln!(std::io::stderr(), "{label}: {}", plain(&message.to_string()));
 }
 
-/// With control characters spelled out, so that a name in a file cannot break a line or command the terminal.
+/// Spells out control characters, so that a name in a file cannot break a line or command the terminal.
 pub fn plain(text: &str) -> String {
     let spell = |letter: char| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() };
     text.chars().map(spell).collect()
@@ -67,7 +67,7 @@ pub fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-/// With three significant digits.
+/// Formats a share with three significant digits.
 pub fn precise_percent(share: f64) -> String {
     format!("{}%", significant(100.0 * share))
 }

@@ -11,7 +11,7 @@ use crate::Model;
 use crate::adapt::policy::Policy;
 use crate::data::{DataSet, Needs, Selection};
 use crate::error::Result;
-use crate::measure::contender::{Contender, Effort};
+use crate::measure::contender::{Contender, Workload};
 use crate::measure::profile::{Line, Profile};
 use crate::measure::record::Setting;
 use crate::measure::test_set::TestSet;
@@ -24,16 +24,16 @@ pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
     /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
-    #[arg(long, group = "effort", allow_negative_numbers = true)]
+    #[arg(long, group = "workload", allow_negative_numbers = true)]
     budget: Option<f64>,
     /// Refine to this relative L2 error, or stop a recurrent-depth model at this change of its latent
-    #[arg(long, group = "effort", value_name = "E", allow_negative_numbers = true)]
+    #[arg(long, group = "workload", value_name = "E", allow_negative_numbers = true)]
     tolerance: Option<f64>,
     /// Refine the whole field for K steps; 0 is the base alone
-    #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
+    #[arg(long, group = "workload", value_name = "K", allow_negative_numbers = true)]
     uniform: Option<usize>,
     /// Refine to the depths in this [sample, *patches] array, or in the `steps` of an earlier run
-    #[arg(long, group = "effort", value_name = "FILE")]
+    #[arg(long, group = "workload", value_name = "FILE")]
     depths: Option<PathBuf>,
     /// What a budget is spent by: learned, gain, residual, gradient or random
     #[arg(long, default_value_t)]
@@ -115,16 +115,23 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
-    let effort =
-        depths.as_ref().map(Effort::Given).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Adaptive));
-    let default = model.default_depth().map_or(Effort::Adaptive(model.default_budget()), Effort::Uniform);
-    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(default);
-    let contender = Contender { policy: args.policy, ..effort.into() };
+    let workload = depths
+        .as_ref()
+        .map(Workload::Given)
+        .or(args.uniform.map(Workload::Uniform))
+        .or(args.budget.map(Workload::Adaptive));
+    let default = model.default_depth().map_or(Workload::Adaptive(model.default_budget()), Workload::Uniform);
+    let workload = workload.or(args.tolerance.map(Workload::Tolerance)).unwrap_or(default);
+    let contender = Contender { policy: args.policy, ..workload.into() };
 
     let mut engine = shared.engine(&model)?;
     let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
-    let (entry, setting, label) = (contender.on(&model, &fields)?, Setting::of(&mut engine), contender.to_string());
-    let (request, title) = (entry.request(shared.seed), format!("{label}, batch {batch}, on {}", print::plain(&input)));
+    let entry = contender.on(&model, &fields)?;
+    let request = entry.request(shared.seed);
+    engine.planned(&request)?;
+    let setting = Setting::of(&mut engine);
+    let label = contender.to_string();
+    let title = format!("{label}, batch {batch}, on {}", print::plain(&input));
     if args.once {
         engine.predict(&request)?;
         let text = format!("{}\n{title}: made one prediction", print::heading(&setting, None));

@@ -8,13 +8,14 @@ use super::args::{Patching, Shared, open_depths};
 use super::page;
 use super::print::{self, Report};
 use crate::data::{ArchivePath, DataSet, Needs, Rows, Selection};
-use crate::engine::rollout::{Effort, Job};
+use crate::engine::Effort;
+use crate::engine::rollout::Job;
 use crate::error::{Error, Result, fail};
 use crate::jobs::feed::Feed;
 use crate::jobs::frames::{Frames, Tally};
 use crate::measure::report::{Page, Recorder, ReportSample};
 use crate::measure::rollouts;
-use crate::measure::way::Way;
+use crate::measure::strategy::Strategy;
 use crate::{Engine, Model, Policy};
 
 /// The predictions that a page's timing of a large job takes at most: one to warm up, and one that counts.
@@ -132,27 +133,27 @@ fn page_of(args: &Args, engine: Engine, (recorder, job): (Recorder, Job)) -> Res
     let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
     let truth =
         DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows).map(DataSet::first_alone);
-    let (way, mut report_sample, mut page) =
-        (Way::of(&job), ReportSample { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
-    page.gallery = recorder.gallery(&mut engines[0], report_sample.truth.as_mut(), &way.describe().0)?;
-    // The job's own work bounds that of its profile, and nothing bounds that of the other ways.
+    let (strategy, mut report_sample, mut page) =
+        (Strategy::of(&job), ReportSample { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
+    page.gallery = recorder.gallery(&mut engines[0], report_sample.truth.as_mut(), &strategy.describe().0)?;
+    // The job's own work bounds that of its profile, and nothing bounds that of the other strategies.
     let deepest = Effort::Uniform(model.max_depth()).into();
-    let mut compared = Vec::from_iter((!matches!(way.effort, Effort::Uniform(_))).then_some(deepest));
-    let mut ways =
-        if report_sample.truth.is_some() && args.initial.is_none() { page::usual_ways(&model) } else { vec![] };
+    let mut compared = Vec::from_iter((!matches!(strategy.effort, Effort::Uniform(_))).then_some(deepest));
+    let mut strategies =
+        if report_sample.truth.is_some() && args.initial.is_none() { page::usual_strategies(&model) } else { vec![] };
     let Job { frames, seed, .. } = report_sample.job;
-    for (others, predictions) in [(&mut compared, TIMED_PREDICTIONS), (&mut ways, frames + TIMED_PREDICTIONS)] {
+    for (others, predictions) in [(&mut compared, TIMED_PREDICTIONS), (&mut strategies, frames + TIMED_PREDICTIONS)] {
         if !report_sample.affords(&engines[0], others, predictions)? {
             others.clear();
             page.omission = Some(TOO_LARGE.into());
         }
     }
-    compared.push(way);
+    compared.push(strategy);
     page.profiles = report_sample.profiles(&mut engines[0], &compared)?;
-    if let Some(truth) = report_sample.truth.as_mut().filter(|_| !ways.is_empty()) {
-        let rows = rollouts::measure(&mut engines, &ways, truth, (frames, seed), &mut Vec::new(), |_| ())?;
+    if let Some(truth) = report_sample.truth.as_mut().filter(|_| !strategies.is_empty()) {
+        let rows = rollouts::measure(&mut engines, &strategies, truth, (frames, seed), &mut Vec::new(), |_| ())?;
         let errors = "The error is that of the first sample alone.";
-        let shown = Vec::from_iter(ways.into_iter().map(Some));
+        let shown = Vec::from_iter(strategies.into_iter().map(Some));
         let standings = rows.iter().map(page::standing);
         page.sections.push(page::frontier((&mut engines, &report_sample), errors, standings, &shown)?);
     }

@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::args::Shared;
 use super::print::{self, Report};
-use crate::data::{ArchivePath, DataSet, Needs, SOLUTION, Selection};
-use crate::domain::Array;
+use crate::data::{ArchivePath, DataSet, INPUT_AND_TARGET, Needs, SOLUTION, Selection};
+use crate::domain::{Array, InputLayout};
 use crate::error::{Result, ensure, fail};
+use crate::measure::solved::SEED as TEST_SEED;
 use crate::model::equation::Signature;
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
@@ -18,7 +19,8 @@ const MAX_DRAWN: usize = 1_000_000;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "--param takes the equation's parameter (nu, beta, re, g, delta or gamma), or the domain's `length`."
+    after_help = "--param takes the equation's parameter (nu, beta, re, g, delta, gamma or speed), or the domain's \
+                  `length`. For euler and euler-3d, `balls=0` draws smooth flows."
 )]
 pub struct Args {
     #[arg(value_parser = families())]
@@ -31,6 +33,9 @@ pub struct Args {
     /// The side of the grid to draw them on [default: the family's]
     #[arg(long, value_name = "CELLS", conflicts_with = "input")]
     grid: Option<usize>,
+    /// Draw the problems that `bench` and `eval` test on, whatever the seed
+    #[arg(long, conflicts_with = "input")]
+    test_set: bool,
     /// The time between frames [default: the family's]
     #[arg(long, allow_negative_numbers = true)]
     dt: Option<f64>,
@@ -51,7 +56,7 @@ fn families() -> impl TypedValueParser<Value = &'static Family> {
 }
 
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
-    let family = args.equation;
+    let mut family = args.equation;
     let Signature { name, parameter, channels, .. } = family.equation.signature();
     let archive = ArchivePath::new(&args.output, args.input.as_deref().as_slice())?;
     let steps_in_time = args.dt.is_some() || args.rollout > 1;
@@ -64,6 +69,15 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
             "length" => length = Some(assignment.value),
+            "balls" if args.equation.without_balls().is_some() => {
+                ensure!(
+                    args.input.is_none(),
+                    Input,
+                    "`balls` changes the problems that are drawn, so it takes no input"
+                );
+                ensure!(assignment.value == 0.0, Input, "`balls` can only be 0, which leaves them out");
+                family = family.without_balls().unwrap_or(family);
+            }
             known if known == parameter => given = Some(assignment.value),
             other => fail!(Input, "{name} has no parameter `{other}`; it has {parameter} and length"),
         }
@@ -72,12 +86,13 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut problems = match &args.input {
         Some(path) => read(family, path, &selection, given.is_some(), length, &mut domain)?,
         None => {
-            let samples = selection.count_alone("give one as the input")?.unwrap_or(1);
+            let (seed, usual) = if args.test_set { (TEST_SEED, family.test_trajectories) } else { (shared.seed, 1) };
+            let samples = selection.count_alone("give one as the input")?.unwrap_or(usual);
             ensure!(samples <= MAX_DRAWN, Input, "at most {MAX_DRAWN} samples are drawn, and not {samples}");
             domain.check()?;
             // This refuses a job too large for memory before anything is drawn.
             Array::<f32>::zeros([&[samples, 3, channels], domain.grid.as_slice()].concat())?;
-            (0..samples).map(|sample| family.draw(shared.seed, sample, &domain.grid)).collect()
+            (0..samples).map(|sample| family.draw(seed, sample, &domain.grid)).collect()
         }
     };
     problems.iter_mut().for_each(|problem| problem.parameter = given.unwrap_or(problem.parameter));
@@ -85,24 +100,28 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (dt, pool) = (args.dt.or(family.dt), shared.options().pool()?);
     let progress = print::progress("solving", problems.len() as u64 * u64::from(args.rollout));
     let (steps, start) = ((dt.unwrap_or(1.0), args.rollout as usize), Instant::now());
-    let solution = pool.install(|| family.solve(&problems, &domain, steps, &|| progress.inc(1)))?;
+    let tick = || progress.inc(1);
+    let (inputs, name, solution) = if family.target_channels().is_some() {
+        let [inputs, targets] = pool.install(|| family.solve_targets(&problems, &domain, &tick))?;
+        (Some(inputs), INPUT_AND_TARGET[1], targets)
+    } else {
+        (None, SOLUTION, pool.install(|| family.solve(&problems, &domain, steps, &tick))?)
+    };
     let seconds = start.elapsed().as_secs_f64();
     drop(progress);
 
     let values: Vec<f64> = problems.iter().map(|problem| problem.parameter).collect();
     archive.write(|archive| {
-        archive.add(SOLUTION, solution.shape(), solution.values())?;
+        inputs.iter().try_for_each(|inputs| archive.add(INPUT_AND_TARGET[0], inputs.shape(), inputs.values()))?;
+        archive.add(name, solution.shape(), solution.values())?;
         archive.add(parameter, &[values.len()], &values)?;
         dt.map_or(Ok(()), |dt| archive.add("dt", &[], &[dt]))
     })?;
     let output = args.output.display().to_string();
-    let frames = dt.map_or("the coefficient and then the solution".into(), |dt| format!("frames {dt} apart"));
+    let steady = if inputs.is_some() { "beside its input" } else { "the coefficient and then the solution" };
+    let frames = dt.map_or(steady.into(), |dt| format!("frames {dt} apart"));
     Ok(Report::new(
-        format!(
-            "wrote {output}: solution {:?}, {frames}, solved in {} s",
-            solution.shape(),
-            print::significant(seconds)
-        ),
+        format!("wrote {output}: {name} {:?}, {frames}, solved in {} s", solution.shape(), print::significant(seconds)),
         json!({ "output": output, "shape": solution.shape(), "dt": dt, "seconds": seconds }),
     ))
 }
@@ -121,7 +140,8 @@ fn read(
     let needs = Needs {
         name: signature.name.into(),
         kind: family.field_kind(),
-        outputs: signature.channels,
+        layout: InputLayout::ONE_FRAME,
+        outputs: family.target_channels().unwrap_or(signature.channels),
         grid: None,
         dt: None,
         steady: family.dt.is_none(),

@@ -18,7 +18,7 @@ pub struct Builder<'a> {
     pub target: Target,
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
-    /// Of the kernels that are pushed next.
+    /// The phase of the kernels that are pushed next.
     pub phase: Phase,
 }
 
@@ -35,14 +35,14 @@ impl<'a> Builder<'a> {
 
     pub fn field(&mut self, samples: usize, shape: Shape, role: Role) -> Tensor {
         let buffer = self.buffer(Element::F32, samples.saturating_mul(shape.elements()), role);
-        Tensor { buffer, shape, layout: Layout::Planar, sparse: None }
+        Tensor { buffer, shape, layout: Layout::Planar, sparse: None, skipped: [0; 2] }
     }
 
     pub fn channels_last(&mut self, samples: usize, shape: Shape) -> Tensor {
         let pitch = self.pitch(shape.channels);
         let length = samples.saturating_mul(cells(shape.extent).saturating_mul(pitch));
         let buffer = self.buffer(Element::Activation, length, Role::Internal);
-        Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch }, sparse: None }
+        Tensor { buffer, shape, layout: Layout::ChannelsLast { pitch }, sparse: None, skipped: [0; 2] }
     }
 
     /// A tensor for a value of this shape: in the scope's slots if it is `sparse`, and else dense.
@@ -54,6 +54,13 @@ impl<'a> Builder<'a> {
             None if scope.keeps_f32 => self.field(scope.capacity, shape, Role::Internal),
             None => self.channels_last(scope.capacity, shape),
         }
+    }
+
+    /// Like [`Self::activation`], but the tensor is planar and in f32.
+    pub fn unrounded(&mut self, scope: Scope, shape: Shape, sparse: Option<Sparse>) -> Tensor {
+        let samples = if sparse.is_some() { scope.slots } else { scope.capacity };
+        let extent = sparse.map_or(shape.extent, |storage| storage.extent());
+        Tensor { sparse, ..self.field(samples, Shape { extent, ..shape }, Role::Internal) }
     }
 
     pub fn pitch(&self, channels: usize) -> usize {

@@ -33,7 +33,7 @@ pub struct Cost {
     pub bytes: u64,
 }
 
-/// For one sample of the model's own grid: the base, and one more uniform step (0 without a refiner).
+/// Counts the FLOPs of the base and of one uniform step (0 without a refiner), for one sample of the model's grid.
 pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
     let at = |depth| {
         let mode =
@@ -44,6 +44,8 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
             channel_multiple: 1,
             fuses: true,
             reads_planar: false,
+            joins_inputs: false,
+            keeps_narrow_planar: false,
             max_transform_points: usize::MAX,
         };
         let given_initial = model.manifest.initial_channels.is_some();
@@ -185,12 +187,13 @@ impl Load<'_> {
             | Work::Carry(_)
             | Work::Settle(_) => self.program.reads(kernel).iter().chain(&self.program.writes(kernel)).map(whole).sum(),
             Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
+            Work::Floor(floor) => whole(&floor.field),
             Work::Gather(gather) => 2 * windows(&gather.target, 0),
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
             Work::Noise(noise) => windows(&noise.target, noise.step),
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
             Work::Scatter(scatter) => 3 * windows(&scatter.correction, scatter.step),
-            Work::Fused(_) => unreachable!("a map has a chain"),
+            Work::Fused(_) => unreachable!("a fused kernel has an epilogue"),
         }
     }
 }
@@ -217,14 +220,14 @@ fn weights_and_products(fused: &FusedKernel) -> (usize, usize) {
     match &fused.main_op {
         MainOp::Conv(conv) => each_once(conv.weight.values().len()),
         MainOp::PerDepthDecoder(decoder) => each_once(decoder.source.shape.channels * channels),
-        MainOp::Axis(Axis { basis, bypass, .. }) => {
-            let ([rows, columns], bypass) = (basis.shape(), bypass.as_ref().map_or(0, |named| named.1.values().len()));
+        MainOp::Axis(Axis { matrix, bypass, .. }) => {
+            let ([rows, columns], bypass) = (matrix.shape(), bypass.as_ref().map_or(0, |named| named.1.values().len()));
             (rows * columns + bypass, columns * channels + bypass)
         }
         MainOp::Mix(mix) => {
             (2 * mix.modes() * mix.source.shape.channels * channels, 2 * mix.source.shape.channels * channels)
         }
-        MainOp::Attention { .. } => (0, 2 * cells(fused.shape.extent) * channels),
+        MainOp::Attention(attention) => (0, 2 * attention.keys() * channels),
         MainOp::Concat(_) | MainOp::Select { .. } | MainOp::Pool { .. } | MainOp::Resample(_) => (0, 0),
         MainOp::Norm(_) | MainOp::LayerNorm(_) => (0, 0),
     }

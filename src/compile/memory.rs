@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::Target;
-use super::program::{EpilogueOp, MainOp, Program, Role, Tensor, Work};
+use super::program::{Axis, EpilogueOp, MainOp, Matrix, Program, Role, Tensor, Work};
+use crate::domain::ONE_CELL;
 use crate::error::{Result, ensure};
 
 /// Every buffer starts on a boundary of this many bytes, which covers a GPU's transactions and a cache line.
@@ -56,8 +57,8 @@ impl Program {
                 transformed_sides.insert(transform.source.shape.extent[1]);
             }
             let Work::Fused(fused) = &kernel.work else { continue };
-            if let MainOp::Axis(axis) = &fused.main_op {
-                bases.insert(axis.basis);
+            if let MainOp::Axis(Axis { matrix: Matrix::Fourier(basis), .. }) = &fused.main_op {
+                bases.insert(basis);
             }
             for op in &fused.epilogue {
                 if let EpilogueOp::Cells(values) = op {
@@ -85,7 +86,11 @@ fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
     }
     let replayed = [program.refinement_start, program.repeated.as_ref().map_or(end, |steps| steps.kernels.start)];
     for (index, kernel) in program.kernels.iter().enumerate() {
-        for Tensor { buffer, .. } in [program.reads(kernel), program.writes(kernel)].concat() {
+        for Tensor { buffer, shape, sparse, .. } in [program.reads(kernel), program.writes(kernel)].concat() {
+            // A GPU takes each sample through a run of single-cell layers at its own pace, so those share no memory.
+            if shape.extent == ONE_CELL && sparse.is_none() {
+                lives[buffer.0] = Some(0..=end);
+            }
             let (first, last) = lives[buffer.0].take().map_or((index, index), RangeInclusive::into_inner);
             // What the refinement or a repeated step is handed is kept to the end, so that each can be replayed.
             let handed_over = replayed.iter().any(|&start| first < start && index >= start);

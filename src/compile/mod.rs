@@ -12,7 +12,6 @@ mod pipeline;
 pub mod program;
 mod recurrent_depth;
 mod spectral;
-mod stacking;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -32,6 +31,10 @@ pub struct Target {
     pub fuses: bool,
     /// Whether a convolution can read a few channels of planar fields, and scale them on the way.
     pub reads_planar: bool,
+    /// Whether a convolution can concatenate and normalise its input.
+    pub joins_inputs: bool,
+    /// Whether dense values of a few channels are stored planar.
+    pub keeps_narrow_planar: bool,
     /// The longest axis that a Poisson solve may have.
     pub max_transform_points: usize,
 }

@@ -1,4 +1,4 @@
-//! Lays out a whole prediction: base, residual, estimator, allocation, packing, steps and blend.
+//! Lays out a whole prediction: base, residual, estimator, allocation, packing, steps, blend and floors.
 
 use std::iter::repeat;
 
@@ -7,8 +7,8 @@ use super::finer_level::FinerLevel;
 use super::fuse::Scope;
 use super::latent_refiner::LatentRefiner;
 use super::program::{
-    Allocate, Blend, BufferId, Carry, Conv, Depth, Element, Estimate, FusedKernel, Gather, Kernel, Limit, MainOp,
-    Noise, Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
+    Allocate, Blend, BufferId, Carry, Conv, Depth, Element, Estimate, Floor, FusedKernel, Gather, Kernel, Limit,
+    MainOp, Noise, Operands, Phase, Ports, Program, Role, Schedule, Score, Tensor, Tiles, Work,
 };
 use super::recurrent_depth::RecurrentDepthPlan;
 use super::{Allocation, Batching, Mode, Specification, Target, memory};
@@ -47,8 +47,12 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let mut bindings = vec![(Source::A, input)];
     bindings.extend(parameters.map(|tensor| (Source::Params, tensor)));
     if let Some(graph) = &manifest.features {
-        let shape = builder.shapes(graph, &bindings)?[graph.len() - 1];
-        let features = builder.channels_last(samples, shape);
+        let shapes = builder.shapes(graph, &bindings)?;
+        let last = graph.len() - 1;
+        let features = match builder.narrow_values(graph, &shapes)[last] {
+            true => builder.field(samples, shapes[last], Role::Internal),
+            false => builder.channels_last(samples, shapes[last]),
+        };
         builder.run(graph, &bindings, Scope::dense(samples), features)?;
         bindings.push((Source::Features, features));
     }
@@ -70,12 +74,14 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     };
     bindings.push((Source::U0, base));
 
-    let (refinement_start, mut schedule) = (builder.kernels.len(), None);
+    let base_kernels = builder.kernels.len();
+    let mut schedule = None;
     if let Some(refinement) = refinement {
         let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
         let operands = manifest.built_in_residual().zip(parameters).map(|(equation, parameter)| {
             let length = length.or(equation.length()).expect("an equation with a residual has a length");
-            let discrete = Discrete { equation, extent: field.extent, length, dt: manifest.dt.unwrap_or(1.0) };
+            let reach = manifest.residual_order.map_or(1, |order| order / 2);
+            let discrete = Discrete { equation, extent: field.extent, length, dt: manifest.dt.unwrap_or(1.0), reach };
             Operands {
                 discrete,
                 samples,
@@ -106,7 +112,12 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
             }
         }
     }
+    if let Some((floors, gamma)) = manifest.gas_floors.zip(parameters) {
+        builder.phase = Phase::Floors;
+        builder.push("floors", Work::Floor(Floor { samples, floors, gamma, field: ports.prediction }));
+    }
     let Builder { buffers, kernels, .. } = builder;
+    let refinement_start = if refinement.is_some() { base_kernels } else { kernels.len() };
     memory::plan(Program { buffers, kernels, refinement_start, repeated: None, schedule, ports, arena_bytes: 0 })
 }
 

@@ -5,8 +5,15 @@ use super::program::{EpilogueOp, FusedKernel, MainOp, Phase, Program, Role, Tile
 use super::*;
 use crate::model::Model;
 
-const FUSED: Target =
-    Target { activation_bytes: 2, channel_multiple: 8, fuses: true, reads_planar: false, max_transform_points: 4096 };
+const FUSED: Target = Target {
+    activation_bytes: 2,
+    channel_multiple: 8,
+    fuses: true,
+    reads_planar: false,
+    joins_inputs: false,
+    keeps_narrow_planar: false,
+    max_transform_points: 4096,
+};
 const ADAPTIVE: Mode = Mode::Adaptive {
     steps: 3,
     slots: 32,

@@ -142,5 +142,6 @@ fn reads_own_cell(kernel: &Kernel, tensor: &Tensor) -> bool {
         Work::Stencil(_) | Work::Transform(_) | Work::Score(_) | Work::Carry(_) | Work::Schedule(_) => false,
         Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
         Work::Scatter(scatter) => *tensor == scatter.target,
+        Work::Floor(floor) => *tensor == floor.field,
     }
 }

@@ -10,7 +10,7 @@ pub enum Axis {
     /// Several of these, as a tensor's components have, are flattened into one.
     Channel,
     Space(usize),
-    /// Of length one, and with no meaning.
+    /// An axis of length one, with no meaning.
     Unit,
 }
 

@@ -1,6 +1,6 @@
 //! Which of a file's arrays are meant.
 
-use super::axes::Axes;
+use super::axes::{Axes, Axis};
 use super::choose_axes::Unread;
 use super::field::Field;
 use super::guess_axes::counted;
@@ -28,8 +28,10 @@ impl Chooser<'_> {
     /// The fields, and a steady problem's targets.
     pub fn fields(&self) -> Result<[Vec<Field>; 2]> {
         let Selection { variable, target, axes, .. } = self.selection;
+        let input_layout = self.selection.input_layout();
         let variables = match (variable.as_slice(), self.layout.variables.as_slice()) {
             ([], []) => vec![self.only_field()?],
+            ([], usual) if input_layout.statics > 0 => [usual, &self.layout.statics].concat(),
             ([], usual) => usual.to_vec(),
             (given, _) => given.to_vec(),
         };
@@ -44,8 +46,7 @@ impl Chooser<'_> {
             counted(arrays, "array")
         );
 
-        let history = self.selection.history.unwrap_or(1);
-        let channels = self.needs.map(|needs| needs.frame_channels(history)).transpose()?;
+        let channels = self.needs.map(|needs| needs.stored_channels(input_layout)).transpose()?;
         let mut fields = Vec::new();
         let mut shares = Vec::new();
         for (names, channels) in [(&variables, channels), (targets, self.needs.map(|needs| needs.outputs))] {
@@ -71,6 +72,15 @@ impl Chooser<'_> {
         }
         let targets = fields.split_off(variables.len());
         Ok([fields, targets])
+    }
+
+    /// Whether the file holds whole inputs, with a model's past frames and static channels stacked already.
+    pub fn finds_stacked_inputs(&self) -> bool {
+        let Ok([fields, targets]) = self.fields() else { return false };
+        let channels: usize = fields.iter().map(Field::channels).sum();
+        let in_time = fields.iter().any(|field| field.length(Axis::Time).is_some_and(|frames| frames > 1));
+        let has_truth = self.purpose == Purpose::Inputs || !targets.is_empty();
+        self.needs.is_some_and(|needs| needs.kind.channels == channels) && !in_time && has_truth
     }
 
     fn only_field(&self) -> Result<String> {
@@ -111,7 +121,7 @@ impl Chooser<'_> {
         }
     }
 
-    /// By its whole name, or by the last part if no other array, or no other of the layout's fields, ends so.
+    /// Finds an array by its whole name, or by the last part if no other array or field of the layout ends so.
     fn find(&self, name: &str) -> Result<usize> {
         let (name, variables) = (name.trim_start_matches('/'), &self.file.variables);
         let mut ending = Vec::from_iter((0..variables.len()).filter(|&index| variables[index].leaf() == name));

@@ -16,7 +16,7 @@ pub struct Field {
     pub name: String,
     /// One, or one for each sample.
     pub variables: Vec<usize>,
-    /// Of each variable.
+    /// The shape of each variable.
     pub shape: Vec<usize>,
     pub axes: Axes,
 }
@@ -27,7 +27,7 @@ pub struct Window<'a> {
     pub first_frame: usize,
     pub frames: usize,
     pub time_stride: usize,
-    /// After the stride.
+    /// The grid after the stride.
     pub grid: &'a [usize],
     pub space_stride: usize,
 }
@@ -45,6 +45,19 @@ impl Field {
 
     pub fn channels(&self) -> usize {
         self.axes.channels(&self.shape)
+    }
+
+    /// The array's own name, with the component where it has several: `_x`, `_y` and `_z` for a vector on the grid.
+    pub fn channel_names(&self, dimensions: usize) -> Vec<String> {
+        let leaf = self.name.rsplit('/').next().unwrap_or_default();
+        let name = |component: usize| match self.channels() {
+            1 => leaf.to_owned(),
+            count if count == dimensions && self.axes.0.last() == Some(&Axis::Channel) => {
+                format!("{leaf}_{}", ["x", "y", "z"][component])
+            }
+            _ => format!("{leaf}_{component}"),
+        };
+        (0..self.channels()).map(name).collect()
     }
 
     /// Fills this field's channels of `joined`, from `first_channel` on.

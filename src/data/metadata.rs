@@ -21,7 +21,7 @@ pub const PREFERRED: [&str; 3] = [SOLUTION, "input", "prediction"];
 /// Where the points along one axis lie in the file.
 #[derive(Clone, Debug, Serialize)]
 pub struct Coordinate {
-    /// Of its array.
+    /// The name of the coordinate's array.
     pub name: String,
     /// The first point.
     pub first: f32,

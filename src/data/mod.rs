@@ -27,7 +27,7 @@ mod time_step;
 pub use archive::{Archive, ArchivePath};
 pub use field::PIECE_VALUES;
 pub use metadata::Coordinate;
-pub use requirements::{Needs, Purpose};
+pub use requirements::{Needs, Purpose, SLACK};
 pub use rows::Rows;
 pub use selection::{Selection, positive};
 pub use set::{DataSet, Source};
@@ -36,3 +36,5 @@ pub use store::DataFile;
 
 /// The array that `atca solve` writes: `[sample, time, channel, *space]`.
 pub const SOLUTION: &str = "solution";
+/// The arrays of a steady problem whose solution is stored apart from its input.
+pub(crate) const INPUT_AND_TARGET: [&str; 2] = ["input", "target"];

@@ -16,6 +16,7 @@ use super::selection::{Selection, Span};
 use super::set::DataSet;
 use super::store::{DataFile, Format};
 use super::time_step::TimeStep;
+use crate::domain::InputLayout;
 use crate::error::{Result, ensure, fail};
 use crate::model::LENGTH;
 
@@ -28,15 +29,19 @@ impl DataSet {
     ) -> Result<Self> {
         let (layout, shown) = (Layout::of(&file)?, file.path.display().to_string());
         let named = |error: crate::Error| error.within(&shown);
-        let [fields, targets] =
-            Chooser { file: &file, layout: &layout, selection, needs, purpose }.fields().map_err(named)?;
+        let as_given = Chooser { file: &file, layout: &layout, selection, needs, purpose };
+        let completed = needs.map_or_else(|| Ok(selection.clone()), |needs| needs.completing(selection))?;
+        let is_stacked = completed != *selection && as_given.finds_stacked_inputs();
+        let selection = if is_stacked { selection } else { &completed };
+        let [fields, targets] = Chooser { selection, ..as_given }.fields().map_err(named)?;
         let all = Vec::from_iter(fields.iter().chain(&targets));
         // A mask that comes first has no times.
         let fullest = fields.iter().rev().max_by_key(|field| field.shape.len()).expect("there is a field");
         let metadata = Metadata::along(&file, &layout, if layout.name.is_some() { all[0] } else { fullest });
         let Sizes { samples, frames, sides } = Sizes::of(&all, &layout, metadata.sides(&file)).map_err(named)?;
-        let [time_stride, space_stride, history] =
-            [selection.time_stride, selection.space_stride, selection.history].map(|given| given.unwrap_or(1));
+        let time_stride = selection.time_stride.unwrap_or(1);
+        let space_stride = selection.space_stride.unwrap_or(1);
+        let InputLayout { history, statics } = selection.input_layout();
         let chosen_samples = chosen(selection.samples, samples.unwrap_or(1), "sample").map_err(named)?;
         let chosen_frames = chosen(selection.frames, frames.unwrap_or(1), "frame").map_err(named)?;
 
@@ -83,6 +88,8 @@ impl DataSet {
             time_stride,
             space_stride,
             history,
+            statics,
+            input_layout: completed.input_layout(),
             dt,
             uneven,
             coordinates,
@@ -109,6 +116,8 @@ impl DataSet {
             Some(needs) => data.warnings.extend(needs.check(&data, purpose)?),
             None => data.warnings.extend(data.uneven.clone()),
         }
+        let stored = counted(data.stored_channels(), "channel");
+        ensure!(data.stored_channels() > statics, Input, "{shown} gives {stored}, too few for {statics} to be static");
         Ok(data)
     }
 }

@@ -3,8 +3,9 @@
 use super::field::Field;
 use super::guess_axes::counted;
 use super::metadata::Coordinate;
+use super::selection::Selection;
 use super::set::DataSet;
-use crate::domain::FieldKind;
+use crate::domain::{FieldKind, InputLayout};
 use crate::error::{Result, ensure, fail};
 use crate::model::manifest::Parameter;
 use crate::model::{LENGTH, Model};
@@ -22,10 +23,12 @@ pub enum Purpose {
 
 /// What a file is read for.
 pub struct Needs {
-    /// Of the model or the equation, for messages.
+    /// The name of the model or the equation, for messages.
     pub name: String,
-    /// Of an input.
+    /// The kind of field that an input is.
     pub kind: FieldKind,
+    /// The input's layout, as the model declares it. A model that declares none may be given one by flags.
+    pub layout: InputLayout,
     /// The channels of a prediction.
     pub outputs: usize,
     /// The one that is expected, if any is.
@@ -34,7 +37,7 @@ pub struct Needs {
     pub dt: Option<f64>,
     /// The result is another quantity than the input.
     pub steady: bool,
-    /// Of each side of the domain.
+    /// The length of each side of the domain.
     pub length: Option<f64>,
     /// The domain has no fixed length, but an equation whose cells have size 1.
     pub unit_cells: bool,
@@ -45,7 +48,7 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// Of a model on its own grid.
+    /// Returns what a model needs on its own grid.
     pub fn of(model: &Model) -> Result<Self> {
         let manifest = &model.manifest;
         // A parameter that never varied in training changes a prediction only through a residual.
@@ -53,6 +56,7 @@ impl Needs {
         Ok(Self {
             name: model.name().to_owned(),
             kind: model.field_kind(),
+            layout: model.input_layout(),
             outputs: model.frame_shape(model.grid())?[0],
             grid: Some(model.grid().to_vec()),
             dt: model.dt(),
@@ -64,27 +68,67 @@ impl Needs {
         })
     }
 
+    /// Of a model and its rivals together: the longest history, the most static channels, and every parameter.
+    pub(crate) fn of_all(model: &Model, rivals: &[Model]) -> Result<Self> {
+        let mut needs = Self::of(model)?;
+        for rival in rivals {
+            let Self { name, layout, mut parameters, .. } = Self::of(rival)?;
+            parameters.retain(|(name, _)| needs.parameters.iter().all(|(known, _)| known != name));
+            needs.parameters.extend(parameters);
+            if needs.layout.union(layout) != needs.layout {
+                needs.name = name;
+                needs.layout = needs.layout.union(layout);
+                needs.kind.channels = needs.layout.history * needs.outputs + needs.layout.statics;
+            }
+        }
+        Ok(needs)
+    }
+
+    /// The user's flags, with the frames and static channels that the model declares.
+    pub(super) fn completing(&self, selection: &Selection) -> Result<Selection> {
+        let InputLayout { history, statics } = self.layout;
+        if self.layout == InputLayout::ONE_FRAME {
+            return Ok(selection.clone());
+        }
+        ensure!(
+            selection.history.is_none_or(|given| given == history)
+                && selection.statics.is_none_or(|given| given == statics),
+            Input,
+            "{} takes {} and {}; leave out --history and --static",
+            self.name,
+            counted(history, "frame"),
+            counted(statics, "static channel")
+        );
+        Ok(Selection { history: Some(history), statics: Some(statics), ..selection.clone() })
+    }
+
     /// Whether it matters which axis of the grid is x, as it does to an equation.
     pub(super) fn knows_x(&self) -> bool {
         self.length.is_some() || self.unit_cells
     }
 
-    /// The channels of one of the `history` frames that make up an input.
-    pub fn frame_channels(&self, history: usize) -> Result<usize> {
-        let (name, channels) = (&self.name, self.kind.channels);
+    /// The channels that a file must give at one time: those of a frame, and the static ones.
+    pub(super) fn stored_channels(&self, layout: InputLayout) -> Result<usize> {
+        let InputLayout { history, statics } = layout;
+        if layout == InputLayout::ONE_FRAME {
+            return Ok(self.kind.channels);
+        }
+        let with_statics = if statics > 0 { format!(" with --static {statics}") } else { String::new() };
         ensure!(
-            history == 1 || self.outputs.checked_mul(history) == Some(channels),
+            layout.channels(self.outputs) == Some(self.kind.channels),
             Input,
-            "{name} takes {} and predicts {}, so it has no --history of {history}",
-            counted(channels, "channel"),
+            "{} takes {} and predicts {}, so it has no --history of {history}{with_statics}",
+            self.name,
+            counted(self.kind.channels, "channel"),
             self.outputs
         );
-        Ok(channels / history)
+        Ok(self.outputs + statics)
     }
 
     /// A remedy for too few channels, if the model may be one that takes past frames.
     pub fn history_hint(&self) -> String {
         match self.kind.channels / self.outputs {
+            _ if self.layout != InputLayout::ONE_FRAME => String::new(),
             frames @ 2.. if !self.steady && self.kind.channels.is_multiple_of(self.outputs) => {
                 format!("; if {} takes past frames as channels, add --history {frames}", self.name)
             }
@@ -95,13 +139,16 @@ impl Needs {
     /// Refuses data that the model cannot take or be scored on. Returns warnings for the lesser mismatches.
     pub fn check(&self, data: &DataSet, purpose: Purpose) -> Result<Vec<String>> {
         let (name, shown, dimensions) = (&self.name, data.path().display(), self.kind.dimensions);
-        let (grid, channels) = (data.grid(), self.frame_channels(data.history())?);
+        let grid = data.grid();
+        let statics = data.statics();
+        let channels = self.stored_channels(InputLayout { history: data.history(), statics })?;
+        let of_which = if statics > 0 { format!(", the last {statics} of them static") } else { String::new() };
         ensure!(grid.len() == dimensions, Input, "{shown} has the grid {grid:?}, but {name} is {dimensions}D");
         ensure!(
-            data.channels() == channels,
+            data.stored_channels() == channels,
             Input,
-            "{shown} gives {}, but {name} takes {channels}; choose the arrays with --variable{}",
-            counted(data.channels(), "channel"),
+            "{shown} gives {}, but {name} takes {channels}{of_which}; choose the arrays with --variable{}",
+            counted(data.stored_channels(), "channel"),
             self.history_hint()
         );
         let mut warnings = Vec::from_iter(self.domain(data));

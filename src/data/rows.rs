@@ -14,7 +14,7 @@ use crate::error::{Result, ensure, fail};
 pub struct Rows {
     file: DataFile,
     field: Field,
-    /// Of one row.
+    /// The shape of one row.
     row: Vec<usize>,
     pub count: usize,
 }

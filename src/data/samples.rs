@@ -20,7 +20,7 @@ impl Samples {
         Self { count, chosen, groups: grouped.map(|&index| file.variables[index].group().to_owned()).collect() }
     }
 
-    /// For the first sample's group or something in it: what that is called for each chosen sample.
+    /// Gives each chosen sample's name for the first sample's group, or for something in that group.
     pub fn counterparts(&self, name: &str) -> Option<Vec<String>> {
         let with_slash = format!("{name}/");
         let rest = with_slash.strip_prefix(self.groups.first()?)?;

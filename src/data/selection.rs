@@ -7,6 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, FromArgMatches};
 
 use super::axes::Axes;
+use crate::domain::InputLayout;
 use crate::error::{Error, Result};
 
 const HEADING: &str = "Reading a data file";
@@ -36,9 +37,12 @@ pub struct Selection {
     /// Take every Nth cell along each axis of the grid
     #[arg(long, help_heading = HEADING, value_name = "N", value_parser = positive())]
     pub(crate) space_stride: Option<usize>,
-    /// Give the model the last N frames as its channels, oldest first
+    /// Give the model the last N frames as its channels, oldest first [default: as the model file says]
     #[arg(long, help_heading = HEADING, value_name = "N", value_parser = positive())]
     pub(crate) history: Option<usize>,
+    /// The last N channels never change, and the model gets them once [default: as the model file says]
+    #[arg(long = "static", help_heading = HEADING, value_name = "N")]
+    pub(crate) statics: Option<usize>,
     /// An equation parameter, such as nu=0.003 [default: the file's]
     #[arg(long, help_heading = HEADING, value_name = "NAME=VALUE")]
     pub(crate) param: Vec<Assignment>,
@@ -49,7 +53,7 @@ pub fn positive() -> RangedU64ValueParser<usize> {
 }
 
 impl Selection {
-    /// From the flags as they are typed, such as `["--samples=:100", "--axes", "sxt"]`.
+    /// Parses the flags as they are typed, such as `["--samples=:100", "--axes", "sxt"]`.
     pub fn parse(flags: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
         let command = Self::augment_args(clap::Command::new("selection").no_binary_name(true).disable_help_flag(true));
         let matches = command.try_get_matches_from(flags.into_iter().map(Into::into));
@@ -57,6 +61,10 @@ impl Selection {
             let cause = cause.to_string();
             Error::Input(cause.lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned())
         })
+    }
+
+    pub(super) fn input_layout(&self) -> InputLayout {
+        InputLayout { history: self.history.unwrap_or(1), statics: self.statics.unwrap_or(0) }
     }
 
     /// The N of `--samples N`, where there is no file and so the other flags mean nothing.

@@ -6,12 +6,13 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::field::{Field, Window, join};
+use super::guess_axes::counted;
 use super::metadata::Coordinate;
 use super::parameters::Parameters;
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::DataFile;
-use crate::domain::Array;
+use crate::domain::{Array, InputLayout};
 use crate::error::{Result, ensure};
 use crate::model::Model;
 
@@ -29,7 +30,12 @@ pub struct DataSet {
     pub(super) frames: usize,
     pub(super) time_stride: usize,
     pub(super) space_stride: usize,
+    /// The file's frames that make up one input.
     pub(super) history: usize,
+    /// The channels at the end of the fields that are no part of a frame.
+    pub(super) statics: usize,
+    /// It has more than the last two say if the file holds inputs that are stacked already.
+    pub(super) input_layout: InputLayout,
     pub(super) grid: Vec<usize>,
     pub(super) dt: Option<f64>,
     /// Why a file that has times has no one step between them.
@@ -61,7 +67,7 @@ impl DataSet {
         Self { samples: self.samples.start..self.samples.start + 1, ..self }
     }
 
-    /// As fields to start from, which need no truth.
+    /// Opens a file as fields to start from, which need no truth.
     pub(crate) fn open_inputs(path: &Path, selection: &Selection, needs: &Needs) -> Result<Self> {
         Self::new(DataFile::open(path)?, selection, Some(needs), Purpose::Inputs)
     }
@@ -76,22 +82,39 @@ impl DataSet {
         self.samples.len()
     }
 
-    /// In each trajectory. A steady problem has one, its input.
+    /// Counts the frames in each trajectory. A steady problem has one, its input.
     pub fn frames(&self) -> usize {
         self.frames
     }
 
-    /// Of one frame.
+    /// Counts the channels of one frame.
     pub fn channels(&self) -> usize {
+        self.stored_channels() - self.statics
+    }
+
+    /// Those of a frame and the static ones.
+    pub(super) fn stored_channels(&self) -> usize {
         self.fields.iter().map(Field::channels).sum()
     }
 
-    /// If the problem is steady.
+    /// Counts the channels of one input of a model.
+    pub(crate) fn input_channels(&self) -> usize {
+        self.history * self.channels() + self.statics
+    }
+
+    /// The name of each channel that is predicted.
+    pub fn channel_names(&self) -> Vec<String> {
+        let fields = if self.is_steady() { &self.targets } else { &self.fields };
+        let names = fields.iter().flat_map(|field| field.channel_names(self.grid.len()));
+        names.take(self.target_channels().unwrap_or(self.channels())).collect()
+    }
+
+    /// Counts the target's channels, if the problem is steady.
     pub fn target_channels(&self) -> Option<usize> {
         self.is_steady().then(|| self.targets.iter().map(Field::channels).sum())
     }
 
-    /// After the stride.
+    /// Returns the grid after the stride.
     pub fn grid(&self) -> &[usize] {
         &self.grid
     }
@@ -111,6 +134,15 @@ impl DataSet {
         self.history
     }
 
+    /// How many channels that never change follow those frames.
+    pub fn statics(&self) -> usize {
+        self.statics
+    }
+
+    pub(crate) fn input_layout(&self) -> InputLayout {
+        self.input_layout
+    }
+
     /// For each axis of the grid, if the file has it, before the stride.
     pub fn coordinates(&self) -> &[Option<Coordinate>] {
         &self.coordinates
@@ -128,8 +160,43 @@ impl DataSet {
 
     /// `[sample, time, channel, *space]`.
     pub fn read(&mut self, samples: Range<usize>, frames: Range<usize>) -> Result<Array> {
+        let stored = self.read_with_statics(samples, frames)?;
+        if self.statics == 0 {
+            return Ok(stored);
+        }
+        let cells: usize = self.grid.iter().product();
+        let each = stored.values().chunks(self.stored_channels() * cells);
+        let values = Vec::from_iter(each.map(|frame| &frame[..self.channels() * cells])).concat();
+        Array::new([&stored.shape()[..2], &[self.channels()], self.grid()].concat(), values)
+    }
+
+    /// Like [`Self::read`], but puts the static channels after those of each frame.
+    pub fn read_with_statics(&mut self, samples: Range<usize>, frames: Range<usize>) -> Result<Array> {
         let window = self.window(samples, frames, 0)?;
-        join(&mut self.file, &self.fields, &Window { grid: &self.grid, ..window })
+        let stored = join(&mut self.file, &self.fields, &Window { grid: &self.grid, ..window })?;
+        let cells: usize = self.grid.iter().product();
+        let is_steady = |trajectory: &[f32]| {
+            let statics = trajectory.chunks(self.stored_channels() * cells).map(|all| &all[self.channels() * cells..]);
+            statics.clone().zip(statics.skip(1)).all(|(before, after)| before == after)
+        };
+        ensure!(
+            stored.rows().all(is_steady),
+            Input,
+            "{}: the last {} should be static, but changed from one frame to the next; order the arrays with \
+             --variable",
+            self.path().display(),
+            counted(self.statics, "channel")
+        );
+        Ok(stored)
+    }
+
+    /// Appends the input that starts at `frame` of a sample to `input`. `stored` is from [`Self::read_with_statics`].
+    pub(crate) fn stack(&self, stored: &Array, sample: usize, frame: usize, input: &mut Vec<f32>) {
+        let cells: usize = self.grid.iter().product();
+        let size = self.stored_channels() * cells;
+        let frames = &stored.values()[(sample * stored.shape()[1] + frame) * size..][..self.history * size];
+        frames.chunks(size).for_each(|one| input.extend_from_slice(&one[..self.channels() * cells]));
+        input.extend_from_slice(&frames[self.channels() * cells..size]);
     }
 
     /// A steady problem's solutions, as `[sample, 1, channel, *space]`.
@@ -147,7 +214,7 @@ impl DataSet {
         }
     }
 
-    /// Without its grid, which would keep the file from being borrowed.
+    /// Makes a window without its grid, which would keep the file from being borrowed.
     fn window(&self, samples: Range<usize>, frames: Range<usize>, offset: usize) -> Result<Window<'static>> {
         for (range, count, what) in [(&samples, self.samples(), "samples"), (&frames, self.frames, "frames")] {
             ensure!(!range.is_empty() && range.end <= count, Input, "{range:?} is no range of the {count} {what}");
@@ -178,19 +245,31 @@ impl DataSet {
         self.samples() * self.inputs_each()
     }
 
-    /// `[input, history × channel, *space]`, and each input's parameters.
+    /// `[sample, channel, *space]`: the input that each of these samples starts with.
+    pub fn read_first_inputs(&mut self, samples: Range<usize>) -> Result<Array> {
+        let shape = [&[samples.len(), self.input_channels()], self.grid()].concat();
+        let stored = self.read_with_statics(samples.clone(), 0..self.history)?;
+        if self.statics == 0 {
+            return stored.reshaped(shape);
+        }
+        let mut values = Vec::new();
+        (0..samples.len()).for_each(|sample| self.stack(&stored, sample, 0, &mut values));
+        Array::new(shape, values)
+    }
+
+    /// `[input, channel, *space]`, and each input's parameters.
     pub(crate) fn read_inputs(&mut self, inputs: Range<usize>) -> Result<(Array, Parameters)> {
         let (each, history) = (self.inputs_each(), self.history);
-        let shape = [&[inputs.len(), history * self.channels()], self.grid()].concat();
+        let shape = [&[inputs.len(), self.input_channels()], self.grid()].concat();
         let parameters = self.parameters_of(inputs.clone().map(|input| input / each));
         if each == 1 {
-            return Ok((self.read(inputs, 0..history)?.reshaped(shape)?, parameters));
+            return Ok((self.read_first_inputs(inputs)?, parameters));
         }
-        let (frame, mut values) = (shape[1..].iter().product::<usize>() / history, Vec::new());
+        let mut values = Vec::new();
         for sample in inputs.start / each..inputs.end.div_ceil(each) {
             let [first, end] = [inputs.start, inputs.end].map(|input| input.saturating_sub(sample * each).min(each));
-            let frames = self.read(sample..sample + 1, first..end + history - 1)?;
-            frames.values().windows(history * frame).step_by(frame).for_each(|input| values.extend_from_slice(input));
+            let stored = self.read_with_statics(sample..sample + 1, first..end + history - 1)?;
+            (0..end - first).for_each(|frame| self.stack(&stored, 0, frame, &mut values));
         }
         Ok((Array::new(shape, values)?, parameters))
     }

@@ -16,7 +16,7 @@ pub struct TimeStep {
 }
 
 impl TimeStep {
-    /// From the times of every `stride`th of the `chosen` frames, or else from a `dt`.
+    /// Reads the time step from the times of every `stride`th of the `chosen` frames, or else from a `dt`.
     pub fn read(
         file: &mut DataFile,
         reader: &ParameterReader<'_>,

@@ -5,7 +5,7 @@ use crate::error::{Result, ensure};
 /// What a field must look like.
 #[derive(Clone, Copy)]
 pub struct FieldKind {
-    /// Of one input.
+    /// The channels of one input.
     pub channels: usize,
     /// The axes of its grid.
     pub dimensions: usize,

@@ -3,6 +3,7 @@
 mod array;
 mod difference;
 mod field_kind;
+mod input_layout;
 mod patches;
 mod precision;
 mod shape;
@@ -10,6 +11,7 @@ mod shape;
 pub use array::{Array, Borrowed, check_shape, element_count, first_not_finite, pieces};
 pub use difference::Difference;
 pub use field_kind::FieldKind;
+pub use input_layout::InputLayout;
 pub use patches::{Patch, PatchGrid, Sparse};
 pub use precision::Precision;
 pub use shape::{

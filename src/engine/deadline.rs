@@ -1,7 +1,8 @@
 //! The greatest effort whose measured time meets a deadline.
 
+use super::Effort;
 use super::Engine;
-use super::rollout::{Effort, Job};
+use super::rollout::Job;
 use crate::backend::Conditions;
 use crate::error::{Result, ensure};
 

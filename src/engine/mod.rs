@@ -2,6 +2,7 @@
 
 mod anytime;
 mod deadline;
+mod effort;
 mod pieces;
 mod prediction;
 mod queue;
@@ -12,11 +13,13 @@ pub mod rollout;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod trajectory;
 mod validated;
 
 use std::sync::Arc;
 
 pub use anytime::Anytime;
+pub use effort::Effort;
 pub use prediction::{Prediction, Refinement};
 pub use request::Request;
 pub use resident::{DeviceArray, Enqueued};
@@ -26,7 +29,7 @@ use self::validated::Resolved;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
-use crate::domain::Precision;
+use crate::domain::{Precision, element_count};
 use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options};
@@ -44,7 +47,7 @@ const MIB: f64 = (1 << 20) as f64;
 pub struct Engine {
     model: Model,
     opened: Opened,
-    /// In the order of the backend's slots.
+    /// The programs, in the order of the backend's slots.
     programs: Vec<(Specification, Arc<Program>)>,
     /// The most that any of them has needed.
     arena_bytes: usize,
@@ -78,17 +81,35 @@ impl Engine {
     /// A batch that is too large for the device runs in pieces, with the same depths and noise, unless its samples
     /// share a budget.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
-        let resolved = request.resolve(&self.model)?;
-        match self.fitting(&resolved.validated.specification, resolved.is_divisible())? {
-            size if size < resolved.validated.specification.samples => self.predict_in_pieces(&resolved, size),
-            _ => self.run(&resolved),
-        }
+        self.predict_resolved(&request.resolve(&self.model)?)
     }
 
-    fn run(&mut self, resolved: &Resolved<'_>) -> Result<Prediction> {
+    /// As [`Self::predict`], with the field written to `output`, which must have as many values. With
+    /// [`Request::borrowing`], the CPU then works on the caller's own memory from end to end.
+    pub fn predict_into(&mut self, request: &Request<'_>, output: &mut [f32]) -> Result<Refinement> {
+        let resolved = request.resolve(&self.model)?;
+        let Specification { samples, grid, .. } = &resolved.validated.specification;
+        let shape = [vec![*samples], self.model.frame_shape(grid)?].concat();
+        let count = output.len();
+        let fits = element_count(&shape) == Some(count);
+        ensure!(fits, Input, "the output has {count} values, but the prediction has the shape {shape:?}");
+        let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
+        self.run_in_pieces(&resolved, size, output)
+    }
+
+    fn predict_resolved(&mut self, resolved: &Resolved<'_>) -> Result<Prediction> {
+        let specification = &resolved.validated.specification;
+        let size = self.fitting(specification, resolved.is_divisible())?;
+        let (_, program) = self.program(&Specification { samples: size, ..specification.clone() })?;
+        let mut field = resolved.validated.blank_field(&program)?;
+        Ok(self.run_in_pieces(resolved, size, field.values_mut())?.with_field(field))
+    }
+
+    fn run(&mut self, resolved: &Resolved<'_>, field: &mut [f32]) -> Result<Refinement> {
         let (slot, program) = self.program(&resolved.validated.specification)?;
-        let (inputs, Opened { backend, precision, .. }) = (resolved.inputs(&program.ports), &mut self.opened);
-        resolved.validated.collect(&program, *precision, |outputs| backend.run(slot, &inputs, outputs))
+        let inputs = resolved.inputs(&program.ports);
+        let Opened { backend, precision, .. } = &mut self.opened;
+        resolved.validated.collect_into(field, &program, *precision, |outputs| backend.run(slot, &inputs, outputs))
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
@@ -96,8 +117,8 @@ impl Engine {
         Self { model: model.clone(), opened, programs, arena_bytes: 0, queue, interrupted: || false }
     }
 
-    /// For the Python extension alone. A prediction asks `interrupted` now and then, on the calling thread, and fails
-    /// once that says so.
+    /// Only the Python extension calls this. A prediction asks `interrupted` now and then, on the calling thread, and
+    /// fails once that says so.
     #[doc(hidden)]
     pub fn watch(&mut self, interrupted: fn() -> bool) {
         self.interrupted = interrupted;
@@ -111,6 +132,12 @@ impl Engine {
 
     pub(crate) fn model(&self) -> &Model {
         &self.model
+    }
+
+    /// Returns the grid of the newest program, or the model's own before there is one.
+    #[cfg(feature = "reports")]
+    pub(crate) fn latest_grid(&self) -> &[usize] {
+        self.programs.last().map_or(self.model.grid(), |(specification, _)| &specification.grid)
     }
 
     pub(crate) fn backend(&mut self) -> &mut dyn Backend {

@@ -1,7 +1,7 @@
 //! A batch that is too large for the device, as several smaller ones.
 
 use super::validated::Resolved;
-use super::{Engine, Prediction};
+use super::{Engine, Refinement};
 use crate::compile::Specification;
 use crate::domain::Array;
 use crate::error::{Error, Result};
@@ -20,21 +20,29 @@ impl Engine {
         }
     }
 
-    pub(super) fn predict_in_pieces(&mut self, resolved: &Resolved<'_>, size: usize) -> Result<Prediction> {
-        let (validated, specification) = (&resolved.validated, &resolved.validated.specification);
-        let mut whole = Prediction {
-            field: Array::zeros([vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat())?,
+    /// Predicts `size` samples at a time into `field`.
+    pub(super) fn run_in_pieces(
+        &mut self,
+        resolved: &Resolved<'_>,
+        size: usize,
+        field: &mut [f32],
+    ) -> Result<Refinement> {
+        let validated = &resolved.validated;
+        let samples = validated.specification.samples;
+        if size == samples {
+            return self.run(resolved, field);
+        }
+        let mut whole = Refinement {
             steps: Array::zeros(validated.patch_shape.clone())?,
             difficulty: None,
             out_of_reach: Vec::new(),
             warnings: validated.warnings.clone(),
         };
-        for first in (0..specification.samples).step_by(size) {
+        for (first, field) in (0..samples).step_by(size).zip(field.chunks_mut(field.len() / samples * size)) {
             if (self.interrupted)() {
                 return Err(Error::interrupted());
             }
-            let piece = self.run(&resolved.piece(first..specification.samples.min(first + size)))?;
-            place(&mut whole.field, first, &piece.field);
+            let piece = self.run(&resolved.piece(first..samples.min(first + size)), field)?;
             place(&mut whole.steps, first, &piece.steps);
             if let Some(difficulty) = &piece.difficulty {
                 place(whole.difficulty.get_or_insert_with(|| whole.steps.map(|_| 0.0)), first, difficulty);

@@ -7,7 +7,7 @@ use crate::compile::{Mode, Specification};
 use crate::domain::{Array, Precision, first_not_finite};
 use crate::error::{Result, fail};
 
-/// The result of [`crate::Engine::predict`].
+/// The result of [`crate::Engine::predict`]. That of [`crate::Engine::rollout`] has a time axis after the samples.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Prediction {
@@ -36,21 +36,34 @@ impl Prediction {
     }
 }
 
-/// All of a [`Prediction`] but its field, which has stayed on the device.
+/// All of a [`Prediction`] but its field, which went to the caller's memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Refinement {
-    /// As [`Prediction::steps`].
+    /// See [`Prediction::steps`].
     pub steps: Array<u32>,
-    /// As [`Prediction::difficulty`].
+    /// See [`Prediction::difficulty`].
     pub difficulty: Option<Array>,
-    /// As [`Prediction::out_of_reach`].
+    /// See [`Prediction::out_of_reach`].
     pub out_of_reach: Vec<usize>,
-    /// As [`Prediction::warnings`].
+    /// See [`Prediction::warnings`].
     pub warnings: Vec<String>,
 }
 
+impl Refinement {
+    pub(super) fn with_field(self, field: Array) -> Prediction {
+        let Self { steps, difficulty, out_of_reach, warnings } = self;
+        Prediction { field, steps, difficulty, out_of_reach, warnings }
+    }
+}
+
 impl ValidatedRequest {
+    pub fn blank_field(&self, program: &Program) -> Result<Array> {
+        let Specification { samples, grid, .. } = &self.specification;
+        let shape = program.ports.prediction.shape;
+        Array::zeros([&[*samples, shape.channels], shape.sides(grid.len())].concat())
+    }
+
     /// `fetch` fills in the program's outputs.
     pub fn collect(
         &self,
@@ -58,16 +71,24 @@ impl ValidatedRequest {
         precision: Precision,
         fetch: impl FnOnce(&mut Outputs<'_>) -> Result<()>,
     ) -> Result<Prediction> {
-        let (Specification { samples, grid, .. }, port) = (&self.specification, program.ports.prediction);
-        let mut field: Array = Array::zeros([&[*samples, port.shape.channels], port.shape.sides(grid.len())].concat())?;
-        let Refinement { steps, difficulty, out_of_reach, warnings } =
-            self.refinement(program, precision, |small| {
-                let mut outputs = vec![(port.buffer, bytemuck::cast_slice_mut(field.values_mut()))];
-                outputs.extend(small.iter_mut().map(|(buffer, words)| (*buffer, &mut **words)));
-                fetch(&mut outputs)?;
-                Ok(first_not_finite(field.values()).is_none())
-            })?;
-        Ok(Prediction { field, steps, difficulty, out_of_reach, warnings })
+        let mut field = self.blank_field(program)?;
+        Ok(self.collect_into(field.values_mut(), program, precision, fetch)?.with_field(field))
+    }
+
+    /// Like [`Self::collect`], but writes the prediction to `field`.
+    pub fn collect_into(
+        &self,
+        field: &mut [f32],
+        program: &Program,
+        precision: Precision,
+        fetch: impl FnOnce(&mut Outputs<'_>) -> Result<()>,
+    ) -> Result<Refinement> {
+        self.refinement(program, precision, |small| {
+            let mut outputs = vec![(program.ports.prediction.buffer, bytemuck::cast_slice_mut(field))];
+            outputs.extend(small.iter_mut().map(|(buffer, words)| (*buffer, &mut **words)));
+            fetch(&mut outputs)?;
+            Ok(first_not_finite(field).is_none())
+        })
     }
 
     /// `fetch` fills in the outputs other than the field, and says whether the field is finite.

@@ -32,7 +32,7 @@ impl Engine {
         let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
         if size < resolved.validated.specification.samples {
             (0..TRANSFER_SLOTS).for_each(|_| self.complete());
-            let prediction = self.predict_in_pieces(&resolved, size);
+            let prediction = self.predict_resolved(&resolved);
             self.queue.finished.push_back(prediction);
             return Ok(());
         }

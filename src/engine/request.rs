@@ -1,9 +1,9 @@
 //! What to predict.
 
-use super::DeviceArray;
+use super::{DeviceArray, Effort};
 use crate::adapt::policy::Policy;
 use crate::compile::Batching;
-use crate::domain::{Array, Borrowed};
+use crate::domain::{Array, Borrowed, InputLayout};
 use crate::error::Result;
 
 /// One batch to predict. Unless told otherwise, it is refined at the budget that the model suggests, or else at one
@@ -11,7 +11,7 @@ use crate::error::Result;
 #[derive(Clone, Debug)]
 pub struct Request<'a> {
     pub(super) input: Field<'a>,
-    pub(super) effort: Option<Effort<'a>>,
+    pub(super) effort: Effort<&'a Array<u32>>,
     pub(super) policy: Policy,
     pub(super) pooled: bool,
     pub(super) initial: Option<Field<'a>>,
@@ -27,11 +27,11 @@ pub struct Request<'a> {
 /// How a request follows from the frames before it in a rollout.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Rolling {
-    /// The input is the prediction that the engine was last asked for, and the request's own gives only the shape.
-    pub feeds_back: bool,
+    /// The engine's last input moves on by its last prediction, and the request's own input gives only the shape.
+    pub feeds_back: Option<InputLayout>,
     /// The next request may feed this one's prediction back.
     pub is_kept: bool,
-    /// As in [`crate::adapt::control::Control`].
+    /// See [`crate::adapt::control::Control`].
     pub carry: f32,
     pub frames: u32,
 }
@@ -42,22 +42,13 @@ pub(super) enum Field<'a> {
     Device(&'a DeviceArray),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Effort<'a> {
-    Budget(f64),
-    Tolerance(f64),
-    Uniform(usize),
-    Depths(&'a Array<u32>),
-}
-
 impl<'a> Request<'a> {
     /// `input` is `[sample, channel, *space]`. A sample or channel axis of length one may be left out.
     pub fn new(input: &'a Array) -> Self {
         Self::of(Field::Host(input.borrowed()))
     }
 
-    /// For the Python extension alone. As [`Self::new`], for values that another library owns.
-    #[doc(hidden)]
+    /// Like [`Self::new`], but borrows values in row-major order that the caller owns. They are read where they lie.
     pub fn borrowing(shape: &'a [usize], values: &'a [f32]) -> Result<Self> {
         Ok(Self::of(Field::Host(Borrowed::new(shape, values)?)))
     }
@@ -70,7 +61,7 @@ impl<'a> Request<'a> {
     fn of(input: Field<'a>) -> Self {
         Self {
             input,
-            effort: None,
+            effort: Effort::Default,
             policy: Policy::default(),
             pooled: false,
             truth: None,
@@ -87,7 +78,7 @@ impl<'a> Request<'a> {
     /// Refines adaptively. Each sample spends `budget` steps a patch on average, where the estimator expects error.
     #[must_use]
     pub fn budget(self, budget: f64) -> Self {
-        Self { effort: Some(Effort::Budget(budget)), ..self }
+        Self { effort: Effort::Budget(budget), ..self }
     }
 
     /// Chooses what a budget is spent by. It has no effect on the other ways of refining.
@@ -115,19 +106,19 @@ impl<'a> Request<'a> {
     /// [`crate::Model::max_depth`].
     #[must_use]
     pub fn tolerance(self, tolerance: f64) -> Self {
-        Self { effort: Some(Effort::Tolerance(tolerance)), ..self }
+        Self { effort: Effort::Tolerance(tolerance), ..self }
     }
 
     /// Refines the whole field for `depth` steps. Depth 0 is the base alone, which a recurrent-depth model has not.
     #[must_use]
     pub fn uniform(self, depth: usize) -> Self {
-        Self { effort: Some(Effort::Uniform(depth)), ..self }
+        Self { effort: Effort::Uniform(depth), ..self }
     }
 
     /// Refines each patch to the depth given in `[sample, *patches]`, without the estimator.
     #[must_use]
     pub fn depths(self, depths: &'a Array<u32>) -> Self {
-        Self { effort: Some(Effort::Depths(depths)), ..self }
+        Self { effort: Effort::Depths(depths), ..self }
     }
 
     /// Refines this prediction instead of running the base.

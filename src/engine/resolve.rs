@@ -1,6 +1,7 @@
 //! Checks a request against its model, and translates it into a program's specification and inputs.
 
-use super::request::{Effort, Field, Request};
+use super::Effort;
+use super::request::{Field, Request};
 use super::validated::{Place, Resolved, ValidatedRequest};
 use crate::adapt::allocate::steps_for;
 use crate::adapt::control::Control;
@@ -32,7 +33,7 @@ impl<'a> Field<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// For fields on the host.
+    /// Resolves a request whose fields are on the host.
     pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
         let on_host = [Some(self.input), self.initial].iter().all(|field| !matches!(field, Some(Field::Device(_))));
         ensure!(on_host, Input, "a request with a field on the device goes to `Engine::enqueue`");
@@ -51,7 +52,7 @@ impl<'a> Request<'a> {
             "{name} has no base of its own, and refines another's prediction; give that as `initial` (--initial FILE)"
         );
         let mut warnings = Vec::new();
-        if let (Field::Host(input), false) = (self.input, self.rolling.feeds_back) {
+        if let (Field::Host(input), None) = (self.input, self.rolling.feeds_back) {
             input.check_finite("the input")?;
             warnings.extend(model.magnitude_warning(input.values, grid.iter().product()));
         }
@@ -69,12 +70,11 @@ impl<'a> Request<'a> {
         }
 
         let patch_shape = model.patch_shape(&shape);
-        let (mode, steps, depths) = self.plan(model, &patch_shape)?;
+        let (mode, steps, depths) = self.plan(self.effort, model, &patch_shape)?;
         if let Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } = mode
             && depth > model.max_depth()
         {
-            let most = model.max_depth();
-            warnings.push(format!("{name} was trained for at most {most} steps; more may not lower the error"));
+            warnings.push(model.depth_warning());
         }
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
         let specification = Specification { samples, grid, mode, given_initial, batching, length: self.length(model)? };
@@ -94,7 +94,7 @@ impl<'a> Request<'a> {
                 time: self.time_index,
                 first_sample: self.first_sample,
                 tolerance: match (self.effort, model.refinement().and_then(|refinement| refinement.forecast)) {
-                    (Some(Effort::Tolerance(tolerance)), forecast) => {
+                    (Effort::Tolerance(tolerance), forecast) => {
                         (tolerance / forecast.map_or(1.0, |forecast| forecast.margin)) as f32
                     }
                     _ => 0.0,
@@ -104,18 +104,24 @@ impl<'a> Request<'a> {
     }
 
     /// The mode, the budget in steps, and the depths if they are given.
-    fn plan(&self, model: &Model, patch_shape: &[usize]) -> Result<(Mode, usize, Vec<u32>)> {
+    fn plan(
+        &self,
+        effort: Effort<&Array<u32>>,
+        model: &Model,
+        patch_shape: &[usize],
+    ) -> Result<(Mode, usize, Vec<u32>)> {
         let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
-        let effort = self
-            .effort
-            .unwrap_or(model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform));
         let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
         let slots_for = |needed: usize| slots_for(needed, model, patch_shape);
-        if most == 0 && !matches!(effort, Effort::Uniform(0)) {
+        if most == 0 && !matches!(effort, Effort::Default | Effort::Uniform(0)) {
             model.check_patches()?;
         }
         match effort {
+            Effort::Default => {
+                let own = model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform);
+                self.plan(own, model, patch_shape)
+            }
             Effort::Uniform(depth) => {
                 model.check_depth(depth)?;
                 let mode =
@@ -190,11 +196,10 @@ impl<'a> Request<'a> {
     fn parameter_table(&self, model: &Model, samples: usize, warnings: &mut Vec<String>) -> Result<Vec<f32>> {
         let known = &model.manifest.parameters;
         let mut table: Vec<f32> = known.iter().map(|p| p.default as f32).cycle().take(samples * known.len()).collect();
-        for &(name, values) in self.parameters.iter().filter(|(name, _)| *name != LENGTH || !model.takes_length()) {
-            let Some(column) = known.iter().position(|parameter| parameter.name == name) else {
-                let names = if known.is_empty() { "none".into() } else { model.parameter_names().join(", ") };
-                fail!(Input, "{} has no parameter `{name}`; it has {names}", model.name())
-            };
+        for &(name, values) in &self.parameters {
+            model.check_parameter(name)?;
+            // The domain's length has no column.
+            let Some(column) = known.iter().position(|parameter| parameter.name == name) else { continue };
             let count = values.len();
             ensure!(count == 1 || count == samples, Input, "`{name}` has {count} values for {samples} samples");
             let (min, max) = (known[column].min as f32, known[column].max as f32);

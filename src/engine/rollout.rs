@@ -7,23 +7,12 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::request::Rolling;
-use super::{Engine, Prediction, Request};
+use super::{Effort, Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
 use crate::backend::TRANSFER_SLOTS;
-use crate::domain::{Array, pieces};
+use crate::domain::{Array, InputLayout, pieces};
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
-
-/// How hard each prediction works.
-#[derive(Clone)]
-pub enum Effort {
-    Default,
-    Budget(f64),
-    Tolerance(f64),
-    Uniform(usize),
-    /// `[sample, *patches]`.
-    Depths(Array<u32>),
-}
 
 pub struct Job {
     /// `[sample, channel, *space]`.
@@ -42,8 +31,7 @@ pub struct Job {
     pub over_rollout: bool,
     pub frames: usize,
     pub seed: u64,
-    /// The frames that an input's channels hold, oldest first.
-    pub history: usize,
+    pub layout: InputLayout,
     /// The number that the first of `inputs` has in a larger job.
     pub first_sample: usize,
 }
@@ -65,7 +53,7 @@ impl Engine {
         mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
     ) -> Result<Outcome> {
         let (shape, carry) = (job.inputs.shape(), job.carry);
-        self.model.check_rollout(job.frames, job.history, &shape[2..])?;
+        self.model.check_rollout(job.frames, job.layout, &shape[2..])?;
         ensure!((0.0..1.0).contains(&carry), Input, "the carried share is {carry}; it must be from 0 to under 1");
         let mut outcome = Outcome { frames: job.frames, failure: None, warnings: Vec::new() };
         let (samples, size) = (shape[0], Self::comfortable_batch(&shape[2..]));
@@ -90,14 +78,8 @@ impl Engine {
         let size = self.fitting_batch(job, size.min(samples))?;
         let mut started = VecDeque::new();
         for rows in pieces(0..samples, size) {
-            let (mut input, mut time) = (job.inputs.take_rows(rows.clone()), 0);
-            // The device feeds back only a whole input, so a history moves along on the host.
-            while time < outcome.frames && job.history > 1 {
-                let result = job.with_request(rows.clone(), time, &input, |request| self.predict(request));
-                result.iter().for_each(|prediction| advance(&mut input, &prediction.field));
-                complete(&mut outcome, (rows.start, time), result)?;
-                time += 1;
-            }
+            let input = job.inputs.take_rows(rows.clone());
+            let mut time = 0;
             while time < outcome.frames {
                 job.with_request(rows.clone(), time, &input, |request| self.submit(request))?;
                 started.push_back((rows.start, time));
@@ -113,21 +95,13 @@ impl Engine {
         Ok(outcome)
     }
 
-    /// At most `most` samples, as many as fit the device. A pooled batch stays whole, since its samples share a budget.
+    /// Counts the samples that fit the device, up to `most`. A pooled batch stays whole, since its samples share a
+    /// budget.
     fn fitting_batch(&mut self, job: &Job, most: usize) -> Result<usize> {
         let input = job.inputs.take_rows(0..most);
         let validated =
             job.with_request(0..most, 0, &input, |request| request.resolve(&self.model).map(|found| found.validated))?;
         self.fitting(&validated.specification, !job.pooled)
-    }
-}
-
-/// Drops each sample's oldest frame, and appends its newest.
-fn advance(history: &mut Array, newest: &Array) {
-    let length = history.values().len() / history.shape()[0];
-    for (frames, newest) in history.values_mut().chunks_mut(length).zip(newest.rows()) {
-        frames.rotate_left(newest.len());
-        frames[length - newest.len()..].copy_from_slice(newest);
     }
 }
 
@@ -143,14 +117,14 @@ impl Model {
     }
 
     /// Refuses a job in which a prediction would not fit into the next input.
-    fn check_rollout(&self, frames: usize, history: usize, grid: &[usize]) -> Result<()> {
+    pub(super) fn check_rollout(&self, frames: usize, layout: InputLayout, grid: &[usize]) -> Result<()> {
         self.check_steps_in_time(frames)?;
-        if frames == 1 && history == 1 {
+        if frames == 1 && layout == InputLayout::ONE_FRAME {
             return Ok(());
         }
         let (name, frame, channels) = (self.name(), self.frame_shape(grid)?, self.channels());
         ensure!(
-            frame[0] * history == channels && frame[1..] == *grid,
+            layout.channels(frame[0]) == Some(channels) && frame[1..] == *grid,
             Input,
             "{name} predicts {frame:?} from {channels} channels on {grid:?}, so it has no rollout; if the channels are \
              past frames, give their number with --history"
@@ -160,7 +134,7 @@ impl Model {
 }
 
 impl Job {
-    /// With every default.
+    /// Makes a job with every default.
     pub fn new(inputs: Array, frames: usize) -> Self {
         Self {
             inputs,
@@ -173,7 +147,7 @@ impl Job {
             over_rollout: false,
             frames,
             seed: 0,
-            history: 1,
+            layout: InputLayout::ONE_FRAME,
             first_sample: 0,
         }
     }
@@ -195,7 +169,17 @@ impl Job {
 
     /// Makes a prediction the newest frame of the inputs.
     pub fn advance(&mut self, newest: &Array) {
-        advance(&mut self.inputs, newest);
+        self.layout.advance(self.inputs.values_mut(), newest.values(), newest.shape()[0]);
+    }
+
+    /// The same job for one of several models that share its data, and may read less of it.
+    pub fn for_model(&self, model: &Model) -> Result<Self> {
+        let (inputs, layout) = match model.channels() == self.inputs.shape()[1] {
+            true => (self.inputs.clone(), self.layout),
+            false => (self.layout.narrow(&self.inputs, model.input_layout())?, model.input_layout()),
+        };
+        let parameters = self.parameters.iter().filter(|(name, _)| model.takes_parameter(name)).cloned().collect();
+        Ok(Self { inputs, layout, parameters, initial: self.initial.clone(), effort: self.effort.clone(), ..*self })
     }
 
     pub fn with_request<T>(
@@ -206,9 +190,9 @@ impl Job {
         take: impl FnOnce(&Request<'_>) -> T,
     ) -> T {
         let frames = if self.over_rollout { self.frames as u32 } else { 0 };
-        let is_kept = self.frames > 1 && self.history == 1;
+        let feeds_back = (time > 0).then_some(self.layout);
         let mut request = Request::new(input)
-            .rolling(Rolling { feeds_back: time > 0 && self.history == 1, is_kept, carry: self.carry, frames })
+            .rolling(Rolling { feeds_back, is_kept: self.frames > 1, carry: self.carry, frames })
             .policy(self.policy)
             .pooled(self.pooled)
             .seed(self.seed)

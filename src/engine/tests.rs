@@ -1,6 +1,7 @@
 //! Requests, the cache of programs, pieces and rollouts.
 
-use super::rollout::{Effort, Job};
+use super::Effort;
+use super::rollout::Job;
 use super::*;
 use crate::compile::Mode;
 use crate::{Array, Error, Policy};
@@ -66,7 +67,8 @@ fn pieces_have_the_bits_and_the_noise_of_the_whole_batch() {
     let request = Request::new(&input).seed(9).position(3, 1).parameter("nu", &[0.002, 0.003, 0.004, 0.005, 0.006]);
     let whole = engine.predict(&request).unwrap();
     let resolved = request.resolve(&engine.model).unwrap();
-    let pieces = engine.predict_in_pieces(&resolved, 2).unwrap();
+    let mut field = whole.field.map(|_| f32::NAN);
+    let pieces = engine.run_in_pieces(&resolved, 2, field.values_mut()).unwrap().with_field(field);
     assert_eq!((pieces.field, pieces.steps, pieces.difficulty), (whole.field, whole.steps, whole.difficulty));
 }
 

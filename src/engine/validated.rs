@@ -6,6 +6,7 @@ use crate::adapt::control::Control;
 use crate::backend::Inputs;
 use crate::compile::program::{BufferId, Ports};
 use crate::compile::{Allocation, Mode, Specification};
+use crate::domain::InputLayout;
 
 /// What is still needed of a request once its inputs are on their way.
 pub(super) struct ValidatedRequest {
@@ -31,7 +32,7 @@ pub(super) struct Resolved<'a> {
     pub truth: &'a [f32],
     pub parameters: Vec<f32>,
     pub control: Control,
-    pub feeds_back: bool,
+    pub feeds_back: Option<InputLayout>,
     pub is_kept: bool,
 }
 
@@ -50,7 +51,7 @@ impl<'a> Resolved<'a> {
             (ports.truth, bytemuck::cast_slice(self.truth)),
             (ports.given_depths, &self.validated.depths),
         ];
-        let changing = all.into_iter().filter(|(port, _)| !self.feeds_back || *port == Some(ports.control));
+        let changing = all.into_iter().filter(|(port, _)| self.feeds_back.is_none() || *port == Some(ports.control));
         Inputs {
             ports: changing.filter_map(|(port, words)| Some((port?, words))).collect(),
             feeds_back: self.feeds_back,
@@ -73,7 +74,7 @@ impl<'a> Resolved<'a> {
         let shared =
             matches!(self.validated.specification.mode, Mode::Adaptive { allocation: Some(a), .. } if shares(a));
         let on_host = matches!((self.input, self.initial), (Place::Host(_), Place::Host(_)));
-        on_host && !shared && !self.feeds_back
+        on_host && !shared && self.feeds_back.is_none()
     }
 
     /// Some samples of a divisible request. They keep their numbers, and so their noise.
@@ -98,7 +99,7 @@ impl<'a> Resolved<'a> {
             truth: &self.truth[span(self.truth.len())],
             parameters: self.parameters[span(self.parameters.len())].to_vec(),
             control: Control { first_sample: self.control.first_sample + samples.start as u32, ..self.control },
-            feeds_back: false,
+            feeds_back: None,
             is_kept: false,
         }
     }

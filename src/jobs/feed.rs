@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::data::{DataSet, PIECE_VALUES, Rows};
 use crate::domain::{Array, pieces};
-use crate::engine::rollout::{Effort, Job, Outcome};
+use crate::engine::Effort;
+use crate::engine::rollout::{Job, Outcome};
 use crate::engine::{Engine, Prediction};
 use crate::error::Result;
 
@@ -19,13 +20,13 @@ impl Feed {
     /// Whole batches, so that a result does not depend on the pieces.
     fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (data, batch) = (&self.data, Engine::comfortable_batch(self.data.grid()));
-        let values = batch * data.history() * data.channels() * data.grid().iter().product::<usize>();
+        let values = batch * data.input_channels() * data.grid().iter().product::<usize>();
         pieces(0..data.inputs(), batch * (PIECE_VALUES / values).max(1))
     }
 
     /// A job of the first piece, with every other setting at its default.
     pub fn job(&mut self, frames: usize) -> Result<Job> {
-        let mut job = Job { history: self.data.history(), ..Job::new(Array::zeros(vec![0])?, frames) };
+        let mut job = Job { layout: self.data.input_layout(), ..Job::new(Array::zeros(vec![0])?, frames) };
         self.load(&mut job, self.pieces().next().expect("there is an input"))?;
         Ok(job)
     }

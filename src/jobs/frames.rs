@@ -3,8 +3,9 @@
 use std::io;
 
 use crate::data::{Archive, Spool};
+use crate::engine::Effort;
 use crate::engine::Prediction;
-use crate::engine::rollout::{Effort, Job};
+use crate::engine::rollout::Job;
 use crate::error::Result;
 use crate::model::Model;
 use crate::output::Destination;
@@ -14,7 +15,7 @@ pub struct Frames {
     steps: Spool<i32>,
     /// Zero where no policy ran.
     difficulty: Spool<f32>,
-    /// With a tolerance: 1 where it cannot be met.
+    /// Under a tolerance, this is 1 where that cannot be met.
     out_of_reach: Option<Spool<u8>>,
     /// The steps, the patches that took them, and the predictions that were out of reach.
     counts: [u64; 3],

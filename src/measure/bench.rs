@@ -1,6 +1,7 @@
-//! Uniform against adaptive refinement: error, FLOPs and time. `docs/benchmarks.md` defines each figure.
+//! Uniform against adaptive refinement: error, FLOPs and time. `docs/measuring.md` defines each figure.
 
-use super::contender::{Contender, Effort, Entry};
+use super::answer::Errors;
+use super::contender::{Contender, Entry, Workload};
 use super::increment::MeanError;
 use super::pairs::Pairs;
 use super::record::{Row, Setting};
@@ -33,32 +34,27 @@ pub struct Bench<'a> {
     pub warnings: &'a mut Vec<String>,
 }
 
-/// Means over the test set, for one step.
-#[derive(Clone, Copy, Default)]
-pub struct Errors {
-    pub relative: Option<f64>,
-    pub increment: Option<f64>,
-}
-
 impl Bench<'_> {
     /// There are errors if the test set has the truth. Given depths belong to other fields,
     /// and an ablation has the error of the row that it stands beside.
     pub fn errors(&mut self, contender: Contender<'_>) -> Result<Errors> {
-        let scored = !contender.is_ablation() && !matches!(contender.effort, Effort::Given(_));
+        let scored = !contender.is_ablation() && !matches!(contender.workload, Workload::Given(_));
         let Some(pairs) = self.pairs.as_mut().filter(|_| scored) else { return Ok(Errors::default()) };
         let mut errors = Vec::new();
         let mut increment = MeanError::default();
+        let mut by_channel = MeanError::default();
         for piece in pairs.pieces() {
             for batch in piece?.batches() {
-                let entry = contender.on(self.engines[0].model(), &batch)?;
+                let entry = contender.on(self.engines[contender.engine].model(), &batch)?;
                 let request = entry.request(self.seed).position(batch.first as u32, 0);
                 let prediction = self.engines[contender.engine].predict(&request)?;
                 prediction.note_warnings(self.warnings);
                 errors.extend(batch.errors(&prediction.field)?);
                 increment.add(&batch.increment_errors(&prediction.field));
+                by_channel.add(&batch.channel_errors(&prediction.field));
             }
         }
-        Ok(Errors { relative: Some(mean(&errors)), increment: increment.get() })
+        Ok(Errors { relative: Some(mean(&errors)), increment: increment.get(), nrmse: by_channel.get() })
     }
 
     /// Times the contenders in turn, round after round, so that a change in the machine's speed affects them
@@ -70,8 +66,8 @@ impl Bench<'_> {
         tick: impl Fn(f64),
     ) -> Result<Vec<Row>> {
         let batch = self.test_set.batch(0, samples);
-        let entries: Vec<_> =
-            contenders.iter().map(|c| c.0.on(self.engines[0].model(), &batch)).collect::<Result<_>>()?;
+        let entries = contenders.iter().map(|(one, _)| one.on(self.engines[one.engine].model(), &batch));
+        let entries: Vec<_> = entries.collect::<Result<_>>()?;
         // Planning every program first lets the arena reach its size before anything warms up in it.
         entries
             .iter()
@@ -89,12 +85,12 @@ impl Bench<'_> {
 
         let mut rows = Vec::new();
         for (index, entry) in entries.iter().enumerate() {
-            let Errors { relative: error, increment: increment_error } = contenders[index].1;
-            rows.push(Row { error, increment_error, ..self.row(entry, &warm[index], &timings[index])? });
+            let Errors { relative: error, increment: increment_error, nrmse } = contenders[index].1;
+            rows.push(Row { error, increment_error, nrmse, ..self.row(entry, &warm[index], &timings[index])? });
         }
         relate(&mut rows, &entries);
-        if let Some(worst) = rows.iter().map(|row| row.refine_spread).filter(|&spread| spread > NOISY).reduce(f64::max)
-        {
+        let spreads = rows.iter().filter(|row| row.budget > 0.0).map(|row| row.refine_spread);
+        if let Some(worst) = spreads.filter(|&spread| spread > NOISY).reduce(f64::max) {
             self.warnings.push(format!(
                 "times at batch {samples} are noisy, with a spread of up to {:.0}%; stop other work, or add --rounds",
                 100.0 * worst
@@ -115,20 +111,21 @@ impl Bench<'_> {
         let series = |pick: fn(&Timing) -> f64| Times::from_iter(timings.iter().map(pick));
         let (refine, total) = (series(|timing| timing.refine_ms), series(|timing| timing.total_ms));
         let mean_depth = mean(result.steps.map(|&depth| f64::from(depth)).values());
-        let (mode, budget) = match contender.effort {
-            Effort::Uniform(depth) | Effort::UniformOnWindows(depth) => ("uniform", depth as f64),
-            Effort::Adaptive(budget) => ("adaptive", budget),
-            Effort::Given(_) => ("adaptive", mean_depth),
-            Effort::Tolerance(_) => ("tolerance", mean_depth),
+        let (mode, budget) = match contender.workload {
+            Workload::Uniform(depth) | Workload::UniformOnWindows(depth) => ("uniform", depth as f64),
+            Workload::Adaptive(budget) => ("adaptive", budget),
+            Workload::Given(_) => ("adaptive", mean_depth),
+            Workload::Tolerance(_) => ("tolerance", mean_depth),
         };
         let peak = self.peak_flops.filter(|_| flops.refinement > 0);
         Ok(Row {
             label: if rival { engine.model().name().to_owned() } else { contender.to_string() },
             mode,
             rival,
-            policy: matches!(contender.effort, Effort::Adaptive(_)).then(|| contender.policy.to_string()),
-            on_windows: matches!(contender.effort, Effort::UniformOnWindows(_)),
-            given_depths: matches!(contender.effort, Effort::Given(_)),
+            policy: matches!(contender.workload, Workload::Adaptive(_)).then(|| contender.policy.to_string()),
+            on_windows: matches!(contender.workload, Workload::UniformOnWindows(_)),
+            given_depths: matches!(contender.workload, Workload::Given(_)),
+            is_ablation: contender.is_ablation(),
             batching: contender.batching,
             graph: matches!(engine.device(), Device::Cuda(_)) && !conditions.no_graph,
             cache: if conditions.cold { "cold" } else { "warm" },
@@ -136,6 +133,7 @@ impl Bench<'_> {
             batch: result.steps.shape()[0],
             error: None,
             increment_error: None,
+            nrmse: None,
             refine_flops: flops.refinement,
             total_flops: flops.base + flops.refinement,
             arena_bytes: program.arena_bytes,
@@ -169,10 +167,10 @@ impl Bench<'_> {
 fn relate(rows: &mut [Row], entries: &[Entry<'_>]) {
     let all = || entries.iter().map(|entry| entry.contender).zip(rows.iter());
     let reference =
-        all().find(|(contender, row)| matches!(contender.effort, Effort::Uniform(REFERENCE_DEPTH)) && !row.rival);
+        all().find(|(contender, row)| matches!(contender.workload, Workload::Uniform(REFERENCE_DEPTH)) && !row.rival);
     let ms_a_step = reference.map(|(_, row)| row.refine_ms / REFERENCE_DEPTH as f64);
     let adaptive =
-        all().filter(|(contender, _)| matches!(contender.effort, Effort::Adaptive(_)) && !contender.is_ablation());
+        all().filter(|(contender, _)| matches!(contender.workload, Workload::Adaptive(_)) && !contender.is_ablation());
     let line = fit(&Vec::from_iter(adaptive.map(|(_, row)| [row.budget, row.refine_ms])));
     for row in rows.iter_mut().filter(|row| row.budget > 0.0) {
         if row.mode == "adaptive" {

@@ -1,5 +1,6 @@
 //! The ways of predicting that a benchmark sets side by side.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use super::test_set::TestSet;
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::model::Model;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Effort<'a> {
+pub enum Workload<'a> {
     Uniform(usize),
     /// Every isolated window at one depth.
     UniformOnWindows(usize),
@@ -23,7 +24,7 @@ pub enum Effort<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Contender<'a> {
-    pub effort: Effort<'a>,
+    pub workload: Workload<'a>,
     pub batching: Batching,
     pub no_graph: bool,
     pub policy: Policy,
@@ -31,17 +32,21 @@ pub struct Contender<'a> {
     pub engine: usize,
 }
 
-impl<'a> From<Effort<'a>> for Contender<'a> {
-    fn from(effort: Effort<'a>) -> Self {
-        Self { effort, batching: Batching::Packed, no_graph: false, policy: Policy::Learned, engine: 0 }
+impl<'a> From<Workload<'a>> for Contender<'a> {
+    fn from(workload: Workload<'a>) -> Self {
+        Self { workload, batching: Batching::Packed, no_graph: false, policy: Policy::Learned, engine: 0 }
     }
 }
 
 impl<'a> Contender<'a> {
     /// The slower ways to the same result, slowest first. Only a GPU has graphs, and only coupled patches a mask.
     pub fn ablations(self, coupled: bool, graphs: bool) -> impl Iterator<Item = Self> {
-        let ways = [(Batching::MaskedDense, coupled), (Batching::ByDepth, true), (Batching::Packed, graphs)];
-        ways.into_iter().filter(|way| way.1).map(move |(batching, _)| Self { batching, no_graph: graphs, ..self })
+        let batchings = [(Batching::MaskedDense, coupled), (Batching::ByDepth, true), (Batching::Packed, graphs)];
+        batchings.into_iter().filter(|&(_, applies)| applies).map(move |(batching, _)| Self {
+            batching,
+            no_graph: graphs,
+            ..self
+        })
     }
 
     pub fn is_ablation(&self) -> bool {
@@ -52,28 +57,28 @@ impl<'a> Contender<'a> {
     where
         'a: 'b,
     {
-        let depths = match self.effort {
-            Effort::UniformOnWindows(depth) => {
+        let depths = match self.workload {
+            Workload::UniformOnWindows(depth) => {
                 Some(Array::<u32>::zeros(model.patch_shape(batch.inputs.shape()))?.map(|_| depth as u32))
             }
-            Effort::Given(depths) => Some(depths.take_rows((0..batch.samples()).map(|row| row % depths.shape()[0]))),
-            Effort::Uniform(_) | Effort::Adaptive(_) | Effort::Tolerance(_) => None,
+            Workload::Given(depths) => Some(depths.take_rows((0..batch.samples()).map(|row| row % depths.shape()[0]))),
+            Workload::Uniform(_) | Workload::Adaptive(_) | Workload::Tolerance(_) => None,
         };
-        Ok(Entry { contender: self, batch, depths })
+        Ok(Entry { contender: self, batch: batch.for_model(model)?, depths })
     }
 }
 
 impl fmt::Display for Contender<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.effort {
-            Effort::Uniform(depth) => write!(formatter, "uniform K={depth}"),
-            Effort::UniformOnWindows(depth) => write!(formatter, "windows K={depth}"),
-            Effort::Adaptive(budget) if self.policy != Policy::Learned => {
+        match self.workload {
+            Workload::Uniform(depth) => write!(formatter, "uniform K={depth}"),
+            Workload::UniformOnWindows(depth) => write!(formatter, "windows K={depth}"),
+            Workload::Adaptive(budget) if self.policy != Policy::Learned => {
                 write!(formatter, "{} b={budget}", self.policy)
             }
-            Effort::Adaptive(budget) => write!(formatter, "adaptive b={budget}"),
-            Effort::Tolerance(tolerance) => write!(formatter, "tolerance {tolerance}"),
-            Effort::Given(_) => write!(formatter, "given depths"),
+            Workload::Adaptive(budget) => write!(formatter, "adaptive b={budget}"),
+            Workload::Tolerance(tolerance) => write!(formatter, "tolerance {tolerance}"),
+            Workload::Given(_) => write!(formatter, "given depths"),
         }?;
         formatter.write_str(match self.batching {
             Batching::MaskedDense => ", masked dense",
@@ -87,18 +92,18 @@ impl fmt::Display for Contender<'_> {
 /// A contender with one batch.
 pub struct Entry<'a> {
     pub contender: Contender<'a>,
-    batch: &'a TestSet,
+    batch: Cow<'a, TestSet>,
     depths: Option<Array<u32>>,
 }
 
 impl Entry<'_> {
     pub fn request(&self, seed: u64) -> Request<'_> {
         let request = self.batch.request().seed(seed).batching(self.contender.batching);
-        match self.contender.effort {
-            Effort::Uniform(depth) => request.uniform(depth),
-            Effort::Adaptive(budget) => request.budget(budget).policy(self.contender.policy),
-            Effort::Tolerance(tolerance) => request.tolerance(tolerance),
-            Effort::UniformOnWindows(_) | Effort::Given(_) => self.depths.iter().fold(request, Request::depths),
+        match self.contender.workload {
+            Workload::Uniform(depth) => request.uniform(depth),
+            Workload::Adaptive(budget) => request.budget(budget).policy(self.contender.policy),
+            Workload::Tolerance(tolerance) => request.tolerance(tolerance),
+            Workload::UniformOnWindows(_) | Workload::Given(_) => self.depths.iter().fold(request, Request::depths),
         }
     }
 }

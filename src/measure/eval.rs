@@ -1,4 +1,4 @@
-//! Error by policy and budget on a test set. `docs/evaluation.md` defines each figure.
+//! Error by policy and budget on a test set. `docs/measuring.md` defines each figure.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,12 @@ use serde::Serialize;
 
 use super::increment::MeanError;
 use super::pairs::Pairs;
+use super::residual_ratio::ResidualRatio;
 use super::scores::{Scores, Summary};
 use super::statistics::{ratio_interval, spearman};
 use super::test_set::TestSet;
 use crate::compile::cost::Load;
-use crate::engine::rollout::Effort;
+use crate::engine::Effort;
 use crate::error::Result;
 use crate::{Array, Engine, Policy, Prediction};
 
@@ -18,7 +19,7 @@ use crate::{Array, Engine, Policy, Prediction};
 const MAX_DIAGNOSED: usize = 1 << 13;
 
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum Method {
     Uniform(usize),
     /// Every isolated window at one depth.
     Windows(usize),
@@ -56,14 +57,14 @@ pub struct Row {
 pub struct Tolerance {
     pub requested: f64,
     pub out_of_reach: f64,
-    /// Of those that were not out of reach.
+    /// The share that met the tolerance, of the samples that were not out of reach.
     pub met: Option<f64>,
 }
 
 /// A way of refining on one of the engines. The first has the model itself, and the others its rivals.
 pub struct Entrant {
     pub engine: usize,
-    pub way: Way,
+    pub method: Method,
     tally: Tally,
 }
 
@@ -97,6 +98,7 @@ pub struct Evaluation {
     pub base_errors: Vec<f64>,
     /// The base's L2 error on them, as `[sample, patch]`.
     pub patch_errors: Array,
+    pub residual_ratio: Option<f64>,
     pub warnings: Vec<String>,
 }
 
@@ -110,14 +112,16 @@ impl Evaluation {
         seed: u64,
         tick: impl Fn(usize),
     ) -> Result<Self> {
-        let (samples, spacing) = (pairs.count(), pairs.count().div_ceil(MAX_DIAGNOSED));
+        let spacing = pairs.count().div_ceil(MAX_DIAGNOSED);
         let (mut base, mut counts, mut rhos) = (Errors::default(), Errors::default(), vec![[0.0; 2]; ranked.len()]);
         let (mut base_errors, mut patch_errors, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
+        let mut residual_ratio = ResidualRatio::default();
         for piece in pairs.pieces() {
             for batch in piece?.batches() {
                 let mut difficulties = |policy: Policy| {
-                    let way = Way::Budget { policy, budget: 0.0, pooled: false };
-                    let Prediction { field, difficulty, .. } = way.run(&mut engines[0], &batch, seed, &mut warnings)?.0;
+                    let method = Method::Budget { policy, budget: 0.0, pooled: false };
+                    let Prediction { field, difficulty, .. } =
+                        method.run(&mut engines[0], &batch, seed, &mut warnings)?.0;
                     Ok::<_, crate::Error>((field, difficulty.expect("a policy ran")))
                 };
                 let (field, truly) = difficulties(Policy::Oracle)?;
@@ -136,6 +140,7 @@ impl Evaluation {
                         (*sum, *count) = (*sum + rho, *count + 1.0);
                     }
                 }
+                residual_ratio.add(&mut engines[0], &batch, &field)?;
                 for entrant in &mut entrants {
                     entrant.add(&mut engines[entrant.engine], &batch, seed, &mut warnings)?;
                     tick(batch.samples());
@@ -143,14 +148,12 @@ impl Evaluation {
             }
         }
         Ok(Self {
-            rows: entrants
-                .iter()
-                .map(|entrant| entrant.row(&engines[entrant.engine], samples, &base, &counts))
-                .collect(),
+            rows: entrants.iter().map(|entrant| entrant.row(&engines[entrant.engine], pairs, &base, &counts)).collect(),
             trajectories: counts.by_trajectory.len(),
             correlations: rhos.into_iter().map(|[sum, count]| (count > 0.0).then(|| sum / count)).collect(),
             patch_errors: Array::new([base_errors.len(), patch_errors.len() / base_errors.len()], patch_errors)?,
             base_errors,
+            residual_ratio: residual_ratio.get(),
             warnings,
         })
     }
@@ -164,7 +167,7 @@ impl Errors {
         }
     }
 
-    /// Of the ratio of their totals.
+    /// Returns the confidence interval of the ratio of their totals.
     fn interval_over(&self, weights: &Self) -> Option<[f64; 2]> {
         let [values, weights] = [self, weights].map(|sums| Vec::from_iter(sums.by_trajectory.values().copied()));
         ratio_interval(&values, &weights, &Vec::from_iter(0..values.len()))
@@ -172,13 +175,13 @@ impl Errors {
 }
 
 impl Entrant {
-    pub fn new(engine: usize, way: Way) -> Self {
-        Self { engine, way, tally: Tally::default() }
+    pub fn new(engine: usize, method: Method) -> Self {
+        Self { engine, method, tally: Tally::default() }
     }
 
     fn add(&mut self, engine: &mut Engine, batch: &TestSet, seed: u64, warnings: &mut Vec<String>) -> Result<()> {
         let (Prediction { field, steps, out_of_reach, .. }, [base, refinement]) =
-            self.way.run(engine, batch, seed, warnings)?;
+            self.method.run(engine, batch, seed, warnings)?;
         let (tally, errors) = (&mut self.tally, batch.errors(&field)?);
         tally.errors.add(batch, &errors);
         tally.increment.add(&batch.increment_errors(&field));
@@ -188,7 +191,7 @@ impl Entrant {
         tally.base_flops += base;
         tally.refine_flops += refinement;
         tally.out_of_reach += out_of_reach.len();
-        if let Way::Tolerance(requested) = self.way {
+        if let Method::Tolerance(requested) = self.method {
             let promised = (0..errors.len()).filter(|sample| out_of_reach.binary_search(sample).is_err());
             tally.met += promised.filter(|&sample| errors[sample] <= requested).count();
         }
@@ -196,19 +199,20 @@ impl Entrant {
     }
 
     /// `counts` has an error of one for each sample.
-    fn row(&self, engine: &Engine, samples: usize, base: &Errors, counts: &Errors) -> Row {
-        let (Self { way, tally, .. }, model) = (self, engine.model().name().to_owned());
-        let (label, mode, policy, pooled) = match *way {
-            Way::Uniform(0) => ("base".into(), "uniform", None, false),
-            Way::Uniform(depth) => (format!("uniform K={depth}"), "uniform", None, false),
-            Way::Windows(depth) => (format!("windows K={depth}"), "windows", None, false),
-            Way::Budget { policy, budget, pooled } => (
+    fn row(&self, engine: &Engine, pairs: &Pairs, base: &Errors, counts: &Errors) -> Row {
+        let samples = pairs.count();
+        let (Self { method, tally, .. }, model) = (self, engine.model().name().to_owned());
+        let (label, mode, policy, pooled) = match *method {
+            Method::Uniform(0) => ("base".into(), "uniform", None, false),
+            Method::Uniform(depth) => (format!("uniform K={depth}"), "uniform", None, false),
+            Method::Windows(depth) => (format!("windows K={depth}"), "windows", None, false),
+            Method::Budget { policy, budget, pooled } => (
                 format!("{policy} b={budget}{}", if pooled { ", pooled" } else { "" }),
                 "adaptive",
                 Some(policy),
                 pooled,
             ),
-            Way::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance", None, false),
+            Method::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance", None, false),
         };
         let (label, mode) = if self.engine > 0 { (format!("{model}, {label}"), "against") } else { (label, mode) };
         let (mean, promised) = (|sum: f64| sum / samples as f64, samples - tally.out_of_reach);
@@ -231,25 +235,25 @@ impl Entrant {
             share_interval: tally.errors.interval_over(base),
             refine_flops: mean(tally.refine_flops as f64),
             total_flops: mean((tally.base_flops + tally.refine_flops) as f64),
-            tolerance: if let Way::Tolerance(requested) = *way { Some(judge(requested)) } else { None },
-            scores: tally.scores.summary(),
+            tolerance: if let Method::Tolerance(requested) = *method { Some(judge(requested)) } else { None },
+            scores: tally.scores.summary(&pairs.channel_names()),
         }
     }
 }
 
-impl Way {
+impl Method {
     /// Isolated windows at one depth have no such form.
-    pub fn as_rollout(self, engine: usize) -> Option<super::way::Way> {
+    pub fn as_strategy(self, engine: usize) -> Option<super::strategy::Strategy> {
         let (effort, policy, pooled) = match self {
             Self::Uniform(depth) => (Effort::Uniform(depth), Policy::default(), false),
             Self::Budget { policy, budget, pooled } => (Effort::Budget(budget), policy, pooled),
             Self::Tolerance(tolerance) => (Effort::Tolerance(tolerance), Policy::default(), false),
             Self::Windows(_) => return None,
         };
-        Some(super::way::Way { engine, policy, pooled, ..effort.into() })
+        Some(super::strategy::Strategy { engine, policy, pooled, ..effort.into() })
     }
 
-    /// With the FLOPs of the base and of the refinement.
+    /// Predicts, and also returns the FLOPs of the base and of the refinement.
     fn run(
         self,
         engine: &mut Engine,
@@ -257,6 +261,7 @@ impl Way {
         seed: u64,
         warnings: &mut Vec<String>,
     ) -> Result<(Prediction, [u64; 2])> {
+        let batch = batch.for_model(engine.model())?;
         let request = batch.request().seed(seed).position(batch.first as u32, 0);
         let request = batch.truth.iter().fold(request, |request, truth| request.truth(truth));
         let mut depths = Array::<u32>::zeros(engine.model().patch_shape(batch.inputs.shape()))?;

@@ -4,11 +4,13 @@
 
 use serde::Serialize;
 
+use super::answer::Errors;
+
 /// One way of predicting a frame.
 pub struct Competitor {
     pub label: String,
     pub kind: Kind,
-    pub increment_error: f64,
+    pub errors: Errors,
     pub flops: f64,
     pub ms: Option<f64>,
 }
@@ -16,6 +18,8 @@ pub struct Competitor {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Rival,
+    /// The model's own base alone, which is not on the frontier.
+    Base,
     /// The model's own weights at one depth. They can only make the frontier harder to beat.
     Uniform,
     Adaptive,
@@ -51,17 +55,18 @@ pub struct Matched {
 impl Comparison {
     /// There is none without a rival and an adaptive row.
     pub fn of(all: &[Competitor]) -> Option<Self> {
-        let dense = || all.iter().filter(|one| one.kind != Kind::Adaptive);
-        let by_flops = Hull::of(dense().map(|one| (one.label.as_str(), one.flops, one.increment_error)));
-        let by_time = Hull::of(dense().filter_map(|one| Some((one.label.as_str(), one.ms?, one.increment_error))));
-        let saving = |one: &Competitor| Saving {
+        let scored = || all.iter().filter_map(|one| Some((one, one.errors.increment?)));
+        let dense = || scored().filter(|(one, _)| matches!(one.kind, Kind::Rival | Kind::Uniform));
+        let by_flops = Hull::of(dense().map(|(one, error)| (one.label.as_str(), one.flops, error)));
+        let by_time = Hull::of(dense().filter_map(|(one, error)| Some((one.label.as_str(), one.ms?, error))));
+        let saving = |(one, error): (&Competitor, f64)| Saving {
             adaptive: one.label.clone(),
-            increment_error: one.increment_error,
-            flops: by_flops.matched(one.flops, one.increment_error),
-            time: one.ms.map(|ms| by_time.matched(ms, one.increment_error)).unwrap_or_default(),
+            increment_error: error,
+            flops: by_flops.matched(one.flops, error),
+            time: one.ms.map(|ms| by_time.matched(ms, error)).unwrap_or_default(),
         };
-        let savings = Vec::from_iter(all.iter().filter(|one| one.kind == Kind::Adaptive).map(saving));
-        let contested = !savings.is_empty() && all.iter().any(|one| one.kind == Kind::Rival);
+        let savings = Vec::from_iter(scored().filter(|(one, _)| one.kind == Kind::Adaptive).map(saving));
+        let contested = !savings.is_empty() && scored().any(|(one, _)| one.kind == Kind::Rival);
         contested.then(|| Self { flops_hull: by_flops.labels(), time_hull: by_time.labels(), savings })
     }
 }
@@ -77,7 +82,7 @@ struct Corner<'a> {
 }
 
 impl<'a> Hull<'a> {
-    /// Of labels, costs and errors.
+    /// Makes the hull of points that are each a label, a cost and an error.
     pub fn of(points: impl Iterator<Item = (&'a str, f64, f64)>) -> Self {
         let mut points =
             Vec::from_iter(points.map(|(label, cost, error)| Corner { label, cost: cost.ln(), error: error.ln() }));

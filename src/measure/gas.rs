@@ -1,4 +1,5 @@
-//! Whether a rollout of the Euler equations stays physical. A network promises neither positivity nor conservation.
+//! Whether a rollout of the Euler equations stays physical. A network need not conserve mass or energy, and only a
+//! model's floors keep its density and pressure positive.
 
 use serde::Serialize;
 
@@ -12,7 +13,7 @@ pub struct GasHealth {
 }
 
 impl GasHealth {
-    /// Of one `[channel, *space]` frame of so many `cells`.
+    /// Checks one `[channel, *space]` frame of so many `cells`.
     pub fn of(found: &[f32], truth: &[f32], cells: usize, gamma: f64) -> Self {
         let last = found.len() / cells - 1;
         let value = |channel: usize, cell: usize| f64::from(found[channel * cells + cell]);

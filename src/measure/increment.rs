@@ -4,13 +4,13 @@
 
 use super::statistics::mean;
 use crate::data::DataSet;
-use crate::domain::Array;
+use crate::domain::{Array, InputLayout};
 use crate::error::Result;
 
 /// The channels' sizes are taken from at most this many frames, spread evenly over the data.
 const SIZED_FRAMES: usize = 32;
 
-/// For each channel, one over its variance in the data. A constant channel counts for nothing.
+/// One over each channel's variance in the data. A constant channel counts for nothing.
 #[derive(Clone)]
 pub struct ChannelWeights(Vec<f64>);
 
@@ -37,11 +37,11 @@ impl ChannelWeights {
         Ok(Some(Self(moments.iter().map(weight).collect())))
     }
 
-    /// For each sample of `[sample, channel, *space]` arrays. `before` may hold a history, whose last frame counts.
-    /// The error of a frame that does not change is not finite.
-    pub fn errors(&self, found: &Array, truth: &Array, before: &Array) -> Vec<f64> {
+    /// Returns the error of each sample of `[sample, channel, *space]` arrays. The change is that since the newest
+    /// frame of `before`. The error of a frame that does not change is not finite.
+    pub fn errors(&self, found: &Array, truth: &Array, before: &Array, layout: InputLayout) -> Vec<f64> {
         let error = |((found, truth), before): ((&[f32], &[f32]), &[f32])| {
-            (self.squares(found, truth) / self.squares(&before[before.len() - truth.len()..], truth)).sqrt()
+            (self.squares(found, truth) / self.squares(layout.newest(before, truth.len()), truth)).sqrt()
         };
         found.rows().zip(truth.rows()).zip(before.rows()).map(error).collect()
     }
@@ -55,7 +55,7 @@ impl ChannelWeights {
     }
 }
 
-/// The mean of some pairs' increment errors. Pairs whose frames are equal have none, and are left out.
+/// The mean of some relative errors. Those that are undefined, as between two equal frames, are left out.
 #[derive(Clone, Copy, Default)]
 pub struct MeanError {
     sum: f64,

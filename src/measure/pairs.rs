@@ -35,7 +35,7 @@ struct Piece {
 impl Pairs {
     /// At most `limit` of a file's, spread evenly over it.
     pub fn new(mut data: DataSet, limit: usize) -> Result<Self> {
-        let channels = (data.history() * data.channels()).max(data.target_channels().unwrap_or(0));
+        let channels = data.input_channels().max(data.target_channels().unwrap_or(0));
         Ok(Self {
             count: limit.min(data.samples() * data.steps()),
             piece: (PIECE_VALUES / channels / data.grid().iter().product::<usize>()).max(1),
@@ -59,6 +59,10 @@ impl Pairs {
 
     pub fn count(&self) -> usize {
         self.count
+    }
+
+    pub fn channel_names(&self) -> Vec<String> {
+        self.data.channel_names()
     }
 
     /// Each piece is read when it is asked for.
@@ -86,23 +90,17 @@ impl Pairs {
         let mut pairs = Vec::from_iter(0..samples.len() * starts.len());
         Stream::new(SEED, u64::MAX).shuffle(&mut pairs);
         pairs.truncate(taken.len());
-        let (steady, history, data) = (self.data.is_steady(), self.data.history(), &mut self.data);
-        let frames = data.read(samples.clone(), starts.start..starts.end + history - usize::from(steady))?;
-        // Of each pair, `count` frames from `skipped` after its start, as channels.
-        let pick = |frames: &Array, skipped: usize, count: usize| {
-            let (shape, size) = (frames.shape(), frames.shape()[2..].iter().product::<usize>());
-            let mut values = Vec::with_capacity(pairs.len() * count * size);
-            for pair in &pairs {
-                let first = pair / starts.len() * shape[1] + pair % starts.len() + skipped;
-                values.extend_from_slice(&frames.values()[first * size..][..count * size]);
-            }
-            Array::new([&[pairs.len(), count * shape[2]], &shape[3..]].concat(), values)
-        };
-        let truth = if steady { pick(&data.read_targets(samples.clone())?, 0, 1) } else { pick(&frames, history, 1) };
+        let data = &mut self.data;
+        let stored = data.read_with_statics(samples.clone(), starts.start..starts.end + data.history() - 1)?;
+        let mut inputs = Vec::new();
+        pairs.iter().for_each(|pair| data.stack(&stored, pair / starts.len(), pair % starts.len(), &mut inputs));
+        let truths = data.read_truth(samples.clone(), starts.clone())?;
+        let shape = [&[samples.len() * starts.len()], &truths.shape()[2..]].concat();
         let sources = pairs.iter().map(|pair| samples.start + pair / starts.len());
         Ok(TestSet {
-            inputs: pick(&frames, 0, history)?,
-            truth: Some(truth?),
+            inputs: Array::new([&[pairs.len(), data.input_channels()], data.grid()].concat(), inputs)?,
+            layout: data.input_layout(),
+            truth: Some(truths.reshaped(shape)?.take_rows(pairs.iter().copied())),
             parameters: data.parameters_of(sources.clone()),
             trajectories: sources.map(|sample| sample % self.trajectories).collect(),
             weights: self.weights.clone(),

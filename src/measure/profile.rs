@@ -18,16 +18,16 @@ pub struct Line {
     #[serde(flatten)]
     pub kernel: Option<KernelName>,
     pub ms: f64,
-    /// Of the sum of all kernels' times.
+    /// The share of the sum of all kernels' times.
     pub share_of_time: f64,
     pub launches: usize,
     pub convolutions: usize,
-    /// On the active patches' own cells; with halos and rings; and as the device runs them.
+    /// The FLOPs on the active patches' own cells; with halos and rings; and as the device runs them.
     pub useful_flops: u64,
     pub flops: u64,
     pub executed_flops: u64,
     pub bytes: u64,
-    /// Of the executed FLOPs.
+    /// The rate of the executed FLOPs.
     pub flops_per_s: f64,
     pub bytes_per_s: f64,
     pub share_of_peak_flops: Option<f64>,
@@ -38,7 +38,7 @@ pub struct Line {
 pub struct KernelName {
     /// No two kernels of a stage have the same.
     pub name: String,
-    /// Of one sample's output, after a convolution's taps and input channels.
+    /// The shape of one sample's output, after a convolution's taps and input channels.
     pub shape: Option<String>,
     pub method: String,
     pub working_blocks: Option<usize>,
@@ -48,7 +48,7 @@ pub struct KernelName {
 pub struct Profile {
     #[serde(flatten)]
     pub ceilings: Option<Ceilings>,
-    /// Of whole predictions, timed apart from the kernels.
+    /// The time of whole predictions, taken apart from the kernels.
     pub total_ms: f64,
     pub kernel_ms: f64,
     /// The share of the refinement that the estimator, scheduling, gather and blend take.

@@ -1,7 +1,8 @@
-//! A benchmark's records. `docs/benchmarks.md` defines each field.
+//! A benchmark's records. `docs/measuring.md` defines each field.
 
 use serde::Serialize;
 
+use super::answer::Errors;
 use super::frontier::{Competitor, Kind};
 use crate::backend::Hardware;
 use crate::compile::Batching;
@@ -25,10 +26,11 @@ pub struct Setting {
 
 impl Setting {
     pub fn of(engine: &mut Engine) -> Self {
-        let (hardware, model) = (engine.backend().hardware(), engine.model());
+        let hardware = engine.backend().hardware();
+        let model = engine.model();
         Self {
             model: model.name().to_owned(),
-            grid: model.grid().to_vec(),
+            grid: engine.latest_grid().to_vec(),
             patch: model.refinement().map(|refinement| refinement.patch.clone()),
             halo: model.refinement().and_then(|refinement| refinement.halo),
             device: engine.device().to_string(),
@@ -49,6 +51,8 @@ pub struct Row {
     pub policy: Option<String>,
     pub on_windows: bool,
     pub given_depths: bool,
+    #[serde(skip)]
+    pub is_ablation: bool,
     pub batching: Batching,
     pub graph: bool,
     pub cache: &'static str,
@@ -79,20 +83,26 @@ pub struct Row {
     pub setting: Setting,
     /// The mean over the test set of the error relative to the true change.
     pub increment_error: Option<f64>,
+    /// The mean over the test set and the channels of each channel's relative L2 error.
+    pub nrmse: Option<f64>,
 }
 
 impl Row {
-    /// For one sample. Ablations, given depths and the base alone do not compete.
+    /// Returns the row's cost and error for one sample. Ablations and given depths do not compete.
     pub fn competitor(&self) -> Option<Competitor> {
+        if self.is_ablation || self.given_depths {
+            return None;
+        }
         let kind = match (self.rival, self.mode) {
             (true, _) => Kind::Rival,
-            (false, "uniform") => (self.budget > 0.0).then_some(Kind::Uniform)?,
+            (false, "uniform") if self.budget == 0.0 => Kind::Base,
+            (false, "uniform") => Kind::Uniform,
             (false, _) => Kind::Adaptive,
         };
         Some(Competitor {
             label: self.label.clone(),
             kind,
-            increment_error: self.increment_error?,
+            errors: Errors { relative: self.error, increment: self.increment_error, nrmse: self.nrmse },
             flops: self.total_flops as f64 / self.batch as f64,
             ms: Some(self.total_ms / self.batch as f64),
         })

@@ -1,4 +1,4 @@
-//! Error over whole rollouts, and correlation horizons. `docs/rollouts.md` defines each figure.
+//! Error over whole rollouts, and correlation horizons. `docs/measuring.md` defines each figure.
 
 use std::ops::Range;
 
@@ -8,12 +8,12 @@ use super::gas::GasHealth;
 use super::increment::{ChannelWeights, MeanError};
 use super::scores::{Scores, Summary};
 use super::statistics::{mean, pearson, ratio_interval};
+use super::strategy::Strategy;
 use super::test_set::{NOT_A_FRAME, ZERO_FRAME};
-use super::way::Way;
 use crate::Engine;
 use crate::compile::cost::Load;
 use crate::data::{DataSet, PIECE_VALUES};
-use crate::domain::{Array, Difference, pieces};
+use crate::domain::{Array, Difference, InputLayout, pieces};
 use crate::engine::rollout::Job;
 use crate::error::{Result, ensure};
 use crate::model::equation::Equation;
@@ -29,7 +29,7 @@ pub struct Row {
     pub mode: &'static str,
     /// The mean steps of a patch.
     pub budget: f64,
-    /// For one frame of one sample.
+    /// The FLOPs of one frame of one sample.
     pub refine_flops: f64,
     pub total_flops: f64,
     pub failed_at_frame: Option<usize>,
@@ -65,7 +65,7 @@ struct Score {
     correlation: Option<f64>,
 }
 
-/// One way's results so far.
+/// One strategy's results so far.
 #[derive(Default)]
 struct Tally {
     /// For each trajectory, the means over its frames.
@@ -91,31 +91,37 @@ struct Truth<'a> {
     weights: Option<&'a ChannelWeights>,
 }
 
-/// Rolls every way out for `frames` frames, a batch of trajectories at a time. `tick` gets the trajectories that a way
-/// has done.
+/// Rolls every strategy out for `frames` frames, a batch of trajectories at a time. `tick` gets the trajectories that a
+/// strategy has done.
 pub fn measure(
     engines: &mut [Engine],
-    ways: &[Way],
+    strategies: &[Strategy],
     data: &mut DataSet,
     (frames, seed): (usize, u64),
     warnings: &mut Vec<String>,
     tick: impl Fn(usize),
 ) -> Result<Vec<Row>> {
-    let (history, mut tallies) = (data.history(), Vec::from_iter(ways.iter().map(|_| Tally::default())));
+    let mut tallies = Vec::from_iter(strategies.iter().map(|_| Tally::default()));
     let weights = ChannelWeights::of(data)?;
     for samples in pieces(0..data.samples(), Engine::comfortable_batch(data.grid())) {
-        let shape = [&[samples.len(), history * data.channels()], data.grid()].concat();
-        let inputs = data.read(samples.clone(), 0..history)?.reshaped(shape)?;
-        let (parameters, first_sample) = (data.parameters_of(samples.clone()), samples.start);
-        let mut job = Job { parameters, seed, history, first_sample, ..Job::new(inputs, frames) };
+        let job = Job {
+            parameters: data.parameters_of(samples.clone()),
+            layout: data.input_layout(),
+            first_sample: samples.start,
+            seed,
+            ..Job::new(data.read_first_inputs(samples.clone())?, frames)
+        };
         let mut truth = Truth { data, samples, frames, held: None, weights: weights.as_ref() };
-        for (way, tally) in ways.iter().zip(&mut tallies) {
-            job = way.applied(job);
-            tally.add(&mut engines[way.engine], &job, &mut truth, warnings)?;
+        for (strategy, tally) in strategies.iter().zip(&mut tallies) {
+            let engine = &mut engines[strategy.engine];
+            tally.add(engine, &strategy.applied(job.for_model(engine.model())?), &mut truth, warnings)?;
             tick(truth.samples.len());
         }
     }
-    Ok(ways.iter().zip(tallies).map(|(way, tally)| tally.row(way, engines[way.engine].model().name())).collect())
+    let row = |(strategy, tally): (&Strategy, Tally)| {
+        tally.row(strategy, engines[strategy.engine].model().name(), &data.channel_names())
+    };
+    Ok(strategies.iter().zip(tallies).map(row).collect())
 }
 
 impl Truth<'_> {
@@ -150,10 +156,11 @@ impl Tally {
             let (found, first) = (&prediction.field, first - job.first_sample);
             let rows = first..first + found.shape()[0];
             let before = if time == 0 { job.inputs.clone() } else { truth.frame(time - 1)? }.take_rows(rows.clone());
+            let layout = if time == 0 { job.layout } else { InputLayout::ONE_FRAME };
             let weights = truth.weights;
             let truth = truth.frame(time)?.take_rows(rows);
             ensure!(found.shape() == truth.shape(), Input, "{NOT_A_FRAME}");
-            weights.iter().for_each(|weights| self.increment.add(&weights.errors(found, &truth, &before)));
+            weights.iter().for_each(|weights| self.increment.add(&weights.errors(found, &truth, &before, layout)));
             let cells = found.shape()[2..].iter().product();
             for (sample, (found, truth)) in (first..).zip(found.rows().zip(truth.rows())) {
                 scores[sample][time] = Score::of(found, truth, prediction.field.shape()[1])?;
@@ -199,7 +206,7 @@ impl Tally {
         }
     }
 
-    fn row(mut self, way: &Way, model: &str) -> Row {
+    fn row(mut self, strategy: &Strategy, model: &str, channels: &[String]) -> Row {
         let (finite, count) = (self.failed_at_frame.is_none(), self.errors.len());
         let summary = |each: &[f64]| match finite {
             true => (Some(mean(each)), ratio_interval(each, &vec![1.0; count], &Vec::from_iter(0..count))),
@@ -210,8 +217,8 @@ impl Tally {
         let horizons = finite.then_some(self.horizons);
         let overall =
             |pick: fn(&Horizon) -> f64| horizons.as_ref().map(|all| mean(&Vec::from_iter(all.iter().map(pick))));
-        let (label, mode) = way.describe();
-        let (label, mode) = if way.engine > 0 { (format!("{model}, {label}"), "against") } else { (label, mode) };
+        let (label, mode) = strategy.describe();
+        let (label, mode) = if strategy.engine > 0 { (format!("{model}, {label}"), "against") } else { (label, mode) };
         Row {
             label,
             model: model.to_owned(),
@@ -229,7 +236,7 @@ impl Tally {
             mean_horizon: overall(|horizon| horizon.mean),
             worst_horizon: overall(|horizon| horizon.worst),
             horizons,
-            scores: self.scores.summary().filter(|_| finite),
+            scores: self.scores.summary(channels).filter(|_| finite),
         }
     }
 }

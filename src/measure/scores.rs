@@ -1,4 +1,5 @@
-//! Relative L2 error and PDEBench's metrics, as sums that can be merged. `docs/evaluation.md` defines each.
+//! Relative L2 error and the metrics of PDEBench and The Well, as sums that can be merged. `docs/measuring.md` defines
+//! each.
 
 use std::ops::Range;
 
@@ -10,6 +11,8 @@ use crate::error::{Result, ensure};
 
 /// The wavenumbers of fRMSE's low, middle and high bands.
 const BANDS: [Range<usize>; 3] = [0..4, 4..12, 12..usize::MAX];
+/// The Well adds this to a variance, so that a constant field has a VRMSE.
+const VARIANCE_FLOOR: f64 = 1e-7;
 
 /// Sums over samples, for each predicted frame and channel. Shards of a data set merge into the scores of the whole.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -31,10 +34,12 @@ struct Frame {
 struct Channel {
     rms: f64,
     relative_rms: Option<f64>,
+    /// A grid of one cell has no variance.
+    variance_scaled_rms: Option<f64>,
     squared_mean: f64,
     largest: f64,
     boundary_rms: f64,
-    /// By wavenumber.
+    /// The error's power, by wavenumber.
     power: Vec<f64>,
 }
 
@@ -57,10 +62,23 @@ pub struct Summary {
     pub brmse: f64,
     /// The error's spectrum at wavenumbers under 4.
     pub frmse_low: Option<f64>,
-    /// From 4 to 11.
+    /// The error in the wavenumbers from 4 to 11.
     pub frmse_mid: Option<f64>,
-    /// From 12 up.
+    /// The error in the wavenumbers from 12 up.
     pub frmse_high: Option<f64>,
+    /// The Well's metric: the root mean square error over the truth's standard deviation in space.
+    pub vrmse: Option<f64>,
+    /// The same figures for each channel alone.
+    pub channels: Vec<ChannelSummary>,
+}
+
+/// Means over the frames.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChannelSummary {
+    pub name: String,
+    pub rmse: Option<f64>,
+    pub nrmse: Option<f64>,
+    pub vrmse: Option<f64>,
 }
 
 impl Scores {
@@ -94,8 +112,8 @@ impl Scores {
         Ok(())
     }
 
-    /// Unless nothing has been added.
-    pub fn summary(&self) -> Option<Summary> {
+    /// There is none until something has been added. `names` are those of the channels.
+    pub fn summary(&self, names: &[String]) -> Option<Summary> {
         let each = || self.frames.iter().flat_map(|frame| frame.channels.iter().map(|one| (one, frame.samples as f64)));
         let over_all =
             |figure: &dyn Fn(&Channel, f64) -> Option<f64>| mean(each().map(|(one, count)| figure(one, count)));
@@ -116,7 +134,21 @@ impl Scores {
             frmse_low,
             frmse_mid,
             frmse_high,
+            vrmse: over_all(&|one, count| Some(one.variance_scaled_rms? / count)),
+            channels: (0..self.shape[0]).zip(names).map(|(channel, name)| self.of_channel(channel, name)).collect(),
         })
+    }
+
+    fn of_channel(&self, channel: usize, name: &str) -> ChannelSummary {
+        let over_frames = |sum: fn(&Channel) -> Option<f64>| {
+            mean(self.frames.iter().map(|frame| Some(sum(&frame.channels[channel])? / frame.samples as f64)))
+        };
+        ChannelSummary {
+            name: name.to_owned(),
+            rmse: over_frames(|one| Some(one.rms)),
+            nrmse: over_frames(|one| one.relative_rms),
+            vrmse: over_frames(|one| one.variance_scaled_rms),
+        }
     }
 
     fn add_frames(
@@ -153,6 +185,7 @@ impl Scores {
         for (sums, more) in frame.channels.iter_mut().zip(&more.channels) {
             sums.rms += more.rms;
             sums.relative_rms = plus(sums.relative_rms, more.relative_rms);
+            sums.variance_scaled_rms = plus(sums.variance_scaled_rms, more.variance_scaled_rms);
             sums.squared_mean += more.squared_mean;
             sums.largest = sums.largest.max(more.largest);
             sums.boundary_rms += more.boundary_rms;
@@ -170,8 +203,12 @@ impl Channel {
         let errors =
             Vec::from_iter(found.iter().zip(truth).map(|(&found, &truth)| f64::from(found) - f64::from(truth)));
         let (error, size) = (rms(errors.iter().copied()), rms(truth.iter().map(|&value| value.into())));
+        let cells = truth.len() as f64;
+        let centre = truth.iter().map(|&value| f64::from(value)).sum::<f64>() / cells;
+        let variance = rms(truth.iter().map(|&value| f64::from(value) - centre)).powi(2) * cells / (cells - 1.0);
         Self {
             rms: error,
+            variance_scaled_rms: (truth.len() > 1).then(|| error / (variance + VARIANCE_FLOOR).sqrt()),
             relative_rms: (size > 0.0).then(|| error / size),
             squared_mean: (errors.iter().sum::<f64>() / errors.len() as f64).powi(2),
             largest: errors.iter().fold(0.0, |largest, error| error.abs().max(largest)),
@@ -214,11 +251,11 @@ mod tests {
             merged.merge(&serde_json::from_str(&serde_json::to_string(&shard).unwrap()).unwrap()).unwrap();
         }
         merged.merge(&Scores::default()).unwrap();
-        let [whole, parts] = [&whole, &merged].map(|scores| serde_json::json!(scores.summary()));
+        let [whole, parts] = [&whole, &merged].map(|scores| serde_json::json!(scores.summary(&[])));
         for (name, expected) in whole.as_object().unwrap().iter().filter(|(_, figure)| !figure.is_array()) {
             assert!((parts[name].as_f64().unwrap() / expected.as_f64().unwrap() - 1.0).abs() < 1e-12, "{name}");
         }
         let other = Array::new([1, 1, 1, 2], vec![1.0; 2]).unwrap();
-        assert!(merged.add(&other, &other).is_err() && Scores::default().summary().is_none());
+        assert!(merged.add(&other, &other).is_err() && Scores::default().summary(&[]).is_none());
     }
 }

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use crate::data::{ArchivePath, DataFile, DataSet, Needs, Purpose, SOLUTION, Selection};
+use crate::cache;
+use crate::data::{ArchivePath, DataFile, DataSet, INPUT_AND_TARGET, Needs, Purpose, SOLUTION, Selection};
 use crate::domain::Array;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::model::equation::Equation;
-use crate::options::cache_folder;
 use crate::pde::{Domain, Family, Problem};
 
 /// No recipe may train on this seed.
@@ -65,6 +65,10 @@ impl<'a> Solving<'a> {
 pub fn trajectories(model: &Model, equation: Equation, most: usize, steps: usize) -> Result<DataSet> {
     let solving = Solving::new(model, equation)?;
     let problems = solving.problems(0..solving.family.test_trajectories.min(most));
+    if solving.family.target_channels().is_some() {
+        let pair = solving.family.solve_targets(&problems, &solving.domain, &|| ())?;
+        return solving.open(DataFile::holding("the test set", INPUT_AND_TARGET.into_iter().zip(pair).collect()));
+    }
     let solution = solving.family.solve(&problems, &solving.domain, (solving.dt(), steps), &|| ())?;
     solving.open(DataFile::holding("the test set", solving.arrays(solution, &problems)?))
 }
@@ -90,7 +94,7 @@ impl SpreadPairs {
         let sides = Vec::from_iter(side.iter().map(usize::to_string)).join("x");
         let file = format!("test-sets/{name}-{sides}-dt{dt}-pairs{count}-r{REVISION}.npz");
         let cache: Option<PathBuf> =
-            cache_folder().filter(|_| solving.cells() >= MIN_CACHED_CELLS).map(|folder| folder.join(file));
+            cache::folder().filter(|_| solving.cells() >= MIN_CACHED_CELLS).map(|folder| folder.join(file));
         if let Some(data) = cache.as_ref().and_then(|path| solving.open(DataFile::open(path).ok()?).ok()) {
             return Ok(Self { data, trajectories, warning: None });
         }

@@ -9,11 +9,11 @@ use rustfft::num_complex::Complex64;
 use rustfft::{Fft, FftPlanner};
 
 pub struct Spectrum {
-    /// For each axis, last first.
+    /// A transform for each axis, last first.
     transforms: Vec<Arc<dyn Fft<f64>>>,
     /// The frequencies that are kept along each axis, and the number of shells.
     kept: usize,
-    /// Of each kept frequency.
+    /// The shell of each kept frequency.
     shells: Vec<usize>,
     values: Vec<Complex64>,
     turned: Vec<Complex64>,

@@ -14,7 +14,7 @@ use crate::domain::Array;
 pub struct Expected {
     pub budget: f64,
     pub uniform: f64,
-    /// With the best allocation for the true errors.
+    /// What the best allocation for the true errors leaves.
     pub adaptive: f64,
 }
 

@@ -28,7 +28,7 @@ pub enum AtRest {
 pub struct Coupling {
     /// Each distinct cell-wise function of the latent and the encoding that the step computes.
     pub functions: Graph,
-    /// For each node of the step.
+    /// What each node of the step holds on a resting patch.
     pub at_rest: Vec<AtRest>,
     /// The nodes of the step that a convolution reads across a border.
     pub bordered: Vec<usize>,

@@ -27,6 +27,7 @@ pub enum Equation {
     Euler {},
     #[serde(rename = "euler-3d")]
     Euler3d {},
+    PotentialFlow {},
 }
 
 /// What every model of an equation must agree with.
@@ -56,13 +57,16 @@ impl Equation {
             Self::Ks { .. } => ring("ks", "nu"),
             Self::Euler {} => Signature { channels: 4, ..torus("euler", "gamma") },
             Self::Euler3d {} => Signature { channels: 5, dimensions: 3, ..torus("euler-3d", "gamma") },
+            Self::PotentialFlow {} => {
+                Signature { channels: 6, periodic: false, steady: true, ..ring("potential-flow", "speed") }
+            }
         }
     }
 
     pub fn has_residual(self) -> bool {
         match self {
             Self::Burgers { .. } | Self::Darcy { .. } | Self::NavierStokes { .. } | Self::ShallowWater { .. } => true,
-            Self::Kdv { .. } | Self::Ks { .. } | Self::Euler {} | Self::Euler3d {} => false,
+            Self::Kdv { .. } | Self::Ks { .. } | Self::Euler {} | Self::Euler3d {} | Self::PotentialFlow {} => false,
         }
     }
 
@@ -74,7 +78,7 @@ impl Equation {
             | Self::ShallowWater { length }
             | Self::Kdv { length }
             | Self::Ks { length } => Some(length),
-            Self::Euler {} | Self::Euler3d {} => None,
+            Self::Euler {} | Self::Euler3d {} | Self::PotentialFlow {} => None,
         }
     }
 

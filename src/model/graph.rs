@@ -1,5 +1,7 @@
 //! The op graph, as a model file stores it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 /// Nodes in the order they are computed. A node's inputs are earlier nodes, and the last node is the output.
@@ -19,6 +21,8 @@ pub struct Node {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Op {
     Input(Source),
+    /// A `[channel, *space]` constant, which is the same for every sample and on every grid.
+    Constant(String),
     Conv(Conv),
     /// A 1×1 convolution with `[depth, out, in]` weights, chosen by each cell's depth. Depth 0 gives zero.
     #[serde(rename = "depth_conv")]
@@ -32,7 +36,7 @@ pub enum Op {
         weight: String,
         bias: String,
     },
-    /// Over each cell's channels, with no weights.
+    /// A norm over each cell's channels, with no weights.
     LayerNorm {
         epsilon: f64,
     },
@@ -41,13 +45,14 @@ pub enum Op {
         epsilon: f64,
         floor: f64,
     },
-    /// Mixes the channels of each kept Fourier mode by `[in, out, *modes, 2]` weights, and adds the `[out, in]`
-    /// bypass times each cell. On the last axis index j is the frequency j, and on the others j - ⌊modes / 2⌋.
-    Spectral {
+    Spectral(Spectral),
+    /// Multiplies every line of cells along `axis` by `[out, in]` weights, which tie the axis to its length.
+    AxisMatrix {
+        axis: usize,
         weight: String,
-        bypass: Option<String>,
     },
-    /// Self-attention among a sample's cells. Its input's channels are the queries, the keys and the values.
+    /// Attention within a sample. The channels of one input are the queries, the keys and the values. Of two inputs,
+    /// the first has the queries, and the second has the keys and the values on cells of its own.
     Attention {
         heads: usize,
     },
@@ -69,7 +74,7 @@ pub enum Op {
         to: Vec<usize>,
         mode: ResizeMode,
     },
-    /// Along the channels.
+    /// Joins its inputs along the channels.
     Concat,
     /// The listed channels of its input. `None` gives zeros.
     Select(Vec<Option<usize>>),
@@ -140,6 +145,39 @@ pub struct Conv {
     pub groups: Option<usize>,
 }
 
+/// Mixes the channels of each kept Fourier mode by `[in, out, *modes, 2]` weights. On the last transformed axis index
+/// j is the frequency j, and on the others j - ⌊modes / 2⌋.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Spectral {
+    pub weight: String,
+    /// The `[out, in]` weights of a 1×1 convolution that is added. It excludes `axis` and `bins`.
+    pub bypass: Option<String>,
+    /// The one axis that is transformed. Without it, all are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub axis: Option<usize>,
+    /// Other frequencies than the usual ones, for each transformed axis.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bins: Option<Vec<Bins>>,
+}
+
+/// Mode j of an axis is the frequency `read[j]` of `from` cells, and becomes the frequency `write[j]` of `to` cells.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bins {
+    pub from: usize,
+    pub to: usize,
+    pub read: Vec<usize>,
+    pub write: Vec<usize>,
+}
+
+impl Spectral {
+    /// Which of a model's axes are transformed.
+    pub fn transformed(&self, axes: usize) -> Range<usize> {
+        self.axis.map_or(0..axes, |axis| axis..axis + 1)
+    }
+}
+
 /// What lies past the ends of an axis, as in PyTorch's `pad`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -150,7 +188,7 @@ pub enum PadMode {
     Replicate,
 }
 
-/// As in PyTorch's `interpolate`. `LinearCorners` is its `align_corners`.
+/// These are the modes of PyTorch's `interpolate`. `LinearCorners` is its `align_corners`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ResizeMode {
@@ -162,11 +200,17 @@ pub enum ResizeMode {
 
 /// The lengths that an axis may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Length {
     Any,
     Even,
     Exactly(usize),
+    /// `least` plus any multiple of `step`, up to `most`.
+    Range {
+        least: usize,
+        step: usize,
+        most: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,7 +225,7 @@ pub enum PoolKind {
 pub enum Unary {
     Gelu,
     GeluTanh,
-    /// With this slope below zero: 0 is ReLU, and -1 the absolute value.
+    /// The value is the slope below zero: 0 is ReLU, and -1 the absolute value.
     LeakyRelu(f32),
     Elu(f32),
     Silu,

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::equation::Equation;
 use super::graph::Graph;
+use crate::domain::InputLayout;
 
 /// The newest format that this version reads, and the one that it writes.
 pub const FORMAT: u64 = 2;
@@ -17,11 +18,25 @@ pub struct Manifest {
     /// The grid that the model was trained on.
     pub grid: Vec<usize>,
     pub periodic: Vec<bool>,
-    /// Of the input field.
+    /// The channels of the input field.
     pub channels: usize,
+    /// The frames that the input's channels hold, oldest first, if there are several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<usize>,
+    /// The channels at the end of the input that never change, if there are any.
+    #[serde(default, rename = "static", skip_serializing_if = "Option::is_none")]
+    pub statics: Option<usize>,
+    /// The arguments of the module that the model was exported from. Only the Python package reads them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<Argument>,
     /// The time that one prediction advances.
     pub dt: Option<f64>,
     pub equation: Option<Equation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gas_floors: Option<GasFloors>,
+    /// The order of the central differences in the equation's residual, if it is not 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub residual_order: Option<usize>,
     pub parameters: Vec<Parameter>,
     /// The weights are seeded, so only timings mean anything.
     pub synthetic: bool,
@@ -50,18 +65,42 @@ pub struct Manifest {
     pub input_ranges: Vec<[f64; 2]>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Argument {
+    /// A tensor of `rank` axes. The samples come first, the grid starts at `first_space_axis`, and the rest are
+    /// channels.
+    Field { rank: usize, first_space_axis: usize },
+    /// The next few of the equation's parameters, for each sample.
+    Parameters {},
+    /// A plain value, which the graph has built in.
+    Constant { value: serde_json::Value },
+}
+
+/// The least density and pressure that a prediction of the Euler equations may have.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GasFloors {
+    pub density: f32,
+    pub pressure: f32,
+}
+
 /// The settings that suit a model, which take the place of the usual defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Suggested {
-    /// For a prediction that names no effort.
+    /// The budget of a prediction that names no effort.
     pub budget: f64,
-    /// For benchmarks and evaluations.
+    /// The budgets that benchmarks and evaluations try.
     pub budgets: Vec<f64>,
     pub batches: Vec<usize>,
 }
 
 impl Manifest {
+    pub fn input_layout(&self) -> InputLayout {
+        InputLayout { history: self.history.unwrap_or(1), statics: self.statics.unwrap_or(0) }
+    }
+
     /// The equation, if the engine has stencils for its residual.
     pub fn built_in_residual(&self) -> Option<Equation> {
         self.equation.filter(|equation| equation.has_residual())
@@ -82,7 +121,7 @@ impl Manifest {
 pub struct Residual {
     /// The length of each side of the domain, unless a prediction is given another.
     pub length: f64,
-    /// From `a`, `u0`, `params` and `spacing` to a field in the shape of `u0`. It is computed in f32.
+    /// The graph from `a`, `u0`, `params` and `spacing` to a field in the shape of `u0`. It is computed in f32.
     pub graph: Graph,
 }
 

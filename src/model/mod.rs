@@ -22,7 +22,7 @@ use self::manifest::{Manifest, RecurrentDepth, Refinement, Refiner};
 use self::shipped::SHIPPED;
 use self::validate::{MAX_DEPTH, MAX_REPEATS};
 use crate::adapt::policy::Policy;
-use crate::domain::{Array, FieldKind, Shape};
+use crate::domain::{Array, FieldKind, InputLayout, Shape};
 use crate::error::{Error, Result, ensure, fail};
 use crate::output::Destination;
 
@@ -111,7 +111,7 @@ impl Model {
         self.manifest.recurrence.as_ref()
     }
 
-    /// Of a model that has no patches to spend a budget on.
+    /// Returns the depth of a model that has no patches to spend a budget on.
     pub(crate) fn default_depth(&self) -> Option<usize> {
         self.refinement().is_none().then(|| self.recurrence().map_or(0, |recurrence| recurrence.depth))
     }
@@ -175,6 +175,25 @@ impl Model {
         FieldKind { channels: self.channels(), dimensions: self.grid().len() }
     }
 
+    pub(crate) fn input_layout(&self) -> InputLayout {
+        self.manifest.input_layout()
+    }
+
+    pub(crate) fn takes_parameter(&self, name: &str) -> bool {
+        self.parameter_names().contains(&name) || name == LENGTH && self.takes_length()
+    }
+
+    pub(crate) fn check_parameter(&self, name: &str) -> Result<()> {
+        let names = if self.manifest.parameters.is_empty() { "none".into() } else { self.parameter_names().join(", ") };
+        ensure!(self.takes_parameter(name), Input, "{} has no parameter `{name}`; it has {names}", self.name());
+        Ok(())
+    }
+
+    /// What a prediction that goes past [`Self::max_depth`] warns of.
+    pub(crate) fn depth_warning(&self) -> String {
+        format!("{} was trained for at most {} steps; more may not lower the error", self.name(), self.max_depth())
+    }
+
     pub(crate) fn parameter_names(&self) -> Vec<&str> {
         self.manifest.parameters.iter().map(|parameter| parameter.name.as_str()).collect()
     }
@@ -206,6 +225,12 @@ impl Model {
 
     /// The least number such that the model runs on the next grids up from `grid` whose sides it divides.
     fn multiple_near(&self, grid: &[usize]) -> Option<usize> {
+        // A file that names its own range of lengths may refuse a multiple further up or down.
+        let is_range = |length: &graph::Length| matches!(length, graph::Length::Range { .. });
+        let names_range = |op: &graph::Op| matches!(op, graph::Op::CheckGrid(lengths) if lengths.iter().any(is_range));
+        if self.manifest.base.iter().any(|node| names_range(&node.op)) {
+            return None;
+        }
         let runs = |multiple: usize, further: usize| {
             let sides =
                 grid.iter().map(|side| side.div_ceil(multiple).saturating_add(further).saturating_mul(multiple));

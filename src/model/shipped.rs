@@ -81,6 +81,7 @@ pub static SHIPPED: &[Shipped] = &[
     specialist!("navier-stokes-k2", NAVIER_STOKES),
     specialist!("navier-stokes-k3", NAVIER_STOKES),
     specialist!("navier-stokes-k4", NAVIER_STOKES),
+    trained!("potential-flow"),
     trained!("shallow-water"),
     Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
     Shipped { name: "synthetic-3d", contents: Contents::Seeded(include_str!("../../models/synthetic-3d.json")) },

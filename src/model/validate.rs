@@ -4,9 +4,9 @@ use super::Weights;
 use super::coupling::Coupling;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{Manifest, RecurrentDepth, Refinement, Refiner, Residual, Suggested};
+use super::manifest::{GasFloors, Manifest, RecurrentDepth, Refinement, Refiner, Residual, Suggested};
 use super::shape::{self, MAX_CELLS, MAX_CHANNELS};
-use crate::domain::{Extent, NO_MARGIN, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
+use crate::domain::{Extent, InputLayout, NO_MARGIN, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
 use crate::error::{Result, ensure, fail};
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
@@ -36,6 +36,10 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
         ensure!(in_range, Model, "the default of `{}` is outside its range", parameter.name);
     }
     manifest.equation.map_or(Ok(()), |equation| check_equation(equation, manifest))?;
+    if let Some(order) = manifest.residual_order {
+        let known = order == 2 || order == 8 && matches!(manifest.equation, Some(Equation::Burgers { .. }));
+        ensure!(known, Model, "`residual_order` is {order}; it must be 2, or 8 for burgers");
+    }
     if let Some(Residual { length, .. }) = manifest.residual {
         ensure!(manifest.equation.is_none(), Model, "a model has an `equation` or a `residual`, not both");
         ensure!(length > 0.0, Model, "the residual's `length` must be positive");
@@ -68,7 +72,36 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
         let ordered = (1..=max_depth).contains(&depth) && max_depth <= MAX_REPEATS;
         ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MAX_REPEATS}");
     }
-    output_shape(manifest, weights, grid).map(drop)
+    let output = output_shape(manifest, weights, grid)?;
+    manifest.gas_floors.map_or(Ok(()), |floors| check_floors(floors, manifest, output))?;
+    check_input_layout(manifest, output)
+}
+
+fn check_floors(GasFloors { density, pressure }: GasFloors, manifest: &Manifest, output: Shape) -> Result<()> {
+    let is_euler = matches!(manifest.equation, Some(Equation::Euler {} | Equation::Euler3d {}));
+    let predicts_gas = is_euler && output.channels == manifest.channels && manifest.recurrence.is_none();
+    ensure!(predicts_gas, Model, "`gas_floors` needs a model of the Euler equations, without a recurrence");
+    let positive = [density, pressure].iter().all(|floor| floor.is_normal() && *floor > 0.0);
+    ensure!(positive, Model, "`gas_floors` needs a positive `density` and `pressure`");
+    Ok(())
+}
+
+fn check_input_layout(manifest: &Manifest, output: Shape) -> Result<()> {
+    let layout @ InputLayout { history, statics } = manifest.input_layout();
+    if layout == InputLayout::ONE_FRAME {
+        return Ok(());
+    }
+    ensure!(history > 0 && manifest.dt.is_some(), Model, "`history` and `static` need `dt`, and at least one frame");
+    ensure!(
+        layout.channels(output.channels) == Some(manifest.channels) && output.extent == extent_of(&manifest.grid),
+        Model,
+        "{history} predicted frame(s) of {} channel(s) and {statics} static channel(s) do not make up the input, which \
+         has {} channel(s) on the grid {:?}",
+        output.channels,
+        manifest.channels,
+        manifest.grid
+    );
+    Ok(())
 }
 
 fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {

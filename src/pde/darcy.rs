@@ -19,7 +19,7 @@ pub const FAMILY: Family = Family {
     start,
 };
 
-/// Of the residual, against the source. It is below what f32 can show of the solution.
+/// The residual's norm must fall to this share of the source's. It is below what f32 can show of the solution.
 const TOLERANCE: f64 = 1e-9;
 /// The share of the dropped fill-in that returns to the diagonal. All of it would let a pivot vanish.
 const RELAXATION: f64 = 0.98;

@@ -5,15 +5,15 @@ use rustfft::num_complex::Complex64;
 pub struct Exponential {
     factors: Vec<Factors>,
     stage: Vec<Complex64>,
-    /// For each mode: the sum so far, and what the last stage keeps of the first two.
+    /// Each mode's sum so far, and what the last stage keeps of the first two.
     kept: Vec<[Complex64; 2]>,
 }
 
 struct Factors {
     half: Complex64,
-    /// Of a slope, over half a step.
+    /// The weight of a slope over half a step.
     midway: Complex64,
-    /// Of the first slope, of each middle one, and of the last.
+    /// The weights of the first slope, of each middle one, and of the last.
     weights: [Complex64; 3],
 }
 
@@ -27,7 +27,7 @@ fn phi(order: u32, z: Complex64) -> Complex64 {
 }
 
 impl Exponential {
-    /// From each mode's linear rate, times the step.
+    /// Each exponent is a mode's linear rate, times the step.
     pub fn new(exponents: impl Iterator<Item = Complex64>) -> Self {
         let factors = Vec::from_iter(exponents.map(|z| {
             let [one, two, three] = [1, 2, 3].map(|order| phi(order, z));

@@ -19,8 +19,8 @@ pub struct Line {
 }
 
 impl Line {
-    /// For values at equally spaced points, with no repeated end point. It also returns their modes: the lowest two
-    /// thirds of the fine grid's, whose products do not alias.
+    /// The initial values are at equally spaced points, with no repeated end point. This also returns their modes: the
+    /// lowest two thirds of the fine grid's, whose products do not alias.
     pub fn new(initial: &[f32], length: f64, refinement: usize) -> (Self, Vec<Complex64>) {
         let (cells, mut planner) = (initial.len(), RealFftPlanner::new());
         let mut coarse = Vec::from_iter(initial.iter().map(|&value| f64::from(value)));

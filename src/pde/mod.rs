@@ -6,6 +6,7 @@ mod euler;
 mod exponential;
 mod line;
 mod navier_stokes;
+mod potential_flow;
 mod random_field;
 mod runge_kutta;
 mod shallow_water;
@@ -20,7 +21,7 @@ use crate::error::{Result, ensure};
 use crate::model::equation::Equation;
 use crate::random::Stream;
 
-pub const FAMILIES: [&Family; 8] = [
+pub const FAMILIES: [&Family; 9] = [
     &burgers::FAMILY,
     &darcy::FAMILY,
     &navier_stokes::FAMILY,
@@ -29,6 +30,7 @@ pub const FAMILIES: [&Family; 8] = [
     &waves::KS,
     &euler::PLANE,
     &euler::SPACE,
+    &potential_flow::FAMILY,
 ];
 
 const MIN_SIDE: usize = 4;
@@ -100,6 +102,7 @@ impl Equation {
             Self::Ks { .. } => &waves::KS,
             Self::Euler {} => &euler::PLANE,
             Self::Euler3d {} => &euler::SPACE,
+            Self::PotentialFlow {} => &potential_flow::FAMILY,
         }
     }
 }
@@ -107,6 +110,27 @@ impl Equation {
 impl Family {
     pub fn field_kind(&self) -> FieldKind {
         FieldKind { channels: self.equation.signature().channels, dimensions: self.grid.len() }
+    }
+
+    /// The channels of a steady solution that is not a frame like its input, and so is stored apart from it.
+    pub fn target_channels(&self) -> Option<usize> {
+        matches!(self.equation, Equation::PotentialFlow {}).then_some(1)
+    }
+
+    /// Solves such problems. The results are their inputs and their targets, each as `[sample, channel, *space]`.
+    pub fn solve_targets(&self, problems: &[Problem], domain: &Domain, tick: &(dyn Fn() + Sync)) -> Result<[Array; 2]> {
+        domain.check()?;
+        let channels = self.field_kind().channels;
+        let shape = |channels: usize| [&[problems.len(), channels], domain.grid.as_slice()].concat();
+        let mut targets = Array::zeros(shape(self.target_channels().unwrap_or(channels)))?;
+        let size = targets.shape()[1..].iter().product();
+        targets
+            .values_mut()
+            .par_chunks_mut(size)
+            .zip(problems)
+            .try_for_each(|(target, problem)| self.solve_frames(problem, domain, 1.0, vec![(1, target)], tick))?;
+        let inputs = problems.iter().flat_map(|problem| problem.initial.iter().copied());
+        Ok([Array::new(shape(channels), inputs.collect())?, targets])
     }
 
     /// Member `sample` of a seed's problems. It is the same problem on any grid.

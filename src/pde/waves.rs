@@ -35,7 +35,7 @@ pub const KS: Family = Family {
 /// The relative difference between the two solutions of a frame. The finer one is about fifteen times closer than that.
 const AGREEMENT: f64 = 1e-7;
 const MAX_DOUBLINGS: usize = 12;
-/// Of the longest stable step.
+/// Accuracy is checked at least once in this many of the longest stable steps.
 const MAX_STEPS_A_CHECK: f64 = 500.0;
 
 /// Ten sines of one or two waves, as in Brandstetter, Welling and Worrall (2022).
@@ -53,9 +53,9 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
 struct Waves {
     line: Line,
     modes: Vec<Complex64>,
-    /// At which the linear terms change each mode.
+    /// The rate at which the linear terms change each mode.
     rates: Vec<Complex64>,
-    /// In a unit of time, for the coarser solution.
+    /// The coarser solution's steps in a unit of time.
     steps: f64,
 }
 

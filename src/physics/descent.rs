@@ -17,7 +17,7 @@ pub fn search<T: Float>(discrete: &Discrete, fields: Fields<'_, T>, region: &Reg
     let norm_at = |trial: Option<T>| {
         let (stencil, mut sum) = (Stencil::new(discrete, fields, trial), 0.0);
         let rows = 0..discrete.extent[1];
-        region.for_each(rows, |site| stencil.evaluate(Pass::Residual, site, |_, value| sum += square(value)));
+        region.for_each(rows, |site| stencil.evaluate(Pass::Residual, [site], |_, value| sum += square(value)));
         sum
     };
     let (start, slope) = (norm_at(None), fields.gradient.iter().copied().map(square).sum::<f64>());

@@ -14,6 +14,10 @@ use crate::model::equation::Equation;
 const MIN_COEFFICIENT: f64 = 1e-12;
 const MIN_DEPTH: f64 = 1e-3;
 
+/// The weights of central differences of the eighth order, for the cells at distances 1 to 4.
+const WIDE_SLOPE: [f64; 4] = [4.0 / 5.0, -1.0 / 5.0, 4.0 / 105.0, -1.0 / 280.0];
+const WIDE_CURVATURE: [f64; 4] = [8.0 / 5.0, -1.0 / 5.0, 8.0 / 315.0, -1.0 / 560.0];
+
 /// What a stencil computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
@@ -34,6 +38,8 @@ pub struct Discrete {
     pub length: f64,
     /// 1 for a steady equation.
     pub dt: f64,
+    /// How many cells a difference reads on each side: 1, or 4 for Burgers at the eighth order.
+    pub reach: usize,
 }
 
 impl Discrete {
@@ -46,7 +52,7 @@ impl Discrete {
         [self.equation.signature().periodic; 2]
     }
 
-    /// Whether a change to one cell changes the residual only there and in the cells that touch it.
+    /// Whether a change to one cell changes the residual only there and within the stencil's reach.
     pub fn is_local(&self) -> bool {
         !matches!(self.equation, Equation::NavierStokes { .. })
     }
@@ -68,6 +74,7 @@ pub struct Fields<'a, T> {
 
 pub struct Stencil<'a, T> {
     equation: Equation,
+    is_wide: bool,
     fields: Fields<'a, T>,
     area: usize,
     dt: T,
@@ -83,46 +90,75 @@ pub fn real<T: Float>(value: f64) -> T {
 
 impl<'a, T: Float> Stencil<'a, T> {
     pub fn new(discrete: &Discrete, fields: Fields<'a, T>, trial: Option<T>) -> Self {
-        let Discrete { equation, extent, dt, .. } = *discrete;
-        Self { equation, fields, area: cells(extent), dt: real(dt), density: discrete.density().map(real), trial }
+        let Discrete { equation, extent, dt, reach, .. } = *discrete;
+        let density = discrete.density().map(real);
+        Self { equation, is_wide: reach > 1, fields, area: cells(extent), dt: real(dt), density, trial }
     }
 
-    /// Gives `emit` the index and the value of each channel of a cell.
+    /// Gives `emit` the index and the value of each channel of some cells. Each stencil has a loop of its own, which
+    /// the compiler can vectorise.
     #[inline(always)]
-    pub fn evaluate(&self, pass: Pass, site: Site, mut emit: impl FnMut(usize, T)) {
-        let (cell, Fields { residual, parameter, potential, .. }) = (site.cell(), self.fields);
+    pub fn evaluate(&self, pass: Pass, sites: impl IntoIterator<Item = Site>, mut emit: impl FnMut(usize, T)) {
+        let Fields { residual, parameter, potential, .. } = self.fields;
         let (middle, r, stream) = (|cell| self.middle(cell), |cell: usize| residual[cell], |cell| self.stream(cell));
-        let value = match (pass, self.equation) {
-            (Pass::Midpoint, _) => middle(cell),
-            (Pass::Sensitivity, _) => self.jacobian(site, r, middle),
-            (Pass::Residual, Equation::Burgers { .. }) => {
+        macro_rules! each {
+            (|$site:pat_param, $cell:pat_param| $value:expr) => {
+                for site in sites {
+                    let $site = site;
+                    let $cell = site.cell();
+                    emit(site.cell(), $value);
+                }
+            };
+        }
+        match (pass, self.equation) {
+            (Pass::Midpoint, _) => each!(|_, cell| middle(cell)),
+            (Pass::Sensitivity, _) => each!(|site, _| self.jacobian(site, r, middle)),
+            (Pass::Residual, Equation::Burgers { .. }) if self.is_wide => each!(|_, cell| {
+                let advection = self.wide_slope(cell, |cell| middle(cell) * middle(cell)) * real(0.5);
+                self.forward(cell, advection - parameter * self.wide_curvature(cell, middle))
+            }),
+            (Pass::Gradient, Equation::Burgers { .. }) if self.is_wide => each!(|_, cell| {
+                self.backward(cell, -middle(cell) * self.wide_slope(cell, r) - parameter * self.wide_curvature(cell, r))
+            }),
+            (Pass::Residual, Equation::Burgers { .. }) => each!(|site, cell| {
                 let [left, right] = site.along(1).map(middle);
                 let advection = (right - left) * (right + left) * self.density[1] * real(0.25);
                 self.forward(cell, advection - parameter * self.curvature(site, 1, middle))
+            }),
+            (Pass::Gradient, Equation::Burgers { .. }) => each!(|site, cell| {
+                let advection = middle(cell) * self.slope(site, 1, false, r);
+                self.backward(cell, -advection - parameter * self.curvature(site, 1, r))
+            }),
+            (Pass::Residual, Equation::Darcy { .. }) => {
+                each!(|site, _| self.darcy(site, |cell| self.after(cell), parameter))
             }
-            (Pass::Gradient, Equation::Burgers { .. }) => self
-                .backward(cell, -middle(cell) * self.slope(site, 1, false, r) - parameter * self.curvature(site, 1, r)),
-            (Pass::Residual, Equation::Darcy { .. }) => self.darcy(site, |cell| self.after(cell), parameter),
-            (Pass::Gradient, Equation::Darcy { .. }) => self.darcy(site, r, T::zero()),
-            (Pass::Residual, Equation::NavierStokes { .. }) => {
+            (Pass::Gradient, Equation::Darcy { .. }) => each!(|site, _| self.darcy(site, r, T::zero())),
+            (Pass::Residual, Equation::NavierStokes { .. }) => each!(|site, cell| {
                 self.forward(cell, self.jacobian(site, middle, stream) - self.laplacian(site, middle) / parameter)
-            }
+            }),
             // Σ a·J(b, c) does not change when a, b and c rotate.
-            (Pass::Gradient, Equation::NavierStokes { .. }) => self
-                .backward(cell, self.jacobian(site, stream, r) + potential[cell] - self.laplacian(site, r) / parameter),
+            (Pass::Gradient, Equation::NavierStokes { .. }) => each!(|site, cell| {
+                let advection = self.jacobian(site, stream, r) + potential[cell];
+                self.backward(cell, advection - self.laplacian(site, r) / parameter)
+            }),
             (_, Equation::ShallowWater { .. }) => {
                 let forward = pass == Pass::Residual;
-                let rates = if forward { self.water_rates(site) } else { self.water_adjoint(site) };
-                for (index, rate) in (cell..).step_by(self.area).zip(rates.into_iter().chain([T::zero()])) {
-                    emit(index, if forward { self.forward(index, rate) } else { self.backward(index, rate) });
+                for site in sites {
+                    let rates = if forward { self.water_rates(site) } else { self.water_adjoint(site) };
+                    for (index, rate) in (site.cell()..).step_by(self.area).zip(rates.into_iter().chain([T::zero()])) {
+                        emit(index, if forward { self.forward(index, rate) } else { self.backward(index, rate) });
+                    }
                 }
-                return;
             }
-            (_, Equation::Kdv { .. } | Equation::Ks { .. } | Equation::Euler {} | Equation::Euler3d {}) => {
-                unreachable!("these have no residual")
-            }
-        };
-        emit(cell, value);
+            (
+                _,
+                Equation::Kdv { .. }
+                | Equation::Ks { .. }
+                | Equation::Euler {}
+                | Equation::Euler3d {}
+                | Equation::PotentialFlow {},
+            ) => unreachable!("these have no residual"),
+        }
     }
 
     #[inline(always)]
@@ -174,6 +210,31 @@ impl<'a, T: Float> Stencil<'a, T> {
         let [low, high] = site.along(axis);
         let (own, low, high) = (field(site.cell()), field(low), field(high));
         ((high - own) - (own - low)) * self.density[axis] * self.density[axis]
+    }
+
+    /// Sums a `term` of the two cells at each distance along a periodic line, by that distance's weight.
+    #[inline(always)]
+    fn wide_sum(&self, cell: usize, weights: [f64; 4], term: impl Fn(usize, usize) -> T) -> T {
+        let (mut low, mut high) = (cell, cell);
+        let mut sum = T::zero();
+        for weight in weights {
+            low = if low == 0 { self.area - 1 } else { low - 1 };
+            high = if high + 1 == self.area { 0 } else { high + 1 };
+            sum = sum + term(low, high) * real(weight);
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn wide_slope(&self, cell: usize, field: impl Fn(usize) -> T) -> T {
+        self.wide_sum(cell, WIDE_SLOPE, |low, high| field(high) - field(low)) * self.density[1]
+    }
+
+    #[inline(always)]
+    fn wide_curvature(&self, cell: usize, field: impl Fn(usize) -> T) -> T {
+        let own = field(cell);
+        let sum = self.wide_sum(cell, WIDE_CURVATURE, |low, high| (field(high) - own) - (own - field(low)));
+        sum * self.density[1] * self.density[1]
     }
 
     #[inline(always)]

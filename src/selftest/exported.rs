@@ -1,10 +1,10 @@
-//! The ops that other people's models bring: groups, dilation, pads, resizing, selection and more activations.
+//! The ops that other people's models bring: groups, dilation, pads, resizing, transforms, selection and activations.
 
 use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
 use super::layers::layer;
 use crate::error::Result;
-use crate::model::graph::{Op, PadMode, ResizeMode, Unary};
+use crate::model::graph::{Bins, Op, PadMode, ResizeMode, Unary};
 use crate::model::shape::MAX_CONCAT_INPUTS;
 
 pub(super) const PAD_MODES: [PadMode; 4] = [PadMode::Zeros, PadMode::Circular, PadMode::Reflect, PadMode::Replicate];
@@ -19,10 +19,12 @@ fn on(grid: &[usize], channels: usize) -> GraphBuilder {
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, inputs and outputs, kernel, stride and padding, groups and dilation, and whether transposed.
     type Row = (&'static str, &'static [usize], [usize; 2], [usize; 3], [usize; 2], bool);
-    let rows: [Row; 10] = [
+    let rows: [Row; 12] = [
         ("conv 7x7, depthwise", &[5, 9], [115, 115], [7, 1, 3], [115, 1], false),
         ("conv 1D, depthwise, strided, dilated", &[61], [5, 5], [4, 2, 5], [5, 3], false),
         ("conv 3x3, dilated", &[9, 8], [17, 18], [3, 1, 2], [1, 2], false),
+        ("conv 3x3, dilated, ragged squares", &[23, 22], [18, 17], [3, 1, 1], [1, 3], false),
+        ("conv 3x3x3, dilated, whole vectors", &[3, 7, 8], [32, 17], [3, 1, 2], [1, 2], false),
         ("conv 3x3, grouped", &[8, 7], [18, 21], [3, 1, 1], [3, 1], false),
         ("conv 1x1, grouped", &[30], [6, 10], [1, 1, 0], [2, 1], false),
         ("conv 4x4, transposed, grouped", &[3, 4], [4, 6], [4, 2, 1], [2, 1], true),
@@ -49,6 +51,22 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             let padded = builder.pad(placed, &[1, 0, 0], &[2, -2, 3], PadMode::Zeros);
             let mixed = builder.spectral(padded, 3, &[4, 2, 3], true);
             builder.resize(mixed, &[2, 1, 2], &[1, 2, 3], ResizeMode::Linear)
+        }),
+        layer("a matrix along each axis", on(&[5, 3, 37], 11), |builder, x| {
+            let planes = builder.axis_matrix(x, 0, [2, 5]);
+            let columns = builder.axis_matrix(planes, 2, [4, 37]);
+            builder.axis_matrix(columns, 1, [70, 3])
+        }),
+        layer("spectral, one axis at a time", on(&[4, 7, 10], 5), |builder, x| {
+            let parts = [0, 1, 2].map(|axis| builder.general_spectral(x, 9, &[4], Some(axis), None));
+            builder.concat(&parts)
+        }),
+        layer("spectral, to another grid", on(&[7, 10], 5), |builder, x| {
+            let rows = Bins { from: 7, to: 12, read: vec![0, 1, 5, 6], write: vec![0, 1, 5, 11] };
+            let columns = Bins { from: 10, to: 4, read: vec![0, 1, 2], write: vec![0, 1, 2] };
+            let resized = builder.general_spectral(x, 9, &[4, 3], None, Some(vec![rows, columns]));
+            let rows = Bins { from: 12, to: 5, read: vec![1, 5, 0], write: vec![0, 1, 4] };
+            builder.general_spectral(resized, 3, &[3], Some(0), Some(vec![rows]))
         }),
         layer("selection and RMSNorm", on(&[23], 9), |builder, x| {
             let spread = builder.select(x, (0..75).map(|index| Some(index * 7 % 10).filter(|&channel| channel < 9)));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::domain::Array;
 use crate::error::Result;
 use crate::model::equation::Equation;
-use crate::model::graph::{self, Binary, Conv, Graph, Op, PadMode, ResizeMode, Source, Unary};
-use crate::model::manifest::{FORMAT, Manifest, Parameter, RecurrentDepth, Refinement, Residual};
+use crate::model::graph::{self, Binary, Bins, Conv, Graph, Op, PadMode, ResizeMode, Source, Spectral, Unary};
+use crate::model::manifest::{FORMAT, GasFloors, Manifest, Parameter, RecurrentDepth, Refinement, Residual};
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -22,6 +22,8 @@ pub struct GraphBuilder {
     pub periodic: Vec<bool>,
     pub channels: usize,
     pub equation: Option<Equation>,
+    pub gas_floors: Option<GasFloors>,
+    pub residual_order: Option<usize>,
     pub recurrence: Option<RecurrentDepth>,
     pub features: Option<Graph>,
     pub residual: Option<Residual>,
@@ -38,6 +40,8 @@ impl GraphBuilder {
             periodic,
             channels,
             equation: None,
+            gas_floors: None,
+            residual_order: None,
             recurrence: None,
             features: None,
             residual: None,
@@ -130,12 +134,43 @@ impl GraphBuilder {
         let weight = self.tensor(&[&[x.channels, outputs], modes, &[2]].concat(), 0.0, spread);
         // A faint bypass cannot hide a fault in the few modes.
         let bypass = bypass.then(|| self.tensor(&[outputs, x.channels], 0.0, spread / 4.0));
-        self.op(Op::Spectral { weight, bypass }, &[x], outputs)
+        self.op(Op::Spectral(Spectral { weight, bypass, axis: None, bins: None }), &[x], outputs)
+    }
+
+    /// `modes` and `bins` have one entry for each transformed axis.
+    pub fn general_spectral(
+        &mut self,
+        x: Value,
+        outputs: usize,
+        modes: &[usize],
+        axis: Option<usize>,
+        bins: Option<Vec<Bins>>,
+    ) -> Value {
+        let weight =
+            self.tensor(&[&[x.channels, outputs], modes, &[2]].concat(), 0.0, (3.0 / x.channels as f64).sqrt());
+        self.op(Op::Spectral(Spectral { weight, bypass: None, axis, bins }), &[x], outputs)
+    }
+
+    pub fn axis_matrix(&mut self, x: Value, axis: usize, [rows, columns]: [usize; 2]) -> Value {
+        let weight = self.tensor(&[rows, columns], 0.0, (3.0 / columns as f64).sqrt());
+        self.op(Op::AxisMatrix { axis, weight }, &[x], x.channels)
     }
 
     pub fn attention(&mut self, x: Value, heads: usize, width: usize) -> Value {
         let spread = self.conv(x, 3 * heads * width, 1);
         self.op(Op::Attention { heads }, &[spread], heads * width)
+    }
+
+    /// The cells of `x` attend to those of `context`.
+    pub fn cross_attention(&mut self, x: Value, context: Value, heads: usize, width: usize) -> Value {
+        let queries = self.conv(x, heads * width, 1);
+        let keys_and_values = self.conv(context, 2 * heads * width, 1);
+        self.op(Op::Attention { heads }, &[queries, keys_and_values], heads * width)
+    }
+
+    pub fn constant(&mut self, channels: usize, sides: &[usize]) -> Value {
+        let values = self.tensor(&[&[channels], sides].concat(), 0.0, 1.5);
+        self.op(Op::Constant(values), &[], channels)
     }
 
     pub fn layer_norm(&mut self, x: Value) -> Value {
@@ -171,7 +206,7 @@ impl GraphBuilder {
     }
 
     pub fn has_residual(&self) -> bool {
-        self.equation.is_some() || self.residual.is_some()
+        self.equation.is_some_and(Equation::has_residual) || self.residual.is_some()
     }
 
     /// The typical value of the one parameter that every built model has.
@@ -179,6 +214,8 @@ impl GraphBuilder {
         match self.equation {
             None | Some(Equation::Burgers { .. }) => 0.03,
             Some(Equation::NavierStokes { .. }) => 30.0,
+            // The values that are drawn round this stay well above a gamma of one.
+            Some(Equation::Euler {} | Equation::Euler3d {}) => 6.0,
             Some(_) => 1.5,
         }
     }
@@ -197,8 +234,13 @@ impl GraphBuilder {
             grid: self.grid,
             periodic: self.periodic,
             channels: self.channels,
+            history: None,
+            statics: None,
+            arguments: Vec::new(),
             dt: signature.is_none_or(|signature| !signature.steady).then_some(0.05),
             equation: self.equation,
+            gas_floors: self.gas_floors,
+            residual_order: self.residual_order,
             parameters: vec![Parameter { name: parameter, default, min: default / 4.0, max: 4.0 * default }],
             synthetic: false,
             recipe: serde_json::Value::Null,

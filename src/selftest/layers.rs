@@ -4,7 +4,9 @@ use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
 use crate::error::Result;
 use crate::model::Model;
+use crate::model::equation::Equation;
 use crate::model::graph::{Binary, Op, PoolKind, Source, Unary};
+use crate::model::manifest::GasFloors;
 
 const WALL: bool = false;
 const WRAP: bool = true;
@@ -80,11 +82,47 @@ pub(super) fn convolutions() -> Result<Vec<Case>> {
         let scaled = builder.channelwise(Op::Scale, shifted, 0.5);
         builder.general_conv(scaled, 9, [4, 2, 1], false)
     });
+    let joins = [
+        joined_block("joined inputs", GraphBuilder::new(&[4, 8], &[WALL, WRAP], 2), [24, 8], 2),
+        joined_block("joined inputs, many blocks", GraphBuilder::new(&[24, 16], &[WRAP, WALL], 2), [8, 16], 1),
+        joined_block("joined inputs, ragged", GraphBuilder::new(&[3, 5, 7], &[WALL, WRAP, WALL], 2), [8, 16], 4),
+    ];
     rows.into_iter()
         .map(case)
         .chain([scaled.map(|model| Case { model, samples: 2, for_every_variant: false })])
         .chain([normalised.map(|model| Case { model, samples: 3, for_every_variant: true })])
+        .chain(joins.map(|model| Ok(Case { model: model?, samples: 3, for_every_variant: false })))
         .collect()
+}
+
+/// A U-Net's block on a skip connection, whose convolutions a GPU lets concatenate and normalise their own inputs.
+fn joined_block(name: &str, builder: GraphBuilder, widths: [usize; 2], groups: usize) -> Result<Model> {
+    layer(name, builder, |builder, x| {
+        let skip = builder.conv(x, widths[1], 3);
+        let shifted = builder.channelwise(Op::Shift, skip, 1.0);
+        let plain = builder.norm(shifted, 1);
+        let inner = builder.conv(plain, widths[0], 3);
+        let both = builder.concat(&[inner, shifted]);
+        let normalised = builder.norm(both, groups);
+        let activated = builder.unary(Unary::Gelu, normalised);
+        let hidden = builder.conv(activated, 9, 3);
+        let shortcut = builder.conv(both, 9, 1);
+        builder.binary(Binary::Add, shortcut, hidden)
+    })
+}
+
+/// More layers on the parameters than one launch of a GPU holds, both in a chain and side by side.
+fn embedding(builder: &mut GraphBuilder, x: Value) -> Value {
+    let nu = builder.input(Source::Params, 1);
+    let log = builder.unary(Unary::Log, nu);
+    let wide = builder.conv(log, 70, 1);
+    let code = builder.unary(Unary::Sin, wide);
+    (0..13).fold(x, |sum, _| {
+        let hidden = builder.conv(code, 11, 1);
+        let activated = builder.unary(Unary::Tanh, hidden);
+        let offset = builder.conv(activated, x.channels, 1);
+        builder.binary(Binary::Add, sum, offset)
+    })
 }
 
 pub(super) fn others() -> Result<Vec<Case>> {
@@ -103,6 +141,7 @@ pub(super) fn others() -> Result<Vec<Case>> {
         layer("mean pool, ragged", plane(11), pool(PoolKind::Mean, &[4, 3], true)),
         layer("mean pool, 3D", GraphBuilder::new(&[5, 6, 7], &[WALL; 3], 3), pool(PoolKind::Mean, &[2, 3, 2], true)),
         layer("max pool", plane(3), pool(PoolKind::Max, &[2, 2], false)),
+        layer("max pool, wide and ragged", plane(9), pool(PoolKind::Max, &[8, 16], true)),
         layer("max pool, 1D, after a layer", line(2), |builder, x| {
             let wide = builder.conv(x, 70, 3);
             pool(PoolKind::Max, &[4], true)(builder, wide)
@@ -113,10 +152,22 @@ pub(super) fn others() -> Result<Vec<Case>> {
             builder.concat(&[a, b, x, c, nu, a])
         }),
         layer("cell-wise ops", line(10), cellwise),
+        layer("embedding of a parameter", line(10), embedding),
+        floored_gas(Equation::Euler {}, &[33, 35]),
+        floored_gas(Equation::Euler3d {}, &[3, 5, 4]),
         // More items than a launch has blocks or threads, so that each loops.
         layer("long lists", GraphBuilder::new(&[76_000], &[WRAP], 1), |builder, x| builder.conv(x, 2, 3)),
     ];
     models.into_iter().map(|model| Ok(Case { model: model?, samples: 3, for_every_variant: false })).collect()
+}
+
+/// The floors are so high that they raise some of a random field's values and not others.
+fn floored_gas(equation: Equation, grid: &[usize]) -> Result<Model> {
+    let signature = equation.signature();
+    let mut builder = GraphBuilder::new(grid, &vec![WRAP; grid.len()], signature.channels);
+    builder.equation = Some(equation);
+    builder.gas_floors = Some(GasFloors { density: 0.5, pressure: 0.1 });
+    layer(&format!("floors, {}", signature.name), builder, |builder, x| builder.channelwise(Op::Shift, x, 0.5))
 }
 
 /// Every cell-wise op, with operands on either side, a broadcast, and a chain too long for one kernel.

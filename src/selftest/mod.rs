@@ -6,6 +6,7 @@ mod expected;
 mod exported;
 mod graph_builder;
 pub mod layers;
+mod narrow;
 pub mod operators;
 mod pipelines;
 #[cfg(test)]
@@ -27,11 +28,13 @@ use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
 /// The cases that together launch every kernel of a GPU, and the first of them in every block shape.
-const BRIEF_CASES: [&str; 13] = [
+const BRIEF_CASES: [&str; 15] = [
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
+    "joined inputs",
     "max pool",
+    "floors, euler-3d",
     "resizing",
     "selection and RMSNorm",
     "spectral 1D, every mode",
@@ -92,8 +95,14 @@ pub struct SelfTest {
 
 impl SelfTest {
     pub fn new(device: Device, options: &Options, scope: &Scope<'_>) -> Result<Self> {
-        let groups =
-            [layers::convolutions()?, layers::others()?, exported::cases()?, operators::cases()?, pipelines::cases()?];
+        let groups = [
+            layers::convolutions()?,
+            layers::others()?,
+            narrow::cases()?,
+            exported::cases()?,
+            operators::cases()?,
+            pipelines::cases()?,
+        ];
         let mut cases = Vec::from_iter(groups.into_iter().flatten());
         let mut setups = Setup::all(device, scope.precisions, options)?;
         if scope.brief {

@@ -37,6 +37,20 @@ pub fn single_attention(heads: usize, width: usize, tokens: usize) -> Result<Mod
     })
 }
 
+/// A Perceiver's two attentions: learned `tokens` read a cloud of `points`, and the points then read those tokens.
+pub fn single_perceiver(heads: usize, width: usize, tokens: usize, points: usize) -> Result<Model> {
+    layer("cross-attention", on(&[points], 1), |builder, x| {
+        let hidden = perceiver(builder, x, [heads, width], &[tokens]);
+        builder.conv(hidden, 1, 1)
+    })
+}
+
+fn perceiver(builder: &mut GraphBuilder, x: Value, [heads, width]: [usize; 2], tokens: &[usize]) -> Value {
+    let queries = builder.constant(heads * width, tokens);
+    let latent = builder.cross_attention(queries, x, heads, width);
+    builder.cross_attention(x, latent, heads, width)
+}
+
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, the modes, inputs and outputs, whether it has a bypass, and the samples.
     type Row = (&'static str, &'static [usize], &'static [usize], [usize; 2], bool, usize);
@@ -56,6 +70,16 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             (layer(&format!("attention, {name}"), on(&[tokens], 6), |builder, x| builder.attention(x, heads, width)), 2)
         },
     );
+    // The name, the grid, the learned tokens, and the heads and their width.
+    type CrossRow = (&'static str, &'static [usize], &'static [usize], [usize; 2]);
+    let cross: [CrossRow; 3] = [
+        ("cross-attention, ragged", &[131], &[37], [3, 24]),
+        ("cross-attention, one token", &[9], &[1], [2, 8]),
+        ("cross-attention 2D, more tokens than cells", &[3, 5], &[10, 7], [1, 64]),
+    ];
+    let cross = cross.map(|(name, grid, tokens, heads)| {
+        (layer(name, on(grid, 6), |builder, x| perceiver(builder, x, heads, tokens)), 2)
+    });
     let norms = [5, 43, 300].map(|channels| {
         let model = layer(&format!("LayerNorm of {channels}"), on(&[3, 7], channels), |builder, x| {
             let positions = builder.tensor(&[channels, 3, 7], 1.0, 1.0);
@@ -70,13 +94,14 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             let normalised = builder.layer_norm(x);
             builder.attention(normalised, 2, 8)
         }),
+        recurrence("recurrence, cross-attention", on(&[21], 2), |builder, x| perceiver(builder, x, [2, 8], &[5])),
         recurrence("recurrence, convolution and GroupNorm", on(&[8, 8], 2), |builder, x| {
             let hidden = builder.conv(x, x.channels, 3);
             let normalised = builder.norm(hidden, 2);
             builder.norm(normalised, 4)
         }),
     ];
-    let all = spectral.chain(attention).chain(norms).chain(recurrences.map(|model| (model, 5)));
+    let all = spectral.chain(attention).chain(cross).chain(norms).chain(recurrences.map(|model| (model, 5)));
     all.map(|(model, samples)| Ok(Case { model: model?, samples, for_every_variant: false })).collect()
 }
 

@@ -15,10 +15,12 @@ const FEATURES: usize = 5;
 
 #[derive(Clone, Copy)]
 enum Kind {
-    /// With this many blocks in its step.
+    /// A recurrent refiner with this many blocks in its step.
     Recurrent(usize),
     /// A recurrent step whose convolutions read the latent itself, the encoding, and states that differ.
     Irregular,
+    /// A recurrent refiner whose encoder has walls, while its step wraps round.
+    WalledEncoder,
     /// A recurrent step with a spectral layer and attention, which only windows can run.
     Global,
     /// A recurrent step of depthwise, dilated and grouped convolutions, with coordinates in its state.
@@ -36,15 +38,19 @@ enum Kind {
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
-    use Kind::{Coarse, Denoising, Featured, Finer, Global, Guided, Irregular, Recurrent, Resampled, Separable};
+    use Kind::{
+        Coarse, Denoising, Featured, Finer, Global, Guided, Irregular, Recurrent, Resampled, Separable, WalledEncoder,
+    };
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 23] = [
+    let rows: [Row; 25] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
         ("coupled, 1D, with a residual", &[44], &[true], &[8], None, Recurrent(1)),
         ("coupled, irregular step", &[42], &[true], &[6], None, Irregular),
+        ("coupled, between walls", &[11, 13], &[false, false], &[4, 6], None, Recurrent(1)),
+        ("coupled, walled encoder", &[9, 12], &[true, true], &[4, 4], None, WalledEncoder),
         ("coupled, many patches", &[700], &[false], &[2], None, Recurrent(1)),
         ("isolated", &[10, 13], &[true, false], &[4, 6], Some(2), Recurrent(1)),
         ("isolated, 1D, no halo", &[30], &[false], &[8], Some(0), Recurrent(2)),
@@ -84,7 +90,11 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         builder.equation = Some(equation);
         case(&format!("{refiner}, {}", signature.name), builder, patch, None, kind)
     });
-    plain.chain(physical).collect()
+    let mut builder = GraphBuilder::new(&[43], &[true], 1);
+    builder.equation = Some(Equation::Burgers { length: 2.0 });
+    builder.residual_order = Some(8);
+    let eighth_order = case("residual-guided, eighth order", builder, &[3], None, Guided);
+    plain.chain(physical).chain([eighth_order]).collect()
 }
 
 fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usize>, kind: Kind) -> Result<Case> {
@@ -102,6 +112,13 @@ fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usi
         }
         Kind::Recurrent(blocks) => recurrent(builder, |builder, z, c| (0..blocks).fold(z, |z, _| block(builder, z, c))),
         Kind::Irregular => recurrent(builder, irregular_step),
+        Kind::WalledEncoder => {
+            builder.periodic.fill(false);
+            recurrent(builder, |builder, z, c| {
+                builder.periodic.fill(true);
+                block(builder, z, c)
+            })
+        }
         Kind::Global => recurrent(builder, global_step),
         Kind::Separable => recurrent(builder, separable_step),
         Kind::Resampled => recurrent(builder, resampled_step),

@@ -49,3 +49,19 @@ fn an_array_refuses_values_that_do_not_fill_its_shape() {
     assert!(matches!(Array::new([2, 3], vec![0.0_f32; 5]), Err(Error::Input(_))));
     assert!(Array::new([usize::MAX, 2], Vec::<f32>::new()).is_err());
 }
+
+#[test]
+fn a_rollout_is_a_loop_of_predictions_on_the_callers_own_memory() {
+    let mut engine = engine();
+    let mut field = waves(2).into_values();
+    let whole = engine.rollout(&Request::borrowing(&[2, 256], &field).unwrap(), 3).unwrap();
+    assert_eq!((whole.field.shape(), whole.steps.shape()), (&[2, 3, 1, 256][..], &[2, 3, 32][..]));
+    for time in 0..3 {
+        let mut next = vec![f32::NAN; field.len()];
+        engine.predict_into(&Request::borrowing(&[2, 256], &field).unwrap(), &mut next).unwrap();
+        assert!(whole.field.values().chunks(256).skip(time).step_by(3).eq(next.chunks(256)));
+        field = next;
+    }
+    let too_short = engine.predict_into(&Request::borrowing(&[2, 256], &field).unwrap(), &mut [0.0; 256]);
+    assert!(matches!(too_short, Err(Error::Input(_))));
+}

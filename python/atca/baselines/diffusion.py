@@ -32,7 +32,7 @@ class _Diffusion(nn.Module):
         return torch.randint(len(self.kept), (len(like), 1, 1), device=like.device)
 
     def amplitudes(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the signal and of the noise."""
+        """Returns the amplitudes of the signal and of the noise."""
         return self.kept[level].sqrt().float(), (1 - self.kept[level]).sqrt().float()
 
     def clean(self, a: Tensor, noisy: Tensor, params: Tensor, level: Tensor) -> Tensor:
@@ -51,10 +51,11 @@ class _Diffusion(nn.Module):
 
 
 class Acdm(_Diffusion):
-    """Predicts the noise in the next field, in 20 steps. The condition is noised too."""
+    """Predicts the noise in the next frame, or else in the increment, in 20 steps. The condition is noised too."""
 
-    def __init__(self, scaling: Scaling, widths: Sequence[int]) -> None:
+    def __init__(self, scaling: Scaling, widths: Sequence[int], on_increment: bool = False) -> None:
         super().__init__(scaling, widths, torch.linspace(0.0025, 0.5, 20, dtype=torch.float64))
+        self.on_increment = on_increment
 
     def clean(self, a: Tensor, noisy: Tensor, params: Tensor, level: Tensor) -> Tensor:
         signal, noise = self.amplitudes(level)
@@ -62,10 +63,12 @@ class Acdm(_Diffusion):
         return (noisy - noise * self.network(condition, noisy, params, level)[:, 1:]) / signal
 
     def forward(self, a: Tensor, params: Tensor) -> Tensor:
-        return self.size * self.sample(a, params)
+        drawn = self.sample(a, params)
+        return a + self.increment * drawn if self.on_increment else self.size * drawn
 
     def loss(self, a: Tensor, params: Tensor, truth: Tensor) -> Tensor:
-        both, level = torch.cat([a, truth], 1) / self.size, self.random_levels(a)
+        target = (truth - a) / self.increment if self.on_increment else truth / self.size
+        both, level = torch.cat([a / self.size, target], 1), self.random_levels(a)
         (signal, noise), drawn = self.amplitudes(level), torch.randn_like(both)
         condition, noisy = (signal * both + noise * drawn).chunk(2, 1)
         return F.smooth_l1_loss(self.network(condition, noisy, params, level), drawn)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,8 @@ def export(
     *,
     name: str | None = None,
     dt: float | None = None,
+    history: int = 1,
+    static: int = 0,
     periodic: bool | Sequence[bool] = False,
     parameters: Mapping[str, tuple[float, float]] | None = None,
 ) -> None:
@@ -40,7 +43,9 @@ def export(
     `example` is a typical batch: a tensor, or a tuple of the arguments of `forward`. Whatever their layout, the engine
     takes `[sample, channel, *space]`, with the channels of the fields in order. Tensors of `[sample]` or `[sample, k]`
     beside a field are the equation's parameters, and `parameters` gives the name and the trained range of each.
-    A model that steps in time needs `dt` to roll out.
+
+    A model that steps in time needs `dt` to roll out. Its channels are `history` frames, oldest first, and then
+    `static` channels that never change, such as a mask. Its output is one frame.
 
     Raises `UnsupportedError` if the engine lacks an op, and `MismatchError` if its output differs from the module's.
     Then nothing is written. The module is never changed.
@@ -57,6 +62,10 @@ def export(
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
     if dt is not None and not 0 < dt < math.inf:
         raise ValueError(f"`dt` is {dt}; it must be positive")
+    if operator.index(history) < 1 or operator.index(static) < 0:
+        raise ValueError("`history` must be at least 1, and `static` cannot be negative")
+    if dt is None and (history, static) != (1, 0):
+        raise ValueError("`history` and `static` describe a model that steps in time, so they need `dt`")
     arguments = _arguments(example)
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -65,10 +74,11 @@ def export(
         twin = _twin(module)
         signature, output, graph, weights = _lowered(twin, arguments, label)
         field = signature.field(arguments)
-        if dt is not None and (output.channels, *output.sides) != field.shape[1:]:
+        if dt is not None and (history * output.channels + static, *output.sides) != field.shape[1:]:
             raise ValueError(
-                f"with `dt`, a prediction is the next input, but {label} turns the channels and grid "
-                f"{list(field.shape[1:])} into {[output.channels, *output.sides]}"
+                f"with `dt`, a prediction is the next input's newest frame, but {label} turns the channels and grid "
+                f"{list(field.shape[1:])} into {[output.channels, *output.sides]}. The input must be `history` such "
+                f"frames (now {history}) and then `static` further channels (now {static})"
             )
         described = signature.parameters(arguments, twin, parameters)
         manifest = {
@@ -78,6 +88,8 @@ def export(
             "grid": signature.grid,
             "periodic": [periodic] * output.axes if isinstance(periodic, bool) else list(periodic),
             "channels": field.shape[1],
+            **modelfile.input_layout(history, static),
+            "arguments": signature.described(arguments),
             "dt": None if dt is None else float(dt),
             "equation": None,
             "parameters": [asdict(parameter) for parameter in described],

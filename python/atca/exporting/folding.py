@@ -37,7 +37,7 @@ class _Folder:
         return self.attributes(index, kind) if self.uses[index] == 1 else None
 
     def store(self, index: int, tensor: Tensor) -> str:
-        """Under a new name, since layers may share weights."""
+        """Stores a tensor under a new name, since layers may share weights."""
         name = f"{self.graph[index]['name']}.folded_{len(self.weights)}"
         self.weights[name] = tensor.contiguous().clone()
         return name
@@ -67,6 +67,8 @@ class _Folder:
         layer = branch if self.unshared(branch, "shift") is None else self.graph[branch]["inputs"][0]
         spectral, conv = self.unshared(layer, "spectral"), self.unshared(skip, "conv")
         if spectral is None or conv is None or spectral["bypass"] or "groups" in conv or conv["transposed"]:
+            return None
+        if "axis" in spectral or "bins" in spectral:
             return None
         weight = self.weights[conv["weight"]]
         pointwise = {*weight.shape[2:], *conv["stride"]} == {1} and not any(conv["padding"])

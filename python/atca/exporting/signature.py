@@ -1,6 +1,7 @@
 """How a module's arguments correspond to the engine's input field and parameters."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,20 @@ class Signature:
             for (index, layout), part in zip(layouts.items(), parts, strict=True):
                 arguments[index] = layout.to_module(part).to(example[index].dtype, copy=True)
         return arguments
+
+    def described(self, arguments: list[Any]) -> list[dict[str, Any]]:
+        """The manifest's `arguments`, by which `Engine.predict` takes the same tuple."""
+
+        def one(index: int, argument: Any) -> dict[str, Any]:
+            if index in self.fields:
+                dims = self.fields[index].dims
+                first = next(axis for axis, dim in enumerate(dims) if any(part.role >= 0 for part in dim))
+                return {"field": {"rank": len(dims), "first_space_axis": first}}
+            return {"parameters": {}} if index in self.scalars else {"constant": {"value": argument}}
+
+        # JSON has no infinite number, so a module that takes one is called with the engine's own layout alone.
+        is_storable = all(math.isfinite(argument) for argument in arguments if isinstance(argument, float))
+        return [one(index, argument) for index, argument in enumerate(arguments)] if is_storable else []
 
     def parameters(
         self, arguments: list[Any], module: nn.Module, ranges: Mapping[str, tuple[float, float]] | None

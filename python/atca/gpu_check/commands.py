@@ -34,7 +34,10 @@ COMMANDS = [
     # No figure means anything unless the kernels are right.
     Command("selftest", 60, "atca selftest", "atca selftest --only 'conv 1D'", keeps_journal=True),
     Command("bench", 40, f"{_PAPER} --batch 16 --budget 1,2", f"{_TINY} --batch 2"),
-    Command("bench", 30, f"{_PAPER} --batch 1 --budget 1,2", f"{_TINY} --batch 1 --ablation --tune"),
+    # In f16 every convolution of burgers is staged, so the rehearsal needs f32 to have block shapes to tune.
+    Command(
+        "bench", 30, f"{_PAPER} --batch 1 --budget 1,2", f"{_TINY} --batch 1 --ablation --tune --precision f16,f32"
+    ),
     Command("bench", 45, "atca bench euler --grid 1024 --batch 1,4 --pairs 4 --tune --rounds 30"),
     Command("peers", 80, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers graphs"),
     Command("tensors", 60, _TENSORS, f"{_TENSORS} --rehearse", keeps_journal=True),

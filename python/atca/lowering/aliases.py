@@ -28,6 +28,11 @@ class Aliases:
     def writers(self, node: fx.Node, before: fx.Node) -> list[fx.Node]:
         return [other for other in self.families[node] if writes(other) and other < before]
 
-    def is_seen_elsewhere(self, writer: fx.Node) -> bool:
-        """Whether what a node writes is later read through another view."""
-        return any(user > writer for other in self.families[writer] if other < writer for user in other.users)
+    def root(self, node: fx.Node) -> fx.Node:
+        """The node that made the memory."""
+        return self.families[node][0]
+
+    def read_after(self, writer: fx.Node) -> set[fx.Node]:
+        """The earlier views through which what a node writes may later be read."""
+        earlier = (other for other in self.families[writer] if other < writer)
+        return {other for other in earlier if any(user > writer for user in other.users)}

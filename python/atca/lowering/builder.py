@@ -1,7 +1,7 @@
 """The graph that is being built, and the table of rules that add to it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,18 @@ class Schedule:
     name: str
 
 
+def name_of(node: fx.Node) -> str:
+    """The name of a node's op, which is the same for the form that works in place."""
+    return getattr(node.target, "_opname", getattr(node.target, "__name__", "")).removesuffix("_")
+
+
+def arguments_of(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a node's op by name, with the defaults of those that are not given."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    named = {argument.name: argument.default_value for argument in schema}
+    return named | dict(zip(named, args, strict=False)) | dict(kwargs)
+
+
 @dataclass(frozen=True)
 class Call:
     """One of PyTorch's ops, with its arguments by name."""
@@ -34,6 +46,9 @@ class Call:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.arguments.get(name, default)
+
+    def changed(self, /, **arguments: Any) -> "Call":
+        return replace(self, arguments=self.arguments | arguments)
 
     @property
     def x(self) -> Value:
@@ -74,7 +89,7 @@ class Builder:
 
     def store(self, tensor: Any) -> str:
         require(isinstance(tensor, Tensor), "weights that depend on the input")
-        require(not tensor.is_complex(), "complex numbers outside a spectral layer")
+        require(not tensor.is_complex(), "complex weights in this op")
         name = self.names.setdefault(tensor, f"{self.place}.constant_{len(self.names)}")
         self.weights[name] = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
         return name
@@ -148,7 +163,7 @@ class Rule:
 
 
 class Rules(dict[str, Rule]):
-    """By the name of PyTorch's op."""
+    """Lowering rules, by the name of PyTorch's op."""
 
     def add(self, *names: str, broadcasts: bool = False) -> Callable[[Lower], Lower]:
         def register(lower: Lower) -> Lower:

@@ -32,7 +32,7 @@ def _scaled(builder: Builder, x: Value, factor: float) -> Value:
 
 
 def combined(builder: Builder, how: str, left: Value, right: Value) -> Value:
-    """Of two values of one rank."""
+    """Emits a binary op on two values of one rank."""
     dims = joint_dims([left.dims, right.dims])
     return left.at(builder.emit({"binary": how}, builder.broadcast(left, dims), builder.broadcast(right, dims)), dims)
 
@@ -112,6 +112,17 @@ def _clamp(builder: Builder, call: Call) -> Value:
             excess = with_constant(builder, "add", _scaled(builder, x, -sign), sign * bound)
             x = combined(builder, "add" if sign > 0 else "sub", x, unary(builder, excess, {"leaky_relu": 0.0}))
     return x
+
+
+@RULES.add("softshrink", broadcasts=True)
+def _softshrink(builder: Builder, call: Call) -> Value:
+    above, below = (
+        unary(
+            builder, with_constant(builder, "add", _scaled(builder, call.x, sign), -call["lambd"]), {"leaky_relu": 0.0}
+        )
+        for sign in (1, -1)
+    )
+    return combined(builder, "sub", above, below)
 
 
 @RULES.add("add", "sub", "rsub", "mul", "div", broadcasts=True)

@@ -12,7 +12,7 @@ from atca.lowering.layout import Value, require
 def with_constant(builder: Builder, how: str, x: Value, constant: Tensor | float) -> Value:
     """`how` is `add` or `mul`. The constant has no more axes than `x`."""
     constant = torch.as_tensor(constant)
-    require(not constant.is_complex(), "complex numbers outside a spectral layer")
+    require(not constant.is_complex(), "a complex constant in this op")
     require(bool(constant.isfinite().all()), "a constant that is not finite")
     constant = _without_repeats(constant.reshape((1,) * (len(x.dims) - constant.dim()) + constant.shape))
     x = builder.spread(x, constant.shape)

@@ -1,4 +1,4 @@
-"""Convolutions, linear layers, pooling, resizing, attention, and the ops of `atca.nn.ops`."""
+"""Convolutions, pooling, resizing, attention, and the ops of `atca.nn.ops`."""
 
 from math import gcd, isclose
 from typing import Any
@@ -29,7 +29,7 @@ def _per_axis(values: list[int], axes: int) -> list[int]:
     return list(values) * axes if len(values) == 1 else list(values)
 
 
-def _conv_op(builder: Builder, weight: Tensor, bias: Any, groups: int, **given: Any) -> dict[str, Any]:
+def conv_op(builder: Builder, weight: Tensor, bias: Any, groups: int, **given: Any) -> dict[str, Any]:
     axes = weight.dim() - 2
     attributes = {
         "weight": builder.store(weight),
@@ -46,34 +46,8 @@ def pointwise(builder: Builder, x: Value, index: int, weight: Any, bias: Any = N
     """`[out, in]` weights times one axis, whatever the layout of the others."""
     require(isinstance(weight, Tensor), "weights that depend on the input")
     require(x.are_the_channels([index]), "a linear layer across another axis than the channels")
-    op = _conv_op(builder, weight.reshape(*weight.shape[:2], *[1] * x.axes), bias, groups)
+    op = conv_op(builder, weight.reshape(*weight.shape[:2], *[1] * x.axes), bias, groups)
     return x.at(builder.emit(op, x.node), x.with_dim(index, dim_of(CHANNEL, len(weight))))
-
-
-@RULES.add("linear")
-def _linear(builder: Builder, call: Call) -> Value:
-    require(not isinstance(call["weight"], Tensor) or call["weight"].dim() == 2, "a product with a vector")
-    return pointwise(builder, call.x, -1, call["weight"], call["bias"])
-
-
-@RULES.add("matmul")
-def _matmul(builder: Builder, call: Call) -> Value:
-    matrix = call["other"]
-    require(isinstance(matrix, Tensor) and matrix.dim() == 2, "a product with anything but a constant matrix")
-    return pointwise(builder, call.x, -1, matrix.T)
-
-
-@RULES.add("einsum", broadcasts=True)
-def _einsum(builder: Builder, call: Call) -> Value:
-    terms, _, result = call["equation"].replace(" ", "").replace("...", ".").partition("->")
-    operands = sorted(zip(terms.split(","), call["tensors"], strict=True), key=lambda pair: isinstance(pair[1], Tensor))
-    (letters, x), (sides, matrix) = operands[0], operands[-1]
-    inner, outer = sorted([sides[:1], sides[1:]], key=lambda letter: letter not in letters)
-    plain = len(operands) == 2 and isinstance(matrix, Tensor) and matrix.dim() == len(set(sides) - {"."}) == 2
-    plain = plain and letters.count(inner) == 1 and outer not in letters and result == letters.replace(inner, outer)
-    require(plain, "an einsum that is not a constant matrix times the channels")
-    index = letters.index(inner) - len(letters) * ("." in letters.partition(inner)[0])
-    return pointwise(builder, builder.spread(x, x.expanded), index, matrix.T if sides[0] == inner else matrix)
 
 
 @RULES.add(*(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
@@ -101,7 +75,7 @@ def _conv(builder: Builder, call: Call) -> Value:
     source, padding, periodic = _absorb_pad(builder, x.node, padding, (weight, stride) if transposed else None)
     given = {"stride": stride, "padding": padding, "periodic": periodic, "transposed": transposed}
     spacing = {"dilation": dilation} if set(dilation) != {1} else {}
-    return _layer(builder, call, _conv_op(builder, weight, call["bias"], groups, **given, **spacing), source)
+    return _layer(builder, call, conv_op(builder, weight, call["bias"], groups, **given, **spacing), source)
 
 
 def _absorb_pad(
@@ -191,6 +165,20 @@ def _spectral(builder: Builder, call: Call) -> Value:
 @RULES.add("attention")
 def _attention(builder: Builder, call: Call) -> Value:
     return _layer(builder, call, {"attention": {"heads": call["heads"]}}, _field(call).node)
+
+
+@RULES.add("cross_attention")
+def _cross_attention(builder: Builder, call: Call) -> Value:
+    operands = [_field_or_constant(builder, call[name]) for name in ("queries", "context")]
+    return Value.field(builder.emit({"attention": {"heads": call["heads"]}}, *operands), call.shape)
+
+
+def _field_or_constant(builder: Builder, operand: Value | Tensor) -> int:
+    if isinstance(operand, Value):
+        require(operand.is_field, "cross_attention on other axes than [sample, channel, *space]")
+        return operand.node
+    require(bool((operand == operand[:1]).all()), "a constant that differs from sample to sample")
+    return builder.emit({"constant": builder.store(operand[0])})
 
 
 @RULES.add("step_bias")

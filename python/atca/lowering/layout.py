@@ -50,7 +50,7 @@ def only_channels(dim: Dim) -> bool:
 class Value:
     node: int
     axes: int
-    """Of space."""
+    """The number of axes of space."""
     dims: tuple[Dim, ...]
     """The node's channels are these channel parts in row-major order."""
     expanded: tuple[int, ...] = ()
@@ -114,7 +114,18 @@ class Value:
         dim, index = self.dims[index], index % len(self.dims)
         if len(dim) == 1 and dim[0].role >= 0:
             return dim[0].role
-        return index - 2 if self.is_field and index >= 2 else None
+        if self.is_field:
+            return index - 2 if index >= 2 else None
+        return None if dim else self.axis_by_place(index)
+
+    def axis_by_place(self, index: int) -> int | None:
+        """The spatial axis of one cell that belongs at an axis of the tensor. It has no part to be known by."""
+        starts = {place - dim[0].role for place, dim in enumerate(self.dims) if dim and dim[0].role >= 0}
+        channels_last = len(self.dims) > 1 + self.axes and not any(self.dims[1 : 1 + self.axes])
+        if not starts and channels_last and self.dims[1 + self.axes]:
+            starts = {1}
+        axis = index - starts.pop() if len(starts) == 1 else -1
+        return axis if 0 <= axis < self.axes and self.sides[axis] == 1 else None
 
     def are_the_channels(self, indices: Iterable[int]) -> bool:
         """Whether these axes hold all the channels and nothing else."""

@@ -66,7 +66,7 @@ def _layer_norm(builder: Builder, call: Call) -> Value:
 
 
 def _mean(builder: Builder, x: Value, indices: list[int]) -> Value:
-    """Over all channels or all of space. The axes stay, with length one."""
+    """Averages over all channels or all of space. The axes stay, with length one."""
     dims = [() if index in indices else dim for index, dim in enumerate(x.dims)]
     if x.are_the_channels(indices):
         flat = x.at(x.node, [*dims, tuple(part for index in indices for part in x.dims[index])])

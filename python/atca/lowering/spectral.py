@@ -1,8 +1,9 @@
-"""Recognises a spectral layer by what it does, so that neither its class nor the layout of its weights matters.
+"""Turns the ops between a Fourier transform and its inverse into one `spectral` op, where that is all that they do.
 
-The ops between a real Fourier transform and its inverse are replayed on spectra of our choosing. A spectrum of ones in
-one channel gives that channel's weights at every frequency. A random one then shows whether those weights are all that
-the ops do.
+The ops are first proved affine. Then they are replayed in double precision on spectra of our choosing, so that neither
+the module's class nor the layout of its weights matters: a spectrum of ones in one channel gives that channel's weights
+at every frequency. Two affine maps that agree on a random field are the same map, so one such field settles whether the
+op with those weights is the module's layer. If it is not, the transforms and the ops between are lowered one by one.
 """
 
 from dataclasses import dataclass
@@ -13,131 +14,167 @@ import torch
 from torch import Tensor, fx
 
 from atca.lowering.aliases import Aliases
-from atca.lowering.builder import Builder, Call, Rules, Schedule
-from atca.lowering.layout import CHANNEL, SAMPLE, RefusalError, Value, dim_of, require
+from atca.lowering.builder import Builder, name_of
+from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, require
+from atca.lowering.linearity import Region, is_inverse
+from atca.lowering.replay import Replay
+from atca.lowering.transforms import TRANSFORMS, Transform, twins
 
-RULES = Rules()
-INVERSES = ("fft_irfft", "fft_irfft2", "fft_irfftn")
-STRAY = "a Fourier transform outside a spectral layer (rfft, a constant matrix for each mode, and irfft)"
+# Rounding in double precision stays far below this, and single precision cannot see what hides under it.
+_AGREEMENT = 1e-11
 
 
 @dataclass(frozen=True)
-class Spectrum:
-    """Anything that is computed from a transform. Only the transform itself has a `source`."""
+class _Modes:
+    """Along one axis, mode j is the frequency `read[j]` of `cells[0]`, and becomes `write[j]` of `cells[1]`."""
 
-    source: Value | None = None
+    cells: tuple[int, int]
+    read: Tensor
+    write: Tensor
 
-
-@RULES.add("fft_rfft", "fft_rfft2", "fft_rfftn")
-def _transform(_builder: Builder, call: Call) -> Spectrum:
-    return Spectrum(call.x)
-
-
-def _geometry(transform: fx.Node, shape: tuple[int, ...]) -> tuple[list[int], list[int] | None, str]:
-    """The axes of a transform of a tensor of `shape`, their lengths if it names any, and its normalisation."""
-    schema = transform.target._schema.arguments  # type: ignore[union-attr]
-    named = {argument.name: argument.default_value for argument in schema}
-    named |= dict(zip(named, transform.args, strict=False)) | transform.kwargs
-    lengths = named.get("s", None if named.get("n") is None else [named.get("n")])
-    indices = range(-len(lengths or shape), 0) if named["dim"] is None else named["dim"]
-    indices = [indices] if isinstance(indices, int) else indices
-    return [index % len(shape) for index in indices], lengths, named["norm"] or "backward"
+    @property
+    def stay(self) -> bool:
+        return self.cells[0] == self.cells[1] and self.read.equal(self.write)
 
 
-class _Middle:
-    """The ops between the transforms, as a function of `[sample, channel, *frequency]`."""
-
-    def __init__(self, start: fx.Node, end: Any, nodes: list[fx.Node], values: dict[fx.Node, Any], order: list[int]):
-        self.start, self.end, self.nodes, self.values, self.order = start, end, nodes, values, order
-        self.dtype, self.shape = start.meta["val"].dtype, [start.meta["val"].shape[index] for index in order]
-
-    def __call__(self, spectrum: Tensor) -> Tensor:
-        values = self.values | {
-            self.start: spectrum.movedim(list(range(len(self.order))), self.order).contiguous().clone()
-        }
-        for node in self.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return values[self.end].permute(self.order)
-
-
-def recognise(builder: Builder, inverse: fx.Node, values: dict[fx.Node, Any], aliases: Aliases) -> Value | None:
-    """The layer that ends with an inverse transform, unless that is of a constant."""
-    between, starts, queue = set[fx.Node](), [], inverse.all_input_nodes
-    while queue:
-        node = queue.pop()
-        if node in between or node in starts:
-            continue
-        require(not isinstance(values[node], Value | Schedule), STRAY)
-        if isinstance(values[node], Spectrum) and values[node].source is not None:
-            starts.append(node)
-        elif node.op != "placeholder":
-            between.add(node)
-            queue += node.all_input_nodes
-        queue += aliases.writers(node, inverse)
-    if not starts:
+def spectral_layer(
+    builder: Builder, x: Value, region: Region, end: fx.Node, stored: dict[fx.Node, Any], aliases: Aliases
+) -> Value | None:
+    """The real field `end` as one op on `x`, whose transform starts the region. `stored` has the module's tensors."""
+    forwards = [min(region.inner)]
+    while len(users := list(forwards[-1].users)) == 1 and name_of(users[0]) in TRANSFORMS and not is_inverse(users[0]):
+        forwards += users
+    indices = {index for node in forwards for index in Transform.of(node).points}
+    shape = tuple(end.meta["val"].shape)
+    order = _order(x, indices)
+    if order is None or len(shape) != len(order):
         return None
-    require(len(starts) == 1, "a spectral layer with more than one input")
+    if any(shape[index] != x.shape[index] for index in {*order} - {*indices, order[1]}):
+        return None
+    space = order[-len(indices) :]
+    whole = Replay(forwards[0].all_input_nodes[0], end, stored, aliases, order)
+    inverses = [node for node in whole.nodes if node in {*region.inner, end} and is_inverse(node)]
+    spectrum = inverses[0].all_input_nodes[0]
+    if spectrum.meta["val"].dim() != len(order) or spectrum.meta["val"].shape[order[1]] != shape[order[1]]:
+        return None
+    middle = Replay(forwards[-1], spectrum, stored, aliases, order, before=inverses[0])
+    if any(node.op == "placeholder" and node not in stored for node in middle.nodes):
+        return None
 
-    x, shape = values[starts[0]].source, tuple(inverse.meta["val"].shape)
-    (space, lengths, norm), (back, _, norm_back) = _geometry(starts[0], x.shape), _geometry(inverse, shape)
-    require(len(x.dims) == len(shape) == x.axes + 2, "a Fourier transform of a tensor with merged or extra axes")
-    whole = [x.axis(index) for index in space] == list(range(x.axes)) and back == space
-    require(whole, "a Fourier transform along other axes than all those of space, in order")
-    same = list(lengths or x.sides) == x.sides == [shape[index] for index in space]
-    require(same, "a spectral layer that changes the grid")
-    sample, channel = sorted(set(range(len(shape))) - set(space), key=lambda i: SAMPLE not in dict(x.dims[i]))
-    require(x.are_the_channels([channel]) and shape[sample] == x.shape[sample], "a spectral layer that mixes samples")
+    halved = Transform.of(inverses[-1]).halved
+    half = space.index(halved) if halved in space else None
+    modes = _reached(middle, [(x.shape[index], shape[index]) for index in space], half)
+    if modes is None:
+        return None
+    usual = all(axis.stay for axis in modes)
+    # Such a layer is tied to its grid either way, and dense weights for a mere filter would be very large.
+    if not usual and not region.contracts:
+        return None
+    folds = usual and half != len(space) - 1
+    modes = [_usual(axis, axis is modes[-1], folds) for axis in modes] if usual else modes
+    scale = prod(Transform.of(node).scale for node in forwards + inverses) * prod(axis.cells[0] for axis in modes)
+    weight = _weights(middle, modes, half, folds) * scale
 
-    middle = _Middle(starts[0], inverse.args[0], sorted(between), values, [sample, channel, *space])
-    powers = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
-    weight = _weights(middle, x.sides) * prod(x.sides) ** (powers[norm_back] - powers[norm])
-    op = {"spectral": {"weight": builder.store(torch.view_as_real(weight)), "bypass": None}}
-    return x.at(builder.emit(op, x.node), x.with_dim(channel, dim_of(CHANNEL, shape[channel])))
+    field = whole.noise()
+    expected = whole(field)
+    if not (_applied(field, weight, modes) - expected).abs().max() <= _AGREEMENT * expected.abs().max():
+        return None
+    op: dict[str, Any] = {"weight": builder.store(torch.view_as_real(weight)), "bypass": None}
+    if len(space) < x.axes:
+        op["axis"] = x.axis(space[0])
+    if not usual:
+        op["bins"] = [
+            {"from": axis.cells[0], "to": axis.cells[1], "read": axis.read.tolist(), "write": axis.write.tolist()}
+            for axis in modes
+        ]
+    dims = x.with_dim(order[1], dim_of(CHANNEL, shape[order[1]]))
+    for index in space:
+        dims[index] = dim_of(x.axis(index) or 0, shape[index])
+    return x.at(builder.emit({"spectral": op}, x.node), dims)
 
 
-def _weights(middle: _Middle, sides: list[int]) -> Tensor:
-    """`[in, out, *modes]`, in the engine's order of the modes."""
-    samples, inputs, *bins = middle.shape
-    noise = torch.randn(middle.shape, dtype=middle.dtype, generator=torch.Generator().manual_seed(0))
+def _order(x: Value, transformed: set[int]) -> list[int] | None:
+    """The tensor's axes as `[sample, channel, *other space, *transformed]`, if one axis or all are transformed."""
+    axes = {index: axis for index in range(len(x.dims)) if (axis := x.axis(index)) is not None}
+    rest = sorted(set(range(len(x.dims))) - set(axes), key=lambda index: SAMPLE not in dict(x.dims[index]))
+    plain = len(axes) == x.axes and len(rest) == 2 and x.are_the_channels(rest[1:])
+    if not (plain and transformed <= set(axes) and len(transformed) in (1, x.axes)):
+        return None
+    return rest + sorted(axes, key=lambda index: (index in transformed, axes[index]))
+
+
+def _reached(middle: Replay, cells: list[tuple[int, int]], half: int | None) -> list[_Modes] | None:
+    """On each axis, the bins that the inverse finds filled, and the bin that each seems to come from."""
+    noise = middle.noise()
     response = middle(noise)
-    require(response.is_complex() and bool(response.isfinite().all()), "spectral weights that are not finite")
-    # The inverse fills a short last axis with zeros.
-    require(list(response.shape[2:-1]) == bins[:-1], "a spectral layer that changes the grid")
-    reached = (response[..., : bins[-1]] != 0).flatten(0, 1).any(0).nonzero().T
-    kept = [
-        _kept_bins(found, side, axis + 1 == len(sides))
-        for axis, (found, side) in enumerate(zip(reached, sides, strict=True))
-    ]
-    modes: Any = (..., *torch.meshgrid(kept, indexing="ij"))
+    require(bool(response.isfinite().all()), "spectral weights that are not finite")
+    modes = []
+    for axis, (before, after) in enumerate(cells):
+        index = axis - len(cells)
+        # Each bin is marked by a factor, which the response carries to wherever that bin goes.
+        marks = torch.arange(1, 1 + noise.shape[index]).reshape(-1, *[1] * (-1 - index))
+        power, marked = (
+            (response.conj() * other).real.movedim(index, 0).flatten(1).sum(1)
+            for other in (response, middle(noise * marks))
+        )
+        write = power[: after // 2 + 1 if axis == half else after].nonzero().flatten()
+        read = (marked[write] / power[write]).round().long() - 1
+        if len(write) > before or not ((read >= 0) & (read < before)).all():
+            return None
+        if len(write) == 0:
+            read = write = torch.zeros(1, dtype=torch.long)
+        modes.append(_Modes((before, after), read, write))
+    return modes
 
+
+def _usual(reached: _Modes, last: bool, folds: bool) -> _Modes:
+    """The fewest modes in the engine's order that cover the `reached` ones, and with `folds` their conjugates."""
+    side = reached.cells[0]
+    bins = torch.cat([reached.write, -reached.write]) if folds else reached.write
+    signed = (bins + side // 2) % side - side // 2
+    if last:
+        kept = torch.arange(int(signed.abs().max()) + 1)
+    else:
+        count = max(-2 * int(signed.min()), 2 * int(signed.max()) + 1)
+        kept = (torch.arange(count) - count // 2) % side
+    return _Modes(reached.cells, kept, kept)
+
+
+def _weights(middle: Replay, modes: list[_Modes], half: int | None, folds: bool) -> Tensor:
+    """`[in, out, *modes]`. With `folds`, a mode also takes its conjugate's weights, since the field is real."""
+
+    def gathered(response: Tensor, sign: int) -> Tensor:
+        while response.dim() > 2 + len(modes):
+            response = response.select(2, 0)
+        for axis, along in enumerate(modes):
+            side = along.cells[1]
+            bins = sign * along.write % side
+            held = response.shape[2 + axis]
+            counts = (bins < held) * (twins(bins, side) * (bins <= side // 2) if axis == half else 1.0)
+            response = response.index_select(2 + axis, bins.clamp(max=held - 1))
+            response = response * counts.reshape(-1, *[1] * (len(modes) - 1 - axis))
+        return response
+
+    samples, inputs = middle.shape[:2]
     rows = []
     for first in range(0, inputs, samples):
-        ones = torch.zeros(middle.shape, dtype=middle.dtype)
+        ones = torch.zeros(middle.shape, dtype=torch.complex128)
         for sample, channel in enumerate(range(first, min(first + samples, inputs))):
             ones[sample, channel] = 1
-        rows.append(middle(ones)[modes])
-    weight = torch.cat(rows)[:inputs].to(middle.dtype)
-
-    def explains(spectrum: Tensor) -> bool:
-        error = torch.einsum("bi...,io...->bo...", spectrum[modes], weight) - response[modes]
-        return bool(error.abs().max() <= 1e-4 * response.abs().max())
-
-    if not explains(noise):
-        odd = [2 + axis for axis, side in enumerate(sides[:-1]) if side % 2]
-        if odd and any(explains(noise.roll([shift] * len(odd), odd)) for shift in (-1, 1)):
-            raise RefusalError(
-                "a shift of each mode to the next frequency (neuraloperator 2.0.0 shifts its spectrum back wrongly "
-                f"on the odd axes of a grid such as {sides}; use even sizes)"
-            )
-        raise RefusalError("a spectral layer that is not one constant complex matrix for each mode")
-    return weight
+        response = middle(ones).to(torch.complex128)
+        if folds:
+            rows.append((gathered(response, 1) + gathered(response, -1).conj()) / 2)
+        else:
+            rows.append(gathered(response, 1) / twins(modes[-1].write, modes[-1].cells[1]))
+    return torch.cat(rows)[:inputs]
 
 
-def _kept_bins(reached: Tensor, side: int, last: bool) -> Tensor:
-    """The bin of each of the fewest modes that cover the `reached` ones."""
-    if last:
-        return torch.arange(max(reached.unique().tolist(), default=0) + 1)
-    signed = ((reached.unique() + side // 2) % side - side // 2).tolist()
-    modes = max(-2 * min(signed, default=0), 2 * max(signed, default=0) + 1)
-    return (torch.arange(modes) - modes // 2) % side
+def _applied(field: Tensor, weight: Tensor, modes: list[_Modes]) -> Tensor:
+    """What the engine's op gives."""
+    indices = list(range(-len(modes), 0))
+    read: Any = (..., *torch.meshgrid([axis.read for axis in modes], indexing="ij"))
+    write: Any = (..., *torch.meshgrid([axis.write for axis in modes], indexing="ij"))
+    mixed = torch.einsum("bi...,io...->bo...", torch.fft.fftn(field, dim=indices, norm="forward")[read], weight)
+    spectrum = mixed.new_zeros(*mixed.shape[: -len(modes)], *(axis.cells[1] for axis in modes))
+    spectrum[write] = mixed * twins(modes[-1].write, modes[-1].cells[1])
+    return torch.fft.ifftn(spectrum, dim=indices, norm="forward").real

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from atca.lowering.builder import Builder, Call, Rules
+from atca.lowering.builder import Builder, Call, Rules, arguments_of, name_of
 from atca.lowering.constants import with_constant
 from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, joint_dims, length_of, only_channels, require
 
 RULES = Rules()
 
+RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+# These take only a shape or a type from their operand, so they give constants.
+FILLS = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
 _NOT_CHANNELS = "indexing, flipping or repetition across space or the batch"
 
 
-@RULES.add("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", broadcasts=True)
+@RULES.add("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "resolve_conj", broadcasts=True)
 def _unchanged(_builder: Builder, call: Call) -> Value:
     return call.x
 
@@ -31,9 +34,15 @@ def _dropout(_builder: Builder, call: Call) -> Value:
     return call.x
 
 
-@RULES.add("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", broadcasts=True)
-def _filled(_builder: Builder, call: Call) -> Tensor:
-    return torch.full(call.shape, call.get("fill_value", int("ones" in call.name)), dtype=call.node.meta["val"].dtype)
+def filled(node: fx.Node) -> Tensor:
+    """The result of one of `FILLS`."""
+    traced = node.meta["val"]
+    value = arguments_of(node, node.args, node.kwargs).get("fill_value", int("ones" in name_of(node)))
+    return torch.full(traced.shape, value, dtype=traced.dtype)
+
+
+def zeros_like(builder: Builder, x: Value) -> Value:
+    return x.at(builder.select(x.node, x.channels, torch.full([x.channels], -1)))
 
 
 @RULES.add("expand", "expand_as", "broadcast_to", broadcasts=True)
@@ -46,7 +55,7 @@ def with_rank(x: Value, rank: int) -> Value:
     return x.at(x.node, [*[()] * (rank - len(x.dims)), *x.dims])
 
 
-@RULES.add("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+@RULES.add(*RESHAPES)
 def _reshape(_builder: Builder, call: Call) -> Any:
     x = call["self"]
     return x.reshape(call.shape) if isinstance(x, Tensor) else call.x.reshaped(call.shape)
@@ -115,7 +124,14 @@ def _roll(builder: Builder, call: Call) -> Value:
     return padded(builder, call.x, amounts, "circular")
 
 
-def _sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
+@RULES.add("fft_fftshift", "fft_ifftshift")
+def _fftshift(builder: Builder, call: Call) -> Value:
+    indices = range(len(call.shape)) if call["dim"] is None else call["dim"]
+    shifts = [call.shape[index] // 2 * (1 if call.name == "fft_fftshift" else -1) for index in indices]
+    return _roll(builder, call.changed(dims=list(indices), shifts=shifts))
+
+
+def sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
     kept = range(x.shape[index])[cut]
     if len(kept) == x.shape[index]:
         return x
@@ -125,36 +141,36 @@ def _sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
     return padded(builder, x, {index: (-kept.start, kept.stop - x.shape[index])}, "zeros")
 
 
-def _selected(builder: Builder, x: Value, index: int, position: int) -> Value:
-    one = _sliced(builder, x, index, slice(position, position + 1 or None))
+def selected(builder: Builder, x: Value, index: int, position: int) -> Value:
+    one = sliced(builder, x, index, slice(position, position + 1 or None))
     return one.at(one.node, [dim for other, dim in enumerate(one.dims) if other != index % len(x.dims)])
 
 
 @RULES.add("slice")
 def _slice(builder: Builder, call: Call) -> Value:
-    return _sliced(builder, call.x, call["dim"], slice(call["start"], call["end"], call["step"]))
+    return sliced(builder, call.x, call["dim"], slice(call["start"], call["end"], call["step"]))
 
 
 @RULES.add("narrow")
 def _narrow(builder: Builder, call: Call) -> Value:
-    return _sliced(builder, call.x, call["dim"], slice(call["start"], call["start"] + call["length"] or None))
+    return sliced(builder, call.x, call["dim"], slice(call["start"], call["start"] + call["length"] or None))
 
 
 @RULES.add("select")
 def _select(builder: Builder, call: Call) -> Value:
-    return _selected(builder, call.x, call["dim"], call["index"])
+    return selected(builder, call.x, call["dim"], call["index"])
 
 
 @RULES.add("unbind")
 def _unbind(builder: Builder, call: Call) -> list[Value]:
-    return [_selected(builder, call.x, call["dim"], position) for position in range(call.x.shape[call["dim"]])]
+    return [selected(builder, call.x, call["dim"], position) for position in range(call.x.shape[call["dim"]])]
 
 
 @RULES.add("chunk", "split", "split_with_sizes")
 def _split(builder: Builder, call: Call) -> list[Value]:
     pieces, start = [], 0
     for piece in call.node.meta["val"]:
-        pieces.append(_sliced(builder, call.x, call["dim"], slice(start, start := start + piece.shape[call["dim"]])))
+        pieces.append(sliced(builder, call.x, call["dim"], slice(start, start := start + piece.shape[call["dim"]])))
     return pieces
 
 

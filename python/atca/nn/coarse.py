@@ -107,7 +107,7 @@ class FeatureEstimator(nn.Module):
         self.hidden = Conv(features, width, 1, [False] * len(patch))
         self.head = Conv(width, 1, 1, [False] * len(patch))
         # An error of typical size on every cell gives squares near one, far from the ends of f16's range.
-        relative = max(error / size for error, size in zip(scaling.correction, scaling.field, strict=False))
+        relative = max(error / size for error, size in zip(scaling.correction, scaling.error_sizes, strict=False))
         self.typical_error = relative * math.prod(self.coarse_cell) ** 0.5
 
     def _squares(self, features: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The difficulty estimator."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ class Estimator(nn.Module):
         self.convs = nn.ModuleList(Conv(inputs, outputs, 3, periodic) for inputs, outputs in pairs)
         self.norms = nn.ModuleList(nn.GroupNorm(1, width) for width in widths)
         self.head = Conv(widths[-1], 1 + forecast_depth, 1, periodic)
-        self.typical_error = max(scaling.correction)
+        self.typical_error = max(map(operator.mul, scaling.correction, scaling.error_weights))
 
     def start_from(self, other: "Estimator") -> None:
         """Takes the weights of an estimator of the same sizes that does not forecast."""

@@ -113,19 +113,44 @@ class Scaling:
     """Typical sizes, by which the networks bring their inputs and outputs to unit size."""
 
     field: Sequence[float]
-    """Of each input channel."""
+    """The size of each input channel."""
     increment: Sequence[float]
-    """Of the change over one time step, for each output channel."""
+    """The size of each output channel's change over one frame."""
     correction: Sequence[float] = ()
     """Of the base's error where it matters, for each output channel; empty where nothing refines it."""
     residual: Sequence[float] = ()
-    """Of each residual channel; empty where the equation is unknown."""
+    """The size of each residual channel; empty where the equation is unknown."""
     parameters: Sequence[tuple[float, float]] = ()
     """The positive range of each equation parameter; empty if they do not vary, and the networks ignore them."""
     centre: Sequence[float] = ()
     """The mean of each input channel, if that is far from zero."""
     steady: bool = False
     """The output is another quantity than the input, and `increment` is its size."""
+    error: Sequence[float] = ()
+    """What each output channel's error is divided by in training; by default the channel's own size."""
+    history: int = 1
+    """The frames that the input holds, oldest first."""
+
+    @property
+    def newest(self) -> slice:
+        """The input's channels that the output follows in time."""
+        return slice((self.history - 1) * len(self.increment), self.history * len(self.increment))
+
+    @property
+    def error_sizes(self) -> Sequence[float]:
+        return self.error or (self.increment if self.steady else self.field[self.newest])
+
+    @property
+    def error_weights(self) -> list[float]:
+        """They bring every channel's error to the units of the largest channel."""
+        return [max(self.error_sizes) / size if size else 0.0 for size in self.error_sizes]
+
+    def newest_frame(self, a: Tensor) -> Tensor:
+        return a if a.shape[1] == len(self.increment) else a[:, self.newest]
+
+    def advanced(self, a: Tensor, increment: Tensor) -> Tensor:
+        """The prediction. In a steady problem that is the network's own output."""
+        return increment if self.steady else self.newest_frame(a) + increment
 
 
 class Rescale(nn.Module):
@@ -176,7 +201,9 @@ class Features(nn.Module):
             raise ValueError(f"`reads` is {list(reads)}; choose from {', '.join(FIELDS)}")
         given = (scaling.field, scaling.centre or [0.0] * len(scaling.field))
         increment = (scaling.increment, [0.0] * len(scaling.increment))
-        predicted = increment if scaling.steady or reads_increment else given
+        newest = (given[0][scaling.newest], given[1][scaling.newest])
+        predicted = increment if scaling.steady or reads_increment else newest
+        self.scaling = scaling
         self.subtracts_input = reads_increment and not scaling.steady
         typical = {"u0": predicted, "a": given, "r0": (scaling.residual, [0.0] * len(scaling.residual))}
         self.reads = [name for name in FIELDS if name in reads and typical[name][0]]
@@ -187,7 +214,7 @@ class Features(nn.Module):
         self.rescale = Rescale([1 / size for size in sizes], centre)
 
     def forward(self, u: Tensor, a: Tensor, r0: Tensor | None, params: Tensor | None) -> Tensor:
-        fields = zip(FIELDS, (u - a if self.subtracts_input else u, a, r0), strict=True)
+        fields = zip(FIELDS, (u - self.scaling.newest_frame(a) if self.subtracts_input else u, a, r0), strict=True)
         parts = [field for name, field in fields if name in self.reads and field is not None]
         if self.code is not None:
             parts.append(self.code(params).expand(-1, -1, *a.shape[2:]))
@@ -199,7 +226,8 @@ class Increment(nn.Module):
 
     def __init__(self, scaling: Scaling) -> None:
         super().__init__()
-        self.steady, self.restore = scaling.steady, Rescale(scaling.increment)
+        self.scaling = scaling
+        self.restore = Rescale(scaling.increment)
 
     def forward(self, output: Tensor, a: Tensor) -> Tensor:
-        return self.restore(output) if self.steady else a + self.restore(output)
+        return self.scaling.advanced(a, self.restore(output))

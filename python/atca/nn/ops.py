@@ -14,6 +14,7 @@ _LIBRARY.define("depth_conv(Tensor x, Tensor weight, Tensor bias, Tensor depth) 
 _LIBRARY.define("spectral(Tensor x, Tensor weight, Tensor? bypass) -> Tensor")
 _LIBRARY.define("channel_norm(Tensor x, float epsilon) -> Tensor")
 _LIBRARY.define("attention(Tensor x, int heads) -> Tensor")
+_LIBRARY.define("cross_attention(Tensor queries, Tensor context, int heads) -> Tensor")
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -65,11 +66,19 @@ def _attention(x: Tensor, heads: int) -> Tensor:
     return attended.transpose(1, 2).flatten(2).unflatten(1, x.shape[2:]).movedim(-1, 1)
 
 
+def _cross_attention(queries: Tensor, context: Tensor, heads: int) -> Tensor:
+    by_head = queries.flatten(2).mT.contiguous().unflatten(2, (heads, -1)).transpose(1, 2)
+    keys, values = context.flatten(2).mT.contiguous().unflatten(2, (2, heads, -1)).permute(2, 0, 3, 1, 4)
+    attended = F.scaled_dot_product_attention(by_head, keys, values)
+    return attended.transpose(1, 2).flatten(2).unflatten(1, queries.shape[2:]).movedim(-1, 1)
+
+
 _LIBRARY.impl("step_bias", _step_bias, "CompositeImplicitAutograd")
 _LIBRARY.impl("depth_conv", _depth_conv, "CompositeImplicitAutograd")
 _LIBRARY.impl("spectral", fourier_convolution, "CompositeImplicitAutograd")
 _LIBRARY.impl("channel_norm", _channel_norm, "CompositeImplicitAutograd")
 _LIBRARY.impl("attention", _attention, "CompositeImplicitAutograd")
+_LIBRARY.impl("cross_attention", _cross_attention, "CompositeImplicitAutograd")
 
 
 def step_bias(x: Tensor, table: Tensor, step: Tensor) -> Tensor:
@@ -98,3 +107,8 @@ def channel_norm(x: Tensor, epsilon: float = 1e-5) -> Tensor:
 def attention(x: Tensor, heads: int) -> Tensor:
     """Self-attention among a sample's cells. The channels of `x` are the queries, the keys and then the values."""
     return torch.ops.atca.attention(x, heads)
+
+
+def cross_attention(queries: Tensor, context: Tensor, heads: int) -> Tensor:
+    """Attention from the cells of `queries` to those of `context`, whose channels are the keys and then the values."""
+    return torch.ops.atca.cross_attention(queries, context, heads)

@@ -24,9 +24,13 @@ class Recurrence:
     merge: str = "weighted"
     """`weighted` is alpha * c + beta * z, with learned weights for each channel. `concatenated` is a linear layer."""
     spread: float = 0.5
-    """Of the rate's logarithm."""
+    """The standard deviation of the rate's logarithm."""
     tracked: int = 4
     """The last steps, through which the gradient flows."""
+    per_sample: bool = False
+    """Each sample of a training batch draws its own depth."""
+    noisy_start: bool = False
+    """Training draws the first latent from a standard normal distribution. A prediction still starts from zero."""
 
     def __post_init__(self) -> None:
         if self.merge not in ("weighted", "concatenated"):
@@ -91,16 +95,26 @@ class RecurrSim(nn.Module):
         self.step = _Step(block, width, dimensions, weighted)
 
     def forward(self, a: Tensor, params: Tensor | None = None, depth: int | None = None) -> Tensor:
-        """In training, each batch draws its own depth. The first latent is zero, so a prediction needs no seed."""
-        depth = depth or (self.recurrence.draw() if self.training else self.recurrence.depth)
+        """Training draws the depth. Outside it the first latent is zero, so a prediction needs no seed."""
         c = self.encode(a, params)
-        z = torch.zeros_like(c)
+        z = torch.randn_like(c) if self.training and self.recurrence.noisy_start else torch.zeros_like(c)
+        if self.training and self.recurrence.per_sample and not depth:
+            return self.decode(self._at_depths(z, c, [self.recurrence.draw() for _ in range(len(c))]), a)
+        depth = depth or (self.recurrence.draw() if self.training else self.recurrence.depth)
         with torch.no_grad():
             for _ in range(depth - self.recurrence.tracked):
                 z = self.step(z, c)
         for _ in range(min(depth, self.recurrence.tracked)):
             z = self.step(z, c)
         return self.decode(z, a)
+
+    def _at_depths(self, z: Tensor, c: Tensor, depths: Sequence[int]) -> Tensor:
+        """The samples start at different steps and end together, so that they share their tracked steps."""
+        for remaining in range(max(depths), 0, -1):
+            rows = torch.tensor([row for row, depth in enumerate(depths) if depth >= remaining], device=z.device)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and remaining <= self.recurrence.tracked):
+                z = z.index_copy(0, rows, self.step(z[rows], c[rows]).to(z))
+        return z
 
 
 class _Front(nn.Module):

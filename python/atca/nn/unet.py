@@ -70,8 +70,10 @@ class UNet(nn.Module):
         parameters: int = 0,
         halved: bool = False,
         plain: bool = False,
+        outputs: int | None = None,
     ) -> None:
         super().__init__()
+        last = outputs or channels
         embedding = 2 * widths[0] if parameters else 0
         self.embed = ParameterEmbedding(parameters, embedding, len(periodic)) if parameters else None
         self.lift = Conv(channels, widths[0], 5 if halved else 3, periodic, stride=1 + halved)
@@ -91,13 +93,13 @@ class UNet(nn.Module):
         self.up = nn.ModuleList()
         for level, width in reversed(list(enumerate(widths))):
             above = widths[max(level - 1, 0)]
-            outputs = [width] * blocks + [above]
-            self.up.extend(Block(width + skips.pop(), out, embedding, periodic, plain) for out in outputs)
+            block_widths = [width] * blocks + [above]
+            self.up.extend(Block(width + skips.pop(), out, embedding, periodic, plain) for out in block_widths)
             if level > 0:
                 self.up.append(Upsample(above, periodic))
 
         self.norm = _norm(math.gcd(8, widths[0]), widths[0], plain)
-        self.head = Upsample(widths[0], periodic, channels) if halved else Conv(widths[0], channels, 3, periodic)
+        self.head = Upsample(widths[0], periodic, last) if halved else Conv(widths[0], last, 3, periodic)
 
     def forward(self, x: Tensor, scalars: Tensor | None = None) -> Tensor:
         embedding = None if self.embed is None else self.embed(scalars)
@@ -126,13 +128,13 @@ class UNetBase(nn.Module):
         plain: bool = False,
     ) -> None:
         super().__init__()
-        self.steady = scaling.steady
+        self.scaling = scaling
         self.normalise = Rescale([1 / size for size in scaling.field], scaling.centre)
         self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
-        self.unet = UNet(len(scaling.field), widths, blocks, periodic, len(scaling.parameters), halved, plain)
+        inputs, outputs = len(scaling.field), len(scaling.increment)
+        self.unet = UNet(inputs, widths, blocks, periodic, len(scaling.parameters), halved, plain, outputs)
         self.restore = Rescale(scaling.increment)
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
         scalars = None if self.code is None else self.code(params)
-        output = self.restore(self.unet(self.normalise(a), scalars))
-        return output if self.steady else a + output
+        return self.scaling.advanced(a, self.restore(self.unet(self.normalise(a), scalars)))

@@ -1,1 +1,1 @@
-"""The engine beside PyTorch and ONNX Runtime, on the same weights and input (docs/performance.md)."""
+"""The engine beside PyTorch and ONNX Runtime, on the same weights and input (docs/measuring.md)."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from atca.peers import forms, fourier, frontier, layers, pipelines
+from atca.peers import forms, frontier, layers, operators, pipelines
 from atca.peers.engine import Engine, PeerError
 from atca.peers.race import race
 from atca.peers.runtimes import PEERS, Runtime, write_onnx
@@ -40,8 +40,8 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "subject",
         nargs="?",
         default="synthetic-small",
-        choices=[*_SEEDED, *frontier.GRIDS, "layers", "fno"],
-        help="a preset, a trained model against its dense rivals, single layers, or an FNO",
+        choices=[*_SEEDED, *frontier.GRIDS, "layers", *operators.OPERATORS],
+        help="a preset, a trained model against its dense rivals, single layers, an FNO, or a RecurrUPT",
     )
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", type=lambda text: text.split(","), metavar="NAME,..", help=f"default: all of {PEERS}")
@@ -60,16 +60,16 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "--rehearse", action="store_true", help="keep the peers on the CPU and the layers tiny, for the stand-in driver"
     )
     args = parser.parse_args(words)
-    args.grid = args.grid or frontier.GRIDS.get(args.subject, 128)
+    args.grid = args.grid or (frontier.GRIDS | operators.GRIDS).get(args.subject, 128)
     if unknown := [name for name in args.peers or [] if name not in PEERS[args.device]]:
         parser.error(f"{unknown[0]} is not a peer on {args.device}; choose from {', '.join(PEERS[args.device])}")
     if args.grid % 16 or args.grid < 32 or any(halo > 16 for halo in args.halo):
         parser.error("patches are 16 cells wide, so the grid must be 32, 48, 64 and so on, and a halo at most 16")
     if args.onnx and args.subject not in PRESETS:
         parser.error("--onnx writes a preset")
-    if args.subject == "fno":
+    if args.subject in operators.OPERATORS:
         if "onnxruntime" in (args.peers or []):
-            parser.error("the FNO's peers are PyTorch's")
+            parser.error(f"the {args.subject.upper()}'s peers are PyTorch's")
         args.peers = args.peers or [name for name in PEERS[args.device] if name != "onnxruntime"]
     return args
 
@@ -98,10 +98,11 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
             rows += race(contenders, args.rounds, "layer_ms", pauses)
         ratios = layers.ratios(rows)
         summary = layers.summary(ratios)
-    elif args.subject == "fno":
+    elif args.subject in operators.OPERATORS:
         for batch in args.batch:
-            timed = race(list(fourier.contenders(engine, runtimes, args.grid, batch)), args.rounds, "total_ms", pauses)
-            rows, ratios = rows + timed, [*ratios, fourier.ratio(timed)]
+            contenders = list(operators.contenders(engine, runtimes, args.subject, args.grid, batch))
+            timed = race(contenders, args.rounds, "total_ms", pauses)
+            rows, ratios = rows + timed, [*ratios, operators.ratio(timed)]
     elif args.subject in frontier.GRIDS:
         rivalry = frontier.Comparison(engine, runtimes, args.subject, args.grid, args.pairs)
         for batch in args.batch:

@@ -50,7 +50,7 @@ class _Form(nn.Module):
 
 
 class Uniform(_Form):
-    """With no masks, one decoder, and each step's embedding folded into a bias."""
+    """Uniform refinement with no masks, one decoder, and each step's embedding folded into a bias."""
 
     def __init__(self, refinement: Refinement, depth: int) -> None:
         super().__init__(refinement)

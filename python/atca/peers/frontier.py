@@ -76,7 +76,7 @@ def _network(path: Path) -> nn.Module:
 
 
 def _time_at(error: float, rows: Sequence[Row]) -> float | None:
-    """On the lower convex hull of `rows`, in log error and log time: the least of any row or chord at this error."""
+    """Returns the time at this error on the lower convex hull of `rows`, in log error and log time."""
     better = [row for row in rows if row["increment_error"] <= error]
     worse = [row for row in rows if row["increment_error"] > error]
     if not (better and worse):

@@ -69,7 +69,7 @@ def _time(runtime: Runtime, base: Call, refine: Call | None) -> tuple[float, flo
 
 
 def ratios(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For the rows of one batch size: the fastest peer's time over the engine's."""
+    """Returns the fastest peer's time over the engine's, for the rows of one batch size."""
     ours = {row["mode"]: row for row in rows if row["contender"] == "atca"}
     pairs = [(mode, mode, "total_ms") for mode in ours] + [(COUPLED, UNIFORM, "total_ms")]
     found = []

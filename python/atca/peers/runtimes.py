@@ -72,7 +72,7 @@ class Runtime:
         return _as_graph(call) if on_gpu and self.peer != "eager" else call
 
     def time(self, call: Call) -> float:
-        """In milliseconds, by the device's own clock."""
+        """Returns milliseconds, by the device's own clock."""
         if self.device.type == "cpu":
             began = time.perf_counter()
             call()

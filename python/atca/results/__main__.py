@@ -6,15 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from atca.results.departures import DEPARTURE_TABLES
 from atca.results.depth_tables import DEPTH_TABLES
 from atca.results.measure import Bench
-from atca.results.study import DepthStudy, Study, load_studies
+from atca.results.study import AnyStudy, load_studies
 from atca.results.table import Table
 from atca.results.tables import TABLES
 from atca.train.run_directory import RunDirectory
 
+ALL_TABLES = TABLES | DEPTH_TABLES | DEPARTURE_TABLES
 
-def _markdown(table: Table, bench: Bench, studies: list[Study | DepthStudy]) -> str:
+
+def _markdown(table: Table, bench: Bench, studies: list[AnyStudy]) -> str:
     lines = [f"| equation | {table.header} |", "|---" * (table.header.count("|") + 2) + "|"]
     for study in (study for study in studies if isinstance(study, table.kind)):
         for index, cells in enumerate(table.lines(bench, study)):
@@ -39,9 +42,7 @@ def main() -> None:
         for recipe in (recipe for study in studies for recipe in study.recipes()):
             print(bench.directory.model(recipe), flush=True)
         tables = {
-            name: _markdown(one, bench, studies)
-            for name, one in (TABLES | DEPTH_TABLES).items()
-            if not (args.prepare and one.timed)
+            name: _markdown(one, bench, studies) for name, one in ALL_TABLES.items() if not (args.prepare and one.timed)
         }
         if args.prepare:
             print(*tables.values(), sep="\n\n")

@@ -10,7 +10,6 @@ _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 24, 48)
 _UNIFORM = f"--uniform={','.join(map(str, _DEPTHS))}"
 _TOLERANCES = [f"{10 ** (-step / 10):.2g}" for step in range(5, 41)]
 _MATCHED_DEPTHS = (4, 6, 8)
-_TIMED_BATCH = 256
 
 
 def _mse(row: Report) -> str:
@@ -22,7 +21,7 @@ def _rollouts(bench: Bench, study: DepthStudy) -> list[Report]:
 
 
 def depths(bench: Bench, study: DepthStudy) -> Lines:
-    yield ["one step, %", *map(error, bench.step_errors(study.main, bench.test(study.main), _UNIFORM)["rows"])]
+    yield ["one frame, %", *map(error, bench.step_errors(study.main, bench.test(study.main), _UNIFORM)["rows"])]
     yield ["rollout, %", *map(error, _rollouts(bench, study)[:-1])]
 
 
@@ -49,17 +48,15 @@ def early_stopping(bench: Bench, study: DepthStudy) -> Lines:
         )
         if (tolerance := next(matching, None)) is None:
             continue
-        efforts = [f"--uniform={depth}", f"--tolerance={tolerance}", f"--batch={_TIMED_BATCH}"]
-        fixed, stopped = bench.bench(study.main, bench.test(study.main), *efforts)["rows"]
+        efforts = [f"--uniform={depth}", f"--tolerance={tolerance}"]
+        fixed, stopped = bench.step_errors(study.main, bench.test(study.main), *efforts)["rows"]
         errors = [f"{100 * row['error']:#.4g}" for row in (fixed, stopped)]
-        ratios = [f"{fixed[key] / stopped[key]:.2f}×" for key in ("total_flops", "total_ms")]
-        yield [str(depth), errors[0], tolerance, errors[1], f"{stopped['budget']:.2f}", *ratios]
+        saving = fixed["total_flops"] / stopped["total_flops"]
+        yield [str(depth), errors[0], tolerance, errors[1], f"{stopped['budget']:.2f}", f"{saving:.2f}×"]
 
 
 DEPTH_TABLES = {
     "depths": Table(f"error | K = {' | '.join(map(str, _DEPTHS))}", depths, kind=DepthStudy),
     "baselines": Table("model | weights | error, % | MSE | horizon | worst", baselines, kind=DepthStudy),
-    "early stopping": Table(
-        "K | error | tolerance | error | mean steps | FLOPs | time", early_stopping, timed=True, kind=DepthStudy
-    ),
+    "early stopping": Table("K | error | tolerance | error | mean steps | FLOPs", early_stopping, kind=DepthStudy),
 }

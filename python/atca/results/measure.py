@@ -18,9 +18,6 @@ from atca.train.run_directory import RunDirectory
 
 Report = dict[str, Any]
 
-# With these, `atca solve` draws the engine's built-in test sets.
-TEST_SEED = 0x7E57_5EED
-TEST_TRAJECTORIES = {"burgers": 64, "darcy": 256, "navier-stokes": 16, "shallow-water": 32, "kdv": 32, "ks": 32}
 _SOLVER_REFINEMENTS = (1, 2, 3, 4, 6, 8)
 
 
@@ -48,8 +45,7 @@ class Bench:
         return self.directory.data(recipe).validation()
 
     def test(self, recipe: Recipe, parameter: str | None = None) -> Path:
-        samples = TEST_TRAJECTORIES[str(recipe.data.equation)]
-        drawn = [f"--samples={samples}", f"--seed={TEST_SEED}", f"--grid={recipe.problem.grid[0]}"]
+        drawn = ["--test-set", f"--grid={recipe.problem.grid[0]}"]
         if parameter is None:
             return self.directory.data(recipe).solve("test", *drawn)
         return self.directory.data(recipe).solve(f"test-{parameter}", *drawn, f"--param={parameter}")
@@ -82,12 +78,6 @@ class Bench:
 
     def weights(self, recipe: Recipe) -> int:
         return self._call("inspect", self.directory.model(recipe))["weights"]
-
-    def times(self, recipe: Recipe, rival: Recipe, row: Report, batches: Sequence[int]) -> Report:
-        """For one adaptive row and one rival."""
-        effort = [f"--policy={row['policy']}", f"--budget={row['label'].partition('=')[2]}", "--uniform=0"]
-        timing = [f"--batch={','.join(map(str, batches))}", "--rounds=100"]
-        return self.bench(recipe, self.test(recipe), *effort, *timing, "--against", self.directory.model(rival))
 
     def classical(self, recipe: Recipe, error: float) -> tuple[int, float, float] | None:
         """The least `--refine` at which the solver reaches `error` on the test pairs, its error, and its ms a pair."""

@@ -11,6 +11,7 @@ from atca.nn.fourier import fno
 from atca.results.measure import Bench, Report
 from atca.results.study import DepthStudy
 from atca.train.optimiser import fit
+from atca.train.recipe import Recipe
 
 Rival = Equilibrium | Acdm | PdeRefiner
 
@@ -28,7 +29,7 @@ RIVALS: dict[str, Callable[[DepthStudy], Rival]] = {
 
 
 def scores(found: Tensor, truth: Tensor, dt: float) -> Report:
-    """For `[sample, time, ...]` frames. A rollout that is not finite has no figures."""
+    """Scores `[sample, time, ...]` frames. A rollout that is not finite has no figures."""
     if not found.isfinite().all():
         return dict.fromkeys(["error", "mse", "mean_horizon", "worst_horizon"])
     found, truth = found.flatten(2).double(), truth.flatten(2).double()
@@ -43,20 +44,28 @@ def scores(found: Tensor, truth: Tensor, dt: float) -> Report:
     }
 
 
+def trained(bench: Bench, recipe: Recipe, key: str, untrained: Callable[[], Rival]) -> Rival:
+    """The `key` names its checkpoint."""
+    data = bench.directory.data(recipe)
+    schedule = recipe.schedules.base
+    assert schedule is not None
+    torch.manual_seed(recipe.seed)
+    model = untrained()
+
+    def loss() -> Tensor:
+        pairs = data.training.draw(schedule.batch)
+        return model.loss(pairs.before, pairs.params.unsqueeze(2), pairs.after)
+
+    fit(model, loss, schedule, bench.directory.folder / f"{key}.pt")
+    return model
+
+
 def rival_row(bench: Bench, study: DepthStudy, name: str) -> Report:
     recipe, data = study.main, bench.directory.data(study.main)
-    schedule, key = recipe.schedules.base, "-".join([name, *map(str, study.unet_widths), recipe.key("base")])
+    key = "-".join([name, *map(str, study.unet_widths), recipe.key("base")])
 
     def measure() -> Report:
-        assert schedule is not None
-        torch.manual_seed(recipe.seed)
-        model = RIVALS[name](study)
-
-        def loss() -> Tensor:
-            pairs = data.training.draw(schedule.batch)
-            return model.loss(pairs.before, pairs.params.unsqueeze(2), pairs.after)
-
-        fit(model, loss, schedule, bench.directory.folder / f"{key}.pt")
+        model = trained(bench, recipe, key, lambda: RIVALS[name](study))
         test, steps = data.pairs(bench.test(recipe)), recipe.data.rollout
         frames, params = [test.before[::steps]], test.params[::steps].unsqueeze(2)
         torch.manual_seed(recipe.seed)

@@ -89,9 +89,9 @@ class DepthStudy:
 
     main: Recipe
     plain_blocks: int
-    """Of the same operator without a recurrence."""
+    """The blocks of the same operator without a recurrence."""
     unet_widths: list[int] = field(default_factory=list)
-    """Of ACDM and PDE-Refiner. Without them, the plain operator is the only baseline."""
+    """The widths of ACDM's and PDE-Refiner's U-Net. Without them, the plain operator is the only baseline."""
 
     @property
     def plain(self) -> Recipe:
@@ -102,14 +102,41 @@ class DepthStudy:
         return [self.main, self.plain]
 
 
+@dataclass(frozen=True)
+class DepartureStudy:
+    """A recurrent-depth model against plain operators, and with each of its departures from the paper undone."""
+
+    main: Recipe
+    sides: dict[str, Source]
+    """Changes to the recipe, by label. These also train at the least of the `rates`, and for `longer_steps`."""
+    departures: dict[str, Source]
+    """Changes to `base.recurrence`, by label. They take the rate that is best for the unchanged model."""
+    rates: list[float]
+    """Each side takes the one with its least validation error."""
+    seeds: list[int]
+    """The rates are tuned with the first."""
+    longer_steps: int
+    unet_widths: list[int]
+    """The widths of ACDM's U-Net."""
+
+    def recipes(self) -> list[Recipe]:
+        """None is exported, since PyTorch measures them."""
+        return []
+
+
 def specialists(recipe: Recipe) -> list[Recipe]:
     return [specialist(recipe, depth) for depth in SPECIALIST_DEPTHS]
 
 
-def load_studies(path: Path) -> list[Study | DepthStudy]:
+AnyStudy = Study | DepthStudy | DepartureStudy
+
+
+def load_studies(path: Path) -> list[AnyStudy]:
     """Each table of the file is named after a recipe beside it. One with patches names the recipe of its `denoiser`."""
 
-    def study(main: Recipe, table: Source) -> Study | DepthStudy:
+    def study(main: Recipe, table: Source) -> AnyStudy:
+        if "departures" in table:
+            return DepartureStudy(main, **table)
         if "recurrence" in main.base:
             return DepthStudy(main, **table)
         return Study(main, load(path.with_name(table.pop("denoiser"))), **table)

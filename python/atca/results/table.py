@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from atca.results.measure import Bench, Report
-from atca.results.study import DepthStudy, Study
+from atca.results.study import AnyStudy, Study
 
 Lines = Iterator[list[str]]
 
@@ -16,7 +16,7 @@ class Table:
     lines: Callable[[Bench, Any], Lines]
     """Gives the lines of one study of this `kind`."""
     timed: bool = False
-    kind: type[Study | DepthStudy] = Study
+    kind: type[AnyStudy] = Study
 
 
 def digits(value: float) -> str:
@@ -24,5 +24,5 @@ def digits(value: float) -> str:
 
 
 def error(row: Report) -> str:
-    """In per cent."""
+    """Formats a row's error in per cent."""
     return "not finite" if row["error"] is None else digits(100 * row["error"])

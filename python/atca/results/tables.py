@@ -10,7 +10,6 @@ from atca.results.table import Lines, Table, digits, error
 from atca.train.recipe import Recipe, specialist
 
 _BASELINES = {"specialists": is_specialist, "same weights": has_same_weights, "wider base": is_wider_base}
-_TIMED_BATCHES = (1, 16)
 
 
 def _error_and_cost(row: Report) -> str:
@@ -179,19 +178,6 @@ def rollouts(bench: Bench, study: Study) -> Lines:
         yield [str(frames), steps, error(base), *(_error_and_cost(row) if row else "–" for row in line)]
 
 
-def times(bench: Bench, study: Study) -> Lines:
-    pair = Frontier.of(bench, study.main, study.wide).at_matched_error(is_specialist)
-    if pair is None:
-        return
-    rows = bench.times(study.main, specialist(study.main, int(pair.baseline["budget"])), pair.adaptive, _TIMED_BATCHES)[
-        "rows"
-    ]
-    for timed in map(Pair, (row for row in rows if row["rival"]), (row for row in rows if row["policy"])):
-        batch, speed_up, flops = timed.adaptive["batch"], timed.ratio("total_ms"), timed.ratio("total_flops")
-        each = [digits(row["total_ms"] / batch) for row in (timed.baseline, timed.adaptive)]
-        yield [str(batch), *each, f"{speed_up:.2f}×", f"{flops:.2f}×", f"{speed_up / flops:.0%}"]
-
-
 def classical(bench: Bench, study: Study) -> Lines:
     found = Frontier.of(bench, study.main, study.wide)
     pair = found.at_matched_error(is_specialist)
@@ -217,6 +203,5 @@ TABLES = {
     "ablations": Table("change | ρ | base | K = 1 | b = 0.5 | b = 1 | MFLOP at b = 1", ablations),
     "unseen": Table("parameter | steps | ρ | base | same weights | specialist | adaptive", unseen),
     "rollouts": Table("frames | steps | base | same weights | specialist | adaptive | carried | one budget", rollouts),
-    "times": Table("batch | specialist ms | adaptive ms | speed-up | FLOP ratio | share", times, timed=True),
     "classical": Table("model's error | `--refine` | solver's error | solver ms", classical, timed=True),
 }

@@ -8,19 +8,11 @@ import torch
 from torch import Tensor
 
 from atca import ranks
+from atca.train.clips import Clip
 from atca.train.recipe import CropBankRecipe
 
 # A crop is drawn in proportion to this power of the squared change on it, so most hold a front.
 _FRONT_BIAS = 0.5
-
-
-@dataclass(frozen=True)
-class Clip:
-    """Consecutive frames of one trajectory."""
-
-    frames: Tensor
-    """`[time, channel, *space]`."""
-    params: Tensor
 
 
 @dataclass(frozen=True)
@@ -33,6 +25,10 @@ class Crops:
     """`[crop, pair]`. The mean of these times the squared errors is the whole fields' squared increment error."""
     params: Tensor
 
+    @property
+    def pairs(self) -> int:
+        return self.weights.shape[1]
+
     def __getitem__(self, rows: Tensor) -> "Crops":
         return Crops(*(part[rows] for part in vars(self).values()))
 
@@ -43,17 +39,17 @@ class Crops:
         return Crops(*(part.to(device) for part in vars(self).values()))
 
     def increment_error(self, errors: Tensor) -> Tensor:
-        """In per cent, from the scaled errors of one pair for each crop."""
+        """Returns the increment error in per cent, from the scaled errors of one pair for each crop."""
         return 100 * (self.weights[:, 0] * errors.flatten(1).square().sum(1)).mean().sqrt()
 
     def pair(self, first: Tensor) -> "Crops":
-        """Of each crop, only the frame `first` and the next."""
+        """Keeps one pair of each crop: the frames of an input from `first` on, and the next."""
         rows = torch.arange(len(first)).unsqueeze(1)
-        times = first.unsqueeze(1) + torch.arange(2)
+        times = first.unsqueeze(1) + torch.arange(self.frames.shape[1] - self.pairs + 1)
         return Crops(self.frames[rows, times], self.inside, self.weights[rows, times[:, :1]], self.params)
 
     def turned(self, vector: Sequence[int]) -> "Crops":
-        """In a random one of the square's or the cube's symmetries. The channels `vector` turn with the axes."""
+        """Applies a random one of the square's or the cube's symmetries. The channels `vector` turn with the axes."""
         order = torch.randperm(len(vector)).tolist()
         mirrored = [axis for axis in range(len(vector)) if torch.rand(()) < 0.5]
 
@@ -78,12 +74,17 @@ class Cutter:
     recipe: CropBankRecipe
     periodic: Sequence[bool]
     sizes: Sequence[float]
-    """Of each channel."""
+    """The size of each channel that is predicted."""
+    history: int = 1
+
+    def bank(self, clips: Iterable[Clip]) -> Crops:
+        generator = torch.Generator().manual_seed(0)
+        return joined(joined(self.cut(clip, generator)) for clip in clips)
 
     def cut(self, clip: Clip, generator: torch.Generator) -> Iterator[Crops]:
         grid = clip.frames.shape[2:]
         scale = torch.tensor(self.sizes).reshape(-1, *[1] * len(grid))
-        change = (clip.frames.diff(dim=0) / scale).square().sum(1)
+        change = (clip.frames[self.history - 1 :, : len(scale)].diff(dim=0) / scale).square().sum(1)
         totals = change.flatten(1).sum(1)
         if not totals.all():
             raise ValueError("two frames in a row are the same, so the error relative to their change is undefined")
@@ -125,9 +126,7 @@ def bank(path: Path, clips: Iterable[Clip], cutter: Cutter) -> Crops:
     def write() -> None:
         if path.exists():
             return
-        generator = torch.Generator().manual_seed(0)
-        crops = joined(joined(cutter.cut(clip, generator)) for clip in clips)
-        torch.save(vars(crops), path.with_suffix(".draft"))
+        torch.save(vars(cutter.bank(clips)), path.with_suffix(".draft"))
         path.with_suffix(".draft").replace(path)
 
     ranks.on_first(write)

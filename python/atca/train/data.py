@@ -14,9 +14,10 @@ from atca import ranks
 from atca.__main__ import COMMAND
 from atca.datafile import DataFile, as_flags
 from atca.train import crop_bank, examples
-from atca.train.crop_bank import Clip, Crops, Cutter
+from atca.train.clips import Clip, Clips
+from atca.train.crop_bank import Crops, Cutter
 from atca.train.pairs import Pairs
-from atca.train.recipe import CLIP_PAIRS, Recipe
+from atca.train.recipe import Recipe
 
 # A recipe's own seed changes its weights and batches, but not its data.
 _SEED = 1
@@ -53,18 +54,13 @@ class DataSet:
     def crops(self) -> Crops:
         recipe = self.recipe
         assert recipe.crop_bank is not None
-        cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.field)
+        cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.error_sizes, recipe.problem.history)
         return crop_bank.bank(Path(f"{self.stem}-crops.pt"), self._clips(), cutter)
 
     def _clips(self) -> Iterator[Clip]:
         for file, sample in self._trajectories():
-            if file.steps < CLIP_PAIRS:
-                raise ValueError(f"a `crop_bank` needs trajectories of at least {CLIP_PAIRS + 1} frames")
-            params = examples.table(file.parameters, self.recipe.problem.parameters, file.samples)[sample]
-            for first in range(0, file.steps, CLIP_PAIRS):
-                first = min(first, file.steps - CLIP_PAIRS)
-                frames = file.frames(range(sample, sample + 1), range(first, first + CLIP_PAIRS + 1))
-                yield Clip(torch.from_numpy(frames[0]), params)
+            clips = Clips(file, range(sample, sample + 1), self.recipe.problem.parameters)
+            yield from (clips[index] for index in range(len(clips)))
 
     def _trajectories(self) -> Iterator[tuple[DataFile, int]]:
         """Those to train on. Large ones would fill the disk, so each is solved when it is needed, and then removed."""
@@ -108,7 +104,8 @@ class DataSet:
         if data.equation is None:
             raise ValueError(f"{self.recipe.name} names no equation to solve")
         steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
-        return [*COMMAND, "solve", data.equation, *map(str, arguments), *steps, "-o", str(path)]
+        values = [f"--param={name}={value}" for name, value in data.param.items()]
+        return [*COMMAND, "solve", data.equation, *values, *map(str, arguments), *steps, "-o", str(path)]
 
     def pairs(self, path: Path) -> Pairs:
         """All those of a file that `solve` or `validation` has made."""
@@ -134,6 +131,8 @@ class DataSet:
             "grid": problem.grid,
             "channels": problem.channels,
             "outputs": len(self.recipe.scaling.increment),
+            "history": problem.history,
+            "statics": problem.static,
             "dt": problem.dt,
             "length": None if problem.equation is None else problem.equation.length_on(problem.grid),
             "parameters": [(parameter.name, parameter.default) for parameter in problem.parameters],

@@ -1,6 +1,5 @@
 """Pairs to train on, from a user's file or arrays."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,23 +33,19 @@ def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pai
     if file.steady:
         before, after = torch.from_numpy(file.first_inputs(samples)), torch.from_numpy(file.truths(samples, range(1)))
     else:
-        frames = torch.from_numpy(file.frames(samples, range(file.history + file.steps)))
-        before = torch.cat([frames[:, past : past + file.steps] for past in range(file.history)], 2).flatten(0, 1)
-        after = frames[:, file.history :]
+        frames = file.frames(samples, range(file.history + file.steps))
+        before = torch.from_numpy(file.inputs(frames[:, :-1])).flatten(0, 1)
+        after = torch.from_numpy(frames[:, file.history :, : len(file.channel_names)])
     params = table(file.parameters, parameters, file.samples)[samples.start : samples.stop]
     return _checked(Pairs(before, after.flatten(0, 1), params.repeat_interleave(file.steps, 0)))
 
 
 def of_file(file: DataFile, parameters: Sequence[Parameter]) -> Examples:
-    for warning in file.warnings:
-        warnings.warn(warning, stacklevel=3)
     training, held_out = (read(file, samples, parameters) for samples in split(file.samples))
     return Examples(training, held_out)
 
 
-def of_arrays(
-    inputs: ArrayLike, truths: ArrayLike, values: Mapping[str, ArrayLike], parameters: Sequence[Parameter]
-) -> Examples:
+def tensors(inputs: ArrayLike, truths: ArrayLike) -> tuple[Tensor, Tensor]:
     before, after = (
         torch.from_numpy(np.asarray(array).astype(np.float32, "C", "same_kind")) for array in (inputs, truths)
     )
@@ -59,10 +54,17 @@ def of_arrays(
             f"the inputs are {list(before.shape)} and the truths {list(after.shape)}; "
             "both must be [sample, channel, *space], with the same samples and grid"
         )
-    if unknown := set(values) - {parameter.name for parameter in parameters}:
-        raise ValueError(f"the base has no parameter `{min(unknown)}`")
     if not (before.isfinite().all() and after.isfinite().all()):
         raise ValueError("the data holds a value that is not finite")
+    return before, after
+
+
+def of_arrays(
+    inputs: ArrayLike, truths: ArrayLike, values: Mapping[str, ArrayLike], parameters: Sequence[Parameter]
+) -> Examples:
+    before, after = tensors(inputs, truths)
+    if unknown := set(values) - {parameter.name for parameter in parameters}:
+        raise ValueError(f"the base has no parameter `{min(unknown)}`")
     pairs = _checked(Pairs(before, after, table(values, parameters, len(before))))
     training, held_out = (pairs[rows.start : rows.stop] for rows in split(len(pairs)))
     return Examples(training, held_out)

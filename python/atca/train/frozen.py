@@ -56,7 +56,7 @@ class Exported:
         own = {name: tensor for name, tensor in modelfile.weights_of(self.path).items() if json.dumps(name) in graphs}
         new = {key: manifest[key] for key in ("format", "name", "description", "grid", "periodic", "refinement")}
         if "residual" in manifest:
-            new |= {"residual": manifest["residual"], "equation": None}
+            new |= {"residual": manifest["residual"], "equation": None, "residual_order": None, "gas_floors": None}
         elif "residual" in self.manifest:
             new["residual"] = None
         return self.manifest | new | {"recipe": manifest["recipe"] | {"base": self.manifest["recipe"]}}, own | weights

@@ -15,7 +15,7 @@ from atca.train import losses
 from atca.train.crop_bank import Crops
 from atca.train.layout import channels_last
 from atca.train.optimiser import fit
-from atca.train.recipe import CLIP_PAIRS, Recipe
+from atca.train.recipe import Recipe
 from atca.train.rounding import round_weights
 
 # The base also learns a little from the patches that are refined, so that a small budget leaves no great error.
@@ -35,7 +35,7 @@ class LocalTraining:
         self.bank = bank
         self.checkpoint = folder / f"{recipe.key('joint')}.pt"
         self.pipeline = recipe.pipeline().to(ranks.device())
-        self.sizes = torch.tensor(recipe.scaling.field, device=ranks.device())
+        self.sizes = torch.tensor(recipe.scaling.error_sizes, device=ranks.device())
         self.frame = 0
         self.rollouts = bank[torch.arange(0)]
 
@@ -56,8 +56,8 @@ class LocalTraining:
         fresh = self._draw(self.schedule.batch - self.recipe.rollouts)
         rolled = len(self.rollouts.frames)
         batch = self.rollouts.pair(torch.full([rolled], self.frame))
-        batch += fresh.pair(torch.randint(CLIP_PAIRS, [len(fresh.frames)]))
-        before, truth = batch.frames.unbind(1)
+        batch += fresh.pair(torch.randint(self.bank.pairs, [len(fresh.frames)]))
+        before, truth = self.recipe.problem.pair_of(batch.frames)
 
         def scaled_error(prediction: Tensor) -> Tensor:
             return (prediction - truth) * (batch.inside / per_channel(self.sizes, truth))
@@ -71,8 +71,9 @@ class LocalTraining:
                 prediction = refinement(inputs, depths)
 
         # The margin of a rollout is taken from the truth, as if the rest of the field were exact.
-        self.frame = (self.frame + 1) % CLIP_PAIRS
-        self.rollouts.frames[:, self.frame] = torch.where(batch.inside, prediction.detach(), truth)[:rolled]
+        newest = torch.where(batch.inside, prediction.detach(), truth)[:rolled]
+        self.rollouts.frames[:, self.frame + self.recipe.problem.history, : truth.shape[1]] = newest
+        self.frame = (self.frame + 1) % self.bank.pairs
         return batch.increment_error(scaled_error(prediction)) + side_losses
 
     def _allocated(

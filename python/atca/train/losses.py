@@ -24,7 +24,7 @@ def log_error(estimate: Tensor, errors: Tensor) -> Tensor:
 
 
 def forecast_error(forecast: Tensor, errors: Tensor) -> Tensor:
-    """For `[sample, depth, *patches]`. Half of the weight goes by the base's error, as the steps do."""
+    """Scores a `[sample, depth, *patches]` forecast. Half of the weight goes by the base's error, as the steps do."""
     squares = (forecast.log() - errors.clamp(min=_MIN_ERROR).log()).square().mean(1).flatten(1)
     sizes = errors[:, 0].flatten(1) + _MIN_ERROR
     return (squares * (1 + sizes / sizes.mean(1, keepdim=True)) / 2).mean()

@@ -32,6 +32,11 @@ class Pairs:
         """This rank's share of a random batch."""
         return self[ranks.share(torch.randint(len(self), (count,)))]
 
+    def at_random_points(self, count: int) -> "Pairs":
+        """Keeps `count` random points of each cloud."""
+        points = torch.randperm(self.before.shape[2])[:count]
+        return Pairs(self.before[..., points], self.after[..., points], self.params)
+
     def to(self, device: torch.device) -> "Pairs":
         return Pairs(*(part.to(device) for part in self._parts()))
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from atca.equations import EQUATIONS
+from atca.equations import EQUATIONS, at_order
 from atca.nn import (
     CoarseBase,
     Denoiser,
@@ -31,6 +31,7 @@ from atca.nn.fourier import fno
 from atca.nn.recurrsim import Recurrence, repeating_the_middle
 from atca.nn.stack import Stack
 from atca.nn.transformer import vit
+from atca.nn.upt import upt
 from atca.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Refinement
 
 Source = dict[str, Any]
@@ -47,9 +48,6 @@ _READS = {
 # These are read only where a recipe has a crop bank, so other recipes keep the names of their checkpoints.
 _CROP_READS = {"data": ["crop_bank", "scaling.field"], "joint": ["rollouts", "finer"]}
 
-# The pairs of frames in each crop of a bank. It divides the iterations between checkpoints, so none cuts a rollout.
-CLIP_PAIRS = 4
-
 
 @dataclass(frozen=True)
 class Data:
@@ -61,10 +59,12 @@ class Data:
     rollout: int = 1
     closed_samples: int = 0
     """How many training trajectories are solved again on a grid whose last point repeats its first."""
+    param: dict[str, float] = field(default_factory=dict)
+    """The values of `--param`, by name."""
     select: dict[str, Any] = field(default_factory=dict)
     """What to read of the file, by the names of the command line's flags."""
     digest: str | None = None
-    """Of the pairs and the base's predictions that `atca.adapt` holds, in place of all the above."""
+    """The digest of the pairs and the base's predictions that `atca.adapt` holds, in place of all the above."""
 
     def __post_init__(self) -> None:
         if self.file is None and self.digest is None and (self.equation is None or self.samples < 2):
@@ -79,7 +79,7 @@ class CropBankRecipe:
     margin: int
     """The cells next to a cut that are not scored. It is the farthest that a wave travels in one frame."""
     per_clip: int
-    """The crops that are cut from each run of `CLIP_PAIRS` pairs."""
+    """The crops that are cut from each clip."""
     vector: Sequence[int] = ()
     """The channels of a velocity or momentum, axis by axis. With them, crops are turned and mirrored at random."""
 
@@ -92,7 +92,9 @@ class Schedule:
     batch: int
     learning_rate: float
     optimiser: str = "muon"
-    """For the kernels of convolutions. Adam trains the rest."""
+    """The optimiser of the convolutions' kernels. Adam trains the rest."""
+    points: int | None = None
+    """A batch of clouds has only so many of their points, drawn afresh each time."""
 
     def __post_init__(self) -> None:
         if self.optimiser not in ("muon", "soap"):
@@ -108,6 +110,18 @@ class Schedules:
     refiner: Schedule | None = None
     joint: Schedule | None = None
     forecast: Schedule | None = None
+
+
+@dataclass(frozen=True)
+class GasFloors:
+    """The least density and pressure that the engine lets a prediction have. Training does not apply them."""
+
+    density: float
+    pressure: float
+
+    def __post_init__(self) -> None:
+        if not (self.density > 0 and self.pressure > 0):
+            raise ValueError("`gas_floors` needs a positive `density` and `pressure`")
 
 
 @dataclass(frozen=True)
@@ -135,13 +149,16 @@ class Recipe:
     bf16: bool = False
     """The base and the refiner train with bf16 activations."""
     crop_bank: CropBankRecipe | None = None
-    """With one, all networks train together on crops, by the `joint` schedule alone."""
+    """With a crop bank, all networks train together on crops, by the `joint` schedule alone."""
     suggested: dict[str, Any] | None = None
     """The default `budget`, and the `budgets` and `batches` of a benchmark."""
     rollouts: int = 0
     """How many crops of a batch start from the model's own last prediction."""
     finer: dict[str, Any] | None = None
     """The sizes of a finer level, which the hardest patches take after the refiner's last step."""
+    gas_floors: GasFloors | None = None
+    residual_order: int = 2
+    """The order of the central differences in the equation's residual."""
 
     def pipeline(self) -> Pipeline:
         """The untrained model. Each part's weights follow from the seed and its own sizes."""
@@ -170,6 +187,9 @@ class Recipe:
         kind = sizes.pop("kind", "unet")
         if self.crop_bank is None and (kind == "given") != (self.schedules.base is None):
             raise ValueError("the base needs a schedule, `schedules.base`")
+        points = self.schedules.base.points if self.schedules.base else None
+        if points is not None and (kind != "upt" or not 1 <= points <= grid[0]):
+            raise ValueError(f'`points` goes from 1 to {grid[0]}, with a base of the kind "upt"')
         if kind == "given":
             return GivenBase(len(self.scaling.correction))
         if kind == "coarse":
@@ -178,6 +198,7 @@ class Recipe:
             return UNetBase(self.scaling, periodic=self.problem.periodic, **sizes)
         recurrence = sizes.pop("recurrence", None)
         stacked = {"fno": partial(fno, self.scaling, len(grid)), "vit": partial(vit, self.scaling, grid)}
+        stacked["upt"] = partial(upt, self.scaling, grid)
         parts = stacked[kind](**sizes)
         return Stack(parts) if recurrence is None else repeating_the_middle(parts, len(grid), Recurrence(**recurrence))
 
@@ -201,6 +222,10 @@ class Recipe:
     def key(self, stage: str) -> str:
         """A name for a stage's result, which is the same for all recipes that would make the same one."""
         stages, read = list(_READS), list[Any]()
+        if stage != "data" and set(self.scaling.error_weights) != {1.0}:
+            read.append(self.scaling.error_weights)
+        if stage not in ("data", "base") and self.residual_order != 2:
+            read.append(self.residual_order)
         if self.data.file is not None:
             with open(self.data.file, "rb") as file:
                 read.append(hashlib.file_digest(file, "sha256").hexdigest())
@@ -260,13 +285,17 @@ def parse(source: Source) -> Recipe:
         parameters = [Parameter(**entry) for entry in source.get("parameters", [])]
         ranges = [(parameter.min, parameter.max) for parameter in parameters if parameter.min < parameter.max]
         equation = None if data.equation is None else EQUATIONS[data.equation]
+        equation = at_order(equation, source.get("residual_order", 2))
         problem = Problem(**source["problem"], equation=equation, parameters=parameters)
         parsed: dict[str, Any] = {
             "data": data,
             "problem": problem,
-            "scaling": Scaling(**source["scaling"], parameters=ranges, steady=problem.dt is None),
+            "scaling": Scaling(
+                **source["scaling"], parameters=ranges, steady=problem.dt is None, history=problem.history
+            ),
             "patching": Patching(**source["patching"]) if "patching" in source else None,
             "crop_bank": CropBankRecipe(**source["crop_bank"]) if "crop_bank" in source else None,
+            "gas_floors": GasFloors(**source["gas_floors"]) if "gas_floors" in source else None,
             "schedules": Schedules(**{name: Schedule(**entry) for name, entry in source["schedules"].items()}),
         }
         plain = {key: value for key, value in source.items() if key != "parameters"}
@@ -274,6 +303,8 @@ def parse(source: Source) -> Recipe:
         recipe.pipeline()
         if recipe.crop_bank:
             _check_crops(recipe, recipe.crop_bank)
+        if recipe.gas_floors and (data.equation not in ("euler", "euler-3d") or "recurrence" in recipe.base):
+            raise ValueError("`gas_floors` needs the Euler equations, and a base without a recurrence")
     except KeyError as error:
         raise ValueError(f"{error} is missing or unknown") from None
     except TypeError as error:

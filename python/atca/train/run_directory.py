@@ -32,7 +32,10 @@ class RunDirectory:
                 pipeline, inputs = LocalTraining(recipe, data.crops, self.folder).run(), data.crops.frames.flatten(0, 1)
             else:
                 pipeline, inputs = Training(recipe, data, self.folder).run(), data.training.before
-            keys = {"local": bool(recipe.crop_bank), "suggested": recipe.suggested, "input_ranges": ranges(inputs)}
+            extremes = recipe.problem.for_input(ranges(inputs)) if recipe.crop_bank else ranges(inputs)
+            any_grid = bool(recipe.crop_bank) or recipe.base.get("kind") == "upt"
+            floors = recipe.source.get("gas_floors")
+            keys = {"local": any_grid, "suggested": recipe.suggested, "input_ranges": extremes, "gas_floors": floors}
             given = {key: value for key, value in keys.items() if value}
             ranks.on_first(
                 lambda: modelfile.save(pipeline, path, recipe.name, recipe.description, recipe.source, **given)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from atca import ranks
 from atca.nn import Estimator
 from atca.nn.layers import Conv, on_windows
+from atca.nn.ops import per_channel
 from atca.patches import allocate, allocate_by_gain
 from atca.pipeline import Pipeline, Refinement
 from atca.train import losses
@@ -29,6 +30,7 @@ class Training:
     def __init__(self, recipe: Recipe, data: Split, folder: Path) -> None:
         self.recipe, self.data, self.folder, self.device = recipe, data, folder, ranks.device()
         self.pipeline = recipe.pipeline().to(self.device)
+        self.channel_weights = torch.tensor(recipe.scaling.error_weights, device=self.device)
 
     def run(self) -> Pipeline:
         """Runs the stages that the folder does not already hold."""
@@ -78,11 +80,17 @@ class Training:
     def _difficulty(self) -> Tensor:
         return self._predicted.map(lambda part: self._refinement.difficulty(part.inputs))
 
+    def _weighted(self, field: Tensor) -> Tensor:
+        return field * per_channel(self.channel_weights, field)
+
+    def _relative_error(self, difference: Tensor, truth: Tensor) -> Tensor:
+        return losses.relative_error(self._weighted(difference), self._weighted(truth))
+
     def _patch_errors(self, field: Tensor, truth: Tensor) -> Tensor:
-        return self._refinement.patches(truth).norms(field - truth)
+        return self._refinement.patches(truth).norms(self._weighted(field - truth))
 
     def _steps(self, difficulty: Tensor) -> Tensor:
-        """For each sample, one of the recipe's budgets."""
+        """Draws one of the recipe's budgets for each sample, and returns its steps."""
         budgets = torch.tensor(self.recipe.budgets)[torch.randint(len(self.recipe.budgets), (len(difficulty),))]
         return (budgets * math.prod(difficulty.shape[1:]) + 0.5).floor()
 
@@ -97,10 +105,12 @@ class Training:
         return depths
 
     def _base_loss(self, batch: int) -> Tensor:
-        pairs = self._pairs.draw(batch)
+        pairs, schedule = self._pairs.draw(batch), self.recipe.schedules.base
+        if schedule and schedule.points:
+            pairs = pairs.at_random_points(schedule.points)
         with self._in_bf16():
             prediction = self.pipeline.base(**self.pipeline.base_inputs(pairs.before, pairs.params))
-        return losses.relative_error(prediction - pairs.after, pairs.after)
+        return self._relative_error(prediction - pairs.after, pairs.after)
 
     def _estimator_loss(self, batch: int) -> Tensor:
         rows = ranks.share(self._predicted.some_rows(batch))
@@ -112,14 +122,14 @@ class Training:
         part = self._predicted[rows]
         if self.recipe.crop is None:
             with self._in_bf16():
-                return losses.relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
+                return self._relative_error(refinement(part.inputs, depths) - part.truth, part.truth)
         margin = 1 + max(layer.radius for layer in refinement.refiner.modules() if isinstance(layer, Conv))
         margin = max(margin, 2 * self.recipe.refiner.get("level", 1))
         crop = Crop(refinement.patches(part.truth), self.recipe.crop, self._base_errors[rows], margin)
         inputs = {name: value if name == "params" else crop.field(value) for name, value in part.inputs.items()}
         with self._in_bf16(), on_windows(refinement.refiner):
             refined = refinement(inputs, crop.depths(depths))
-        return losses.relative_error((refined - crop.field(part.truth)) * crop.inside, part.truth)
+        return self._relative_error((refined - crop.field(part.truth)) * crop.inside, part.truth)
 
     def _fine_tune(self) -> None:
         """All three networks together. The estimator keeps its own loss, so that it still estimates an error."""
@@ -130,7 +140,7 @@ class Training:
             difficulty = refinement.difficulty({name: value.detach() for name, value in inputs.items()})
             refined = losses.straight_through(refinement, inputs, difficulty, self._depths(difficulty.detach()))
             errors = self._patch_errors(inputs["u0"].detach(), pairs.after)
-            return losses.relative_error(refined - pairs.after, pairs.after) + losses.log_error(difficulty, errors)
+            return self._relative_error(refined - pairs.after, pairs.after) + losses.log_error(difficulty, errors)
 
         if self.recipe.schedules.joint:
             self._fit("joint", self.pipeline, loss)
@@ -172,4 +182,5 @@ class Training:
         self._fit("forecast", estimator, loss)
         torch.manual_seed(self.recipe.seed)
         validation = Predicted.of(self.pipeline, self.data.held_out.to(self.device))
-        refinement.estimator, refinement.margin = estimator, round(validation.map(excess).quantile(_COVERED).item(), 3)
+        refinement.estimator = estimator
+        refinement.margin = max(round(validation.map(excess).quantile(_COVERED).item(), 3), 0.001)

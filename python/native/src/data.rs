@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use atca::Model;
-use atca::internal::{self, FieldKind, Needs, Selection};
+use atca::internal::{self, FieldKind, InputLayout, Needs, Selection};
 use numpy::PyReadonlyArrayDyn;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -24,6 +24,8 @@ struct Facts {
     samples: usize,
     frames: usize,
     history: usize,
+    statics: usize,
+    channel_names: Vec<String>,
     grid: Vec<usize>,
     dt: Option<f64>,
     steady: bool,
@@ -41,6 +43,8 @@ enum Reader {
         grid: Vec<usize>,
         channels: usize,
         outputs: usize,
+        history: usize,
+        statics: usize,
         dt: Option<f64>,
         parameters: Vec<(String, Option<f64>)>,
         /// Of each side of the domain, if the model will have an equation.
@@ -53,11 +57,12 @@ impl Reader {
     fn needs(self) -> atca::Result<Needs> {
         match self {
             Self::Model(path) => Needs::of(&Model::open(path)?),
-            Self::Planned { name, grid, channels, outputs, dt, parameters, length } => {
+            Self::Planned { name, grid, channels, outputs, history, statics, dt, parameters, length } => {
                 let (kind, steady) = (FieldKind { channels, dimensions: grid.len() }, dt.is_none());
                 Ok(Needs {
                     name,
                     kind,
+                    layout: InputLayout { history, statics },
                     outputs,
                     grid: Some(grid),
                     dt,
@@ -85,6 +90,8 @@ impl DataSet {
             samples: data.samples(),
             frames: data.frames(),
             history: data.history(),
+            statics: data.statics(),
+            channel_names: data.channel_names(),
             grid: data.grid().into(),
             dt: data.dt(),
             steady: data.is_steady(),
@@ -95,7 +102,8 @@ impl DataSet {
     }
 
     fn read<'py>(&self, py: Python<'py>, samples: [usize; 2], frames: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
-        to_numpy(py, py.detach(|| self.lock().read(samples[0]..samples[1], frames[0]..frames[1])).map_err(raised)?)
+        let read = || self.lock().read_with_statics(samples[0]..samples[1], frames[0]..frames[1]);
+        to_numpy(py, py.detach(read).map_err(raised)?)
     }
 
     fn read_targets<'py>(&self, py: Python<'py>, samples: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
@@ -142,7 +150,7 @@ impl Scores {
         self.0.merge(&serde_json::from_str(state).map_err(invalid)?).map_err(raised)
     }
 
-    fn summary(&self) -> PyResult<String> {
-        serde_json::to_string(&self.0.summary()).map_err(invalid)
+    fn summary(&self, channel_names: Vec<String>) -> PyResult<String> {
+        serde_json::to_string(&self.0.summary(&channel_names)).map_err(invalid)
     }
 }

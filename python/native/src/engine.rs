@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use atca::{Array, Device, Model, Options, Request};
-use numpy::{Element, PyArray, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use atca::{Array, Device, Model, Options, Prediction, Refinement, Request, internal};
+use numpy::{Element, PyArray, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -28,6 +28,11 @@ struct Facts {
     name: String,
     grid: Vec<usize>,
     channels: usize,
+    history: usize,
+    statics: usize,
+    /// Those of the exported module, as JSON.
+    arguments: String,
+    parameters: Vec<String>,
     dt: Option<f64>,
     max_depth: usize,
     device: String,
@@ -42,6 +47,7 @@ pub struct Settings {
     budget: Option<f64>,
     uniform: Option<usize>,
     tolerance: Option<f64>,
+    depths: Option<(Vec<usize>, Vec<u32>)>,
     policy: String,
     pooled: bool,
     parameters: Vec<(String, Vec<f32>)>,
@@ -50,9 +56,15 @@ pub struct Settings {
 }
 
 impl Settings {
-    fn apply<'a>(&'a self, request: Request<'a>) -> atca::Result<Request<'a>> {
+    fn depths(&self) -> PyResult<Option<Array<u32>>> {
+        self.depths.clone().map(|(shape, values)| Array::new(shape, values)).transpose().map_err(raised)
+    }
+
+    fn apply<'a>(&'a self, request: Request<'a>, depths: Option<&'a Array<u32>>) -> PyResult<Request<'a>> {
+        let policy = self.policy.parse().map_err(raised)?;
         let (sample, time) = self.position;
-        let request = request.policy(self.policy.parse()?).pooled(self.pooled).seed(self.seed).position(sample, time);
+        let request = request.policy(policy).pooled(self.pooled).seed(self.seed).position(sample, time);
+        let request = depths.into_iter().fold(request, Request::depths);
         let request = self.budget.into_iter().fold(request, Request::budget);
         let request = self.uniform.into_iter().fold(request, Request::uniform);
         let request = self.tolerance.into_iter().fold(request, Request::tolerance);
@@ -67,6 +79,30 @@ struct Predicted<'py> {
     difficulty: Option<Bound<'py, PyAny>>,
     out_of_reach: Vec<usize>,
     warnings: Vec<String>,
+}
+
+impl<'py> Predicted<'py> {
+    fn of(py: Python<'py>, result: Prediction) -> PyResult<Self> {
+        Ok(Self {
+            prediction: to_numpy(py, result.field)?,
+            steps: to_numpy(py, result.steps)?,
+            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
+            out_of_reach: result.out_of_reach,
+            warnings: result.warnings,
+        })
+    }
+
+    /// The field has gone to `prediction` already.
+    fn beside(prediction: Bound<'py, PyAny>, result: Refinement) -> PyResult<Self> {
+        let py = prediction.py();
+        Ok(Self {
+            prediction,
+            steps: to_numpy(py, result.steps)?,
+            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
+            out_of_reach: result.out_of_reach,
+            warnings: result.warnings,
+        })
+    }
 }
 
 /// A copy of an array in C order.
@@ -114,26 +150,42 @@ impl Engine {
         py: Python<'py>,
         input: PyReadonlyArrayDyn<'py, f32>,
         initial: Option<PyReadonlyArrayDyn<'py, f32>>,
+        out: Option<Bound<'py, PyArrayDyn<f32>>>,
         settings: Settings,
     ) -> PyResult<Predicted<'py>> {
         // The shape lives in the array's object, where another thread may change it once the GIL is released.
         let shape = input.shape().to_vec();
         let request = Request::borrowing(&shape, input.as_slice()?).map_err(raised)?;
         let initial = initial.as_ref().map(from_numpy).transpose()?;
-        let request = settings.apply(initial.iter().fold(request, Request::initial)).map_err(raised)?;
-        let result = py.detach(|| self.lock().predict(&request));
-        // An interruption has left its own exception.
-        let result = result.map_err(|error| PyErr::take(py).unwrap_or_else(|| raised(error)))?;
-        Ok(Predicted {
-            prediction: to_numpy(py, result.field)?,
-            steps: to_numpy(py, result.steps)?,
-            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
-            out_of_reach: result.out_of_reach,
-            warnings: result.warnings,
-        })
+        let depths = settings.depths()?;
+        let request = settings.apply(initial.iter().fold(request, Request::initial), depths.as_ref())?;
+        let Some(out) = out else { return Predicted::of(py, self.compute(py, |engine| engine.predict(&request))?) };
+
+        let expected = self.model.prediction_shape(&shape).map_err(raised)?;
+        if out.shape() != expected {
+            return Err(PyValueError::new_err(format!("`out` has the shape {:?}, not {expected:?}", out.shape())));
+        }
+        let mut output = out.try_readwrite().map_err(|cause| PyValueError::new_err(format!("`out`: {cause}")))?;
+        let values = output.as_slice_mut()?;
+        let result = self.compute(py, |engine| engine.predict_into(&request, values))?;
+        Predicted::beside(out.into_any(), result)
     }
 
-    /// For CUDA tensors. The prediction goes to `out`, or else to new memory.
+    fn rollout<'py>(
+        &self,
+        py: Python<'py>,
+        input: PyReadonlyArrayDyn<'py, f32>,
+        frames: usize,
+        settings: Settings,
+    ) -> PyResult<Predicted<'py>> {
+        let shape = input.shape().to_vec();
+        let depths = settings.depths()?;
+        let request =
+            settings.apply(Request::borrowing(&shape, input.as_slice()?).map_err(raised)?, depths.as_ref())?;
+        Predicted::of(py, self.compute(py, |engine| engine.rollout(&request, frames))?)
+    }
+
+    /// Predicts from CUDA tensors. The prediction goes to `out`, or else to new memory.
     fn predict_on_device<'py>(
         &self,
         input: Bound<'py, PyAny>,
@@ -163,17 +215,13 @@ impl Engine {
             .iter()
             .map(|initial| &initial.array)
             .fold(Request::on_device(&input.array), Request::initial_on_device);
-        let (request, target) = (settings.apply(request).map_err(raised)?, &output.array);
+        let depths = settings.depths()?;
+        let request = settings.apply(request, depths.as_ref())?;
+        let target = &output.array;
         // SAFETY: the tensors' owners gave these shapes, for this GPU and stream, and keep them until after the wait.
         let result =
             py.detach(|| unsafe { self.lock().enqueue(&request, target, streams.handle())?.wait() }).map_err(raised)?;
-        Ok(Predicted {
-            prediction,
-            steps: to_numpy(py, result.steps)?,
-            difficulty: result.difficulty.map(|difficulty| to_numpy(py, difficulty)).transpose()?,
-            out_of_reach: result.out_of_reach,
-            warnings: result.warnings,
-        })
+        Predicted::beside(prediction, result)
     }
 }
 
@@ -190,6 +238,10 @@ impl Engine {
             name: model.name().into(),
             grid: model.grid().into(),
             channels: model.channels(),
+            history: internal::input_layout(&model).history,
+            statics: internal::input_layout(&model).statics,
+            arguments: internal::arguments(&model),
+            parameters: internal::parameter_names(&model),
             dt: model.dt(),
             max_depth: model.max_depth(),
             device: engine.device().to_string(),
@@ -199,6 +251,16 @@ impl Engine {
         let streams = if let Device::Cuda(ordinal) = engine.device() { Some(Streams::new(ordinal)?) } else { None };
         let options = options.device(engine.device());
         Ok(Self { engine: Mutex::new(engine), model, options, streams, facts })
+    }
+
+    /// Runs `work` without the GIL.
+    fn compute<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut atca::Engine) -> atca::Result<T> + Send,
+    ) -> PyResult<T> {
+        // An interruption has left its own exception.
+        py.detach(|| work(&mut self.lock())).map_err(|error| PyErr::take(py).unwrap_or_else(|| raised(error)))
     }
 
     /// Never call this with the GIL, which the holder of the lock may be waiting for.

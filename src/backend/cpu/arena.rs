@@ -37,8 +37,10 @@ impl Arena {
         &mut bytemuck::cast_slice_mut(&mut self.0)[buffer.offset / 4..][..buffer.length]
     }
 
-    pub fn copy(&mut self, source: &Buffer, target: &Buffer) {
-        self.0.copy_within(source.offset / 4..source.offset / 4 + target.length, target.offset / 4);
+    /// The values of two buffers that do not overlap.
+    pub fn both(&mut self, buffers: [&Buffer; 2]) -> [&mut [f32]; 2] {
+        let ranges = buffers.map(|buffer| buffer.offset / 4..buffer.offset / 4 + buffer.length);
+        self.0.get_disjoint_mut(ranges).expect("ports do not overlap")
     }
 
     pub fn memory<'a>(&'a mut self, program: &'a Program, lent: Option<Lent<'a>>) -> Memory<'a> {
@@ -86,7 +88,8 @@ impl Memory<'_> {
     }
 
     pub fn view(&self, tensor: &Tensor) -> View<'_> {
-        View { values: self.buffer(tensor.buffer), strides: tensor.strides(), channels: tensor.shape.channels }
+        let values = self.buffer(tensor.buffer).after(tensor.start());
+        View { values, strides: tensor.strides(), channels: tensor.shape.channels }
     }
 
     pub fn control(&self) -> Control {
@@ -115,6 +118,12 @@ impl<'a, T> Shared<'a, T> {
         assert!(first + count <= self.length);
         // SAFETY: the range is in the buffer, and callers of `write` promise that nothing else uses theirs.
         unsafe { std::slice::from_raw_parts(self.start.add(first), count) }
+    }
+
+    /// All but the first `count` elements.
+    fn after(self, count: usize) -> Self {
+        let length = self.length.checked_sub(count).expect("a tensor starts inside its buffer");
+        Self { start: self.start.wrapping_add(count), length, ..self }
     }
 
     pub fn all(&self) -> &'a [T] {

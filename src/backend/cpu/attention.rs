@@ -10,7 +10,7 @@ use super::parallel_for;
 use super::simd::Isa;
 use super::tile::Tile;
 use super::walk::{Cell, sample_of, tile_count};
-use crate::compile::program::{FusedKernel, Tensor};
+use crate::compile::program::{Attention, FusedKernel};
 use crate::domain::cells;
 use crate::model::shape::MAX_HEAD_CHANNELS;
 
@@ -22,22 +22,30 @@ const VECTORS: usize = 3;
 /// One value for each query of a block.
 type Lanes = [f32; BLOCK_CELLS];
 
-pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, source: &Tensor, heads: usize) {
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, attention: &Attention) {
     let (tokens, channels) = (cells(fused.shape.extent), fused.shape.channels);
     let (query_blocks, channel_blocks) = (tokens.div_ceil(BLOCK_CELLS), channels.div_ceil(BLOCK_CHANNELS));
-    let cost = 3 * BLOCK_CELLS * tokens * channels.min(BLOCK_CHANNELS);
+    let cost = 3 * BLOCK_CELLS * attention.keys() * channels.min(BLOCK_CHANNELS);
     parallel_for(tile_count(memory, fused.tiles) * channel_blocks * query_blocks, cost, &|item| {
         let (first, rest) = (item % query_blocks * BLOCK_CELLS, item / query_blocks);
         let (sample, channel_block) = (sample_of(memory, fused.tiles, rest / channel_blocks), rest % channel_blocks);
-        isa.dispatch(Item { memory, fused, source, width: channels / heads, sample, first, channel_block });
+        isa.dispatch(Item {
+            memory,
+            fused,
+            attention,
+            width: channels / attention.heads,
+            sample,
+            first,
+            channel_block,
+        });
     });
 }
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
     fused: &'a FusedKernel,
-    source: &'a Tensor,
-    /// Of a head.
+    attention: &'a Attention,
+    /// The channels of a head.
     width: usize,
     sample: usize,
     /// The first query.
@@ -73,20 +81,24 @@ impl Item<'_> {
     /// The weighted sums of the values, and the sums of the weights, of the head whose channels begin at `start`.
     #[inline(always)]
     fn head<S: Simd>(&self, simd: S, start: usize, count: usize) -> ([Lanes; MAX_HEAD_CHANNELS], Lanes) {
-        let (view, tokens, channels) =
-            (self.memory.view(self.source), cells(self.fused.shape.extent), self.fused.shape.channels);
-        let part =
-            |cell: usize, part: usize| &view.values.all()[view.offset(self.sample, cell, part * channels + start)..];
+        let source = self.memory.view(self.attention.queries());
+        let context = self.memory.view(self.attention.context());
+        let tokens = self.attention.keys();
+        let key_channel = self.attention.first_key_channel(self.fused.shape.channels) + start;
+        let value_channel = key_channel + self.fused.shape.channels;
+        let query_at = |cell: usize| &source.values.all()[source.offset(self.sample, cell, start)..];
+        let context_at =
+            |cell: usize, channel: usize| &context.values.all()[context.offset(self.sample, cell, channel)..];
         let (mut queries, scale) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], (self.width as f32).sqrt().recip());
         for query in 0..count {
             let lines = queries[..self.width].iter_mut();
-            lines.zip(part(self.first + query, 0)).for_each(|(line, value)| line[query] = value * scale);
+            lines.zip(query_at(self.first + query)).for_each(|(line, value)| line[query] = value * scale);
         }
         let (mut sums, mut totals) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], [0.0; BLOCK_CELLS]);
         let mut greatest = [f32::MIN; BLOCK_CELLS];
         for first in (0..tokens).step_by(KEYS) {
             let (mut scores, keys) = ([[0.0; BLOCK_CELLS]; KEYS], KEYS.min(tokens - first));
-            let key = |key: usize| part((first + key).min(tokens - 1), 1);
+            let key = |key: usize| context_at((first + key).min(tokens - 1), key_channel);
             add_product(simd, &mut scores[..keys.next_multiple_of(ROWS)], (key, 1), &queries[..self.width]);
 
             let mut kept = greatest;
@@ -104,8 +116,8 @@ impl Item<'_> {
                 weigh(line, &greatest);
                 totals.iter_mut().zip(&*line).for_each(|(total, weight)| *total += weight);
             }
-            let value = |channel: usize| &part(first, 2)[channel..];
-            add_product(simd, &mut sums[..self.width], (value, view.strides.cell), &scores[..keys]);
+            let value = |channel: usize| context_at(first, value_channel + channel);
+            add_product(simd, &mut sums[..self.width], (value, context.strides.cell), &scores[..keys]);
         }
         (sums, totals)
     }
@@ -138,7 +150,7 @@ fn weigh(scores: &mut Lanes, greatest: &Lanes) {
     }
 }
 
-/// For x ≤ 0, in a form that the compiler vectorises: 2ⁿ times Taylor's series for the rest.
+/// Computes eˣ for x ≤ 0, in a form that the compiler vectorises: 2ⁿ times Taylor's series for the rest.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest whole number in the low bits.

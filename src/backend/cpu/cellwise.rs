@@ -68,7 +68,7 @@ impl WithSimd for Item<'_> {
                 MainOp::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
                 MainOp::Resample(resampling) => resample(simd, memory, resampling, &mut block),
-                MainOp::Conv(_) | MainOp::Axis(_) | MainOp::Mix(_) | MainOp::Attention { .. } => {
+                MainOp::Conv(_) | MainOp::Axis(_) | MainOp::Mix(_) | MainOp::Attention(_) => {
                     unreachable!("products have their own kernels")
                 }
             }

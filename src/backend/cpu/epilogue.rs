@@ -108,12 +108,14 @@ impl Epilogue<'_> {
     #[inline(always)]
     fn find_runs(&mut self) {
         let cells = &self.block.cells[..self.block.count];
+        let mut runs = 0;
         for (index, cell) in cells.iter().enumerate() {
             let goes_on =
                 cells.get(index + 1).is_some_and(|next| (next.sample, next.index) == (cell.sample, cell.index + 1));
-            self.run_ends[self.runs] = index as u8 + 1;
-            self.runs += usize::from(!goes_on);
+            self.run_ends[runs] = index as u8 + 1;
+            runs += usize::from(!goes_on);
         }
+        self.runs = runs;
     }
 
     /// Gives `visit` the offset in a tensor of each run's first value, and the run's values.
@@ -130,7 +132,7 @@ impl Epilogue<'_> {
         }
     }
 
-    /// As [`Self::for_each_run`], for the stretches of values that a channels-last tensor holds side by side.
+    /// Like [`Self::for_each_run`], but visits the stretches of values that a channels-last tensor holds side by side.
     #[inline(always)]
     fn for_each_stretch(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut [f32])) {
         if view.strides.cell == self.block.width {
@@ -211,7 +213,7 @@ impl Epilogue<'_> {
 }
 
 #[inline(always)]
-fn activate<S: Simd>(simd: S, function: Unary, values: &mut [f32]) {
+pub fn activate<S: Simd>(simd: S, function: Unary, values: &mut [f32]) {
     #[inline(always)]
     fn apply(values: &mut [f32], function: impl Fn(f32) -> f32) {
         for value in values {
@@ -254,7 +256,7 @@ fn combine<S: Simd>(simd: S, how: Combine, values: &mut [f32], operands: &[f32])
 }
 
 #[inline(always)]
-fn combine_pairs<'a, S: Simd>(simd: S, how: Combine, pairs: impl Iterator<Item = (&'a mut S::f32s, S::f32s)>) {
+pub fn combine_pairs<'a, S: Simd>(simd: S, how: Combine, pairs: impl Iterator<Item = (&'a mut S::f32s, S::f32s)>) {
     macro_rules! each {
         (|$value:ident, $operand:ident| $result:expr) => {
             for (slot, $operand) in pairs {

@@ -9,13 +9,16 @@ mod depthwise;
 mod elementary;
 mod epilogue;
 mod fetch;
+mod floors;
 mod gelu;
+mod lines;
 mod norm;
 mod pages;
 mod parts;
 mod patches;
 mod peak;
 mod physics;
+mod planes;
 mod poisson;
 mod pool;
 mod product;
@@ -27,7 +30,6 @@ mod slots;
 mod staged;
 mod taps;
 mod tile;
-mod transform;
 mod walk;
 mod winograd;
 
@@ -59,7 +61,7 @@ use crate::compile::cost::Load;
 use crate::compile::program::{
     BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
 };
-use crate::domain::{AXES, Extent, cells};
+use crate::domain::{AXES, cells};
 use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
@@ -89,7 +91,7 @@ enum Prepared {
     Direct(Arc<PackedWeights>, Taps),
     Depthwise(Vec<f32>, Taps),
     Staged(Box<staged::Plan>),
-    Winograd { weights: Arc<winograd::Weights>, sides: Extent },
+    Winograd { weights: Arc<winograd::Weights>, tile_squares: usize },
     Norm(Statistics),
     Matrices(Vec<Arc<Pages>>),
     Transform(Basis),
@@ -125,8 +127,7 @@ impl Cpu {
                 Prepared::Norm(Statistics::new(program, norm))
             }
             Work::Fused(FusedKernel { main_op: MainOp::Axis(axis), .. }) => {
-                let mut matrices =
-                    vec![once(&mut self.matrices, MatrixKey::Basis(axis.basis), || product::basis(axis.basis))?];
+                let mut matrices = vec![once(&mut self.matrices, axis.matrix.key(), || product::matrix(&axis.matrix))?];
                 if let Some((name, weight)) = &axis.bypass {
                     let key = MatrixKey::Pointwise(name.clone());
                     matrices.push(once(&mut self.matrices, key, || product::pointwise(weight, self.isa))?);
@@ -156,12 +157,12 @@ impl Cpu {
                 product::pointwise(&conv.weight, isa)
             })?]));
         }
-        if let Some(sides) = winograd::tile_sides(fused, conv, isa).filter(|_| conv.planar.is_none()) {
+        if let Some(tile_squares) = winograd::tile_squares(fused, conv, isa).filter(|_| conv.planar.is_none()) {
             self.scratch.reserve(pool.current_num_threads(), winograd::scratch_floats(conv, isa))?;
             let transform = || pool.install(|| winograd::Weights::new(conv, isa));
             return Ok(Prepared::Winograd {
                 weights: once(&mut self.transformed, gemm.weight_key(), transform)?,
-                sides,
+                tile_squares,
             });
         }
         if let Some(cut) = staged::Cut::of(fused, conv, isa) {
@@ -212,6 +213,8 @@ impl Backend for Cpu {
             channel_multiple: self.isa.lanes(),
             fuses: true,
             reads_planar: true,
+            joins_inputs: false,
+            keeps_narrow_planar: true,
             max_transform_points: usize::MAX,
         }
     }
@@ -235,9 +238,10 @@ impl Backend for Cpu {
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
-        let Program { buffers, ports, .. } = &*self.programs[slot].program;
-        if inputs.feeds_back {
-            self.arena.copy(&buffers[ports.prediction.buffer.0], &buffers[ports.input.0]);
+        let program @ Program { buffers, ports, .. } = &*self.programs[slot].program;
+        if let Some(layout) = inputs.feeds_back {
+            let [input, newest] = self.arena.both([&buffers[ports.input.0], &buffers[ports.prediction.buffer.0]]);
+            layout.advance(input, newest, program.samples());
         }
         inputs.ports.iter().for_each(|&(buffer, words)| self.arena.words(&buffers[buffer.0]).copy_from_slice(words));
         Ok(())
@@ -250,7 +254,7 @@ impl Backend for Cpu {
     /// Outside a rollout, the kernels work on the caller's own input and prediction.
     fn run(&mut self, slot: usize, inputs: &Inputs<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
         let Loaded { program, can_borrow, .. } = &self.programs[slot];
-        let borrows = *can_borrow && !inputs.is_kept && !inputs.feeds_back;
+        let borrows = *can_borrow && !inputs.is_kept && inputs.feeds_back.is_none();
         let fields = (program.ports.input, program.ports.prediction.buffer);
         match (&inputs.ports[..], outputs) {
             ([(source, input), small_inputs @ ..], [(target, prediction), small_outputs @ ..])
@@ -305,8 +309,8 @@ impl Backend for Cpu {
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
         let of_kernel = |(kernel, prepared): (&Kernel, &Prepared)| {
             let (method, flops) = match (&kernel.work, prepared) {
-                (Work::Fused(fused), Prepared::Winograd { weights, sides, .. }) => {
-                    ("Winograd", Some(weights.flops(*sides, load.tiles(fused))))
+                (Work::Fused(fused), Prepared::Winograd { weights, tile_squares }) => {
+                    ("Winograd", Some(weights.flops(tile_squares * load.tiles(fused))))
                 }
                 (Work::Fused(FusedKernel { main_op: MainOp::Conv(_), .. }), Prepared::Matrices(_)) => {
                     ("pointwise", None)
@@ -321,7 +325,7 @@ impl Backend for Cpu {
                 (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::LayerNorm(_), .. }), _) => ("norm", None),
                 (Work::Fused(FusedKernel { main_op: MainOp::Axis(_), .. }), _) => ("transform", None),
                 (Work::Fused(FusedKernel { main_op: MainOp::Mix(_), .. }), _) => ("mix", None),
-                (Work::Fused(FusedKernel { main_op: MainOp::Attention { .. }, .. }), _) => ("attention", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Attention(_), .. }), _) => ("attention", None),
                 (Work::Fused(_), _) => ("cell-wise", None),
                 _ => (kernel.name.as_str(), None),
             };
@@ -365,13 +369,17 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             cellwise::run(isa, memory, fused, &statistics.scales);
         }
         (Work::Fused(fused), Prepared::Matrices(matrices)) => product::run(isa, memory, fused, matrices),
-        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Attention { source, heads }, .. }), _) => {
-            attention::run(isa, memory, fused, source, *heads);
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Attention(operands), .. }), _) => {
+            attention::run(isa, memory, fused, operands);
         }
-        (Work::Fused(fused), _) => cellwise::run(isa, memory, fused, &[]),
+        (Work::Fused(fused), _) => match planes::pool_size(fused) {
+            Some(size) => planes::run(isa, memory, fused, size),
+            None => cellwise::run(isa, memory, fused, &[]),
+        },
         (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
         (Work::Descend(descend), _) => physics::descend(memory, descend),
         (Work::Transform(transform), Prepared::Transform(basis)) => poisson::run(isa, memory, transform, basis),
+        (Work::Floor(floor), _) => floors::run(memory, floor),
         (Work::Score(score), _) => schedule::score(memory, score),
         (Work::Carry(carry), _) => schedule::carry(memory, carry),
         (Work::Settle(settle), _) => settle::run(isa, memory, settle),

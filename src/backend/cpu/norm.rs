@@ -87,7 +87,7 @@ pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statisti
         isa.dispatch(Chunk { values, sums, squares });
     });
 
-    let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.groups);
+    let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.layer.groups);
     parallel_for(samples, 32 * (chunks + 4) * pitch, &|tile| {
         let (partial_sums, sample) =
             (partial_sums.read(tile * chunks * 2 * pitch, chunks * 2 * pitch), sample_of(memory, tiles, tile));
@@ -98,11 +98,11 @@ pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statisti
                 let sums = partial_sums.chunks(2 * pitch).flat_map(|chunk| &chunk[start..start + width]);
                 sums.sum::<f64>() / (width * cells) as f64
             });
-            let deviation = ((mean_square - mean * mean).max(0.0) + norm.epsilon).sqrt();
+            let deviation = ((mean_square - mean * mean).max(0.0) + norm.layer.epsilon).sqrt();
             for channel in first..first + width {
-                let gain = f64::from(norm.weight.values()[channel]) / deviation;
+                let gain = f64::from(norm.layer.weight.values()[channel]) / deviation;
                 (scale[channel], shift[channel]) =
-                    (gain as f32, (f64::from(norm.bias.values()[channel]) - mean * gain) as f32);
+                    (gain as f32, (f64::from(norm.layer.bias.values()[channel]) - mean * gain) as f32);
             }
         }
     });

@@ -7,10 +7,11 @@ use std::ops::Range;
 use super::arena::Memory;
 use super::slots::Slots;
 use crate::backend::bundles::inputs_of;
-use crate::compile::program::Conv;
+use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, NO_MARGIN, Patch, PatchGrid, Sparse, index_of, wrapped};
 
-/// Some outputs of one tile, and the box of inputs that is wanted for them. Positions count from the patch's corner.
+/// Some outputs of one tile, and the box of inputs that is wanted for them. Positions count from the corner of
+/// the patch, or of its ring if the kernel computes one.
 pub struct Reach {
     /// The outputs' sample or slot, and their patch. A dense tile is one patch.
     pub sample: usize,
@@ -21,7 +22,7 @@ pub struct Reach {
 }
 
 pub struct Part {
-    /// In the box.
+    /// The part's first cell in the box.
     pub start: Extent,
     pub sides: Extent,
     /// The sample or slot, and the index of the first cell there. Zeros have none.
@@ -50,13 +51,15 @@ pub struct Parts<'a> {
     /// A dense source is one patch.
     storage: Sparse,
     slots: Option<Slots<'a>>,
+    /// The outputs' ring. Only a layer with a dense source may have one.
+    ring: Extent,
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(memory: &'a Memory<'_>, conv: &'a Conv) -> Self {
+    pub fn new(memory: &'a Memory<'_>, fused: &FusedKernel, conv: &'a Conv) -> Self {
         let dense = Sparse { grid: PatchGrid::whole(conv.source.shape.extent), margin: NO_MARGIN };
         let slots = conv.source.sparse.map(|storage| Slots::new(memory, storage, conv.source_step));
-        Self { conv, storage: conv.source.sparse.unwrap_or(dense), slots }
+        Self { conv, storage: conv.source.sparse.unwrap_or(dense), slots, ring: fused.tiles.ring() }
     }
 
     /// Inputs that none of the outputs reads are zeros, since the source may not hold them.
@@ -94,17 +97,16 @@ impl<'a> Parts<'a> {
     fn stretches(&self, reach: &Reach, axis: usize) -> impl Iterator<Item = Stretch> + Clone {
         let geometry = &self.conv.geometry;
         let Sparse { grid, margin } = &self.storage;
-        let corner = match geometry.transposed {
-            true => reach.patch.corner[axis] / geometry.stride[axis],
-            false => reach.patch.corner[axis] * geometry.stride[axis],
-        };
+        let first_output = reach.patch.corner[axis] as isize - self.ring[axis] as isize;
+        let stride = geometry.stride[axis] as isize;
+        let corner = if geometry.transposed { first_output / stride } else { first_output * stride };
         let needed = inputs_of(geometry, axis, reach.outputs[axis].start as isize..reach.outputs[axis].end as isize);
         let first = reach.first_input[axis];
         let end = first + reach.sides[axis] as isize;
         let mut next = first;
         std::iter::from_fn(move || {
             let at = Some(next).filter(|&at| at < end)?;
-            let in_field = corner as isize + at;
+            let in_field = corner + at;
             let (until, origin) = match wrapped(in_field, grid.extent[axis], geometry.periodic[axis]) {
                 _ if at < needed.start => (needed.start, None),
                 _ if at >= needed.end => (end, None),

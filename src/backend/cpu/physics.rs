@@ -4,7 +4,8 @@ use super::arena::Memory;
 use super::parallel_for;
 use crate::compile::program::{Descend, Operands, Stencil};
 use crate::physics::descent::search;
-use crate::physics::residual::{self, Fields, Pass};
+use crate::physics::region::Region;
+use crate::physics::residual::{self, Discrete, Fields, Pass};
 
 /// What one value of a stencil costs, in multiply-adds of a convolution.
 const VALUE_COST: usize = 256;
@@ -27,10 +28,27 @@ pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &St
         if pass == Pass::Gradient {
             (0..channels).for_each(|channel| slots((channel * height + row) * width, width).fill(0.0));
         }
-        let stencil = residual::Stencil::new(&operands.discrete, fields(memory, operands, sample), None);
+        let fields = fields(memory, operands, sample);
         let region = operands.region(memory.program, pass, depths(memory, operands), sample);
-        region.for_each(row..row + 1, |site| stencil.evaluate(pass, site, |index, value| slots(index, 1)[0] = value));
+        if region.active.is_none() && channels == 1 {
+            return whole_row(&operands.discrete, fields, pass, row, slots(row * width, width));
+        }
+        let stencil = residual::Stencil::new(&operands.discrete, fields, None);
+        region.for_each(row..row + 1, |site| stencil.evaluate(pass, [site], |index, value| slots(index, 1)[0] = value));
     });
+}
+
+/// Only the ends of a row wrap round or meet a wall, so the cells between them are computed in vectors. For that the
+/// compiler must know that `values` overlaps no field, and it knows so only of a function's own argument.
+#[inline(never)]
+fn whole_row(discrete: &Discrete, fields: Fields<'_, f32>, pass: Pass, row: usize, values: &mut [f32]) {
+    let stencil = residual::Stencil::new(discrete, fields, None);
+    let region = Region::whole(discrete.extent, discrete.periodic());
+    let width = discrete.extent[2];
+    let first = row * width;
+    stencil.evaluate(pass, region.inner_sites(row), |index, value| values[index - first] = value);
+    let ends = [0, width - 1].map(|column| region.site([row, column]));
+    stencil.evaluate(pass, ends, |index, value| values[index - first] = value);
 }
 
 pub fn descend(memory: &Memory<'_>, Descend(operands): &Descend) {

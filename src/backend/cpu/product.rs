@@ -1,8 +1,8 @@
 //! Products with one small matrix: a spectral layer's transforms, its mixing of modes, and 1×1 convolutions.
 //!
 //! Channels are the vectors. A block of a transform is up to 48 rows of its matrix, at one place on the other axes.
-//! A block of the mixing is one mode of up to 24 samples, each with its real and its imaginary part. A convolution
-//! with only a few outputs would leave most lanes empty, so its inputs are the vectors instead.
+//! A block of the mixing is one mode of up to 24 samples or lines, each with its real and its imaginary part. A
+//! convolution with only a few outputs would leave most lanes empty, so its inputs are the vectors instead.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use super::simd::{Isa, dot, tile_vectors};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk, sample_of, tile_count};
 use super::{parallel_for, runs_an_item};
-use crate::compile::program::{Axis, Basis, Conv, FusedKernel, MainOp, Mix, Tensor};
-use crate::domain::{Array, NO_MARGIN, ONE_CELL};
+use crate::compile::program::{Axis, Conv, FusedKernel, MainOp, Matrix, Mix, Tensor};
+use crate::domain::Array;
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
@@ -26,10 +26,7 @@ const MAX_OUTPUTS: usize = 128;
 const FEW_OUTPUTS: usize = 4;
 
 pub fn suits(fused: &FusedKernel, conv: &Conv) -> bool {
-    let ConvGeometry { outputs, kernel, stride, padding, groups, transposed, .. } = conv.geometry;
-    (kernel, stride, padding, groups, transposed) == (ONE_CELL, ONE_CELL, NO_MARGIN, 1, false)
-        && conv.source.sparse == fused.tiles.storage()
-        && outputs <= MAX_OUTPUTS
+    conv.geometry.is_pointwise() && conv.source.sparse == fused.tiles.storage() && conv.geometry.outputs <= MAX_OUTPUTS
 }
 
 pub fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Pages> {
@@ -38,8 +35,8 @@ pub fn table([rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -
     Ok(values)
 }
 
-pub fn basis(basis: Basis) -> Result<Pages> {
-    table(basis.shape(), |row, column| basis.entry(row, column) as f32)
+pub fn matrix(matrix: &Matrix) -> Result<Pages> {
+    table(matrix.shape(), |row, column| matrix.entry(row, column) as f32)
 }
 
 /// `[in][padded out]`.
@@ -61,13 +58,14 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, matrices: &[Arc<P
     let (blocks, products) = match &fused.main_op {
         MainOp::Conv(conv) => (walk.rows().div_ceil(BLOCK_CELLS), BLOCK_CELLS * (conv.geometry.inputs + 32)),
         MainOp::Axis(axis) => {
-            let [rows, columns] = axis.basis.shape();
+            let [rows, columns] = axis.matrix.shape();
             let depth = columns + axis.sources.get(1).map_or(0, |bypassed| bypassed.shape.channels);
             (samples * axis.outer() * axis.inner * rows.div_ceil(BLOCK_CELLS), rows.min(BLOCK_CELLS) * (depth + 32))
         }
         MainOp::Mix(mix) => {
-            let rows = (2 * samples).clamp(2 * TILE_ROWS, BLOCK_CELLS);
-            (mix.modes() * (2 * samples).div_ceil(BLOCK_CELLS), rows * 2 * mix.source.shape.channels)
+            let rows = 2 * samples * mix.lines;
+            let block_rows = rows.clamp(2 * TILE_ROWS, BLOCK_CELLS);
+            (mix.modes() * rows.div_ceil(BLOCK_CELLS), block_rows * 2 * mix.source.shape.channels)
         }
         _ => unreachable!("only these have matrices"),
     };
@@ -167,27 +165,35 @@ impl<'a> Item<'a> {
         if second {
             return Some(self.cells_times(axis.sources.get(1)?, &self.matrices[1], block));
         }
-        let ([rows, depth], inner, view) = (axis.basis.shape(), axis.inner, self.memory.view(&axis.sources[0]));
+        let ([rows, depth], inner, view) = (axis.matrix.shape(), axis.inner, self.memory.view(&axis.sources[0]));
         let (first, place) = (index % rows.div_ceil(BLOCK_CELLS) * BLOCK_CELLS, index / rows.div_ceil(BLOCK_CELLS));
         let (line, within) = (place / inner, place % inner);
         let (sample, outer) = (sample_of(self.memory, self.fused.tiles, line / axis.outer()), line % axis.outer());
-        begin(block, (first..rows.min(first + BLOCK_CELLS)).map(|row| (sample, (outer * rows + row) * inner + within)));
-        let right = &view.values.all()[view.offset(sample, outer * depth * inner + within, block.channels.start)..];
+        let [target_stride, row_stride] = axis.target_strides();
+        let [source_stride, column_stride] = axis.source_strides();
+        let cell = |row: usize| (sample, outer * target_stride + row * row_stride + within);
+        begin(block, (first..rows.min(first + BLOCK_CELLS)).map(cell));
+        let right = &view.values.all()[view.offset(sample, outer * source_stride + within, block.channels.start)..];
         let starts = starts(block, |row| (first + row) * depth);
-        Some(Term { left: &self.matrices[0], starts, depth, right, pitch: inner * block.pitch })
+        Some(Term { left: &self.matrices[0], starts, depth, right, pitch: column_stride * block.pitch })
     }
 
     /// The weights' imaginary parts come first, and meet the other part of each value.
     #[inline(always)]
     fn mix(&self, mix: &Mix, index: usize, second: bool, block: &mut Block) -> Term<'a> {
-        let (view, modes, groups) =
-            (self.memory.view(&mix.source), mix.modes(), (2 * self.samples).div_ceil(BLOCK_CELLS));
+        let view = self.memory.view(&mix.source);
+        let modes = mix.modes();
+        let rows = 2 * self.samples * mix.lines;
+        let groups = rows.div_ceil(BLOCK_CELLS);
         let (mode, first) = (index / groups, index % groups * BLOCK_CELLS);
         if second {
             block.rows().step_by(2).flat_map(|(_, row)| row).for_each(|value| *value = -*value);
         } else {
-            let cell = |row: usize| (sample_of(self.memory, self.fused.tiles, row / 2), row % 2 * modes + mode);
-            begin(block, (first..(2 * self.samples).min(first + BLOCK_CELLS)).map(cell));
+            let cell = |row: usize| {
+                let sample = sample_of(self.memory, self.fused.tiles, row / 2 / mix.lines);
+                (sample, (row % 2 * modes + mode) * mix.lines + row / 2 % mix.lines)
+            };
+            begin(block, (first..rows.min(first + BLOCK_CELLS)).map(cell));
         }
         let starts = starts(block, |row| {
             let cell = block.cells[row ^ usize::from(!second)];

@@ -36,7 +36,7 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         Self([[simd.splat_f32s(0.0); VECTORS]; ROWS])
     }
 
-    /// From rows that are `pitch` floats apart.
+    /// Loads rows that are `pitch` floats apart.
     #[inline(always)]
     pub fn load(simd: S, sums: &[f32], pitch: usize) -> Self {
         let mut tile = Self::zeros(simd);
@@ -89,6 +89,24 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
             for (sums, row) in self.0.iter_mut().zip(inputs) {
                 // SAFETY: every row reaches past the greatest distance.
                 accumulate(simd, sums, || unsafe { *row.get_unchecked(distance as usize) }, weights);
+            }
+        }
+    }
+
+    /// Adds, for each of the `distances`, a weight for each row times the floats at that distance in each of `inputs`.
+    #[inline(always)]
+    pub fn add_along_lines(&mut self, simd: S, inputs: [&[f32]; VECTORS], distances: &Distances, weights: &[f32]) {
+        for vector in inputs {
+            assert!(vector.len() >= distances.greatest + S::F32_LANES);
+        }
+        for (&distance, weights) in distances.all.iter().zip(weights.as_chunks::<ROWS>().0) {
+            let mut values = [simd.splat_f32s(0.0); VECTORS];
+            for (value, vector) in values.iter_mut().zip(inputs) {
+                // SAFETY: every input reaches a vector past the greatest distance.
+                *value = unsafe { vector.as_ptr().add(distance as usize).cast::<S::f32s>().read_unaligned() };
+            }
+            for (sums, weight) in self.0.iter_mut().zip(weights) {
+                accumulate(simd, sums, || *weight, values);
             }
         }
     }

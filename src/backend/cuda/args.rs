@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::compile::program::{MAX_EPILOGUE_OPS, MAX_PLANAR_INPUTS};
+use crate::compile::program::{MAX_EPILOGUE_OPS, MAX_JOINED_INPUTS, MAX_PLANAR_INPUTS};
 use crate::domain::{self, PatchGrid};
 use crate::model::graph::Unary;
 use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
@@ -18,6 +18,9 @@ pub const MOMENT_ROWS: usize = 32;
 pub const STAGED_ROWS: usize = 128;
 pub const MAX_BRICKS: usize = 32;
 pub const BRICK_BYTES: usize = 48;
+/// The most single-cell layers in one launch, and the most ops in their epilogues. They fill its 4 KiB of arguments.
+pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
+pub const MAX_SINGLE_CELL_OPS: usize = 64;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
@@ -65,7 +68,7 @@ macro_rules! numbered {
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
 numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Mask, QuickGelu, Store });
-numbered!(Equation { Burgers, Darcy, NavierStokes, ShallowWater });
+numbered!(Equation { Burgers, WideBurgers, Darcy, NavierStokes, ShallowWater });
 numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 
@@ -89,20 +92,29 @@ mirrored! {
         start: Triple, margin: Triple, fixed_count: i32,
     }
     Moments { sum: f64, square: f64 }
+    MomentTable { data: u64, chunks: i32, units: i32, unit_shift: i32, first_channel: i32 }
+    GroupNorm {
+        tables: [MomentTable; MAX_JOINED_INPUTS], weight: u64, bias: u64, epsilon: f64, value_share: f64, groups: i32,
+        width: i32, team_shift: i32, unused: i32,
+    }
     ConvSource { view: View, readable: u64, grid: Patches, margin: Triple, periodic: Triple, has_rings: i32 }
     ConvArgs {
         tiles: Tiles, epilogue: Epilogue, source: ConvSource, weights: u64, shapes: u64, moments: u64,
         target_sides: Triple, phases: Extent, taps: Triple, stride: Triple, padding: Triple, dilation: Triple,
         k_tiles: i32, split_tiles: i32, shape: i32, unused: i32,
     }
-    PlanarChannel { field: u64, minus: u64, sample_stride: i32, shift: f32, scale: f32, unused: i32 }
+    PlanarChannel {
+        field: u64, minus: u64, sample_stride: i32, minus_stride: i32, shift: f32, scale: f32, cell_stride: i32,
+        unused: i32,
+    }
     Column { cell: i32, channel: i32 }
     StagedArgs {
-        tiles: Tiles, epilogue: Epilogue, source: ConvSource, planar: [PlanarChannel; MAX_PLANAR_INPUTS], weights: u64,
-        distances: u64, columns: u64, bias: u64, moments: u64, bundle: Extent, brick: Extent, bricks: Extent,
-        reach_of_brick: Extent, column_blocks: Extent, step: Triple, reach: Triple, before: Triple,
-        target_sides: Triple, target_margin: Triple, planar_inputs: i32, block_bricks: i32, input_cells: i32,
-        vectors: i32, team_shift: i32, skew_shift: i32, k_tiles: i32, unused: i32,
+        tiles: Tiles, epilogue: Epilogue, source: ConvSource, planar: [PlanarChannel; MAX_PLANAR_INPUTS], joined: u64,
+        norm: GroupNorm, activation: EpilogueOp, weights: u64, distances: u64, columns: u64, bias: u64, moments: u64,
+        bundle: Extent, brick: Extent, bricks: Extent, reach_of_brick: Extent, column_blocks: Extent, step: Triple,
+        reach: Triple, before: Triple, target_sides: Triple, target_margin: Triple, planar_inputs: i32,
+        block_bricks: i32, input_cells: i32, vectors: i32, team_shift: i32, skew_shift: i32, k_tiles: i32,
+        is_activated: i32, source_cells: i32, unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }
@@ -110,7 +122,8 @@ mirrored! {
         tiles: Tiles, epilogue: Epilogue, sources: [ConcatSource; MAX_CONCAT_INPUTS], source_count: i32, unused: i32,
     }
     PoolArgs {
-        tiles: Tiles, epilogue: Epilogue, source: View, source_sides: Triple, size: Triple, takes_max: i32, unused: i32,
+        tiles: Tiles, epilogue: Epilogue, source: View, window: Extent, source_sides: Triple, takes_max: i32,
+        team_shift: i32,
     }
     SelectArgs { tiles: Tiles, epilogue: Epilogue, source: View, listed: u64 }
     ResampleArgs { tiles: Tiles, epilogue: Epilogue, source: View, shares: u64 }
@@ -118,18 +131,24 @@ mirrored! {
         tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
         uniform_depth: i32, deepest: i32, unused: i32,
     }
-    NormArgs {
-        tiles: Tiles, epilogue: Epilogue, source: View, moments: u64, weight: u64, bias: u64, epsilon: f64, groups: i32,
-        chunks: i32, units: i32, team: i32, slices: i32, unused: i32,
+    SingleCellLayer { source: View, weights: u64, channels: i32, first_op: i32, end_op: i32, waits: i32 }
+    SingleCellArgs {
+        layers: [SingleCellLayer; MAX_SINGLE_CELL_LAYERS], ops: [EpilogueOp; MAX_SINGLE_CELL_OPS], layer_count: i32,
+        unused: i32,
     }
+    MomentArgs { tiles: Tiles, source: View, table: MomentTable }
+    NormArgs { tiles: Tiles, epilogue: Epilogue, source: View, norm: GroupNorm, slices: i32, unused: i32 }
     LayerNormArgs { tiles: Tiles, epilogue: Epilogue, source: View, epsilon: f32, floor: f32, centred: i32, team: i32 }
     Factor { data: u64, sample_stride: i32, batch_stride: i32, row_stride: i32, unused: i32 }
     Term { left: Factor, right: Factor, depth: i32, unused: i32 }
     ProductArgs {
-        tiles: Tiles, epilogue: Epilogue, terms: [Term; 2], batches: i32, groups: i32, rows: i32, batch_cells: i32,
+        tiles: Tiles, epilogue: Epilogue, terms: [Term; 2], items: Extent, groups: i32, rows: i32, batch_cells: i32,
         row_cells: i32, group_cells: i32,
     }
-    AttentionArgs { tiles: Tiles, epilogue: Epilogue, source: View, heads: i32, scale: f32 }
+    AttentionArgs {
+        tiles: Tiles, epilogue: Epilogue, queries: View, context: View, items: Extent, keys: i32, key_channel: i32,
+        value_channel: i32, scale: f32, unused: i32,
+    }
     CarryArgs {
         fresh: u64, control: u64, difficulty: u64, allowances: u64, remaining: u64, totals: u64, patches: i32,
         levels: i32, max_depth: i32, unused: i32,
@@ -161,6 +180,9 @@ mirrored! {
         samples: i32, holds_fields: i32,
     }
     ScatterArgs { tiles: Tiles, correction: View, target: u64 }
+    FloorArgs {
+        field: u64, gamma: u64, density: f32, pressure: f32, samples: u32, channels: u32, cells: u32, unused: i32,
+    }
     StencilArgs {
         before: u64, after: u64, parameter: u64, residual: u64, gradient: u64, stream: u64, potential: u64, depths: u64,
         target: u64, grid: Patches, density: [f32; 2], dt: f32, equation: u32, pass: u32, periodic: i32, channels: i32,

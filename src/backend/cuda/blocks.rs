@@ -6,7 +6,7 @@ use super::gpu::Gpu;
 use crate::domain::Precision;
 
 pub const THREADS: usize = 128;
-/// Of K, in one stage of the pipeline.
+/// The bytes of K in one stage of the pipeline.
 pub const ROW_BYTES: usize = 64;
 /// Splits change the order of a sum, so they are planned for an A100 whatever the device.
 pub const PLANNED_MULTIPROCESSORS: usize = 108;
@@ -85,7 +85,7 @@ impl Problem {
         (tiles * self.area).div_ceil(rows) * self.outputs.div_ceil(columns) * self.phases * self.splits()
     }
 
-    /// With the padding of rows, channels and K.
+    /// Counts FLOPs with the padding of rows, channels and K.
     pub fn flops(&self, shape: BlockShape, tiles: usize) -> u64 {
         let [rows, columns, _] = shape.sizes();
         let depth = self.k_tiles * ROW_BYTES / self.precision.bytes();

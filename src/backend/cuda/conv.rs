@@ -1,10 +1,10 @@
-//! The launches of convolutions, which also gather the statistics of a GroupNorm that follows.
+//! The launches of convolutions.
 
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::args::{self, ConvArgs, Format, MOMENT_ROWS, Moments, Operation, VECTOR, triple};
+use super::args::{self, ConvArgs, Format, Operation, VECTOR, triple};
 use super::blocks::{BlockShape, Problem};
 use super::encode::Encoder;
 use super::gpu::Allocation;
@@ -12,7 +12,7 @@ use super::staged::{Cut, StagedPlan};
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::gemm::{Gemm, depthwise_weights};
-use crate::compile::program::{Conv, EpilogueOp, FusedKernel, Kernel, MainOp, Norm, Tiles, Work};
+use crate::compile::program::{Conv, FusedKernel, Kernel, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
 
@@ -33,7 +33,7 @@ impl ConvPlan {
 
 pub struct GemmPlan {
     problem: Problem,
-    /// By the length of the list. A dense layer has one.
+    /// The block shape for each length of the list. A dense layer has one.
     shapes: Arc<[BlockShape]>,
     blocks: usize,
 }
@@ -43,9 +43,9 @@ impl GemmPlan {
         let (shape, splits) = (self.shapes[tiles.min(self.shapes.len() - 1)], self.problem.splits());
         Execution {
             method: if splits > 1 { format!("conv {shape}, split {splits}") } else { format!("conv {shape}") },
-            launches: 1 + usize::from(splits > 1),
             flops: Some(self.problem.flops(shape, tiles)),
             working_blocks: Some(self.problem.items(shape, tiles).min(self.blocks)),
+            ..Execution::default()
         }
     }
 }
@@ -93,16 +93,6 @@ impl Encoder<'_> {
             self.launch_grid_stride("add_splits", tiles * cells(fused.shape.extent) * outputs.div_ceil(VECTOR), &sum)?;
         }
         Ok(GemmPlan { problem, shapes, blocks })
-    }
-
-    /// Where to leave the moments of the result, or null if no GroupNorm can use them.
-    pub(super) fn moments_for_norm(&mut self, fused: &FusedKernel, later: &[Kernel]) -> Result<u64> {
-        let Some(norm) = normalised_next(fused, later) else { return Ok(0) };
-        let (tiles, area) = self.extent_of(fused.tiles, fused.shape.extent);
-        let address =
-            self.scratch(tiles * area / MOMENT_ROWS * fused.shape.channels / VECTOR * size_of::<Moments>())?;
-        self.moments.push((norm.source.buffer, address));
-        Ok(address)
     }
 
     /// `items` is the most vectors of channels that it computes.
@@ -170,25 +160,4 @@ impl Encoder<'_> {
         args.epilogue.length = 1;
         Ok(args::AddSplitsArgs { tiles, epilogue, source, splits: splits as i32, unused: 0 })
     }
-}
-
-/// The GroupNorm that reads a convolution's result, if the convolution can gather its statistics.
-fn normalised_next<'a>(fused: &FusedKernel, later: &'a [Kernel]) -> Option<&'a Norm> {
-    let Some(EpilogueOp::Store(result)) = fused.epilogue.last() else { return None };
-    let whole_chunks = cells(fused.shape.extent).is_multiple_of(MOMENT_ROWS) && fused.only_depth().is_none();
-    if !whole_chunks || matches!(fused.tiles, Tiles::Patches { .. }) {
-        return None;
-    }
-    for kernel in later {
-        let Work::Fused(next) = &kernel.work else { continue };
-        match &next.main_op {
-            MainOp::Norm(norm) if norm.source == *result => {
-                let whole_vectors = (fused.shape.channels / norm.groups).is_multiple_of(VECTOR);
-                return (whole_vectors && next.tiles == fused.tiles).then_some(norm);
-            }
-            _ if next.epilogue.iter().any(|op| matches!(op, EpilogueOp::Store(other) if other == result)) => break,
-            _ => {}
-        }
-    }
-    None
 }

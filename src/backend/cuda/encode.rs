@@ -10,12 +10,15 @@ use super::Variant;
 use super::args::{self, BLOCK_THREADS, Format, triple};
 use super::conv::ConvPlan;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
+use super::norm::GatheredMoments;
+use super::single_cells;
 use super::stopwatch::Stopwatch;
 use super::tune::Tuning;
 use crate::adapt::windows::Windows;
+use crate::backend::Execution;
 use crate::backend::gemm::WeightKey;
 use crate::compile::program::{
-    Blend, BufferId, Gather, Layout, MatrixKey, Noise, Program, Scatter, Tensor, Tiles, Work,
+    Blend, BufferId, Gather, Kernel, Layout, MatrixKey, Noise, Program, Scatter, Tensor, Tiles, Work,
 };
 use crate::domain::{Extent, ONE_CELL, PatchGrid, Precision, cells};
 use crate::error::Result;
@@ -35,9 +38,24 @@ pub struct Constants {
 }
 
 /// One kernel of a program.
+#[derive(Default)]
 pub struct Encoded {
+    /// A single-cell layer has none if an earlier one's launch runs it too.
     pub launches: Vec<Launch>,
     pub plan: Option<ConvPlan>,
+}
+
+impl Encoded {
+    /// `tiles` is the length of a convolution's list.
+    pub fn execution(&self, tiles: usize) -> Execution {
+        let launches = self.launches.len();
+        let names = Vec::from_iter(self.launches.iter().map(|launch| launch.kernel.as_str()));
+        match &self.plan {
+            Some(plan) => Execution { launches, ..plan.execution(tiles) },
+            None if launches == 0 => Execution { method: single_cells::KERNEL.into(), ..Execution::default() },
+            None => Execution { method: names.join(" + "), launches, ..Execution::default() },
+        }
+    }
 }
 
 pub struct Encoder<'a> {
@@ -47,27 +65,48 @@ pub struct Encoder<'a> {
     pub precision: Precision,
     pub variant: Variant,
     pub program: &'a Program,
-    /// Of each buffer.
+    /// The device address of each buffer.
     pub addresses: &'a [u64],
     pub constants: &'a mut Constants,
     /// The memory outside the arena that the launches use.
     pub owned: &'a mut Vec<Allocation>,
     /// The address and the size of the one of those that holds the splits of K.
     pub workspace: (u64, usize),
-    /// Where convolutions have left the moments of the tensors that are yet to be normalised.
-    pub moments: Vec<(BufferId, u64)>,
-    /// Of the kernel that is being encoded.
+    /// Those that are still true of their tensors.
+    pub moments: Vec<GatheredMoments>,
+    /// The launches of the kernel that is being encoded.
     pub launches: Vec<Launch>,
 }
 
 impl Encoder<'_> {
-    pub fn encode(&mut self, index: usize) -> Result<Encoded> {
-        let mut plan = None;
-        match &self.program.kernels[index].work {
-            Work::Fused(fused) => plan = self.fused(fused, &self.program.kernels[index + 1..])?,
+    /// Encodes every kernel. A phase may be launched alone or repeated, so no two phases share a launch or moments.
+    pub fn encode(&mut self) -> Result<Vec<Encoded>> {
+        let mut encoded = Vec::new();
+        for mut kernels in self.program.kernels.chunk_by(|left, right| left.phase == right.phase) {
+            self.moments.clear();
+            while let Some((first, later)) = kernels.split_first() {
+                let written = self.program.writes(first);
+                self.moments.retain(|moments| written.iter().all(|tensor| tensor.buffer != moments.tensor.buffer));
+                let single_cell_layers = self.single_cells(kernels)?;
+                let plan = match single_cell_layers {
+                    0 => self.kernel(first, later).map_err(|cause| cause.within(&first.name))?,
+                    _ => None,
+                };
+                encoded.push(Encoded { launches: std::mem::take(&mut self.launches), plan });
+                encoded.extend((1..single_cell_layers).map(|_| Encoded::default()));
+                kernels = &kernels[single_cell_layers.max(1)..];
+            }
+        }
+        Ok(encoded)
+    }
+
+    fn kernel(&mut self, kernel: &Kernel, later: &[Kernel]) -> Result<Option<ConvPlan>> {
+        match &kernel.work {
+            Work::Fused(fused) => return self.fused(fused, later),
             Work::Stencil(stencil) => self.stencil(stencil)?,
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,
+            Work::Floor(floor) => self.floor(floor)?,
             Work::Score(score) => self.score(score)?,
             Work::Carry(carry) => self.carry(carry)?,
             Work::Settle(settle) => self.settle(settle)?,
@@ -77,7 +116,7 @@ impl Encoder<'_> {
             Work::Blend(blend) => self.blend(blend)?,
             Work::Scatter(scatter) => self.scatter(scatter)?,
         }
-        Ok(Encoded { launches: std::mem::take(&mut self.launches), plan })
+        Ok(None)
     }
 
     fn gather(&mut self, Gather { windows, source, target }: &Gather) -> Result<()> {
@@ -195,7 +234,7 @@ impl Encoder<'_> {
         };
         let strides = tensor.strides();
         args::View {
-            data: self.at(tensor.buffer),
+            data: self.at(tensor.buffer) + (tensor.start() * size_of::<f32>()) as u64,
             sample_stride: strides.sample as i32,
             cell_stride: strides.cell as i32,
             channel_stride: strides.channel as i32,

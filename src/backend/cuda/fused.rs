@@ -3,6 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::args::{self, Format, Operation, VECTOR, triple};
+use super::blocks::PLANNED_MULTIPROCESSORS;
 use super::conv::ConvPlan;
 use super::encode::Encoder;
 use crate::compile::program::{
@@ -11,6 +12,9 @@ use crate::compile::program::{
 use crate::domain::{NO_MARGIN, Precision, cells};
 use crate::error::{Result, ensure};
 use crate::model::graph::{PoolKind, Unary};
+
+/// As many as an A100 runs at once. Teams change the order of a sum, so they do not depend on the device.
+const FULL_LAUNCH_THREADS: usize = 2048 * PLANNED_MULTIPROCESSORS;
 
 impl Encoder<'_> {
     pub(super) fn fused(&mut self, fused: &FusedKernel, later: &[Kernel]) -> Result<Option<ConvPlan>> {
@@ -47,7 +51,7 @@ impl Encoder<'_> {
             }
             MainOp::Axis(axis) => self.axis(fused, axis)?,
             MainOp::Mix(mix) => self.mix(fused, mix)?,
-            MainOp::Attention { source, heads } => self.attention(fused, source, *heads)?,
+            MainOp::Attention(attention) => self.attention(fused, attention)?,
             MainOp::Concat(tensors) => {
                 let mut sources = [args::ConcatSource::zeroed(); _];
                 for (source, tensor) in sources.iter_mut().zip(tensors) {
@@ -66,16 +70,18 @@ impl Encoder<'_> {
                 )?;
             }
             MainOp::Pool { source, kind, size } => {
+                // Each member of a team has at least four cells to load, and only a launch with few items needs teams.
+                let team_shift = (cells(*size) / 4).min(FULL_LAUNCH_THREADS / items.max(1)).clamp(1, 32).ilog2();
                 let args = args::PoolArgs {
                     tiles,
                     epilogue,
                     source: self.view(source),
                     source_sides: triple(source.shape.extent),
-                    size: triple(*size),
+                    window: (*size).into(),
                     takes_max: (*kind == PoolKind::Max).into(),
-                    unused: 0,
+                    team_shift: team_shift as i32,
                 };
-                self.launch_grid_stride("pool", items, &args)?;
+                self.launch_grid_stride("pool", items << team_shift, &args)?;
             }
             MainOp::PerDepthDecoder(decoder) => {
                 let args = args::PerDepthDecoderArgs { tiles, epilogue, ..self.decoder(decoder)? };
@@ -120,14 +126,9 @@ impl Encoder<'_> {
         let stores_f32 = fused.stores().any(|tensor| tensor.layout == Layout::Planar);
         for (index, op) in fused.epilogue.iter().enumerate() {
             let (operation, view) = match op {
-                EpilogueOp::Unary(Unary::Gelu) if self.precision != Precision::F32 && !stores_f32 => {
-                    (Operation::QuickGelu as u32, args::View::zeroed())
-                }
                 EpilogueOp::Unary(function) => {
-                    if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function {
-                        epilogue.ops[index].operand = factor.to_bits();
-                    }
-                    (args::operation_of(*function), args::View::zeroed())
+                    epilogue.ops[index] = activation(*function, self.precision != Precision::F32 && !stores_f32);
+                    continue;
                 }
                 EpilogueOp::Tensor(how, tensor) => (combine(*how), self.view(tensor)),
                 &EpilogueOp::Mask(step, grid) => {
@@ -155,6 +156,14 @@ impl Encoder<'_> {
         let (data, format, cell_stride) = (self.table(values)?, Format::PackedF32 as u32, cell_stride as i32);
         Ok(args::View { data, cell_stride, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
     }
+}
+
+/// The op that applies a function to values which `is_rounded` to 16 bits next, or not.
+pub fn activation(function: Unary, is_rounded: bool) -> args::EpilogueOp {
+    let is_quick = function == Unary::Gelu && is_rounded;
+    let operation = if is_quick { Operation::QuickGelu as u32 } else { args::operation_of(function) };
+    let operand = if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function { factor.to_bits() } else { 0 };
+    args::EpilogueOp { view: args::View::zeroed(), operation, operand }
 }
 
 fn combine(how: Combine) -> u32 {

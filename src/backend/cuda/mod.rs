@@ -17,6 +17,7 @@ mod products;
 mod replay;
 mod resident;
 mod schedule;
+mod single_cells;
 mod staged;
 mod stopwatch;
 mod tune;
@@ -156,8 +157,7 @@ impl Cuda {
             moments: Vec::new(),
             launches: Vec::new(),
         };
-        let encode = |(index, kernel): (usize, &Kernel)| encoder.encode(index).map_err(|e| e.within(&kernel.name));
-        let kernels = program.kernels.iter().enumerate().map(encode).collect::<Result<_>>()?;
+        let kernels = encoder.encode()?;
         self.constants.tuning.save()?;
         // SAFETY: the other addresses are in the constants and the arena. Replays are dropped before either is.
         self.programs[slot].replay = Some(unsafe { Replay::new(program.clone(), kernels, addresses, owned) });
@@ -185,11 +185,14 @@ impl Backend for Cuda {
     }
 
     fn target(&self) -> Target {
+        let stages = self.precision != Precision::F32 && self.variant.block_shape.is_none();
         Target {
             activation_bytes: self.precision.bytes(),
             channel_multiple: args::VECTOR,
             fuses: true,
-            reads_planar: self.precision != Precision::F32 && self.variant.block_shape.is_none(),
+            reads_planar: stages,
+            joins_inputs: stages,
+            keeps_narrow_planar: false,
             max_transform_points: physics::MAX_TRANSFORM_POINTS,
         }
     }
@@ -230,7 +233,7 @@ impl Backend for Cuda {
         let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
         self.staging.fill(&program, inputs)?;
-        feed_back(&self.stream, &program, inputs, &mut self.arena)?;
+        feed_back(&self.stream, &program, inputs, &self.arena)?;
         self.staging.upload(&self.stream, (&program, inputs), &mut self.arena)
     }
 
@@ -304,12 +307,8 @@ impl Backend for Cuda {
     }
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
-        let of_kernel = |(kernel, encoded): (&Kernel, &Encoded)| match (&kernel.work, &encoded.plan) {
-            (Work::Fused(fused), Some(plan)) => plan.execution(load.tiles(fused)),
-            _ => {
-                let names = Vec::from_iter(encoded.launches.iter().map(|launch| launch.kernel.as_str()));
-                Execution { method: names.join(" + "), launches: names.len(), ..Execution::default() }
-            }
+        let of_kernel = |(kernel, encoded): (&Kernel, &Encoded)| {
+            encoded.execution(if let Work::Fused(fused) = &kernel.work { load.tiles(fused) } else { 0 })
         };
         let encoded = self.programs[slot].replay.iter().flat_map(|replay| &replay.kernels);
         load.program.kernels.iter().zip(encoded).map(of_kernel).collect()

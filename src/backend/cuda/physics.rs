@@ -2,7 +2,7 @@
 
 use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
 use super::encode::Encoder;
-use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
+use crate::compile::program::{Descend, Floor, Operands, Stencil, Tensor, Transform};
 use crate::domain::{PatchGrid, cells, positions};
 use crate::error::Result;
 use crate::model::equation::Equation;
@@ -26,6 +26,20 @@ impl Encoder<'_> {
         self.launch("descend", operands.samples, BLOCK_SUM_BYTES, &args)
     }
 
+    pub(super) fn floor(&mut self, &Floor { samples, floors, gamma, field }: &Floor) -> Result<()> {
+        let args = args::FloorArgs {
+            field: self.at(field.buffer),
+            gamma: self.at(gamma.buffer),
+            density: floors.density,
+            pressure: floors.pressure,
+            samples: samples as u32,
+            channels: field.shape.channels as u32,
+            cells: cells(field.shape.extent) as u32,
+            unused: 0,
+        };
+        self.launch_grid_stride("raise_to_floors", samples * cells(field.shape.extent), &args)
+    }
+
     fn stencil_args(&self, operands: &Operands, pass: Pass, target: &Tensor) -> StencilArgs {
         let (discrete, at) =
             (operands.discrete, |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer)));
@@ -45,11 +59,16 @@ impl Encoder<'_> {
             density: discrete.density().map(|density| density as f32),
             dt: discrete.dt as f32,
             equation: match discrete.equation {
+                Equation::Burgers { .. } if discrete.reach > 1 => args::Equation::WideBurgers,
                 Equation::Burgers { .. } => args::Equation::Burgers,
                 Equation::Darcy { .. } => args::Equation::Darcy,
                 Equation::NavierStokes { .. } => args::Equation::NavierStokes,
                 Equation::ShallowWater { .. } => args::Equation::ShallowWater,
-                Equation::Kdv { .. } | Equation::Ks { .. } | Equation::Euler {} | Equation::Euler3d {} => {
+                Equation::Kdv { .. }
+                | Equation::Ks { .. }
+                | Equation::Euler {}
+                | Equation::Euler3d {}
+                | Equation::PotentialFlow {} => {
                     unreachable!("these have no residual")
                 }
             } as u32,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice};
+use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice, result, sys};
 
 use super::gpu::{Allocation, Gpu};
 use crate::backend::{Inputs, Outputs};
@@ -24,23 +24,62 @@ fn written(program: &Program, inputs: &Inputs<'_>) -> Range<usize> {
     covered(inputs.ports.iter().map(|port| &program.buffers[port.0.0]))
 }
 
-/// Makes the last prediction the input, if that is asked for.
-pub fn feed_back(
-    stream: &Arc<CudaStream>,
-    program: &Program,
-    inputs: &Inputs<'_>,
-    arena: &mut Allocation,
-) -> Result<()> {
-    if inputs.feeds_back {
-        let [input, prediction] =
-            [program.ports.input, program.ports.prediction.buffer].map(|id| program.buffers[id.0]);
-        let (mut before, after) = arena.bytes.split_at_mut(prediction.offset);
-        stream.memcpy_dtod(
-            &after.slice(..input.bytes),
-            &mut before.slice_mut(input.offset..input.offset + input.bytes),
-        )?;
+/// Makes the last prediction the input's newest frame, if that is asked for. Each copy moves one frame of every sample.
+pub fn feed_back(stream: &Arc<CudaStream>, program: &Program, inputs: &Inputs<'_>, arena: &Allocation) -> Result<()> {
+    let Some(layout) = inputs.feeds_back else { return Ok(()) };
+    let [input, prediction] = [program.ports.input, program.ports.prediction.buffer].map(|id| program.buffers[id.0]);
+    let frame_bytes = prediction.bytes / program.samples();
+    let input_frame = |index: usize| Rows {
+        address: arena.address + (input.offset + index * frame_bytes) as u64,
+        pitch: input.bytes / program.samples(),
+    };
+    let predicted = Rows { address: arena.address + prediction.offset as u64, pitch: frame_bytes };
+    for (index, source) in (1..layout.history).map(input_frame).chain([predicted]).enumerate() {
+        // SAFETY: both lie in the arena, which outlives the stream's work, and no two frames overlap.
+        unsafe { copy_rows(stream, source, input_frame(index), frame_bytes, program.samples()) }?;
     }
     Ok(())
+}
+
+/// Runs of bytes on the device, `pitch` bytes apart.
+#[derive(Clone, Copy)]
+struct Rows {
+    address: u64,
+    pitch: usize,
+}
+
+/// # Safety
+/// Both must hold `count` rows of `bytes` until the stream has copied them, and they must not overlap.
+unsafe fn copy_rows(stream: &CudaStream, source: Rows, target: Rows, bytes: usize, count: usize) -> Result<()> {
+    // The driver refuses a pitch of 2 GiB or more. Rows that far apart are few, so they go one by one.
+    if source.pitch.max(target.pitch) > i32::MAX as usize {
+        for row in 0..count {
+            let [from, to] = [source, target].map(|rows| rows.address + (row * rows.pitch) as u64);
+            // SAFETY: the caller vouches for the row.
+            unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
+        }
+        return Ok(());
+    }
+    let copy = sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        srcHost: std::ptr::null(),
+        srcDevice: source.address,
+        srcArray: std::ptr::null_mut(),
+        srcPitch: source.pitch,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        dstHost: std::ptr::null_mut(),
+        dstDevice: target.address,
+        dstArray: std::ptr::null_mut(),
+        dstPitch: target.pitch,
+        WidthInBytes: bytes,
+        Height: count,
+    };
+    // SAFETY: the caller vouches for the rows.
+    Ok(unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result()?)
 }
 
 /// Page-locked memory that mirrors the start of the arena, where the ports are. A copy that is in flight must have

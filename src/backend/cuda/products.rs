@@ -1,14 +1,17 @@
 //! The launches of spectral layers and of attention.
 
+use std::f32::consts::LOG2_E;
+
 use bytemuck::{Pod, Zeroable};
 
-use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR};
+use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR, triple};
 use super::blocks::THREADS;
 use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
 use super::encode::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;
-use crate::compile::program::{Axis, FusedKernel, MatrixKey, Mix, Tensor};
+use crate::compile::program::{Attention, Axis, FusedKernel, MatrixKey, Mix, Tensor};
+use crate::domain::cells;
 use crate::error::Result;
 
 /// The strides are those of a sample, a batch and a row.
@@ -22,12 +25,13 @@ fn term(left: Factor, right: Factor, depth: usize) -> Term {
 }
 
 impl Encoder<'_> {
-    pub(super) fn axis(&mut self, fused: &FusedKernel, axis @ &Axis { basis, inner, .. }: &Axis) -> Result<()> {
-        let ([rows, depth], pitch) = (basis.shape(), fused.shape.channels.next_multiple_of(VECTOR));
+    pub(super) fn axis(&mut self, fused: &FusedKernel, axis: &Axis) -> Result<()> {
+        let [rows, depth] = axis.matrix.shape();
+        let pitch = fused.shape.channels.next_multiple_of(VECTOR);
         let padded = depth.next_multiple_of(VECTOR);
-        let entry = |row, column| if column < depth { basis.entry(row, column) as f32 } else { 0.0 };
-        let matrix = factor(self.matrix(MatrixKey::Basis(basis), [rows, padded], entry)?, [0, 0, padded]);
-        let mut terms = [term(matrix, self.cells(&axis.sources[0], 0, [depth * inner, inner]), depth), Term::zeroed()];
+        let entry = |row, column| if column < depth { axis.matrix.entry(row, column) as f32 } else { 0.0 };
+        let matrix = factor(self.matrix(axis.matrix.key(), [rows, padded], entry)?, [0, 0, padded]);
+        let mut terms = [term(matrix, self.cells(&axis.sources[0], 0, axis.source_strides()), depth), Term::zeroed()];
         if let Some((name, weight)) = &axis.bypass {
             let inputs = weight.shape()[1];
             let entry = |input, output| weight.values().get(output * inputs + input).copied().unwrap_or(0.0);
@@ -35,7 +39,8 @@ impl Encoder<'_> {
                 factor(self.matrix(MatrixKey::Pointwise(name.clone()), [inputs, pitch], entry)?, [0, 0, pitch]);
             terms[1] = term(self.cells(&axis.sources[1], 0, [rows, 1]), weights, inputs);
         }
-        self.product(fused, terms, [axis.outer(), rows, inner], [rows * inner, inner, 1])
+        let [batch_cells, row_cells] = axis.target_strides();
+        self.product(fused, terms, [axis.outer(), rows, axis.inner], [batch_cells, row_cells, 1])
     }
 
     /// A mode's weights are a real matrix, from the parts and channels of the source to those of the result.
@@ -47,28 +52,34 @@ impl Encoder<'_> {
             [[real, imaginary], [-imaginary, real]][row / inputs % 2][column / pitch]
         };
         let (weights, half) = (self.matrix(mix.key(), [modes * 2 * inputs, 2 * pitch], entry)?, inputs * 2 * pitch);
+        // With one line to a sample, the rows of a product are the samples, which `product` is told by zero rows.
+        let (rows, row_cells) = if mix.lines == 1 { (0, 0) } else { (mix.lines, 1) };
+        let part_cells = modes * mix.lines;
         let terms = [0, 1].map(|part| {
             let right = factor(weights + (part * half * self.precision.bytes()) as u64, [0, 2 * half, 2 * pitch]);
-            term(self.cells(&mix.source, part * modes, [1, 0]), right, inputs)
+            term(self.cells(&mix.source, part * part_cells, [mix.lines, row_cells]), right, inputs)
         });
-        self.product(fused, terms, [modes, 0, 2], [1, 0, modes])
+        self.product(fused, terms, [modes, rows, 2], [mix.lines, row_cells, part_cells])
     }
 
-    pub(super) fn attention(&mut self, fused: &FusedKernel, source: &Tensor, heads: usize) -> Result<()> {
+    pub(super) fn attention(&mut self, fused: &FusedKernel, attention: &Attention) -> Result<()> {
+        let heads = attention.heads;
         let (samples, tokens) = self.extent_of(fused.tiles, fused.shape.extent);
+        let items = [1, heads, tokens.div_ceil(ATTENTION_SIDE)];
+        let key_channel = attention.first_key_channel(fused.shape.channels);
         let args = AttentionArgs {
             tiles: self.tiles(fused.tiles, fused.shape.extent),
             epilogue: self.epilogue(fused)?,
-            source: self.view(source),
-            heads: heads as i32,
-            scale: ((fused.shape.channels / heads) as f32).sqrt().recip(),
+            queries: self.view(attention.queries()),
+            context: self.view(attention.context()),
+            keys: attention.keys() as i32,
+            items: items.into(),
+            key_channel: key_channel as i32,
+            value_channel: (key_channel + fused.shape.channels) as i32,
+            scale: LOG2_E / ((fused.shape.channels / heads) as f32).sqrt(),
+            unused: 0,
         };
-        self.launch_panels(
-            "attention",
-            samples * heads * tokens.div_ceil(ATTENTION_SIDE),
-            5 * ATTENTION_SIDE.pow(2),
-            &args,
-        )
+        self.launch_panels("attention", samples * cells(items), 5 * ATTENTION_SIDE.pow(2), &args)
     }
 
     /// A tensor from its cell `first` on, with the cells that a batch and a row move by.
@@ -88,14 +99,25 @@ impl Encoder<'_> {
 
     /// `counts` are the batches, rows and groups, and `moves` how far each moves the result's cell.
     fn product(&mut self, fused: &FusedKernel, terms: [Term; 2], counts: [usize; 3], moves: [usize; 3]) -> Result<()> {
-        let ([high, wide, deep, stages], samples) = (PRODUCT_BLOCK, self.extent_of(fused.tiles, fused.shape.extent).0);
-        let down = if counts[1] == 0 { samples.div_ceil(high) } else { samples * counts[1].div_ceil(high) };
-        let items = counts[0] * down * (counts[2] * fused.shape.channels.next_multiple_of(VECTOR)).div_ceil(wide);
-        let [[batches, rows, groups], [batch_cells, row_cells, group_cells]] =
-            [counts, moves].map(|n| n.map(|n| n as i32));
-        let (tiles, epilogue) = (self.tiles(fused.tiles, fused.shape.extent), self.epilogue(fused)?);
-        let args = ProductArgs { tiles, epilogue, terms, batches, groups, rows, batch_cells, row_cells, group_cells };
-        self.launch_panels("product", items, stages * (high + wide) * deep, &args)
+        let [high, wide, deep, stages] = PRODUCT_BLOCK;
+        let [batches, rows, groups] = counts;
+        let samples = self.extent_of(fused.tiles, fused.shape.extent).0;
+        let (products, most_rows) = if rows == 0 { (1, samples) } else { (samples, rows) };
+        let columns = groups * fused.shape.channels.next_multiple_of(VECTOR);
+        let items = [batches, most_rows.div_ceil(high), columns.div_ceil(wide)];
+        let [batch_cells, row_cells, group_cells] = triple(moves);
+        let args = ProductArgs {
+            tiles: self.tiles(fused.tiles, fused.shape.extent),
+            epilogue: self.epilogue(fused)?,
+            terms,
+            items: items.into(),
+            groups: groups as i32,
+            rows: rows as i32,
+            batch_cells,
+            row_cells,
+            group_cells,
+        };
+        self.launch_panels("product", products * cells(items), stages * (high + wide) * deep, &args)
     }
 
     fn launch_panels(&mut self, family: &str, items: usize, shared_elements: usize, args: &impl Pod) -> Result<()> {

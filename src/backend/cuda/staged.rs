@@ -6,11 +6,14 @@ use super::args::{self, BRICK_BYTES, Column, MAX_BRICKS, STAGED_ROWS, StagedArgs
 use super::blocks::PLANNED_MULTIPROCESSORS;
 use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
 use super::encode::Encoder;
+use super::fused::activation;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::bundles::{self, Bundles};
-use crate::compile::program::{Combine, Conv, EpilogueOp, FusedKernel, Kernel, PlanarChannel, Tensor, Tiles};
+use crate::compile::program::{
+    Combine, Conv, EpilogueOp, FusedKernel, JoinedInput, Kernel, PlanarChannel, Tensor, Tiles,
+};
 use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, PatchGrid, Precision, Sparse, cells, index_of, position_of};
 use crate::error::Result;
 
@@ -33,18 +36,19 @@ pub struct Cut {
     tile: Extent,
     brick: Extent,
     block_bricks: usize,
-    /// Of the inputs, and of all the members of a bundle.
+    /// The vectors of the inputs, and the columns of all the members of a bundle.
     vectors: usize,
     columns: usize,
     k_tiles: usize,
 }
 
 impl Cut {
-    /// The cheapest, if this kernel suits the convolution. It always suits one that reads planar fields.
+    /// The cheapest, if this kernel suits the convolution. It always suits one with a planar or a joined input.
     pub fn of(fused: &FusedKernel, conv: &Conv, precision: Precision) -> Option<Self> {
         let geometry = conv.geometry;
-        let has_ring = matches!(fused.tiles, Tiles::Patches { ring: true, .. });
-        if precision == Precision::F32 || has_ring || geometry.inputs > MAX_INPUTS {
+        let ring = fused.tiles.ring();
+        let has_ring = ring != NO_MARGIN;
+        if precision == Precision::F32 || has_ring && conv.planar.is_none() || geometry.inputs > MAX_INPUTS {
             return None;
         }
         let grid = fused.tiles.storage().map_or(PatchGrid::whole(fused.shape.extent), |storage| storage.grid);
@@ -53,20 +57,26 @@ impl Cut {
             let divides = |extent: Extent| AXES.iter().all(|&axis| extent[axis].is_multiple_of(bundles.sides[axis]));
             let most_outputs = if geometry.transposed { WARP_COLUMNS } else { WARP_COLUMNS / cells(bundles.sides) };
             let is_worthwhile = bundles.sides == ONE_CELL || bundles.reach == ONE_CELL || outputs <= most_outputs;
-            divides(grid.extent) && divides(grid.patch) && is_worthwhile && cells(bundles.reach) <= MAX_REACH
+            [grid.extent, grid.patch, ring].into_iter().all(divides)
+                && is_worthwhile
+                && cells(bundles.reach) <= MAX_REACH
         };
+        // A block finds the statistics of one sample.
+        let most_bricks = if fused.main_op.group_norm().is_some() { 1 } else { MAX_BRICKS };
+        let walked = fused.tiles.walked_part(fused.shape.extent).1;
         let cuts_of = |bundles: Bundles| {
-            let tile = AXES.map(|axis| grid.patch[axis] / bundles.sides[axis]);
+            let tile = AXES.map(|axis| walked[axis] / bundles.sides[axis]);
             let vectors = geometry.inputs.div_ceil(VECTOR);
             let k_tiles = (bundles.taps().len() * vectors * VECTOR).div_ceil(TILE_DEPTH).max(1);
             let columns = cells(bundles.sides) * outputs;
             bundles::bricks(tile, STAGED_ROWS).flat_map(move |brick| {
-                let counts = (0..=(STAGED_ROWS / cells(brick)).min(MAX_BRICKS).ilog2()).map(|power| 1 << power);
+                let counts = (0..=(STAGED_ROWS / cells(brick)).min(most_bricks).ilog2()).map(|power| 1 << power);
                 counts.map(move |block_bricks| Self { bundles, tile, brick, block_bricks, vectors, columns, k_tiles })
             })
         };
         let cuts = Bundles::of(geometry, false).into_iter().filter(suits).flat_map(cuts_of);
-        let usable = |cut: &Self| cut.shared_bytes() <= MAX_SHARED_BYTES && (cut.is_full() || conv.planar.is_some());
+        let must_suit = conv.planar.is_some() || conv.joined.is_some();
+        let usable = |cut: &Self| cut.shared_bytes() <= MAX_SHARED_BYTES && (cut.is_full() || must_suit);
         cuts.filter(usable).min_by_key(Self::cost)
     }
 
@@ -88,7 +98,7 @@ impl Cut {
         [planes, rows, columns.next_multiple_of(self.bundles.step[2])]
     }
 
-    /// In whole warps.
+    /// Counts a block's input cells, rounded up to whole warps.
     fn input_cells(&self) -> usize {
         (self.block_bricks * cells(self.reach_of_brick())).next_multiple_of(WARP)
     }
@@ -126,7 +136,7 @@ impl Cut {
         (0..4 * (self.k_tiles + 1)).map(distance).collect()
     }
 
-    /// For each vector of the columns of whole warps, in a target of `extent`.
+    /// Describes each vector of the columns of whole warps, in a target of `extent`.
     fn column_table(&self, extent: Extent) -> Vec<Column> {
         let outputs = self.columns / cells(self.bundles.sides);
         let column = |first: usize| match first < self.columns {
@@ -139,18 +149,20 @@ impl Cut {
         (0..self.columns.next_multiple_of(WARP_COLUMNS)).step_by(VECTOR).map(column).collect()
     }
 
-    /// The same list, with each bundle as one cell.
+    /// The same list, with each bundle as one cell, and with a margin only where that is a ring to compute.
     fn tiles_of(&self, tiles: Tiles) -> Tiles {
         let Tiles::Patches { step, storage, ring } = tiles else { return tiles };
-        let extent = AXES.map(|axis| storage.grid.extent[axis] / self.bundles.sides[axis]);
-        let storage = Sparse { grid: PatchGrid { extent, patch: self.tile }, margin: NO_MARGIN };
+        let in_bundles = |cells: Extent| AXES.map(|axis| cells[axis] / self.bundles.sides[axis]);
+        let grid = PatchGrid { extent: in_bundles(storage.grid.extent), patch: in_bundles(storage.grid.patch) };
+        let storage = Sparse { grid, margin: in_bundles(tiles.ring()) };
         Tiles::Patches { step, storage, ring }
     }
 
     /// Whether each 32 rows are outputs of one tile, and those of a tile follow each other.
     fn has_whole_chunks(&self) -> bool {
         let is_exact = AXES.iter().all(|&axis| self.tile[axis].is_multiple_of(self.brick[axis]));
-        self.is_full() && is_exact && cells(self.tile).is_multiple_of(args::MOMENT_ROWS)
+        let rows = [self.block_bricks * cells(self.brick), cells(self.tile)];
+        is_exact && rows.iter().all(|rows| rows.is_multiple_of(args::MOMENT_ROWS))
     }
 }
 
@@ -177,9 +189,9 @@ impl StagedPlan {
         let products = STAGED_ROWS * self.block_columns * self.cut.k_tiles * TILE_DEPTH;
         Execution {
             method: format!("staged {STAGED_ROWS}x{}", self.block_columns),
-            launches: 1,
             flops: Some(2 * items as u64 * products as u64),
             working_blocks: Some(items.min(self.blocks)),
+            ..Execution::default()
         }
     }
 }
@@ -200,6 +212,9 @@ impl Encoder<'_> {
         let column_blocks = if is_wide { groups / 2 } else { groups };
         let mut args = self.staged_args(fused, conv, &cut)?;
         args.column_blocks = [1, 1, column_blocks].into();
+        if let Some(input) = &conv.joined {
+            self.join(&mut args, input, fused.tiles)?;
+        }
         if cut.has_whole_chunks() {
             args.moments = self.moments_for_norm(fused, later)?;
         }
@@ -251,23 +266,36 @@ impl Encoder<'_> {
             team_shift: cut.vectors.next_power_of_two().ilog2() as i32,
             skew_shift: cut.skew_shift() as i32,
             k_tiles: cut.k_tiles as i32,
+            source_cells: cells(conv.source.shape.extent) as i32,
             ..Zeroable::zeroed()
         })
+    }
+
+    fn join(&mut self, args: &mut StagedArgs, input: &JoinedInput, tiles: Tiles) -> Result<()> {
+        args.joined = input.parts.get(1).map_or(0, |part| self.view(part).data);
+        if let Some(norm) = &input.norm {
+            args.norm = self.group_norm(norm, &input.parts, tiles, STAGED_ROWS)?;
+        }
+        if let Some(function) = input.activation {
+            args.activation = activation(function, true);
+            args.is_activated = 1;
+        }
+        Ok(())
     }
 
     fn planar_channel(
         &self,
         &PlanarChannel { field, minus, channel, shift, scale }: &PlanarChannel,
     ) -> args::PlanarChannel {
-        let strides = field.strides();
-        let address = |field: Tensor| self.at(field.buffer) + (channel * strides.channel * size_of::<f32>()) as u64;
-        let sample_stride = strides.sample as i32;
+        let address = |field: Tensor| self.view(&field.channel_run(channel..channel + 1)).data;
         args::PlanarChannel {
             field: address(field),
             minus: minus.map_or(0, address),
-            sample_stride,
+            sample_stride: field.strides().sample as i32,
+            minus_stride: minus.map_or(0, |minus| minus.strides().sample as i32),
             shift,
             scale,
+            cell_stride: field.strides().cell as i32,
             unused: 0,
         }
     }

@@ -31,7 +31,7 @@ impl Tuning {
     /// A file that is missing or damaged holds no choices. Each kind of GPU and each build of the kernels has its own.
     pub fn open(gpu: &Gpu) -> Self {
         let device = crc32fast::hash(format!("{} {}", gpu.hardware.name, gpu.multiprocessors).as_bytes());
-        let path = crate::options::cache_folder()
+        let path = crate::cache::folder()
             .map(|folder| folder.join(format!("blocks-{device:08x}-{:08x}.json", kernels_checksum())));
         let saved = path.as_ref().and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok());
         Self { path, choices: saved.unwrap_or_default(), changed: false }

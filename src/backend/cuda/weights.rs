@@ -68,6 +68,17 @@ pub fn fragments(conv: &Conv, bundles: &Bundles, taps: &[Extent], precision: Pre
     narrowed(&values, precision)
 }
 
+/// A pointwise convolution's weights in f32, as `[padded input][padded output]`.
+pub fn by_input(conv: &Conv) -> Vec<f32> {
+    let ConvGeometry { inputs, outputs, .. } = conv.geometry;
+    let pitch = outputs.next_multiple_of(VECTOR);
+    let mut values = vec![0.0; inputs.next_multiple_of(VECTOR) * pitch];
+    for (index, &weight) in conv.weight.values().iter().enumerate() {
+        values[index % inputs * pitch + index / inputs] = weight;
+    }
+    values
+}
+
 /// A row-major matrix.
 pub fn matrix(
     [rows, columns]: [usize; 2],

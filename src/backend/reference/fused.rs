@@ -4,8 +4,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, pairs};
 use crate::compile::program::{
-    Combine, Conv, Depth, EpilogueOp, FusedKernel, LayerNorm, MainOp, Norm, PerDepthDecoder, PlanarChannel, Tensor,
-    Tiles,
+    Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, LayerNorm, MainOp, Norm, PerDepthDecoder,
+    PlanarChannel, Tensor, Tiles,
 };
 use crate::domain::{AXES, Extent, cells, index_of, positions};
 use crate::model::graph::{PoolKind, Unary};
@@ -13,8 +13,8 @@ use crate::model::shape::ConvGeometry;
 
 impl Memory<'_> {
     pub(super) fn fused(&mut self, fused: &FusedKernel) {
-        let statistics =
-            if let MainOp::Norm(norm) = &fused.main_op { self.statistics(norm, fused.tiles) } else { Vec::new() };
+        let norm = fused.main_op.group_norm();
+        let statistics = norm.map_or(Vec::new(), |norm| self.statistics(norm, fused.main_op.sources(), fused.tiles));
         let mut sites = self.sites(fused.tiles, fused.shape.extent);
         if let Some(depth) = fused.only_depth() {
             sites.retain(|site| self.depth_of_slot(site.sample) == depth);
@@ -53,7 +53,7 @@ impl Memory<'_> {
                 });
                 stacked.chain(std::iter::repeat(0.0)).take(channels).collect()
             }
-            MainOp::Conv(conv) => self.convolve(fused.tiles, conv, site),
+            MainOp::Conv(conv) => self.convolve(fused.tiles, conv, site, statistics),
             MainOp::Pool { source, kind, size } => {
                 let cells = positions(*size).map(|shift| AXES.map(|axis| site.cell[axis] * size[axis] + shift[axis]));
                 let inside = cells.filter(|cell| AXES.iter().all(|&axis| cell[axis] < source.shape.extent[axis]));
@@ -71,7 +71,7 @@ impl Memory<'_> {
             }
             MainOp::Axis(axis) => self.axis(axis, fused.shape, site),
             MainOp::Mix(mix) => self.mix(mix, channels, site),
-            MainOp::Attention { source, heads } => self.attend(source, *heads, site),
+            MainOp::Attention(attention) => self.attend(attention, fused.shape.channels, site),
             MainOp::LayerNorm(LayerNorm { source, centred, epsilon, floor }) => {
                 let values = Vec::from_iter((0..channels).map(|channel| self.get(source, site, channel)));
                 let [mean, variance] = moments(&values);
@@ -91,13 +91,9 @@ impl Memory<'_> {
                 });
                 sums
             }
-            MainOp::Norm(norm) => {
-                let normalised = |channel| {
-                    let [mean, variance] = statistics[site.sample * norm.groups + channel * norm.groups / channels];
-                    let standard = (self.get(&norm.source, site, channel) - mean) / (variance + norm.epsilon).sqrt();
-                    standard * f64::from(norm.weight.values()[channel]) + f64::from(norm.bias.values()[channel])
-                };
-                (0..channels).map(normalised).collect()
+            MainOp::Norm(Norm { source, layer }) => {
+                let value = |channel| normalised(layer, statistics, site, channel, self.get(source, site, channel));
+                (0..channels).map(value).collect()
             }
         }
     }
@@ -122,19 +118,23 @@ impl Memory<'_> {
                 true => ((at + padding - tap) % stride == 0).then_some((at + padding - tap) / stride),
             }
         };
-        let in_field = |output: Extent| {
+        let in_field = |output: [isize; 3]| {
             let [z, y, x] = AXES.map(|axis| {
-                let position = unbounded(axis, output[axis] as isize)?;
+                let position = unbounded(axis, output[axis])?;
                 let length = conv.source.field_shape().extent[axis] as isize;
                 (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
             });
             Some([z?, y?, x?])
         };
         let Some(own) = tiles.storage() else {
-            return Some(Site { cell: in_field(site.cell)?, ..site });
+            return Some(Site { cell: in_field(site.cell.map(usize::cast_signed))?, ..site });
         };
         let patch = self.patch_in_slot(own, site.sample);
-        let source = Site { sample: patch.sample, cell: in_field(own.cell_in_field(&patch, site.cell))? };
+        let output = match conv.planar {
+            Some(_) => AXES.map(|axis| (patch.corner[axis] + site.cell[axis]) as isize - own.margin[axis] as isize),
+            None => own.cell_in_field(&patch, site.cell).map(usize::cast_signed),
+        };
+        let source = Site { sample: patch.sample, cell: in_field(output)? };
         let Some(theirs) = conv.source.sparse else { return Some(source) };
         if self.depth_at(theirs.grid, source) > conv.source_step {
             return Some(self.in_slot(theirs, source));
@@ -148,14 +148,27 @@ impl Memory<'_> {
         (!conv.zero_at_rest).then(|| Site { cell: AXES.map(in_ring), ..site })
     }
 
-    fn input_of(&self, conv: &Conv, site: Site, input: usize) -> f64 {
+    /// One channel of the concatenation of some parts.
+    fn joined(&self, parts: &[Tensor], site: Site, channel: usize) -> f64 {
+        match channel.checked_sub(parts[0].shape.channels) {
+            None => self.get(&parts[0], site, channel),
+            Some(later) => self.joined(&parts[1..], site, later),
+        }
+    }
+
+    fn input_of(&self, conv: &Conv, site: Site, input: usize, statistics: &[[f64; 2]]) -> f64 {
+        if let Some(JoinedInput { parts, norm, activation }) = conv.joined.as_deref() {
+            let value = self.joined(parts, site, input);
+            let value = norm.as_ref().map_or(value, |norm| normalised(norm, statistics, site, input, value));
+            return activation.map_or(value, |function| unary(function, value));
+        }
         let Some(planar) = &conv.planar else { return self.get(&conv.source, site, input) };
         let PlanarChannel { field, minus, channel, shift, scale } = planar.channels[input];
         let difference = self.get(&field, site, channel) - minus.map_or(0.0, |minus| self.get(&minus, site, channel));
         (difference + f64::from(shift)) * f64::from(scale)
     }
 
-    fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site) -> Vec<f64> {
+    fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site, statistics: &[[f64; 2]]) -> Vec<f64> {
         let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = conv.geometry;
         let (reads, writes) = (inputs / groups, outputs / groups);
         let taps = cells(kernel);
@@ -163,7 +176,7 @@ impl Memory<'_> {
         for (tap, position) in positions(kernel).enumerate() {
             let Some(from) = self.tapped(tiles, conv, site, position) else { continue };
             for input in 0..inputs {
-                let value = self.input_of(conv, from, input);
+                let value = self.input_of(conv, from, input, statistics);
                 let first = input / reads * writes;
                 // The pair of this input and the first output of its group, and the distance to the next output's.
                 let (pair, step) =
@@ -192,15 +205,22 @@ impl Memory<'_> {
     }
 
     /// The mean and the variance of each group of each sample.
-    fn statistics(&self, norm: &Norm, tiles: Tiles) -> Vec<[f64; 2]> {
-        let (extent, width) = (norm.source.shape.extent, norm.source.shape.channels / norm.groups);
+    fn statistics(&self, norm: &GroupNorm, parts: &[Tensor], tiles: Tiles) -> Vec<[f64; 2]> {
+        let extent = parts[0].shape.extent;
+        let width = norm.width();
         let of_group = |[sample, group]: [usize; 2]| {
             let channels = group * width..(group + 1) * width;
             let members = channels.flat_map(|channel| positions(extent).map(move |cell| (cell, channel)));
-            moments(&Vec::from_iter(members.map(|(cell, c)| self.get(&norm.source, Site { sample, cell }, c))))
+            moments(&Vec::from_iter(members.map(|(cell, c)| self.joined(parts, Site { sample, cell }, c))))
         };
         pairs(self.samples(tiles), norm.groups).map(of_group).collect()
     }
+}
+
+fn normalised(norm: &GroupNorm, statistics: &[[f64; 2]], site: Site, channel: usize, value: f64) -> f64 {
+    let [mean, variance] = statistics[site.sample * norm.groups + channel / norm.width()];
+    let standard = (value - mean) / (variance + norm.epsilon).sqrt();
+    standard * f64::from(norm.weight.values()[channel]) + f64::from(norm.bias.values()[channel])
 }
 
 /// The mean and the variance.

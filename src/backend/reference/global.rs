@@ -1,7 +1,7 @@
 //! The reference's layers that read the whole field. Each gives every channel of one cell.
 
 use super::{Memory, Site};
-use crate::compile::program::{Axis, Mix, Tensor};
+use crate::compile::program::{Attention, Axis, CellOrder, Mix, Tensor};
 use crate::domain::{Shape, index_of, position_of, positions};
 
 impl Memory<'_> {
@@ -10,11 +10,22 @@ impl Memory<'_> {
         self.get(tensor, Site { sample, cell: position_of(cell, tensor.shape.extent) }, channel)
     }
 
-    pub(super) fn axis(&self, Axis { sources, basis, inner, bypass }: &Axis, shape: Shape, site: Site) -> Vec<f64> {
-        let (cell, [rows, columns]) = (index_of(site.cell, shape.extent), basis.shape());
-        let (outer, row, mut sums) = (cell / inner / rows, cell / inner % rows, vec![0.0; shape.channels]);
+    pub(super) fn axis(&self, axis: &Axis, shape: Shape, site: Site) -> Vec<f64> {
+        let Axis { sources, matrix, inner, bypass, .. } = axis;
+        let cell = index_of(site.cell, shape.extent);
+        let [rows, columns] = matrix.shape();
+        let (outer, row) = match axis.target_order {
+            CellOrder::InPlace => (cell / inner / rows, cell / inner % rows),
+            CellOrder::AxisFirst => (cell / inner % axis.outer(), cell / inner / axis.outer()),
+        };
+        let mut sums = vec![0.0; shape.channels];
         for column in 0..columns {
-            let (factor, from) = (basis.entry(row, column), (outer * columns + column) * inner + cell % inner);
+            let line = match axis.source_order {
+                CellOrder::InPlace => outer * columns + column,
+                CellOrder::AxisFirst => column * axis.outer() + outer,
+            };
+            let from = line * inner + cell % inner;
+            let factor = matrix.entry(row, column);
             (0..shape.channels).for_each(|c| sums[c] += factor * self.at(&sources[0], site.sample, from, c));
         }
         for (sum, weights) in sums.iter_mut().zip(bypass.iter().flat_map(|named| named.1.rows())) {
@@ -25,28 +36,34 @@ impl Memory<'_> {
     }
 
     pub(super) fn mix(&self, mix: &Mix, outputs: usize, site: Site) -> Vec<f64> {
-        let (imaginary, mode) = (site.cell[2] >= mix.modes(), site.cell[2] % mix.modes());
+        let part_cells = mix.modes() * mix.lines;
+        let imaginary = site.cell[2] >= part_cells;
+        let place = site.cell[2] % part_cells;
         let term = |input: usize, output: usize| {
-            let [a, b] = [mode, mix.modes() + mode].map(|cell| self.at(&mix.source, site.sample, cell, input));
-            let [c, d] = mix.factor(mode, input, output).map(f64::from);
+            let [a, b] = [place, part_cells + place].map(|cell| self.at(&mix.source, site.sample, cell, input));
+            let [c, d] = mix.factor(place / mix.lines, input, output).map(f64::from);
             if imaginary { a * d + b * c } else { a * c - b * d }
         };
         (0..outputs).map(|output| (0..mix.source.shape.channels).map(|input| term(input, output)).sum()).collect()
     }
 
-    pub(super) fn attend(&self, source: &Tensor, heads: usize, site: Site) -> Vec<f64> {
-        let (channels, mut result) = (source.shape.channels / 3, Vec::new());
-        let others = || positions(source.shape.extent).map(|cell| Site { cell, ..site });
+    pub(super) fn attend(&self, attention: &Attention, channels: usize, site: Site) -> Vec<f64> {
+        let (queries, context) = (attention.queries(), attention.context());
+        let heads = attention.heads;
+        let first_key = attention.first_key_channel(channels);
+        let first_value = first_key + channels;
+        let mut result = Vec::new();
+        let others = || positions(context.shape.extent).map(|cell| Site { cell, ..site });
         for own in (0..heads).map(|head| head * channels / heads..(head + 1) * channels / heads) {
             let score = |other| {
-                let terms = own.clone().map(|c| self.get(source, site, c) * self.get(source, other, channels + c));
+                let terms = own.clone().map(|c| self.get(queries, site, c) * self.get(context, other, first_key + c));
                 terms.sum::<f64>() / (own.len() as f64).sqrt()
             };
             let scores = Vec::from_iter(others().map(score));
             let greatest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights = Vec::from_iter(scores.iter().map(|score| (score - greatest).exp()));
             result.extend(own.map(|c| {
-                let terms = others().zip(&weights).map(|(other, w)| w * self.get(source, other, 2 * channels + c));
+                let terms = others().zip(&weights).map(|(other, w)| w * self.get(context, other, first_value + c));
                 terms.sum::<f64>() / weights.iter().sum::<f64>()
             }));
         }

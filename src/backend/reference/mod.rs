@@ -39,6 +39,8 @@ impl Backend for Reference {
             channel_multiple: 1,
             fuses: false,
             reads_planar: false,
+            joins_inputs: false,
+            keeps_narrow_planar: false,
             max_transform_points: usize::MAX,
         }
     }
@@ -54,9 +56,10 @@ impl Backend for Reference {
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
         let (program, buffers) = (&self.programs[slot], &mut self.buffers);
-        if inputs.feeds_back {
+        if let Some(layout) = inputs.feeds_back {
             let rounded = buffers[program.ports.prediction.buffer.0].iter().map(|&value| f64::from(value as f32));
-            buffers[program.ports.input.0] = rounded.collect();
+            let newest = Vec::from_iter(rounded);
+            layout.advance(&mut buffers[program.ports.input.0], &newest, program.samples());
         } else {
             *buffers = vec![Vec::new(); program.buffers.len()];
         }
@@ -133,6 +136,7 @@ impl Memory<'_> {
             Work::Stencil(stencil) => self.stencil(stencil),
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),
+            Work::Floor(floor) => self.floor(floor),
             Work::Score(score) => self.score(score),
             Work::Carry(carry) => self.carry(carry),
             Work::Settle(settle) => self.settle(settle),
@@ -150,7 +154,7 @@ impl Memory<'_> {
     fn position(tensor: &Tensor, site: Site, channel: usize) -> usize {
         let strides = tensor.strides();
         let cell = index_of(site.cell, tensor.shape.extent);
-        site.sample * strides.sample + cell * strides.cell + channel * strides.channel
+        tensor.start() + site.sample * strides.sample + cell * strides.cell + channel * strides.channel
     }
 
     fn get(&self, tensor: &Tensor, site: Site, channel: usize) -> f64 {

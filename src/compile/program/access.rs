@@ -14,6 +14,7 @@ impl Program {
             Work::Fused(fused) => fused.main_op.sources().iter().copied().chain(fused.operands()).collect(),
             Work::Stencil(stencil) => stencil.operands.tensors().collect(),
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
+            Work::Floor(floor) => vec![floor.field, floor.gamma],
             Work::Transform(transform) => vec![transform.source],
             Work::Score(score) => score.field.map(|(_, field)| field).into_iter().chain(score.minus).collect(),
             Work::Carry(carry) => vec![carry.fresh],
@@ -42,6 +43,7 @@ impl Program {
             Work::Fused(fused) => fused.stores().collect(),
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
+            Work::Floor(floor) => vec![floor.field],
             Work::Transform(transform) => vec![transform.target],
             Work::Score(score) => vec![score.target],
             Work::Carry(carry) => {
@@ -68,7 +70,7 @@ impl Program {
     /// A buffer of 32-bit words, as a tensor of one row.
     fn words(&self, buffer: BufferId) -> Tensor {
         let shape = Shape { channels: 1, extent: [1, 1, self.buffers[buffer.0].length] };
-        Tensor { buffer, shape, layout: Layout::Planar, sparse: None }
+        Tensor { buffer, shape, layout: Layout::Planar, sparse: None, skipped: [0; 2] }
     }
 }
 

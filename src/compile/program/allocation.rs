@@ -43,7 +43,7 @@ pub struct Score {
 }
 
 pub struct Allocate {
-    /// Of highest averages. Without them, priorities are the forecast's gains.
+    /// The divisors of the method of highest averages. Without them, priorities are the forecast's gains.
     pub divisors: Option<Vec<f32>>,
     pub limit: Limit,
     pub estimate: Estimate,

@@ -59,6 +59,7 @@ impl PerDepthDecoder {
             zero_at_rest: true,
             only_depth: None,
             planar: None,
+            joined: None,
         }
     }
 }

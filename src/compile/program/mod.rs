@@ -2,8 +2,11 @@
 
 mod access;
 mod allocation;
+mod attention;
 mod decoder;
 mod depth;
+mod joined;
+mod norm;
 mod physics;
 mod planar;
 mod resample;
@@ -12,24 +15,26 @@ mod spectral;
 use std::sync::Arc;
 
 pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
+pub use attention::Attention;
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
+pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
+pub use norm::{GroupNorm, LayerNorm, NORM_CHUNK_CELLS, Norm};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
 pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
-pub use spectral::{Axis, Basis, MatrixKey, Mix};
+pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
 
 use crate::adapt::windows::Windows;
 use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
 use crate::model::graph::{PoolKind, Unary};
+use crate::model::manifest::GasFloors;
 use crate::model::shape::ConvGeometry;
 
 /// The most ops that one kernel's epilogue holds.
 pub const MAX_EPILOGUE_OPS: usize = 12;
-/// The cells that each partial sum of a GroupNorm covers. It fixes the order of the sum.
-pub const NORM_CHUNK_CELLS: usize = 256;
 
 pub struct Program {
     pub buffers: Vec<Buffer>,
@@ -42,6 +47,12 @@ pub struct Program {
     pub arena_bytes: usize,
 }
 
+impl Program {
+    pub fn samples(&self) -> usize {
+        self.buffers[self.ports.prediction.buffer.0].length / self.ports.prediction.shape.elements()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(pub usize);
 
@@ -51,13 +62,13 @@ pub struct Buffer {
     pub length: usize,
     pub bytes: usize,
     pub role: Role,
-    /// In bytes from the start of the arena.
+    /// The bytes from the start of the arena.
     pub offset: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
-    /// In the precision of the networks.
+    /// A value in the precision of the networks.
     Activation,
     F32,
     U32,
@@ -103,6 +114,8 @@ pub struct Tensor {
     pub layout: Layout,
     /// Set if the tensor's samples are slots.
     pub sparse: Option<Sparse>,
+    /// The channels that each sample has in the buffer before and after the tensor's own. Only a planar one has any.
+    pub skipped: [usize; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,11 +140,24 @@ impl Tensor {
         Shape { extent: self.sparse.map_or(self.shape.extent, |sparse| sparse.grid.extent), ..self.shape }
     }
 
+    /// Some channels of a planar tensor, in place. Only fused kernels can read it.
+    pub fn channel_run(self, channels: std::ops::Range<usize>) -> Self {
+        let skipped = [self.skipped[0] + channels.start, self.skipped[1] + self.shape.channels - channels.end];
+        Self { shape: Shape { channels: channels.len(), ..self.shape }, skipped, ..self }
+    }
+
+    /// The element of the buffer at which the tensor starts.
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.skipped[0] * cells(self.shape.extent)
+    }
+
     #[inline]
     pub fn strides(&self) -> Strides {
+        let stored_channels = self.skipped[0] + self.shape.channels + self.skipped[1];
         let (cells, moves) = (cells(self.shape.extent), usize::from(self.shape.extent != ONE_CELL));
         match self.layout {
-            Layout::Planar => Strides { sample: self.shape.channels * cells, cell: moves, channel: cells },
+            Layout::Planar => Strides { sample: stored_channels * cells, cell: moves, channel: cells },
             Layout::ChannelsLast { pitch } => Strides { sample: cells * pitch, cell: moves * pitch, channel: 1 },
         }
     }
@@ -180,6 +206,14 @@ impl Tiles {
         }
     }
 
+    /// How far past each side of a patch a kernel computes.
+    pub fn ring(self) -> Extent {
+        match self {
+            Self::Patches { storage, ring: true, .. } => storage.margin,
+            Self::Patches { .. } | Self::Dense { .. } | Self::Windows { .. } | Self::Running => [0; 3],
+        }
+    }
+
     /// The start and the sides of what a kernel computes in each tile of `extent`. It skips a margin, except for rings.
     pub fn walked_part(self, extent: Extent) -> (Extent, Extent) {
         match self {
@@ -216,6 +250,7 @@ pub enum Phase {
     Steps,
     Decode,
     Blend,
+    Floors,
 }
 
 impl std::fmt::Display for Phase {
@@ -232,6 +267,7 @@ pub enum Work {
     Stencil(Stencil),
     Transform(Transform),
     Descend(Descend),
+    Floor(Floor),
     Score(Score),
     Carry(Carry),
     Settle(Settle),
@@ -272,10 +308,7 @@ pub enum MainOp {
         source: Tensor,
         channels: Vec<Option<usize>>,
     },
-    Attention {
-        source: Tensor,
-        heads: usize,
-    },
+    Attention(Attention),
     Axis(Axis),
     Mix(Mix),
 }
@@ -292,8 +325,11 @@ pub struct Conv {
     pub zero_at_rest: bool,
     /// Only the listed patches of exactly this depth are computed.
     pub only_depth: Option<usize>,
-    /// Set for a first layer that reads planar fields, of which `source` is then the first.
+    /// Set for a layer that reads planar fields, of which `source` is then the first. Past a wall, its ring is
+    /// computed from the zero padding. Every other kernel's ring holds the cells of the opposite edge there.
     pub planar: Option<PlanarInput>,
+    /// Set for a layer that concatenates or normalises its input. `source` is then the first part.
+    pub joined: Option<Box<JoinedInput>>,
 }
 
 #[derive(Clone)]
@@ -316,26 +352,6 @@ pub enum Combine {
     Subtract,
     SubtractFrom,
     Multiply,
-}
-
-/// GroupNorm. Its tiles are whole samples or whole windows.
-#[derive(Clone)]
-pub struct Norm {
-    pub source: Tensor,
-    pub groups: usize,
-    pub epsilon: f64,
-    pub weight: Arc<Array>,
-    pub bias: Arc<Array>,
-}
-
-/// Divides a cell's channels by √(their mean square + `epsilon`), or by `floor` if that is more.
-#[derive(Clone, Copy)]
-pub struct LayerNorm {
-    pub source: Tensor,
-    /// Their mean is taken away first.
-    pub centred: bool,
-    pub epsilon: f64,
-    pub floor: f64,
 }
 
 /// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.
@@ -362,6 +378,14 @@ pub struct Blend {
     /// The windows hold refined fields, rather than corrections.
     pub holds_fields: bool,
     pub target: Tensor,
+}
+
+/// Raises a gas's density, and then its energy, until the density and the pressure reach their floors.
+pub struct Floor {
+    pub samples: usize,
+    pub floors: GasFloors,
+    pub gamma: Tensor,
+    pub field: Tensor,
 }
 
 /// Adds the sparse `correction` to `target`, on the patches that are active at `step`.
@@ -397,7 +421,7 @@ impl Program {
         }
     }
 
-    /// For kernels that walk or fill the schedule, which only programs with one hold.
+    /// Returns the schedule, which a program has if any of its kernels walks or fills one.
     pub fn schedule(&self) -> &Schedule {
         self.schedule.as_ref().expect("an adaptive program has a schedule")
     }
@@ -406,14 +430,16 @@ impl Program {
 impl MainOp {
     pub fn sources(&self) -> &[Tensor] {
         match self {
-            Self::Concat(sources) | Self::Axis(Axis { sources, .. }) => sources,
+            Self::Concat(sources) | Self::Axis(Axis { sources, .. }) | Self::Attention(Attention { sources, .. }) => {
+                sources
+            }
             Self::Conv(Conv { planar: Some(input), .. }) => &input.fields,
+            Self::Conv(Conv { joined: Some(input), .. }) => &input.parts,
             Self::Conv(Conv { source, .. })
             | Self::Pool { source, .. }
             | Self::LayerNorm(LayerNorm { source, .. })
             | Self::Resample(Resample { source, .. })
             | Self::Select { source, .. }
-            | Self::Attention { source, .. }
             | Self::Mix(Mix { source, .. })
             | Self::PerDepthDecoder(PerDepthDecoder { source, .. })
             | Self::Norm(Norm { source, .. }) => std::slice::from_ref(source),

@@ -48,7 +48,8 @@ impl Operands {
         let whole = Region::whole(self.discrete.extent, self.discrete.periodic());
         let Some(step) = self.step.filter(|_| pass == Pass::Gradient || self.discrete.is_local()) else { return whole };
         let grid = program.schedule().grid;
-        Region { grid, active: Some((&depths[sample * grid.count()..], step)), ring: pass != Pass::Gradient, ..whole }
+        let ring = if pass == Pass::Gradient { 0 } else { self.discrete.reach };
+        Region { grid, active: Some((&depths[sample * grid.count()..], step)), ring, ..whole }
     }
 
     /// A sample's fields. `values` reads a range of a tensor.

@@ -1,7 +1,7 @@
-//! The input of a first layer that reads planar fields itself, so that no pass of its own stacks and scales them.
+//! The input of a layer that reads planar fields itself, so that no pass of its own stacks and scales them.
 
 use super::Tensor;
-use crate::domain::cells;
+use crate::domain::{ONE_CELL, cells};
 use crate::model::shape::ConvGeometry;
 
 pub const MAX_PLANAR_INPUTS: usize = 16;
@@ -11,7 +11,7 @@ const MAX_STRIDE: usize = 8;
 
 #[derive(Clone)]
 pub struct PlanarInput {
-    /// Those that the channels read, once each. All are dense and have one extent.
+    /// Those that the channels read, once each. All are dense, and have the first one's extent or a single cell.
     pub fields: Vec<Tensor>,
     pub channels: Vec<PlanarChannel>,
 }
@@ -29,19 +29,37 @@ pub struct PlanarChannel {
 
 impl PlanarInput {
     pub fn new(channels: Vec<PlanarChannel>) -> Self {
-        let mut fields = Vec::new();
+        let mut fields: Vec<Tensor> = Vec::new();
         for field in channels.iter().flat_map(|channel| [Some(channel.field), channel.minus]).flatten() {
             if !fields.contains(&field) {
                 fields.push(field);
             }
         }
+        fields.sort_by_key(|field| field.shape.extent == ONE_CELL);
         Self { fields, channels }
+    }
+
+    /// All of one field, as it is.
+    pub fn of_field(field: Tensor) -> Self {
+        Self::new(PlanarChannel::all_of(field, None))
+    }
+}
+
+impl PlanarChannel {
+    /// Whether one value, such as a parameter's, stands for all the cells of a sample.
+    pub fn is_constant(&self) -> bool {
+        self.field.shape.extent == ONE_CELL
+    }
+
+    pub fn all_of(field: Tensor, minus: Option<Tensor>) -> Vec<Self> {
+        (0..field.shape.channels).map(|channel| Self { field, minus, channel, shift: 0.0, scale: 1.0 }).collect()
     }
 }
 
 impl ConvGeometry {
-    pub fn can_read_planar(&self) -> bool {
+    /// Whether a backend is sure to have a staged kernel for it, and so can give it a planar input.
+    pub fn can_be_staged(&self) -> bool {
         let is_small = cells(self.span()) <= MAX_SPAN && self.stride.iter().all(|&stride| stride <= MAX_STRIDE);
-        !self.transposed && self.groups == 1 && is_small
+        self.groups == 1 && is_small
     }
 }

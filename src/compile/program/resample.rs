@@ -17,7 +17,7 @@ pub struct Share {
 #[derive(Clone)]
 pub struct Resample {
     pub source: Tensor,
-    /// For each position of the result on three axes, of which a 1D or 2D field lacks the first.
+    /// The shares of each position of the result on three axes, of which a 1D or 2D field lacks the first.
     pub shares: [Vec<[Share; 2]>; 3],
 }
 

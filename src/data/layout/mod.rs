@@ -3,20 +3,22 @@
 mod pdebench;
 mod well;
 
-use super::SOLUTION;
 use super::axes::{Axes, Axis};
 use super::field::Field;
 use super::store::{Attribute, Attributes, DataFile};
+use super::{INPUT_AND_TARGET, SOLUTION};
 use crate::error::Result;
 
 #[derive(Default)]
 pub struct Layout {
-    /// Unless the file is only named arrays.
+    /// The layout's name, unless the file is only named arrays.
     pub name: Option<&'static str>,
     /// The arrays whose axes are known.
     pub fields: Vec<Field>,
     /// The fields that are read unless others are chosen.
     pub variables: Vec<String>,
+    /// The fields that are the same in every frame. They follow the others if a model takes static channels.
+    pub statics: Vec<String>,
     pub targets: Vec<String>,
     /// The names of the coordinates of space, where the file gives them.
     pub space: Vec<String>,
@@ -64,8 +66,9 @@ impl Layout {
                 return self.settle(layout, &[name], &[]);
             }
         }
-        if file.find("input").is_some() && file.find("target").is_some() {
-            self.settle("input and target", &["input"], &["target"]);
+        let [input, target] = INPUT_AND_TARGET;
+        if file.find(input).is_some() && file.find(target).is_some() {
+            self.settle("input and target", &[input], &[target]);
         }
     }
 

@@ -28,7 +28,7 @@ pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<()> {
             axes.extend((0..dimensions).filter_map(side).chain(std::iter::repeat_n(Axis::Channel, order)));
             let fits = layout.know(file, &name, Axes(axes));
             ensure!(fits, Input, "{shown}: `{name}` has {rank} axes, which is not what its attributes say");
-            layout.variables.extend(in_time.then_some(name));
+            if in_time { &mut layout.variables } else { &mut layout.statics }.push(name);
         }
     }
     for scalar in file.variables.iter().filter(|variable| variable.name.starts_with("scalars/")) {

@@ -26,7 +26,7 @@ pub struct Element {
 }
 
 impl Element {
-    /// Unless there is no such type.
+    /// Returns `None` if there is no such type.
     pub fn new(class: Class, bytes: usize, big_endian: bool) -> Option<Self> {
         let sizes: &[usize] = match class {
             Class::Float => &[2, 4, 8],

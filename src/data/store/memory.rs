@@ -8,7 +8,7 @@ use super::packing::Packing;
 use super::{Opened, Store, Variable, runs};
 use crate::domain::Array;
 
-/// With its axes in stored order.
+/// An array in memory, with its axes in stored order.
 pub struct Held {
     pub shape: Vec<usize>,
     pub real: Vec<f32>,

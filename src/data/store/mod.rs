@@ -26,9 +26,9 @@ use crate::error::{Error, Result, ensure, fail};
 /// One of a file's arrays.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Variable {
-    /// With its groups, as in `0000/grid/x`.
+    /// The name with its groups, as in `0000/grid/x`.
     pub name: String,
-    /// As the program that wrote it shows it.
+    /// The shape that the program which wrote the file shows.
     pub shape: Vec<usize>,
     pub dtype: String,
     /// The name of each axis, if the file gives any. An axis without one has the empty name.
@@ -66,7 +66,7 @@ trait Store: Send {
     /// A block of a variable. The axes of the block and of the result are in stored order, slowest first.
     fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>>;
 
-    /// Of a variable or a group, or of the file for the empty name.
+    /// Reads the attributes of a variable or a group, or of the file for the empty name.
     fn attributes(&self, _object: &str) -> io::Result<Attributes> {
         Ok(Attributes::new())
     }
@@ -245,7 +245,7 @@ fn unsupported(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, message.into())
 }
 
-/// Of a row-major array.
+/// Returns the strides of a row-major array.
 pub fn strides(shape: &[usize]) -> Vec<usize> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect()
 }

@@ -14,6 +14,9 @@ pub struct Chart {
     pub points: Vec<Point>,
 }
 
+/// The series of unrelated networks, which no line joins.
+pub const UNORDERED: &str = "dense rivals";
+
 pub struct Point {
     pub series: String,
     /// Shown beside the point.
@@ -95,7 +98,7 @@ impl Chart {
             let [_, red, green, blue] = COLOURS[index % COLOURS.len()].to_be_bytes();
             let (colour, own) = (RGBColor(red, green, blue), shown.iter().filter(|point| point.series == *name));
             let line = Vec::from_iter(own.clone().map(|point| (point.across, point.up)));
-            chart.draw_series([PathElement::new(line, colour.stroke_width(2))])?;
+            chart.draw_series((*name != UNORDERED).then(|| PathElement::new(line, colour.stroke_width(2))))?;
             // Neighbouring series put their tags on opposite sides, and a crowded chart has them for two alone.
             let (offset, side) = if index % 2 == 0 { ((6, -16), HPos::Left) } else { ((-5, 6), HPos::Right) };
             let font = ("sans-serif", 15).into_font().color(&colour).pos(Pos::new(side, VPos::Top));

@@ -1,11 +1,12 @@
-//! The ways of refining as points on the page's charts.
+//! The strategies as points on the page's charts.
 
+use super::chart::UNORDERED;
 use super::{Chart, Point, Section};
 use crate::measure::figures::flop_unit;
 
-/// One way of refining, for one sample.
+/// One strategy's figures for one sample.
 pub struct Standing {
-    /// As in a command's table, such as `learned b=0.5, pooled`.
+    /// The label in a command's table, such as `learned b=0.5, pooled`.
     pub label: String,
     pub rival: bool,
     pub steps: f64,
@@ -17,6 +18,9 @@ pub struct Standing {
 impl Standing {
     /// What its line has in common, and what sets it apart there.
     fn series_and_tag(&self) -> (String, String) {
+        if self.rival && self.steps == 0.0 {
+            return (UNORDERED.into(), String::new());
+        }
         if self.rival || self.label == "base" {
             return (if self.rival { "rival models" } else { "uniform" }.into(), format!("K={}", self.steps));
         }

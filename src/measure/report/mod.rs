@@ -1,4 +1,4 @@
-//! One self-contained page of a command's results. `docs/reports.md` says how to read it.
+//! One self-contained page of a command's results. `docs/measuring.md` says how to read it.
 
 mod chart;
 mod frontier;
@@ -26,6 +26,8 @@ pub struct Page {
     /// What ran, and on what.
     pub setting: String,
     pub warnings: Vec<String>,
+    /// The speed-up in plain words, a paragraph on each line.
+    pub answer: String,
     pub sections: Vec<Section>,
     pub profiles: Vec<Stages>,
     /// What the page leaves out, and why.
@@ -57,6 +59,7 @@ impl Page {
                     h1 { (self.title) }
                     p.setting { (self.setting) }
                     @for warning in &self.warnings { p.warning { (warning) } }
+                    @for line in self.answer.lines().filter(|line| !line.is_empty()) { p.answer { (line) } }
                     @for section in &self.sections {
                         h2 { (section.title) }
                         p.note { (section.note) }

@@ -10,7 +10,7 @@ use crate::measure::figures::significant;
 pub enum Scale {
     /// Symmetric about zero where the values have both signs.
     Field,
-    /// From zero up.
+    /// Values from zero up.
     Size,
     /// Whole numbers from zero up.
     Count,

@@ -22,7 +22,7 @@ slider.oninput = () => {
 slider.oninput();";
 
 pub struct Recorder {
-    /// Of the first sample alone. Its input moves on with each frame.
+    /// The job of the first sample alone. Its input moves on with each frame.
     job: Job,
     /// Every so many frames are kept, counting back from the last.
     spacing: usize,
@@ -68,8 +68,8 @@ impl Recorder {
         }
     }
 
-    /// Without a `truth`, the refinement's change stands in for the error. `way` says how the frames were predicted.
-    pub fn gallery(self, engine: &mut Engine, mut truth: Option<&mut DataSet>, way: &str) -> Result<Option<Gallery>> {
+    /// Without a `truth`, the refinement's change stands in for the error. `label` says how the frames were predicted.
+    pub fn gallery(self, engine: &mut Engine, mut truth: Option<&mut DataSet>, label: &str) -> Result<Option<Gallery>> {
         let Some(first) = self.shots.first() else { return Ok(None) };
         let view = View::new(&first.field.shape()[2..]);
         let patch = engine.model().refinement().map(|refinement| refinement.patch.clone());
@@ -118,7 +118,7 @@ impl Recorder {
         ];
         let remarks = String::from_iter(remarks.into_iter().filter(|remark| remark.0).map(|remark| remark.1));
         Ok(Some(Gallery {
-            note: format!("The first sample, with {way}. All frames share each colour scale.{remarks}"),
+            note: format!("The first sample, with {label}. All frames share each colour scale.{remarks}"),
             size: view.size,
             times: self.shots.iter().map(|shot| shot.time).collect(),
             panels: panels.filter(|panel| !panel.frames.is_empty()).collect(),

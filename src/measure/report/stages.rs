@@ -6,7 +6,7 @@ use super::{colour, legend};
 use crate::compile::program::Program;
 use crate::measure::figures::significant;
 
-/// One way of predicting.
+/// The profile of one strategy.
 pub struct Stages {
     label: String,
     /// The milliseconds of each stage, in the order that they run. The steps count as one.
@@ -37,23 +37,23 @@ impl Stages {
     }
 }
 
-/// A bar for each way of predicting, all to one scale.
-pub fn bars(ways: &[Stages]) -> Markup {
+/// A bar for each profile, all to one scale.
+pub fn bars(profiles: &[Stages]) -> Markup {
     let mut names = Vec::new();
-    // The way with the most stages has them all, in the order that they run.
-    let mut by_length = Vec::from_iter(ways.iter().map(|way| &way.times));
+    // The profile with the most stages has them all, in the order that they run.
+    let mut by_length = Vec::from_iter(profiles.iter().map(|profile| &profile.times));
     by_length.sort_by_key(|times| std::cmp::Reverse(times.len()));
     for (name, _) in by_length.into_iter().flatten() {
         names.extend(Some(name).filter(|name| !names.contains(name)));
     }
-    let longest = ways.iter().map(Stages::total).fold(f64::MIN_POSITIVE, f64::max);
+    let longest = profiles.iter().map(Stages::total).fold(f64::MIN_POSITIVE, f64::max);
     html! {
         h2 { "Where the time goes" }
         p.note { "One sample. Each kernel is timed by itself, so the sum can differ from a whole prediction's time." }
-        @for way in ways {
-            @let times = names.iter().map(|name| way.time_of(name));
+        @for profile in profiles {
+            @let times = names.iter().map(|name| profile.time_of(name));
             @let times = Vec::from_iter(times.enumerate().filter(|time| time.1 > 0.0));
-            p.way { b { (way.label) } " " (significant(way.total())) " ms" }
+            p.strategy { b { (profile.label) } " " (significant(profile.total())) " ms" }
             div.bar {
                 @for &(index, ms) in &times {
                     i style=(format!("width:{:.2}%;background:{}", 100.0 * ms / longest, colour(index))) {}

@@ -9,7 +9,7 @@ use super::{
 use crate::domain::{ONE_CELL, Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
-use crate::model::graph::{Conv, Length, Node, Op, Source};
+use crate::model::graph::{Bins, Conv, Length, Node, Op, Source, Spectral};
 
 /// The shape of each node of `graph`, in a prediction on `grid`.
 pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
@@ -54,23 +54,36 @@ impl Checker<'_> {
                 Some((_, shape)) => *shape,
                 None => fail!(Model, "this graph has no input `{}`", format!("{source:?}").to_lowercase()),
             },
+            (Op::Constant(name), []) => {
+                let shape = self.tensor(name, &vec![None; 1 + self.grid.len()])?;
+                Shape { channels: shape[0], extent: extent_of(&shape[1..]) }
+            }
             (Op::Conv(conv), [input]) => self.conv(conv, input)?,
             (Op::PerDepthDecoder { weight, bias }, [input]) => {
                 let shape = self.tensor(weight, &[None, None, Some(input.channels)])?;
                 self.tensor(bias, &[Some(shape[0]), Some(shape[1])])?;
                 with_channels(input, shape[1])
             }
-            (Op::Spectral { weight, bypass }, [input]) => self.spectral(weight, bypass.as_deref(), input)?,
+            (Op::Spectral(spectral), [input]) => self.spectral(spectral, input)?,
+            (Op::AxisMatrix { axis, weight }, [input]) => {
+                self.has_axis(*axis)?;
+                let rows = self.tensor(weight, &[None, Some(self.sides(input)[*axis])])?[0];
+                self.with_sides(input, |other, side| if other == *axis { rows } else { side })
+            }
             (Op::Attention { heads }, [input]) => {
-                let fits = |each: usize| heads.checked_mul(3 * each) == Some(input.channels);
-                ensure!(
-                    (8..=MAX_HEAD_CHANNELS).step_by(8).any(fits),
-                    Model,
-                    "{} channels are not the queries, keys and values of {heads} heads; \
-                     a head's width must be a multiple of 8, up to {MAX_HEAD_CHANNELS}",
-                    input.channels
-                );
+                check_heads(*heads, input.channels, 3, "queries, keys and values")?;
                 with_channels(input, input.channels / 3)
+            }
+            (Op::Attention { heads }, [queries, context]) => {
+                check_heads(*heads, queries.channels, 1, "queries")?;
+                ensure!(
+                    context.channels == 2 * queries.channels,
+                    Model,
+                    "its queries have {} channels, so the keys and values need twice as many, and not {}",
+                    queries.channels,
+                    context.channels
+                );
+                **queries
             }
             (Op::Pool { size, ceil, .. }, [input]) => {
                 self.per_axis("size", size, 1, MAX_CELLS)?;
@@ -139,11 +152,13 @@ impl Checker<'_> {
             }
             Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
-            Op::Input(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
-            Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral { .. } | Op::Attention { .. } | Op::Concat => {
+            Op::Input(_) | Op::Constant(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
+            Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral(_) | Op::Attention { .. } | Op::Concat => {
                 unreachable!("these change the shape")
             }
-            Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::Select(_) => unreachable!("so do these"),
+            Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::AxisMatrix { .. } | Op::Select(_) => {
+                unreachable!("so do these")
+            }
         }
         Ok(())
     }
@@ -173,15 +188,40 @@ impl Checker<'_> {
         Ok(Shape { channels: geometry.outputs, extent: geometry.output_extent(input.extent).unwrap_or([0; 3]) })
     }
 
-    fn spectral(&self, weight: &str, bypass: Option<&str>, input: &Shape) -> Result<Shape> {
-        let expected = [&[Some(input.channels), None], &vec![None; self.grid.len()][..], &[Some(2)]].concat();
+    fn spectral(&self, spectral: &Spectral, input: &Shape) -> Result<Shape> {
+        let Spectral { weight, bypass, axis, bins } = spectral;
+        axis.map_or(Ok(()), |axis| self.has_axis(axis))?;
+        let transformed = spectral.transformed(self.grid.len());
+        let sides = &self.sides(input)[transformed.clone()];
+        let expected = [&[Some(input.channels), None], &vec![None; sides.len()][..], &[Some(2)]].concat();
         let shape = self.tensor(weight, &expected)?;
-        bypass.map(|bypass| self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])).transpose()?;
-        let modes = &shape[2..shape.len() - 1];
-        for (kept, side) in frequencies(modes, self.sides(input)).iter().map(Range::len).zip(self.sides(input)) {
-            ensure!(kept * side <= MAX_FACTORS, Model, "{kept} modes times {side} cells is over {MAX_FACTORS}");
+        if let Some(bypass) = bypass {
+            ensure!(axis.is_none() && bins.is_none(), Model, "a `bypass` excludes `axis` and `bins`");
+            self.tensor(bypass, &[Some(shape[1]), Some(input.channels)])?;
         }
-        Ok(with_channels(input, shape[1]))
+        let modes = &shape[2..shape.len() - 1];
+        let output = with_channels(input, shape[1]);
+        let Some(bins) = bins else {
+            for (kept, &side) in frequencies(modes, sides).iter().map(Range::len).zip(sides) {
+                check_factors(kept, side)?;
+            }
+            return Ok(output);
+        };
+        ensure!(bins.len() == sides.len(), Model, "`bins` needs one entry for each transformed axis");
+        for ((bins, &modes), &side) in bins.iter().zip(modes).zip(sides) {
+            check_bins(bins, modes, side)?;
+        }
+        Ok(self.with_sides(
+            &output,
+            |axis, side| {
+                if transformed.contains(&axis) { bins[axis - transformed.start].to } else { side }
+            },
+        ))
+    }
+
+    fn has_axis(&self, axis: usize) -> Result<()> {
+        ensure!(axis < self.grid.len(), Model, "`axis` is {axis}; it must be less than {}", self.grid.len());
+        Ok(())
     }
 
     fn sides<'a>(&self, shape: &'a Shape) -> &'a [usize] {
@@ -223,13 +263,53 @@ impl Checker<'_> {
     }
 }
 
+/// The `channels` must hold this many `parts` of every head.
+fn check_heads(heads: usize, channels: usize, parts: usize, what: &str) -> Result<()> {
+    let fits = |width: usize| heads.checked_mul(parts * width) == Some(channels);
+    ensure!(
+        (8..=MAX_HEAD_CHANNELS).step_by(8).any(fits),
+        Model,
+        "{channels} channels are not the {what} of {heads} heads; \
+         a head's width must be a multiple of 8, up to {MAX_HEAD_CHANNELS}"
+    );
+    Ok(())
+}
+
+fn check_factors(modes: usize, side: usize) -> Result<()> {
+    ensure!(modes.saturating_mul(side) <= MAX_FACTORS, Model, "{modes} modes times {side} cells is over {MAX_FACTORS}");
+    Ok(())
+}
+
+fn check_bins(Bins { from, to, read, write }: &Bins, modes: usize, side: usize) -> Result<()> {
+    ensure!(*from == side, Model, "its `bins` are those of {from} cells, not of {side}");
+    for (listed, &cells) in [(read, from), (write, to)] {
+        let fits = listed.len() == modes && modes <= cells && listed.iter().all(|&bin| bin < cells);
+        ensure!(fits, Model, "its `bins` must list {modes} of the frequencies of {cells} cells");
+        check_factors(modes, cells)?;
+    }
+    Ok(())
+}
+
 fn check_grid(lengths: &[Length], sides: &[usize]) -> Result<()> {
     ensure!(lengths.len() == sides.len(), Model, "`check_grid` needs one entry for each axis");
     for (axis, (&length, &side)) in lengths.iter().zip(sides).enumerate() {
-        let wanted = match length {
-            Length::Even if side % 2 == 1 => "an even number of".to_owned(),
-            Length::Exactly(cells) if cells != side => cells.to_string(),
-            _ => continue,
+        let (least, step, most) = match length {
+            Length::Any => (1, 1, None),
+            Length::Even => (2, 2, None),
+            Length::Exactly(cells) => (cells, 1, Some(cells)),
+            Length::Range { least, step, most } => (least, step, most),
+        };
+        ensure!(step > 0, Model, "the `step` of a range of lengths must be positive");
+        if side >= least && (side - least).is_multiple_of(step) && most.is_none_or(|most| side <= most) {
+            continue;
+        }
+        let wanted = match (step, most) {
+            (1, Some(most)) if most == least => least.to_string(),
+            (1, Some(most)) => format!("{least} to {most}"),
+            (1, None) => format!("at least {least}"),
+            (2, None) if least == 2 => "an even number of".to_owned(),
+            (_, Some(most)) => format!("{least}, {}, … {most}", least.saturating_add(step)),
+            (_, None) => format!("{least}, {}, …", least.saturating_add(step)),
         };
         fail!(Model, "it matches the module that it was exported from only with {wanted} cells on axis {axis}")
     }

@@ -46,7 +46,7 @@ pub struct ConvGeometry {
 }
 
 impl ConvGeometry {
-    /// For a convolution that has passed shape inference.
+    /// The convolution must have passed shape inference.
     pub fn of(conv: &Conv, weights: &Weights) -> Self {
         let (shape, groups) = (weights[&conv.weight].shape(), conv.groups.unwrap_or(1));
         let (outputs, inputs) =
@@ -67,6 +67,12 @@ impl ConvGeometry {
     /// Each channel has a filter of its own.
     pub fn is_depthwise(&self) -> bool {
         self.groups > 1 && (self.inputs, self.outputs) == (self.groups, self.groups) && !self.transposed
+    }
+
+    /// Each cell's outputs are one full matrix times its own inputs.
+    pub fn is_pointwise(&self) -> bool {
+        let keeps_cells = self.kernel == ONE_CELL && self.stride == ONE_CELL && self.padding == NO_MARGIN;
+        keeps_cells && self.groups == 1 && !self.transposed
     }
 
     /// The cells from the first tap to the last.
@@ -95,8 +101,8 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
             (geometry.span() == padding.map(|cells| 2 * cells + 1) && stride == ONE_CELL && !transposed)
                 .then_some(padding)
         }
-        Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral { .. } | Op::Attention { .. } => None,
-        Op::Pad { .. } | Op::Resize { .. } => None,
+        Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral(_) | Op::Attention { .. } => None,
+        Op::Pad { .. } | Op::Resize { .. } | Op::AxisMatrix { .. } | Op::Constant(_) => None,
         Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some(NO_MARGIN),
         Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
             Some(NO_MARGIN)

@@ -61,10 +61,11 @@ impl Ball {
     }
 }
 
-pub fn draw<const C: usize>(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
+/// A problem has the same background with its `BALLS` as without them.
+pub fn draw<const C: usize, const BALLS: bool>(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let axes = grid.len();
     let swells = [(); C].map(|()| Swell::draw(random, axes));
-    let balls = Vec::from_iter((0..=random.below(3)).map(|_| Ball::draw(random, axes)));
+    let balls = Vec::from_iter((0..if BALLS { 1 + random.below(3) } else { 0 }).map(|_| Ball::draw(random, axes)));
     let gas = |cell: usize| {
         let place = position(cell, grid);
         let point = [0, 1, 2].map(|axis| (place[axis] as f64 + 0.5) / grid[axis.min(axes - 1)] as f64);

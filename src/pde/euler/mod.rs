@@ -23,7 +23,7 @@ pub const PLANE: Family = Family {
     dt: Some(2.0),
     frames: Frames::PerCell(24.0 / 256.0),
     test_trajectories: 8,
-    draw: family::draw::<4>,
+    draw: family::draw::<4, true>,
     start: start::<4>,
 };
 
@@ -31,10 +31,21 @@ pub const SPACE: Family = Family {
     equation: Equation::Euler3d {},
     grid: &[96, 96, 96],
     test_trajectories: 2,
-    draw: family::draw::<5>,
+    draw: family::draw::<5, true>,
     start: start::<5>,
     ..PLANE
 };
+
+const SMOOTH_PLANE: Family = Family { draw: family::draw::<4, false>, ..PLANE };
+const SMOOTH_SPACE: Family = Family { draw: family::draw::<5, false>, ..SPACE };
+
+impl Family {
+    /// The same problems with only their smooth background, if they have balls of compressed gas.
+    pub fn without_balls(&self) -> Option<&'static Self> {
+        let name = self.equation.signature().name;
+        [&SMOOTH_PLANE, &SMOOTH_SPACE].into_iter().find(|smooth| smooth.equation.signature().name == name)
+    }
+}
 
 const REFINEMENT: f64 = 2.0;
 /// The cells that the last step's fastest wave crosses in this one. The scheme is stable up to one.

@@ -19,7 +19,7 @@ const SLAB: usize = 16;
 /// A narrower block reads memory in pieces too short to prefetch, and a larger one leaves a small L2 cache.
 const BLOCK_COLUMNS: usize = 256;
 const BLOCK_CELLS: usize = SLAB * BLOCK_COLUMNS;
-/// With room for ghosts and for a last vector that overhangs. It is no multiple of a page, so the channels
+/// A buffer has room for ghosts and for a last vector that overhangs. It is no multiple of a page, so the channels
 /// fall on different sets of the cache.
 const BUFFER: usize = BLOCK_CELLS + 2 * GHOSTS * BLOCK_COLUMNS + MAX_LANES;
 

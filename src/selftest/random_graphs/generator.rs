@@ -5,7 +5,7 @@ use crate::random::Stream;
 use crate::selftest::exported::{PAD_MODES, RESIZE_MODES, activations};
 use crate::selftest::graph_builder::{GraphBuilder, Value};
 
-/// On both sides of a vector, of Winograd's least width, and of a block.
+/// These lie on both sides of a vector, of Winograd's least width, and of a block.
 pub const CHANNELS: [usize; 8] = [1, 2, 3, 6, 8, 17, 24, 66];
 const MAX_CELLS: usize = 300;
 const KINDS: usize = 18;
@@ -128,7 +128,16 @@ impl Generator<'_> {
             }
             16 => {
                 let modes = self.per_axis(&[1, 2, 3, 6]);
-                self.builder.spectral(x, outputs.min(17), &modes, flag)
+                match self.random.below(2 * axes) {
+                    axis if axis < axes => {
+                        self.builder.general_spectral(x, outputs.min(17), &modes[..1], Some(axis), None)
+                    }
+                    _ => self.builder.spectral(x, outputs.min(17), &modes, flag),
+                }
+            }
+            17 if outputs < 6 => {
+                let context = if flag { self.builder.constant(3, &vec![2; axes]) } else { self.known[0].value };
+                self.builder.cross_attention(x, context, 2, 8)
             }
             17 => self.builder.attention(x, 1 + usize::from(flag), 8),
             _ => return None,
@@ -155,7 +164,7 @@ impl Generator<'_> {
 
     fn regridding(&mut self, x: Value, old: &[usize]) -> Option<Known> {
         let changed = |side: &dyn Fn(usize) -> usize| small((0..old.len()).map(side).collect());
-        let (sides, op) = match self.random.below(3) {
+        let (sides, op) = match self.random.below(4) {
             0 => {
                 let (size, ceil) = (self.per_axis(&[1, 2, 3, 20]), self.pick(&[false, true]));
                 let sides = changed(&|axis| if ceil { old[axis].div_ceil(size[axis]) } else { old[axis] / size[axis] });
@@ -165,6 +174,12 @@ impl Generator<'_> {
                 let [before, after] = [(); 2].map(|()| self.per_axis(&[-1, 0, 1, 4]));
                 let sides = changed(&|axis| old[axis].saturating_add_signed(before[axis] + after[axis]));
                 (sides?, Op::Pad { before, after, mode: self.pick(&PAD_MODES) })
+            }
+            2 => {
+                let axis = self.random.below(old.len());
+                let rows = self.pick(&[1, 3, 8]);
+                let sides = changed(&|other| if other == axis { rows } else { old[other] })?;
+                return Some(Known { value: self.builder.axis_matrix(x, axis, [rows, old[axis]]), sides });
             }
             _ => {
                 let (from, to) =

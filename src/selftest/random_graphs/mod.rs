@@ -13,7 +13,7 @@ use crate::model::graph::{Op, ResizeMode, Source, Unary};
 use crate::random::Stream;
 use crate::{Device, Engine, Model, Options, Precision};
 
-/// On a grid with as many axes as `longest`.
+/// Starts a graph on a grid with as many axes as `longest`.
 fn builder(random: &mut Stream, shortest: usize, longest: &[usize], channels: usize) -> GraphBuilder {
     let grid = Vec::from_iter(longest.iter().map(|longest| shortest + random.below(longest + 1 - shortest)));
     GraphBuilder::new(&grid, &Vec::from_iter(longest.iter().map(|_| random.below(2) == 0)), channels)

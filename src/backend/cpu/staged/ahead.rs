@@ -35,7 +35,7 @@ pub fn inputs(fetcher: &mut Fetcher, memory: &Memory<'_>, conv: &Conv, cut: &Cut
             });
         };
         let Some(planar) = &conv.planar else { return add(&conv.source, 0) };
-        for input in &planar.channels {
+        for input in planar.channels.iter().filter(|input| !input.is_constant()) {
             add(&input.field, input.channel);
         }
     });

@@ -1,26 +1,46 @@
 //! How a staged convolution is cut into bundles and bricks, and its weights in that order.
 
-use super::lines;
 use crate::backend::bundles::{self, Bundles};
+use crate::backend::cpu::lines;
 use crate::backend::cpu::pages::{LINE, Pages};
 use crate::backend::cpu::simd::Isa;
-use crate::backend::cpu::tile::Distances;
-use crate::compile::program::{Conv, FusedKernel, Tiles};
-use crate::domain::{AXES, Extent, cells, index_of, position_of};
+use crate::backend::cpu::tile::{Distances, TILE_ROWS};
+use crate::compile::program::{Conv, FusedKernel};
+use crate::domain::{AXES, Extent, NO_MARGIN, cells, index_of, position_of};
 use crate::error::Result;
 
 pub const MAX_BUNDLES: usize = 256;
 /// The rows of the tallest register tile.
 pub const MAX_TILE_ROWS: usize = 8;
-/// In floats. A brick's inputs and sums should stay in the L1 cache, and the weights must stay in L2.
+/// These limits count floats. A brick's inputs and sums should stay in the L1 cache, and the weights must stay in L2.
 const CACHED: usize = 8 << 10;
 const MAX_INPUTS: usize = 16 << 10;
 const MAX_WEIGHTS: usize = 32 << 10;
 const MAX_REACH: usize = 1024;
+/// Where outputs are written as lines, a brick has at most this many, and a bundle so many members along them.
+pub const MAX_LINES: usize = 64;
+pub const MAX_MEMBERS: usize = 8;
+/// The vectors of the widest register tile along lines.
+pub const MAX_TILE_VECTORS: usize = 4;
+/// Its bricks are larger, since long lines stream well from memory. Their floats should stay in L2.
+const MAX_BUNDLES_ALONG_LINES: usize = 2048;
+const CACHED_ALONG_LINES: usize = 64 << 10;
+
+/// How the sums are made and stored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// The vectors lie across the channels, and the epilogue takes cells.
+    Cells,
+    /// The same product, but the epilogue takes the lines of planar tensors.
+    Lines,
+    /// The inputs are planar too, so the vectors lie along the lines.
+    AlongLines,
+}
 
 /// All of this follows from the shapes of one sample.
 #[derive(Clone, Copy)]
 pub struct Cut {
+    pub form: Form,
     pub bundles: Bundles,
     /// The bundles of a brick, and the bricks of a tile of the list.
     pub brick: Extent,
@@ -30,48 +50,62 @@ pub struct Cut {
     /// In floats between the staged inputs, which are laid out as the source is.
     pub cell_stride: usize,
     pub channel_stride: usize,
-    /// Of the product, in whole vectors, and in each of its panels but the last.
+    /// The padded columns of the product, and those in each of its panels but the last.
     pub columns: usize,
     pub panel: usize,
-    pub writes_lines: bool,
 }
 
 impl Cut {
     /// The cheapest, if this method suits the convolution. It always suits one that reads planar fields.
     pub fn of(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<Self> {
-        if matches!(fused.tiles, Tiles::Patches { ring: true, .. }) {
+        if fused.tiles.ring() != NO_MARGIN && conv.planar.is_none() {
             return None;
         }
         let (geometry, lanes) = (conv.geometry, isa.lanes());
         let tile = fused.tiles.walked_part(fused.shape.extent).1;
-        let columns = |bundles: &Bundles| (cells(bundles.sides) * geometry.outputs).next_multiple_of(lanes);
-        let along =
-            |bundles: &Bundles| AXES.map(|axis| (tile[axis] + bundles.lead[axis]).div_ceil(bundles.sides[axis]));
-        let weights = |bundles: &Bundles| bundles.taps().len() * geometry.inputs * columns(bundles);
-        let few_enough = |bundles: &Bundles| cells(bundles.sides) <= MAX_REACH && cells(bundles.reach) <= MAX_REACH;
-        // With one vector of columns, the loads are the limit rather than the multiplies.
-        let work =
-            |bundles: &Bundles| cells(along(bundles)) * weights(bundles) * (4 + usize::from(columns(bundles) == lanes));
-        let bundles = Bundles::of(geometry, true).into_iter().filter(few_enough).min_by_key(work)?;
-        let (columns, along) = (columns(&bundles), along(&bundles));
-
+        let (bundles, form) = bundles_and_form(fused, conv, lanes)?;
+        let along = bundles_along(&bundles, tile);
+        let columns = cells(bundles.sides) * geometry.outputs;
+        let columns = if form == Form::AlongLines { columns } else { columns.next_multiple_of(lanes) };
+        let panel = match form {
+            Form::AlongLines => columns.div_ceil(columns.div_ceil(TILE_ROWS)),
+            Form::Cells | Form::Lines => lanes * if (columns / lanes).is_multiple_of(3) { 3 } else { 2 },
+        };
         let cut_of = |most: Extent| {
             let bricks = AXES.map(|axis| along[axis].div_ceil(most[axis]));
             let brick = AXES.map(|axis| along[axis].div_ceil(bricks[axis]));
-            let staged = bundles.inputs_of_brick(brick);
+            let mut staged = bundles.inputs_of_brick(brick);
+            if form == Form::AlongLines {
+                staged[2] = staged[2].next_multiple_of(bundles.step[2] * lanes);
+            }
             let (cell_stride, channel_stride) = match conv.planar {
                 Some(_) => (1, cells(staged)),
                 None => (geometry.inputs.next_multiple_of(lanes), 1),
             };
-            let panel = lanes * if (columns / lanes).is_multiple_of(3) { 3 } else { 2 };
-            let writes_lines = lines::suit(fused, bundles.sides);
-            Self { bundles, brick, bricks, staged, cell_stride, channel_stride, columns, panel, writes_lines }
+            Self { form, bundles, brick, bricks, staged, cell_stride, channel_stride, columns, panel }
         };
-        let depth = weights(&bundles) / columns;
-        let cuts = bundles::bricks(along, MAX_BUNDLES).map(cut_of);
-        let cut = cuts.min_by_key(|cut| (cut.input_floats(conv) > MAX_INPUTS, cut.cost(conv, depth, lanes)))?;
+        let depth = bundles.taps().len() * geometry.inputs;
+        let most_bundles = if form == Form::AlongLines { MAX_BUNDLES_ALONG_LINES } else { MAX_BUNDLES };
+        let cuts = bundles::bricks(along, most_bundles).map(cut_of);
+        let cuts = cuts.filter(|cut| form == Form::Cells || cut.lines() <= MAX_LINES);
+        let cut = match form {
+            Form::AlongLines => cuts.min_by_key(|cut| cut.cost_along_lines(conv, depth, lanes)),
+            Form::Cells | Form::Lines => {
+                cuts.min_by_key(|cut| (cut.input_floats(conv) > MAX_INPUTS, cut.cost(conv, depth, lanes)))
+            }
+        }?;
         let fills_tiles = cells(cut.brick) >= cells(along).min(2 * MAX_TILE_ROWS);
-        (conv.planar.is_some() || fills_tiles && (1..=MAX_WEIGHTS).contains(&weights(&bundles))).then_some(cut)
+        (conv.planar.is_some() || fills_tiles && (1..=MAX_WEIGHTS).contains(&(depth * columns))).then_some(cut)
+    }
+
+    /// As [`Self::cost`], for a product along lines, whose register tiles work in L1 however large the brick is.
+    fn cost_along_lines(&self, conv: &Conv, depth: usize, lanes: usize) -> usize {
+        let [planes, rows, bundles] = self.brick;
+        let vectors = (planes * rows * bundles.div_ceil(lanes)).next_multiple_of(MAX_TILE_VECTORS);
+        let lines = self.staged[0] * self.staged[1] * conv.geometry.inputs + self.lines() * conv.geometry.outputs;
+        let staging = 2000 + 100 * lines + 4 * self.input_floats(conv) / lanes;
+        let spilled = self.scratch_floats(conv).saturating_sub(CACHED_ALONG_LINES);
+        cells(self.bricks) * (vectors * depth * self.columns / 2 + staging + spilled)
     }
 
     /// Roughly, the cycles for one tile. Each line of a brick starts a new stream from memory.
@@ -85,24 +119,87 @@ impl Cut {
 
     pub fn input_floats(&self, conv: &Conv) -> usize {
         let each = conv.planar.as_ref().map_or(self.cell_stride, |input| input.channels.len());
-        (cells(self.staged) * each).next_multiple_of(LINE)
+        (cells(self.staged) * each).next_multiple_of(LINE * self.bundles.step[2])
     }
 
     /// The last register tile may have spare rows, and the sums are read in whole vectors.
-    pub fn sum_floats(&self) -> usize {
-        (cells(self.brick) + MAX_TILE_ROWS) * self.columns + LINE
+    fn sum_floats(&self) -> usize {
+        match self.form {
+            Form::AlongLines => self.columns * self.column_floats(),
+            Form::Cells | Form::Lines => (cells(self.brick) + MAX_TILE_ROWS) * self.columns + LINE,
+        }
+    }
+
+    /// The sums of one column of a product along lines. An odd number of cache lines spreads the columns over its sets.
+    pub fn column_floats(&self) -> usize {
+        ((self.brick[0] * self.brick[1] * self.brick[2].div_ceil(LINE) + MAX_TILE_VECTORS) | 1) * LINE
+    }
+
+    /// The lines of outputs in a brick.
+    fn lines(&self) -> usize {
+        self.brick[0] * self.bundles.sides[0] * self.brick[1] * self.bundles.sides[1]
+    }
+
+    /// The floats of the staged inputs, of their phases, of the sums, and of one channel's joined lines.
+    fn rooms(&self, conv: &Conv) -> [usize; 4] {
+        // A line's last vector may reach past the inputs.
+        let inputs = self.input_floats(conv) + 2 * LINE;
+        let has_phases = self.form == Form::AlongLines && self.bundles.step[2] > 1;
+        let joined = self.lines() * (self.brick[2] * self.bundles.sides[2]).next_multiple_of(LINE) + LINE;
+        [
+            inputs,
+            if has_phases { inputs } else { 0 },
+            self.sum_floats(),
+            if self.form == Form::Cells { 0 } else { joined },
+        ]
+    }
+
+    pub fn scratch_floats(&self, conv: &Conv) -> usize {
+        self.rooms(conv).iter().sum()
+    }
+
+    /// Cuts a thread's scratch memory into those rooms.
+    pub fn carve<'a>(&self, conv: &Conv, mut scratch: &'a mut [f32]) -> [&'a mut [f32]; 4] {
+        self.rooms(conv).map(|floats| scratch.split_off_mut(..floats).expect("the scratch memory is reserved"))
     }
 
     /// Sums that are written along lines have a line's members side by side, and others have a member's channels.
     fn column_of(&self, member: usize, output: usize, outputs: usize) -> usize {
-        let across = if self.writes_lines { self.bundles.sides[2] } else { 1 };
+        let across = if self.form == Form::Cells { 1 } else { self.bundles.sides[2] };
         (member / across * outputs + output) * across + member % across
     }
 }
 
+fn bundles_along(bundles: &Bundles, tile: Extent) -> Extent {
+    AXES.map(|axis| (tile[axis] + bundles.lead[axis]).div_ceil(bundles.sides[axis]))
+}
+
+/// The bundles that take the least work, and how their sums are made and stored.
+fn bundles_and_form(fused: &FusedKernel, conv: &Conv, lanes: usize) -> Option<(Bundles, Form)> {
+    let geometry = conv.geometry;
+    let tile = fused.tiles.walked_part(fused.shape.extent).1;
+    let few_enough = |bundles: &Bundles| cells(bundles.sides) <= MAX_REACH && cells(bundles.reach) <= MAX_REACH;
+    let writes_lines = |bundles: &Bundles| {
+        let [planes, rows, members] = bundles.sides;
+        lines::suit(fused) && planes * rows <= MAX_LINES && members <= MAX_MEMBERS
+    };
+    let mut candidates = Bundles::of(geometry, true).into_iter().filter(few_enough).peekable();
+    let smallest = *candidates.peek()?;
+    if conv.planar.is_some() && writes_lines(&smallest) && bundles_along(&smallest, tile)[2] >= lanes {
+        return Some((smallest, Form::AlongLines));
+    }
+    let work = |bundles: &Bundles| {
+        let columns = (cells(bundles.sides) * geometry.outputs).next_multiple_of(lanes);
+        // With one vector of columns, the loads are the limit rather than the multiplies.
+        cells(bundles_along(bundles, tile)) * bundles.taps().len() * columns * (4 + usize::from(columns == lanes))
+    };
+    let bundles = candidates.min_by_key(work)?;
+    Some((bundles, if writes_lines(&bundles) { Form::Lines } else { Form::Cells }))
+}
+
 pub struct Plan {
     pub cut: Cut,
-    /// For each row of the weights, its input's distance from a bundle's first.
+    /// The distance of each weight row's input from a bundle's first.
     pub distances: Distances,
     /// `[panel][tap][input][column in the panel]`.
     pub weights: Pages,
@@ -113,8 +210,10 @@ impl Plan {
         let (inputs, outputs) = (conv.geometry.inputs, conv.geometry.outputs);
         let taps = cut.bundles.taps();
         let depth = taps.len() * inputs;
+        let phases = if cut.form == Form::AlongLines { cut.bundles.step[2] } else { 1 };
         let distance = |row: usize| {
-            (index_of(taps[row / inputs], cut.staged) * cut.cell_stride + row % inputs * cut.channel_stride) as u32
+            let staged = index_of(taps[row / inputs], cut.staged) * cut.cell_stride + row % inputs * cut.channel_stride;
+            (staged % phases * (cut.input_floats(conv) / phases) + staged / phases) as u32
         };
         let mut weights = Pages::zeros(depth * cut.columns)?;
         for index in 0..cells(cut.bundles.sides) * outputs {

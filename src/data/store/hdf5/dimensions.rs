@@ -25,7 +25,7 @@ fn numbers<'a>(entry: &'a Entry, name: &str) -> &'a [f64] {
 /// A dataset whose name is that of a dimension.
 struct Scale {
     name: String,
-    /// With its slash.
+    /// The group's name, with its slash.
     group: String,
     /// It is zero for the placeholder of an unlimited dimension.
     length: usize,

@@ -46,7 +46,7 @@ impl Wanted<'_> {
         Ok(())
     }
 
-    /// After the read: each chunk must have been written. `values` is the block's bytes, and a chunk is looked up only
+    /// Checks after the read that each chunk was written. `values` is the block's bytes, and a chunk is looked up only
     /// if its first value there is zero.
     pub fn check_chunks(&self, values: &[u8]) -> io::Result<()> {
         let Some(chunk) = self.dataset.chunk_dims() else { return Ok(()) };

@@ -1,0 +1,133 @@
+"""An estimator and a refiner round a base that does not change. They train on whole fields, all held in memory."""
+
+import itertools
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from atca import modelfile, ranks
+from atca.engine import Engine
+from atca.equations import Custom
+from atca.patches import PatchGrid
+from atca.train import examples, sizes
+from atca.train.examples import Examples
+from atca.train.frozen import Exported, InPytorch
+from atca.train.pairs import Pairs
+from atca.train.recipe import Source
+from atca.train.stages import Training
+from atca.train.summary import Scorer, Summary
+from atca.train.task import Task, digest
+
+_MAX_DEPTH = 4
+_STEPS = 2000
+_BATCH = 16
+# The estimator may cost this share of one refinement step on the whole field.
+_ESTIMATOR_SHARE = 0.2
+
+
+def train(task: Task, frozen: Exported | InPytorch, folder: Path) -> Summary:
+    given, timing, channels = _read(task, frozen)
+    grid = list(given.training.before.shape[2:])
+    wraps = task.wraps(grid, frozen.manifest.get("periodic", False))
+    pairs, held_out = (replace(part, initial=frozen.predict(part)) for part in (given.training, given.held_out))
+    assert pairs.initial is not None and held_out.initial is not None
+    residuals = [] if task.equation is None else [_residuals(task.equation, pairs)]
+
+    level = task.level or 1
+    side = task.patch or min(16, max(4, level, 1 << (min(grid) // 8).bit_length() >> 1))
+    max_depth = task.max_depth or _MAX_DEPTH
+    steps = task.steps or _STEPS
+    schedule = {"steps": (steps + 1) // 2, "batch": task.batch or _BATCH, "learning_rate": 6e-3}
+    scaling = {
+        "centre": sizes.means(pairs.before),
+        "field": sizes.spreads(pairs.before),
+        "increment": sizes.root_mean_squares(pairs.after),
+        "correction": sizes.root_mean_squares(pairs.after - pairs.initial),
+        "error": sizes.spreads(pairs.after),
+    }
+    read_channels = pairs.before.shape[1] + (1 + len(residuals)) * pairs.after.shape[1]
+    step_cost = 2 * task.width**2 / level ** len(grid)
+    made = task.recipe(
+        {
+            "description": f"{frozen.name}, with a recurrent refiner on coupled patches",
+            "data": {"digest": digest([*vars(pairs).values(), *residuals])},
+            "problem": {"grid": grid, "periodic": wraps, "channels": pairs.before.shape[1]} | timing,
+            "parameters": [asdict(parameter) for parameter in frozen.parameters],
+            "scaling": scaling | ({"residual": sizes.root_mean_squares(residuals[0])} if residuals else {}),
+            "base": {"kind": "given"},
+            "patching": {"patch": [side] * len(grid)},
+            "estimator": _estimator(grid, side, read_channels, _ESTIMATOR_SHARE * step_cost),
+            "refiner": {"kind": "recurrent", "width": task.width, "blocks": 1, "max_depth": max_depth, "level": level},
+            "budgets": [budget for budget in (0.5, 1.0, 2.0) if budget <= max_depth],
+            "uniform_share": 0.25,
+            "schedules": {"estimator": schedule, "refiner": schedule | {"steps": steps}, "forecast": schedule},
+        }
+    )
+    made = replace(made, problem=replace(made.problem, equation=task.equation))
+    scorer = Scorer(channels, scaling["error"], PatchGrid(grid, [side] * len(grid), wraps), frozen.parameters)
+    scorer.forewarn([held_out.initial - held_out.after], "the base's squared error")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    pipeline = Training(made, Examples(pairs, held_out), folder).run()
+    described = modelfile.describe(pipeline, made.name, made.description, made.source)
+    ranks.on_first(lambda: modelfile.write(*frozen.joined_to(*described), task.path))
+    effort = {"budget": 1.0} if task.specialist is None else {"uniform": task.specialist}
+    pieces = [held_out[first : first + _BATCH] for first in range(0, len(held_out), _BATCH)]
+    return scorer.summary(Engine(task.path, "cpu"), pieces, effort)
+
+
+def _read(task: Task, frozen: Exported | InPytorch) -> tuple[Examples, Source, list[str]]:
+    """The pairs, the problem's `dt`, `history` and `static`, and the names of the predicted channels."""
+    known = {"history": 1, "static": 0} | frozen.manifest if frozen.manifest.get("dt") else {}
+    for name in {"dt", "history", "static"} & known.keys():
+        if getattr(task, name) not in (None, known[name]):
+            raise ValueError(f"`{name}` is {getattr(task, name)}, but {frozen.name} was exported with {known[name]}")
+    history = task.history or known.get("history", 1)
+    static = task.static or known.get("static", 0)
+    dt = task.dt or known.get("dt")
+    if isinstance(task.data, str | PathLike):
+        file = task.open(task.data, frozen.path)
+        given = examples.of_file(file, frozen.parameters)
+        channels = file.channel_names
+        history, static, dt = max(history, file.history), max(static, file.static), dt or file.dt
+    else:
+        given = examples.of_arrays(*task.data, task.parameters, frozen.parameters)
+        channels = [f"channel {index}" for index in range(given.training.after.shape[1])]
+
+    inputs = given.training.before.shape[1]
+    steps_in_time = dt is not None and inputs == history * len(channels) + static
+    if not steps_in_time and (task.history or task.static or task.dt):
+        raise ValueError(
+            f"a model that steps in time needs `dt`, and {history} frame(s) of {len(channels)} channel(s) with "
+            f"{static} static channel(s) to make up its {inputs} input channel(s)"
+        )
+    return given, {"dt": dt, "history": history, "static": static} if steps_in_time else {"dt": None}, channels
+
+
+def _estimator(grid: list[int], side: int, channels: int, allowance: float) -> Source:
+    """The largest whose cost is within the `allowance`, or else the smallest. Costs count products for each tap."""
+    coarsenings = [factor for factor in range(max(1, side // 4), side + 1) if side % factor == 0]
+    strides = [1, 2] if all(length % 2 == 0 for length in grid) else [1]
+    costs = {
+        (width, coarsening, stride): channels * width / stride ** len(grid) + 2 * width**2 / coarsening ** len(grid)
+        for width, coarsening, stride in itertools.product([16, 8, 4], coarsenings, strides)
+        if coarsening % stride == 0
+    }
+    affordable = [choice for choice, cost in costs.items() if cost <= allowance]
+    width, coarsening, stride = max(affordable, key=costs.__getitem__, default=min(costs, key=costs.__getitem__))
+    return {"stem": width, "stem_stride": stride, "coarsening": coarsening, "widths": [width, width]}
+
+
+@torch.no_grad()
+def _residuals(equation: Custom, pairs: Pairs) -> Tensor:
+    assert pairs.initial is not None
+    params = pairs.params.reshape(*pairs.params.shape, *[1] * (pairs.before.dim() - 2))
+    found = equation.module(**equation.arguments(pairs.before, pairs.initial, params))
+    if found.shape != pairs.after.shape or not found.isfinite().all():
+        raise ValueError(
+            f"`residual` must give finite values in the shape of the prediction, {list(pairs.after.shape)}"
+        )
+    return found

@@ -1,0 +1,408 @@
+//! Grows one kernel at a time from a graph's nodes, and keeps track of where each value is stored.
+
+use super::joining::Join;
+use super::stacking::unscaled;
+use super::{Fusion, Scope};
+use crate::compile::builder::Builder;
+use crate::compile::program::{
+    Attention, Axis, Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, LayerNorm, Layout,
+    MAX_EPILOGUE_OPS, MainOp, Matrix, Norm, PerDepthDecoder, PlanarInput, Resample, Tensor, Tiles, Work,
+};
+use crate::domain::{PatchGrid, Shape, Sparse, lift};
+use crate::error::{Result, fail};
+use crate::model::graph::{self, Binary, Node, Op, PadMode};
+use crate::model::shape::ConvGeometry;
+
+pub struct Fuser<'a, 'model> {
+    builder: &'a mut Builder<'model>,
+    fusion: &'a Fusion<'a>,
+    scope: Scope,
+    /// The shape of each node as a whole field.
+    shapes: Vec<Shape>,
+    /// The tensors that hold each node's value now.
+    places: Vec<Vec<Tensor>>,
+    /// How many operands, not yet computed, name each node.
+    uses: Vec<usize>,
+    /// Whether each node must stay in f32.
+    unscaled: Vec<bool>,
+    /// Whether each node is stored planar because it has few channels.
+    narrow: Vec<bool>,
+    open: Option<Open>,
+}
+
+/// The kernel that can still grow, and the node whose value is at the end of its epilogue.
+struct Open {
+    name: String,
+    fused: FusedKernel,
+    value: usize,
+}
+
+impl<'a, 'model> Fuser<'a, 'model> {
+    pub fn new(
+        builder: &'a mut Builder<'model>,
+        fusion: &'a Fusion<'a>,
+        scope: Scope,
+        shapes: Vec<Shape>,
+        places: Vec<Vec<Tensor>>,
+        uses: Vec<usize>,
+    ) -> Self {
+        let narrow = match fusion.is_dense(scope) {
+            true => builder.narrow_values(fusion.graph, &shapes),
+            false => vec![false; shapes.len()],
+        };
+        Self { builder, fusion, scope, shapes, places, uses, unscaled: unscaled(fusion.graph), narrow, open: None }
+    }
+
+    /// Copies each value that another tensor already holds into the one that is to store it.
+    pub fn store_known_values(&mut self) -> Result<()> {
+        for &(node, tensor) in &self.fusion.stores {
+            if self.places[node].first().is_some_and(|&place| place != tensor) {
+                self.reload(node, tensor.sparse)?;
+                self.store(tensor)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Computes a node and makes its stores. A convolution may have a `planar` input, or a `join`.
+    pub fn take(&mut self, node: usize, planar: Option<PlanarInput>, join: Option<Join>) -> Result<()> {
+        match (&self.fusion.graph[node].op, planar, join) {
+            (Op::Conv(conv), Some(input), _) => {
+                let layer = self.convolution(node, conv, input.fields[0]);
+                self.convolve(node, conv, Conv { planar: Some(input), ..layer });
+            }
+            (Op::Conv(conv), None, Some(join)) => self.convolve_joined(node, conv, join)?,
+            _ => self.compute(node)?,
+        }
+        let mut own_stores = self.fusion.stores.iter().filter(|store| store.0 == node);
+        own_stores.try_for_each(|&(_, tensor)| self.store(tensor))
+    }
+
+    fn compute(&mut self, index: usize) -> Result<()> {
+        let Node { name, op, inputs } = &self.fusion.graph[index];
+        let weights = &self.builder.model.weights;
+        match op {
+            Op::Input(_) => unreachable!("inputs are bound"),
+            Op::Mask => {
+                let grid = self.patches_of(index).expect("only a dense step on patches keeps its masks");
+                self.extend(index, inputs[0], EpilogueOp::Mask(self.scope.step, grid))?;
+            }
+            Op::Zeros => {
+                self.begin(index, MainOp::Concat(Vec::new()));
+                return Ok(());
+            }
+            Op::Constant(name) => {
+                let values = self.builder.constant_field(self.shapes[index], name);
+                self.begin(index, MainOp::Concat(Vec::new()));
+                self.epilogue().push(values);
+            }
+            Op::Concat | Op::CheckGrid(_) => {
+                let sources = inputs.iter().map(|&input| self.place(input)).collect::<Result<_>>()?;
+                self.begin(index, MainOp::Concat(sources));
+            }
+            Op::Select(channels) => {
+                let source = self.stored_as(inputs[0], self.storage(index), false)?;
+                self.begin(index, MainOp::Select { source, channels: channels.clone() });
+            }
+            Op::Pad { before, mode, .. } => {
+                // A window is no torus, for a pad as for a convolution.
+                let walled = *mode == PadMode::Circular && matches!(self.scope.tiles, Tiles::Windows { .. });
+                let (source, mode) = (self.place(inputs[0])?, if walled { PadMode::Zeros } else { *mode });
+                self.begin(index, MainOp::Resample(Resample::padding(source, self.sides(index), before, mode)));
+            }
+            Op::Resize { mode, .. } => {
+                let source = self.place(inputs[0])?;
+                self.begin(index, MainOp::Resample(Resample::resizing(source, self.sides(index), *mode)));
+            }
+            Op::Conv(conv) if self.narrow[inputs[0]] => {
+                let source = self.place(inputs[0])?;
+                let planar = (source.layout == Layout::Planar).then(|| PlanarInput::of_field(source));
+                self.convolve(index, conv, Conv { planar, ..self.convolution(index, conv, source) });
+            }
+            Op::Conv(conv) => {
+                let sparse = self.storage(index).and_then(|_| self.fusion.placements[inputs[0]].storage);
+                let source = self.stored_as(inputs[0], sparse, true)?;
+                self.convolve(index, conv, self.convolution(index, conv, source));
+            }
+            Op::PerDepthDecoder { weight, bias } => self.decode(index, weight, bias)?,
+            Op::Pool { kind, size, .. } => {
+                let source = self.place(inputs[0])?;
+                self.begin(index, MainOp::Pool { source, kind: *kind, size: lift(size, 1) });
+            }
+            Op::GroupNorm { .. } => {
+                let layer = GroupNorm::of(op, weights).expect("the op is a GroupNorm");
+                let source = self.channels_last(index)?;
+                self.begin(index, MainOp::Norm(Norm { source, layer }));
+            }
+            &Op::LayerNorm { epsilon } => {
+                let source = self.channels_last(index)?;
+                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
+            }
+            &Op::RmsNorm { epsilon, floor } => {
+                let source = self.channels_last(index)?;
+                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
+            }
+            &Op::Attention { heads } => {
+                let sources = inputs.iter().map(|&input| self.stored_as(input, None, true)).collect::<Result<_>>()?;
+                self.begin(index, MainOp::Attention(Attention { sources, heads }));
+            }
+            Op::Spectral(spectral) => {
+                let source = self.channels_last(index)?;
+                self.close();
+                let main_op = self.builder.spectral(name, spectral, source, self.scope);
+                self.begin(index, main_op);
+            }
+            Op::AxisMatrix { axis, weight } => {
+                let matrix = Matrix::Stored(weight.clone(), weights[weight].clone());
+                let source = self.channels_last(index)?;
+                let inner = self.sides(index)[0][axis + 1..].iter().product();
+                self.begin(index, MainOp::Axis(Axis::in_place(source, matrix, inner)));
+            }
+            Op::CellShift(name) => self.add_cells(index, self.builder.constant_field(self.shapes[index], name))?,
+            Op::Ramp { weight, closed } => {
+                self.add_cells(index, self.builder.ramp(self.shapes[index], weight, *closed))?;
+            }
+            Op::Unary(function) => self.extend(index, inputs[0], EpilogueOp::Unary(*function))?,
+            Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
+            Op::Shift(name) => self.extend(index, inputs[0], self.constants(index, Combine::Add, name, 0))?,
+            Op::StepBias(name) => {
+                self.extend(index, inputs[0], self.constants(index, Combine::Add, name, self.scope.step))?;
+            }
+            Op::Binary(binary) => {
+                let fits = |input: usize| self.shapes[input] == self.shapes[index];
+                let swapped = fits(inputs[1]) && (!fits(inputs[0]) || self.is_open(inputs[1]));
+                let (running, other) = if swapped { (inputs[1], inputs[0]) } else { (inputs[0], inputs[1]) };
+                let combine = match binary {
+                    Binary::Add => Combine::Add,
+                    Binary::Mul => Combine::Multiply,
+                    Binary::Sub if swapped => Combine::SubtractFrom,
+                    Binary::Sub => Combine::Subtract,
+                };
+                let other = self.stored_as(other, self.storage(index), false)?;
+                self.extend(index, running, EpilogueOp::Tensor(combine, other))?;
+            }
+        }
+        inputs.iter().for_each(|&input| self.uses[input] -= 1);
+        Ok(())
+    }
+
+    fn convolution(&self, index: usize, conv: &graph::Conv, source: Tensor) -> Conv {
+        let weights = &self.builder.model.weights;
+        let mut geometry = ConvGeometry::of(conv, weights);
+        if matches!(self.scope.tiles, Tiles::Windows { .. }) {
+            geometry.periodic = [false; 3];
+        }
+        let zero_at_rest = source.sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
+        Conv {
+            weight_name: conv.weight.clone(),
+            weight: weights[&conv.weight].clone(),
+            geometry,
+            // A state is kept up to date on every slot, and any other value only on the active ones.
+            source_step: if zero_at_rest || self.scope.ring { self.scope.step } else { 0 },
+            zero_at_rest,
+            only_depth: None,
+            source,
+            planar: None,
+            joined: None,
+        }
+    }
+
+    fn convolve_joined(&mut self, index: usize, conv: &graph::Conv, join: Join) -> Result<()> {
+        let parts: Vec<_> = join.parts.iter().map(|&part| self.stored_as(part, None, true)).collect::<Result<_>>()?;
+        let layer = self.convolution(index, conv, parts[0]);
+        let joined = Some(Box::new(JoinedInput { parts, norm: join.norm, activation: join.activation }));
+        self.convolve(index, conv, Conv { joined, ..layer });
+        join.parts.iter().for_each(|&part| self.uses[part] -= 1);
+        Ok(())
+    }
+
+    fn convolve(&mut self, index: usize, conv: &graph::Conv, layer: Conv) {
+        self.begin(index, MainOp::Conv(layer));
+        let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
+        self.epilogue().extend(bias);
+    }
+
+    /// A hidden decoder whose cells all use one depth's weights is a plain convolution. A last one keeps f32 weights,
+    /// since the size of the correction is folded into them.
+    fn decode(&mut self, index: usize, weight_name: &str, bias_name: &str) -> Result<()> {
+        let [weight, bias] = [weight_name, bias_name].map(|name| self.builder.model.weights[name].clone());
+        let source = self.channels_last(index)?;
+        let depth = self.patches_of(index).map_or(self.scope.depth, Depth::OfPatch);
+        let decoder = PerDepthDecoder { source, weight, bias, depth };
+        let is_hidden = self.fusion.graph.iter().any(|node| matches!(node.op, Op::Conv(_)) && node.inputs[0] == index);
+        let Some(level) = decoder.only_level().filter(|_| is_hidden) else {
+            self.begin(index, MainOp::PerDepthDecoder(decoder));
+            return Ok(());
+        };
+        self.begin(index, MainOp::Conv(decoder.convolution(weight_name, level)));
+        let bias = self.constants(index, Combine::Add, bias_name, level);
+        self.epilogue().push(bias);
+        Ok(())
+    }
+
+    fn constants(&self, index: usize, combine: Combine, name: &str, row: usize) -> EpilogueOp {
+        self.builder.constants(self.shapes[index], combine, name, row)
+    }
+
+    /// Adds a constant for each cell of the field. Slots read it from a dense tensor.
+    fn add_cells(&mut self, index: usize, constants: EpilogueOp) -> Result<()> {
+        let input = self.fusion.graph[index].inputs[0];
+        let Some(storage) = self.storage(index) else { return self.extend(index, input, constants) };
+        self.close();
+        let name = &self.fusion.graph[index].name;
+        let dense = self.builder.activation(self.scope, self.shapes[index], None);
+        let sparse = self.builder.activation(self.scope, self.shapes[index], Some(storage));
+        let fill = vec![constants, EpilogueOp::Store(dense)];
+        for (target, sources, epilogue) in
+            [(dense, vec![], fill), (sparse, vec![dense], vec![EpilogueOp::Store(sparse)])]
+        {
+            let tiles = self.scope.tiles_for(target.sparse);
+            self.builder.push(
+                name,
+                Work::Fused(FusedKernel { tiles, shape: target.shape, main_op: MainOp::Concat(sources), epilogue }),
+            );
+        }
+        self.extend(index, input, EpilogueOp::Tensor(Combine::Add, sparse))
+    }
+
+    /// Computes node `index` by applying `op` to the value of node `running`.
+    fn extend(&mut self, index: usize, running: usize, op: EpilogueOp) -> Result<()> {
+        let (fuses, tiles) = (self.builder.target.fuses, self.scope.tiles_for(self.storage(index)));
+        // Room is kept for a store of the old value, the op, and a store of the new value.
+        let joins =
+            |open: &Open| fuses && open.fused.tiles == tiles && open.fused.epilogue.len() + 3 <= MAX_EPILOGUE_OPS;
+        if self.is_open(running) && self.open.as_ref().is_some_and(joins) {
+            let operands = self.fusion.graph[index].inputs.iter().filter(|&&input| input == running).count();
+            if self.uses[running] > operands {
+                self.place(running)?;
+            }
+        } else {
+            let source = self.place(running)?;
+            self.begin(index, MainOp::Concat(vec![source]));
+        }
+        match (self.epilogue().last_mut(), &op) {
+            (Some(EpilogueOp::Channels(Combine::Add, sum)), EpilogueOp::Channels(Combine::Add, values)) => {
+                sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+            }
+            _ => self.epilogue().push(op),
+        }
+        self.opened().value = index;
+        Ok(())
+    }
+
+    /// Writes the open kernel's value into a tensor from outside the graph.
+    fn store(&mut self, target: Tensor) -> Result<()> {
+        let Open { fused, value, .. } = self.opened();
+        let cell_by_cell = matches!(&fused.main_op, MainOp::Concat(sources) if sources.len() == 1);
+        let races = !cell_by_cell && fused.main_op.sources().iter().any(|source| source.buffer == target.buffer);
+        let (value, full) = (*value, fused.epilogue.len() + 2 > MAX_EPILOGUE_OPS);
+        if races || full || fused.tiles.storage() != target.sparse {
+            self.reload(value, target.sparse)?;
+        }
+        self.epilogue().push(EpilogueOp::Store(target));
+        self.places.iter_mut().for_each(|places| places.retain(|place| place.buffer != target.buffer));
+        // The first place must serve every reader, so a narrower copy goes last.
+        let serves_all = target.sparse == self.storage(value);
+        let position = if serves_all { 0 } else { self.places[value].len() };
+        self.places[value].insert(position, target);
+        Ok(())
+    }
+
+    /// A tensor that holds the value of `node`. The open kernel's value is stored if none does yet.
+    fn place(&mut self, node: usize) -> Result<Tensor> {
+        match self.places[node].first() {
+            Some(&place) => Ok(place),
+            None if self.is_open(node) => Ok(self.spill()),
+            None => {
+                let name = &self.fusion.graph[node].name;
+                fail!(Model, "{name}: a coupled step reads this value after a later one has taken its place")
+            }
+        }
+    }
+
+    /// The input of `node`, in the node's own storage, and in the layout and precision that convolutions read.
+    fn channels_last(&mut self, node: usize) -> Result<Tensor> {
+        self.stored_as(self.fusion.graph[node].inputs[0], self.storage(node), true)
+    }
+
+    /// As [`Self::place`], but with this storage, and perhaps only if it is channels-last.
+    fn stored_as(&mut self, node: usize, sparse: Option<Sparse>, channels_last: bool) -> Result<Tensor> {
+        let suits = |place: &&Tensor| place.sparse == sparse && !(channels_last && place.layout == Layout::Planar);
+        if let Some(&place) = self.places[node].iter().find(suits) {
+            return Ok(place);
+        }
+        if !(self.is_open(node) && self.opened().fused.tiles.storage() == sparse) {
+            self.reload(node, sparse)?;
+        }
+        Ok(self.spill())
+    }
+
+    /// Opens a kernel with this storage that starts from the stored value of `node`.
+    fn reload(&mut self, node: usize, sparse: Option<Sparse>) -> Result<()> {
+        let source = self.place(node)?;
+        self.begin_as(node, MainOp::Concat(vec![source]), sparse);
+        Ok(())
+    }
+
+    /// Stores the open kernel's value in a new tensor.
+    fn spill(&mut self) -> Tensor {
+        let value = self.opened().value;
+        let sparse = self.opened().fused.tiles.storage();
+        let must_stay_f32 = self.unscaled[value] && self.builder.target.activation_bytes < size_of::<f32>();
+        let tensor = match must_stay_f32 || self.narrow[value] {
+            true => self.builder.unrounded(self.scope, self.shapes[value], sparse),
+            false => self.builder.activation(self.scope, self.shapes[value], sparse),
+        };
+        self.epilogue().push(EpilogueOp::Store(tensor));
+        self.places[value].push(tensor);
+        tensor
+    }
+
+    fn begin(&mut self, index: usize, main_op: MainOp) {
+        self.begin_as(index, main_op, self.storage(index));
+    }
+
+    fn begin_as(&mut self, index: usize, main_op: MainOp, sparse: Option<Sparse>) {
+        self.close();
+        let field = self.shapes[index];
+        let shape = Shape { extent: sparse.map_or(field.extent, |storage| storage.extent()), ..field };
+        let fused = FusedKernel { tiles: self.scope.tiles_for(sparse), shape, main_op, epilogue: Vec::new() };
+        self.open = Some(Open { name: self.fusion.graph[index].name.clone(), fused, value: index });
+    }
+
+    pub fn close(&mut self) {
+        if self.open.as_ref().is_some_and(|open| self.uses[open.value] > 0 && self.places[open.value].is_empty()) {
+            self.spill();
+        }
+        if let Some(Open { name, fused, .. }) = self.open.take() {
+            self.builder.push(&name, Work::Fused(fused));
+        }
+    }
+
+    fn storage(&self, node: usize) -> Option<Sparse> {
+        self.fusion.storage(node)
+    }
+
+    /// The patches at a node's level, where a dense scope takes its depths from them.
+    fn patches_of(&self, node: usize) -> Option<PatchGrid> {
+        let Depth::OfPatch(grid) = self.scope.depth else { return None };
+        grid.at_level(self.shapes[node].extent)
+    }
+
+    /// The axes of a node's input, and its own.
+    fn sides(&self, node: usize) -> [&[usize]; 2] {
+        [self.fusion.graph[node].inputs[0], node].map(|node| self.shapes[node].sides(self.builder.grid.len()))
+    }
+
+    fn is_open(&self, node: usize) -> bool {
+        self.open.as_ref().is_some_and(|open| open.value == node)
+    }
+
+    fn opened(&mut self) -> &mut Open {
+        self.open.as_mut().expect("a kernel is open")
+    }
+
+    fn epilogue(&mut self) -> &mut Vec<EpilogueOp> {
+        &mut self.opened().fused.epilogue
+    }
+}

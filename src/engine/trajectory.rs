@@ -1,0 +1,74 @@
+//! One request, rolled out into a trajectory that is held whole.
+
+use super::{Engine, Prediction, Request};
+use crate::domain::{Array, pieces};
+use crate::error::{Error, Result, ensure};
+
+impl Engine {
+    /// Predicts `frames` frames, each from those before it. The arrays of the result have a time axis after the
+    /// samples, so its field is `[sample, time, channel, *space]`.
+    ///
+    /// The input stays on the device from the first frame to the last. If the model takes past frames, each prediction
+    /// replaces the oldest, and static channels stay as they are.
+    pub fn rollout(&mut self, request: &Request<'_>, frames: usize) -> Result<Prediction> {
+        ensure!(frames > 0, Input, "a rollout needs at least one frame");
+        let numbered = u32::try_from(frames).is_ok_and(|frames| request.time_index.checked_add(frames).is_some());
+        ensure!(numbered, Input, "a rollout's frames are numbered up to {}, and this one passes that", u32::MAX);
+        let first_frame_alone = request.initial.is_some() || request.truth.is_some();
+        ensure!(!first_frame_alone, Input, "an initial prediction or a truth is for one frame, and not for a rollout");
+
+        let resolved = request.resolve(&self.model)?;
+        let validated = &resolved.validated;
+        let samples = validated.specification.samples;
+        let layout = self.model.input_layout();
+        self.model.check_rollout(frames, layout, &validated.specification.grid)?;
+        let frame_shape = self.model.frame_shape(&validated.specification.grid)?;
+        let over_time = |shape: &[usize]| [&[samples, frames], shape].concat();
+        let mut whole = Prediction {
+            field: Array::zeros(over_time(&frame_shape))?,
+            steps: Array::zeros(over_time(&validated.patch_shape[1..]))?,
+            difficulty: None,
+            out_of_reach: Vec::new(),
+            warnings: validated.warnings.clone(),
+        };
+
+        for rows in pieces(0..samples, self.fitting(&validated.specification, resolved.is_divisible())?) {
+            let mut piece = resolved.piece(rows.clone());
+            let mut field = Array::zeros([&[rows.len()], &frame_shape[..]].concat())?;
+            piece.is_kept = frames > 1;
+            for time in 0..frames {
+                if (self.interrupted)() {
+                    return Err(Error::interrupted());
+                }
+                let frame = self.run(&piece, field.values_mut()).map_err(|error| at_frame(error, time))?;
+                place(&mut whole.field, rows.start, time, &field);
+                place(&mut whole.steps, rows.start, time, &frame.steps);
+                if let Some(difficulty) = &frame.difficulty {
+                    let all = whole.difficulty.get_or_insert_with(|| whole.steps.map(|_| 0.0));
+                    place(all, rows.start, time, difficulty);
+                }
+                whole.out_of_reach.extend(frame.out_of_reach.iter().map(|sample| rows.start + sample));
+                piece.feeds_back = Some(layout);
+                piece.control.time += 1;
+            }
+        }
+        whole.out_of_reach.sort_unstable();
+        whole.out_of_reach.dedup();
+        Ok(whole)
+    }
+}
+
+fn at_frame(error: Error, time: usize) -> Error {
+    match error {
+        Error::Numerical(cause) => Error::Numerical(format!("at frame {}, {cause}", time + 1)),
+        other => other,
+    }
+}
+
+/// Copies one frame of the samples from `first` on into `[sample, time, ..]`.
+fn place<T: Copy>(whole: &mut Array<T>, first: usize, time: usize, frame: &Array<T>) {
+    let frames = whole.shape()[1];
+    for (sample, row) in (first..).zip(frame.rows()) {
+        whole.values_mut()[(sample * frames + time) * row.len()..][..row.len()].copy_from_slice(row);
+    }
+}
