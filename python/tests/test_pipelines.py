@@ -8,7 +8,7 @@ import torch
 
 from atca import modelfile
 from atca.equations import Burgers
-from atca.nn import CoarseBase, Denoiser, Estimator, FeatureEstimator, RecurrentRefiner, Scaling, UNetBase
+from atca.nn import CoarseBase, Denoiser, Estimator, FeatureEstimator, FinerLevel, RecurrentRefiner, Scaling, UNetBase
 from atca.noise import field_noise
 from atca.patches import allocate
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
@@ -34,6 +34,7 @@ CASES = {
     "level 2, isolated": (PLANE, Patching([4, 4], halo=2), "recurrent", 2),
     "level 4": (WIDE, Patching([8, 8]), "recurrent", 4),
     "level 4, with features": (WIDE, Patching([8, 8]), "featured", 4),
+    "level 2, then finer": (PLANE, Patching([4, 4]), "finer", 2),
 }
 
 
@@ -46,14 +47,17 @@ def build(problem, patching, kind, level=1):
         refiner = RecurrentRefiner(scaling, 10, 1, MAX_DEPTH, problem.periodic, level=level, features=6)
         refinement = Refinement(problem, patching, FeatureEstimator(scaling, patching.patch, 6, level), refiner)
         return Pipeline(problem, CoarseBase(scaling, 6, 1, problem.periodic, level), refinement).requires_grad_(False)
-    if kind == "recurrent":
+    finer = FinerLevel(scaling, 6, problem.periodic) if kind == "finer" else None
+    if kind == "finer":
+        refiner = RecurrentRefiner(scaling, 10, 1, 2, problem.periodic, level=level)
+    elif kind == "recurrent":
         blocks = 3 if len(problem.grid) < 3 else 1
         refiner = RecurrentRefiner(scaling, 10, blocks, MAX_DEPTH, problem.periodic, level=level)
     else:
         refiner = Denoiser(scaling, 10, 1, MAX_DEPTH, problem.periodic, sigma=0.5)
     estimator = Estimator(scaling, patching.patch, 2, [6, 6], problem.periodic, stem=4)
     base = UNetBase(scaling, [8, 8], 1, problem.periodic)
-    return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner)).requires_grad_(False)
+    return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner, finer)).requires_grad_(False)
 
 
 @dataclass
@@ -87,7 +91,7 @@ def case(request, tmp_path_factory):
 def test_the_correction_agrees_at_mixed_depths(atca, backend, case):
     u0 = case.inputs()["u0"].float().double()
     refinement, inputs = case.pipeline.refinement, case.inputs(u0=u0)
-    depths = torch.randint(-2, MAX_DEPTH + 1, refinement.difficulty(inputs).shape).clamp(min=0)
+    depths = torch.randint(-2, refinement.max_depth + 1, refinement.difficulty(inputs).shape).clamp(min=0)
     given = ["--depths", atca.save("depths.npy", depths), "--initial", atca.save("u0.npy", u0), f"--seed={SEED}"]
     found = atca.run(case.path, case.arrays, *given, *backend.flags)
     assert np.array_equal(found["steps"][:, 0], depths)
@@ -110,7 +114,7 @@ def test_each_frame_of_a_rollout_agrees_although_its_depths_change_on_one_arena(
         after, depths, difficulty = (torch.tensor(found[name][:, time]) for name in found)
         inputs, steps = case.inputs(before), round(0.7 * depths[0].numel())
         assert_agrees(difficulty, refinement.difficulty(inputs), backend.tolerance)
-        assert torch.equal(depths.long(), allocate(difficulty, steps, MAX_DEPTH, refinement.patching.gamma))
+        assert torch.equal(depths.long(), allocate(difficulty, steps, refinement.max_depth, refinement.patching.gamma))
         assert_agrees(after, refinement(inputs, depths.long(), case.noise(time)), backend.tolerance)
         before = after.double()
 
