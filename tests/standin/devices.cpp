@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <set>
 
 #include "driver.h"
 
@@ -19,6 +20,11 @@ void log(const std::string& line) {
 }
 
 const bool dry = setting("ATCA_STANDIN_DRY", 0);
+const Chip chip = [] {
+  const int capability = setting("ATCA_STANDIN_CAPABILITY", 80);
+  const bool is_h100 = capability >= 90;
+  return Chip{capability, int(setting("ATCA_STANDIN_SMS", is_h100 ? 132 : 108)), (is_h100 ? 228 : 164) * 1024};
+}();
 std::mutex state_lock;
 bool faulted;
 
@@ -26,6 +32,7 @@ namespace {
 
 const int device_count = setting("ATCA_STANDIN_DEVICES", 1);
 thread_local std::vector<Context*> context_stack;
+auto& destroyed = *new std::set<const void*>;  // calls still come while the process exits
 
 bool exists(int device) { return device >= 0 && device < device_count; }
 
@@ -38,8 +45,18 @@ Context* primary_context(int device) {
 
 Context* current_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
-Result admit(const char* name, Needs needs) {
+Result destroy(const void* handle) {
+  destroyed.insert(handle);
+  return kSuccess;
+}
+
+Result admit(const char* name, Needs needs, std::initializer_list<const void*> handles) {
   log(name);
+  for (const void* handle : handles) {
+    if (!destroyed.count(handle)) continue;
+    fprintf(stderr, "stand-in: %s was given a handle that has been destroyed\n", name);
+    abort();
+  }
   if (needs != kNothing && !current_context()) return kInvalidContext;
   if (needs == kNoCapture && capturing) return kCaptureUnsupported;
   return needs != kNothing && faulted ? kLaunchFailed : kSuccess;
@@ -75,12 +92,15 @@ API cuDeviceGetName(char* name, int length, int) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
   ENTER(kNothing);
-  const int capability = setting("ATCA_STANDIN_CAPABILITY", 80);
   const std::map<int, int> known = {
-      {13, 1410000},                          // clock, in kHz
-      {16, kMultiprocessors}, {36, 1215000},  // memory clock
-      {38, 1 << 20},                          // L2 cache: far smaller than an A100's, so that sweeping it is quick
-      {75, capability / 10},  {76, capability % 10}, {97, kMaxSharedBytes}, {115, 1},  // memory pools
+      {13, 1410000},                    // clock, in kHz
+      {16, chip.multiprocessors},       // their number
+      {36, 1215000},                    // memory clock
+      {38, 1 << 20},                    // L2 cache: far smaller than an A100's, so that sweeping it is quick
+      {75, chip.capability / 10},       // major
+      {76, chip.capability % 10},       // minor
+      {97, chip.block_shared_bytes()},  // for a kernel that opts in
+      {115, 1},                         // memory pools
   };
   return known.count(attribute) ? give(value, known.at(attribute)) : kInvalidValue;
 }

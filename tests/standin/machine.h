@@ -3,23 +3,41 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 
 namespace standin {
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxThreads = 1024;
-// An A100's.
-constexpr int kMultiprocessors = 108;
 constexpr int kDefaultSharedBytes = 48 * 1024;
-constexpr int kMaxSharedBytes = 163 * 1024;
+// The driver keeps this much for itself in each block.
+constexpr int kReservedSharedBytes = 1024;
 
+// The limits of an A100, or of an H100 from the capability 90.
+struct Chip {
+  int capability;
+  int multiprocessors;
+  int shared_bytes;  // of a multiprocessor
+
+  int block_shared_bytes() const { return shared_bytes - kReservedSharedBytes; }
+};
+extern const Chip chip;
+
+namespace sass {
+struct Kernel;
+}
+
+// A kernel has either a body that g++ compiled from its source, or nvcc's machine code.
 struct Kernel {
   const char* name;
   void (*body)(const void* args);
   size_t args_bytes;
   unsigned most_threads;
+  int registers;
+  sass::Kernel* machine_code;
 };
+using Kernels = std::map<std::string, Kernel>;
 
 struct LaunchShape {
   unsigned blocks, threads, shared_bytes;
@@ -40,6 +58,14 @@ extern uint64_t ticks;
 long long setting(const char* name, long long otherwise);
 void log(const std::string& line);
 bool register_kernel(Kernel kernel);
+
+// sass/: the executor of machine code. `load` and `run` return what went wrong, or nothing.
+namespace sass {
+std::string load(const void* fatbin, Kernels& kernels);
+std::string run(Kernel& kernel, LaunchShape shape, int device, const void* args);
+// The counts since the last call, as `name=value` words.
+std::string take_counts(const Kernel& kernel);
+}  // namespace sass
 
 // block.cpp: threads, and how they wait for each other.
 
@@ -68,6 +94,14 @@ void* allocate(size_t bytes, int device, bool poisoned);
 bool release(void* address);
 bool is_allocated(const void* address, size_t bytes);
 size_t allocated_bytes();
+
+struct Span {
+  char* start;
+  size_t bytes;
+  int device;
+};
+// The span is empty if no allocation holds the address.
+Span allocation_at(const void* address);
 
 void begin_launch(int device, const void* args, size_t args_bytes, size_t shared_bytes);
 void begin_block();

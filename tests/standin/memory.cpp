@@ -24,6 +24,9 @@ constexpr size_t kWord = 4;
 constexpr size_t kCopyBytes = 16;
 // On each side of an allocation, so that an overrun does not land in the next one.
 constexpr size_t kGapBytes = 1 << 20;
+// An allocation starts this far before a multiple of 4 GiB, so an address that loses a carry is out of bounds. It is
+// aligned to 256 bytes, and no more.
+constexpr size_t kLeadBytes = 768;
 // NaN as a half, a float and a double, and out of range as an index.
 constexpr int kPoison = 0xff;
 
@@ -70,21 +73,31 @@ Copies copies[kMaxThreads];
 int running_device;
 const void* first_store;
 
-char* map_zeros(size_t bytes) {
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return start == MAP_FAILED ? nullptr : static_cast<char*>(start);
+// Maps zeros, with the byte at `boundary` on a multiple of 4 GiB. That offset must be a multiple of the page size.
+char* map_zeros(size_t bytes, size_t boundary) {
+  constexpr size_t kCarry = size_t(1) << 32;
+  void* reserved = mmap(nullptr, bytes + kCarry, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (reserved == MAP_FAILED) return nullptr;
+  const size_t lead = -(uintptr_t(reserved) + boundary) % kCarry;
+  char* start = static_cast<char*>(reserved) + lead;
+  munmap(reserved, lead);
+  munmap(start + bytes, kCarry - lead);
+  return mprotect(start, bytes, PROT_READ | PROT_WRITE) == 0 ? start : nullptr;
 }
 
 // Rounded up, so that the stamps are aligned as their words are.
 size_t words_in(size_t bytes) { return (bytes / (8 * kWord) + 1) * 8; }
 
-size_t mapped_bytes(size_t bytes) { return words_in(bytes) * (kWord + 2 * sizeof(Stamp)) + 2 * kGapBytes; }
+size_t mapped_bytes(size_t bytes) {
+  const size_t with_stamps = words_in(bytes) * (kWord + 2 * sizeof(Stamp));
+  return (with_stamps / kGapBytes + 3) * kGapBytes;
+}
 
 Region make_region(size_t bytes) {
-  char* mapping = map_zeros(mapped_bytes(bytes));
+  char* mapping = map_zeros(mapped_bytes(bytes), kGapBytes);
   if (!mapping) return {};
   Stamp* stamps = reinterpret_cast<Stamp*>(mapping + 2 * kGapBytes + words_in(bytes) * kWord);
-  return {mapping + kGapBytes, bytes, stamps, stamps + words_in(bytes)};
+  return {mapping + kGapBytes - kLeadBytes, bytes, stamps, stamps + words_in(bytes)};
 }
 
 const Region* find(const void* address, size_t bytes) {
@@ -198,7 +211,7 @@ void* allocate(size_t bytes, int device, bool poisoned) {
 bool release(void* address) {
   const auto entry = allocations.extract(static_cast<const char*>(address));
   if (!entry) return false;
-  munmap(entry.mapped().start - kGapBytes, mapped_bytes(entry.mapped().bytes));
+  munmap(entry.mapped().start + kLeadBytes - kGapBytes, mapped_bytes(entry.mapped().bytes));
   total_bytes -= entry.mapped().bytes;
   for (Region& region : recent) region = {};
   return true;
@@ -206,12 +219,17 @@ bool release(void* address) {
 
 bool is_allocated(const void* address, size_t bytes) { return find(address, bytes); }
 
+Span allocation_at(const void* address) {
+  const Region* region = find(address, 1);
+  return region ? Span{region->start, region->bytes, region->device} : Span{};
+}
+
 size_t allocated_bytes() { return total_bytes; }
 
 void begin_launch(int device, const void* args, size_t args_bytes, size_t shared_bytes) {
   running_device = device;
   first_store = nullptr;
-  if (!shared.start) shared = make_region(kMaxSharedBytes);
+  if (!shared.start) shared = make_region(chip.shared_bytes);
   shared.bytes = shared_bytes;
   arguments = {static_cast<char*>(const_cast<void*>(args)), args_bytes};
   launch_start = ++interval;

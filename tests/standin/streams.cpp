@@ -89,20 +89,20 @@ API cuStreamCreate(Stream** stream, unsigned) {
 API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 
 API cuStreamDestroy_v2(Stream* stream) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream);
   const Result result = drain(stream);
-  if (streams.erase(stream)) delete stream;
+  if (streams.erase(stream)) destroy(stream);
   return result;
 }
 
 API cuStreamSynchronize(Stream* stream) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream);
   return drain(stream);
 }
 
 // The event may be another context's.
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream, event);
   return submit(stream, [mark = event->mark] { reach(mark); });
 }
 
@@ -112,13 +112,13 @@ API cuEventCreate(Event** event, unsigned) {
 }
 
 API cuEventDestroy_v2(Event* event) {
-  ENTER(kContext);
-  delete event;
-  return kSuccess;
+  ENTER(kContext, event);
+  event->mark.reset();
+  return destroy(event);
 }
 
 API cuEventRecord(Event* event, Stream* handle) {
-  ENTER(kContext);
+  ENTER(kContext, event, handle);
   Stream* stream = named(handle);
   if (!stream || stream->context != event->context) return kInvalidHandle;
   event->mark = std::make_shared<Mark>(Mark{stream});
@@ -126,25 +126,25 @@ API cuEventRecord(Event* event, Stream* handle) {
 }
 
 API cuEventSynchronize(Event* event) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, event);
   return reach(event->mark);
 }
 
 API cuEventElapsedTime(float* ms, Event* start, Event* end) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, start, end);
   if (start->context != end->context) return kInvalidHandle;
   if (!start->mark || !end->mark || !start->mark->reached || !end->mark->reached) return kNotReady;
   return give(ms, (end->mark->ticks - start->mark->ticks) * 1e-8 * (100 + setting("ATCA_STANDIN_SLOWDOWN", 0)));
 }
 
 API cuStreamBeginCapture_v2(Stream* stream, int) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream);
   capturing = true;
   return give(&stream->capture, new Graph{stream->context});
 }
 
 API cuStreamEndCapture(Stream* stream, Graph** graph) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   if (!stream->capture) return kIllegalState;
   capturing = false;
   std::unique_ptr<Graph> captured(std::exchange(stream->capture, nullptr));

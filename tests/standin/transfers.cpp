@@ -37,12 +37,41 @@ void copy(void* target, const void* source, size_t bytes) {
 }  // namespace
 
 API cuMemAllocAsync(void** address, size_t bytes, Stream* stream) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream);
   if (bytes == 0) return kInvalidValue;
   if (!named(stream)) return kInvalidHandle;
   if (++allocations_made == setting("ATCA_STANDIN_FAILED_ALLOCATION", 0)) return kOutOfMemory;
   if (allocated_bytes() + bytes > device_bytes()) return kOutOfMemory;
   return (*address = allocate(bytes, named(stream)->context->device, !dry)) ? kSuccess : kOutOfMemory;
+}
+
+// A pool is only a handle here. It keeps no memory back.
+struct Pool {};
+
+API cuMemPoolCreate(Pool** pool, const void*) {
+  ENTER(kContext);
+  return give(pool, new Pool);
+}
+
+API cuMemPoolSetAttribute(Pool* pool, int attribute, const uint64_t* value) {
+  ENTER(kContext, pool);
+  constexpr int kReleaseThreshold = 4;
+  if (attribute != kReleaseThreshold) return kInvalidValue;
+  log("pool keeps " + std::to_string(*value));
+  return kSuccess;
+}
+
+// Its allocations stay valid until they are freed.
+API cuMemPoolDestroy(Pool* pool) {
+  ENTER(kContext, pool);
+  return destroy(pool);
+}
+
+API cuMemAllocFromPoolAsync(void** address, size_t bytes, Pool* pool, Stream* stream) {
+  {
+    ENTER(kNoCapture, pool, stream);
+  }
+  return cuMemAllocAsync(address, bytes, stream);
 }
 
 API cuMemAlloc_v2(void** address, size_t bytes) { return cuMemAllocAsync(address, bytes, nullptr); }
@@ -55,7 +84,7 @@ API cuMemGetInfo_v2(size_t* free, size_t* total) {
 
 // An idle stream frees at once, which is the worst that can happen to another stream that still needs the memory.
 API cuMemFreeAsync(void* address, Stream* stream) {
-  ENTER(kNoCapture);
+  ENTER(kNoCapture, stream);
   if (!is_allocated(address, 1)) return kInvalidValue;
   if (named(stream) && named(stream)->queue.empty()) return release(address) ? kSuccess : kInvalidValue;
   return submit(stream, [=] { release(address); });
@@ -83,7 +112,7 @@ API cuMemFreeHost(char* address) {
 }
 
 API cuMemcpyHtoDAsync_v2(void* target, const char* source, size_t bytes, Stream* stream) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   if (!is_allocated(target, bytes)) return kInvalidValue;
   log("upload " + std::to_string(bytes));
   // The driver has staged pageable memory by the time that it returns.
@@ -94,7 +123,7 @@ API cuMemcpyHtoDAsync_v2(void* target, const char* source, size_t bytes, Stream*
 }
 
 API cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stream* stream) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   if (!is_allocated(source, bytes)) return kInvalidValue;
   const Result result = submit(stream, [=] {
     if (is_still_allocated(source, bytes)) copy(target, source, bytes);
@@ -104,7 +133,7 @@ API cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stream*
 }
 
 API cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, Stream* stream) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   if (!is_allocated(target, bytes) || !is_allocated(source, bytes)) return kInvalidValue;
   return submit(stream, [=] {
     if (is_still_allocated(target, bytes) && is_still_allocated(source, bytes)) copy(target, source, bytes);
@@ -127,7 +156,7 @@ struct RowCopy {
 };
 
 API cuMemcpy2DAsync_v2(const RowCopy* given, Stream* stream) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   constexpr int kDeviceMemory = 2;
   const RowCopy rows = *given;
   const auto span = [rows](const Rows& end) { return (rows.count - 1) * end.pitch + rows.bytes; };
@@ -147,7 +176,7 @@ API cuMemcpy2DAsync_v2(const RowCopy* given, Stream* stream) {
 }
 
 API cuMemsetD8Async(void* target, unsigned char value, size_t bytes, Stream* stream) {
-  ENTER(kContext);
+  ENTER(kContext, stream);
   if (!is_allocated(target, bytes)) return kInvalidValue;
   return submit(stream, [=] {
     if (is_still_allocated(target, bytes)) memset(target, value, bytes);
