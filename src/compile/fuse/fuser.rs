@@ -1,7 +1,7 @@
 //! Grows one kernel at a time from a graph's nodes, and keeps track of where each value is stored.
 
 use super::joining::Join;
-use super::stacking::unscaled;
+use super::range::Ranges;
 use super::{Fusion, Scope};
 use crate::compile::builder::Builder;
 use crate::compile::program::{
@@ -23,8 +23,7 @@ pub struct Fuser<'a, 'model> {
     places: Vec<Vec<Tensor>>,
     /// How many operands, not yet computed, name each node.
     uses: Vec<usize>,
-    /// Whether each node must stay in f32.
-    unscaled: Vec<bool>,
+    ranges: Ranges,
     /// Whether each node is stored planar because it has few channels.
     narrow: Vec<bool>,
     open: Option<Open>,
@@ -45,12 +44,13 @@ impl<'a, 'model> Fuser<'a, 'model> {
         shapes: Vec<Shape>,
         places: Vec<Vec<Tensor>>,
         uses: Vec<usize>,
+        ranges: Ranges,
     ) -> Self {
         let narrow = match fusion.is_dense(scope) {
             true => builder.narrow_values(fusion.graph, &shapes),
             false => vec![false; shapes.len()],
         };
-        Self { builder, fusion, scope, shapes, places, uses, unscaled: unscaled(fusion.graph), narrow, open: None }
+        Self { builder, fusion, scope, shapes, places, uses, ranges, narrow, open: None }
     }
 
     /// Copies each value that another tensor already holds into the one that is to store it.
@@ -121,7 +121,11 @@ impl<'a, 'model> Fuser<'a, 'model> {
             }
             Op::Conv(conv) => {
                 let sparse = self.storage(index).and_then(|_| self.fusion.placements[inputs[0]].storage);
-                let source = self.stored_as(inputs[0], sparse, true)?;
+                let source = match self.ranges.factors[index].inputs.clone() {
+                    Some(factors) => self.scaled_copy(inputs[0], sparse, factors)?,
+                    None if ConvGeometry::of(conv, weights).is_depthwise() => self.most_precise(inputs[0], sparse)?,
+                    None => self.stored_as(inputs[0], sparse, true)?,
+                };
                 self.convolve(index, conv, self.convolution(index, conv, source));
             }
             Op::PerDepthDecoder { weight, bias } => self.decode(index, weight, bias)?,
@@ -131,15 +135,15 @@ impl<'a, 'model> Fuser<'a, 'model> {
             }
             Op::GroupNorm { .. } => {
                 let layer = GroupNorm::of(op, weights).expect("the op is a GroupNorm");
-                let source = self.channels_last(index)?;
+                let source = self.most_precise(inputs[0], self.storage(index))?;
                 self.begin(index, MainOp::Norm(Norm { source, layer }));
             }
             &Op::LayerNorm { epsilon } => {
-                let source = self.channels_last(index)?;
+                let source = self.most_precise(inputs[0], self.storage(index))?;
                 self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
             }
             &Op::RmsNorm { epsilon, floor } => {
-                let source = self.channels_last(index)?;
+                let source = self.most_precise(inputs[0], self.storage(index))?;
                 self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
             }
             &Op::Attention { heads } => {
@@ -216,10 +220,29 @@ impl<'a, 'model> Fuser<'a, 'model> {
         Ok(())
     }
 
-    fn convolve(&mut self, index: usize, conv: &graph::Conv, layer: Conv) {
+    fn convolve(&mut self, index: usize, conv: &graph::Conv, mut layer: Conv) {
+        self.ranges.factors[index].take_from(&mut layer);
         self.begin(index, MainOp::Conv(layer));
+        if let Some(factors) = self.ranges.factors[index].outputs.clone() {
+            self.multiply_channels(factors);
+        }
         let bias = conv.bias.as_ref().map(|bias| self.constants(index, Combine::Add, bias, 0));
         self.epilogue().extend(bias);
+    }
+
+    fn multiply_channels(&mut self, mut factors: Vec<f32>) {
+        factors.resize(self.builder.pitch(factors.len()), 0.0);
+        self.epilogue().push(EpilogueOp::Channels(Combine::Multiply, factors));
+    }
+
+    /// A tensor for one convolution to read: the value of `node` times a factor for each channel.
+    fn scaled_copy(&mut self, node: usize, sparse: Option<Sparse>, factors: Vec<f32>) -> Result<Tensor> {
+        self.reload(node, sparse)?;
+        self.multiply_channels(factors);
+        let tensor = self.builder.activation(self.scope, self.shapes[node], sparse);
+        self.epilogue().push(EpilogueOp::Store(tensor));
+        self.close();
+        Ok(tensor)
     }
 
     /// A hidden decoder whose cells all use one depth's weights is a plain convolution. A last one keeps f32 weights,
@@ -312,7 +335,7 @@ impl<'a, 'model> Fuser<'a, 'model> {
     fn place(&mut self, node: usize) -> Result<Tensor> {
         match self.places[node].first() {
             Some(&place) => Ok(place),
-            None if self.is_open(node) => Ok(self.spill()),
+            None if self.is_open(node) => Ok(self.spill(self.ranges.keeps_f32[node])),
             None => {
                 let name = &self.fusion.graph[node].name;
                 fail!(Model, "{name}: a coupled step reads this value after a later one has taken its place")
@@ -325,16 +348,26 @@ impl<'a, 'model> Fuser<'a, 'model> {
         self.stored_as(self.fusion.graph[node].inputs[0], self.storage(node), true)
     }
 
+    /// The value of `node` for an op that reads f32 where the range needs that, and otherwise wants it channels-last.
+    fn most_precise(&mut self, node: usize, sparse: Option<Sparse>) -> Result<Tensor> {
+        self.stored_as(node, sparse, !self.ranges.keeps_f32[node])
+    }
+
     /// As [`Self::place`], but with this storage, and perhaps only if it is channels-last.
     fn stored_as(&mut self, node: usize, sparse: Option<Sparse>, channels_last: bool) -> Result<Tensor> {
-        let suits = |place: &&Tensor| place.sparse == sparse && !(channels_last && place.layout == Layout::Planar);
+        let keeps_f32 = self.ranges.keeps_f32[node];
+        let suits = |place: &&Tensor| {
+            place.sparse == sparse
+                && if place.layout == Layout::Planar { !channels_last } else { channels_last || !keeps_f32 }
+        };
         if let Some(&place) = self.places[node].iter().find(suits) {
             return Ok(place);
         }
-        if !(self.is_open(node) && self.opened().fused.tiles.storage() == sparse) {
+        // A value that is kept in f32 is stored so first, and rounded from there.
+        if keeps_f32 && channels_last || !(self.is_open(node) && self.opened().fused.tiles.storage() == sparse) {
             self.reload(node, sparse)?;
         }
-        Ok(self.spill())
+        Ok(self.spill(keeps_f32 && !channels_last))
     }
 
     /// Opens a kernel with this storage that starts from the stored value of `node`.
@@ -345,11 +378,10 @@ impl<'a, 'model> Fuser<'a, 'model> {
     }
 
     /// Stores the open kernel's value in a new tensor.
-    fn spill(&mut self) -> Tensor {
+    fn spill(&mut self, in_f32: bool) -> Tensor {
         let value = self.opened().value;
         let sparse = self.opened().fused.tiles.storage();
-        let must_stay_f32 = self.unscaled[value] && self.builder.target.activation_bytes < size_of::<f32>();
-        let tensor = match must_stay_f32 || self.narrow[value] {
+        let tensor = match in_f32 || self.narrow[value] {
             true => self.builder.unrounded(self.scope, self.shapes[value], sparse),
             false => self.builder.activation(self.scope, self.shapes[value], sparse),
         };
@@ -371,8 +403,9 @@ impl<'a, 'model> Fuser<'a, 'model> {
     }
 
     pub fn close(&mut self) {
-        if self.open.as_ref().is_some_and(|open| self.uses[open.value] > 0 && self.places[open.value].is_empty()) {
-            self.spill();
+        let value = self.open.as_ref().map(|open| open.value);
+        if let Some(value) = value.filter(|&value| self.uses[value] > 0 && self.places[value].is_empty()) {
+            self.spill(self.ranges.keeps_f32[value]);
         }
         if let Some(Open { name, fused, .. }) = self.open.take() {
             self.builder.push(&name, Work::Fused(fused));

@@ -7,10 +7,12 @@
 mod fuser;
 mod joining;
 mod narrow;
+mod range;
 mod stacking;
 
 use self::fuser::Fuser;
 use self::joining::{Join, join_of};
+use self::range::Ranges;
 use self::stacking::place_channel_runs;
 use super::builder::Builder;
 use super::program::{Depth, EpilogueOp, FusedKernel, MainOp, PlanarInput, Tensor, Tiles, Work};
@@ -109,7 +111,8 @@ impl Builder<'_> {
             self.place_stacked_parameters(fusion, &shapes, &mut places, scope)?;
         }
         let mut planar = self.planar_inputs(fusion, &places, scope);
-        let mut joins = self.joins(fusion, &shapes, &planar, scope);
+        let ranges = Ranges::of(fusion.graph, &self.model.weights, self.target.activation_bytes);
+        let mut joins = self.joins(fusion, &shapes, &planar, &ranges, scope);
         let graph = reading_parts(fusion.graph, &joins);
         let fusion = &Fusion { graph: &graph, ..fusion.clone() };
         let needs_no_input = |node: usize| !places[node].is_empty() || planar[node].is_some();
@@ -122,7 +125,7 @@ impl Builder<'_> {
             fusion.graph[node].inputs.iter().for_each(|&input| uses[input] += 1);
         }
 
-        let mut fuser = Fuser::new(self, fusion, scope, shapes, places, uses);
+        let mut fuser = Fuser::new(self, fusion, scope, shapes, places, uses, ranges);
         fuser.store_known_values()?;
         for node in computed {
             fuser.take(node, planar[node].take(), joins[node].take())?;
@@ -138,12 +141,17 @@ impl Builder<'_> {
         fusion: &Fusion<'_>,
         shapes: &[Shape],
         planar: &[Option<PlanarInput>],
+        ranges: &Ranges,
         scope: Scope,
     ) -> Vec<Option<Join>> {
         let can =
             self.target.joins_inputs && fusion.is_dense(scope) && fusion.known.is_empty() && fusion.stores.len() == 1;
         let join = |node: usize| join_of(fusion.graph, shapes, &self.model.weights, self.target.channel_multiple, node);
-        (0..fusion.graph.len()).map(|node| join(node).filter(|_| can && planar[node].is_none())).collect()
+        let suits = |node: usize, join: &Join| {
+            let needs_f32 = join.norm.is_some() && join.parts.iter().any(|&part| ranges.keeps_f32[part]);
+            can && planar[node].is_none() && ranges.factors[node].inputs.is_none() && !needs_f32
+        };
+        (0..fusion.graph.len()).map(|node| join(node).filter(|join| suits(node, join))).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use crate::compile::program::{Layout, MAX_PLANAR_INPUTS, PlanarChannel, PlanarIn
 use crate::domain::{AXES, ONE_CELL, Shape, lift};
 use crate::error::Result;
 use crate::model::Weights;
-use crate::model::graph::{Binary, Node, Op, Source};
+use crate::model::graph::{Binary, Node, Op};
 use crate::model::manifest::{Refinement, Refiner};
 use crate::model::shape::ConvGeometry;
 
@@ -82,22 +82,6 @@ pub fn place_channel_runs(graph: &[Node], places: &mut [Vec<Tensor>], outputs: &
             places[index].extend(field.map(|field| field.channel_run(run)));
         }
     }
-}
-
-/// For each node, whether it is a field in the user's units that only cell-wise ops read. Until it has been scaled, a
-/// pressure in pascals would overflow f16, and a small change of it would be rounded away.
-pub fn unscaled(graph: &[Node]) -> Vec<bool> {
-    let keeps_units =
-        |op: &Op| matches!(op, Op::Select(_) | Op::Concat | Op::Shift(_) | Op::Binary(Binary::Add | Binary::Sub));
-    let mut found: Vec<bool> = Vec::with_capacity(graph.len());
-    for Node { op, inputs, .. } in graph {
-        let is_input = matches!(op, Op::Input(Source::A | Source::U0 | Source::U));
-        found.push(is_input || keeps_units(op) && inputs.iter().any(|&input| found[input]));
-    }
-    for reader in graph.iter().filter(|node| !keeps_units(&node.op) && !matches!(node.op, Op::Scale(_))) {
-        reader.inputs.iter().for_each(|&input| found[input] = false);
-    }
-    found
 }
 
 /// For each node, its channels in terms of the fields among the `places` that hold nodes, if it is such a value.
