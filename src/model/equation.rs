@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::description::{Channel, Description, Role};
+
+const MOMENTA: [&str; 3] = ["momentum_x", "momentum_y", "momentum_z"];
+
 /// `length` is that of each side of the domain. Without one, cells have size 1 and the domain grows with the grid.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
@@ -61,6 +65,33 @@ impl Equation {
                 Signature { channels: 6, periodic: false, steady: true, ..ring("potential-flow", "speed") }
             }
         }
+    }
+
+    /// What the equation says of the field of a model that was trained on `grid`.
+    pub fn description(self, grid: &[usize]) -> Description {
+        let predicted = |name: &str| Channel::named(name, Role::Predicted);
+        let given = |name: &str| Channel::named(name, Role::Static);
+        let momentum = |axis: usize| Channel { axis: Some(axis), ..predicted(MOMENTA[axis]) };
+        let channels = match self {
+            Self::Burgers { .. } => vec![Channel { axis: Some(0), ..predicted("u") }],
+            Self::Kdv { .. } | Self::Ks { .. } => vec![predicted("u")],
+            Self::Darcy { .. } => vec![predicted("u"), given("a")],
+            Self::NavierStokes { .. } => vec![predicted("vorticity")],
+            Self::ShallowWater { .. } => vec![predicted("height"), momentum(0), momentum(1), predicted("bed")],
+            Self::Euler {} | Self::Euler3d {} => {
+                let momenta = (0..self.signature().dimensions).map(momentum);
+                [predicted("density")].into_iter().chain(momenta).chain([predicted("energy")]).collect()
+            }
+            Self::PotentialFlow {} => {
+                let points = ["point_x", "point_y", "point_z", "normal_x", "normal_y", "normal_z"].map(given);
+                [predicted("pressure_coefficient")].into_iter().chain(points).collect()
+            }
+        };
+        let cell_size = match self {
+            Self::PotentialFlow {} => None,
+            _ => Some(grid.iter().map(|&side| self.length().map_or(1.0, |length| length / side as f64)).collect()),
+        };
+        Description { channels, cell_size, ..Description::default() }
     }
 
     pub fn has_residual(self) -> bool {

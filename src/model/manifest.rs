@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::description::Description;
 use super::equation::Equation;
 use super::graph::Graph;
 use crate::domain::InputLayout;
@@ -26,6 +27,9 @@ pub struct Manifest {
     /// The channels at the end of the input that never change, if there are any.
     #[serde(default, rename = "static", skip_serializing_if = "Option::is_none")]
     pub statics: Option<usize>,
+    /// The names, units and roles of the channels, and what else is known of the field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub field: Option<Description>,
     /// The arguments of the module that the model was exported from. Only the Python package reads them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arguments: Vec<Argument>,

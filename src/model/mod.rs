@@ -1,6 +1,7 @@
 //! Models: the file format, the op graph and its validation.
 
 pub mod coupling;
+pub mod description;
 pub mod equation;
 mod file;
 pub mod graph;
@@ -18,6 +19,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
+use self::description::Description;
 use self::manifest::{Manifest, RecurrentDepth, Refinement, Refiner};
 use self::shipped::SHIPPED;
 use self::validate::{MAX_DEPTH, MAX_REPEATS};
@@ -36,6 +38,8 @@ pub type Weights = BTreeMap<String, Arc<Array>>;
 pub struct Model {
     pub(crate) manifest: Arc<Manifest>,
     pub(crate) weights: Arc<Weights>,
+    /// The manifest's `field`, completed by what its other keys imply.
+    pub(crate) description: Arc<Description>,
 }
 
 impl Model {
@@ -100,7 +104,9 @@ impl Model {
                 graph::prune(first);
             }
         }
-        Ok(Self { manifest: Arc::new(manifest), weights: Arc::new(weights) })
+        let outputs = validate::output_shape(&manifest, &weights, &manifest.grid)?.channels;
+        let description = Arc::new(Description::of(&manifest, outputs));
+        Ok(Self { manifest: Arc::new(manifest), weights: Arc::new(weights), description })
     }
 
     pub(crate) fn refinement(&self) -> Option<&Refinement> {

@@ -2,6 +2,7 @@
 
 use super::Weights;
 use super::coupling::Coupling;
+use super::description::Role;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
 use super::manifest::{GasFloors, Manifest, RecurrentDepth, Refinement, Refiner, Residual, Suggested};
@@ -74,7 +75,9 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     }
     let output = output_shape(manifest, weights, grid)?;
     manifest.gas_floors.map_or(Ok(()), |floors| check_floors(floors, manifest, output))?;
-    check_input_layout(manifest, output)
+    manifest.field.iter().try_for_each(|field| field.validate(manifest, output.channels))?;
+    let diagnostics = manifest.field.as_ref().map_or(0, |field| field.count(Role::Diagnostic));
+    check_input_layout(manifest, Shape { channels: output.channels - diagnostics, ..output })
 }
 
 fn check_floors(GasFloors { density, pressure }: GasFloors, manifest: &Manifest, output: Shape) -> Result<()> {

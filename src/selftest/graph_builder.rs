@@ -236,6 +236,7 @@ impl GraphBuilder {
             channels: self.channels,
             history: None,
             statics: None,
+            field: None,
             arguments: Vec::new(),
             dt: signature.is_none_or(|signature| !signature.steady).then_some(0.05),
             equation: self.equation,
