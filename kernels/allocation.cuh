@@ -116,8 +116,11 @@ ATCA_DEVICE double field_squares(const Group& group) {
   return block_sum(sum);
 }
 
+ATCA_DEVICE uint64_t last_key_of(uint32_t priority) { return uint64_t(~priority) << 32 | ~0u; }
+
 ATCA_DEVICE Search first_search(const Group& group, bool refused, double squares) {
   const ScheduleArgs& args = group.args;
+  if (args.by_threshold) return {last_key_of(__float_as_uint(args.control->threshold)), 0, 0, 0, refused, true};
   const double tolerance = args.control->tolerance;
   const uint32_t budget = args.allowances ? args.allowances[group.index] : args.control->steps;
   const uint32_t steps = min(budget, uint32_t(group.patches * args.max_depth));
@@ -161,8 +164,6 @@ ATCA_DEVICE void choose_byte(Search& search, int round) {
   search.is_done = search.rank == bucket.size;
   if (search.is_done) search.threshold = ((search.threshold + 1) << (56 - 8 * round)) - 1;
 }
-
-ATCA_DEVICE uint64_t last_key_of(uint32_t priority) { return uint64_t(~priority) << 32 | ~0u; }
 
 ATCA_DEVICE uint32_t trial_priority(const Search& search, int round) {
   return search.least_priority | 1u << (kToleranceRounds - 1 - round);

@@ -318,6 +318,7 @@ struct Control {
   float tolerance;
   float carry;
   uint32_t frames;
+  float threshold;
 };
 
 struct ScoreArgs {
@@ -380,6 +381,10 @@ struct ScheduleArgs {
   uint32_t pass;
   int round;
   int candidate_shift;  // moves a candidate's number to the top of its word, so that fewer rounds tell keys apart
+  int by_threshold;     // whether the control block's threshold takes the place of a search
+  uint32_t slots;       // the most patches that a list may hold
+  uint32_t* demand;     // gets the patches that want a slot; null where they cannot be too many
+  const float* costs;   // of the steps before each level; set where priorities are the forecast's gains
 };
 
 struct CarryArgs {

@@ -11,6 +11,8 @@ enum Operation : uint32_t {
   kAdd,
   kSubtract,
   kSubtractFrom,
+  kMin,
+  kMax,
   kMultiply,
   kMask,
   kQuickGelu,
@@ -57,6 +59,27 @@ ATCA_DEVICE float log_one_plus(float x) {
 }
 
 template <int kCells>
+ATCA_DEVICE void combine_values(uint32_t operation, Vector (&values)[kCells], const Vector (&operand)[kCells]) {
+  switch (operation) {
+    case kAdd:
+      return transform(values, [&](float value, int cell, int i) { return value + operand[cell][i]; });
+    case kSubtract:
+      return transform(values, [&](float value, int cell, int i) { return value - operand[cell][i]; });
+    case kSubtractFrom:
+      return transform(values, [&](float value, int cell, int i) { return operand[cell][i] - value; });
+    case kMin:
+    case kMax:
+      // Unlike fminf and fmaxf, this keeps a NaN.
+      return transform(values, [&](float value, int cell, int i) {
+        const float other = operand[cell][i];
+        return value == value && (other != other || (other > value) == (operation == kMax)) ? other : value;
+      });
+    default:
+      return transform(values, [&](float value, int cell, int i) { return value * operand[cell][i]; });
+  }
+}
+
+template <int kCells>
 ATCA_DEVICE void combine(const EpilogueOp& op, const Site (&sites)[kCells], int channel, Vector (&values)[kCells]) {
   Vector operand[kCells];
   if (op.view.sample_stride == 0 && op.view.cell_stride == 0) {
@@ -68,16 +91,7 @@ ATCA_DEVICE void combine(const EpilogueOp& op, const Site (&sites)[kCells], int 
   } else {
     load_cells(op.view, sites, channel, operand);
   }
-  switch (op.operation) {
-    case kAdd:
-      return transform(values, [&](float value, int cell, int i) { return value + operand[cell][i]; });
-    case kSubtract:
-      return transform(values, [&](float value, int cell, int i) { return value - operand[cell][i]; });
-    case kSubtractFrom:
-      return transform(values, [&](float value, int cell, int i) { return operand[cell][i] - value; });
-    default:
-      return transform(values, [&](float value, int cell, int i) { return value * operand[cell][i]; });
-  }
+  combine_values(op.operation, values, operand);
 }
 
 template <int kCells>

@@ -1,4 +1,4 @@
-// Scheduling: spending a budget or meeting a tolerance, and packing the batch deepest first.
+// Scheduling: applying a budget, a threshold or a tolerance, and packing the batch deepest first.
 //
 // A few thousand patches are bound by latency, so `schedule` does it all in one launch. A larger batch is bound by one
 // block's reads, so `schedule_pass` cuts each group into slices and takes a launch for each round. Every block of the

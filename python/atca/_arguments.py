@@ -54,6 +54,7 @@ def output_array(out: object, *inputs: NDArray[np.float32] | None) -> NDArray[np
 
 def settings(
     budget: float | None,
+    threshold: float | None,
     uniform: int | None,
     tolerance: float | None,
     depths: ArrayLike | None,
@@ -64,14 +65,15 @@ def settings(
     position: tuple[int, int],
 ) -> dict[str, Any]:
     """All of a prediction's request but its fields."""
-    if sum(effort is not None for effort in (budget, uniform, tolerance, depths)) > 1:
-        raise ValueError("give only one of `budget`, `uniform`, `tolerance` and `depths`")
+    if sum(effort is not None for effort in (budget, threshold, uniform, tolerance, depths)) > 1:
+        raise ValueError("give only one of `budget`, `threshold`, `uniform`, `tolerance` and `depths`")
     check_type("policy", policy, str, "a string, such as 'learned'")
     check_type("pooled", pooled, bool | np.bool_, "True or False")
     if not isinstance(position, tuple | list) or len(position) != 2:
         raise _wrong_type("position", position, "a pair of the sample's and the frame's number")
     return {
         "budget": None if budget is None else _real("budget", budget),
+        "threshold": None if threshold is None else _real("threshold", threshold),
         "uniform": None if uniform is None else whole("uniform", uniform, bits=32),
         "tolerance": None if tolerance is None else _real("tolerance", tolerance),
         "depths": None if depths is None else _depths(depths),

@@ -64,6 +64,7 @@ class Engine:
         self.static: int = facts["statics"]
         self.dt: float | None = facts["dt"]
         self.max_depth: int = facts["max_depth"]
+        self.threshold: float | None = facts["threshold"]
         self.device: str = facts["device"]
         self.precision: str = facts["precision"]
         if facts["notice"]:
@@ -85,6 +86,7 @@ class Engine:
         x: Any,
         *,
         budget: float | None = None,
+        threshold: float | None = None,
         uniform: int | None = None,
         tolerance: float | None = None,
         depths: ArrayLike | None = None,
@@ -98,8 +100,9 @@ class Engine:
     ) -> Prediction:
         """Predicts one frame from `x`, which is `[sample, channel, *space]` or a tuple like the one given to `export`.
 
-        Give at most one of `budget` (mean steps a patch; by default the model's own, or 1), `uniform` (steps on the
-        whole field; 0 is the base alone), `tolerance` (a relative L2 error) and `depths` (`[sample, *patches]`).
+        Give at most one of `budget` (mean steps a patch), `threshold` (the least priority of a step), `uniform` (steps
+        on the whole field; 0 is the base alone), `tolerance` (a relative L2 error) and `depths` (`[sample, *patches]`).
+        The default is the model's own threshold or budget, or else the budget 1.
         `initial` is a prediction to refine in place of the base's. Each of the equation's `parameters` has one value,
         or one for each sample. `position` is the number of the first sample and of the frame within a larger job, so
         that noise does not depend on how the job is cut.
@@ -112,7 +115,9 @@ class Engine:
         complete when this returns.
         """
         x, parameters = self._unpacked(x, parameters)
-        settings = _arguments.settings(budget, uniform, tolerance, depths, policy, pooled, parameters, seed, position)
+        settings = _arguments.settings(
+            budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
+        )
         on_cuda = _on_cuda(x)
         if any(_on_cuda(other) != on_cuda for other in (initial, out) if other is not None):
             raise ValueError("`initial` and `out` must be on the input's device")
@@ -134,6 +139,7 @@ class Engine:
         frames: int,
         *,
         budget: float | None = None,
+        threshold: float | None = None,
         uniform: int | None = None,
         tolerance: float | None = None,
         depths: ArrayLike | None = None,
@@ -149,7 +155,9 @@ class Engine:
         the model takes past frames, each prediction replaces the oldest there, and static channels stay as they are.
         """
         x, parameters = self._unpacked(x, parameters)
-        settings = _arguments.settings(budget, uniform, tolerance, depths, policy, pooled, parameters, seed, position)
+        settings = _arguments.settings(
+            budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
+        )
         if _on_cuda(x):
             raise ValueError("`rollout` takes an array on the host; for CUDA tensors, call `predict` for each frame")
         x = _arguments.real_array("x", x)

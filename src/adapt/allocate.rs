@@ -45,6 +45,14 @@ pub fn allocate(priorities: &[f32], patches: usize, steps: usize, keys: &mut Vec
     }
 }
 
+/// Gives each patch its steps whose priority is at least `threshold`. `priorities` is `[step, patch]`.
+pub fn take_above(priorities: &[f32], threshold: f32, depths: &mut [u32]) {
+    depths.fill(0);
+    for step in priorities.chunks(depths.len()) {
+        depths.iter_mut().zip(step).for_each(|(depth, &priority)| *depth += u32::from(priority >= threshold));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -18,6 +18,8 @@ pub struct Control {
     pub carry: f32,
     /// The frames that share their budgets, or 0 if each has its own.
     pub frames: u32,
+    /// The least priority of a step that a threshold takes.
+    pub threshold: f32,
 }
 
 impl Control {

@@ -88,7 +88,9 @@ impl Scored<'_> {
             _ if self.strategy.engine > 0 => Kind::Rival,
             Effort::Uniform(0) => Kind::Base,
             Effort::Uniform(_) => Kind::Uniform,
-            Effort::Default | Effort::Budget(_) | Effort::Tolerance(_) | Effort::Depths(_) => Kind::Adaptive,
+            Effort::Default | Effort::Budget(_) | Effort::Threshold(_) | Effort::Tolerance(_) | Effort::Depths(_) => {
+                Kind::Adaptive
+            }
         };
         Competitor { label: self.label.into(), kind, errors: self.errors, flops: self.flops, ms }
     }

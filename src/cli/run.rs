@@ -35,7 +35,11 @@ pub struct Args {
     /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
     #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
-    /// What a budget is spent by: learned, gain, residual, gradient or random
+    /// Refine adaptively, by every step whose priority is at least this [default: the model's own, if it has one]
+    #[arg(long, group = "effort", value_name = "PRIORITY", allow_negative_numbers = true)]
+    #[arg(conflicts_with_all = ["pooled", "over_rollout", "carry"])]
+    threshold: Option<f64>,
+    /// What gives the steps their priorities: learned, gain, residual, gradient or random
     #[arg(long, default_value_t, conflicts_with_all = ["tolerance", "uniform", "depths"])]
     policy: Policy,
     /// Let the samples of each batch share one budget
@@ -174,7 +178,8 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     let mut feed = Feed { data, depths, initial };
     let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
     let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));
-    let usual = model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform);
+    let effort = effort.or(args.threshold.map(Effort::Threshold));
+    let usual = Effort::usual(model, args.policy, args.pooled || args.over_rollout || args.carry > 0.0);
     let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(if args.depths.is_some() {
         job.effort
     } else {

@@ -84,11 +84,14 @@ pub enum Allocation {
         pooled: bool,
         carries: bool,
     },
+    Threshold {
+        policy: Policy,
+    },
     Tolerance,
 }
 
 impl Allocation {
     pub fn policy(self) -> Policy {
-        if let Self::Budget { policy, .. } = self { policy } else { Policy::Gain }
+        if let Self::Budget { policy, .. } | Self::Threshold { policy } = self { policy } else { Policy::Gain }
     }
 }

@@ -243,6 +243,7 @@ impl Refining<'_, '_> {
                 divisors: (allocation.policy() != Policy::Gain).then(|| divisors(self.refinement.gamma, steps)),
                 limit: match allocation {
                     Allocation::Budget { pooled, .. } => Limit::Budget { samples: if pooled { samples } else { 1 } },
+                    Allocation::Threshold { .. } => Limit::Threshold,
                     Allocation::Tolerance => Limit::Tolerance(self.base),
                 },
                 estimate: *ports.estimate.insert(Estimate { difficulty, depths, status }),

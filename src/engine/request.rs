@@ -81,7 +81,14 @@ impl<'a> Request<'a> {
         Self { effort: Effort::Budget(budget), ..self }
     }
 
-    /// Chooses what a budget is spent by. It has no effect on the other ways of refining.
+    /// Refines adaptively, by every step whose priority is at least `threshold`. The work then follows the field: none
+    /// where it is at rest, and more as its fronts grow. The threshold 0 takes every step.
+    #[must_use]
+    pub fn threshold(self, threshold: f64) -> Self {
+        Self { effort: Effort::Threshold(threshold), ..self }
+    }
+
+    /// Chooses what gives the steps of a budget or a threshold their priorities. It has no effect on the other ways of refining.
     #[must_use]
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }

@@ -70,7 +70,8 @@ impl<'a> Request<'a> {
         }
 
         let patch_shape = model.patch_shape(&shape);
-        let (mode, steps, depths) = self.plan(self.effort, model, &patch_shape)?;
+        let effort = self.effort_for(model);
+        let (mode, steps, depths) = self.plan(effort, model, &patch_shape)?;
         if let Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } = mode
             && depth > model.max_depth()
         {
@@ -93,7 +94,8 @@ impl<'a> Request<'a> {
                 seed: [self.seed as u32, (self.seed >> 32) as u32],
                 time: self.time_index,
                 first_sample: self.first_sample,
-                tolerance: match (self.effort, model.refinement().and_then(|refinement| refinement.forecast)) {
+                threshold: if let Effort::Threshold(threshold) = effort { threshold.abs() as f32 } else { 0.0 },
+                tolerance: match (effort, model.refinement().and_then(|refinement| refinement.forecast)) {
                     (Effort::Tolerance(tolerance), forecast) => {
                         (tolerance / forecast.map_or(1.0, |forecast| forecast.margin)) as f32
                     }
@@ -101,6 +103,25 @@ impl<'a> Request<'a> {
                 },
             },
         })
+    }
+
+    /// The request's own effort, or else the model's.
+    fn effort_for(&self, model: &Model) -> Effort<&'a Array<u32>> {
+        match self.effort {
+            Effort::Default => Effort::usual(model, self.policy, self.pooled || self.carries()),
+            effort => effort,
+        }
+    }
+
+    fn carries(&self) -> bool {
+        self.rolling.carry > 0.0 || self.rolling.frames > 0
+    }
+
+    fn check_policy(&self, model: &Model) -> Result<()> {
+        model.check_policy(self.policy)?;
+        let has_truth = self.policy != Policy::Oracle || self.truth.is_some();
+        ensure!(has_truth, Input, "the oracle needs the truth; `atca eval` has it");
+        Ok(())
     }
 
     /// The mode, the budget in steps, and the depths if they are given.
@@ -111,17 +132,14 @@ impl<'a> Request<'a> {
         patch_shape: &[usize],
     ) -> Result<(Mode, usize, Vec<u32>)> {
         let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
-        let (carries, repeats) = (self.rolling.carry > 0.0 || self.rolling.frames > 0, model.recurrence().is_some());
+        let (carries, repeats) = (self.carries(), model.recurrence().is_some());
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
         let slots_for = |needed: usize| slots_for(needed, model, patch_shape);
-        if most == 0 && !matches!(effort, Effort::Default | Effort::Uniform(0)) {
+        if most == 0 && !matches!(effort, Effort::Uniform(0)) {
             model.check_patches()?;
         }
         match effort {
-            Effort::Default => {
-                let own = model.default_depth().map_or(Effort::Budget(model.default_budget()), Effort::Uniform);
-                self.plan(own, model, patch_shape)
-            }
+            Effort::Default => unreachable!("the model has given its own effort"),
             Effort::Uniform(depth) => {
                 model.check_depth(depth)?;
                 let mode =
@@ -152,15 +170,17 @@ impl<'a> Request<'a> {
                     Vec::new(),
                 ))
             }
+            Effort::Threshold(threshold) => {
+                model.check_threshold(threshold)?;
+                self.check_policy(model)?;
+                ensure!(!self.pooled && !carries, Input, "only a budget can be pooled or carried, and not a threshold");
+                let allocation = Some(Allocation::Threshold { policy: self.policy });
+                Ok((Mode::Adaptive { steps: most, slots: patches, allocation, given_depths: false }, 0, Vec::new()))
+            }
             Effort::Budget(budget) => {
                 let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
                 model.check_budget(budget)?;
-                model.check_policy(policy)?;
-                ensure!(
-                    policy != Policy::Oracle || self.truth.is_some(),
-                    Input,
-                    "the oracle needs the truth; `atca eval` has it"
-                );
+                self.check_policy(model)?;
                 ensure!(
                     !((pooled || carries) && given_depths),
                     Input,

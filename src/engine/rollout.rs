@@ -205,6 +205,7 @@ impl Job {
         match &self.effort {
             Effort::Default => take(&request),
             Effort::Budget(budget) => take(&request.budget(*budget)),
+            Effort::Threshold(threshold) => take(&request.threshold(*threshold)),
             Effort::Tolerance(tolerance) => take(&request.tolerance(*tolerance)),
             Effort::Uniform(depth) => take(&request.uniform(*depth)),
             Effort::Depths(depths) => take(&request.depths(&depths.take_rows(rows))),

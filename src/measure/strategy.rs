@@ -37,6 +37,7 @@ impl Strategy {
         match self.effort {
             Effort::Uniform(0) => ("base".into(), "uniform"),
             Effort::Uniform(depth) => (format!("uniform K={depth}"), "uniform"),
+            Effort::Threshold(threshold) => (format!("threshold {threshold}"), "threshold"),
             Effort::Tolerance(tolerance) => (format!("tolerance {tolerance}"), "tolerance"),
             Effort::Budget(budget) => {
                 let carried = if self.carry > 0.0 { format!(", carry {}", self.carry) } else { String::new() };

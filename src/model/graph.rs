@@ -84,6 +84,10 @@ pub enum Op {
     Scale(String),
     /// Adds a constant to each channel.
     Shift(String),
+    /// Raises each channel to a constant, exactly. NaN stays.
+    AtLeast(String),
+    /// Lowers each channel to a constant, likewise.
+    AtMost(String),
     /// Adds a `[channel, *space]` constant.
     CellShift(String),
     /// Adds `[channel, axis]` weights times the coordinates. Cell i of n lies at i / n, or if `closed` at i / (n - 1).
@@ -275,6 +279,9 @@ pub enum Binary {
     Add,
     Sub,
     Mul,
+    /// Both of these keep a NaN.
+    Min,
+    Max,
 }
 
 /// Appends a node and returns its index.

@@ -93,11 +93,20 @@ pub struct GasFloors {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Suggested {
-    /// The budget of a prediction that names no effort.
+    /// The budget of a prediction that names no effort, unless there is a threshold.
+    #[serde(default = "one")]
     pub budget: f64,
-    /// The budgets that benchmarks and evaluations try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub threshold: Option<f64>,
+    /// The budgets and the thresholds that benchmarks and evaluations try.
     pub budgets: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub thresholds: Vec<f64>,
     pub batches: Vec<usize>,
+}
+
+fn one() -> f64 {
+    1.0
 }
 
 impl Manifest {

@@ -89,6 +89,11 @@ impl Model {
         self.refinement().map_or(repeated, |refinement| refinement.max_depth)
     }
 
+    /// The threshold of a prediction that names no effort, if the model has one.
+    pub fn threshold(&self) -> Option<f64> {
+        self.manifest.suggested.as_ref()?.threshold
+    }
+
     /// `[sample, channel, *space]` of the prediction for an input of this shape, or why the model cannot take it.
     pub fn prediction_shape(&self, input: &[usize]) -> Result<Vec<usize>> {
         let input = self.field_kind().full_shape(input, &["sample"])?;
@@ -149,6 +154,13 @@ impl Model {
         let (name, most) = (self.name(), self.max_depth());
         let possible = (0.0..=most as f64).contains(&budget);
         ensure!(possible, Input, "the budget {budget} is impossible: {name} takes from 0 to {most} steps a patch");
+        Ok(())
+    }
+
+    pub(crate) fn check_threshold(&self, threshold: f64) -> Result<()> {
+        self.check_patches()?;
+        ensure!(!self.manifest.synthetic, Input, "{} is a preset, whose depths are given; use a budget", self.name());
+        ensure!(threshold >= 0.0, Input, "the threshold is {threshold}; it must be 0 or more");
         Ok(())
     }
 

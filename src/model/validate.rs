@@ -59,10 +59,12 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
             "a residual-guided refiner needs a built-in equation with a residual, and coupled patches"
         );
     }
-    if let Some(Suggested { budget, budgets, batches }) = &manifest.suggested {
+    if let Some(Suggested { budget, threshold, budgets, thresholds, batches }) = &manifest.suggested {
         let most = manifest.refinement.as_ref().map_or(-1.0, |refinement| refinement.max_depth as f64);
         let possible = budgets.iter().chain([budget]).all(|budget| (0.0..=most).contains(budget));
         ensure!(possible, Model, "`suggested` needs a refinement, and budgets from 0 to its `max_depth`");
+        let possible = thresholds.iter().chain(threshold).all(|&threshold| threshold >= 0.0);
+        ensure!(possible, Model, "the thresholds in `suggested` must be 0 or more");
         let sized = !batches.is_empty() && batches.iter().all(|batch| (1..=MAX_BATCH).contains(batch));
         ensure!(sized, Model, "`suggested` needs `batches`, each from 1 to {MAX_BATCH}");
     }
@@ -245,7 +247,7 @@ impl Graphs<'_> {
             let cell_wise = matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Scale(_) | Op::Shift(_) | Op::CellShift(_));
             let moves = matches!(op, Op::Input(_) | Op::Pad { .. } | Op::Concat | Op::Select(_) | Op::CheckGrid(_));
             ensure!(
-                cell_wise || moves || matches!(op, Op::Ramp { .. }),
+                cell_wise || moves || matches!(op, Op::Ramp { .. } | Op::AtLeast(_) | Op::AtMost(_)),
                 Model,
                 "{name}: a residual holds no layers; write its differences with `roll`, `pad` and slices"
             );

@@ -35,6 +35,7 @@ struct Facts {
     parameters: Vec<String>,
     dt: Option<f64>,
     max_depth: usize,
+    threshold: Option<f64>,
     device: String,
     precision: String,
     notice: Option<String>,
@@ -45,6 +46,7 @@ struct Facts {
 #[pyo3(from_item_all)]
 pub struct Settings {
     budget: Option<f64>,
+    threshold: Option<f64>,
     uniform: Option<usize>,
     tolerance: Option<f64>,
     depths: Option<(Vec<usize>, Vec<u32>)>,
@@ -66,6 +68,7 @@ impl Settings {
         let request = request.policy(policy).pooled(self.pooled).seed(self.seed).position(sample, time);
         let request = depths.into_iter().fold(request, Request::depths);
         let request = self.budget.into_iter().fold(request, Request::budget);
+        let request = self.threshold.into_iter().fold(request, Request::threshold);
         let request = self.uniform.into_iter().fold(request, Request::uniform);
         let request = self.tolerance.into_iter().fold(request, Request::tolerance);
         Ok(self.parameters.iter().fold(request, |request, (name, values)| request.parameter(name, values)))
@@ -244,6 +247,7 @@ impl Engine {
             parameters: internal::parameter_names(&model),
             dt: model.dt(),
             max_depth: model.max_depth(),
+            threshold: model.threshold(),
             device: engine.device().to_string(),
             precision: engine.precision().to_string(),
             notice: engine.notice().map(Into::into),

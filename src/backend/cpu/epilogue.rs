@@ -270,5 +270,13 @@ pub fn combine_pairs<'a, S: Simd>(simd: S, how: Combine, pairs: impl Iterator<It
         Combine::Subtract => each!(|value, operand| simd.sub_f32s(value, operand)),
         Combine::SubtractFrom => each!(|value, operand| simd.sub_f32s(operand, value)),
         Combine::Multiply => each!(|value, operand| simd.mul_f32s(value, operand)),
+        Combine::Min => each!(|value, operand| replaced(simd, simd.less_than_f32s(operand, value), value, operand)),
+        Combine::Max => each!(|value, operand| replaced(simd, simd.less_than_f32s(value, operand), value, operand)),
     }
+}
+
+/// The operand where it `wins` or is NaN. The instructions for a minimum and a maximum would drop a NaN.
+#[inline(always)]
+fn replaced<S: Simd>(simd: S, wins: S::m32s, value: S::f32s, operand: S::f32s) -> S::f32s {
+    simd.select_f32s(simd.equal_f32s(operand, operand), simd.select_f32s(wins, operand, value), operand)
 }

@@ -75,6 +75,9 @@ impl Lines<'_> {
                 Combine::Subtract => update(values, operands, |value, operand| value - operand),
                 Combine::SubtractFrom => update(values, operands, |value, operand| operand - value),
                 Combine::Multiply => update(values, operands, |value, operand| value * operand),
+                Combine::Min | Combine::Max => {
+                    combine_pairs(pulp::Scalar, how, values.iter_mut().zip(operands.iter().copied()));
+                }
             }
         }
     }

@@ -75,13 +75,20 @@ pub fn allocate(
             Some(divisors) => allocate::averages(&errors[..patches], divisors, &mut room.priorities),
             None => forecast::gains(errors, patches, schedule.steps, &mut room.priorities),
         });
-        let met = if let Limit::Tolerance(field) = *limit {
-            let size: f64 = sample_of(memory, field, group).iter().map(|&value| f64::from(value).powi(2)).sum();
-            forecast::meet(errors, &room.priorities, size * f64::from(control.tolerance).powi(2), depths)
-        } else {
-            let steps = allowances.map_or(control.steps, |own| memory.buffer(own).all()[group]);
-            allocate::allocate(&room.priorities, patches, steps as usize, &mut room.keys, depths);
-            true
+        let met = match *limit {
+            Limit::Tolerance(field) => {
+                let size: f64 = sample_of(memory, field, group).iter().map(|&value| f64::from(value).powi(2)).sum();
+                forecast::meet(errors, &room.priorities, size * f64::from(control.tolerance).powi(2), depths)
+            }
+            Limit::Threshold => {
+                allocate::take_above(&room.priorities, control.threshold, depths);
+                true
+            }
+            Limit::Budget { .. } => {
+                let steps = allowances.map_or(control.steps, |own| memory.buffer(own).all()[group]);
+                allocate::allocate(&room.priorities, patches, steps as usize, &mut room.keys, depths);
+                true
+            }
         };
         status[group * samples..][..samples].fill(Status::of(errors, met) as u32);
     }

@@ -67,7 +67,7 @@ macro_rules! numbered {
 }
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
-numbered!(Operation { Add, Subtract, SubtractFrom, Multiply, Mask, QuickGelu, Store });
+numbered!(Operation { Add, Subtract, SubtractFrom, Min, Max, Multiply, Mask, QuickGelu, Store });
 numbered!(Equation { Burgers, WideBurgers, Darcy, NavierStokes, ShallowWater });
 numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
@@ -167,7 +167,8 @@ mirrored! {
         difficulty: u64, divisors: u64, field: u64, control: u64, allowances: u64, priorities: u64, allocated: u64,
         status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, searches: u64,
         evidence: u64, sizes: u64, samples: i32, patches: i32, max_depth: i32, levels: i32, pooled_samples: i32,
-        field_values: i32, slices: i32, pass: u32, round: i32, candidate_shift: i32,
+        field_values: i32, slices: i32, pass: u32, round: i32, candidate_shift: i32, by_threshold: i32, slots: u32,
+        demand: u64, costs: u64,
     }
     Windows {
         order: u64, count: u64, grid: Patches, extent: Extent, halo: Triple, periodic: Triple, fixed_count: i32,

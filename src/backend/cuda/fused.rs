@@ -166,12 +166,14 @@ pub fn activation(function: Unary, is_rounded: bool) -> args::EpilogueOp {
     args::EpilogueOp { view: args::View::zeroed(), operation, operand }
 }
 
-fn combine(how: Combine) -> u32 {
+pub fn combine(how: Combine) -> u32 {
     let operation = match how {
         Combine::Add => Operation::Add,
         Combine::Subtract => Operation::Subtract,
         Combine::SubtractFrom => Operation::SubtractFrom,
         Combine::Multiply => Operation::Multiply,
+        Combine::Min => Operation::Min,
+        Combine::Max => Operation::Max,
     };
     operation as u32
 }

@@ -88,6 +88,7 @@ impl Encoder<'_> {
             if let Limit::Tolerance(field) = limit {
                 (args.field, args.field_values) = (self.at(field.buffer), field.shape.elements() as i32);
             }
+            args.by_threshold = matches!(limit, Limit::Threshold).into();
             let shared_candidates = limit.samples() * schedule.grid.count() * schedule.steps;
             args.candidate_shift = (shared_candidates.max(1) as u32).leading_zeros() as i32;
             args.divisors = divisors.as_ref().map_or(Ok(0), |divisors| self.table(divisors))?;
@@ -115,7 +116,8 @@ impl Encoder<'_> {
             args.searches = self.scratch(2 * groups * size_of::<Search>())?;
             args.evidence = self.scratch(2 * blocks * size_of::<Evidence>())?;
             let key_bytes = (u64::BITS as usize - args.candidate_shift as usize).div_ceil(8);
-            let rounds = if args.field == 0 { key_bytes } else { TOLERANCE_ROUNDS };
+            let searching_rounds = if args.field == 0 { key_bytes } else { TOLERANCE_ROUNDS };
+            let rounds = if args.by_threshold == 0 { searching_rounds } else { 0 };
             passes.push((SchedulePass::Prioritise, 0, blocks));
             passes.extend((1..=rounds).map(|round| (SchedulePass::Narrow, round, blocks)));
             passes.push((SchedulePass::Assign, rounds + 1, blocks));

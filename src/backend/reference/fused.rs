@@ -255,5 +255,8 @@ fn combine(how: Combine, value: f64, operand: f64) -> f64 {
         Combine::Subtract => value - operand,
         Combine::SubtractFrom => operand - value,
         Combine::Multiply => value * operand,
+        Combine::Min | Combine::Max if value.is_nan() || operand.is_nan() => f64::NAN,
+        Combine::Min => value.min(operand),
+        Combine::Max => value.max(operand),
     }
 }

@@ -102,6 +102,8 @@ impl Memory<'_> {
                 let depths = take_steps(&priorities, |depths, last, next| next == 0.0 || next < last && is_met(depths));
                 let met = is_met(&depths);
                 (depths, met)
+            } else if let Limit::Threshold = limit {
+                (take_steps(&priorities, |_, _, next| next < control.threshold), true)
             } else {
                 (spend(&priorities, allowances.map_or(control.steps as usize, |own| self.word(own, first))), true)
             };

@@ -169,6 +169,8 @@ impl<'a, 'model> Fuser<'a, 'model> {
             Op::Unary(function) => self.extend(index, inputs[0], EpilogueOp::Unary(*function))?,
             Op::Scale(name) => self.extend(index, inputs[0], self.constants(index, Combine::Multiply, name, 0))?,
             Op::Shift(name) => self.extend(index, inputs[0], self.constants(index, Combine::Add, name, 0))?,
+            Op::AtLeast(name) => self.extend(index, inputs[0], self.constants(index, Combine::Max, name, 0))?,
+            Op::AtMost(name) => self.extend(index, inputs[0], self.constants(index, Combine::Min, name, 0))?,
             Op::StepBias(name) => {
                 self.extend(index, inputs[0], self.constants(index, Combine::Add, name, self.scope.step))?;
             }
@@ -176,12 +178,7 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 let fits = |input: usize| self.shapes[input] == self.shapes[index];
                 let swapped = fits(inputs[1]) && (!fits(inputs[0]) || self.is_open(inputs[1]));
                 let (running, other) = if swapped { (inputs[1], inputs[0]) } else { (inputs[0], inputs[1]) };
-                let combine = match binary {
-                    Binary::Add => Combine::Add,
-                    Binary::Mul => Combine::Multiply,
-                    Binary::Sub if swapped => Combine::SubtractFrom,
-                    Binary::Sub => Combine::Subtract,
-                };
+                let combine = if swapped && *binary == Binary::Sub { Combine::SubtractFrom } else { (*binary).into() };
                 let other = self.stored_as(other, self.storage(index), false)?;
                 self.extend(index, running, EpilogueOp::Tensor(combine, other))?;
             }

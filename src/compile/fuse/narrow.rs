@@ -23,6 +23,7 @@ impl Builder<'_> {
             Op::Input(_) | Op::CheckGrid(_) | Op::Select(_) => true,
             Op::Conv(conv) => ConvGeometry::of(conv, &self.model.weights).can_be_staged(),
             Op::Unary(_) | Op::Binary(_) | Op::Scale(_) | Op::Shift(_) | Op::Concat => keeps_layout(index),
+            Op::AtLeast(_) | Op::AtMost(_) => keeps_layout(index),
             Op::Pool { kind, .. } => *kind == PoolKind::Mean && shapes[index].extent != ONE_CELL,
             _ => false,
         };

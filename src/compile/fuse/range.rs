@@ -102,6 +102,9 @@ fn size_of_op(op: &Op, operands: &[Size], weights: &Weights) -> Size {
         Op::Constant(name) => shifted(Size::Tiny, weights[name].values()),
         Op::Scale(name) => times(name),
         Op::Shift(name) | Op::CellShift(name) | Op::StepBias(name) => shifted(operands[0], weights[name].values()),
+        Op::AtLeast(name) | Op::AtMost(name) if size_of_constants(weights[name].values()) != Size::Ordinary => {
+            Size::Any
+        }
         Op::Binary(Binary::Add | Binary::Sub) => operands[0].max(operands[1]),
         Op::GroupNorm { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } => Size::Ordinary,
         _ if is_product(op, weights) => Size::Ordinary,

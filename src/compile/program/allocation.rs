@@ -67,12 +67,14 @@ pub struct Carry {
 pub enum Limit {
     /// Each run of this many samples shares one budget.
     Budget { samples: usize },
+    /// The priority of each step alone.
+    Threshold,
     /// The forecast error, relative to the norm of this field.
     Tolerance(Tensor),
 }
 
 impl Limit {
-    /// That are allocated together.
+    /// Counts the samples that are allocated together.
     pub fn samples(self) -> usize {
         if let Self::Budget { samples } = self { samples } else { 1 }
     }

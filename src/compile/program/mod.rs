@@ -29,7 +29,7 @@ pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
 
 use crate::adapt::windows::Windows;
 use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
-use crate::model::graph::{PoolKind, Unary};
+use crate::model::graph::{Binary, PoolKind, Unary};
 use crate::model::manifest::GasFloors;
 use crate::model::shape::ConvGeometry;
 
@@ -352,6 +352,21 @@ pub enum Combine {
     Subtract,
     SubtractFrom,
     Multiply,
+    /// Both of these keep a NaN.
+    Min,
+    Max,
+}
+
+impl From<Binary> for Combine {
+    fn from(binary: Binary) -> Self {
+        match binary {
+            Binary::Add => Self::Add,
+            Binary::Sub => Self::Subtract,
+            Binary::Mul => Self::Multiply,
+            Binary::Min => Self::Min,
+            Binary::Max => Self::Max,
+        }
+    }
 }
 
 /// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.

@@ -61,7 +61,9 @@ impl ReportSample {
         let steps = |strategy: &Strategy| match strategy.effort {
             Effort::Uniform(depth) => depth as f64,
             Effort::Budget(budget) => budget,
-            Effort::Default | Effort::Tolerance(_) | Effort::Depths(_) => model.max_depth() as f64,
+            Effort::Default | Effort::Threshold(_) | Effort::Tolerance(_) | Effort::Depths(_) => {
+                model.max_depth() as f64
+            }
         };
         let [cells, own_cells] =
             [&self.job.inputs.shape()[2..], model.grid()].map(|grid| grid.iter().product::<usize>());

@@ -143,7 +143,7 @@ impl Checker<'_> {
                 let valid = epsilon.min(floor) >= 0.0 && epsilon.max(floor) > 0.0;
                 ensure!(valid, Model, "`epsilon` or `floor` must be positive, and neither negative");
             }
-            Op::Scale(name) | Op::Shift(name) => has(name, &[Some(channels)])?,
+            Op::Scale(name) | Op::Shift(name) | Op::AtLeast(name) | Op::AtMost(name) => has(name, &[Some(channels)])?,
             Op::StepBias(name) => has(name, &[None, Some(channels)])?,
             Op::CellShift(name) => has(name, &Vec::from_iter([&channels].into_iter().chain(sides).copied().map(Some)))?,
             Op::Ramp { weight, .. } => {

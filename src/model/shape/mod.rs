@@ -107,6 +107,7 @@ pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
         Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
             Some(NO_MARGIN)
         }
+        Op::AtLeast(_) | Op::AtMost(_) => Some(NO_MARGIN),
         Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some(NO_MARGIN),
     }
 }
