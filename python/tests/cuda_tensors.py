@@ -36,13 +36,25 @@ assert np.array_equal(found.steps, expected.steps) and np.array_equal(found.diff
 second = cuda.from_dlpack(atca.Engine("burgers", "cuda").predict(found.prediction).prediction)
 assert np.array_equal(cuda.download(second), engine.predict(expected.prediction).prediction)
 
-# Dropping results waits for nothing, unless a consumer has named no stream.
+# Dropping results waits for nothing, unless a consumer may read on another stream than the default one.
 start = len(log.read_text())
 del found, second
 assert calls_since(start).count("cuMemFreeAsync") == 2
 assert [call for call in calls_since(start) if "Synchronize" in call] == []
 engine.predict(tensor).prediction.__dlpack__(stream=-1)
 assert "cuCtxSynchronize" in calls_since(start)
+
+# As CuPy does, a consumer destroys its stream while it still holds the result.
+with cuda.side_stream():
+    held = cuda.from_dlpack(engine.predict(cuda.upload(x)).prediction)
+    copy = cuda.copy(held)
+    cuda.call("cuStreamDestroy_v2", cuda.stream)
+del held
+assert np.array_equal(cuda.download(copy), expected.prediction)
+
+# Results come from the engine's own pool, which keeps their memory for the next ones.
+assert calls_since(start).count("cuMemAllocFromPoolAsync") == 2
+assert f"pool keeps {2**64 - 1}" in calls_since(0)
 
 out = cuda.upload(np.zeros_like(x))
 assert engine.predict(cuda.upload(x), initial=cuda.upload(1.01 * base), out=out).prediction is out

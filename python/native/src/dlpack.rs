@@ -17,9 +17,6 @@ use pyo3::types::PyTuple;
 
 use crate::stream::{Memory, Reader, Streams};
 
-/// The driver's handle for the legacy default stream.
-const LEGACY_STREAM: usize = 1;
-
 /// A caller's tensor, which lives at least as long as this does.
 pub struct Borrowed {
     pub array: DeviceArray,
@@ -47,7 +44,7 @@ impl Streams {
         if theirs != ours {
             return Err(PyValueError::new_err(format!("{what} is on cuda:{theirs}, but the engine is on cuda:{ours}")));
         }
-        // The engine has finished reading when it returns, so it need not become a reader, whose stream must live on.
+        // The engine has finished reading when it returns, so it need not become a reader.
         if let Ok(result) = tensor.cast::<CudaArray>() {
             return Ok(Borrowed { array: result.get().described(), read_only: false, _owner: None });
         }
@@ -79,10 +76,8 @@ fn invalid(cause: impl std::error::Error) -> PyErr {
 fn reader_of(request: &ExportRequest<'_>) -> Reader {
     let number = request.stream().map(|stream| stream.extract::<isize>().unwrap_or(-1));
     match number {
-        // Work on the legacy stream follows that on every thread's own default stream.
-        None | Some(0..=2) => Reader::Stream(LEGACY_STREAM),
-        Some(handle @ 3..) => Reader::Stream(handle as usize),
-        Some(_) => Reader::Unknown,
+        None | Some(0..=2) => Reader::DefaultStream,
+        Some(_) => Reader::AnyStream,
     }
 }
 
