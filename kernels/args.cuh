@@ -500,6 +500,15 @@ struct TransformArgs {
   int unused;
 };
 
+struct FeedbackArgs {
+  float* input;
+  const float* prediction;
+  uint32_t samples;
+  uint32_t history;       // the input's frames
+  uint32_t frame_values;  // in one sample of the prediction
+  uint32_t input_values;  // in one sample of the input
+};
+
 struct FiniteArgs {
   const uint32_t* values;  // the bits of floats
   uint32_t* verdicts;      // for each block, 1 if it met a value that is not finite

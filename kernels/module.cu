@@ -4,6 +4,7 @@
 #include "cellwise.cu"
 #include "conv.cu"
 #include "depthwise.cu"
+#include "feedback.cu"
 #include "finite.cu"
 #include "floors.cu"
 #include "norm.cu"

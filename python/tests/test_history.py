@@ -60,7 +60,7 @@ def test_a_rollout_from_python_is_the_loop_in_pytorch(atca, module, model, backe
 
 def test_the_frames_move_along_without_leaving_the_device(atca, model, well):
     log, _ = atca.driver_log("run", model, well, "-o", "out.npz", "--rollout=4")
-    assert sum(line.startswith("cuMemcpy2DAsync") for line in log) == 2 * 3
+    assert sum(line.startswith("kernel feed_back") for line in log) == 3
 
 
 def test_every_way_to_hand_over_the_input_gives_the_same_bits(atca, model, well):

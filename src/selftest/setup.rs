@@ -84,8 +84,10 @@ fn variants(precision: Precision) -> Vec<(String, Variant)> {
         Variant { schedule_slices, wide_staging: Some(true), ..watched },
     )];
     for shape in BlockShape::all(precision) {
+        // The largest shape's kernel has a copy of each smaller shape.
         for (splits, label) in [(1, ""), (3, ", split K")] {
-            let variant = Variant { block_shape: Some(shape), splits: Some(splits), ..watched };
+            let variant =
+                Variant { block_shape: Some(shape), splits: Some(splits), widest_launch: splits > 1, ..watched };
             variants.push((format!("{precision}, {shape} blocks{label}"), variant));
         }
     }

@@ -1,6 +1,5 @@
 // Allocations and copies.
 
-#include <climits>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -137,41 +136,6 @@ API cuMemcpyDtoDAsync_v2(void* target, const void* source, size_t bytes, Stream*
   if (!is_allocated(target, bytes) || !is_allocated(source, bytes)) return kInvalidValue;
   return submit(stream, [=] {
     if (is_still_allocated(target, bytes) && is_still_allocated(source, bytes)) copy(target, source, bytes);
-  });
-}
-
-// One end of a CUDA_MEMCPY2D.
-struct Rows {
-  size_t x, y;
-  int memory_type;
-  void* host;
-  char* device;
-  void* array;
-  size_t pitch;
-};
-
-struct RowCopy {
-  Rows source, target;
-  size_t bytes, count;
-};
-
-API cuMemcpy2DAsync_v2(const RowCopy* given, Stream* stream) {
-  ENTER(kContext, stream);
-  constexpr int kDeviceMemory = 2;
-  const RowCopy rows = *given;
-  const auto span = [rows](const Rows& end) { return (rows.count - 1) * end.pitch + rows.bytes; };
-  for (const Rows& end : {rows.source, rows.target}) {
-    const bool is_plain = end.memory_type == kDeviceMemory && end.x == 0 && end.y == 0;
-    const bool has_valid_pitch = end.pitch >= rows.bytes && end.pitch <= INT_MAX;
-    if (!is_plain || !has_valid_pitch || !is_allocated(end.device, span(end))) return kInvalidValue;
-  }
-  return submit(stream, [=] {
-    for (const Rows& end : {rows.source, rows.target}) {
-      if (!is_still_allocated(end.device, span(end))) return;
-    }
-    for (size_t row = 0; row < rows.count; ++row) {
-      copy(rows.target.device + row * rows.target.pitch, rows.source.device + row * rows.source.pitch, rows.bytes);
-    }
   });
 }
 

@@ -192,6 +192,7 @@ mirrored! {
     TransformArgs {
         source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32
     }
+    FeedbackArgs { input: u64, prediction: u64, samples: u32, history: u32, frame_values: u32, input_values: u32 }
     FiniteArgs { values: u64, verdicts: u64, count: u32, unused: i32 }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }

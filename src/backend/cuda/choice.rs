@@ -22,6 +22,8 @@ struct Layer<'a> {
     /// The most tiles that it can have.
     capacity: usize,
     args: ConvArgs,
+    /// The shape whose kernel it must run in, whatever its own.
+    forced_launch: Option<BlockShape>,
 }
 
 impl Layer<'_> {
@@ -38,7 +40,7 @@ impl Layer<'_> {
 
     fn launch(&self, gpu: &Gpu, largest: BlockShape, args: &ConvArgs) -> Result<Launch> {
         let shapes = self.shapes_within(gpu, largest);
-        let kernel = largest.kernel(self.problem.precision);
+        let kernel = self.forced_launch.unwrap_or(largest).kernel(self.problem.precision);
         let shared_bytes = shapes.iter().map(|shape| shape.shared_bytes(self.problem.taps)).fold(0, usize::max);
         let items = shapes.iter().map(|&shape| self.problem.items(shape, self.capacity)).fold(1, usize::max);
         // A list may turn out short, and every block that does not fit on the chip would then queue up only to leave.
@@ -58,7 +60,8 @@ impl Encoder<'_> {
         capacity: usize,
         mut args: ConvArgs,
     ) -> Result<(Arc<[BlockShape]>, Launch)> {
-        let layer = Layer { problem, capacity, args };
+        let forced_launch = BlockShape::all(self.precision).next().filter(|_| self.variant.widest_launch);
+        let layer = Layer { problem, capacity, args, forced_launch };
         let fitting = problem.shapes(self.gpu);
         ensure!(
             !fitting.is_empty(),

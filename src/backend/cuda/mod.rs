@@ -54,6 +54,8 @@ pub struct Variant {
     pub submission: Submission,
     pub tune: bool,
     pub block_shape: Option<BlockShape>,
+    /// Every block shape runs in the kernel of the largest one, as it does on a short list that could have been long.
+    pub widest_launch: bool,
     /// Whether a staged convolution's blocks have 64 columns wherever they can, or never.
     pub wide_staging: Option<bool>,
     /// The number of parts that every dense convolution splits K into.
@@ -233,7 +235,7 @@ impl Backend for Cuda {
         let _callers = self.gpu.enter()?;
         let program = self.prepare(slot)?;
         self.staging.fill(&program, inputs)?;
-        feed_back(&self.stream, &program, inputs, &self.arena)?;
+        feed_back(&self.gpu, &self.stream, &program, inputs, &self.arena)?;
         self.staging.upload(&self.stream, (&program, inputs), &mut self.arena)
     }
 
@@ -328,6 +330,7 @@ impl TransferSlots for Cuda {
         let large_enough = self.transfer_slots[transfer].take().filter(|transfer| transfer.staging.holds(&program));
         let transfer = self.transfer_slots[transfer]
             .insert(large_enough.map_or_else(|| TransferSlot::new(&self.gpu, &program), Ok)?);
+        feed_back(&self.gpu, &self.stream, &program, inputs, &self.arena)?;
         let launch = || self.programs[slot].replay().launch(&self.stream, Part::Whole, self.variant.submission);
         transfer.send((&self.stream, &mut self.arena), &program, inputs, launch)
     }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice, result, sys};
+use cudarc::driver::{CudaEvent, CudaStream, PinnedHostSlice};
 
-use super::gpu::{Allocation, Gpu};
+use super::args::{BLOCK_THREADS, FeedbackArgs};
+use super::gpu::{Allocation, Gpu, LaunchShape};
 use crate::backend::{Inputs, Outputs};
 use crate::compile::program::{Buffer, Program, Role};
 use crate::error::Result;
@@ -24,62 +25,31 @@ fn written(program: &Program, inputs: &Inputs<'_>) -> Range<usize> {
     covered(inputs.ports.iter().map(|port| &program.buffers[port.0.0]))
 }
 
-/// Makes the last prediction the input's newest frame, if that is asked for. Each copy moves one frame of every sample.
-pub fn feed_back(stream: &Arc<CudaStream>, program: &Program, inputs: &Inputs<'_>, arena: &Allocation) -> Result<()> {
+/// Makes the last prediction the input's newest frame, if that is asked for. A kernel does it, since the driver may
+/// refuse a strided copy whose pitch it did not choose.
+pub fn feed_back(
+    gpu: &Gpu,
+    stream: &CudaStream,
+    program: &Program,
+    inputs: &Inputs<'_>,
+    arena: &Allocation,
+) -> Result<()> {
     let Some(layout) = inputs.feeds_back else { return Ok(()) };
-    let [input, prediction] = [program.ports.input, program.ports.prediction.buffer].map(|id| program.buffers[id.0]);
-    let frame_bytes = prediction.bytes / program.samples();
-    let input_frame = |index: usize| Rows {
-        address: arena.address + (input.offset + index * frame_bytes) as u64,
-        pitch: input.bytes / program.samples(),
+    let input = program.buffers[program.ports.input.0];
+    let prediction = program.buffers[program.ports.prediction.buffer.0];
+    let samples = program.samples();
+    let args = FeedbackArgs {
+        input: arena.address + input.offset as u64,
+        prediction: arena.address + prediction.offset as u64,
+        samples: samples as u32,
+        history: layout.history as u32,
+        frame_values: (prediction.length / samples) as u32,
+        input_values: (input.length / samples) as u32,
     };
-    let predicted = Rows { address: arena.address + prediction.offset as u64, pitch: frame_bytes };
-    for (index, source) in (1..layout.history).map(input_frame).chain([predicted]).enumerate() {
-        // SAFETY: both lie in the arena, which outlives the stream's work, and no two frames overlap.
-        unsafe { copy_rows(stream, source, input_frame(index), frame_bytes, program.samples()) }?;
-    }
-    Ok(())
-}
-
-/// Runs of bytes on the device, `pitch` bytes apart.
-#[derive(Clone, Copy)]
-struct Rows {
-    address: u64,
-    pitch: usize,
-}
-
-/// # Safety
-/// Both must hold `count` rows of `bytes` until the stream has copied them, and they must not overlap.
-unsafe fn copy_rows(stream: &CudaStream, source: Rows, target: Rows, bytes: usize, count: usize) -> Result<()> {
-    // The driver refuses a pitch of 2 GiB or more. Rows that far apart are few, so they go one by one.
-    if source.pitch.max(target.pitch) > i32::MAX as usize {
-        for row in 0..count {
-            let [from, to] = [source, target].map(|rows| rows.address + (row * rows.pitch) as u64);
-            // SAFETY: the caller vouches for the row.
-            unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
-        }
-        return Ok(());
-    }
-    let copy = sys::CUDA_MEMCPY2D {
-        srcXInBytes: 0,
-        srcY: 0,
-        srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        srcHost: std::ptr::null(),
-        srcDevice: source.address,
-        srcArray: std::ptr::null_mut(),
-        srcPitch: source.pitch,
-        dstXInBytes: 0,
-        dstY: 0,
-        dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        dstHost: std::ptr::null_mut(),
-        dstDevice: target.address,
-        dstArray: std::ptr::null_mut(),
-        dstPitch: target.pitch,
-        WidthInBytes: bytes,
-        Height: count,
-    };
-    // SAFETY: the caller vouches for the rows.
-    Ok(unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()) }.result()?)
+    let blocks = prediction.length.div_ceil(BLOCK_THREADS).min(gpu.resident_blocks("feed_back", BLOCK_THREADS, 0)?);
+    let launch = gpu.launch("feed_back", LaunchShape { blocks, threads: BLOCK_THREADS, shared_bytes: 0 }, &args)?;
+    // SAFETY: both buffers lie in the arena, which outlives the stream's work.
+    unsafe { launch.enqueue(stream) }
 }
 
 /// Page-locked memory that mirrors the start of the arena, where the ports are. A copy that is in flight must have
@@ -170,7 +140,6 @@ impl TransferSlot {
         self.staging.upload(&self.stream, (program, inputs), &mut self.mirror)?;
         self.arrived.record(&self.stream)?;
 
-        feed_back(compute, program, inputs, arena)?;
         let (inputs, outputs) = (written(program, inputs), span(program, Role::Output));
         compute.wait(&self.arrived)?;
         compute.memcpy_dtod(&self.mirror.bytes.slice(inputs.clone()), &mut arena.bytes.slice_mut(inputs))?;
