@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from atca.gpu_check import __main__ as check_main
 from atca.gpu_check import runner
-from atca.gpu_check.commands import COMMANDS, STAGES
+from atca.gpu_check.commands import COMMANDS, STAGES, Command
 from harness import BINARY, ROOT, STANDIN
 
 
@@ -27,7 +28,9 @@ def pack(tmp_path_factory):
 
 def start(pack, folder, *words, **env):
     env = os.environ | {"LD_LIBRARY_PATH": str(STANDIN)} | env
-    return subprocess.Popen([pack / "check", "--rehearse", "--out", folder, *words], env=env)
+    return subprocess.Popen(
+        [pack / "check", "--rehearse", "--out", folder, "--cache", folder / "cache", *words], env=env
+    )
 
 
 def records_in(folder):
@@ -104,7 +107,7 @@ def test_a_stage_that_is_killed_half_way_keeps_its_finished_checks(pack, tmp_pat
 def test_a_killed_benchmark_loses_only_its_own_line_and_can_be_resumed(pack, tmp_path):
     check = start(pack, tmp_path, "bench", "racecheck", ATCA_STANDIN_LOG=str(tmp_path / "driver.log"))
     # Only the second command tunes, and it saves its choices before it times anything.
-    kill_command(check, when=(tmp_path / "tuning").exists)
+    kill_command(check, when=(tmp_path / "cache").exists)
     assert check.wait() == 1
     assert outcomes_in(tmp_path) == [("bench", "passed"), ("bench", "killed"), ("racecheck", "passed")]
     before = records_in(tmp_path)
@@ -117,6 +120,20 @@ def test_a_killed_benchmark_loses_only_its_own_line_and_can_be_resumed(pack, tmp
 def test_nothing_starts_once_the_time_is_up(pack, tmp_path):
     assert start(pack, tmp_path, "--minutes=0", "selftest", "profile").wait() == 1
     assert outcomes_in(tmp_path) == [("selftest", "not run"), ("profile", "not run")]
+
+
+def test_a_test_set_is_solved_once_outside_the_limits_and_the_results(tmp_path, monkeypatch):
+    solve = """sh -c 'sleep 0.5; mkdir "$ATCA_CACHE"; echo solved >>"$ATCA_CACHE/set"'"""
+    lines = [f"""sh -c 'grep --quiet solved "$ATCA_CACHE/set"' {name}""" for name in ("first", "second")]
+    monkeypatch.setattr(check_main, "COMMANDS", [Command("bench", 1, line, preparation=solve) for line in lines])
+    monkeypatch.setattr(check_main, "_MIN_SECONDS", 0.1)
+    monkeypatch.setenv("ATCA_CACHE", "")
+    monkeypatch.setattr(sys, "argv", ["check", f"--out={tmp_path}/out", f"--cache={tmp_path}/cache", "--slower=0.4"])
+    with pytest.raises(SystemExit, match="0"):
+        check_main.main()
+    assert outcomes_in(tmp_path / "out") == 2 * [("bench", "passed")]
+    assert (tmp_path / "cache/set").read_text() == "solved\n"
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"gpu-check.json", "gpu-check.log"}
 
 
 def test_a_command_that_passes_its_limit_is_stopped_with_its_children_and_keeps_its_checks(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -16,12 +17,19 @@ from atca.gpu_check.runner import run
 _MIN_SECONDS = 3
 
 
+def _default_cache() -> Path:
+    """It is apart from the engine's own, so that a rehearsal's tuned shapes never reach a user's runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "atca-gpu-check"
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="check", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)} (default: all)")
     add("--out", type=Path, default=Path(), help="the folder for gpu-check.log and gpu-check.json")
     add("--minutes", type=float, default=9, help="the limit for the whole check (default: 9)")
+    add("--slower", type=float, default=1, metavar="FACTOR", help="multiply the limit of each command, on a slow host")
+    add("--cache", type=Path, default=_default_cache(), help="the folder for solved test sets, which are large")
     add("--resume", action="store_true", help="keep the results in that folder, and run only what has not passed")
     add("--rehearse", action="store_true", help="use sizes that the stand-in driver can run")
     args = parser.parse_args()
@@ -55,19 +63,24 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     folder = args.out.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    # Tuned shapes stay with the results, and a rehearsal's never reach a user's cache.
-    os.environ["ATCA_CACHE"] = str(folder / "tuning")
+    cache = args.cache.resolve()
+    os.environ["ATCA_CACHE"] = str(cache)
     results = folder / "gpu-check.json"
     records = _earlier_records(results, args.rehearse) if args.resume else {}
 
     outcomes = []
+    prepared: set[str | None] = {None}
     with (folder / "gpu-check.log").open("a" if args.resume else "w") as log:
         for command in COMMANDS:
             line = command.rehearsal if args.rehearse else command.line
             if line is None or command.stage not in (args.stages or STAGES):
                 continue
             if records.get(line, {}).get("outcome") != "passed":
-                seconds = min(command.seconds, deadline - time.monotonic())
+                if command.preparation not in prepared and deadline - time.monotonic() >= _MIN_SECONDS:
+                    # If this fails, so does the command, and its record says so.
+                    run(str(command.preparation), deadline - time.monotonic(), False, folder, log)
+                    prepared.add(command.preparation)
+                seconds = min(command.seconds * args.slower, deadline - time.monotonic())
                 record: dict[str, Any] = {"outcome": "not run", "seconds": 0.0, "result": None}
                 if seconds >= _MIN_SECONDS:
                     record = run(line, seconds, command.keeps_journal, folder, log)
@@ -77,6 +90,8 @@ def main() -> None:
                 print(f"{record['outcome']:>13}  {record['seconds']:5} s  {line}", flush=True)
             outcomes.append(records[line]["outcome"])
 
+    for tuned_shapes in cache.glob("blocks-*.json"):
+        shutil.copy(tuned_shapes, folder)
     passed = outcomes.count("passed")
     not_run = outcomes.count("not run")
     remainder = f", {not_run} left for --resume" if not_run else ""

@@ -13,6 +13,8 @@ class Command:
     """A like command at a size that the stand-in driver can run."""
     keeps_journal: bool = False
     """It takes `--journal`, and appends each of its checks there as it ends."""
+    preparation: str | None = None
+    """Runs first, with no limit of its own, and leaves the command's solved test set in the cache."""
 
 
 def _sanitizer(tool: str, seconds: int, flags: str, rehearsed_case: str) -> Command:
@@ -26,6 +28,8 @@ _PAPER = "atca bench synthetic-paper --uniform 4 --tune --rounds 9"
 _SMALL = "atca bench synthetic-small --coupled --halo 2,4 --tune --rounds 50"
 _FLOW = "atca bench navier-stokes --budget 0.375,0.75,1 --uniform 4 --tune --rounds 30"
 _TINY = "atca bench burgers --samples 2 --rounds 1 --uniform 2 --budget 1"
+_SOLVE_2D = "atca bench euler --grid 1024 --pairs 4 --batch 1 --rounds 1"
+_SOLVE_3D = "atca bench euler-3d --grid 128 --pairs 2 --batch 1 --rounds 1"
 _TENSORS = "python3 -m atca.gpu_check.tensors"
 _PEERS = "python3 -m atca.peers"
 _TINY_PEERS = "--rehearse --rounds 1 --peers graphs"
@@ -38,8 +42,10 @@ COMMANDS = [
     Command(
         "bench", 30, f"{_PAPER} --batch 1 --budget 1,2", f"{_TINY} --batch 1 --ablation --tune --precision f16,f32"
     ),
-    Command("bench", 45, "atca bench euler --grid 1024 --batch 1,4 --pairs 4 --tune --rounds 30"),
-    Command("peers", 80, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers graphs"),
+    Command(
+        "bench", 45, "atca bench euler --grid 1024 --batch 1,4 --pairs 4 --tune --rounds 30", preparation=_SOLVE_2D
+    ),
+    Command("peers", 80, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers graphs", preparation=_SOLVE_2D),
     Command("tensors", 60, _TENSORS, f"{_TENSORS} --rehearse", keeps_journal=True),
     Command("profile", 20, "atca profile synthetic-paper --batch 16 --rounds 9", "atca profile burgers --rounds 1"),
     _sanitizer("memcheck", 60, "", "denoiser"),
@@ -47,8 +53,8 @@ COMMANDS = [
     Command("peers", 60, f"{_PEERS} layers --batch 16 --peers graphs", f"{_PEERS} layers {_TINY_PEERS}"),
     Command("peers", 70, f"{_PEERS} synthetic-paper --batch 16 --halo 4 --peers eager,graphs"),
     Command("bench", 40, f"{_FLOW} --batch 1,16,256"),
-    Command("bench", 60, "atca bench euler-3d --grid 128 --pairs 2 --tune --rounds 9"),
-    Command("peers", 90, f"{_PEERS} euler-3d --grid 128 --pairs 2 --peers graphs"),
+    Command("bench", 60, "atca bench euler-3d --grid 128 --pairs 2 --tune --rounds 9", preparation=_SOLVE_3D),
+    Command("peers", 90, f"{_PEERS} euler-3d --grid 128 --pairs 2 --peers graphs", preparation=_SOLVE_3D),
     Command(
         "peers",
         60,
@@ -75,7 +81,7 @@ COMMANDS = [
     ),
     # These use torch.compile, which takes longest.
     Command("peers", 90, f"{_PEERS} fno --batch 1,16", f"{_PEERS} fno --grid 32 {_TINY_PEERS}"),
-    Command("peers", 240, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers compile"),
+    Command("peers", 240, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers compile", preparation=_SOLVE_2D),
     Command("peers", 240, f"{_PEERS} synthetic-paper --batch 16 --peers compile"),
     Command("peers", 240, f"{_PEERS} synthetic-paper --batch 1 --peers compile"),
 ]
