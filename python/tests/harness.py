@@ -14,6 +14,8 @@ BINARY = Path(os.environ.get("ATCA_BINARY", ROOT / "target/debug/atca"))
 FIXTURES = ROOT / "tests/fixtures"
 STANDIN = ROOT / "target/standin"
 CUDA_TOOLS = ROOT / ".cuda/nvidia/cu13/bin"
+# The environment in which the stand-in executes nvcc's code, and not the sources.
+MACHINE_CODE = {"ATCA_STANDIN_SASS": 1}
 
 
 @dataclass(frozen=True)

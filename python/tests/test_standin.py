@@ -2,9 +2,13 @@
 
 import ctypes
 import shutil
+import signal
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -194,6 +198,29 @@ def test_memory_that_another_stream_frees_too_early_is_missed(gpu, capfd):
     assert gpu.cuda.cuMemFreeAsync(gpu.source, gpu.make("cuStreamCreate", 0)) == 0
     assert gpu.cuda.cuStreamSynchronize(gpu.stream) == LAUNCH_FAILED
     assert "freed before its stream reached it" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("create", "destroy", "use"),
+    [
+        ("cuStreamCreate", "cuStreamDestroy_v2", "cuEventRecord(event, handle)"),
+        ("cuEventCreate", "cuEventDestroy_v2", "cuStreamWaitEvent(gpu.stream, handle, 0)"),
+        ("cuGraphCreate", "cuGraphDestroy", "cuGraphDestroy(handle)"),
+        ("cuMemPoolCreate", "cuMemPoolDestroy", "cuMemAllocFromPoolAsync(None, gpu.size, handle, gpu.stream)"),
+    ],
+)
+def test_the_use_of_a_destroyed_handle_ends_the_process(tmp_path, create, destroy, use):
+    """An error code could be ignored, and a real driver need not return one."""
+    script = f"""
+from test_standin import Gpu
+gpu = Gpu({str(tmp_path)!r})
+event = gpu.make("cuEventCreate", 0)
+handle = gpu.make("{create}", None)
+assert gpu.cuda.{destroy}(handle) == 0
+gpu.cuda.{use}"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert done.returncode == -signal.SIGABRT
+    assert f"{use.partition('(')[0]} was given a handle that has been destroyed" in done.stderr
 
 
 def test_the_shared_memory_that_is_reserved_for_each_block_limits_occupancy(gpu):
