@@ -49,7 +49,7 @@ ATCA_DEVICE bool write_priorities(const Group& group, int patch) {
       float best = 0;
       for (int level = step + 1; level < args.levels; ++level) {
         const float now = group.error(patch, step), then = group.error(patch, level);
-        const float gain = __fdiv_rn((now - then) * (now + then), level - step);
+        const float gain = __fdiv_rn((now - then) * (now + then), args.costs[level] - args.costs[step]);
         if (gain > best) best = gain;
       }
       priority = fminf(priority, best);

@@ -14,6 +14,7 @@ constexpr int kStagedRows = 128, kMaxBricks = 32, kBrickBytes = 48;  // of a blo
 constexpr int kMaxPlanarInputs = 16, kMaxJoinedInputs = 2;
 constexpr int kMaxSingleCellLayers = 24, kMaxSingleCellOps = 64;
 constexpr int kTransformTile = 32;
+constexpr int kBoundCells = 4;  // of a thread
 constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
 constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and the widest head
@@ -98,11 +99,15 @@ struct GroupNorm {
   int unused;
 };
 
+// What lies past the ends of an axis.
+enum Edge : uint32_t { kZeros, kCircular, kReflect, kReplicate };
+
 struct ConvSource {
   View view;
   const uint32_t* readable;  // the number of its slots that may be read; null if it is dense
   Patches grid;              // a single patch if it is dense
-  int margin[3], periodic[3];
+  int margin[3];
+  uint32_t edges[3];
   int has_rings;  // whether any other patch is read from the reader's own ring, rather than as zero
 };
 
@@ -219,7 +224,7 @@ struct alignas(8) Share {
 struct ResampleArgs {
   Tiles tiles;
   Epilogue epilogue;
-  View source;
+  ConvSource source;
   const Share* shares;  // two for each plane, then for each row of a plane, then for each column
 };
 
@@ -453,20 +458,36 @@ struct BlendArgs {
 };
 
 struct ScatterArgs {
-  Tiles tiles;  // the correction's slots
-  View correction;
+  Tiles tiles;  // the values' slots
+  View values;
+  View onto;  // the field that they are added to; without data, they replace the target's
   float* target;
 };
 
-struct FloorArgs {
-  float* field;
-  const float* gamma;  // one for each sample
-  float density;       // the floors
-  float pressure;
-  uint32_t samples;
-  uint32_t channels;
-  uint32_t cells;
+// A load has no `left`, and only an op on two values has a `right`. The view of a load or a store is one channel.
+struct Instruction {
+  EpilogueOp op;
+  int to, left, right;  // registers; negative for none
   int unused;
+};
+
+struct BoundArgs {
+  const Instruction* instructions;
+  int length;
+  int samples, cells;
+  int unused;
+};
+
+struct EnlistArgs {
+  const uint32_t* depths;   // of the prediction
+  const uint32_t* readers;  // the depths in the next stage's schedule; null unless that stage reads this one
+  uint32_t* own;
+  Patches grid;
+  int patches;                           // of the batch
+  uint32_t least_depth, further_depths;  // of the patches that keep the stage's result
+  int steps, outer_lists;
+  uint32_t least_reader;
+  int read_rings;
 };
 
 enum Equation : uint32_t { kBurgers, kWideBurgers, kDarcy, kNavierStokes, kShallowWater };

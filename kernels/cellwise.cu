@@ -4,7 +4,7 @@
 
 #include "epilogue.cuh"
 #include "pointwise.cuh"
-#include "tiles.cuh"
+#include "taps.cuh"
 
 // Where a source holds the cell of a slot.
 ATCA_DEVICE Site site_in_source(const Tiles& tiles, const ConcatSource& source, Cell cell) {
@@ -65,7 +65,11 @@ ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
 // A pad or a crop has one share with any weight on each axis, so it reads one cell.
 ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
   run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {
-    const int* sides = args.tiles.extent.sides;
+    const Tiles& tiles = args.tiles;
+    const int own_patch = tiles.slots ? tiles.order[cell.sample] : cell.sample;
+    const Reader reader = {args.source, tiles.slots, readable_slots(args.source), cell.sample, own_patch};
+    cell = in_field(tiles, corner_of(tiles.grid, own_patch), cell);
+    const int* sides = tiles.grid.extent.sides;
     const Share* planes = args.shares + 2 * cell.at[0];
     const Share* rows = args.shares + 2 * (sides[0] + cell.at[1]);
     const Share* columns = args.shares + 2 * (sides[0] + sides[1] + cell.at[2]);
@@ -78,7 +82,15 @@ ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
         const Share column = columns[side];
         if (column.weight == 0) continue;
         Vector next;
-        load(args.source, {cell.sample, plane.cell + row.cell + column.cell}, channel, next);
+        Site site = {cell.sample, plane.cell + row.cell + column.cell};
+        if (tiles.slots) {
+          const Cell from = cell_at(args.source.grid.extent, site.cell);
+          Reach reach = {cell.sample, 0, 0};
+#pragma unroll
+          for (int axis = 0; axis < 3; ++axis) reach = reader.extend(reach, axis, from.at[axis], 0);
+          site = reader.site_of(reach);
+        }
+        load(args.source.view, site, channel, next);
 #pragma unroll
         for (int i = 0; i < kVector; ++i)
           values[i] = fmaf(next[i], plane.weight * row.weight * column.weight, values[i]);

@@ -1,12 +1,13 @@
 // Every kernel, as the one module that build.rs compiles and the library embeds.
 
 #include "attention.cu"
+#include "bound.cu"
 #include "cellwise.cu"
 #include "conv.cu"
 #include "depthwise.cu"
+#include "enlist.cu"
 #include "feedback.cu"
 #include "finite.cu"
-#include "floors.cu"
 #include "norm.cu"
 #include "patches.cu"
 #include "peak.cu"

@@ -58,7 +58,11 @@ ATCA_DEVICE void sum_sizes(const Run& run) {
   for (int entry = first; entry < end; ++entry) {
     const uint32_t size = run.sizes[entry];
     run.sizes[entry] = start;
-    if (entry > 0 && entry % run.warps == 0) run.args.counts[run.args.max_depth - entry / run.warps] = start;
+    if (entry > 0 && entry % run.warps == 0) {
+      const int step = run.args.max_depth - entry / run.warps;
+      run.args.counts[step] = min(start, run.args.slots);
+      if (step == 0 && run.args.demand) *run.args.demand = start;
+    }
     start += size;
   }
 }

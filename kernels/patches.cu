@@ -94,15 +94,17 @@ ATCA_KERNEL(blend, BlendArgs, kBlockThreads) {
 ATCA_KERNEL(scatter, ScatterArgs, kBlockThreads) {
   const Tiles& tiles = args.tiles;
   const Patches& grid = tiles.grid;
-  const int channels = args.correction.channels;
+  const int channels = args.values.channels;
   const int cells = cells_in(grid.extent);
   for_each_index(row_count(tiles), [&](int row) {
     const Cell cell = locate(tiles, row);
     if (cell.sample < 0) return;
     const Cell origin = in_field(tiles, corner_of(grid, tiles.order[cell.sample]), cell);
-    float* target = args.target + origin.sample * channels * cells + index_in(grid.extent.sides, origin);
+    const Site site = {origin.sample, index_in(grid.extent.sides, origin)};
+    float* target = args.target + site.sample * channels * cells + site.cell;
     for (int channel = 0; channel < channels; ++channel) {
-      target[channel * cells] += load_one(args.correction, site_in(tiles, cell), channel);
+      const float start = args.onto.data ? load_one(args.onto, site, channel) : 0;
+      target[channel * cells] = start + load_one(args.values, site_in(tiles, cell), channel);
     }
   });
 }

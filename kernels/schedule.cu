@@ -27,6 +27,7 @@ ATCA_DEVICE void allocate_in_one_block(const ScheduleArgs& args) {
 // A block allocates for each group, and the last to finish packs.
 ATCA_KERNEL(schedule, ScheduleArgs, kBlockThreads) {
   if (args.difficulty) allocate_in_one_block(args);
+  if (args.slots == 0) return;
   if (gridDim.x > 1 && !is_last_block(args.finished_blocks)) return;
   const Run run = {args, int(threadIdx.x / 32), kBlockWarps, reinterpret_cast<uint32_t*>(shared_memory())};
   count_depths(run);

@@ -87,7 +87,7 @@ ATCA_DEVICE Site source_of(const StagedArgs& args, int index, uint32_t readable)
       reach = reader.extend(reach, axis, in_field, brick.in_tile[axis] * args.step[axis] + shift);
     } else {
       const int side = args.source.grid.extent.sides[axis];
-      const int position = wrapped(in_field, side, args.source.periodic[axis]);
+      const int position = padded(in_field, side, args.source.edges[axis]);
       is_needed &= position >= 0;
       reach.cell = reach.cell * side + max(position, 0);
     }

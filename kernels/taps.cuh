@@ -20,7 +20,7 @@ struct Reader {
   // Fixes one more axis, given the tap's distances from the start of the field and from that of the reader's patch.
   ATCA_DEVICE Reach extend(Reach outer, int axis, int in_field, int in_patch) const {
     const Patches& grid = source.grid;
-    const int position = wrapped(in_field, grid.extent.sides[axis], source.periodic[axis]);
+    const int position = padded(in_field, grid.extent.sides[axis], source.edges[axis]);
     if (outer.patch < 0 || position < 0) return {-1, 0, 0};
     const int place = divided(position, grid.patch, axis);
     const int margin = source.margin[axis];

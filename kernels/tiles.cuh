@@ -18,6 +18,16 @@ ATCA_DEVICE int wrapped(int position, int length, bool periodic) {
   return periodic ? (position % length + length) % length : -1;
 }
 
+// The cell that `position` stands for past an edge of any kind, or -1 for zeros.
+ATCA_DEVICE int padded(int position, int length, uint32_t edge) {
+  if (uint32_t(position) < uint32_t(length)) return position;
+  if (edge == kZeros) return -1;
+  if (edge == kReplicate) return position < 0 ? 0 : length - 1;
+  const int period = edge == kCircular ? length : max(2 * length - 2, 1);
+  const int turned = position % period + (position % period < 0 ? period : 0);
+  return turned < length ? turned : period - turned;
+}
+
 // The position one `shift` away. Past a wall, a cell is its own neighbour.
 ATCA_DEVICE int neighbour(int position, int shift, int length, bool periodic) {
   const int next = position + shift;

@@ -88,6 +88,16 @@ pub mod internal {
         model.parameter_names().into_iter().map(String::from).collect()
     }
 
+    /// A model as a file of the present format.
+    pub fn model_file(model: &crate::Model) -> std::io::Result<Vec<u8>> {
+        model.to_bytes()
+    }
+
+    /// The cells that a model's base reads past each side of a part of the field, unless it sees the whole field.
+    pub fn reach(model: &crate::Model) -> crate::Result<Vec<usize>> {
+        model.reach()
+    }
+
     /// The device's time for one prediction.
     pub fn device_time(engine: &mut crate::Engine, request: &crate::Request<'_>) -> crate::Result<std::time::Duration> {
         Ok(std::time::Duration::from_secs_f64(engine.time(request, Default::default())?.total_ms * 1e-3))

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from harness import CPU, CUDA_BF16, CUDA_F16, assert_agrees
 from torch import nn
 
 import atca as package
+from harness import CPU, CUDA_BF16, CUDA_F16, assert_agrees
 
 
 def conv(inputs, outputs, **options):

@@ -1,15 +1,15 @@
 //! Allocation from forecasts: each patch's error after 0, 1, 2, ... steps, as `[depth, patch]`.
 //!
-//! A step's priority is the squared error that it removes. A step that only prepares for a better one shares that
+//! A step's priority is the squared error that it removes, over its cost. A step that only prepares for a better one shares that
 //! one's gain, so priorities never rise with depth. No sum follows a product, so every backend gets the same bits.
 
-/// Appends the priority of each of the first `steps` steps, as `[step, patch]`.
-pub fn gains(errors: &[f32], patches: usize, steps: usize, priorities: &mut Vec<f32>) {
+/// Appends the priority of each of the first `steps` steps, as `[step, patch]`. `costs` has that of each depth.
+pub fn gains(errors: &[f32], costs: &[f32], patches: usize, steps: usize, priorities: &mut Vec<f32>) {
     let (first, levels) = (priorities.len(), errors.len() / patches);
     for index in 0..steps * patches {
         let mean_gain = |further: usize| {
             let (now, then) = (errors[index], errors[index + further * patches]);
-            (now - then) * (now + then) / further as f32
+            (now - then) * (now + then) / (costs[index / patches + further] - costs[index / patches])
         };
         let best =
             (1..levels - index / patches).map(mean_gain).fold(0.0, |best, gain| if gain > best { gain } else { best });
@@ -42,13 +42,20 @@ mod tests {
 
     fn priorities(errors: &[f32], patches: usize) -> Vec<f32> {
         let mut priorities = Vec::new();
-        gains(errors, patches, errors.len() / patches - 1, &mut priorities);
+        gains(errors, &[0.0, 1.0, 2.0, 3.0, 4.0], patches, errors.len() / patches - 1, &mut priorities);
         priorities
     }
 
     #[test]
     fn a_step_that_stalls_shares_the_next_ones_gain_and_one_that_harms_has_none() {
         assert_eq!(priorities(&[5.0, 5.0, 3.0, 2.0, 4.0], 1), [8.0, 8.0, 5.0, 0.0]);
+    }
+
+    #[test]
+    fn a_dear_step_that_pays_better_lifts_the_cheap_one_before_it() {
+        let mut priorities = Vec::new();
+        gains(&[5.0, 5.0, 4.0, 3.0, 0.0, 1.0], &[0.0, 4.0, 5.0], 2, 2, &mut priorities);
+        assert_eq!(priorities, [5.0, 4.8, 5.0, 4.8]);
     }
 
     proptest! {

@@ -6,6 +6,7 @@ pub mod control;
 pub mod forecast;
 pub mod order;
 pub mod policy;
+pub mod rings;
 pub mod score;
 pub mod synthetic;
 pub mod windows;

@@ -4,8 +4,6 @@
 //! The taps are those that any member uses, and a member has zero weights for the others. The bundle of a transposed
 //! convolution is one stride a side, so all of its phases are one product.
 
-use std::ops::Range;
-
 use super::gemm::Gemm;
 use crate::compile::program::Conv;
 use crate::domain::{AXES, Extent, NO_MARGIN, cells, index_of, positions};
@@ -40,7 +38,7 @@ impl Bundles {
 
     fn new(geometry: ConvGeometry, sides: Extent, lead: Extent) -> Self {
         let members = |axis: usize| -(lead[axis] as isize)..(sides[axis] - lead[axis]) as isize;
-        let inputs = AXES.map(|axis| inputs_of(&geometry, axis, members(axis)));
+        let inputs = AXES.map(|axis| geometry.inputs_of(axis, members(axis)));
         Self {
             geometry,
             sides,
@@ -88,16 +86,6 @@ impl Bundles {
     /// The inputs along each axis that a brick of so many bundles reaches.
     pub fn inputs_of_brick(&self, brick: Extent) -> Extent {
         AXES.map(|axis| (brick[axis] - 1) * self.step[axis] + self.reach[axis])
-    }
-}
-
-/// The positions on one axis that some outputs read, before any wrapping.
-pub fn inputs_of(geometry: &ConvGeometry, axis: usize, outputs: Range<isize>) -> Range<isize> {
-    let [stride, padding, span] = [geometry.stride, geometry.padding, geometry.span()].map(|all| all[axis] as isize);
-    if geometry.transposed {
-        (outputs.start + padding - span).div_euclid(stride) + 1..(outputs.end - 1 + padding).div_euclid(stride) + 1
-    } else {
-        outputs.start * stride - padding..(outputs.end - 1) * stride - padding + span
     }
 }
 

@@ -6,6 +6,7 @@
 
 use crate::compile::program::{Conv, Tiles};
 use crate::domain::{AXES, Extent, ONE_CELL, PatchGrid, Sparse, cells, index_of, position_of};
+use crate::model::graph::PadMode;
 use crate::model::shape::ConvGeometry;
 
 /// What makes one prepared copy of a weight tensor differ from another.
@@ -26,7 +27,7 @@ impl<'a> Gemm<'a> {
     }
 
     pub fn weight_key(&self) -> WeightKey {
-        (self.conv.weight_name.clone(), ConvGeometry { periodic: [false; 3], ..self.conv.geometry })
+        (self.conv.weight_name.clone(), ConvGeometry { edges: [PadMode::Zeros; 3], ..self.conv.geometry })
     }
 
     /// The positions that each phase iterates over.
@@ -36,9 +37,9 @@ impl<'a> Gemm<'a> {
 
     /// The tiles that each phase iterates over. On slots, a transposed convolution's output has no margin.
     pub fn phase_tiles(&self, tiles: Tiles) -> Tiles {
-        let Tiles::Patches { step, storage: Sparse { grid, margin }, ring } = tiles else { return tiles };
+        let Tiles::Patches { step, storage: Sparse { grid, margin }, ring, trim } = tiles else { return tiles };
         let grid = PatchGrid { extent: self.phase_extent(grid.extent), patch: self.phase_extent(grid.patch) };
-        Tiles::Patches { step, storage: Sparse { grid, margin }, ring }
+        Tiles::Patches { step, storage: Sparse { grid, margin }, ring, trim }
     }
 
     /// The stride and padding that place a position's first tap where an axis has a single phase.

@@ -220,7 +220,7 @@ fn contenders<'a>(
     let (mut depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
     // A base alone is measured by itself.
     depths.extend(depths.is_empty().then_some(0));
-    let coupled = model.refinement().is_none_or(|refinement| refinement.halo.is_none());
+    let coupled = model.refinement().is_none_or(|refinement| refinement.halo().is_none());
     let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Workload::Uniform(depth))));
     if !model.manifest.synthetic && !coupled {
         contenders.extend(depths.iter().map(|&depth| Contender::from(Workload::UniformOnWindows(depth))));

@@ -68,7 +68,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut methods = Vec::from_iter(
         [0].iter().chain(depths.iter().filter(|&&depth| depth > 0)).map(|&depth| Method::Uniform(depth)),
     );
-    if model.refinement().is_some_and(|refinement| refinement.halo.is_some()) {
+    if model.refinement().is_some_and(|refinement| refinement.halo().is_some()) {
         methods.extend(depths.iter().map(|&depth| Method::Windows(depth)));
     }
     for &budget in &budgets {

@@ -168,7 +168,7 @@ pub fn usual_depths(model: &Model, least: usize) -> impl Iterator<Item = usize> 
 }
 
 pub fn usual_budgets(model: &Model) -> impl Iterator<Item = f64> + use<> {
-    let most = model.refinement().map_or(0, |refinement| refinement.max_depth);
+    let most = model.refinement().map_or(0, |refinement| refinement.max_depth());
     let own = model.manifest.suggested.as_ref().map(|suggested| suggested.budgets.clone());
     own.unwrap_or(vec![0.5, 1.0, 2.0]).into_iter().filter(move |&budget| budget <= most as f64)
 }

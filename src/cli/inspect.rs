@@ -13,7 +13,8 @@ use crate::compile::cost::uniform_flops;
 use crate::data::{DataFile, Selection};
 use crate::domain::InputLayout;
 use crate::error::{Result, ensure};
-use crate::model::manifest::{GasFloors, RecurrentDepth, Refiner};
+use crate::model::manifest::RecurrentDepth;
+use crate::model::refinement::{Refiner, Stage};
 use crate::model::shipped::SHIPPED;
 use crate::options::{Device, Options};
 
@@ -88,6 +89,16 @@ fn overview() -> Result<Report> {
     Ok(Report::new(text, json!({ "models": models, "devices": devices, "nvcc": nvcc })))
 }
 
+fn kind_of(stage: &Stage) -> &'static str {
+    match stage.refiner {
+        Refiner::Network { .. } if stage.is_exact() => "exact network",
+        Refiner::Network { .. } => "masked network",
+        Refiner::Latent { .. } => "recurrent",
+        Refiner::Denoising { .. } => "denoising",
+        Refiner::Residual {} => "residual",
+    }
+}
+
 fn describe(model: &Model) -> Result<Report> {
     let manifest = &model.manifest;
     let weights: usize = model.weights.values().map(|tensor| tensor.values().len()).sum();
@@ -112,27 +123,28 @@ fn describe(model: &Model) -> Result<Report> {
         parameters
             .map(|p| ("parameter", format!("{}, trained from {} to {}, default {}", p.name, p.min, p.max, p.default))),
     );
-    if let Some(GasFloors { density, pressure }) = manifest.gas_floors {
-        lines.push(("floors", format!("a prediction's density is at least {density}, and its pressure {pressure}")));
+    if manifest.bounds.is_some() {
+        lines.push(("bounds", "a cell-wise graph ends each prediction".into()));
     }
     lines.extend([("weights", weights.to_string()), ("base", mega(base_flops))]);
 
     let mut refinement_json = Value::Null;
     if let Some(refinement) = model.refinement() {
-        let kind = match refinement.refiner {
-            Refiner::Latent { .. } => "recurrent",
-            Refiner::Denoising { .. } => "denoising",
-            Refiner::Residual {} => "residual",
-        };
-        let coupling = refinement.halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
-        let last = if refinement.finer.is_some() { ", of which the last is a finer level" } else { "" };
-        lines.push(("refiner", format!("{kind}, up to {} steps{last}", refinement.max_depth)));
-        lines.push(("patches", format!("{:?} cells, {coupling}; gamma {}", refinement.patch, refinement.gamma)));
+        let mut stages = Vec::new();
+        for stage @ &Stage { steps, cost, halo, .. } in &refinement.stages {
+            let kind = kind_of(stage);
+            let coupling = halo.map_or("coupled".into(), |halo| format!("isolated with a halo of {halo}"));
+            lines.push(("stage", format!("{kind}, {coupling}, {steps} step(s) at a cost of {}", significant(cost))));
+            stages.push(json!({ "refiner": kind, "steps": steps, "cost": cost, "halo": halo }));
+        }
+        let priorities = refinement.gamma.map_or("forecast gain over cost".into(), |gamma| format!("gamma {gamma}"));
+        lines.push(("patches", format!("{:?} cells, ranked by {priorities}", refinement.patch)));
+        lines.extend(model.threshold().map(|threshold| ("threshold", threshold.to_string())));
         lines.push(("uniform step", mega(step_flops)));
         refinement_json = json!({
-            "refiner": kind, "patch": refinement.patch, "halo": refinement.halo,
-            "gamma": refinement.gamma, "max_depth": refinement.max_depth, "step_flops": step_flops,
-            "forecasts": refinement.forecast.is_some(), "finer_level": refinement.finer.is_some(),
+            "refiner": kind_of(&refinement.stages[0]), "patch": refinement.patch, "halo": refinement.halo(),
+            "gamma": refinement.gamma, "max_depth": refinement.max_depth(), "step_flops": step_flops,
+            "forecasts": refinement.forecast.is_some(), "stages": stages, "threshold": model.threshold(),
         });
     }
     let recurrence = model.recurrence().map(|&RecurrentDepth { depth, max_depth, .. }| {

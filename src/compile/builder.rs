@@ -2,7 +2,7 @@
 
 use super::Target;
 use super::fuse::Scope;
-use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Tensor, Work};
+use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Schedule, Tensor, Work};
 use crate::domain::{Shape, Sparse, cells};
 use crate::error::Result;
 use crate::model::Model;
@@ -20,11 +20,25 @@ pub struct Builder<'a> {
     pub kernels: Vec<Kernel>,
     /// The phase of the kernels that are pushed next.
     pub phase: Phase,
+    pub schedules: Vec<Schedule>,
+    /// The schedule that those kernels walk, and the steps of the stages before theirs.
+    pub schedule: usize,
+    pub first_step: usize,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(model: &'a Model, grid: &'a [usize], target: Target) -> Self {
-        Self { model, grid, target, buffers: Vec::new(), kernels: Vec::new(), phase: Phase::Base }
+        Self {
+            model,
+            grid,
+            target,
+            buffers: Vec::new(),
+            kernels: Vec::new(),
+            phase: Phase::Base,
+            schedules: Vec::new(),
+            schedule: 0,
+            first_step: 0,
+        }
     }
 
     pub fn buffer(&mut self, element: Element, length: usize, role: Role) -> BufferId {
@@ -68,7 +82,12 @@ impl<'a> Builder<'a> {
     }
 
     pub fn push(&mut self, name: &str, work: Work) {
-        self.kernels.push(Kernel { name: name.to_owned(), phase: self.phase, work });
+        self.kernels.push(Kernel { name: name.to_owned(), phase: self.phase, schedule: self.schedule, work });
+    }
+
+    /// The next kernels belong to this step of the current stage.
+    pub fn begin_step(&mut self, step: usize) {
+        self.phase = Phase::Step(self.first_step + step);
     }
 
     /// The shape of each node, as a whole field.

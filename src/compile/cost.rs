@@ -1,20 +1,24 @@
 //! Counts a prediction's work.
 //!
 //! FLOPs are those of every convolution as a direct one, at two to a multiply-add, on the cells that it computes.
-//! Halos, the encoder's ring, and the products of attention, of a spectral layer and of a Poisson solve count; a long
+//! Halos, rings, and the products of attention, of a spectral layer and of a Poisson solve count; a long
 //! transform counts as an FFT. Padded
 //! channels, the zeros between a convolution's groups, interpolation and cell-wise work do not.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::program::{
-    Axis, Depth, FusedKernel, Kernel, MainOp, PerDepthDecoder, Phase, Program, Resample, Tensor, Tiles, Transform, Work,
+    Axis, Depth, FusedKernel, Kernel, MainOp, PerDepthDecoder, Phase, Program, Resample, Tensor, Tiles, Transform,
+    Trim, Work,
 };
 use super::{Batching, Mode, Specification, Target, compile};
-use crate::domain::{PatchGrid, cells};
+use crate::adapt::rings::for_each_box;
+use crate::domain::{Extent, PatchGrid, cells};
 use crate::error::Result;
 use crate::model::Model;
+use crate::model::refinement::Refiner;
 use crate::physics::poisson::MAX_DIRECT_POINTS;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,15 +50,25 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
             reads_planar: false,
             joins_inputs: false,
             keeps_narrow_planar: false,
+            trims_rings: true,
             max_transform_points: usize::MAX,
         };
         let given_initial = model.manifest.initial_channels.is_some();
-        let program =
-            compile(model, &Specification { samples: 1, grid, mode, given_initial, batching, length: None }, target);
+        let program = compile(
+            model,
+            &Specification { samples: 1, grid, mode, slots: Vec::new(), given_initial, batching, length: None },
+            target,
+        );
         program.map(|program| Load { program: &program, depths: &[] }.flops())
     };
-    let (one, two) = (at(1)?, at(2)?);
-    Ok((one.base, two.refinement - one.refinement))
+    let Some(refinement) = model.refinement() else {
+        let one = at(1)?;
+        return Ok((one.base, at(2)?.refinement - one.refinement));
+    };
+    // A second step leaves out what a recurrent refiner does only once.
+    let first = at(1)?.refinement;
+    let is_one_pass = matches!(refinement.stages[0].refiner, Refiner::Network { .. });
+    Ok((at(0)?.base, if is_one_pass { first } else { at(2)?.refinement.saturating_sub(first) }))
 }
 
 /// A program with the depth of each patch of its batch, which a uniform program does not read.
@@ -64,7 +78,23 @@ pub struct Load<'a> {
     pub depths: &'a [u32],
 }
 
-impl Load<'_> {
+impl<'a> Load<'a> {
+    /// Calls `count` with the depths of the kernel's own schedule, which the methods that take a fused kernel need.
+    pub fn during<T>(self, kernel: &Kernel, count: impl FnOnce(Load<'_>) -> T) -> T {
+        count(Load { depths: &self.depths_of(kernel.schedule), ..self })
+    }
+
+    fn depths_of(self, number: usize) -> Cow<'a, [u32]> {
+        let schedule = self.program.schedules.get(number);
+        let Some((schedule, enlistment)) = schedule.and_then(|own| Some((own, own.enlistment.as_ref()?))) else {
+            return self.depths.into();
+        };
+        let readers = schedule.read_by.map(|reader| self.depths_of(reader)).unwrap_or_default();
+        let mut own = vec![0; self.depths.len()];
+        enlistment.enlist(schedule.grid, [self.depths, &readers], &mut own);
+        own.into()
+    }
+
     pub fn flops(self) -> Flops {
         let (base, refinement) = self.program.stages();
         let sum = |kernels: &[Kernel]| kernels.iter().map(|kernel| self.cost(kernel, 0).flops).sum();
@@ -73,7 +103,8 @@ impl Load<'_> {
 
     /// How many times a kernel goes over the whole batch.
     pub fn repeats(self, kernel: &Kernel) -> f64 {
-        match (self.program.repeated.as_ref().filter(|_| kernel.phase == Phase::Steps), self.program.schedule) {
+        match (self.program.repeated.as_ref().filter(|_| kernel.phase == Phase::Steps), self.program.schedules.first())
+        {
             (None, _) => 1.0,
             (Some(repeated), None) => repeated.times as f64,
             (Some(_), Some(_)) => self.depths.iter().map(|&k| f64::from(k)).sum::<f64>() / self.depths.len() as f64,
@@ -81,8 +112,8 @@ impl Load<'_> {
     }
 
     pub fn cost(self, kernel: &Kernel, weight_bytes: usize) -> Cost {
-        let (once, all) =
-            (self.once(kernel, weight_bytes), |count| (count as f64 * self.repeats(kernel)).round() as u64);
+        let once = self.during(kernel, |load| load.once(kernel, weight_bytes));
+        let all = |count| (count as f64 * self.repeats(kernel)).round() as u64;
         Cost { flops: all(once.flops), useful_flops: all(once.useful_flops), bytes: all(once.bytes) }
     }
 
@@ -107,13 +138,14 @@ impl Load<'_> {
         };
         let scaled = |count: usize, extent| (count as u128 * cells(extent) as u128 / cells(field) as u128) as u64;
         let flops = |count: usize| 2 * scaled(count, positions) * products as u64;
-        let useful = match (self.program.schedule.filter(|_| self.program.repeated.is_none()), kernel.phase) {
-            (Some(_), Phase::Step(step)) => self.own_cells(self.grid_of(fused), active(fused, step)).min(computed),
-            (Some(_), Phase::Encode | Phase::Decode) => {
-                self.own_cells(self.grid_of(fused), active(fused, 0)).min(computed)
-            }
-            _ => computed,
-        };
+        let schedule = self.program.schedules.get(kernel.schedule).filter(|_| self.program.repeated.is_none());
+        let list = schedule.and_then(|schedule| match kernel.phase {
+            Phase::Step(step) => Some(schedule.list_of(Some(step))),
+            Phase::Encode | Phase::Decode => Some(schedule.list_of(None)),
+            _ => None,
+        });
+        let useful =
+            list.map_or(computed, |list| self.own_cells(self.grid_of(fused), active(fused, list)).min(computed));
         // The decoder skips resting cells.
         let skips = matches!(fused.main_op, MainOp::PerDepthDecoder(PerDepthDecoder { depth: Depth::OfPatch(_), .. }));
         let multiplied = if skips { useful } else { computed };
@@ -139,13 +171,26 @@ impl Load<'_> {
             Tiles::Dense { .. } | Tiles::Windows { .. } | Tiles::Running => {
                 self.tiles(fused) * cells(fused.shape.extent)
             }
-            Tiles::Patches { step, storage, ring: false } => self.own_cells(storage.grid, active(fused, step)),
-            Tiles::Patches { step, storage, ring: true } => {
+            Tiles::Patches { trim: Some(_), .. } => self.boxes(fused).into_iter().flatten().map(cells).sum(),
+            Tiles::Patches { step, storage, ring: false, .. } => self.own_cells(storage.grid, active(fused, step)),
+            Tiles::Patches { step, storage, ring: true, .. } => {
                 let rests = |patch: usize| self.depths[patch] as usize <= step;
                 let refined = (0..self.depths.len()).filter(|&patch| !rests(patch));
                 refined.map(|patch| storage.cells(storage.grid.locate(patch), true, rests).count()).sum()
             }
         }
+    }
+
+    /// The sides of the boxes that a kernel computes, if it trims its patches.
+    pub fn boxes(self, fused: &FusedKernel) -> Option<Vec<Extent>> {
+        let Tiles::Patches { step, storage, trim: Some(Trim { seeds, reach }), .. } = fused.tiles else { return None };
+        let is_in = |list: usize, patch: usize| self.depths[patch] as usize > list;
+        let mut boxes = Vec::new();
+        for patch in (0..self.depths.len()).filter(|&patch| is_in(step, patch)) {
+            let is_seed = |other: usize| is_in(seeds, other);
+            for_each_box(storage.grid, patch, reach, is_seed, |ranges| boxes.push(ranges.map(|range| range.len())));
+        }
+        Some(boxes)
     }
 
     /// The patches at a kernel's level.
@@ -187,12 +232,13 @@ impl Load<'_> {
             | Work::Carry(_)
             | Work::Settle(_) => self.program.reads(kernel).iter().chain(&self.program.writes(kernel)).map(whole).sum(),
             Work::Schedule(allocate) => (3 + u64::from(allocate.is_some())) * size_of_val(self.depths) as u64,
-            Work::Floor(floor) => whole(&floor.field),
+            Work::Enlist => 2 * size_of_val(self.depths) as u64,
+            Work::Bound(bound) => whole(&bound.field),
             Work::Gather(gather) => 2 * windows(&gather.target, 0),
             Work::Noise(noise) if matches!(noise.tiles, Tiles::Dense { .. }) => whole(&noise.target),
             Work::Noise(noise) => windows(&noise.target, noise.step),
             Work::Blend(blend) => 2 * whole(&blend.target) + windows(&blend.refined, 0),
-            Work::Scatter(scatter) => 3 * windows(&scatter.correction, scatter.step),
+            Work::Scatter(scatter) => 3 * windows(&scatter.values, scatter.step),
             Work::Fused(_) => unreachable!("a fused kernel has an epilogue"),
         }
     }
@@ -205,10 +251,10 @@ fn share_read(fused: &FusedKernel) -> f64 {
         MainOp::Select { source, channels } => {
             distinct(&mut channels.iter().flatten().copied()) / source.shape.channels as f64
         }
-        MainOp::Resample(Resample { source, shares }) => {
+        MainOp::Resample(Resample { source, shares, .. }) => {
             let weighed = shares.iter().map(|axis| axis.iter().flatten().filter(|share| share.weight != 0.0));
             let read: f64 = weighed.map(|axis| distinct(&mut axis.map(|share| share.cell as usize))).product();
-            read / cells(source.shape.extent) as f64
+            read / cells(source.field_shape().extent) as f64
         }
         _ => 1.0,
     }

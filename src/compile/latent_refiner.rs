@@ -7,13 +7,13 @@
 use super::builder::{Bindings, Builder};
 use super::fuse::{Fusion, Scope};
 use super::program::{Depth, Phase, Role, Scatter, Tensor, Work};
-use super::storage::{self, Placement};
-use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Shape, Sparse};
+use super::storage::{self, Placement, Surround};
+use crate::domain::{Extent, NO_MARGIN, PatchGrid, Shape, Sparse};
 use crate::error::Result;
 use crate::model::Weights;
 use crate::model::coupling::{AtRest, Coupling, ENCODING, LATENT};
 use crate::model::graph::{Binary, Graph, Node, Op, Source, push};
-use crate::model::shape::{self};
+use crate::model::reach;
 
 pub struct LatentRefiner<'a> {
     pub encode: &'a [Node],
@@ -39,7 +39,7 @@ impl LatentRefiner<'_> {
         builder.phase = Phase::Encode;
         self.prologue(builder, inputs, &carried, scopes[0])?;
         for &scope in scopes {
-            builder.phase = Phase::Step(scope.step);
+            builder.begin_step(scope.step);
             self.advance(builder, &carried, scope, scope.step + 1 == scopes.len())?;
         }
         Ok(carried.latent)
@@ -99,7 +99,7 @@ impl LatentRefiner<'_> {
         if base != target {
             builder.copy(base, target, scope.capacity);
         }
-        builder.push("scatter", Work::Scatter(Scatter { step: 0, correction, target }));
+        builder.push("scatter", Work::Scatter(Scatter { step: 0, values: correction, onto: Some(target), target }));
         Ok(())
     }
 
@@ -132,8 +132,7 @@ impl LatentRefiner<'_> {
     /// How far a step reads into a resting neighbour's state. A step that reads only masked values needs no ring.
     fn ring_width(&self, coupling: &Coupling, weights: &Weights) -> Extent {
         let reads_state = |node: &&Node| node.inputs.iter().any(|&input| coupling.at_rest[input] != AtRest::Zero);
-        let radii = self.step.iter().filter(reads_state).filter_map(|node| shape::radius(&node.op, weights));
-        radii.fold(NO_MARGIN, |widest, radius| AXES.map(|axis| widest[axis].max(radius[axis])))
+        reach::widest(self.step.iter().filter(reads_state).filter_map(|node| reach::radius(&node.op, weights)))
     }
 
     fn prologue(&self, builder: &mut Builder<'_>, inputs: &Bindings, carried: &Carried, scope: Scope) -> Result<()> {
@@ -149,8 +148,9 @@ impl LatentRefiner<'_> {
         let mut placements = Vec::new();
         if let Some(Sparse { margin, .. }) = carried.latent.sparse {
             let shapes = builder.shapes(&graph, inputs)?;
-            let outputs = stores.iter().map(|&(node, _)| node);
-            placements = storage::place(&graph, &shapes, &builder.model.weights, self.grid, outputs, margin, &[]);
+            let outputs = Vec::from_iter(stores.iter().map(|&(node, _)| node));
+            placements =
+                storage::place(&graph, &shapes, &builder.model.weights, self.grid, &outputs, Surround::Margins(margin));
         }
         let fusion = Fusion { graph: &graph, bindings: inputs, stores, placements, ..Fusion::default() };
         builder.fuse(&fusion, Scope { ring: true, ..scope })
@@ -163,7 +163,7 @@ impl LatentRefiner<'_> {
             0 => push(&mut graph, "step", Op::Zeros, &[encoding]),
             _ => push(&mut graph, "step", Op::Input(Source::Z), &[]),
         };
-        let masked = matches!(scope.depth, Depth::OfPatch(_));
+        let masked = scope.masks();
         let values = splice(&mut graph, self.step, [latent, encoding], masked);
         let result = values[self.step.len() - 1];
         let bindings = [(Source::Z, carried.latent), (Source::C, carried.encoding)];

@@ -79,8 +79,8 @@ impl Program {
 fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
     let end = program.kernels.len();
     let mut lives: Vec<_> = program.buffers.iter().map(|b| (b.role != Role::Internal).then_some(0..=end)).collect();
-    if let Some(schedule) = &program.schedule {
-        for buffer in [schedule.depths, schedule.order, schedule.rows, schedule.counts] {
+    for schedule in &program.schedules {
+        for buffer in schedule.lists().chain([schedule.depths]) {
             lives[buffer.0].get_or_insert(program.refinement_start..=end);
         }
     }

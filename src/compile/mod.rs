@@ -1,17 +1,20 @@
 //! From a model's graphs to a program: fusion, layouts and the memory plan.
 
+mod bounds;
 mod builder;
 mod constants;
 pub mod cost;
-mod finer_level;
 mod fuse;
 mod latent_refiner;
 pub mod memory;
+mod network_stage;
 mod physics;
 mod pipeline;
 pub mod program;
 mod recurrent_depth;
+mod scheduling;
 mod spectral;
+mod stages;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -35,6 +38,8 @@ pub struct Target {
     pub joins_inputs: bool,
     /// Whether dense values of a few channels are stored planar.
     pub keeps_narrow_planar: bool,
+    /// Whether a kernel can compute only those cells of a ring's patches that are needed.
+    pub trims_rings: bool,
     /// The longest axis that a Poisson solve may have.
     pub max_transform_points: usize,
 }
@@ -45,6 +50,8 @@ pub struct Specification {
     pub samples: usize,
     pub grid: Vec<usize>,
     pub mode: Mode,
+    /// For each stage of an adaptive prediction, the patches of a sample that it has room for.
+    pub slots: Vec<usize>,
     /// The caller supplies the base's prediction.
     pub given_initial: bool,
     pub batching: Batching,
@@ -69,9 +76,8 @@ pub enum Batching {
 pub enum Mode {
     /// The whole field, with no estimator and no schedule. Depth 0 is the base alone.
     Uniform { depth: usize },
-    /// Up to `steps` steps, on up to `slots` patches for each sample. The depths come from the allocation unless they
-    /// are given; a preset has both.
-    Adaptive { steps: usize, slots: usize, allocation: Option<Allocation>, given_depths: bool },
+    /// Up to `steps` steps. The depths come from the allocation unless they are given; a preset has both.
+    Adaptive { steps: usize, allocation: Option<Allocation>, given_depths: bool },
     /// A recurrence, for `depth` steps or, if it `settles`, for at most that many.
     RecurrentDepth { depth: usize, settles: bool },
 }

@@ -31,7 +31,7 @@ impl RecurrentDepthPlan<'_> {
         builder.phase = Phase::Encode;
         let (main_op, epilogue) = (MainOp::Concat(Vec::new()), vec![EpilogueOp::Store(latent)]);
         builder.push("zeros", Work::Fused(FusedKernel { tiles: dense.tiles, shape, main_op, epilogue }));
-        let schedule = self.settles.then(|| self.schedule(&mut builder, &mut ports));
+        let schedules = Vec::from_iter(self.settles.then(|| self.schedule(&mut builder, &mut ports)));
         let settle = |builder: &mut Builder<'_>, latents| {
             if let Some(estimate) = ports.estimate {
                 builder.push("settle", Work::Settle(Settle { latents, estimate }));
@@ -53,7 +53,7 @@ impl RecurrentDepthPlan<'_> {
         builder.phase = Phase::Decode;
         builder.run(&self.recurrence.decode, &bindings, dense, ports.prediction)?;
         let Builder { buffers, kernels, .. } = builder;
-        Ok(Program { buffers, kernels, refinement_start, repeated, schedule, ports, arena_bytes: 0 })
+        Ok(Program { buffers, kernels, refinement_start, repeated, schedules, ports, arena_bytes: 0 })
     }
 
     fn schedule(&self, builder: &mut Builder<'_>, ports: &mut Ports) -> Schedule {
@@ -63,6 +63,19 @@ impl RecurrentDepthPlan<'_> {
         ports.estimate = Some(Estimate { difficulty, depths, status });
         let [depths, order, rows, counts] =
             [samples, samples, samples, 1].map(|length| builder.buffer(Element::U32, length, Role::Internal));
-        Schedule { grid: PatchGrid::whole(ONE_CELL), samples, slots: samples, steps: 1, depths, order, rows, counts }
+        Schedule {
+            grid: PatchGrid::whole(ONE_CELL),
+            samples,
+            stage: 0,
+            slots: samples,
+            steps: 1,
+            depths,
+            order,
+            rows,
+            counts,
+            demand: None,
+            enlistment: None,
+            read_by: None,
+        }
     }
 }

@@ -1,9 +1,8 @@
-//! Decides which values of an encoder or a finer level are computed only on slots, and how wide their margins are.
+//! Decides which values of an encoder or a stage's network are computed only on slots, and how far round their patches.
 
-use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, PatchGrid, Shape, Sparse};
-use crate::model::Weights;
+use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, PatchGrid, Shape, Sparse, lift};
 use crate::model::graph::{Node, Op};
-use crate::model::shape::{self, ConvGeometry};
+use crate::model::{Weights, reach};
 
 /// Where a node's value lives in a coupled refinement.
 #[derive(Clone, Copy)]
@@ -12,72 +11,65 @@ pub struct Placement {
     pub storage: Option<Sparse>,
     /// It is computed on the whole field, and is copied into slots only for a reader that needs it there.
     pub dense: bool,
+    /// How far past the patches it is needed on slots.
+    pub reach: Extent,
+}
+
+/// Where the cells round the active patches are kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Surround {
+    /// In each slot's margin, which for the outputs is this wide.
+    Margins(Extent),
+    /// In slots of their own.
+    Rings,
 }
 
 impl Placement {
     pub fn sparse(storage: Sparse) -> Self {
-        Self { storage: Some(storage), dense: false }
+        Self { storage: Some(storage), dense: false, reach: storage.margin }
     }
 }
 
-/// Places each node, given that the `outputs` are wanted with this `margin`. An op that reads the whole field stays
-/// dense, and so does all that it depends on. A node that is `zero_at_rest` needs no margin of its source.
+/// Places each node. An op that slots cannot hold stays dense, and so does all that it depends on.
 pub fn place(
     graph: &[Node],
     shapes: &[Shape],
     weights: &Weights,
     grid: PatchGrid,
-    outputs: impl Iterator<Item = usize>,
-    margin: Extent,
-    zero_at_rest: &[usize],
+    outputs: &[usize],
+    surround: Surround,
 ) -> Vec<Placement> {
-    let reach = |index: usize, margin| match zero_at_rest.contains(&index) {
-        true => Some(margin),
-        false => reach_of(&graph[index], weights, shapes, shapes[index].extent, margin),
+    let has_patches = |node: usize| grid.at_level(shapes[node].extent).is_some();
+    let has_rings = surround == Surround::Rings;
+    let suits_slots = |index: usize| {
+        let Node { op, inputs, .. } = &graph[index];
+        let coarsens = |factors: &[usize], [fine, coarse]: [usize; 2]| {
+            AXES.map(|axis| shapes[coarse].extent[axis] * lift(factors, 1)[axis]) == shapes[fine].extent
+        };
+        let keeps_patches = match op {
+            Op::Input(_) => false,
+            Op::Conv(conv) if conv.transposed => has_rings && coarsens(&conv.stride, [index, inputs[0]]),
+            Op::Conv(conv) => coarsens(&conv.stride, [inputs[0], index]),
+            Op::Pool { size, .. } => has_rings && coarsens(size, [inputs[0], index]),
+            Op::Pad { .. } => has_rings && coarsens(&[], [inputs[0], index]),
+            Op::Resize { .. } => has_rings && has_patches(inputs[0]),
+            op => reach::radius(op, weights).is_some(),
+        };
+        let reads_slots = inputs.iter().all(|&input| shapes[input].extent == ONE_CELL || has_patches(input));
+        keeps_patches && reads_slots && has_patches(index) && shapes[index].extent != ONE_CELL
     };
-    let placement = |(index, shape): (usize, &Shape)| {
-        let storage = grid.at_level(shape.extent).map(|grid| Sparse { grid, margin: NO_MARGIN });
-        let reads_slots = graph[index]
-            .inputs
-            .iter()
-            .all(|&input| shapes[input].extent == ONE_CELL || grid.at_level(shapes[input].extent).is_some());
-        let local = storage.is_some() && reads_slots && reach(index, NO_MARGIN).is_some();
-        Placement { storage, dense: !local || shape.extent == ONE_CELL }
-    };
-    let mut placements = Vec::from_iter(shapes.iter().enumerate().map(placement));
-    outputs.for_each(|output| placements[output].widen(margin));
-    for (index, node) in graph.iter().enumerate().rev().filter(|(_, node)| node.op != Op::Zeros) {
-        let own = placements[index];
-        for &input in &node.inputs {
-            match own.storage.filter(|_| !own.dense).and_then(|storage| reach(index, storage.margin)) {
-                Some(margin) => placements[input].widen(margin),
-                None => placements[input].dense = true,
-            }
+    let mut dense = Vec::from_iter((0..graph.len()).map(|index| !suits_slots(index)));
+    for (index, node) in graph.iter().enumerate().rev() {
+        if dense[index] && node.op != Op::Zeros {
+            node.inputs.iter().for_each(|&input| dense[input] = true);
         }
     }
-    placements
-}
-
-impl Placement {
-    fn widen(&mut self, margin: Extent) {
-        if let Some(storage) = &mut self.storage {
-            storage.margin = AXES.map(|axis| storage.margin[axis].max(margin[axis]));
-        }
-    }
-}
-
-/// The margin of its inputs that a node reads to fill its own `margin`, if it can be computed patch by patch.
-fn reach_of(node: &Node, weights: &Weights, shapes: &[Shape], extent: Extent, margin: Extent) -> Option<Extent> {
-    let conv = match &node.op {
-        Op::Input(_) => return None,
-        Op::Conv(conv) => ConvGeometry::of(conv, weights),
-        op => return shape::radius(op, weights).map(|radius| AXES.map(|axis| margin[axis] + radius[axis])),
+    let wanted = if let Surround::Margins(margin) = surround { margin } else { NO_MARGIN };
+    let reaches = reach::of_nodes(graph, weights, (outputs, wanted), |node| !dense[node]);
+    let placement = |node: usize| {
+        let margin = if has_rings { NO_MARGIN } else { reaches[node] };
+        let storage = grid.at_level(shapes[node].extent).map(|grid| Sparse { grid, margin });
+        Placement { storage, dense: dense[node], reach: reaches[node] }
     };
-    let source = shapes[node.inputs[0]].extent;
-    let keeps_patches = !conv.transposed && AXES.map(|axis| extent[axis] * conv.stride[axis]) == source;
-    let along = |axis: usize| {
-        let after = conv.span()[axis].saturating_sub(conv.stride[axis] + conv.padding[axis]);
-        margin[axis] * conv.stride[axis] + conv.padding[axis].max(after)
-    };
-    keeps_patches.then(|| AXES.map(along))
+    (0..graph.len()).map(placement).collect()
 }

@@ -12,11 +12,11 @@ const FUSED: Target = Target {
     reads_planar: false,
     joins_inputs: false,
     keeps_narrow_planar: false,
+    trims_rings: true,
     max_transform_points: 4096,
 };
 const ADAPTIVE: Mode = Mode::Adaptive {
     steps: 3,
-    slots: 32,
     allocation: Some(Allocation::Budget { policy: Policy::Learned, pooled: false, carries: false }),
     given_depths: false,
 };
@@ -26,7 +26,15 @@ fn program_for(name: &str, mode: Mode, samples: usize, target: Target) -> crate:
     let grid = model.grid().to_vec();
     compile(
         &model,
-        &Specification { samples, grid, mode, given_initial: false, batching: Batching::Packed, length: None },
+        &Specification {
+            samples,
+            grid,
+            mode,
+            slots: vec![32],
+            given_initial: false,
+            batching: Batching::Packed,
+            length: None,
+        },
         target,
     )
 }

@@ -53,15 +53,15 @@ impl Arena<'_> {
         }
         self.held.retain(|_, buffer| self.contents[buffer.0] != Contents::Unwritten);
 
-        let mut schedule = Vec::new();
+        let mut lists = vec![Vec::new(); self.program.schedules.len().max(1)];
         for (index, kernel) in self.program.kernels.iter().enumerate() {
             if kernels.contains(&index) {
-                self.step(index, &schedule)
+                self.step(index, &lists[kernel.schedule])
                     .map_err(|cause| cause.within(format!("{}: {}", kernel.phase, kernel.name)))?;
             }
             if let Work::Schedule(_) = kernel.work {
-                let packed = self.program.schedule();
-                schedule = vec![packed.depths, packed.order, packed.rows, packed.counts];
+                let packed = &self.program.schedules[kernel.schedule];
+                lists[kernel.schedule] = packed.lists().chain([packed.depths]).collect();
             }
         }
         let mut ports = (0..self.contents.len()).filter(|&index| self.program.buffers[index].role != Role::Internal);
@@ -140,8 +140,8 @@ fn reads_own_cell(kernel: &Kernel, tensor: &Tensor) -> bool {
         // One thread or block has a whole sample, and moves it only after its search or its sum.
         Work::Descend(_) | Work::Settle(_) => true,
         Work::Stencil(_) | Work::Transform(_) | Work::Score(_) | Work::Carry(_) | Work::Schedule(_) => false,
-        Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
+        Work::Enlist | Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
         Work::Scatter(scatter) => *tensor == scatter.target,
-        Work::Floor(floor) => *tensor == floor.field,
+        Work::Bound(bound) => *tensor == bound.field,
     }
 }

@@ -10,6 +10,7 @@ mod request;
 mod resident;
 mod resolve;
 pub mod rollout;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod timing;
@@ -30,7 +31,7 @@ use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
 use crate::domain::{Precision, element_count};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::model::Model;
 use crate::options::{Device, Opened, Options};
 
@@ -49,6 +50,8 @@ pub struct Engine {
     opened: Opened,
     /// The programs, in the order of the backend's slots.
     programs: Vec<(Specification, Arc<Program>)>,
+    /// The slots of the specifications whose own have proved too few.
+    enlarged: Vec<(Specification, Vec<usize>)>,
     /// The most that any of them has needed.
     arena_bytes: usize,
     queue: Queue,
@@ -106,15 +109,37 @@ impl Engine {
     }
 
     fn run(&mut self, resolved: &Resolved<'_>, field: &mut [f32]) -> Result<Refinement> {
-        let (slot, program) = self.program(&resolved.validated.specification)?;
-        let inputs = resolved.inputs(&program.ports);
-        let Opened { backend, precision, .. } = &mut self.opened;
-        resolved.validated.collect_into(field, &program, *precision, |outputs| backend.run(slot, &inputs, outputs))
+        let precision = self.precision();
+        let outcome = self.run_until_it_fits(resolved, |backend, slot, program, inputs, demands| {
+            resolved.validated.collect_into(field, program, precision, |outputs| {
+                let both = outputs.iter_mut().map(|(buffer, words)| (*buffer, &mut **words));
+                let mut both =
+                    Vec::from_iter(both.chain(demands.iter_mut().map(|(buffer, words)| (*buffer, &mut **words))));
+                backend.run(slot, inputs, &mut both)
+            })
+        });
+        let specification = &resolved.validated.specification;
+        if matches!(outcome, Err(Error::Memory(_))) && resolved.is_divisible() && !resolved.is_kept {
+            // The batch has fitted the device only in a plan that it overflowed.
+            let size = self.fitting(specification, true)?;
+            if size < specification.samples {
+                return self.run_in_pieces(resolved, size, field);
+            }
+        }
+        outcome
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
         let (programs, queue) = (Vec::new(), Queue::default());
-        Self { model: model.clone(), opened, programs, arena_bytes: 0, queue, interrupted: || false }
+        Self {
+            model: model.clone(),
+            opened,
+            programs,
+            enlarged: Vec::new(),
+            arena_bytes: 0,
+            queue,
+            interrupted: || false,
+        }
     }
 
     /// Only the Python extension calls this. A prediction asks `interrupted` now and then, on the calling thread, and
@@ -145,6 +170,7 @@ impl Engine {
     }
 
     fn program(&mut self, specification: &Specification) -> Result<(usize, Arc<Program>)> {
+        let specification = &Specification { slots: self.slots_of(specification).to_vec(), ..specification.clone() };
         if let Some(slot) = self.programs.iter().position(|(known, _)| known == specification) {
             return Ok((slot, self.programs[slot].1.clone()));
         }

@@ -26,11 +26,14 @@ impl Engine {
     /// Starts a prediction, which [`Self::receive`] later returns. The request's arrays are free again at once.
     ///
     /// Submit the next batch before receiving this one, and a GPU copies one while it computes the other. A CPU
-    /// finishes the prediction here. A request that gives an error here is not queued.
+    /// finishes the prediction here, and so does a GPU under a threshold or with exact stages. A request that gives an error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
         let resolved = request.resolve(&self.model)?;
         let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
-        if size < resolved.validated.specification.samples {
+        // Only a run that is waited for can be made again.
+        if size < resolved.validated.specification.samples
+            || self.program(&resolved.validated.specification)?.1.may_overflow()
+        {
             (0..TRANSFER_SLOTS).for_each(|_| self.complete());
             let prediction = self.predict_resolved(&resolved);
             self.queue.finished.push_back(prediction);

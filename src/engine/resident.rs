@@ -50,7 +50,8 @@ impl Engine {
     ///
     /// The prediction begins after the work that is on `stream` now, and work that is put there later begins after it.
     /// `stream` is a `CUstream`, or null for the default stream. [`crate::Model::prediction_shape`] gives the shape of
-    /// `output`, which may be the input's own memory. The batch must fit on the device whole.
+    /// `output`, which may be the input's own memory. The batch must fit on the device whole, and under a
+    /// threshold or with exact stages, so must a slot for each of its patches.
     ///
     /// # Safety
     /// The stream and each [`DeviceArray`] must belong to the primary context of the engine's GPU, as those of cudarc,
@@ -67,7 +68,7 @@ impl Engine {
         let specification = &resolved.validated.specification;
         let shape = [vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat();
         check_shape("the output", &output.shape, &shape)?;
-        let (slot, program) = self.program(specification)?;
+        let (slot, program) = self.program_without_overflow(specification)?;
         let (inputs, resident) = (resolved.inputs(&program.ports), resolved.resident(&program.ports));
         let given = resident.iter().all(|port| port.1 != 0) && output.address != 0;
         ensure!(given, Input, "an array on the device has a null address");

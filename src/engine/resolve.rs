@@ -2,6 +2,7 @@
 
 use super::Effort;
 use super::request::{Field, Request};
+use super::slots::{self, USUAL_SPARSITY};
 use super::validated::{Place, Resolved, ValidatedRequest};
 use crate::adapt::allocate::steps_for;
 use crate::adapt::control::Control;
@@ -13,8 +14,23 @@ use crate::error::{Result, ensure, fail};
 use crate::model::{LENGTH, Model};
 
 const MAX_SAMPLES: usize = 1 << 24;
-/// A batch's slots always cover this many cells, since fewer would save nothing and make more plans.
-const MIN_SLOT_CELLS: usize = 1 << 12;
+
+/// How a request spends its effort.
+struct Plan {
+    mode: Mode,
+    /// The patches that each stage has room for at first.
+    slots: Vec<usize>,
+    /// The budget, in steps.
+    steps: usize,
+    /// They are empty unless they are given.
+    depths: Vec<u32>,
+}
+
+impl From<Mode> for Plan {
+    fn from(mode: Mode) -> Self {
+        Self { mode, slots: Vec::new(), steps: 0, depths: Vec::new() }
+    }
+}
 
 impl<'a> Field<'a> {
     fn shape(self) -> &'a [usize] {
@@ -71,14 +87,15 @@ impl<'a> Request<'a> {
 
         let patch_shape = model.patch_shape(&shape);
         let effort = self.effort_for(model);
-        let (mode, steps, depths) = self.plan(effort, model, &patch_shape)?;
+        let Plan { mode, slots, steps, depths } = self.plan(effort, model, &patch_shape)?;
         if let Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } = mode
             && depth > model.max_depth()
         {
             warnings.push(model.depth_warning());
         }
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
-        let specification = Specification { samples, grid, mode, given_initial, batching, length: self.length(model)? };
+        let specification =
+            Specification { samples, grid, mode, slots, given_initial, batching, length: self.length(model)? };
         Ok(Resolved {
             validated: ValidatedRequest { specification, patch_shape, depths, warnings },
             input: self.input.place(),
@@ -124,17 +141,12 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    /// The mode, the budget in steps, and the depths if they are given.
-    fn plan(
-        &self,
-        effort: Effort<&Array<u32>>,
-        model: &Model,
-        patch_shape: &[usize],
-    ) -> Result<(Mode, usize, Vec<u32>)> {
+    fn plan(&self, effort: Effort<&Array<u32>>, model: &Model, patch_shape: &[usize]) -> Result<Plan> {
         let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
         let (carries, repeats) = (self.carries(), model.recurrence().is_some());
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
-        let slots_for = |needed: usize| slots_for(needed, model, patch_shape);
+        // A patch that takes a step has taken all those before it.
+        let slots_for = |steps: usize| slots::guess(model, patch_shape, |step| steps / (step + 1));
         if most == 0 && !matches!(effort, Effort::Uniform(0)) {
             model.check_patches()?;
         }
@@ -144,38 +156,41 @@ impl<'a> Request<'a> {
                 model.check_depth(depth)?;
                 let mode =
                     if repeats { Mode::RecurrentDepth { depth, settles: false } } else { Mode::Uniform { depth } };
-                Ok((mode, 0, Vec::new()))
+                Ok(mode.into())
             }
             Effort::Depths(depths) => {
                 model.check_patches()?;
                 depths.check_shape("the array of depths", patch_shape)?;
                 let deepest = depths.values().iter().max().map_or(0, |&depth| depth as usize);
                 model.check_depth(deepest)?;
-                let refined = depths.values().chunks(patches).map(|own| own.iter().filter(|&&depth| depth > 0).count());
-                let slots = slots_for(refined.fold(0, usize::max));
-                let mode = Mode::Adaptive { steps: deepest.max(1), slots, allocation: None, given_depths: true };
-                Ok((mode, 0, depths.values().to_vec()))
+                let taking = |step: usize| {
+                    let in_sample = |own: &[u32]| own.iter().filter(|&&depth| depth as usize > step).count();
+                    depths.values().chunks(patches).map(in_sample).fold(0, usize::max)
+                };
+                let mode = Mode::Adaptive { steps: deepest.max(1), allocation: None, given_depths: true };
+                Ok(Plan {
+                    slots: slots::guess(model, patch_shape, taking),
+                    depths: depths.values().to_vec(),
+                    ..mode.into()
+                })
             }
             Effort::Tolerance(tolerance) => {
                 model.check_tolerance(tolerance)?;
-                let forecast = Mode::Adaptive {
-                    steps: most,
-                    slots: patches,
-                    allocation: Some(Allocation::Tolerance),
-                    given_depths: false,
+                let mode = match repeats {
+                    true => Mode::RecurrentDepth { depth: most, settles: true },
+                    false => {
+                        Mode::Adaptive { steps: most, allocation: Some(Allocation::Tolerance), given_depths: false }
+                    }
                 };
-                Ok((
-                    if repeats { Mode::RecurrentDepth { depth: most, settles: true } } else { forecast },
-                    0,
-                    Vec::new(),
-                ))
+                Ok(Plan { slots: slots_for(usize::MAX), ..mode.into() })
             }
             Effort::Threshold(threshold) => {
                 model.check_threshold(threshold)?;
                 self.check_policy(model)?;
                 ensure!(!self.pooled && !carries, Input, "only a budget can be pooled or carried, and not a threshold");
                 let allocation = Some(Allocation::Threshold { policy: self.policy });
-                Ok((Mode::Adaptive { steps: most, slots: patches, allocation, given_depths: false }, 0, Vec::new()))
+                let mode = Mode::Adaptive { steps: most, allocation, given_depths: false };
+                Ok(Plan { slots: slots_for(patches / USUAL_SPARSITY), ..mode.into() })
             }
             Effort::Budget(budget) => {
                 let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
@@ -193,11 +208,8 @@ impl<'a> Request<'a> {
                 let samples = (self.first_sample as usize..).take(if given_depths { patch_shape[0] } else { 0 });
                 let depths = samples.flat_map(|sample| synthetic::depths(patches, steps, most, self.seed, sample));
                 let slots = slots_for(if pooled { all.div_ceil(patch_shape[0]) } else { all });
-                Ok((
-                    Mode::Adaptive { steps: all.clamp(1, most), slots, allocation, given_depths },
-                    steps,
-                    depths.collect(),
-                ))
+                let mode = Mode::Adaptive { steps: all.clamp(1, most), allocation, given_depths };
+                Ok(Plan { mode, slots, steps, depths: depths.collect() })
             }
         }
     }
@@ -234,15 +246,4 @@ impl<'a> Request<'a> {
         }
         Ok(table)
     }
-}
-
-/// The slots for each sample. They are all of its patches, or a half, a quarter and so on, so that plans stay few.
-fn slots_for(needed: usize, model: &Model, patch_shape: &[usize]) -> usize {
-    let patch_cells = model.refinement().map_or(1, |refinement| refinement.patch.iter().product());
-    let least = needed.max(MIN_SLOT_CELLS.div_ceil(patch_cells * patch_shape[0]));
-    let mut slots: usize = patch_shape[1..].iter().product();
-    while slots > 1 && slots.div_ceil(2) >= least {
-        slots = slots.div_ceil(2);
-    }
-    slots
 }

@@ -11,7 +11,11 @@ use crate::error::{Error, Result};
 impl Engine {
     /// The program of a request, and its slot in the backend.
     pub(crate) fn planned(&mut self, request: &Request<'_>) -> Result<(usize, Arc<Program>)> {
-        self.program(&request.resolve(&self.model)?.validated.specification)
+        let resolved = request.resolve(&self.model)?;
+        if self.program(&resolved.validated.specification)?.1.may_overflow() {
+            self.run_until_it_fits(&resolved, |backend, slot, _, inputs, demands| backend.run(slot, inputs, demands))?;
+        }
+        self.program(&resolved.validated.specification)
     }
 
     /// The program of a request, for counting its work. The batch need not fit the device whole.
@@ -24,12 +28,24 @@ impl Engine {
     }
 
     pub(crate) fn time(&mut self, request: &Request<'_>, conditions: Conditions) -> Result<Timing> {
-        self.with_inputs(request, |backend, slot, _, inputs| backend.time(slot, inputs, conditions))
+        self.timed(request, |backend, slot, inputs| backend.time(slot, inputs, conditions))
     }
 
     /// The milliseconds that each kernel of the request's program takes.
     pub(crate) fn time_kernels(&mut self, request: &Request<'_>) -> Result<Vec<f64>> {
-        self.with_inputs(request, |backend, slot, _, inputs| backend.time_kernels(slot, inputs))
+        self.timed(request, |backend, slot, inputs| backend.time_kernels(slot, inputs))
+    }
+
+    /// A run that overflows its plan does less work than it should, so its time never counts.
+    fn timed<T>(
+        &mut self,
+        request: &Request<'_>,
+        time: impl Fn(&mut dyn Backend, usize, &Inputs<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.run_until_it_fits(&request.resolve(&self.model)?, |backend, slot, _, inputs, demands| {
+            let times = time(backend, slot, inputs)?;
+            if demands.is_empty() { Ok(times) } else { backend.read(slot, demands).map(|()| times) }
+        })
     }
 
     /// Plans a request, and lets `drive` run it: it gets the backend, the program's slot, the program and its inputs.
@@ -39,7 +55,7 @@ impl Engine {
         drive: impl FnOnce(&mut dyn Backend, usize, &Arc<Program>, &Inputs<'_>) -> Result<T>,
     ) -> Result<T> {
         let resolved = request.resolve(&self.model)?;
-        let (slot, program) = self.program(&resolved.validated.specification)?;
+        let (slot, program) = self.planned(request)?;
         drive(self.backend(), slot, &program, &resolved.inputs(&program.ports))
     }
 }

@@ -39,22 +39,31 @@ pub(super) struct Resolved<'a> {
 impl<'a> Resolved<'a> {
     /// Those that are on the host.
     pub fn inputs(&self, ports: &Ports) -> Inputs<'_> {
+        self.inputs_from(ports, self.input, self.feeds_back)
+    }
+
+    /// The inputs of a frame that is run again, on the `input` that the device had made for it.
+    pub fn inputs_with<'b>(&'b self, ports: &Ports, input: &'b [f32]) -> Inputs<'b> {
+        self.inputs_from(ports, Place::Host(input), None)
+    }
+
+    fn inputs_from<'b>(&'b self, ports: &Ports, input: Place<'b>, feeds_back: Option<InputLayout>) -> Inputs<'b> {
         let on_host = |port: Option<BufferId>, place| match place {
             Place::Host(values) => (port, bytemuck::cast_slice(values)),
             Place::Device(_) => (None, &[][..]),
         };
         let all: [(_, &[u32]); 6] = [
-            on_host(Some(ports.input), self.input),
+            on_host(Some(ports.input), input),
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
             on_host(ports.initial, self.initial),
             (ports.truth, bytemuck::cast_slice(self.truth)),
             (ports.given_depths, &self.validated.depths),
         ];
-        let changing = all.into_iter().filter(|(port, _)| self.feeds_back.is_none() || *port == Some(ports.control));
+        let changing = all.into_iter().filter(|(port, _)| feeds_back.is_none() || *port == Some(ports.control));
         Inputs {
             ports: changing.filter_map(|(port, words)| Some((port?, words))).collect(),
-            feeds_back: self.feeds_back,
+            feeds_back,
             is_kept: self.is_kept,
         }
     }
@@ -66,6 +75,12 @@ impl<'a> Resolved<'a> {
             Place::Host(_) => None,
         };
         [(Some(ports.input), self.input), (ports.initial, self.initial)].into_iter().filter_map(on_device).collect()
+    }
+
+    /// Whether a run changes what the device keeps for the next frame.
+    pub fn carries(&self) -> bool {
+        let mode = self.validated.specification.mode;
+        matches!(mode, Mode::Adaptive { allocation: Some(Allocation::Budget { carries: true, .. }), .. })
     }
 
     /// Whether each sample's result follows from that sample's inputs alone.

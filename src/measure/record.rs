@@ -32,7 +32,7 @@ impl Setting {
             model: model.name().to_owned(),
             grid: engine.latest_grid().to_vec(),
             patch: model.refinement().map(|refinement| refinement.patch.clone()),
-            halo: model.refinement().and_then(|refinement| refinement.halo),
+            halo: model.refinement().and_then(|refinement| refinement.halo()),
             device: engine.device().to_string(),
             precision: engine.precision().to_string(),
             hardware,

@@ -7,7 +7,7 @@
 
 use super::Weights;
 use super::graph::{Binary, Graph, Node, Op, Source, push};
-use super::shape;
+use super::reach;
 use crate::domain::NO_MARGIN;
 use crate::error::{Result, ensure, fail};
 
@@ -55,7 +55,7 @@ impl Coupling {
     fn classify(&mut self, node: &Node, weights: &Weights) -> Result<AtRest> {
         use AtRest::{State, Unknown, Zero};
         let operands: Vec<AtRest> = node.inputs.iter().map(|&input| self.at_rest[input]).collect();
-        let Some(radius) = shape::radius(&node.op, weights) else {
+        let Some(radius) = reach::radius(&node.op, weights) else {
             fail!(
                 Model,
                 "a coupled step may not normalise over space, pool, pad or change the grid, \

@@ -12,6 +12,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::Weights;
 use super::manifest::{FORMAT, Manifest};
+use super::migration::migrated;
 use crate::domain::Array;
 use crate::error::{Error, Result, ensure, fail};
 
@@ -69,7 +70,8 @@ pub fn read(bytes: &[u8]) -> Result<(Manifest, Weights)> {
         weights.insert(name.clone(), Arc::new(Array::new(tensor.shape(), values)?));
     }
     ensure!(checksum(text, &tensors) == *stored_checksum, Model, "the model file is damaged: its checksum is wrong");
-    Ok((serde_json::from_str(text).map_err(invalid_manifest)?, weights))
+    let manifest = serde_json::from_str(text).and_then(|keys| migrated(keys, &mut weights));
+    Ok((manifest.map_err(invalid_manifest)?, weights))
 }
 
 /// Reads the version alone, since a newer manifest may not parse.
@@ -91,10 +93,10 @@ fn invalid_manifest(cause: serde_json::Error) -> Error {
     Error::Model(format!("the manifest is not valid: {cause}"))
 }
 
-/// A tensor's type and bytes in a file. From format 2 on, it is F16 if that holds every value exactly.
-fn stored(tensor: &Array, format: u64) -> (Dtype, Vec<u8>) {
+/// A tensor's type and bytes in a file. It is F16 if that holds every value exactly.
+fn stored(tensor: &Array) -> (Dtype, Vec<u8>) {
     let values = tensor.values().iter();
-    if format >= 2 && values.clone().all(|&value| f16::from_f32(value).to_f32() == value) {
+    if values.clone().all(|&value| f16::from_f32(value).to_f32() == value) {
         (Dtype::F16, values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect())
     } else {
         (Dtype::F32, bytemuck::cast_slice(tensor.values()).to_vec())
@@ -103,7 +105,7 @@ fn stored(tensor: &Array, format: u64) -> (Dtype, Vec<u8>) {
 
 pub fn write(manifest: &Manifest, weights: &Weights) -> std::io::Result<Vec<u8>> {
     let text = serde_json::to_string(manifest)?;
-    let contents = Vec::from_iter(weights.values().map(|tensor| stored(tensor, manifest.format)));
+    let contents = Vec::from_iter(weights.values().map(|tensor| stored(tensor)));
     let mut tensors = BTreeMap::new();
     for ((name, tensor), (dtype, bytes)) in weights.iter().zip(&contents) {
         let view = TensorView::new(*dtype, tensor.shape().to_vec(), bytes).map_err(std::io::Error::other)?;

@@ -106,6 +106,17 @@ pub enum Op {
     Zeros,
 }
 
+impl Op {
+    /// The op's name in a model file.
+    pub fn name(&self) -> String {
+        match serde_json::to_value(self) {
+            Ok(serde_json::Value::String(name)) => name,
+            Ok(serde_json::Value::Object(tagged)) => tagged.keys().cloned().collect(),
+            _ => "zeros".into(),
+        }
+    }
+}
+
 /// What the engine feeds into a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -118,7 +129,7 @@ pub enum Source {
     Features,
     /// The size of a cell, for a residual: one cell, with a channel for each axis.
     Spacing,
-    /// The base's prediction.
+    /// The base's prediction or, after the first stage, what the stages before have made of it.
     U0,
     /// The residual of the base's prediction.
     R0,
@@ -147,6 +158,28 @@ pub struct Conv {
     pub dilation: Option<Vec<usize>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub groups: Option<usize>,
+    /// The padding of each axis, in place of `padding` and `periodic`. Only the compiler sets it.
+    #[serde(skip)]
+    pub folded_pads: Option<Vec<FoldedPad>>,
+}
+
+/// The cells that a convolution sees past the ends of one axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FoldedPad {
+    pub before: usize,
+    pub after: usize,
+    pub mode: PadMode,
+}
+
+impl Conv {
+    pub fn pads(&self) -> Vec<FoldedPad> {
+        let own = |(&cells, &wraps): (&usize, &bool)| FoldedPad {
+            before: cells,
+            after: cells,
+            mode: if wraps { PadMode::Circular } else { PadMode::Zeros },
+        };
+        self.folded_pads.clone().unwrap_or_else(|| self.padding.iter().zip(&self.periodic).map(own).collect())
+    }
 }
 
 /// Mixes the channels of each kept Fourier mode by `[in, out, *modes, 2]` weights. On the last transformed axis index
@@ -183,13 +216,29 @@ impl Spectral {
 }
 
 /// What lies past the ends of an axis, as in PyTorch's `pad`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PadMode {
     Zeros,
     Circular,
     Reflect,
     Replicate,
+}
+
+impl PadMode {
+    /// The cell that a position on an axis of `length` cells stands for, unless it reads as zero.
+    #[inline]
+    pub fn source(self, position: isize, length: usize) -> Option<usize> {
+        let last = length as isize - 1;
+        let inside = match self {
+            _ if (0..=last).contains(&position) => position,
+            Self::Zeros => return None,
+            Self::Circular => position.rem_euclid(last + 1),
+            Self::Reflect => last - (position.rem_euclid((2 * last).max(1)) - last).abs(),
+            Self::Replicate => position.clamp(0, last),
+        };
+        Some(inside as usize)
+    }
 }
 
 /// These are the modes of PyTorch's `interpolate`. `LinearCorners` is its `align_corners`.
@@ -302,16 +351,21 @@ pub fn needed(graph: &[Node], outputs: impl Iterator<Item = usize>, known: impl 
     needed
 }
 
-/// Removes the nodes of a valid graph on which its output does not depend.
-pub fn prune(graph: &mut Graph) {
-    let (needed, mut places) = (needed(graph, std::iter::once(graph.len() - 1), |_| false), Vec::new());
-    for (mut node, needed) in std::mem::take(graph).into_iter().zip(needed) {
-        node.inputs.iter_mut().for_each(|input| *input = places[*input]);
-        places.push(graph.len());
-        graph.extend(needed.then_some(node));
+/// The nodes of a valid graph on which its output depends.
+pub fn pruned(graph: &[Node]) -> Graph {
+    let needed = needed(graph, std::iter::once(graph.len() - 1), |_| false);
+    let mut kept = Graph::new();
+    let mut places = Vec::new();
+    for (node, needed) in graph.iter().zip(needed) {
+        let inputs = node.inputs.iter().map(|&input| places[input]).collect();
+        places.push(kept.len());
+        kept.extend(needed.then(|| Node { inputs, ..node.clone() }));
     }
+    kept
 }
 
+/// Whether the output of a valid graph depends on an input.
 pub fn reads(graph: &[Node], source: Source) -> bool {
-    graph.iter().any(|node| node.op == Op::Input(source))
+    let needed = needed(graph, std::iter::once(graph.len() - 1), |_| false);
+    graph.iter().zip(needed).any(|(node, needed)| needed && node.op == Op::Input(source))
 }

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::description::Description;
 use super::equation::Equation;
 use super::graph::Graph;
+use super::refinement::Refinement;
 use crate::domain::InputLayout;
 
 /// The newest format that this version reads, and the one that it writes.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,8 +37,6 @@ pub struct Manifest {
     /// The time that one prediction advances.
     pub dt: Option<f64>,
     pub equation: Option<Equation>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub gas_floors: Option<GasFloors>,
     /// The order of the central differences in the equation's residual, if it is not 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub residual_order: Option<usize>,
@@ -59,6 +58,9 @@ pub struct Manifest {
     pub refinement: Option<Refinement>,
     #[serde(default)]
     pub recurrence: Option<RecurrentDepth>,
+    /// The cell-wise graph that ends each prediction, in f32. It reads the result so far as `u0`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bounds: Option<Graph>,
     /// The model was trained on crops, with lengths in cells, so any grid suits it as well as `grid`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub local: bool,
@@ -79,14 +81,6 @@ pub enum Argument {
     Parameters {},
     /// A plain value, which the graph has built in.
     Constant { value: serde_json::Value },
-}
-
-/// The least density and pressure that a prediction of the Euler equations may have.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct GasFloors {
-    pub density: f32,
-    pub pressure: f32,
 }
 
 /// The settings that suit a model, which take the place of the usual defaults.
@@ -146,55 +140,6 @@ pub struct Parameter {
     pub default: f64,
     pub min: f64,
     pub max: f64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Refinement {
-    pub patch: Vec<usize>,
-    /// Patches are isolated, with this halo. Without one they are coupled.
-    pub halo: Option<usize>,
-    pub gamma: f64,
-    pub max_depth: usize,
-    pub estimator: Graph,
-    /// Set if the estimator forecasts the error after each step too.
-    #[serde(default)]
-    pub forecast: Option<Forecast>,
-    pub refiner: Refiner,
-    /// A last step at the field's own resolution. It maps `a`, `params` and the refined field `u0` to a correction.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub finer: Option<Graph>,
-}
-
-impl Refinement {
-    /// How many of a patch's `steps` are the refiner's. With a finer level, the next is that, and any more do nothing.
-    pub fn refiner_steps(&self, steps: usize) -> usize {
-        if self.finer.is_some() { steps.min(self.max_depth - 1) } else { steps }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Refiner {
-    #[serde(rename = "recurrent")]
-    Latent {
-        encode: Graph,
-        step: Graph,
-        decode: Graph,
-    },
-    Denoising {
-        step: Graph,
-        sigmas: Vec<f64>,
-    },
-    /// Descends the equation's residual, and has no weights.
-    Residual {},
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Forecast {
-    /// A tolerance is met by this many times the forecast error, so that the true one seldom passes it.
-    pub margin: f64,
 }
 
 /// RecurrSim. The base gives the encoding, a step is repeated on a latent that starts at zero, and the decoder gives

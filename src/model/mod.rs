@@ -7,6 +7,10 @@ mod file;
 pub mod graph;
 mod magnitude;
 pub mod manifest;
+mod migration;
+pub mod padding;
+pub mod reach;
+pub mod refinement;
 pub mod shape;
 pub mod shipped;
 #[cfg(test)]
@@ -20,7 +24,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::description::Description;
-use self::manifest::{Manifest, RecurrentDepth, Refinement, Refiner};
+use self::manifest::{Manifest, RecurrentDepth};
+use self::refinement::{Refinement, Refiner};
 use self::shipped::SHIPPED;
 use self::validate::{MAX_DEPTH, MAX_REPEATS};
 use crate::adapt::policy::Policy;
@@ -59,7 +64,11 @@ impl Model {
 
     /// Writes the model as a file. An existing file is replaced only by a complete one.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        Destination::new(path.as_ref(), &[])?.write(|sink| sink.write_all(&file::write(&self.manifest, &self.weights)?))
+        Destination::new(path.as_ref(), &[])?.write(|sink| sink.write_all(&self.to_bytes()?))
+    }
+
+    pub(crate) fn to_bytes(&self) -> std::io::Result<Vec<u8>> {
+        file::write(&self.manifest, &self.weights)
     }
 
     /// The name that the model gives itself.
@@ -86,7 +95,7 @@ impl Model {
     /// depth may pass it. It is 0 for a base alone.
     pub fn max_depth(&self) -> usize {
         let repeated = self.recurrence().map_or(0, |recurrence| recurrence.max_depth);
-        self.refinement().map_or(repeated, |refinement| refinement.max_depth)
+        self.refinement().map_or(repeated, Refinement::max_depth)
     }
 
     /// The threshold of a prediction that names no effort, if the model has one.
@@ -103,10 +112,14 @@ impl Model {
     pub(crate) fn new(mut manifest: Manifest, weights: Weights) -> Result<Self> {
         validate::validate(&manifest, &weights)?;
         // The residual is computed, and a field is gathered, only for a graph that reads it.
-        if let Some(Refinement { estimator, refiner, .. }) = &mut manifest.refinement {
-            graph::prune(estimator);
-            if let Refiner::Latent { encode: first, .. } | Refiner::Denoising { step: first, .. } = refiner {
-                graph::prune(first);
+        if let Some(Refinement { estimator, stages, .. }) = &mut manifest.refinement {
+            *estimator = graph::pruned(estimator);
+            for stage in stages {
+                if let Refiner::Latent { encode: first, .. } | Refiner::Denoising { step: first, .. } =
+                    &mut stage.refiner
+                {
+                    *first = graph::pruned(first);
+                }
             }
         }
         let outputs = validate::output_shape(&manifest, &weights, &manifest.grid)?.channels;

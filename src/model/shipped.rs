@@ -101,6 +101,7 @@ pub fn rivals(name: &Path) -> Vec<PathBuf> {
 #[derive(Deserialize)]
 struct Preset {
     seed: u64,
+    #[serde(deserialize_with = "of_any_format")]
     manifest: Manifest,
     weights: BTreeMap<String, Range>,
 }
@@ -110,6 +111,11 @@ struct Range {
     shape: Vec<usize>,
     centre: f64,
     spread: f64,
+}
+
+fn of_any_format<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Manifest, D::Error> {
+    super::migration::migrated(Deserialize::deserialize(deserializer)?, &mut Weights::new())
+        .map_err(serde::de::Error::custom)
 }
 
 fn parse(json: &str) -> Result<Preset> {

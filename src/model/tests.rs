@@ -1,7 +1,7 @@
 //! The model file, its validation, and the analysis of its graphs.
 
 use super::coupling::{AtRest, Coupling, LATENT};
-use super::graph::{Binary, Graph, Node, Op, Source, Unary, prune, push};
+use super::graph::{Binary, Graph, Node, Op, Source, Unary, pruned, push};
 use super::*;
 
 fn burgers() -> (Manifest, Weights) {
@@ -14,7 +14,7 @@ fn refinement(manifest: &mut Manifest) -> &mut Refinement {
 }
 
 fn step(manifest: &mut Manifest) -> &mut Graph {
-    let Refiner::Latent { step, .. } = &mut refinement(manifest).refiner else { unreachable!() };
+    let Refiner::Latent { step, .. } = &mut refinement(manifest).stages[0].refiner else { unreachable!() };
     step
 }
 
@@ -64,7 +64,7 @@ fn validation_names_each_planted_fault() {
         (|manifest| first_convolution(&mut manifest.base).weight = "lost".into(), "no tensor `lost`"),
         (|manifest| first_convolution(&mut manifest.base).stride = vec![0], "`stride` is [0]"),
         (|manifest| manifest.base.last_mut().unwrap().op = Op::Mask, "may not hold `mask`"),
-        (|manifest| refinement(manifest).halo = Some(9), "wider than the patch"),
+        (|manifest| refinement(manifest).stages[0].halo = Some(9), "wider than the patch"),
         (|manifest| refinement(manifest).patch = vec![16], "must give each patch a value"),
         (|manifest| step(manifest).last_mut().unwrap().op = Op::Binary(Binary::Mul), "leave the latent"),
     ];
@@ -104,7 +104,7 @@ fn pruning_keeps_only_what_the_output_needs() {
     let input = push(&mut graph, "input", Op::Input(Source::A), &[]);
     push(&mut graph, "dead", Op::Binary(Binary::Add), &[unused, input]);
     push(&mut graph, "output", Op::Unary(Unary::Tanh), &[input]);
-    prune(&mut graph);
+    let graph = pruned(&graph);
     let kept = Vec::from_iter(graph.iter().map(|Node { name, inputs, .. }| (name.as_str(), inputs.as_slice())));
     assert_eq!(kept, [("input", &[][..]), ("output", &[0])]);
 }

@@ -2,7 +2,8 @@
 //! only as they were trained.
 
 use super::graph::Op;
-use super::manifest::{Manifest, Refinement};
+use super::manifest::Manifest;
+use super::refinement::Refinement;
 use super::{Model, Weights};
 use crate::error::{Result, ensure, fail};
 
@@ -18,7 +19,7 @@ pub struct Variation {
 impl Model {
     pub(crate) fn varied(&self, variation: Variation) -> Result<Self> {
         let (name, axes, mut manifest) = (self.name(), self.grid().len(), Manifest::clone(&self.manifest));
-        let halo = variation.halo.filter(|&halo| halo != self.refinement().and_then(|refinement| refinement.halo));
+        let halo = variation.halo.filter(|&halo| halo != self.refinement().and_then(Refinement::halo));
         if (Variation { halo, ..variation }) == Variation::default() {
             return Ok(self.clone());
         }
@@ -35,7 +36,7 @@ impl Model {
         );
         manifest.grid = variation.grid.map_or(manifest.grid, |side| vec![side; axes]);
         if let Some(refinement) = &mut manifest.refinement {
-            refinement.halo = halo.unwrap_or(refinement.halo);
+            refinement.stages.iter_mut().for_each(|stage| stage.halo = halo.unwrap_or(stage.halo));
             variation.patch.map_or(Ok(()), |side| resize_patches(refinement, side))?;
         }
         Self::new(manifest, Weights::clone(&self.weights)).map_err(|cause| cause.within(name))

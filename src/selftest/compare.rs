@@ -10,7 +10,7 @@ use crate::engine::Effort;
 use crate::engine::rollout::Job;
 use crate::error::{Error, Result, fail};
 use crate::model::equation::Equation;
-use crate::model::manifest::{Refinement, Refiner};
+use crate::model::refinement::{Refinement, Refiner};
 use crate::{Array, Engine, Policy, Precision, Prediction, Request};
 
 /// One engine against the reference.
@@ -44,12 +44,13 @@ impl<'a> Comparison<'a> {
         if model.manifest.has_residual() {
             self.policies(&given.clone().truth(&input.field))?;
         }
-        if let (Some(Equation::Burgers { .. }), Refiner::Latent { .. }) = (model.manifest.equation, &refinement.refiner)
+        if let (Some(Equation::Burgers { .. }), Refiner::Latent { .. }) =
+            (model.manifest.equation, &refinement.stages[0].refiner)
         {
             self.rollout(&input.field)?;
             super::resident::check(&mut self.engine, &input.field)?;
         }
-        if let Refiner::Residual {} = refinement.refiner {
+        if let Refiner::Residual {} = refinement.stages[0].refiner {
             // A line search can end elsewhere if the base rounds differently, so it starts from a given one.
             return self.budget(&given, 1.3, refinement);
         }
@@ -88,7 +89,7 @@ impl<'a> Comparison<'a> {
         let found = self.predict(&adaptive)?;
         let difficulty = difficulty_of(&found);
         // Rounding may reorder near ties, so the allocation is checked on the device's own difficulties.
-        let divisors = divisors(refinement.gamma, refinement.max_depth);
+        let divisors = divisors(refinement.gamma.expect("the cases have a gamma"), refinement.max_depth());
         for (difficulty, depths) in difficulty.rows().zip(found.steps.rows()) {
             let wanted = reference::allocate(difficulty, &divisors, steps_for(budget, depths.len()));
             self.require(&adaptive, depths == wanted, "the allocation differs from the reference's")?;
@@ -113,7 +114,9 @@ impl<'a> Comparison<'a> {
         for (policy, pooled) in policies.zip([true, false].into_iter().cycle()) {
             requests.push((format!("{policy}, {pooled}"), request.clone().budget(0.8).policy(policy).pooled(pooled)));
         }
+        requests.push(("threshold".into(), request.clone().threshold(1.0).policy(Policy::Random)));
         if forecasts {
+            requests.push(("least gain".into(), request.clone().threshold(0.05).policy(Policy::Gain)));
             let unrefined = self.expected.prediction("budget 0", &request.clone().budget(0.0))?;
             let error = norm(difficulty_of(&unrefined)) / norm(&unrefined.field);
             // The first is out of reach, and the second is met with some of the steps.

@@ -53,8 +53,10 @@ pub fn find(engine: &mut Engine, request: &Request<'_>, tolerance: f64) -> Resul
             let kernel = &program.kernels[index];
             device.launch(slot, Part::Kernel(index))?;
             reference.launch(own_slot, Part::Kernel(index))?;
-            let depths =
-                program.schedule.map_or(Ok(Vec::new()), |schedule| reference.peek(own_slot, schedule.depths))?;
+            let depths = program
+                .schedules
+                .first()
+                .map_or(Ok(Vec::new()), |schedule| reference.peek(own_slot, schedule.depths))?;
             for tensor in program.writes(kernel) {
                 let found = device.peek(slot, tensor.buffer)?;
                 let expected = reference.peek(own_slot, tensor.buffer)?;

@@ -31,7 +31,7 @@ impl Input {
         if let Some(refinement) = model.refinement() {
             let patches = Array::<u32>::zeros(model.patch_shape(&shape))?;
             for resting in [1, 3, 3] {
-                let mut draw = || random.below(refinement.max_depth + 1 + resting).saturating_sub(resting) as u32;
+                let mut draw = || random.below(refinement.max_depth() + 1 + resting).saturating_sub(resting) as u32;
                 depths.push(patches.map(|_| draw()));
             }
         }

@@ -6,7 +6,8 @@ use crate::domain::Array;
 use crate::error::Result;
 use crate::model::equation::Equation;
 use crate::model::graph::{self, Binary, Bins, Conv, Graph, Op, PadMode, ResizeMode, Source, Spectral, Unary};
-use crate::model::manifest::{FORMAT, GasFloors, Manifest, Parameter, RecurrentDepth, Refinement, Residual};
+use crate::model::manifest::{FORMAT, Manifest, Parameter, RecurrentDepth, Residual};
+use crate::model::refinement::Refinement;
 use crate::model::{Model, Weights};
 use crate::random::Stream;
 
@@ -22,12 +23,11 @@ pub struct GraphBuilder {
     pub periodic: Vec<bool>,
     pub channels: usize,
     pub equation: Option<Equation>,
-    pub gas_floors: Option<GasFloors>,
+    pub bounds: Option<Graph>,
     pub residual_order: Option<usize>,
     pub recurrence: Option<RecurrentDepth>,
     pub features: Option<Graph>,
     pub residual: Option<Residual>,
-    pub finer: Option<Graph>,
     graph: Graph,
     weights: Weights,
 }
@@ -40,12 +40,11 @@ impl GraphBuilder {
             periodic,
             channels,
             equation: None,
-            gas_floors: None,
+            bounds: None,
             residual_order: None,
             recurrence: None,
             features: None,
             residual: None,
-            finer: None,
             graph: Graph::new(),
             weights: Weights::new(),
         }
@@ -102,6 +101,7 @@ impl GraphBuilder {
             transposed,
             dilation: Some(vec![dilation; axes]),
             groups: Some(groups),
+            folded_pads: None,
         };
         self.op(Op::Conv(conv), &[x], outputs)
     }
@@ -240,7 +240,7 @@ impl GraphBuilder {
             arguments: Vec::new(),
             dt: signature.is_none_or(|signature| !signature.steady).then_some(0.05),
             equation: self.equation,
-            gas_floors: self.gas_floors,
+            bounds: self.bounds,
             residual_order: self.residual_order,
             parameters: vec![Parameter { name: parameter, default, min: default / 4.0, max: 4.0 * default }],
             synthetic: false,

@@ -4,9 +4,7 @@ use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
 use crate::error::Result;
 use crate::model::Model;
-use crate::model::equation::Equation;
 use crate::model::graph::{Binary, Op, PoolKind, Source, Unary};
-use crate::model::manifest::GasFloors;
 
 const WALL: bool = false;
 const WRAP: bool = true;
@@ -153,21 +151,31 @@ pub(super) fn others() -> Result<Vec<Case>> {
         }),
         layer("cell-wise ops", line(10), cellwise),
         layer("embedding of a parameter", line(10), embedding),
-        floored_gas(Equation::Euler {}, &[33, 35]),
-        floored_gas(Equation::Euler3d {}, &[3, 5, 4]),
+        bounded(&[33, 35]),
+        bounded(&[3, 5, 4]),
         // More items than a launch has blocks or threads, so that each loops.
         layer("long lists", GraphBuilder::new(&[76_000], &[WRAP], 1), |builder, x| builder.conv(x, 2, 3)),
     ];
     models.into_iter().map(|model| Ok(Case { model: model?, samples: 3, for_every_variant: false })).collect()
 }
 
-/// The floors are so high that they raise some of a random field's values and not others.
-fn floored_gas(equation: Equation, grid: &[usize]) -> Result<Model> {
-    let signature = equation.signature();
-    let mut builder = GraphBuilder::new(grid, &vec![WRAP; grid.len()], signature.channels);
-    builder.equation = Some(equation);
-    builder.gas_floors = Some(GasFloors { density: 0.5, pressure: 0.1 });
-    layer(&format!("floors, {}", signature.name), builder, |builder, x| builder.channelwise(Op::Shift, x, 0.5))
+/// The bounds are so tight that they move some of a random field's values and not others. They swap two channels, and
+/// leave one alone.
+fn bounded(grid: &[usize]) -> Result<Model> {
+    let mut builder = GraphBuilder::new(grid, &vec![WRAP; grid.len()], 4);
+    let [u0, a, nu] =
+        [(Source::U0, 4), (Source::A, 4), (Source::Params, 1)].map(|(name, size)| builder.input(name, size));
+    let [first, second, third, fourth] = [0, 1, 2, 3].map(|channel| builder.select(u0, [Some(channel)].into_iter()));
+    let raised = builder.channelwise(Op::AtLeast, second, 0.3);
+    let clamped = builder.channelwise(Op::AtMost, raised, 1.0);
+    let inverse = builder.unary(Unary::Reciprocal, clamped);
+    let least = builder.binary(Binary::Mul, nu, inverse);
+    let floored = builder.binary(Binary::Max, first, least);
+    let before = builder.select(a, [Some(3)].into_iter());
+    let capped = builder.binary(Binary::Min, fourth, before);
+    builder.concat(&[clamped, floored, third, capped]);
+    builder.bounds = Some(builder.take());
+    layer(&format!("bounds, {}D", grid.len()), builder, |builder, x| builder.channelwise(Op::Shift, x, 0.5))
 }
 
 /// Every cell-wise op, with operands on either side, a broadcast, and a chain too long for one kernel.
@@ -185,5 +193,9 @@ fn cellwise(builder: &mut GraphBuilder, x: Value) -> Value {
         let sum = builder.binary(Binary::Add, y, difference);
         y = builder.channelwise(Op::Scale, sum, 0.3);
     }
-    y
+    let raised = builder.channelwise(Op::AtLeast, y, -0.2);
+    let lowered = builder.channelwise(Op::AtMost, x, 0.4);
+    let greater = builder.binary(Binary::Max, raised, lowered);
+    let lesser = builder.binary(Binary::Min, y, x);
+    builder.binary(Binary::Add, greater, lesser)
 }

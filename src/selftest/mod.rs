@@ -13,6 +13,7 @@ mod pipelines;
 mod random_graphs;
 mod resident;
 mod setup;
+mod stages;
 
 use serde::Serialize;
 
@@ -102,6 +103,7 @@ impl SelfTest {
             exported::cases()?,
             operators::cases()?,
             pipelines::cases()?,
+            stages::cases()?,
         ];
         let mut cases = Vec::from_iter(groups.into_iter().flatten());
         let mut setups = Setup::all(device, scope.precisions, options)?;
@@ -187,7 +189,7 @@ mod tests {
     /// The search would otherwise name an innocent kernel that runs before the guilty one.
     #[test]
     fn no_sound_kernel_is_blamed() {
-        for Case { model, samples, .. } in pipelines::cases().unwrap() {
+        for Case { model, samples, .. } in pipelines::cases().unwrap().into_iter().chain(stages::cases().unwrap()) {
             let input = Input::draw(&model, samples, 0).unwrap();
             let mut engine = Engine::new(&model, &Options::default().device(Device::Cpu)).unwrap();
             let furthest =

@@ -6,11 +6,12 @@ use crate::error::Result;
 use crate::model::Model;
 use crate::model::equation::Equation;
 use crate::model::graph::{Binary, Graph, Op, PadMode, PoolKind, ResizeMode, Source, Unary};
-use crate::model::manifest::{Forecast, Refinement, Refiner, Residual};
+use crate::model::manifest::Residual;
+use crate::model::refinement::{Forecast, Refinement, Refiner, Stage};
 
-const MAX_DEPTH: usize = 3;
+pub(super) const MAX_DEPTH: usize = 3;
 /// Not a whole vector, and enough for the CPU to use Winograd's method.
-const WIDTH: usize = 18;
+pub(super) const WIDTH: usize = 18;
 const FEATURES: usize = 5;
 
 #[derive(Clone, Copy)]
@@ -31,19 +32,17 @@ enum Kind {
     Coarse(usize),
     /// The same at level 2, where the estimator and the encoder read the base's features.
     Featured,
-    /// A recurrent refiner at level 2, and then a finer level.
-    Finer,
     Denoising,
     Guided,
 }
 
 pub(super) fn cases() -> Result<Vec<Case>> {
     use Kind::{
-        Coarse, Denoising, Featured, Finer, Global, Guided, Irregular, Recurrent, Resampled, Separable, WalledEncoder,
+        Coarse, Denoising, Featured, Global, Guided, Irregular, Recurrent, Resampled, Separable, WalledEncoder,
     };
     // The name, the grid, its boundaries, the patch, the halo, and the refiner.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], Option<usize>, Kind);
-    let rows: [Row; 25] = [
+    let rows: [Row; 23] = [
         ("coupled, three blocks", &[11, 15], &[true, false], &[4, 4], None, Recurrent(3)),
         ("coupled, dense encoder", &[9, 6], &[false, true], &[4, 5], None, Recurrent(1)),
         ("coupled, patches of several squares", &[16, 17], &[true, true], &[7, 8], None, Recurrent(1)),
@@ -67,8 +66,6 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("isolated, level 2", &[6, 10], &[true, false], &[4, 4], Some(1), Coarse(2)),
         ("coupled, with features", &[12, 10], &[false, true], &[4, 4], None, Featured),
         ("coupled, with a residual graph", &[7, 9], &[true, true], &[4, 4], None, Recurrent(1)),
-        ("coupled, with a finer level", &[10, 14], &[true, false], &[4, 4], None, Finer),
-        ("coupled, with a finer level, 3D", &[4, 2, 6], &[true, false, true], &[2, 2, 4], None, Finer),
     ];
     let plain = rows.into_iter().enumerate().map(|(index, (name, grid, periodic, patch, halo, kind))| {
         let mut builder = GraphBuilder::new(grid, periodic, grid.len());
@@ -106,10 +103,6 @@ fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usi
     let refiner = |builder: &mut GraphBuilder| match kind {
         Kind::Coarse(level) => at_level(builder, level, block),
         Kind::Featured => at_level(builder, 2, block),
-        Kind::Finer => {
-            builder.finer = Some(finer_level(builder));
-            at_level(builder, 2, block)
-        }
         Kind::Recurrent(blocks) => recurrent(builder, |builder, z, c| (0..blocks).fold(z, |z, _| block(builder, z, c))),
         Kind::Irregular => recurrent(builder, irregular_step),
         Kind::WalledEncoder => {
@@ -128,19 +121,33 @@ fn case(name: &str, mut builder: GraphBuilder, patch: &[usize], halo: Option<usi
     Ok(Case { model: refined(name, builder, patch, halo, refiner)?, samples: 2, for_every_variant: false })
 }
 
+/// A model of one stage.
 pub(super) fn refined(
     name: &str,
-    mut builder: GraphBuilder,
+    builder: GraphBuilder,
     patch: &[usize],
     halo: Option<usize>,
     refiner: impl FnOnce(&mut GraphBuilder) -> Refiner,
 ) -> Result<Model> {
+    staged(name, builder, patch, |builder| vec![Stage { steps: MAX_DEPTH, cost: 1.0, halo, refiner: refiner(builder) }])
+}
+
+/// The stages of a model with a residual must have [`MAX_DEPTH`] steps in all.
+pub(super) fn staged(
+    name: &str,
+    mut builder: GraphBuilder,
+    patch: &[usize],
+    stages: impl FnOnce(&mut GraphBuilder) -> Vec<Stage>,
+) -> Result<Model> {
     let forecast = builder.has_residual().then_some(Forecast { margin: 1.25 });
-    let (base, estimator) = (base(&mut builder), estimator(&mut builder, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH)));
-    let refiner = refiner(&mut builder);
-    let (patch, finer) = (patch.to_vec(), builder.finer.take());
-    let refinement = Refinement { patch, halo, gamma: 0.5, max_depth: MAX_DEPTH, estimator, forecast, refiner, finer };
-    builder.finish(name, base, Some(refinement))
+    let base = base(&mut builder);
+    let estimator = estimator(&mut builder, patch, forecast.map_or(1, |_| 1 + MAX_DEPTH));
+    let stages = stages(&mut builder);
+    builder.finish(
+        name,
+        base,
+        Some(Refinement { patch: patch.to_vec(), gamma: Some(0.5), estimator, forecast, stages }),
+    )
 }
 
 fn base(builder: &mut GraphBuilder) -> Graph {
@@ -171,7 +178,7 @@ fn residual_graph(builder: &mut GraphBuilder) -> Residual {
 }
 
 /// `field` stacked with the input, the parameter and any residual.
-fn features(builder: &mut GraphBuilder, field: Value) -> Value {
+pub(super) fn features(builder: &mut GraphBuilder, field: Value) -> Value {
     let (parameter, unit) = (builder.input(Source::Params, 1), 0.6 / builder.parameter());
     let mut parts =
         vec![field, builder.input(Source::A, field.channels), builder.channelwise(Op::Scale, parameter, unit)];
@@ -208,7 +215,7 @@ pub(super) fn update(builder: &mut GraphBuilder, z: Value, x: Value) -> Value {
     builder.binary(Binary::Add, z, masked)
 }
 
-fn block(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
+pub(super) fn block(builder: &mut GraphBuilder, z: Value, c: Value) -> Value {
     let sum = builder.binary(Binary::Add, z, c);
     let state = builder.unary(Unary::Gelu, sum);
     let hidden = builder.conv(state, WIDTH + 5, 3);
@@ -301,19 +308,7 @@ pub(super) fn at_level(
     Refiner::Latent { encode, step, decode: builder.take() }
 }
 
-fn finer_level(builder: &mut GraphBuilder) -> Graph {
-    let u0 = builder.input(Source::U0, builder.channels);
-    let stacked = features(builder, u0);
-    let lifted = builder.conv(stacked, WIDTH, 3);
-    let activated = builder.unary(Unary::Gelu, lifted);
-    let scratch = builder.op(Op::Mask, &[activated], WIDTH);
-    let hidden = builder.conv(scratch, WIDTH, 3);
-    let sum = builder.binary(Binary::Add, lifted, hidden);
-    builder.conv(sum, builder.channels, 1);
-    builder.take()
-}
-
-fn denoiser(builder: &mut GraphBuilder) -> Refiner {
+pub(super) fn denoiser(builder: &mut GraphBuilder) -> Refiner {
     let [u, noise] = [Source::U, Source::Noise].map(|source| builder.input(source, builder.channels));
     let noisy = builder.binary(Binary::Add, u, noise);
     let stacked = features(builder, noisy);

@@ -6,8 +6,9 @@ mod engine;
 mod stream;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use atca::Error;
+use atca::{Error, Model};
 use pyo3::exceptions::{PyFloatingPointError, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -33,8 +34,21 @@ fn gpu_count() -> PyResult<usize> {
     atca::internal::gpu_count().map_err(raised)
 }
 
+/// A model's file, in the present format.
+#[pyfunction]
+fn read_model(model: PathBuf) -> PyResult<Vec<u8>> {
+    Ok(atca::internal::model_file(&Model::open(model).map_err(raised)?)?)
+}
+
+#[pyfunction]
+fn reach(model: PathBuf) -> PyResult<Vec<usize>> {
+    Model::open(model).and_then(|model| atca::internal::reach(&model)).map_err(raised)
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::{command, data::DataSet, data::Scores, dlpack::CudaArray, engine::Engine, gpu_count};
+    use super::{
+        command, data::DataSet, data::Scores, dlpack::CudaArray, engine::Engine, gpu_count, reach, read_model,
+    };
 }

@@ -10,8 +10,9 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::pages::Pages;
+use super::slots::Trimmed;
 use crate::adapt::control::Control;
-use crate::compile::program::{Buffer, BufferId, Ports, Program, Strides, Tensor};
+use crate::compile::program::{Buffer, BufferId, Ports, Program, Schedule, Strides, Tensor};
 use crate::error::{Error, Result};
 
 #[derive(Default)]
@@ -50,7 +51,7 @@ impl Arena {
             assert_eq!(ports.map(|port| program.buffers[port.0].bytes), [size_of_val(input), size_of_val(prediction)]);
             [(ports[0], input.as_ptr().cast_mut().cast()), (ports[1], prediction.as_mut_ptr().cast())]
         });
-        Memory { start: self.0.as_mut_ptr().cast(), lent, program, arena: PhantomData }
+        Memory { start: self.0.as_mut_ptr().cast(), lent, program, schedule: 0, trimmed: &[], arena: PhantomData }
     }
 }
 
@@ -72,6 +73,9 @@ pub struct Memory<'a> {
     start: *mut u8,
     lent: Option<[(BufferId, *mut u8); 2]>,
     pub program: &'a Program,
+    /// The running kernel's schedule, and its boxes if it trims its patches.
+    schedule: usize,
+    pub trimmed: &'a [Trimmed],
     arena: PhantomData<&'a mut Arena>,
 }
 
@@ -79,6 +83,15 @@ pub struct Memory<'a> {
 unsafe impl Sync for Memory<'_> {}
 
 impl Memory<'_> {
+    /// The same memory, as one kernel sees it.
+    pub fn during<'a>(&'a self, schedule: usize, trimmed: &'a [Trimmed]) -> Memory<'a> {
+        Memory { schedule, trimmed, ..*self }
+    }
+
+    pub fn schedule(&self) -> &Schedule {
+        &self.program.schedules[self.schedule]
+    }
+
     pub fn buffer<T: Pod>(&self, id: BufferId) -> Shared<'_, T> {
         let buffer = &self.program.buffers[id.0];
         let lent = self.lent.iter().flatten().find(|(port, _)| *port == id);

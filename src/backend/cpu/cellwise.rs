@@ -12,7 +12,7 @@ use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
 use super::{norm, parallel_for, runs_an_item};
 use crate::compile::program::{Depth, FusedKernel, Layout, MainOp, PerDepthDecoder, Resample, Tensor};
-use crate::domain::{AXES, Extent, cells, index_of};
+use crate::domain::{AXES, Extent, cells, index_of, position_of};
 use crate::model::graph::PoolKind;
 
 /// What moving one value costs, in multiply-adds.
@@ -67,7 +67,7 @@ impl WithSimd for Item<'_> {
                 MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
                 MainOp::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
-                MainOp::Resample(resampling) => resample(simd, memory, resampling, &mut block),
+                MainOp::Resample(resampling) => resample(simd, memory, fused, resampling, &mut block),
                 MainOp::Conv(_) | MainOp::Axis(_) | MainOp::Mix(_) | MainOp::Attention(_) => {
                     unreachable!("products have their own kernels")
                 }
@@ -141,19 +141,31 @@ fn select(memory: &Memory<'_>, source: &Tensor, listed: &[Option<usize>], block:
 }
 
 #[inline(always)]
-fn resample<S: Simd>(simd: S, memory: &Memory<'_>, resample: &Resample, block: &mut Block) {
+fn resample<S: Simd>(simd: S, memory: &Memory<'_>, fused: &FusedKernel, resample: &Resample, block: &mut Block) {
     let (view, channels) = (memory.view(&resample.source), block.channels.clone());
     let mut gathered = [0.0; BLOCK_CHANNELS];
+    let storages = fused.tiles.storage().zip(resample.source.sparse);
+    let slots =
+        storages.map(|(own, source)| [own, source].map(|storage| Slots::new(memory, storage, resample.source_step)));
+    let mut last_patch = LastPatch::default();
     for (cell, row) in block.rows() {
+        let (field_sample, at) = slots.as_ref().map_or((cell.sample, cell.at), |[own, _]| {
+            let patch = last_patch.of(own, cell.sample);
+            (patch.sample, own.storage.cell_in_field(patch, cell.at))
+        });
         resample.for_each_source(
-            cell.at,
+            at,
             #[inline(always)]
             |from, weight| {
+                let site = slots.as_ref().map_or(Some((field_sample, from)), |[_, source]| {
+                    source.site_of(field_sample, position_of(from, source.storage.grid.extent))
+                });
+                let Some((sample, from)) = site else { return };
                 let next = if resample.source.layout == Layout::Planar {
-                    view.copy_channels(cell.sample, from, channels.start, &mut gathered[..channels.len()]);
+                    view.copy_channels(sample, from, channels.start, &mut gathered[..channels.len()]);
                     &gathered
                 } else {
-                    view.values.read(view.offset(cell.sample, from, channels.start), row.len())
+                    view.values.read(view.offset(sample, from, channels.start), row.len())
                 };
                 for (sum, &next) in vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(next)) {
                     *sum = simd.mul_add_e_f32s(next, simd.splat_f32s(weight), *sum);
@@ -221,7 +233,8 @@ fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &PerDepthDecoder, bloc
 
 /// Gives a cell's depth, and how many cells from there on are sure to share it.
 fn depth_lookup<'a>(memory: &'a Memory<'_>, depth: Depth) -> impl Fn(&Cell) -> (usize, usize) + 'a {
-    let lists = memory.program.schedule.map(|schedule| {
+    let lists = (!matches!(depth, Depth::Uniform(_))).then(|| {
+        let schedule = memory.schedule();
         let [depths, order] = [schedule.depths, schedule.order].map(|list| memory.buffer::<u32>(list).all());
         (schedule.grid.count(), depths, order)
     });

@@ -164,7 +164,7 @@ impl Epilogue<'_> {
     }
 
     fn mask(&mut self, step: usize, grid: &PatchGrid) {
-        let depths = self.memory.buffer::<u32>(self.memory.program.schedule().depths).all();
+        let depths = self.memory.buffer::<u32>(self.memory.schedule().depths).all();
         let patches = grid.count();
         let rests = |cell: &Cell| depths[cell.sample * patches + grid.patch_of(cell.at)] as usize <= step;
         self.block.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));

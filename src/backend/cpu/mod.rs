@@ -2,6 +2,7 @@
 
 mod arena;
 mod attention;
+mod bound;
 mod cellwise;
 mod conv;
 mod denormals;
@@ -9,7 +10,6 @@ mod depthwise;
 mod elementary;
 mod epilogue;
 mod fetch;
-mod floors;
 mod gelu;
 mod lines;
 mod norm;
@@ -53,7 +53,9 @@ use self::poisson::Basis;
 use self::pool::{Pool, Stop};
 use self::schedule::Candidates;
 use self::scratch::Scratch;
+use self::slots::Trimming;
 use self::taps::Taps;
+use self::winograd::squares_in;
 use super::gemm::{Gemm, WeightKey, depthwise_weights};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
@@ -61,7 +63,7 @@ use crate::compile::cost::Load;
 use crate::compile::program::{
     BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
 };
-use crate::domain::{AXES, cells};
+use crate::domain::{AXES, ONE_CELL, cells};
 use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
@@ -75,6 +77,7 @@ pub struct Cpu {
     transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
     matrices: HashMap<MatrixKey, Arc<Pages>>,
     scratch: Scratch,
+    trimming: Trimming,
     sweep: Option<Sweep>,
     programs: Vec<Loaded>,
 }
@@ -115,6 +118,7 @@ impl Cpu {
             transformed: HashMap::new(),
             matrices: HashMap::new(),
             scratch: Scratch::default(),
+            trimming: Trimming::default(),
             sweep: None,
             programs: Vec::new(),
         }
@@ -183,10 +187,20 @@ impl Cpu {
     ) -> Result<T> {
         let (Loaded { program, prepared, .. }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
         let memory = self.arena.memory(program, lent);
+        let trimming = &mut self.trimming;
         let mut one = |index: usize| {
-            around(index, &mut || execute(isa, &memory, &program.kernels[index].work, &mut prepared[index], scratch));
+            let Kernel { work, schedule, .. } = &program.kernels[index];
+            around(index, &mut || {
+                let trimmed = if let Work::Fused(fused) = work {
+                    trimming.boxes(&memory, *schedule, fused.tiles)
+                } else {
+                    trimming.forget();
+                    &[]
+                };
+                execute(isa, &memory.during(*schedule, trimmed), work, &mut prepared[index], scratch);
+            });
         };
-        let any_runs = |_: &usize| program.schedule.is_none() || walk::tile_count(&memory, Tiles::Running) > 0;
+        let any_runs = |_: &usize| program.schedules.is_empty() || walk::tile_count(&memory, Tiles::Running) > 0;
         let mut run = |part: Part| {
             let Passes { before, repeated, after } = program.passes(part);
             let steps = (0..repeated.times).take_while(any_runs).flat_map(|_| repeated.kernels.clone());
@@ -215,6 +229,7 @@ impl Backend for Cpu {
             reads_planar: true,
             joins_inputs: false,
             keeps_narrow_planar: true,
+            trims_rings: true,
             max_transform_points: usize::MAX,
         }
     }
@@ -307,15 +322,21 @@ impl Backend for Cpu {
     }
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
-        let of_kernel = |(kernel, prepared): (&Kernel, &Prepared)| {
+        let of_kernel = |load: Load<'_>, kernel: &Kernel, prepared: &Prepared| {
             let (method, flops) = match (&kernel.work, prepared) {
                 (Work::Fused(fused), Prepared::Winograd { weights, tile_squares }) => {
-                    ("Winograd", Some(weights.flops(tile_squares * load.tiles(fused))))
+                    let in_boxes =
+                        load.boxes(fused).map(|all| all.into_iter().map(|sides| squares_in(sides, ONE_CELL)).sum());
+                    ("Winograd", Some(weights.flops(in_boxes.unwrap_or(tile_squares * load.tiles(fused)))))
                 }
                 (Work::Fused(FusedKernel { main_op: MainOp::Conv(_), .. }), Prepared::Matrices(_)) => {
                     ("pointwise", None)
                 }
-                (Work::Fused(fused), Prepared::Staged(plan)) => ("staged", Some(plan.flops(load.tiles(fused)))),
+                (Work::Fused(fused), Prepared::Staged(plan)) => {
+                    let in_boxes =
+                        load.boxes(fused).map(|all| all.into_iter().map(|sides| plan.flops_of_box(sides)).sum());
+                    ("staged", Some(in_boxes.unwrap_or(plan.flops(load.tiles(fused)))))
+                }
                 (_, Prepared::Depthwise(..)) => ("depthwise", None),
                 (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
@@ -331,7 +352,8 @@ impl Backend for Cpu {
             };
             Execution { method: method.into(), launches: 1, flops, working_blocks: None }
         };
-        load.program.kernels.iter().zip(&self.programs[slot].prepared).map(of_kernel).collect()
+        let kernels = load.program.kernels.iter().zip(&self.programs[slot].prepared);
+        kernels.map(|(kernel, prepared)| load.during(kernel, |load| of_kernel(load, kernel, prepared))).collect()
     }
 
     fn ceilings(&mut self) -> Result<Option<Ceilings>> {
@@ -379,7 +401,8 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
         (Work::Descend(descend), _) => physics::descend(memory, descend),
         (Work::Transform(transform), Prepared::Transform(basis)) => poisson::run(isa, memory, transform, basis),
-        (Work::Floor(floor), _) => floors::run(memory, floor),
+        (Work::Bound(bound), _) => bound::run(isa, memory, bound),
+        (Work::Enlist, _) => schedule::enlist(memory),
         (Work::Score(score), _) => schedule::score(memory, score),
         (Work::Carry(carry), _) => schedule::carry(memory, carry),
         (Work::Settle(settle), _) => settle::run(isa, memory, settle),

@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use super::arena::Memory;
 use super::slots::Slots;
-use crate::backend::bundles::inputs_of;
 use crate::compile::program::{Conv, FusedKernel};
-use crate::domain::{AXES, Extent, NO_MARGIN, Patch, PatchGrid, Sparse, index_of, wrapped};
+use crate::domain::{AXES, Extent, NO_MARGIN, Patch, PatchGrid, Sparse, index_of};
+use crate::model::graph::PadMode;
 
 /// Some outputs of one tile, and the box of inputs that is wanted for them. Positions count from the corner of
 /// the patch, or of its ring if the kernel computes one.
@@ -100,14 +100,14 @@ impl<'a> Parts<'a> {
         let first_output = reach.patch.corner[axis] as isize - self.ring[axis] as isize;
         let stride = geometry.stride[axis] as isize;
         let corner = if geometry.transposed { first_output / stride } else { first_output * stride };
-        let needed = inputs_of(geometry, axis, reach.outputs[axis].start as isize..reach.outputs[axis].end as isize);
+        let needed = geometry.inputs_of(axis, reach.outputs[axis].start as isize..reach.outputs[axis].end as isize);
         let first = reach.first_input[axis];
         let end = first + reach.sides[axis] as isize;
         let mut next = first;
         std::iter::from_fn(move || {
             let at = Some(next).filter(|&at| at < end)?;
             let in_field = corner + at;
-            let (until, origin) = match wrapped(in_field, grid.extent[axis], geometry.periodic[axis]) {
+            let (until, origin) = match geometry.edges[axis].source(in_field, grid.extent[axis]) {
                 _ if at < needed.start => (needed.start, None),
                 _ if at >= needed.end => (end, None),
                 None => (if in_field < 0 { at - in_field } else { end }, None),
@@ -117,7 +117,10 @@ impl<'a> Parts<'a> {
                     let in_patch = position - place * grid.patch[axis];
                     let in_ring = margin[axis].wrapping_add_signed(at);
                     let origin = Origin { place, in_slot: in_patch + margin[axis], in_ring };
-                    (needed.end.min(at + (grid.length(axis, place) - in_patch) as isize), Some(origin))
+                    // The cells of a mirrored or a repeated edge do not follow each other.
+                    let runs_on = position as isize == in_field || geometry.edges[axis] == PadMode::Circular;
+                    let length = if runs_on { grid.length(axis, place) - in_patch } else { 1 };
+                    (needed.end.min(at + length as isize), Some(origin))
                 }
             };
             next = until.min(end);

@@ -46,7 +46,7 @@ fn fill_windows(
 fn patch_in(memory: &Memory<'_>, tiles: Tiles, row: usize) -> usize {
     match tiles {
         Tiles::Dense { .. } => row,
-        _ => memory.buffer::<u32>(memory.program.schedule().order).all()[row] as usize,
+        _ => memory.buffer::<u32>(memory.schedule().order).all()[row] as usize,
     }
 }
 
@@ -74,7 +74,7 @@ pub fn noise(memory: &Memory<'_>, Noise { tiles, windows, step, sigma, target }:
 }
 
 pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
-    let (schedule, active) = (memory.program.schedule(), tile_count(memory, ALL_WINDOWS));
+    let (schedule, active) = (memory.schedule(), tile_count(memory, ALL_WINDOWS));
     let [base, refined, target] = [&blend.base, &blend.refined, &blend.target].map(|tensor| memory.view(tensor));
     let rows = memory.buffer::<u32>(schedule.rows).all();
     let [depth, height, width] = schedule.grid.extent;
@@ -111,8 +111,9 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
 pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
     let storage = scatter.storage();
     let slots = Slots::new(memory, storage, scatter.step);
-    let [correction, target] = [&scatter.correction, &scatter.target].map(|tensor| memory.view(tensor));
-    parallel_for(tile_count(memory, scatter.tiles()), 32 * scatter.correction.shape.elements(), &|slot| {
+    let [sparse, target] = [&scatter.values, &scatter.target].map(|tensor| memory.view(tensor));
+    let other_field = scatter.onto.filter(|&onto| onto != scatter.target).map(|onto| memory.view(&onto));
+    parallel_for(tile_count(memory, scatter.tiles()), 32 * scatter.values.shape.elements(), &|slot| {
         let patch = slots.patch_in(slot);
         let [planes, rows, columns] = patch.lengths;
         for line in positions([planes, rows, 1]) {
@@ -122,8 +123,15 @@ pub fn scatter(memory: &Memory<'_>, scatter: &Scatter) {
             for channel in 0..target.channels {
                 // SAFETY: each item writes the cells of one patch.
                 let values = unsafe { target.values.write(target.offset(patch.sample, to, channel), columns) };
-                let changes = correction.values.read(correction.offset(slot, from, channel), columns);
-                update(values, changes, |value, change| value + change);
+                let own = sparse.values.read(sparse.offset(slot, from, channel), columns);
+                match (&other_field, scatter.onto) {
+                    (Some(field), _) => {
+                        let starts = field.values.read(field.offset(patch.sample, to, channel), columns);
+                        values.iter_mut().zip(starts).zip(own).for_each(|((value, start), own)| *value = start + own);
+                    }
+                    (None, Some(_)) => update(values, own, |value, own| value + own),
+                    (None, None) => update(values, own, |_, own| own),
+                }
             }
         }
     });

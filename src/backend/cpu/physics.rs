@@ -11,7 +11,7 @@ use crate::physics::residual::{self, Discrete, Fields, Pass};
 const VALUE_COST: usize = 256;
 
 fn depths<'a>(memory: &'a Memory<'_>, operands: &Operands) -> &'a [u32] {
-    operands.step.map_or(&[], |_| memory.buffer(memory.program.schedule().depths).all())
+    operands.step.map_or(&[], |_| memory.buffer(memory.schedule().depths).all())
 }
 
 fn fields<'a>(memory: &'a Memory<'_>, operands: &Operands, sample: usize) -> Fields<'a, f32> {

@@ -5,7 +5,7 @@ use super::parallel_for;
 use crate::adapt::carry::{self, Ledger};
 use crate::adapt::order::Packing;
 use crate::adapt::{allocate, forecast, order, score};
-use crate::compile::program::{Allocate, Carry, Limit, Program, Score, Status, Tensor};
+use crate::compile::program::{Allocate, Carry, Limit, Priorities, Program, Score, Status, Tensor};
 use crate::random::random_difficulty;
 
 /// Room for every candidate step of the samples that share a limit.
@@ -27,7 +27,7 @@ fn sample_of<'a>(memory: &'a Memory<'_>, tensor: Tensor, sample: usize) -> &'a [
 }
 
 pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Score) {
-    let (schedule, control) = (memory.program.schedule(), memory.control());
+    let (schedule, control) = (memory.schedule(), memory.control());
     let patches = schedule.grid.count();
     parallel_for(schedule.samples, 128 * field.map_or(patches, |field| field.1.shape.elements()), &|sample| {
         // SAFETY: each item writes its own sample.
@@ -43,7 +43,7 @@ pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Sc
 }
 
 pub fn carry(memory: &Memory<'_>, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) {
-    let (schedule, control) = (memory.program.schedule(), memory.control());
+    let (schedule, control) = (memory.schedule(), memory.control());
     // SAFETY: this kernel runs on one thread, and these are different buffers.
     let [allowances, remaining] = [allowances, remaining].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
     // SAFETY: as above.
@@ -61,19 +61,21 @@ pub fn carry(memory: &Memory<'_>, &Carry { fresh, difficulty, allowances, remain
 
 pub fn allocate(
     memory: &Memory<'_>,
-    Allocate { divisors, limit, estimate, allowances }: &Allocate,
+    Allocate { priorities, limit, estimate, allowances }: &Allocate,
     room: &mut Candidates,
 ) {
-    let (schedule, control, samples) = (memory.program.schedule(), memory.control(), limit.samples());
+    let (schedule, control, samples) = (memory.schedule(), memory.control(), limit.samples());
     let (patches, each) = (schedule.grid.count(), estimate.difficulty.shape.elements());
     // SAFETY: this kernel runs on one thread, and these are different buffers.
     let [depths, status] = [estimate.depths, estimate.status].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
     let groups = memory.buffer::<f32>(estimate.difficulty.buffer).all().chunks(samples * each);
     for (group, (errors, depths)) in groups.zip(depths.chunks_mut(samples * patches)).enumerate() {
         room.priorities.clear();
-        errors.chunks(each).for_each(|errors| match divisors {
-            Some(divisors) => allocate::averages(&errors[..patches], divisors, &mut room.priorities),
-            None => forecast::gains(errors, patches, schedule.steps, &mut room.priorities),
+        errors.chunks(each).for_each(|errors| match priorities {
+            Priorities::Averages { divisors } => allocate::averages(&errors[..patches], divisors, &mut room.priorities),
+            Priorities::Gains { costs } => {
+                forecast::gains(errors, costs, patches, schedule.steps, &mut room.priorities)
+            }
         });
         let met = match *limit {
             Limit::Tolerance(field) => {
@@ -94,10 +96,27 @@ pub fn allocate(
     }
 }
 
+pub fn enlist(memory: &Memory<'_>) {
+    let schedule = memory.schedule();
+    let depths_of = |number: usize| memory.buffer::<u32>(memory.program.schedules[number].depths).all();
+    // SAFETY: this kernel runs on one thread, and reads other buffers.
+    let own = unsafe { memory.buffer::<u32>(schedule.depths).write_all() };
+    let enlistment = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
+    enlistment.enlist(schedule.grid, [depths_of(0), schedule.read_by.map_or(&[], depths_of)], own);
+}
+
 pub fn pack(memory: &Memory<'_>) {
-    let schedule = memory.program.schedule();
+    let schedule = memory.schedule();
+    if schedule.slots == 0 {
+        return;
+    }
     let lists = [schedule.order, schedule.rows, schedule.counts];
     // SAFETY: this kernel runs on one thread, and these are different buffers.
     let [order, rows, counts] = lists.map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
     order::pack(memory.buffer(schedule.depths).all(), Packing { order, rows, counts });
+    if let Some(demand) = schedule.demand {
+        // SAFETY: as above.
+        unsafe { memory.buffer::<u32>(demand).write_all()[0] = counts[0] };
+        counts.iter_mut().for_each(|count| *count = schedule.slots.min(*count as usize) as u32);
+    }
 }

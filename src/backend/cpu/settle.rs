@@ -10,7 +10,7 @@ use crate::compile::program::{Settle, Status, Tiles};
 use crate::domain::cells;
 
 pub fn run(isa: Isa, memory: &Memory<'_>, &Settle { latents, estimate }: &Settle) {
-    let (schedule, tolerance) = (memory.program.schedule(), memory.control().tolerance);
+    let (schedule, tolerance) = (memory.schedule(), memory.control().tolerance);
     let note = |sample: usize, change: f32, starts: bool| {
         let words = [schedule.depths, estimate.difficulty.buffer, estimate.depths, estimate.status];
         // SAFETY: each item has its own sample, and these are different buffers.

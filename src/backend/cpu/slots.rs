@@ -1,7 +1,9 @@
 //! The table between patches and their slots, while a program runs.
 
 use super::arena::Memory;
-use crate::domain::{Extent, Patch, Sparse, cells, index_of};
+use crate::adapt::rings::{Cells, for_each_box};
+use crate::compile::program::{Tiles, Trim};
+use crate::domain::{AXES, Extent, Patch, Sparse, cells, index_of};
 
 /// The packed schedule, as one sparse storage sees it.
 #[derive(Clone, Copy)]
@@ -17,7 +19,7 @@ pub struct Slots<'a> {
 
 impl<'a> Slots<'a> {
     pub fn new(memory: &'a Memory<'_>, storage: Sparse, step: usize) -> Self {
-        let schedule = memory.program.schedule();
+        let schedule = memory.schedule();
         let [order, rows, active] =
             [schedule.order, schedule.rows, schedule.counts].map(|list| memory.buffer::<u32>(list).all());
         Self { storage, counts: storage.grid.counts(), order, rows, active: active[step] as usize }
@@ -27,11 +29,55 @@ impl<'a> Slots<'a> {
         self.storage.grid.locate(self.order[slot] as usize)
     }
 
+    /// The slot, and the index there, of a cell of the field whose patch is active.
+    #[inline]
+    pub fn site_of(&self, sample: usize, cell: Extent) -> Option<(usize, usize)> {
+        let Sparse { grid, margin } = self.storage;
+        let slot = self.slot_at(sample, AXES.map(|axis| cell[axis] / grid.patch[axis]))?;
+        Some((slot, index_of(AXES.map(|axis| cell[axis] % grid.patch[axis] + margin[axis]), self.storage.extent())))
+    }
+
     /// The slot of the patch at `place`, if that patch is active.
     #[inline(always)]
     pub fn slot_at(&self, sample: usize, place: Extent) -> Option<usize> {
         let slot = self.rows[sample * cells(self.counts) + index_of(place, self.counts)] as usize;
         (slot < self.active).then_some(slot)
+    }
+}
+
+/// A box of one slot that a kernel computes.
+pub struct Trimmed {
+    pub slot: usize,
+    pub cells: Cells,
+}
+
+/// The boxes of the last list that was trimmed. Kernels of the same reach follow each other, and share them.
+#[derive(Default)]
+pub struct Trimming {
+    list: Option<(usize, Tiles)>,
+    boxes: Vec<Trimmed>,
+}
+
+impl Trimming {
+    pub fn forget(&mut self) {
+        self.list = None;
+    }
+
+    /// The boxes of a list of the schedule with this number. There are none unless it is trimmed.
+    pub fn boxes(&mut self, memory: &Memory<'_>, schedule: usize, tiles: Tiles) -> &[Trimmed] {
+        let Tiles::Patches { step, storage, trim: Some(Trim { seeds, reach }), .. } = tiles else { return &[] };
+        if self.list.replace((schedule, tiles)) != Some((schedule, tiles)) {
+            let memory = memory.during(schedule, &[]);
+            let [listed, seeds] = [step, seeds].map(|list| Slots::new(&memory, storage, list));
+            let is_seed = |patch: usize| (seeds.rows[patch] as usize) < seeds.active;
+            self.boxes.clear();
+            for (slot, &patch) in listed.order[..listed.active].iter().enumerate() {
+                for_each_box(storage.grid, patch as usize, reach, is_seed, |cells| {
+                    self.boxes.push(Trimmed { slot, cells })
+                });
+            }
+        }
+        &self.boxes
     }
 }
 

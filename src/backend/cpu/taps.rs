@@ -8,7 +8,7 @@ use super::slots::{LastPatch, Slots};
 use super::walk::Cell;
 use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, FusedKernel, Tiles};
-use crate::domain::{AXES, Extent, Patch, index_of, positions, wrapped};
+use crate::domain::{AXES, Extent, Patch, index_of, positions};
 
 /// What a convolution works out once. Its size does not depend on the field's.
 pub struct Taps {
@@ -180,7 +180,7 @@ impl<'a> Source<'a> {
     #[inline(always)]
     fn tap(&self, origin: &Origin, axis: usize, shift: usize) -> Option<Tap> {
         let in_field =
-            wrapped(origin.in_field[axis] + shift as isize, self.field[axis], self.conv.geometry.periodic[axis])?;
+            self.conv.geometry.edges[axis].source(origin.in_field[axis] + shift as isize, self.field[axis])?;
         if self.slots.is_none() {
             return Some(Tap { own: in_field, is_own: true, in_field });
         }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::arena::Memory;
-use super::slots::Slots;
+use super::slots::{Slots, Trimmed};
+use crate::adapt::rings::Cells;
 use crate::compile::program::{FusedKernel, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, Patch, cells, index_of, position_of};
 
@@ -28,6 +29,8 @@ pub struct Walk<'a> {
     samples: Option<&'a [u32]>,
     slots: Option<Slots<'a>>,
     ring: bool,
+    /// The boxes that take the place of whole slots, and the cells of theirs that one walked cell stands for.
+    trimmed: Option<(&'a [Trimmed], Extent)>,
 }
 
 /// How many tiles are listed.
@@ -35,7 +38,7 @@ pub fn tile_count(memory: &Memory<'_>, tiles: Tiles) -> usize {
     match tiles {
         Tiles::Dense { samples } => samples,
         Tiles::Windows { step } | Tiles::Patches { step, .. } => {
-            memory.buffer::<u32>(memory.program.schedule().counts).all()[step] as usize
+            memory.buffer::<u32>(memory.schedule().counts).all()[step] as usize
         }
         Tiles::Running => tile_count(memory, Tiles::Windows { step: 0 }),
     }
@@ -43,11 +46,7 @@ pub fn tile_count(memory: &Memory<'_>, tiles: Tiles) -> usize {
 
 /// The sample of a tile, in a list of whole samples or windows.
 pub fn sample_of(memory: &Memory<'_>, tiles: Tiles, tile: usize) -> usize {
-    if tiles == Tiles::Running {
-        memory.buffer::<u32>(memory.program.schedule().order).all()[tile] as usize
-    } else {
-        tile
-    }
+    if tiles == Tiles::Running { memory.buffer::<u32>(memory.schedule().order).all()[tile] as usize } else { tile }
 }
 
 impl<'a> Walk<'a> {
@@ -58,17 +57,27 @@ impl<'a> Walk<'a> {
     /// Walks other tiles than the kernel's own, in samples or slots of `extent`.
     pub fn over(memory: &'a Memory<'_>, fused: &FusedKernel, list: Tiles, extent: Extent) -> Self {
         let tiles = fused.only_depth().map_or(0..tile_count(memory, list), |depth| {
-            let counts = memory.buffer::<u32>(memory.program.schedule().counts).all();
+            let counts = memory.buffer::<u32>(memory.schedule().counts).all();
             counts.get(depth).map_or(0, |&deeper| deeper as usize)..counts[depth - 1] as usize
         });
-        let whole =
-            Self { stored: extent, sides: extent, start: NO_MARGIN, tiles, samples: None, slots: None, ring: false };
+        let whole = Self {
+            stored: extent,
+            sides: extent,
+            start: NO_MARGIN,
+            tiles,
+            samples: None,
+            slots: None,
+            ring: false,
+            trimmed: None,
+        };
         match list {
             Tiles::Dense { .. } | Tiles::Windows { .. } => whole,
-            Tiles::Running => Self { samples: Some(memory.buffer(memory.program.schedule().order).all()), ..whole },
-            Tiles::Patches { step, storage, ring } => {
+            Tiles::Running => Self { samples: Some(memory.buffer(memory.schedule().order).all()), ..whole },
+            Tiles::Patches { step, storage, ring, trim } => {
                 let (start, sides) = list.walked_part(extent);
-                Self { sides, start, slots: Some(Slots::new(memory, storage, step)), ring, ..whole }
+                let trimmed = trim.map(|_| (memory.trimmed, AXES.map(|axis| fused.shape.extent[axis] / extent[axis])));
+                let tiles = trimmed.map_or(whole.tiles.clone(), |(boxes, _)| 0..boxes.len());
+                Self { sides, start, tiles, slots: Some(Slots::new(memory, storage, step)), ring, trimmed, ..whole }
             }
         }
     }
@@ -79,7 +88,10 @@ impl<'a> Walk<'a> {
 
     fn sample(&self, tile: usize) -> usize {
         let index = self.tiles.start + tile;
-        self.samples.map_or(index, |samples| samples[index] as usize)
+        match (self.trimmed, self.samples) {
+            (Some((boxes, _)), _) => boxes[index].slot,
+            (None, samples) => samples.map_or(index, |samples| samples[index] as usize),
+        }
     }
 
     /// The sample or the slot of a tile, and its patch. A dense tile is one patch.
@@ -87,6 +99,13 @@ impl<'a> Walk<'a> {
         let sample = self.sample(tile);
         let whole = Patch { sample, corner: NO_MARGIN, lengths: self.sides };
         (sample, self.slots.map_or(whole, |slots| slots.patch_in(sample)))
+    }
+
+    /// The cells of its patch that a tile holds, if it is trimmed.
+    pub fn trimmed(&self, tile: usize) -> Option<Cells> {
+        let (boxes, phases) = self.trimmed?;
+        let cells = &boxes[tile].cells;
+        Some(AXES.map(|axis| cells[axis].start / phases[axis]..cells[axis].end / phases[axis]))
     }
 
     /// A ragged patch leaves the end of its tile empty.
@@ -113,14 +132,15 @@ impl<'a> Walk<'a> {
         let mut count = 0;
         for tile in rows.start / area..end.div_ceil(area) {
             let within = rows.start.saturating_sub(tile * area)..area.min(end - tile * area);
-            count += self.locate_in_tile(self.sample(tile), within, &mut found[count..]);
+            count += self.locate_in_tile(tile, within, &mut found[count..]);
         }
         count
     }
 
-    fn locate_in_tile(&self, sample: usize, rows: Range<usize>, found: &mut [Cell]) -> usize {
+    fn locate_in_tile(&self, tile: usize, rows: Range<usize>, found: &mut [Cell]) -> usize {
+        let sample = self.sample(tile);
         let patch = self.slots.map(|slots| slots.patch_in(sample));
-        let [planes, lines, columns] = self.ranges(patch);
+        let [planes, lines, columns] = self.trimmed(tile).unwrap_or_else(|| self.ranges(patch));
         let [mut z, mut y, mut first] = position_of(rows.start, self.sides);
         let mut left = rows.len();
         let mut count = 0;
@@ -129,7 +149,8 @@ impl<'a> Walk<'a> {
             let line = [z + self.start[0], y + self.start[1]];
             if planes.contains(&line[0]) && lines.contains(&line[1]) {
                 let line_start = index_of([line[0], line[1], 0], self.stored);
-                for x in columns.start + first..columns.end.min(columns.start + first + taken) {
+                let first_column = self.start[2] + first;
+                for x in columns.start.max(first_column)..columns.end.min(first_column + taken) {
                     let at = [line[0], line[1], x];
                     if !self.ring || patch.is_some_and(|patch| self.is_own_or_ring(&patch, at)) {
                         found[count] = Cell { sample, at, index: line_start + x };

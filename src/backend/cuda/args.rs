@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::compile::program::{MAX_EPILOGUE_OPS, MAX_JOINED_INPUTS, MAX_PLANAR_INPUTS};
 use crate::domain::{self, PatchGrid};
-use crate::model::graph::Unary;
+use crate::model::graph::{PadMode, Unary};
 use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
 
 pub const BLOCK_THREADS: usize = 256;
@@ -21,6 +21,8 @@ pub const BRICK_BYTES: usize = 48;
 /// The most single-cell layers in one launch, and the most ops in their epilogues. They fill its 4 KiB of arguments.
 pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
 pub const MAX_SINGLE_CELL_OPS: usize = 64;
+/// The cells that a thread takes through a prediction's bounds.
+pub const BOUND_CELLS: usize = 4;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
@@ -68,6 +70,7 @@ macro_rules! numbered {
 
 numbered!(Format { Planar, PackedF16, PackedBf16, PackedF32 });
 numbered!(Operation { Add, Subtract, SubtractFrom, Min, Max, Multiply, Mask, QuickGelu, Store });
+numbered!(Edge { Zeros, Circular, Reflect, Replicate });
 numbered!(Equation { Burgers, WideBurgers, Darcy, NavierStokes, ShallowWater });
 numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
@@ -75,6 +78,16 @@ numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 /// The number of the operation that applies a function. These follow the other operations.
 pub fn operation_of(function: Unary) -> u32 {
     Operation::Store as u32 + 1 + function.number() as u32
+}
+
+pub fn edge_of(mode: PadMode) -> u32 {
+    let edge = match mode {
+        PadMode::Zeros => Edge::Zeros,
+        PadMode::Circular => Edge::Circular,
+        PadMode::Reflect => Edge::Reflect,
+        PadMode::Replicate => Edge::Replicate,
+    };
+    edge as u32
 }
 
 pub type Triple = [i32; 3];
@@ -97,7 +110,7 @@ mirrored! {
         tables: [MomentTable; MAX_JOINED_INPUTS], weight: u64, bias: u64, epsilon: f64, value_share: f64, groups: i32,
         width: i32, team_shift: i32, unused: i32,
     }
-    ConvSource { view: View, readable: u64, grid: Patches, margin: Triple, periodic: Triple, has_rings: i32 }
+    ConvSource { view: View, readable: u64, grid: Patches, margin: Triple, edges: [u32; 3], has_rings: i32 }
     ConvArgs {
         tiles: Tiles, epilogue: Epilogue, source: ConvSource, weights: u64, shapes: u64, moments: u64,
         target_sides: Triple, phases: Extent, taps: Triple, stride: Triple, padding: Triple, dilation: Triple,
@@ -126,7 +139,7 @@ mirrored! {
         team_shift: i32,
     }
     SelectArgs { tiles: Tiles, epilogue: Epilogue, source: View, listed: u64 }
-    ResampleArgs { tiles: Tiles, epilogue: Epilogue, source: View, shares: u64 }
+    ResampleArgs { tiles: Tiles, epilogue: Epilogue, source: ConvSource, shares: u64 }
     PerDepthDecoderArgs {
         tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, depths: u64, order: u64, grid: Patches,
         uniform_depth: i32, deepest: i32, unused: i32,
@@ -180,9 +193,12 @@ mirrored! {
         windows: Windows, covers: [u64; 3], rows: u64, base: u64, refined: u64, target: u64,
         samples: i32, holds_fields: i32,
     }
-    ScatterArgs { tiles: Tiles, correction: View, target: u64 }
-    FloorArgs {
-        field: u64, gamma: u64, density: f32, pressure: f32, samples: u32, channels: u32, cells: u32, unused: i32,
+    ScatterArgs { tiles: Tiles, values: View, onto: View, target: u64 }
+    Instruction { op: EpilogueOp, to: i32, left: i32, right: i32, unused: i32 }
+    BoundArgs { instructions: u64, length: i32, samples: i32, cells: i32, unused: i32 }
+    EnlistArgs {
+        depths: u64, readers: u64, own: u64, grid: Patches, patches: i32, least_depth: u32, further_depths: u32,
+        steps: i32, outer_lists: i32, least_reader: u32, read_rings: i32,
     }
     StencilArgs {
         before: u64, after: u64, parameter: u64, residual: u64, gradient: u64, stream: u64, potential: u64, depths: u64,
@@ -254,7 +270,7 @@ mod tests {
             format!("kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMaxTrials == {MAX_TRIALS}"),
             format!("kStagedRows == {STAGED_ROWS} && kMaxBricks == {MAX_BRICKS} && kBrickBytes == {BRICK_BYTES}"),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
-            format!("kToleranceRounds == {TOLERANCE_ROUNDS}"),
+            format!("kToleranceRounds == {TOLERANCE_ROUNDS} && kBoundCells == {BOUND_CELLS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("sizeof(Share) == {} && offsetof(Share, cell) == {}", size_of::<Share>(), offset_of!(Share, cell)),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),
@@ -273,6 +289,7 @@ mod tests {
             layout_assertions(),
             Format::assertions(),
             Operation::assertions(),
+            Edge::assertions(),
             Equation::assertions(),
             Pass::assertions(),
             SchedulePass::assertions(),

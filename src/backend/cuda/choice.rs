@@ -126,7 +126,7 @@ impl Encoder<'_> {
     fn with_trial_list(&self, layer: &Layer<'_>, tiles: usize) -> Result<(ConvArgs, Vec<Allocation>)> {
         let mut args = layer.args;
         args.tiles.skipped = 0;
-        let patches = self.program.schedule.map_or(0, |schedule| schedule.patches() as u32);
+        let patches = self.program.schedules.first().map_or(0, |schedule| schedule.patches() as u32);
         let contents = [
             (&mut args.tiles.count, vec![tiles as u32]),
             (&mut args.tiles.filled, vec![tiles as u32]),

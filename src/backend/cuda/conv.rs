@@ -12,7 +12,7 @@ use super::staged::{Cut, StagedPlan};
 use super::weights;
 use crate::backend::Execution;
 use crate::backend::gemm::{Gemm, depthwise_weights};
-use crate::compile::program::{Conv, FusedKernel, Kernel, Tiles};
+use crate::compile::program::{Conv, FusedKernel, Kernel, Tensor, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
 
@@ -124,21 +124,29 @@ impl Encoder<'_> {
         let mut tiles = self.tiles(list, extent);
         if let Some(depth) = conv.only_depth {
             tiles.count = self.count_deeper_than(depth - 1);
-            tiles.skipped = if depth < self.program.schedule().steps { self.count_deeper_than(depth) } else { 0 };
+            tiles.skipped = if depth < self.schedule().steps { self.count_deeper_than(depth) } else { 0 };
         }
         tiles
     }
 
     pub(super) fn conv_source(&self, conv: &Conv) -> args::ConvSource {
-        let dense = Sparse { grid: PatchGrid::whole(conv.source.shape.extent), margin: NO_MARGIN };
-        let storage = conv.source.sparse.unwrap_or(dense);
         args::ConvSource {
-            view: self.view(&conv.source),
-            readable: conv.source.sparse.map_or(0, |_| self.count_deeper_than(conv.source_step)),
+            edges: conv.geometry.edges.map(args::edge_of),
+            has_rings: (!conv.zero_at_rest).into(),
+            ..self.source(&conv.source, conv.source_step)
+        }
+    }
+
+    /// A tensor in which a kernel looks up cells of the field. If it is sparse, it holds the patches of `step`.
+    pub(super) fn source(&self, tensor: &Tensor, step: usize) -> args::ConvSource {
+        let storage =
+            tensor.sparse.unwrap_or(Sparse { grid: PatchGrid::whole(tensor.shape.extent), margin: NO_MARGIN });
+        args::ConvSource {
+            view: self.view(tensor),
+            readable: tensor.sparse.map_or(0, |_| self.count_deeper_than(step)),
             grid: storage.grid.into(),
             margin: triple(storage.margin),
-            periodic: conv.geometry.periodic.map(i32::from),
-            has_rings: (!conv.zero_at_rest).into(),
+            ..Zeroable::zeroed()
         }
     }
 

@@ -18,14 +18,14 @@ use crate::adapt::windows::Windows;
 use crate::backend::Execution;
 use crate::backend::gemm::WeightKey;
 use crate::compile::program::{
-    Blend, BufferId, Gather, Kernel, Layout, MatrixKey, Noise, Program, Scatter, Tensor, Tiles, Work,
+    Blend, BufferId, Gather, Kernel, Layout, MatrixKey, Noise, Program, Scatter, Schedule, Tensor, Tiles, Work,
 };
 use crate::domain::{Extent, ONE_CELL, PatchGrid, Precision, cells};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
 /// Kernels that walk a list loop over it, so a launch needs only enough blocks to keep the chip full.
-const BLOCKS_A_MULTIPROCESSOR: usize = 8;
+pub const BLOCKS_A_MULTIPROCESSOR: usize = 8;
 
 /// What a model's programs share: the weights and small tables on the device, and the timed block shapes.
 pub struct Constants {
@@ -65,6 +65,8 @@ pub struct Encoder<'a> {
     pub precision: Precision,
     pub variant: Variant,
     pub program: &'a Program,
+    /// The number of the schedule of the kernel that is being encoded.
+    pub schedule: usize,
     /// The device address of each buffer.
     pub addresses: &'a [u64],
     pub constants: &'a mut Constants,
@@ -78,13 +80,18 @@ pub struct Encoder<'a> {
     pub launches: Vec<Launch>,
 }
 
-impl Encoder<'_> {
+impl<'a> Encoder<'a> {
+    pub(super) fn schedule(&self) -> &'a Schedule {
+        &self.program.schedules[self.schedule]
+    }
+
     /// Encodes every kernel. A phase may be launched alone or repeated, so no two phases share a launch or moments.
     pub fn encode(&mut self) -> Result<Vec<Encoded>> {
         let mut encoded = Vec::new();
         for mut kernels in self.program.kernels.chunk_by(|left, right| left.phase == right.phase) {
             self.moments.clear();
             while let Some((first, later)) = kernels.split_first() {
+                self.schedule = first.schedule;
                 let written = self.program.writes(first);
                 self.moments.retain(|moments| written.iter().all(|tensor| tensor.buffer != moments.tensor.buffer));
                 let single_cell_layers = self.single_cells(kernels)?;
@@ -106,11 +113,12 @@ impl Encoder<'_> {
             Work::Stencil(stencil) => self.stencil(stencil)?,
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,
-            Work::Floor(floor) => self.floor(floor)?,
+            Work::Bound(bound) => self.bound(bound)?,
+            Work::Enlist => self.enlist()?,
             Work::Score(score) => self.score(score)?,
             Work::Carry(carry) => self.carry(carry)?,
             Work::Settle(settle) => self.settle(settle)?,
-            Work::Schedule(allocate) => self.schedule(allocate.as_ref())?,
+            Work::Schedule(allocate) => self.allocate_and_pack(allocate.as_ref())?,
             Work::Gather(gather) => self.gather(gather)?,
             Work::Noise(noise) => self.noise(noise)?,
             Work::Blend(blend) => self.blend(blend)?,
@@ -142,7 +150,7 @@ impl Encoder<'_> {
     }
 
     fn blend(&mut self, Blend { windows, base, refined, holds_fields, target }: &Blend) -> Result<()> {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
         let args = args::BlendArgs {
             windows: self.windows(windows, Tiles::Windows { step: 0 }, target),
             covers: [self.table(&windows.covers(0))?, self.table(&windows.covers(1))?, self.table(&windows.covers(2))?],
@@ -159,7 +167,8 @@ impl Encoder<'_> {
     fn scatter(&mut self, scatter: &Scatter) -> Result<()> {
         let args = args::ScatterArgs {
             tiles: self.tiles(scatter.tiles(), scatter.storage().extent()),
-            correction: self.view(&scatter.correction),
+            values: self.view(&scatter.values),
+            onto: scatter.onto.map_or(Zeroable::zeroed(), |onto| self.view(&onto)),
             target: self.at(scatter.target.buffer),
         };
         let (capacity, area) = self.extent_of(scatter.tiles(), scatter.storage().extent());
@@ -205,7 +214,7 @@ impl Encoder<'_> {
     }
 
     pub(super) fn count_deeper_than(&self, step: usize) -> u64 {
-        self.at(self.program.schedule().counts) + (step * size_of::<u32>()) as u64
+        self.at(self.schedule().counts) + (step * size_of::<u32>()) as u64
     }
 
     pub(super) fn at(&self, buffer: BufferId) -> u64 {
@@ -258,12 +267,12 @@ impl Encoder<'_> {
             Tiles::Dense { samples } => args::Tiles { fixed_count: samples as i32, ..whole },
             Tiles::Windows { step } => args::Tiles { count: self.count_deeper_than(step), ..whole },
             Tiles::Running => {
-                args::Tiles { order: self.at(self.program.schedule().order), count: self.count_deeper_than(0), ..whole }
+                args::Tiles { order: self.at(self.schedule().order), count: self.count_deeper_than(0), ..whole }
             }
-            Tiles::Patches { step, storage, ring } => args::Tiles {
-                order: self.at(self.program.schedule().order),
+            Tiles::Patches { step, storage, ring, .. } => args::Tiles {
+                order: self.at(self.schedule().order),
                 count: self.count_deeper_than(step),
-                slots: self.at(self.program.schedule().rows),
+                slots: self.at(self.schedule().rows),
                 filled: if ring { self.count_deeper_than(step) } else { 0 },
                 grid: storage.grid.into(),
                 margin: triple(storage.margin),
@@ -276,8 +285,8 @@ impl Encoder<'_> {
     pub(super) fn extent_of(&self, tiles: Tiles, extent: Extent) -> (usize, usize) {
         let capacity = match tiles {
             Tiles::Dense { samples } => samples,
-            Tiles::Running => self.program.schedule().samples,
-            Tiles::Windows { .. } | Tiles::Patches { .. } => self.program.schedule().slots,
+            Tiles::Running => self.schedule().samples,
+            Tiles::Windows { .. } | Tiles::Patches { .. } => self.schedule().slots,
         };
         (capacity, cells(tiles.walked_part(extent).1))
     }
@@ -285,7 +294,7 @@ impl Encoder<'_> {
     fn windows(&self, windows: &Windows, tiles: Tiles, target: &Tensor) -> args::Windows {
         let args::Tiles { count, fixed_count, .. } = self.tiles(tiles, windows.extent());
         args::Windows {
-            order: if count == 0 { 0 } else { self.at(self.program.schedule().order) },
+            order: if count == 0 { 0 } else { self.at(self.schedule().order) },
             count,
             grid: windows.grid.into(),
             extent: windows.extent().into(),

@@ -40,11 +40,11 @@ impl Encoder<'_> {
                     args::SelectArgs { tiles, epilogue, source: self.view(source), listed: self.table(&listed)? };
                 self.launch_grid_stride("select_channels", items, &args)?;
             }
-            MainOp::Resample(Resample { source, shares }) => {
+            MainOp::Resample(Resample { source, source_step, shares }) => {
                 let args = args::ResampleArgs {
                     tiles,
                     epilogue,
-                    source: self.view(source),
+                    source: self.source(source, *source_step),
                     shares: self.table(&shares.concat())?,
                 };
                 self.launch_grid_stride("resample", items, &args)?;
@@ -109,12 +109,12 @@ impl Encoder<'_> {
         match *depth {
             Depth::Uniform(depth) => args.uniform_depth = depth as i32,
             Depth::OfPatch(grid) => {
-                args.depths = self.at(self.program.schedule().depths);
+                args.depths = self.at(self.schedule().depths);
                 args.grid = grid.into();
             }
             Depth::OfSlot => {
-                args.depths = self.at(self.program.schedule().depths);
-                args.order = self.at(self.program.schedule().order);
+                args.depths = self.at(self.schedule().depths);
+                args.order = self.at(self.schedule().order);
             }
         }
         Ok(args)
@@ -134,10 +134,7 @@ impl Encoder<'_> {
                 &EpilogueOp::Mask(step, grid) => {
                     epilogue.grid = grid.into();
                     epilogue.ops[index].operand = step as u32;
-                    (
-                        Operation::Mask as u32,
-                        args::View { data: self.at(self.program.schedule().depths), ..Zeroable::zeroed() },
-                    )
+                    (Operation::Mask as u32, args::View { data: self.at(self.schedule().depths), ..Zeroable::zeroed() })
                 }
                 EpilogueOp::Store(tensor) => (Operation::Store as u32, self.view(tensor)),
                 EpilogueOp::Channels(how, values) => (combine(*how), self.constants_view(values, channels, 0)?),

@@ -2,6 +2,7 @@
 
 mod args;
 mod blocks;
+mod bound;
 mod choice;
 pub mod context;
 mod conv;
@@ -152,6 +153,7 @@ impl Cuda {
             precision: self.precision,
             variant: self.variant,
             program: &program,
+            schedule: 0,
             addresses: &addresses,
             constants: &mut self.constants,
             owned: &mut owned,
@@ -195,6 +197,7 @@ impl Backend for Cuda {
             reads_planar: stages,
             joins_inputs: stages,
             keeps_narrow_planar: false,
+            trims_rings: false,
             max_transform_points: physics::MAX_TRANSFORM_POINTS,
         }
     }
@@ -310,7 +313,11 @@ impl Backend for Cuda {
 
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
         let of_kernel = |(kernel, encoded): (&Kernel, &Encoded)| {
-            encoded.execution(if let Work::Fused(fused) = &kernel.work { load.tiles(fused) } else { 0 })
+            encoded.execution(if let Work::Fused(fused) = &kernel.work {
+                load.during(kernel, |load| load.tiles(fused))
+            } else {
+                0
+            })
         };
         let encoded = self.programs[slot].replay.iter().flat_map(|replay| &replay.kernels);
         load.program.kernels.iter().zip(encoded).map(of_kernel).collect()

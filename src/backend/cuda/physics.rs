@@ -2,7 +2,7 @@
 
 use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
 use super::encode::Encoder;
-use crate::compile::program::{Descend, Floor, Operands, Stencil, Tensor, Transform};
+use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
 use crate::domain::{PatchGrid, cells, positions};
 use crate::error::Result;
 use crate::model::equation::Equation;
@@ -26,25 +26,10 @@ impl Encoder<'_> {
         self.launch("descend", operands.samples, BLOCK_SUM_BYTES, &args)
     }
 
-    pub(super) fn floor(&mut self, &Floor { samples, floors, gamma, field }: &Floor) -> Result<()> {
-        let args = args::FloorArgs {
-            field: self.at(field.buffer),
-            gamma: self.at(gamma.buffer),
-            density: floors.density,
-            pressure: floors.pressure,
-            samples: samples as u32,
-            channels: field.shape.channels as u32,
-            cells: cells(field.shape.extent) as u32,
-            unused: 0,
-        };
-        self.launch_grid_stride("raise_to_floors", samples * cells(field.shape.extent), &args)
-    }
-
     fn stencil_args(&self, operands: &Operands, pass: Pass, target: &Tensor) -> StencilArgs {
         let (discrete, at) =
             (operands.discrete, |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer)));
-        let schedule =
-            operands.step.filter(|_| pass == Pass::Gradient || discrete.is_local()).map(|_| self.program.schedule());
+        let schedule = operands.step.filter(|_| pass == Pass::Gradient || discrete.is_local()).map(|_| self.schedule());
         StencilArgs {
             before: self.at(operands.before.buffer),
             after: self.at(operands.after.buffer),

@@ -101,7 +101,7 @@ impl Replay {
     }
 
     fn has_settled(&self, stream: &CudaStream) -> Result<bool> {
-        let Some(schedule) = self.program.schedule else { return Ok(false) };
+        let Some(schedule) = self.program.schedules.first() else { return Ok(false) };
         let running = self.download(stream, schedule.counts, size_of::<u32>())?;
         Ok(running == 0_u32.to_le_bytes())
     }

@@ -3,15 +3,16 @@
 use bytemuck::Zeroable;
 
 use super::args::{
-    BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search, SettleArgs,
-    TOLERANCE_ROUNDS,
+    BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, EnlistArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search,
+    SettleArgs, TOLERANCE_ROUNDS,
 };
 use super::encode::Encoder;
 use super::gpu::Allocation;
 use crate::adapt::score::Measure;
-use crate::compile::program::{Allocate, Carry, Limit, Score, Settle};
+use crate::compile::program::{Allocate, Carry, Limit, Priorities, Score, Settle};
 use crate::domain::cells;
 use crate::error::{Result, ensure};
+use crate::model::validate::MAX_DEPTH;
 
 const WARP: usize = 32;
 /// A batch with fewer patches is scheduled in one launch, since a further dozen would cost more than they save.
@@ -22,7 +23,7 @@ const MAX_SLICES: usize = 128;
 
 impl Encoder<'_> {
     pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) -> Result<()> {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
         let args = ScoreArgs {
             field: field.map_or(0, |field| self.at(field.1.buffer)),
             minus: minus.map_or(0, |minus| self.at(minus.buffer)),
@@ -39,7 +40,7 @@ impl Encoder<'_> {
     }
 
     pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) -> Result<()> {
-        let (schedule, levels) = (self.program.schedule(), fresh.shape.channels);
+        let (schedule, levels) = (self.schedule(), fresh.shape.channels);
         let [fresh, control, difficulty, allowances, remaining, totals] =
             [fresh.buffer, self.program.ports.control, difficulty.buffer, allowances, remaining, totals]
                 .map(|id| self.at(id));
@@ -60,7 +61,7 @@ impl Encoder<'_> {
     }
 
     pub(super) fn settle(&mut self, &Settle { latents, estimate }: &Settle) -> Result<()> {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
         let buffers =
             [self.program.ports.control, schedule.depths, estimate.difficulty.buffer, estimate.depths, estimate.status];
         let [control, running, change, steps, status] = buffers.map(|id| self.at(id));
@@ -70,8 +71,28 @@ impl Encoder<'_> {
         self.launch("settle", schedule.samples, BLOCK_SUM_BYTES, &args)
     }
 
-    pub(super) fn schedule(&mut self, allocate: Option<&Allocate>) -> Result<()> {
-        let schedule = self.program.schedule();
+    pub(super) fn enlist(&mut self) -> Result<()> {
+        let schedule = self.schedule();
+        let own = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
+        let depths_of = |number: usize| self.at(self.program.schedules[number].depths);
+        let args = EnlistArgs {
+            depths: depths_of(0),
+            readers: schedule.read_by.map_or(0, depths_of),
+            own: self.at(schedule.depths),
+            grid: schedule.grid.into(),
+            patches: schedule.patches() as i32,
+            least_depth: *own.keeping.start() as u32,
+            further_depths: (own.keeping.end() - own.keeping.start()).min(MAX_DEPTH) as u32,
+            steps: own.steps as i32,
+            outer_lists: own.outer_lists as i32,
+            least_reader: own.reader.map_or(0, |reader| reader.least_depth as u32),
+            read_rings: own.reader.map_or(0, |reader| reader.rings as i32),
+        };
+        self.launch_grid_stride("enlist", schedule.patches(), &args)
+    }
+
+    pub(super) fn allocate_and_pack(&mut self, allocate: Option<&Allocate>) -> Result<()> {
+        let schedule = self.schedule();
         let candidates = schedule.patches() * schedule.steps;
         ensure!(candidates <= i32::MAX as usize, Input, "this batch has too many patches to schedule on a GPU");
         let [depths, order, rows, counts] =
@@ -79,8 +100,10 @@ impl Encoder<'_> {
         let [samples, patches, max_depth] = [schedule.samples, schedule.grid.count(), schedule.steps].map(|n| n as i32);
         let mut args =
             ScheduleArgs { depths, order, rows, counts, samples, patches, max_depth, slices: 1, ..Zeroable::zeroed() };
+        args.slots = schedule.slots as u32;
+        args.demand = schedule.demand.map_or(0, |demand| self.at(demand));
         args.finished_blocks = self.own(Allocation::holding(self.stream, &[0_u32])?);
-        if let Some(Allocate { divisors, limit, estimate, allowances }) = allocate {
+        if let Some(Allocate { priorities, limit, estimate, allowances }) = allocate {
             args.allowances = allowances.map_or(0, |own| self.at(own));
             let buffers = [estimate.difficulty.buffer, self.program.ports.control, estimate.depths, estimate.status];
             [args.difficulty, args.control, args.allocated, args.status] = buffers.map(|id| self.at(id));
@@ -91,7 +114,10 @@ impl Encoder<'_> {
             args.by_threshold = matches!(limit, Limit::Threshold).into();
             let shared_candidates = limit.samples() * schedule.grid.count() * schedule.steps;
             args.candidate_shift = (shared_candidates.max(1) as u32).leading_zeros() as i32;
-            args.divisors = divisors.as_ref().map_or(Ok(0), |divisors| self.table(divisors))?;
+            match priorities {
+                Priorities::Averages { divisors } => args.divisors = self.table(divisors)?,
+                Priorities::Gains { costs } => args.costs = self.table(costs)?,
+            }
             args.priorities = self.workspace(candidates * size_of::<f32>())?;
         }
         let groups = allocate.map_or(1, |allocate| schedule.samples / allocate.limit.samples());
@@ -125,7 +151,9 @@ impl Encoder<'_> {
         let packing_blocks = blocks.min(MAX_SLICES);
         args.sizes =
             self.scratch((args.max_depth as usize + 1) * packing_blocks * BLOCK_THREADS / WARP * size_of::<u32>())?;
-        passes.extend([SchedulePass::Count, SchedulePass::Place].map(|pass| (pass, 0, packing_blocks)));
+        if args.slots > 0 {
+            passes.extend([SchedulePass::Count, SchedulePass::Place].map(|pass| (pass, 0, packing_blocks)));
+        }
         passes.into_iter().try_for_each(|(pass, round, blocks)| {
             let args = ScheduleArgs { pass: pass as u32, round: round as i32, ..args };
             self.launch("schedule_pass", blocks, shared_bytes, &args)

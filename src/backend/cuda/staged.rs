@@ -151,11 +151,11 @@ impl Cut {
 
     /// The same list, with each bundle as one cell, and with a margin only where that is a ring to compute.
     fn tiles_of(&self, tiles: Tiles) -> Tiles {
-        let Tiles::Patches { step, storage, ring } = tiles else { return tiles };
+        let Tiles::Patches { step, storage, ring, trim } = tiles else { return tiles };
         let in_bundles = |cells: Extent| AXES.map(|axis| cells[axis] / self.bundles.sides[axis]);
         let grid = PatchGrid { extent: in_bundles(storage.grid.extent), patch: in_bundles(storage.grid.patch) };
         let storage = Sparse { grid, margin: in_bundles(tiles.ring()) };
-        Tiles::Patches { step, storage, ring }
+        Tiles::Patches { step, storage, ring, trim }
     }
 
     /// Whether each 32 rows are outputs of one tile, and those of a tile follow each other.

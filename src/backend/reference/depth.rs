@@ -6,7 +6,7 @@ use crate::compile::program::{Carry, Settle, Status};
 
 impl Memory<'_> {
     pub(super) fn settle(&mut self, &Settle { latents, estimate }: &Settle) {
-        let (schedule, tolerance) = (self.program.schedule(), f64::from(self.control().tolerance));
+        let (schedule, tolerance) = (self.schedule(), f64::from(self.control().tolerance));
         for sample in 0..schedule.samples {
             let (change, steps) = match latents {
                 None => (f64::INFINITY, 0),
@@ -35,7 +35,7 @@ impl Memory<'_> {
     }
 
     pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) {
-        let (schedule, control, each) = (self.program.schedule(), self.control(), fresh.shape.elements());
+        let (schedule, control, each) = (self.schedule(), self.control(), fresh.shape.elements());
         let held =
             |memory: &Self, buffer: usize, index: usize| memory.buffers[buffer].get(index).copied().unwrap_or(0.0);
         for index in 0..schedule.samples * each {

@@ -7,7 +7,7 @@ use crate::compile::program::{
     Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, LayerNorm, MainOp, Norm, PerDepthDecoder,
     PlanarChannel, Tensor, Tiles,
 };
-use crate::domain::{AXES, Extent, cells, index_of, positions};
+use crate::domain::{AXES, Extent, cells, index_of, position_of, positions};
 use crate::model::graph::{PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
@@ -84,9 +84,19 @@ impl Memory<'_> {
             }
             MainOp::Resample(resample) => {
                 let mut sums = vec![0.0; channels];
-                resample.for_each_source(site.cell, |cell, weight| {
+                let own = fused.tiles.storage().map_or(site, |storage| {
+                    let patch = self.patch_in_slot(storage, site.sample);
+                    Site { sample: patch.sample, cell: storage.cell_in_field(&patch, site.cell) }
+                });
+                resample.for_each_source(own.cell, |index, weight| {
+                    let in_field = Site { cell: position_of(index, resample.source.field_shape().extent), ..own };
+                    let from = match resample.source.sparse {
+                        Some(storage) if self.depth_at(storage.grid, in_field) <= resample.source_step => return,
+                        Some(storage) => self.in_slot(storage, in_field),
+                        None => in_field,
+                    };
                     for (channel, sum) in sums.iter_mut().enumerate() {
-                        *sum += f64::from(weight) * self.at(&resample.source, site.sample, cell, channel);
+                        *sum += f64::from(weight) * self.get(&resample.source, from, channel);
                     }
                 });
                 sums
@@ -110,7 +120,7 @@ impl Memory<'_> {
 
     /// The source cell that a tap reads for the output at `site`, unless it reads zero.
     fn tapped(&self, tiles: Tiles, conv: &Conv, site: Site, tap: Extent) -> Option<Site> {
-        let ConvGeometry { stride, padding, dilation, periodic, transposed, .. } = conv.geometry;
+        let ConvGeometry { stride, padding, dilation, edges, transposed, .. } = conv.geometry;
         let unbounded = |axis: usize, at: isize| {
             let [tap, stride, padding] = [tap[axis] * dilation[axis], stride[axis], padding[axis]].map(|n| n as isize);
             match transposed {
@@ -121,8 +131,7 @@ impl Memory<'_> {
         let in_field = |output: [isize; 3]| {
             let [z, y, x] = AXES.map(|axis| {
                 let position = unbounded(axis, output[axis])?;
-                let length = conv.source.field_shape().extent[axis] as isize;
-                (periodic[axis] || (0..length).contains(&position)).then_some(position.rem_euclid(length) as usize)
+                edges[axis].source(position, conv.source.field_shape().extent[axis])
             });
             Some([z?, y?, x?])
         };
@@ -229,7 +238,7 @@ fn moments(values: &[f64]) -> [f64; 2] {
     [mean, values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64]
 }
 
-fn unary(function: Unary, x: f64) -> f64 {
+pub fn unary(function: Unary, x: f64) -> f64 {
     match function {
         Unary::Gelu => x * (1.0 + libm::erf(x / SQRT_2)) / 2.0,
         Unary::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0,
@@ -249,7 +258,7 @@ fn unary(function: Unary, x: f64) -> f64 {
     }
 }
 
-fn combine(how: Combine, value: f64, operand: f64) -> f64 {
+pub fn combine(how: Combine, value: f64, operand: f64) -> f64 {
     match how {
         Combine::Add => value + operand,
         Combine::Subtract => value - operand,

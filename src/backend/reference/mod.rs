@@ -3,6 +3,7 @@
 //! Its programs are not fused, and each buffer is its own vector that starts as NaN. So agreement with it also
 //! checks the fusion and the memory plan of the other backends.
 
+mod bound;
 mod depth;
 mod fused;
 mod global;
@@ -17,7 +18,7 @@ pub use schedule::allocate;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Tensor, Tiles, Work};
+use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Schedule, Tensor, Tiles, Trim, Work};
 use crate::domain::{AXES, Extent, Patch, PatchGrid, Sparse, index_of, positions};
 use crate::error::Result;
 
@@ -41,6 +42,7 @@ impl Backend for Reference {
             reads_planar: false,
             joins_inputs: false,
             keeps_narrow_planar: false,
+            trims_rings: true,
             max_transform_points: usize::MAX,
         }
     }
@@ -71,7 +73,7 @@ impl Backend for Reference {
     }
 
     fn launch(&mut self, slot: usize, part: Part) -> Result<()> {
-        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers };
+        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers, schedule: 0 };
         memory.program.passes(part).kernels().for_each(|index| memory.execute(&memory.program.kernels[index]));
         Ok(())
     }
@@ -99,7 +101,7 @@ impl Backend for Reference {
 
     fn time_kernels(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<Vec<f64>> {
         self.write(slot, inputs)?;
-        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers };
+        let mut memory = Memory { program: &self.programs[slot], buffers: &mut self.buffers, schedule: 0 };
         let mut times = vec![0.0; memory.program.kernels.len()];
         for index in memory.program.passes(Part::Whole).kernels() {
             times[index] += milliseconds(|| memory.execute(&memory.program.kernels[index]));
@@ -127,16 +129,24 @@ struct Site {
 struct Memory<'a> {
     program: &'a Program,
     buffers: &'a mut [Vec<f64>],
+    /// The number of the running kernel's.
+    schedule: usize,
 }
 
-impl Memory<'_> {
+impl<'a> Memory<'a> {
+    fn schedule(&self) -> &'a Schedule {
+        &self.program.schedules[self.schedule]
+    }
+
     fn execute(&mut self, kernel: &Kernel) {
+        self.schedule = kernel.schedule;
         match &kernel.work {
             Work::Fused(fused) => self.fused(fused),
             Work::Stencil(stencil) => self.stencil(stencil),
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),
-            Work::Floor(floor) => self.floor(floor),
+            Work::Bound(bound) => self.bound(bound),
+            Work::Enlist => self.enlist(),
             Work::Score(score) => self.score(score),
             Work::Carry(carry) => self.carry(carry),
             Work::Settle(settle) => self.settle(settle),
@@ -176,41 +186,54 @@ impl Memory<'_> {
 
     /// The depth of the patch that holds a cell of the field.
     fn depth_at(&self, grid: PatchGrid, site: Site) -> usize {
-        self.word(self.program.schedule().depths, site.sample * grid.count() + grid.patch_of(site.cell))
+        self.word(self.schedule().depths, site.sample * grid.count() + grid.patch_of(site.cell))
     }
 
     fn patch_in_slot(&self, storage: Sparse, slot: usize) -> Patch {
-        storage.grid.locate(self.word(self.program.schedule().order, slot))
+        storage.grid.locate(self.word(self.schedule().order, slot))
     }
 
     /// Where sparse storage holds a cell of the field, whose patch must have a slot.
     fn in_slot(&self, storage: Sparse, site: Site) -> Site {
         let patch = site.sample * storage.grid.count() + storage.grid.patch_of(site.cell);
         let cell = AXES.map(|axis| site.cell[axis] % storage.grid.patch[axis] + storage.margin[axis]);
-        Site { sample: self.word(self.program.schedule().rows, patch), cell }
+        Site { sample: self.word(self.schedule().rows, patch), cell }
     }
 
     fn depth_of_slot(&self, slot: usize) -> usize {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
         self.word(schedule.depths, self.word(schedule.order, slot))
     }
 
     fn samples(&self, tiles: Tiles) -> usize {
         match tiles {
             Tiles::Dense { samples } => samples,
-            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.word(self.program.schedule().counts, step),
-            Tiles::Running => self.program.schedule().samples,
+            Tiles::Windows { step } | Tiles::Patches { step, .. } => self.word(self.schedule().counts, step),
+            Tiles::Running => self.schedule().samples,
         }
+    }
+
+    /// Whether a cell of a slot has a cell of a seed within reach.
+    fn is_within(&self, Trim { seeds, reach }: Trim, storage: Sparse, site: Site) -> bool {
+        let patch = self.patch_in_slot(storage, site.sample);
+        let own = storage.cell_in_field(&patch, site.cell);
+        let extent = storage.grid.extent;
+        let reach = AXES.map(|axis| reach[axis].min(extent[axis] / 2));
+        positions(reach.map(|cells| 2 * cells + 1)).any(|shift| {
+            let cell = AXES.map(|axis| (own[axis] + extent[axis] + shift[axis] - reach[axis]) % extent[axis]);
+            self.depth_at(storage.grid, Site { sample: patch.sample, cell }) > seeds
+        })
     }
 
     /// The cells that `tiles` stands for, in tensors of `extent`.
     fn sites(&self, tiles: Tiles, extent: Extent) -> Vec<Site> {
         let samples = 0..self.samples(tiles);
-        let depth_of = |patch: usize| self.word(self.program.schedule().depths, patch);
-        if let Tiles::Patches { step, storage, ring } = tiles {
+        let depth_of = |patch: usize| self.word(self.schedule().depths, patch);
+        if let Tiles::Patches { step, storage, ring, trim } = tiles {
             let rests = move |patch| depth_of(patch) <= step;
             let cells_of = |slot| storage.cells(self.patch_in_slot(storage, slot), ring, rests);
-            return samples.flat_map(|sample| cells_of(sample).map(move |cell| Site { sample, cell })).collect();
+            let sites = samples.flat_map(|sample| cells_of(sample).map(move |cell| Site { sample, cell }));
+            return sites.filter(|&site| trim.is_none_or(|trim| self.is_within(trim, storage, site))).collect();
         }
         let running = samples.filter(|&sample| tiles != Tiles::Running || depth_of(sample) > 0);
         running.flat_map(|sample| positions(extent).map(move |cell| Site { sample, cell })).collect()

@@ -9,7 +9,7 @@ use crate::random::{NoiseSite, normal};
 impl Memory<'_> {
     /// The patch, numbered across the batch, whose window is in `row`.
     fn patch_in(&self, tiles: Tiles, row: usize) -> usize {
-        if matches!(tiles, Tiles::Dense { .. }) { row } else { self.word(self.program.schedule().order, row) }
+        if matches!(tiles, Tiles::Dense { .. }) { row } else { self.word(self.schedule().order, row) }
     }
 
     /// The cell of the field that a cell of a window stands for.
@@ -50,19 +50,20 @@ impl Memory<'_> {
         }
     }
 
-    pub(super) fn scatter(&mut self, scatter @ Scatter { step, correction, target }: &Scatter) {
+    pub(super) fn scatter(&mut self, scatter @ Scatter { step, values, onto, target }: &Scatter) {
         let storage = scatter.storage();
-        for site in self.sites(Tiles::Dense { samples: self.program.schedule().samples }, target.shape.extent) {
-            let slot = (self.depth_at(storage.grid, site) > *step).then(|| self.in_slot(storage, site));
+        let mut sites = self.sites(Tiles::Dense { samples: self.schedule().samples }, target.shape.extent);
+        sites.retain(|&site| self.depth_at(storage.grid, site) > *step);
+        for site in sites {
             for channel in 0..target.shape.channels {
-                let change = slot.map_or(0.0, |slot| self.get(correction, slot, channel));
-                self.set(target, site, channel, self.get(target, site, channel) + change);
+                let start = onto.map_or(0.0, |onto| self.get(&onto, site, channel));
+                self.set(target, site, channel, start + self.get(values, self.in_slot(storage, site), channel));
             }
         }
     }
 
     pub(super) fn blend(&mut self, Blend { windows, base, refined, holds_fields, target }: &Blend) {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
         let covers = AXES.map(|axis| windows.covers(axis));
         for site in self.sites(Tiles::Dense { samples: schedule.samples }, target.shape.extent) {
             for channel in 0..target.shape.channels {

@@ -1,7 +1,7 @@
 //! The reference's equations. It shares its stencils with the CPU backend, so the tests check both against PyTorch.
 
 use super::{Memory, Site};
-use crate::compile::program::{Descend, Floor, Operands, Stencil, Transform};
+use crate::compile::program::{Descend, Operands, Stencil, Transform};
 use crate::domain::positions;
 use crate::physics::descent::search;
 use crate::physics::poisson::hartley;
@@ -9,7 +9,7 @@ use crate::physics::residual::{self, Fields, Pass};
 
 impl Memory<'_> {
     fn depths(&self, operands: &Operands) -> Vec<u32> {
-        let depths = operands.step.iter().flat_map(|_| &self.buffers[self.program.schedule().depths.0]);
+        let depths = operands.step.iter().flat_map(|_| &self.buffers[self.schedule().depths.0]);
         depths.map(|&depth| depth as u32).collect()
     }
 
@@ -39,21 +39,6 @@ impl Memory<'_> {
             moved.extend((0..fields.after.len()).map(|index| stencil.after(index)));
         }
         self.buffers[operands.after.buffer.0] = moved;
-    }
-
-    pub(super) fn floor(&mut self, Floor { samples, floors, gamma, field }: &Floor) {
-        let energy = field.shape.channels - 1;
-        for sample in 0..*samples {
-            let gamma = self.get(gamma, Site { sample, cell: [0; 3] }, 0);
-            for site in positions(field.shape.extent).map(|cell| Site { sample, cell }) {
-                let raised = |value: f64, least: f64| if value.is_finite() && value < least { least } else { value };
-                let density = raised(self.get(field, site, 0), floors.density.into());
-                let momentum_squared: f64 = (1..energy).map(|channel| self.get(field, site, channel).powi(2)).sum();
-                let least_energy = momentum_squared / (2.0 * density) + f64::from(floors.pressure) / (gamma - 1.0);
-                self.set(field, site, 0, density);
-                self.set(field, site, energy, raised(self.get(field, site, energy), least_energy));
-            }
-        }
     }
 
     pub(super) fn transform(&mut self, Transform { samples, source, scale, target }: &Transform) {

@@ -3,8 +3,8 @@
 use super::{Memory, Site, pairs};
 use crate::adapt::control::Control;
 use crate::adapt::score::Measure;
-use crate::compile::program::{Allocate, Limit, Score, Status};
-use crate::domain::positions;
+use crate::compile::program::{Allocate, Limit, Priorities, Score, Status};
+use crate::domain::{AXES, Patch, positions};
 use crate::random::random_difficulty;
 
 /// Takes one step at a time, until there is none left or `enough`. That is given the depths so far, the priority of the
@@ -29,10 +29,10 @@ fn averages(difficulty: f32, divisors: &[f32]) -> Vec<f32> {
     divisors.iter().map(|divisor| difficulty.abs() / divisor).collect()
 }
 
-/// The slopes of the lower convex hull of a patch's squared errors.
-fn gains(errors: &[f32], steps: usize) -> Vec<f32> {
+/// The slopes of the lower convex hull of a patch's squared errors against their costs.
+fn gains(errors: &[f32], costs: &[f32], steps: usize) -> Vec<f32> {
     let mean_gain =
-        |from: usize, to: usize| (errors[from] - errors[to]) * (errors[from] + errors[to]) / (to - from) as f32;
+        |from: usize, to: usize| (errors[from] - errors[to]) * (errors[from] + errors[to]) / (costs[to] - costs[from]);
     let best = |from: usize| (from + 1..errors.len()).map(|to| mean_gain(from, to)).fold(0.0, f32::max).abs();
     (0..steps).map(|step| (0..=step).map(best).fold(f32::INFINITY, f32::min)).collect()
 }
@@ -50,7 +50,7 @@ impl Memory<'_> {
     }
 
     pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) {
-        let (schedule, control) = (self.program.schedule(), self.control());
+        let (schedule, control) = (self.schedule(), self.control());
         let (grid, mut squares) = (schedule.grid, vec![0.0; schedule.patches()]);
         let Some((measure, field)) = field else {
             let draw = |patch: usize| {
@@ -79,8 +79,8 @@ impl Memory<'_> {
         self.buffers[target.buffer.0] = squares.into_iter().map(f64::sqrt).collect();
     }
 
-    pub(super) fn allocate(&mut self, Allocate { divisors, limit, estimate, allowances }: &Allocate) {
-        let (schedule, control, shape) = (self.program.schedule(), self.control(), estimate.difficulty.shape);
+    pub(super) fn allocate(&mut self, Allocate { priorities, limit, estimate, allowances }: &Allocate) {
+        let (schedule, control, shape) = (self.schedule(), self.control(), estimate.difficulty.shape);
         for first in (0..schedule.samples).step_by(limit.samples()) {
             let samples = first..first + limit.samples();
             let forecast =
@@ -88,9 +88,9 @@ impl Memory<'_> {
             let sites =
                 samples.clone().flat_map(|sample| positions(shape.extent).map(move |cell| Site { sample, cell }));
             let errors = Vec::from_iter(sites.map(forecast));
-            let priorities = Vec::from_iter(errors.iter().map(|errors| match divisors {
-                Some(divisors) => averages(errors[0], divisors),
-                None => gains(errors, schedule.steps),
+            let priorities = Vec::from_iter(errors.iter().map(|errors| match priorities {
+                Priorities::Averages { divisors } => averages(errors[0], divisors),
+                Priorities::Gains { costs } => gains(errors, costs, schedule.steps),
             }));
             let (depths, met) = if let Limit::Tolerance(field) = limit {
                 let values =
@@ -116,8 +116,47 @@ impl Memory<'_> {
         }
     }
 
+    pub(super) fn enlist(&mut self) {
+        let schedule = self.schedule();
+        let own = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
+        let grid = schedule.grid;
+        let depth_in = |number: usize, patch: usize| self.word(self.program.schedules[number].depths, patch);
+        // The least distance between the cells of two patches, in whole patches.
+        let ring = |one: &Patch, other: &Patch| {
+            let along = |axis: usize| {
+                let past = |from: &Patch, to: &Patch| {
+                    (to.corner[axis] + grid.extent[axis] + 1 - from.corner[axis] - from.lengths[axis])
+                        % grid.extent[axis]
+                };
+                let is_level = one.corner[axis] == other.corner[axis];
+                if is_level { 0 } else { past(one, other).min(past(other, one)).div_ceil(grid.patch[axis]) }
+            };
+            AXES.map(along).into_iter().fold(0, usize::max)
+        };
+        let depth_of = |patch: usize| {
+            if own.keeping.contains(&depth_in(0, patch)) {
+                return own.outer_lists + own.steps.min(depth_in(0, patch) + 1 - own.keeping.start());
+            }
+            let first = patch - patch % grid.count();
+            let rings_to_a_seed = (first..first + grid.count()).flat_map(|other| {
+                let apart = ring(&grid.locate(patch), &grid.locate(other));
+                let reader = schedule.read_by.zip(own.reader);
+                let read = reader.filter(|(number, reader)| depth_in(*number, other) >= reader.least_depth);
+                [
+                    own.keeping.contains(&depth_in(0, other)).then_some(apart),
+                    read.map(|(_, reader)| apart.saturating_sub(reader.rings)),
+                ]
+            });
+            rings_to_a_seed.flatten().min().map_or(0, |rings| own.outer_lists.saturating_sub(rings))
+        };
+        self.buffers[schedule.depths.0] = (0..schedule.patches()).map(|patch| depth_of(patch) as f64).collect();
+    }
+
     pub(super) fn pack(&mut self) {
-        let schedule = self.program.schedule();
+        let schedule = self.schedule();
+        if schedule.slots == 0 {
+            return;
+        }
         let depths: Vec<usize> = (0..schedule.patches()).map(|patch| self.word(schedule.depths, patch)).collect();
         let mut order: Vec<usize> = (0..depths.len()).collect();
         order.sort_by_key(|&patch| std::cmp::Reverse(depths[patch]));
@@ -126,7 +165,11 @@ impl Memory<'_> {
             self.put(schedule.rows, patch, row as f64);
         }
         for step in 0..schedule.steps {
-            self.put(schedule.counts, step, depths.iter().filter(|&&depth| depth > step).count() as f64);
+            let count = depths.iter().filter(|&&depth| depth > step).count();
+            self.put(schedule.counts, step, count.min(schedule.slots) as f64);
+            if let Some(demand) = schedule.demand.filter(|_| step == 0) {
+                self.put(demand, 0, count as f64);
+            }
         }
     }
 }

@@ -107,12 +107,13 @@ impl<'a, 'model> Fuser<'a, 'model> {
             Op::Pad { before, mode, .. } => {
                 // A window is no torus, for a pad as for a convolution.
                 let walled = *mode == PadMode::Circular && matches!(self.scope.tiles, Tiles::Windows { .. });
-                let (source, mode) = (self.place(inputs[0])?, if walled { PadMode::Zeros } else { *mode });
-                self.begin(index, MainOp::Resample(Resample::padding(source, self.sides(index), before, mode)));
+                let mode = if walled { PadMode::Zeros } else { *mode };
+                let source = self.at_own_level(index)?;
+                self.resample(index, Resample::padding(source, self.sides(index), before, mode));
             }
             Op::Resize { mode, .. } => {
-                let source = self.place(inputs[0])?;
-                self.begin(index, MainOp::Resample(Resample::resizing(source, self.sides(index), *mode)));
+                let source = self.at_own_level(index)?;
+                self.resample(index, Resample::resizing(source, self.sides(index), *mode));
             }
             Op::Conv(conv) if self.narrow[inputs[0]] => {
                 let source = self.place(inputs[0])?;
@@ -120,7 +121,7 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 self.convolve(index, conv, Conv { planar, ..self.convolution(index, conv, source) });
             }
             Op::Conv(conv) => {
-                let sparse = self.storage(index).and_then(|_| self.fusion.placements[inputs[0]].storage);
+                let sparse = self.source_storage(index);
                 let source = match self.ranges.factors[index].inputs.clone() {
                     Some(factors) => self.scaled_copy(inputs[0], sparse, factors)?,
                     None if ConvGeometry::of(conv, weights).is_depthwise() => self.most_precise(inputs[0], sparse)?,
@@ -130,7 +131,7 @@ impl<'a, 'model> Fuser<'a, 'model> {
             }
             Op::PerDepthDecoder { weight, bias } => self.decode(index, weight, bias)?,
             Op::Pool { kind, size, .. } => {
-                let source = self.place(inputs[0])?;
+                let source = self.at_own_level(index)?;
                 self.begin(index, MainOp::Pool { source, kind: *kind, size: lift(size, 1) });
             }
             Op::GroupNorm { .. } => {
@@ -191,21 +192,52 @@ impl<'a, 'model> Fuser<'a, 'model> {
         let weights = &self.builder.model.weights;
         let mut geometry = ConvGeometry::of(conv, weights);
         if matches!(self.scope.tiles, Tiles::Windows { .. }) {
-            geometry.periodic = [false; 3];
+            geometry.edges = geometry.edges.map(|edge| if edge == PadMode::Circular { PadMode::Zeros } else { edge });
         }
-        let zero_at_rest = source.sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
+        let is_masked = source.sparse.is_some() && self.fusion.zero_at_rest.contains(&index);
+        let has_rings = source.sparse.is_some() && self.scope.rings.is_some();
+        let source_step = match (is_masked || self.scope.ring, has_rings) {
+            (true, _) => self.scope.step,
+            (false, true) => self.source_step(index, source),
+            // A state is kept up to date on every slot.
+            (false, false) => 0,
+        };
         Conv {
             weight_name: conv.weight.clone(),
             weight: weights[&conv.weight].clone(),
             geometry,
-            // A state is kept up to date on every slot, and any other value only on the active ones.
-            source_step: if zero_at_rest || self.scope.ring { self.scope.step } else { 0 },
-            zero_at_rest,
+            source_step,
+            zero_at_rest: is_masked || has_rings,
             only_depth: None,
             source,
             planar: None,
             joined: None,
         }
+    }
+
+    /// The list that holds the input of node `index`, which is in `source`.
+    fn source_step(&self, index: usize, source: Tensor) -> usize {
+        let reach = self.fusion.reach(self.fusion.graph[index].inputs[0]);
+        source.sparse.map_or(0, |storage| self.scope.list_for(storage, reach))
+    }
+
+    /// The storage in which a node that may change the level reads its input.
+    fn source_storage(&self, index: usize) -> Option<Sparse> {
+        self.storage(index).and_then(|_| self.fusion.placements[self.fusion.graph[index].inputs[0]].storage)
+    }
+
+    /// The input of such a node, in any layout.
+    fn at_own_level(&mut self, index: usize) -> Result<Tensor> {
+        let input = self.fusion.graph[index].inputs[0];
+        match self.source_storage(index) {
+            None => self.place(input),
+            sparse => self.stored_as(input, sparse, false),
+        }
+    }
+
+    fn resample(&mut self, index: usize, resample: Resample) {
+        let source_step = self.source_step(index, resample.source);
+        self.begin(index, MainOp::Resample(Resample { source_step, ..resample }));
     }
 
     fn convolve_joined(&mut self, index: usize, conv: &graph::Conv, join: Join) -> Result<()> {
@@ -276,7 +308,7 @@ impl<'a, 'model> Fuser<'a, 'model> {
         for (target, sources, epilogue) in
             [(dense, vec![], fill), (sparse, vec![dense], vec![EpilogueOp::Store(sparse)])]
         {
-            let tiles = self.scope.tiles_for(target.sparse);
+            let tiles = self.scope.tiles_for(target.sparse, self.fusion.reach(index));
             self.builder.push(
                 name,
                 Work::Fused(FusedKernel { tiles, shape: target.shape, main_op: MainOp::Concat(sources), epilogue }),
@@ -287,10 +319,12 @@ impl<'a, 'model> Fuser<'a, 'model> {
 
     /// Computes node `index` by applying `op` to the value of node `running`.
     fn extend(&mut self, index: usize, running: usize, op: EpilogueOp) -> Result<()> {
-        let (fuses, tiles) = (self.builder.target.fuses, self.scope.tiles_for(self.storage(index)));
+        let fuses = self.builder.target.fuses;
+        let storage = self.storage(index);
         // Room is kept for a store of the old value, the op, and a store of the new value.
-        let joins =
-            |open: &Open| fuses && open.fused.tiles == tiles && open.fused.epilogue.len() + 3 <= MAX_EPILOGUE_OPS;
+        let joins = |open: &Open| {
+            fuses && open.fused.tiles.storage() == storage && open.fused.epilogue.len() + 3 <= MAX_EPILOGUE_OPS
+        };
         if self.is_open(running) && self.open.as_ref().is_some_and(joins) {
             let operands = self.fusion.graph[index].inputs.iter().filter(|&&input| input == running).count();
             if self.uses[running] > operands {
@@ -395,7 +429,8 @@ impl<'a, 'model> Fuser<'a, 'model> {
         self.close();
         let field = self.shapes[index];
         let shape = Shape { extent: sparse.map_or(field.extent, |storage| storage.extent()), ..field };
-        let fused = FusedKernel { tiles: self.scope.tiles_for(sparse), shape, main_op, epilogue: Vec::new() };
+        let tiles = self.scope.tiles_for(sparse, self.fusion.reach(index));
+        let fused = FusedKernel { tiles, shape, main_op, epilogue: Vec::new() };
         self.open = Some(Open { name: self.fusion.graph[index].name.clone(), fused, value: index });
     }
 

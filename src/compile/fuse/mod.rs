@@ -13,13 +13,15 @@ mod stacking;
 use self::fuser::Fuser;
 use self::joining::{Join, join_of};
 use self::range::Ranges;
-use self::stacking::place_channel_runs;
+pub use self::stacking::place_channel_runs;
 use super::builder::Builder;
-use super::program::{Depth, EpilogueOp, FusedKernel, MainOp, PlanarInput, Tensor, Tiles, Work};
+use super::program::{Depth, EpilogueOp, FusedKernel, MainOp, PlanarInput, Tensor, Tiles, Trim, Work};
 use super::storage::Placement;
-use crate::domain::{Shape, Sparse};
+use crate::adapt::rings::rings_for;
+use crate::domain::{Extent, NO_MARGIN, Shape, Sparse};
 use crate::error::Result;
 use crate::model::graph::{self, Node, Op, Source};
+use crate::model::padding;
 
 /// Where a graph runs.
 #[derive(Clone, Copy)]
@@ -30,24 +32,56 @@ pub struct Scope {
     pub capacity: usize,
     /// The slots of the sparse values. It is 0 where every value is dense.
     pub slots: usize,
-    /// Whether sparse values are computed on their rings too.
+    /// Whether sparse values are computed in their margins too.
     pub ring: bool,
+    /// Set where the cells round the active patches have slots of their own.
+    pub rings: Option<Rings>,
     /// Whether dense values are stored as planar f32, rather than in the precision of the networks.
     pub keeps_f32: bool,
     pub step: usize,
     pub depth: Depth,
 }
 
+/// The lists of a stage's schedule. See [`crate::adapt::rings`].
+#[derive(Clone, Copy)]
+pub struct Rings {
+    /// The list of the seeds. Each list before it has one more ring.
+    pub seeds: usize,
+    pub trims: bool,
+}
+
 impl Scope {
     pub fn dense(samples: usize) -> Self {
         let tiles = Tiles::Dense { samples };
-        Self { tiles, capacity: samples, slots: 0, ring: false, keeps_f32: false, step: 0, depth: Depth::Uniform(0) }
+        Self {
+            tiles,
+            capacity: samples,
+            slots: 0,
+            ring: false,
+            rings: None,
+            keeps_f32: false,
+            step: 0,
+            depth: Depth::Uniform(0),
+        }
     }
 
-    fn tiles_for(&self, sparse: Option<Sparse>) -> Tiles {
+    /// Whether dense kernels compute resting patches too, and so keep their masks.
+    pub fn masks(&self) -> bool {
+        matches!(self.depth, Depth::OfPatch(_))
+    }
+
+    /// The list that holds a sparse value of this reach.
+    fn list_for(&self, storage: Sparse, reach: Extent) -> usize {
+        // A value that a layer reads from the fields itself may reach past the outermost list, and is never computed.
+        self.rings.map_or(self.step, |rings| rings.seeds.saturating_sub(rings_for(storage.grid, reach)))
+    }
+
+    fn tiles_for(&self, sparse: Option<Sparse>, reach: Extent) -> Tiles {
+        let trims = self.rings.filter(|rings| rings.trims && reach != NO_MARGIN);
         let on_slots = |storage: Sparse| Tiles::Patches {
-            step: self.step,
+            step: self.list_for(storage, reach),
             storage,
+            trim: trims.map(|rings| Trim { seeds: rings.seeds, reach }),
             ring: self.ring && storage.extent() != storage.grid.patch,
         };
         sparse.map_or(self.tiles, on_slots)
@@ -75,6 +109,10 @@ impl Fusion<'_> {
         matches!(scope.tiles, Tiles::Dense { .. }) && self.placements.is_empty() && !scope.keeps_f32
     }
 
+    fn reach(&self, node: usize) -> Extent {
+        self.placements.get(node).map_or(NO_MARGIN, |placement| placement.reach)
+    }
+
     /// The storage that a node is computed in.
     fn storage(&self, node: usize) -> Option<Sparse> {
         self.placements.get(node).filter(|placement| !placement.dense)?.storage
@@ -84,6 +122,7 @@ impl Fusion<'_> {
 impl Builder<'_> {
     /// Computes a graph's output into `output`.
     pub fn run(&mut self, graph: &[Node], bindings: &[(Source, Tensor)], scope: Scope, output: Tensor) -> Result<()> {
+        let graph = &graph::pruned(&padding::folded(graph));
         self.fuse(&Fusion { graph, bindings, stores: vec![(graph.len() - 1, output)], ..Fusion::default() }, scope)
     }
 

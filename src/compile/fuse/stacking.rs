@@ -6,8 +6,8 @@ use crate::compile::program::{Layout, MAX_PLANAR_INPUTS, PlanarChannel, PlanarIn
 use crate::domain::{AXES, ONE_CELL, Shape, lift};
 use crate::error::Result;
 use crate::model::Weights;
-use crate::model::graph::{Binary, Node, Op};
-use crate::model::manifest::{Refinement, Refiner};
+use crate::model::graph::{Binary, Node, Op, PadMode};
+use crate::model::refinement::Refiner;
 use crate::model::shape::ConvGeometry;
 
 impl Builder<'_> {
@@ -45,9 +45,11 @@ impl Builder<'_> {
         let input_of = |(index, node): (usize, &Node)| {
             let Op::Conv(conv) = &node.op else { return None };
             let geometry = ConvGeometry::of(conv, &self.model.weights);
-            let ring = scope.tiles_for(fusion.storage(index)).ring();
+            let ring = scope.tiles_for(fusion.storage(index), fusion.reach(index)).ring();
             // Past a wall, a periodic layer expects the opposite edge in the ring, which this one would not put there.
-            let ring_suits = |&axis: &usize| ring[axis] == 0 || geometry.periodic[axis] || !self.refiner_wraps(axis);
+            let ring_suits = |&axis: &usize| {
+                ring[axis] == 0 || geometry.edges[axis] == PadMode::Circular || !self.refiner_wraps(axis)
+            };
             let can = self.target.reads_planar
                 && geometry.can_be_staged()
                 && !geometry.transposed
@@ -58,13 +60,13 @@ impl Builder<'_> {
         fusion.graph.iter().enumerate().map(input_of).collect()
     }
 
-    /// Whether any convolution that runs on slots is periodic along an axis.
+    /// Whether any convolution of a recurrent refiner, whose slots have margins, is periodic along an axis.
     fn refiner_wraps(&self, axis: usize) -> bool {
-        let Some(Refinement { refiner: Refiner::Latent { encode, step, .. }, finer, .. }) = self.model.refinement()
-        else {
-            return false;
-        };
-        let mut nodes = encode.iter().chain(step).chain(finer.iter().flatten());
+        let stages = self.model.refinement().into_iter().flat_map(|refinement| &refinement.stages);
+        let mut nodes = stages.flat_map(|stage| match &stage.refiner {
+            Refiner::Latent { encode, step, .. } => encode.iter().chain(step.as_slice()),
+            _ => [].iter().chain(&[][..]),
+        });
         nodes.any(|node| matches!(&node.op, Op::Conv(conv) if lift(&conv.periodic, false)[axis]))
     }
 }

@@ -14,7 +14,7 @@ impl Program {
             Work::Fused(fused) => fused.main_op.sources().iter().copied().chain(fused.operands()).collect(),
             Work::Stencil(stencil) => stencil.operands.tensors().collect(),
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
-            Work::Floor(floor) => vec![floor.field, floor.gamma],
+            Work::Bound(bound) => bound.reads(),
             Work::Transform(transform) => vec![transform.source],
             Work::Score(score) => score.field.map(|(_, field)| field).into_iter().chain(score.minus).collect(),
             Work::Carry(carry) => vec![carry.fresh],
@@ -22,7 +22,11 @@ impl Program {
             Work::Settle(Settle { latents: Some([latent, next]), estimate }) => {
                 vec![*latent, *next, self.words(estimate.depths)]
             }
-            Work::Schedule(None) => vec![self.words(self.schedule().depths)],
+            Work::Schedule(None) => vec![self.words(self.schedules[kernel.schedule].depths)],
+            Work::Enlist => {
+                let sources = std::iter::once(0).chain(self.schedules[kernel.schedule].read_by);
+                sources.map(|source| self.words(self.schedules[source].depths)).collect()
+            }
             Work::Schedule(Some(Allocate { limit, estimate, allowances, .. })) => {
                 let field = if let Limit::Tolerance(field) = limit { Some(*field) } else { None };
                 let allowances = allowances.map(|buffer| self.words(buffer));
@@ -31,7 +35,7 @@ impl Program {
             Work::Gather(gather) => vec![gather.source],
             Work::Noise(_) => Vec::new(),
             Work::Blend(blend) => vec![blend.base, blend.refined],
-            Work::Scatter(scatter) => vec![scatter.target, scatter.correction],
+            Work::Scatter(scatter) => scatter.onto.into_iter().chain([scatter.values]).collect(),
         }
     }
 
@@ -43,7 +47,7 @@ impl Program {
             Work::Fused(fused) => fused.stores().collect(),
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
-            Work::Floor(floor) => vec![floor.field],
+            Work::Bound(bound) => vec![bound.field],
             Work::Transform(transform) => vec![transform.target],
             Work::Score(score) => vec![score.target],
             Work::Carry(carry) => {
@@ -56,10 +60,11 @@ impl Program {
                 latent.into_iter().chain([estimate.difficulty, running]).chain(decided(estimate)).collect()
             }
             Work::Schedule(allocate) => {
-                let schedule = self.schedule();
-                let packing = [schedule.order, schedule.rows, schedule.counts].map(words);
+                let schedule = &self.schedules[kernel.schedule];
+                let packing = schedule.lists().chain(schedule.demand).map(words);
                 allocate.iter().flat_map(|allocate| decided(&allocate.estimate)).chain(packing).collect()
             }
+            Work::Enlist => vec![words(self.schedules[kernel.schedule].depths)],
             Work::Gather(gather) => vec![gather.target],
             Work::Noise(noise) => vec![noise.target],
             Work::Blend(blend) => vec![blend.target],

@@ -43,12 +43,18 @@ pub struct Score {
 }
 
 pub struct Allocate {
-    /// The divisors of the method of highest averages. Without them, priorities are the forecast's gains.
-    pub divisors: Option<Vec<f32>>,
+    pub priorities: Priorities,
     pub limit: Limit,
     pub estimate: Estimate,
     /// Each sample's own budget, in place of the control block's.
     pub allowances: Option<BufferId>,
+}
+
+pub enum Priorities {
+    /// The method of highest averages, with a divisor for each step.
+    Averages { divisors: Vec<f32> },
+    /// The forecast's gains over their cost, given the cost of each depth.
+    Gains { costs: Vec<f32> },
 }
 
 /// What one frame of a rollout takes from those before it. See [`crate::adapt::carry`].

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Conv, Tensor};
 use crate::domain::{Array, NO_MARGIN, ONE_CELL, PatchGrid};
+use crate::model::graph::PadMode;
 use crate::model::shape::ConvGeometry;
 
 #[derive(Clone)]
@@ -50,9 +51,10 @@ impl PerDepthDecoder {
                 kernel: ONE_CELL,
                 stride: ONE_CELL,
                 padding: NO_MARGIN,
+                trailing: NO_MARGIN,
                 dilation: ONE_CELL,
                 groups: 1,
-                periodic: [false; 3],
+                edges: [PadMode::Zeros; 3],
                 transposed: false,
             },
             source_step: 0,

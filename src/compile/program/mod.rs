@@ -3,6 +3,7 @@
 mod access;
 mod allocation;
 mod attention;
+mod bound;
 mod decoder;
 mod depth;
 mod joined;
@@ -14,8 +15,9 @@ mod spectral;
 
 use std::sync::Arc;
 
-pub use allocation::{Allocate, Carry, Estimate, Limit, Score, Status};
+pub use allocation::{Allocate, Carry, Estimate, Limit, Priorities, Score, Status};
 pub use attention::Attention;
+pub use bound::{Bound, Instruction, MAX_REGISTERS};
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
@@ -27,10 +29,10 @@ pub use resample::Resample;
 pub use resample::Share;
 pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
 
+use crate::adapt::rings::Enlistment;
 use crate::adapt::windows::Windows;
 use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
 use crate::model::graph::{Binary, PoolKind, Unary};
-use crate::model::manifest::GasFloors;
 use crate::model::shape::ConvGeometry;
 
 /// The most ops that one kernel's epilogue holds.
@@ -42,7 +44,8 @@ pub struct Program {
     /// The kernels before this index are the base; the rest are the refinement.
     pub refinement_start: usize,
     pub repeated: Option<RecurrentSteps>,
-    pub schedule: Option<Schedule>,
+    /// The first has the prediction's depths, and any others each belong to one stage.
+    pub schedules: Vec<Schedule>,
     pub ports: Ports,
     pub arena_bytes: usize,
 }
@@ -164,23 +167,41 @@ impl Tensor {
 }
 
 /// The packed schedule, in device buffers. See [`crate::adapt::order::Packing`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
     pub grid: PatchGrid,
     pub samples: usize,
-    /// The most patches of the batch that can take a step.
+    /// The first stage that walks it.
+    pub stage: usize,
+    /// The most patches of the batch that a list holds. With none, the depths are not packed.
     pub slots: usize,
     pub steps: usize,
     pub depths: BufferId,
     pub order: BufferId,
     pub rows: BufferId,
     pub counts: BufferId,
+    /// Gets the number of patches that want a slot, if they may be too many. The result then means nothing.
+    pub demand: Option<BufferId>,
+    /// How a stage's own depths are found, and the schedule of any stage that reads its result.
+    pub enlistment: Option<Enlistment>,
+    pub read_by: Option<usize>,
 }
 
 impl Schedule {
     /// Patches in the whole batch.
     pub fn patches(&self) -> usize {
         self.samples * self.grid.count()
+    }
+
+    /// The buffers that packing fills.
+    pub fn lists(&self) -> impl Iterator<Item = BufferId> {
+        [self.order, self.rows, self.counts].into_iter().filter(|_| self.slots > 0)
+    }
+
+    /// The number here of one of the prediction's steps, or of the stage's first.
+    pub fn list_of(&self, step: Option<usize>) -> usize {
+        let Some(own) = &self.enlistment else { return step.unwrap_or(0) };
+        own.outer_lists + step.map_or(0, |step| step + 1 - own.keeping.start())
     }
 }
 
@@ -193,9 +214,16 @@ pub enum Tiles {
     Windows { step: usize },
     /// The slots of the patches that are active at `step`: their own cells, and perhaps their rings, which lie in the
     /// patches that rest. Every tensor that the kernel uses cell by cell has this storage.
-    Patches { step: usize, storage: Sparse, ring: bool },
+    Patches { step: usize, storage: Sparse, ring: bool, trim: Option<Trim> },
     /// Every cell of the samples that have not settled. The schedule has each sample as one patch.
     Running,
+}
+
+/// Leaves out the cells of a list that are not within `reach` of a patch in the list `seeds`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trim {
+    pub seeds: usize,
+    pub reach: Extent,
 }
 
 impl Tiles {
@@ -226,6 +254,8 @@ impl Tiles {
 pub struct Kernel {
     pub name: String,
     pub phase: Phase,
+    /// The number of the schedule that it walks or fills, if it uses one.
+    pub schedule: usize,
     pub work: Work,
 }
 
@@ -250,7 +280,7 @@ pub enum Phase {
     Steps,
     Decode,
     Blend,
-    Floors,
+    Bounds,
 }
 
 impl std::fmt::Display for Phase {
@@ -267,12 +297,14 @@ pub enum Work {
     Stencil(Stencil),
     Transform(Transform),
     Descend(Descend),
-    Floor(Floor),
+    Bound(Bound),
     Score(Score),
     Carry(Carry),
     Settle(Settle),
     /// Allocates, if there is an estimate, and fills the schedule's order, rows and counts from its depths.
     Schedule(Option<Allocate>),
+    /// Fills the depths of a stage's own schedule.
+    Enlist,
     Gather(Gather),
     Noise(Noise),
     Blend(Blend),
@@ -395,28 +427,21 @@ pub struct Blend {
     pub target: Tensor,
 }
 
-/// Raises a gas's density, and then its energy, until the density and the pressure reach their floors.
-pub struct Floor {
-    pub samples: usize,
-    pub floors: GasFloors,
-    pub gamma: Tensor,
-    pub field: Tensor,
-}
-
-/// Adds the sparse `correction` to `target`, on the patches that are active at `step`.
+/// Writes the sparse `values` into `target` on the patches that are active at `step`, added to any field `onto`.
 pub struct Scatter {
     pub step: usize,
-    pub correction: Tensor,
+    pub values: Tensor,
+    pub onto: Option<Tensor>,
     pub target: Tensor,
 }
 
 impl Scatter {
     pub fn tiles(&self) -> Tiles {
-        Tiles::Patches { step: self.step, storage: self.storage(), ring: false }
+        Tiles::Patches { step: self.step, storage: self.storage(), ring: false, trim: None }
     }
 
     pub fn storage(&self) -> Sparse {
-        self.correction.sparse.expect("a correction is sparse")
+        self.values.sparse.expect("the values are sparse")
     }
 }
 
@@ -436,9 +461,9 @@ impl Program {
         }
     }
 
-    /// Returns the schedule, which a program has if any of its kernels walks or fills one.
+    /// Returns the first schedule, which a program has if any of its kernels walks or fills one.
     pub fn schedule(&self) -> &Schedule {
-        self.schedule.as_ref().expect("an adaptive program has a schedule")
+        self.schedules.first().expect("an adaptive program has a schedule")
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Share {
 #[derive(Clone)]
 pub struct Resample {
     pub source: Tensor,
+    /// A sparse source holds the patches that are active at this step. Its cells are numbered as in the whole field.
+    pub source_step: usize,
     /// The shares of each position of the result on three axes, of which a 1D or 2D field lacks the first.
     pub shares: [Vec<[Share; 2]>; 3],
 }
@@ -25,14 +27,7 @@ impl Resample {
     /// `sides` are the source's and the result's, and `before` is what each axis gains at its start.
     pub fn padding(source: Tensor, sides: [&[usize]; 2], before: &[isize], mode: PadMode) -> Self {
         Self::new(source, sides, |axis, position| {
-            let (at, length) = (position as isize - before[axis], sides[0][axis] as isize);
-            let inside = match mode {
-                PadMode::Zeros => (0..length).contains(&at).then_some(at)?,
-                PadMode::Circular => at.rem_euclid(length),
-                PadMode::Reflect => length - 1 - (at.rem_euclid((2 * length - 2).max(1)) - (length - 1)).abs(),
-                PadMode::Replicate => at.clamp(0, length - 1),
-            };
-            Some(inside as f64)
+            mode.source(position as isize - before[axis], sides[0][axis]).map(|inside| inside as f64)
         })
     }
 
@@ -60,7 +55,7 @@ impl Resample {
             let origins = (0..to[axis]).map(|position| origin(axis, position));
             origins.map(|at| at.map_or(Zeroable::zeroed(), |at| pair(at.clamp(0.0, last as f64)))).collect()
         };
-        Self { source, shares: [0, 1, 2].map(along) }
+        Self { source, source_step: 0, shares: [0, 1, 2].map(along) }
     }
 
     /// Calls `visit` with the index and the weight of each source cell that a cell of the result mixes.

@@ -7,8 +7,8 @@ use std::ops::Range;
 pub use infer::infer;
 
 use super::Weights;
-use super::graph::{Conv, Op};
-use crate::domain::{AXES, Extent, NO_MARGIN, ONE_CELL, lift};
+use super::graph::{Conv, FoldedPad, PadMode};
+use crate::domain::{AXES, Extent, ONE_CELL, lift};
 
 pub const MAX_CHANNELS: usize = 1 << 14;
 pub const MAX_CELLS: usize = 1 << 26;
@@ -38,10 +38,13 @@ pub struct ConvGeometry {
     pub outputs: usize,
     pub kernel: Extent,
     pub stride: Extent,
+    /// The cells of padding before each axis, and after it.
     pub padding: Extent,
+    pub trailing: Extent,
     pub dilation: Extent,
     pub groups: usize,
-    pub periodic: [bool; 3],
+    /// What the padding of each axis holds.
+    pub edges: [PadMode; 3],
     pub transposed: bool,
 }
 
@@ -51,15 +54,17 @@ impl ConvGeometry {
         let (shape, groups) = (weights[&conv.weight].shape(), conv.groups.unwrap_or(1));
         let (outputs, inputs) =
             if conv.transposed { (groups * shape[1], shape[0]) } else { (shape[0], groups * shape[1]) };
+        let pads = lift(&conv.pads(), FoldedPad { before: 0, after: 0, mode: PadMode::Zeros });
         Self {
             inputs,
             outputs,
             kernel: lift(&shape[2..], 1),
             stride: lift(&conv.stride, 1),
-            padding: lift(&conv.padding, 0),
+            padding: pads.map(|pad| pad.before),
+            trailing: pads.map(|pad| pad.after),
             dilation: conv.dilation.as_ref().map_or(ONE_CELL, |dilation| lift(dilation, 1)),
             groups,
-            periodic: lift(&conv.periodic, false),
+            edges: pads.map(|pad| pad.mode),
             transposed: conv.transposed,
         }
     }
@@ -71,8 +76,22 @@ impl ConvGeometry {
 
     /// Each cell's outputs are one full matrix times its own inputs.
     pub fn is_pointwise(&self) -> bool {
-        let keeps_cells = self.kernel == ONE_CELL && self.stride == ONE_CELL && self.padding == NO_MARGIN;
-        keeps_cells && self.groups == 1 && !self.transposed
+        self.kernel == ONE_CELL && self.keeps_grid() && self.groups == 1
+    }
+
+    pub fn keeps_grid(&self) -> bool {
+        let is_padded = |axis: usize| self.span()[axis] == self.padding[axis] + 1 + self.trailing[axis];
+        AXES.into_iter().all(is_padded) && self.stride == ONE_CELL && !self.transposed
+    }
+
+    /// The positions on one axis that some outputs read, before any wrapping.
+    pub fn inputs_of(&self, axis: usize, outputs: Range<isize>) -> Range<isize> {
+        let [stride, padding, span] = [self.stride, self.padding, self.span()].map(|all| all[axis] as isize);
+        if self.transposed {
+            (outputs.start + padding - span).div_euclid(stride) + 1..(outputs.end - 1 + padding).div_euclid(stride) + 1
+        } else {
+            outputs.start * stride - padding..(outputs.end - 1) * stride - padding + span
+        }
     }
 
     /// The cells from the first tap to the last.
@@ -82,32 +101,15 @@ impl ConvGeometry {
 
     fn output_extent(&self, input: Extent) -> Option<Extent> {
         let along = |axis: usize| {
-            let (kernel, stride, padding) = (self.span()[axis], self.stride[axis], self.padding[axis]);
+            let kernel = self.span()[axis];
+            let stride = self.stride[axis];
+            let padding = self.padding[axis] + self.trailing[axis];
             if self.transposed {
-                ((input[axis] - 1) * stride + kernel).checked_sub(2 * padding).filter(|&length| length > 0)
+                ((input[axis] - 1) * stride + kernel).checked_sub(padding).filter(|&length| length > 0)
             } else {
-                Some((input[axis] + 2 * padding).checked_sub(kernel)? / stride + 1)
+                Some((input[axis] + padding).checked_sub(kernel)? / stride + 1)
             }
         };
         Some([along(0)?, along(1)?, along(2)?])
-    }
-}
-
-/// How far an op reads round each cell, unless it reads the whole field or changes the grid.
-pub fn radius(op: &Op, weights: &Weights) -> Option<Extent> {
-    match op {
-        Op::Conv(conv) => {
-            let geometry @ ConvGeometry { stride, padding, transposed, .. } = ConvGeometry::of(conv, weights);
-            (geometry.span() == padding.map(|cells| 2 * cells + 1) && stride == ONE_CELL && !transposed)
-                .then_some(padding)
-        }
-        Op::GroupNorm { .. } | Op::Pool { .. } | Op::Spectral(_) | Op::Attention { .. } => None,
-        Op::Pad { .. } | Op::Resize { .. } | Op::AxisMatrix { .. } | Op::Constant(_) => None,
-        Op::Input(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => Some(NO_MARGIN),
-        Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => {
-            Some(NO_MARGIN)
-        }
-        Op::AtLeast(_) | Op::AtMost(_) => Some(NO_MARGIN),
-        Op::Scale(_) | Op::Shift(_) | Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => Some(NO_MARGIN),
     }
 }

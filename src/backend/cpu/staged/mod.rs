@@ -57,14 +57,17 @@ impl Brick {
     /// There is none past the end of a ragged patch. A ring is computed whole, though its cells in active patches are
     /// never read.
     fn new(cut: &Cut, walk: &Walk<'_>, ring: Extent, index: usize) -> Option<Self> {
-        let (sample, patch) = walk.patch(index / cells(cut.bricks));
+        let tile = index / cells(cut.bricks);
+        let (sample, patch) = walk.patch(tile);
+        let own = walk.trimmed(tile).unwrap_or(AXES.map(|axis| 0..patch.lengths[axis] + 2 * ring[axis]));
         let place = position_of(index % cells(cut.bricks), cut.bricks);
-        let (bundles, first) = (&cut.bundles, AXES.map(|axis| place[axis] * cut.brick[axis]));
+        let bundles = &cut.bundles;
+        let first = AXES
+            .map(|axis| (own[axis].start + bundles.lead[axis]) / bundles.sides[axis] + place[axis] * cut.brick[axis]);
         let start_of = |axis: usize, bundle: usize| (bundle * bundles.sides[axis]).saturating_sub(bundles.lead[axis]);
-        let length = |axis: usize| patch.lengths[axis] + 2 * ring[axis];
-        let end_of = |axis: usize| start_of(axis, first[axis] + cut.brick[axis]).min(length(axis));
-        let outputs = AXES.map(|axis| start_of(axis, first[axis])..end_of(axis));
-        let skipped = AXES.map(|axis| if first[axis] == 0 { bundles.lead[axis] } else { 0 });
+        let end_of = |axis: usize| start_of(axis, first[axis] + cut.brick[axis]).min(own[axis].end);
+        let outputs = AXES.map(|axis| start_of(axis, first[axis]).max(own[axis].start)..end_of(axis));
+        let skipped = AXES.map(|axis| outputs[axis].start + bundles.lead[axis] - first[axis] * bundles.sides[axis]);
         let counts = AXES.map(|axis| (skipped[axis] + outputs[axis].len()).div_ceil(bundles.sides[axis]));
         let first_input = AXES.map(|axis| (first[axis] * bundles.step[axis]) as isize - bundles.before[axis]);
         let exists = outputs.iter().all(|range| !range.is_empty());

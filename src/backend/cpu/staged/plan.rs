@@ -230,6 +230,11 @@ impl Plan {
         Ok(Self { cut, distances: Distances::new((0..depth).map(distance).collect()), weights })
     }
 
+    /// Counts those of one box of a trimmed list.
+    pub fn flops_of_box(&self, sides: Extent) -> u64 {
+        2 * cells(bundles_along(&self.cut.bundles, sides)) as u64 * self.weights.len() as u64
+    }
+
     pub fn flops(&self, tiles: usize) -> u64 {
         (2 * tiles * cells(self.cut.bricks) * cells(self.cut.brick)) as u64 * self.weights.len() as u64
     }

@@ -17,7 +17,8 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use self::squares::{Square, Squares, squares_in};
+pub use self::squares::squares_in;
+use self::squares::{Square, Squares};
 use self::transform::{OUTPUTS, POINTS};
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};

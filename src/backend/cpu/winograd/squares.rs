@@ -10,7 +10,7 @@ use crate::backend::cpu::fetch::{self, Fetcher};
 use crate::backend::cpu::parts::{Parts, Reach};
 use crate::backend::cpu::walk::{Cell, Walk};
 use crate::compile::program::{Conv, FusedKernel};
-use crate::domain::{AXES, Extent, ONE_CELL, Patch, cells, index_of, position_of, wrapped};
+use crate::domain::{AXES, Extent, ONE_CELL, Patch, cells, index_of, position_of};
 use crate::model::shape::ConvGeometry;
 
 /// The outputs of a whole square.
@@ -73,12 +73,14 @@ impl<'a> Squares<'a> {
         let mut count = 0;
         for tile in squares.start / cells(along)..squares.end.div_ceil(cells(along)) {
             let (sample, patch) = self.walk.patch(tile);
+            let own = self.walk.trimmed(tile).unwrap_or(patch.lengths.map(|length| 0..length));
             let first = tile * cells(along);
             for index in squares.start.max(first)..squares.end.min(first + cells(along)) {
                 let place = position_of(index - first, along);
-                let start =
-                    AXES.map(|axis| place[axis] * SQUARE[axis] - place[axis] % dilation[axis] * (SQUARE[axis] - 1));
-                let left = AXES.map(|axis| patch.lengths[axis].saturating_sub(start[axis]));
+                let start = AXES.map(|axis| {
+                    own[axis].start + place[axis] * SQUARE[axis] - place[axis] % dilation[axis] * (SQUARE[axis] - 1)
+                });
+                let left = AXES.map(|axis| own[axis].end.saturating_sub(start[axis]));
                 let size = AXES.map(|axis| left[axis].div_ceil(dilation[axis]).min(SQUARE[axis]));
                 room[count] = Square { sample, patch, corner: AXES.map(|axis| self.margin[axis] + start[axis]), size };
                 count += usize::from(cells(size) > 0);
@@ -122,11 +124,11 @@ impl<'a> Squares<'a> {
 
     /// A dilated convolution's source is dense, and each stretch is one cell.
     fn for_each_dilated(&self, sample: usize, first_input: [isize; 3], visit: &mut impl FnMut(usize, &'a [f32])) {
-        let ConvGeometry { kernel, dilation, periodic, .. } = self.conv.geometry;
+        let ConvGeometry { kernel, dilation, edges, .. } = self.conv.geometry;
         let extent = self.conv.source.shape.extent;
         let [planes, rows, columns] = AXES.map(|axis| -> [_; POINTS] {
             let position = |point: usize| first_input[axis] + (point * dilation[axis]) as isize;
-            std::array::from_fn(|point| wrapped(position(point), extent[axis], periodic[axis]))
+            std::array::from_fn(|point| edges[axis].source(position(point), extent[axis]))
         });
         for line in 0..kernel[0] * POINTS {
             let Some((z, y)) = planes[line / POINTS].zip(rows[line % POINTS]) else { continue };

@@ -1,14 +1,15 @@
 //! Checks that a manifest and its weights make a model that the engine can run.
 
+mod stages;
+
 use super::Weights;
-use super::coupling::Coupling;
 use super::description::Role;
 use super::equation::{Equation, Signature};
 use super::graph::{Node, Op, Source};
-use super::manifest::{GasFloors, Manifest, RecurrentDepth, Refinement, Refiner, Residual, Suggested};
+use super::manifest::{Manifest, RecurrentDepth, Residual, Suggested};
 use super::shape::{self, MAX_CELLS, MAX_CHANNELS};
-use crate::domain::{Extent, InputLayout, NO_MARGIN, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
-use crate::error::{Result, ensure, fail};
+use crate::domain::{Extent, InputLayout, ONE_CELL, PatchGrid, Shape, element_count, extent_of, lift};
+use crate::error::{Result, ensure};
 
 /// The greatest depth. The ordering kernel gives each depth a warp.
 pub const MAX_DEPTH: usize = 64;
@@ -16,7 +17,6 @@ pub const MAX_DEPTH: usize = 64;
 pub const MAX_REPEATS: usize = 1 << 16;
 /// The largest batch of a benchmark.
 pub const MAX_BATCH: usize = 1 << 16;
-const MAX_PATCH_SIDE: usize = 4096;
 /// Planning memory takes time in the square of a program's buffers, and a refiner's step is laid out for each depth.
 const MAX_NODES: usize = 8192;
 const MAX_STEP_NODES: usize = 512;
@@ -50,19 +50,12 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     }
     if let Some(refinement) = &manifest.refinement {
         ensure!(manifest.recurrence.is_none(), Model, "a model has a `refinement` or a `recurrence`, not both");
-        check_patching(refinement, grid.len())?;
-        let guided = matches!(refinement.refiner, Refiner::Residual {});
-        let can_be = manifest.built_in_residual().is_some() && refinement.halo.is_none();
-        ensure!(
-            !guided || can_be,
-            Model,
-            "a residual-guided refiner needs a built-in equation with a residual, and coupled patches"
-        );
+        stages::check_settings(refinement, manifest)?;
     }
     if let Some(Suggested { budget, threshold, budgets, thresholds, batches }) = &manifest.suggested {
-        let most = manifest.refinement.as_ref().map_or(-1.0, |refinement| refinement.max_depth as f64);
+        let most = manifest.refinement.as_ref().map_or(-1.0, |refinement| refinement.max_depth() as f64);
         let possible = budgets.iter().chain([budget]).all(|budget| (0.0..=most).contains(budget));
-        ensure!(possible, Model, "`suggested` needs a refinement, and budgets from 0 to its `max_depth`");
+        ensure!(possible, Model, "`suggested` needs a refinement, and budgets from 0 to its greatest depth");
         let possible = thresholds.iter().chain(threshold).all(|&threshold| threshold >= 0.0);
         ensure!(possible, Model, "the thresholds in `suggested` must be 0 or more");
         let sized = !batches.is_empty() && batches.iter().all(|batch| (1..=MAX_BATCH).contains(batch));
@@ -72,23 +65,14 @@ pub fn validate(manifest: &Manifest, weights: &Weights) -> Result<()> {
     let ordered = ranges.len() == *channels && ranges.iter().all(|[least, greatest]| least <= greatest);
     ensure!(ranges.is_empty() || ordered, Model, "`input_ranges` needs a least and a greatest value for each channel");
     if let Some(RecurrentDepth { depth, max_depth, .. }) = manifest.recurrence {
+        ensure!(manifest.bounds.is_none(), Model, "a model with a `recurrence` has no `bounds`");
         let ordered = (1..=max_depth).contains(&depth) && max_depth <= MAX_REPEATS;
         ensure!(ordered, Model, "a recurrence needs 1 ≤ `depth` ≤ `max_depth` ≤ {MAX_REPEATS}");
     }
     let output = output_shape(manifest, weights, grid)?;
-    manifest.gas_floors.map_or(Ok(()), |floors| check_floors(floors, manifest, output))?;
     manifest.field.iter().try_for_each(|field| field.validate(manifest, output.channels))?;
     let diagnostics = manifest.field.as_ref().map_or(0, |field| field.count(Role::Diagnostic));
     check_input_layout(manifest, Shape { channels: output.channels - diagnostics, ..output })
-}
-
-fn check_floors(GasFloors { density, pressure }: GasFloors, manifest: &Manifest, output: Shape) -> Result<()> {
-    let is_euler = matches!(manifest.equation, Some(Equation::Euler {} | Equation::Euler3d {}));
-    let predicts_gas = is_euler && output.channels == manifest.channels && manifest.recurrence.is_none();
-    ensure!(predicts_gas, Model, "`gas_floors` needs a model of the Euler equations, without a recurrence");
-    let positive = [density, pressure].iter().all(|floor| floor.is_normal() && *floor > 0.0);
-    ensure!(positive, Model, "`gas_floors` needs a positive `density` and `pressure`");
-    Ok(())
 }
 
 fn check_input_layout(manifest: &Manifest, output: Shape) -> Result<()> {
@@ -122,31 +106,6 @@ fn check_equation(equation: Equation, manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
-fn check_patching(refinement: &Refinement, dimensions: usize) -> Result<()> {
-    let Refinement { patch, gamma, max_depth, .. } = refinement;
-    ensure!(
-        patch.len() == dimensions && patch.iter().all(|side| (1..=MAX_PATCH_SIDE).contains(side)),
-        Model,
-        "the patch {patch:?} needs one length from 1 to {MAX_PATCH_SIDE} for each axis"
-    );
-    ensure!((0.1..=16.0).contains(gamma), Model, "gamma is {gamma}; it must be from 0.1 to 16");
-    ensure!((1..=MAX_DEPTH).contains(max_depth), Model, "`max_depth` must be from 1 to {MAX_DEPTH}");
-    ensure!(refinement.forecast.is_none_or(|forecast| forecast.margin > 0.0), Model, "`margin` must be positive");
-    if let Some(halo) = refinement.halo {
-        ensure!(patch.iter().all(|&side| halo <= side), Model, "the halo {halo} is wider than the patch {patch:?}");
-    }
-    if refinement.finer.is_some() {
-        let follows = matches!(refinement.refiner, Refiner::Latent { .. }) && refinement.halo.is_none();
-        ensure!(follows, Model, "a finer level follows a recurrent refiner on coupled patches");
-        ensure!(*max_depth >= 2, Model, "with a finer level, `max_depth` must be at least 2");
-    }
-    if let Refiner::Denoising { sigmas, .. } = &refinement.refiner {
-        ensure!(refinement.halo.is_some(), Model, "a denoiser runs on isolated patches, so it needs a halo");
-        ensure!(sigmas.len() == *max_depth, Model, "a denoiser needs one sigma for each of its {max_depth} steps");
-    }
-    Ok(())
-}
-
 /// Checks that every graph accepts `grid`, and returns the shape of a prediction.
 pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> Result<Shape> {
     let sized = element_count(grid).is_some_and(|cells| (1..=MAX_CELLS).contains(&cells));
@@ -166,6 +125,7 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
         ensure!(next == output, Model, "a step must return a latent in the shape of the encoding");
         return graphs.output(decode, &inputs, &[]);
     }
+    manifest.bounds.iter().try_for_each(|bounds| graphs.check_bounds(bounds, output))?;
     let Some(refinement) = &manifest.refinement else { return Ok(output) };
     ensure!(output.extent == extent, Model, "a base that is refined must keep the grid");
     let same = output.channels == manifest.channels;
@@ -173,7 +133,7 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
 
     manifest.residual.as_ref().map_or(Ok(()), |residual| graphs.check_residual(&residual.graph, output))?;
     let patch_grid = PatchGrid { extent, patch: lift(&refinement.patch, 1) };
-    let channels = refinement.forecast.map_or(1, |_| refinement.max_depth + 1);
+    let channels = refinement.forecast.map_or(1, |_| refinement.max_depth() + 1);
     let patches = Shape { channels, extent: patch_grid.counts() };
     let difficulty = graphs.output(&refinement.estimator, &graphs.refiner_inputs(output), &[])?;
     ensure!(
@@ -182,19 +142,11 @@ pub fn output_shape(manifest: &Manifest, weights: &Weights, grid: &[usize]) -> R
         "the estimator must give each patch a value in each of {channels} channel(s)"
     );
 
-    if refinement.halo.is_some() {
-        // A window holds only what has the field's own grid.
-        graphs.features = None;
-    }
-    graphs.check_refiner(refinement, output)?;
-    refinement.finer.as_ref().map_or(Ok(()), |finer| graphs.check_finer(finer, output))?;
-    if let Some(halo) = refinement.halo {
-        let window: Vec<usize> = refinement.patch.iter().map(|side| side + 2 * halo).collect();
-        graphs.check_refiner(refinement, Shape { extent: lift(&window, 1), ..output })?;
-    }
+    refinement.stages.iter().try_for_each(|stage| graphs.check_stage(stage, &refinement.patch, output))?;
     Ok(output)
 }
 
+#[derive(Clone, Copy)]
 struct Graphs<'a> {
     manifest: &'a Manifest,
     weights: &'a Weights,
@@ -255,65 +207,20 @@ impl Graphs<'_> {
         Ok(())
     }
 
-    /// The engine computes a finer level only on its patches. Round them it knows the inputs, and that a masked value
-    /// is zero.
-    fn check_finer(&self, graph: &[Node], field: Shape) -> Result<()> {
-        let mut inputs = self.problem_inputs(field.extent);
-        inputs.retain(|&(source, _)| source != Source::Features);
+    /// Bounds are computed cell by cell, in one kernel.
+    fn check_bounds(&self, graph: &[Node], field: Shape) -> Result<()> {
+        let mut inputs = self.problem_inputs(extent_of(self.grid));
+        inputs
+            .retain(|&(source, shape)| source == Source::Params || source == Source::A && shape.extent == field.extent);
         inputs.push((Source::U0, field));
-        let correction = self.output(graph, &inputs, &["mask"])?;
-        ensure!(correction == field, Model, "a finer level must return a correction in the shape of the field");
-        let mut from_inputs: Vec<bool> = Vec::new();
-        for Node { name, op, inputs } in graph {
-            let Some(radius) = shape::radius(op, self.weights) else {
-                fail!(Model, "{name}: a finer level holds only cell-wise ops, and convolutions that keep the grid")
-            };
-            let known = inputs.iter().all(|&input| from_inputs[input]);
-            let readable = radius == NO_MARGIN || known || graph[inputs[0]].op == Op::Mask;
-            ensure!(readable, Model, "{name}: this must read a masked value, or a cell-wise function of the inputs");
-            from_inputs.push(known && radius == NO_MARGIN && *op != Op::Mask);
+        ensure!(graph.len() <= MAX_STEP_NODES, Model, "`bounds` has more than {MAX_STEP_NODES} nodes");
+        ensure!(self.output(graph, &inputs, &[])? == field, Model, "`bounds` must keep the prediction's shape");
+        for Node { name, op, .. } in graph {
+            let by_channel = matches!(op, Op::Scale(_) | Op::Shift(_) | Op::AtLeast(_) | Op::AtMost(_));
+            let moves = matches!(op, Op::Input(_) | Op::Concat | Op::Select(_) | Op::CheckGrid(_));
+            let is_cell_wise = by_channel || moves || matches!(op, Op::Unary(_) | Op::Binary(_));
+            ensure!(is_cell_wise, Model, "{name}: `bounds` holds only cell-wise ops, and not `{}`", op.name());
         }
         Ok(())
-    }
-
-    fn check_refiner(&self, refinement: &Refinement, field: Shape) -> Result<()> {
-        let mut inputs = self.refiner_inputs(field);
-        match &refinement.refiner {
-            Refiner::Denoising { step, .. } => {
-                inputs.extend([(Source::U, field), (Source::Noise, field)]);
-                let refined = self.output(step, &inputs, &["step_bias"])?;
-                ensure!(refined == field, Model, "a denoiser's step must return a field in the shape of its input");
-            }
-            Refiner::Residual {} => {}
-            Refiner::Latent { encode, step, decode } => {
-                let latent = self.output(encode, &inputs, &[])?;
-                let patch = refinement.halo.map_or(lift(&refinement.patch, 1), |_| field.extent);
-                let at_a_level = PatchGrid { extent: field.extent, patch }.at_level(latent.extent).is_some();
-                ensure!(
-                    at_a_level,
-                    Model,
-                    "the encoder must keep the grid, or coarsen it by a factor that divides a patch"
-                );
-                let next = self.output(step, &[(Source::Z, latent), (Source::C, latent)], &["mask", "step_bias"])?;
-                ensure!(next == latent, Model, "a step must return a latent in the shape of the encoding");
-                let correction = self.output(decode, &[(Source::Z, latent)], &["depth_conv"])?;
-                check_decoder(decode)?;
-                ensure!(correction == field, Model, "the decoder must return a correction in the shape of the field");
-                if refinement.halo.is_none() {
-                    Coupling::of(step, self.weights)?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The first layer gives zero on resting patches, so the second needs nothing that the engine has not computed.
-fn check_decoder(graph: &[Node]) -> Result<()> {
-    let layers = Vec::from_iter(graph.iter().map(|node| (&node.op, node.inputs.as_slice())));
-    match layers[..] {
-        [(Op::Input(_), _), (Op::PerDepthDecoder { .. }, _)] => Ok(()),
-        [(Op::Input(_), _), (Op::PerDepthDecoder { .. }, _), (Op::Conv(conv), [1])] if conv.transposed => Ok(()),
-        _ => fail!(Model, "the decoder must be one `depth_conv` of the latent, which a transposed `conv` may follow"),
     }
 }
