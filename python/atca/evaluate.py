@@ -46,6 +46,7 @@ def evaluate(args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
         raise ValueError(f"the trajectories allow a rollout of 1 to {file.steps} frames, and not {args.rollout}")
     efforts: dict[str, Effort] = {f"uniform K={depth}": {"uniform": depth} for depth in args.uniform}
     efforts |= {f"{args.policy} b={budget:g}": {"budget": budget, "policy": args.policy} for budget in args.budget}
+    efforts |= {f"threshold {value:g}": {"threshold": value, "policy": args.policy} for value in args.threshold}
 
     first, end = (file.samples * rank // ranks.count() for rank in (ranks.rank(), ranks.rank() + 1))
     rows = []
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--data", required=True, metavar="FILE")
     parser.add_argument("--uniform", type=lambda text: [*map(int, text.split(","))], default=[], metavar="K,..")
     parser.add_argument("--budget", type=lambda text: [*map(float, text.split(","))], default=[], metavar="B,..")
+    parser.add_argument("--threshold", type=lambda text: [*map(float, text.split(","))], default=[], metavar="T,..")
     parser.add_argument("--policy", default="learned")
     parser.add_argument("--rollout", type=int, metavar="N", help="score rollouts of N frames, in place of single steps")
     parser.add_argument(

@@ -1,22 +1,23 @@
-"""`atca bench`, `atca eval` and `atca profile` as functions. They need no PyTorch."""
+"""`atca bench`, `atca eval` and `atca profile` as functions. They need PyTorch only for a rival that is a module."""
 
-import json
+import contextlib
 import os
-import subprocess
-import sys
-import warnings
 from os import PathLike
 from typing import Any
 
 from atca.__main__ import COMMAND
 from atca.datafile import as_flags
+from atca.records import record
 
 
 def bench(model: str | PathLike[str], **flags: Any) -> dict[str, Any]:
     """Runs `atca bench`, and returns its JSON record.
 
     Each keyword is a flag: `batch=[1, 16]` is `--batch=1,16`, `time_stride=2` is `--time-stride=2`, and `cold=True` is
-    `--cold`. The record's `answers` give the speed-up against each rival.
+    `--cold`. The record's `answers` give the `verdict` and the `speed_up` against each rival.
+
+    A rival in `against` may be a PyTorch module. It is then timed both in PyTorch and in the engine, and the faster
+    counts. Unless it has been through `export`, it must take the same `[sample, channel, *space]` as the model.
     """
     return _record("bench", model, flags)
 
@@ -32,17 +33,17 @@ def profile(model: str | PathLike[str], **flags: Any) -> dict[str, Any]:
 
 
 def _record(command: str, model: str | PathLike[str], flags: dict[str, Any]) -> dict[str, Any]:
-    """The command has a process of its own, so that this one's threads and CUDA context do not disturb its times."""
-    words = [*COMMAND, command, "--json", *as_flags(flags), "--", os.fspath(model)]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode != 0:
-        _, is_refusal, cause = done.stderr.partition("error: ")
-        if not is_refusal:
-            raise RuntimeError(f"atca {command} ended with the status {done.returncode}\n{done.stderr}")
-        raise ValueError(cause.partition("\n")[0])
-    for line in done.stderr.splitlines():
-        if line.startswith("warning: "):
-            warnings.warn(line.removeprefix("warning: "), stacklevel=3)
-        else:
-            print(line, file=sys.stderr)
-    return json.loads(done.stdout)
+    given = flags.get("against")
+    rivals = list(given) if isinstance(given, list | tuple) else [given]
+    # The modules go first, since a text may name any number of rivals, and a peer goes by its rival's number.
+    modules = [rival for rival in rivals if callable(rival)]
+    files, peers = [], {}
+    with contextlib.ExitStack() as stack:
+        for number, module in enumerate(modules):
+            from atca.module_rival import module_rival
+
+            path, peers[number, "PyTorch"] = stack.enter_context(module_rival(module, model, flags))
+            files.append(path)
+        if modules:
+            flags = flags | {"against": [*files, *(rival for rival in rivals if not callable(rival))]}
+        return record(COMMAND, [command, *as_flags(flags), "--", os.fspath(model)], peers)

@@ -51,12 +51,12 @@ def test_bench_interpolates_the_frontier_caches_its_pairs_and_ends_in_plain_word
     report = atca.json(*command)
     rows = {row["label"]: row for row in report["rows"]}
     (frontier,) = report["frontiers"]
-    assert len(frontier["flops_hull"]) >= 2 and not [text for text in report["warnings"] if "noisy" not in text]
+    assert len(frontier["flops_hull"]) >= 2 and report["warnings"] == []
     matched = [saving for saving in frontier["savings"] if saving["flops"]["ratio"]]
     for saving in matched:
         dearer, cheaper = (rows[label] for label in reversed(saving["flops"]["between"]))
-        errors, flops = (np.log([dearer[key], cheaper[key]]) for key in ("increment_error", "total_flops"))
-        cost = np.exp(np.interp(np.log(saving["increment_error"]), errors, flops))
+        errors, flops = (np.log([dearer[key], cheaper[key]]) for key in ("pooled_error", "total_flops"))
+        cost = np.exp(np.interp(np.log(saving["error"]), errors, flops))
         assert saving["flops"]["ratio"] == pytest.approx(cost / rows[saving["adaptive"]]["total_flops"])
     assert max(saving["flops"]["ratio"] for saving in matched) > 1
     same_grid, finer = report["classical"]
@@ -67,7 +67,7 @@ def test_bench_interpolates_the_frontier_caches_its_pairs_and_ends_in_plain_word
     solution = solved(atca, "--grid=256", "--samples=2", "--rollout=19", "--test-set")
     assert np.array_equal(atca.load(cached)["solution"], [solution[0, 6:8], solution[1, 18:20]])
     written = cached.stat().st_mtime_ns
-    assert "as fast as the best dense network of the same error" in atca(*command).stdout.splitlines()[-2]
+    assert "the best dense network of the same pooled error" in atca(*command).stdout.splitlines()[-1]
     assert cached.stat().st_mtime_ns == written
     cached.write_bytes(cached.read_bytes()[:1000])
     assert atca.json(*command)["base_error"] == report["base_error"]

@@ -108,7 +108,7 @@ def test_a_rival_with_another_history_is_scored_on_the_same_frames(atca, module,
     rival = atca.folder / "shifting.safetensors"
     export(Shifting(), EXAMPLE[0][:, 0], rival, dt=DT, periodic=True)
     first, second = (rival, model) if swapped else (model, rival)
-    record = package.bench(first, against=second, data=well, batch=2, rounds=5, device="cpu")
+    record = package.bench(first, against=second, data=well, batch=2, rounds=1, device="cpu")
     assert record["test_samples"] == 3 * 5
 
     steps = [by_hand(module, FIELDS[:, time : time + 2], MASK, 1)[:, 0] for time in range(5)]
@@ -117,9 +117,9 @@ def test_a_rival_with_another_history_is_scored_on_the_same_frames(atca, module,
     found = {row["model"]: row["error"] for row in record["rows"]}
     assert found == pytest.approx({"theirs": expected, "shifting": 1e-3}, rel=1e-3)
 
-    over_time = package.eval(first, against=second, data=well, rollout=3, device="cpu")
+    over_time = package.eval(first, against=second, data=well, rollout=3, rounds=1, device="cpu")
     for (answer,) in (record["answers"], over_time["answers"]):
-        assert (answer["matched"], answer["measure"]) == (swapped, "increment_error")
+        assert (answer["matched"], answer["measure"]) == (swapped, "pooled_error")
 
 
 @pytest.mark.parametrize(

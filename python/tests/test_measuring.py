@@ -27,11 +27,9 @@ def test_a_refusal_is_a_value_error(flags, message):
 
 
 @pytest.mark.parametrize("model", ["burgers", "darcy", "burgers-recurrent"])
-def test_bench_gives_a_speed_up_and_does_not_warn_of_its_own_defaults(atca, model):
+def test_bench_ends_with_a_verdict_and_does_not_warn_of_its_own_defaults(atca, model):
     done = atca("bench", model, *FLAGS)
-    assert re.match(
-        r"At batch 2, .* is \d+\.\d\dx as fast as uniform K=\d+ on the same weights", done.stdout.splitlines()[-1]
-    )
+    assert re.match(r"At batch 2, .* uniform K=\d+ on the same weights", done.stdout.splitlines()[-1])
     assert "trained for" not in done.stderr
     assert ("uniform K=0" in done.stdout) == (model != "burgers-recurrent")
 
@@ -40,8 +38,7 @@ def test_the_speed_up_is_that_of_the_rows_that_it_names(atca):
     record = atca.json("bench", "navier-stokes", "--against=navier-stokes-k1", *FLAGS)
     rows = {row["label"]: row for row in record["rows"] + record["bases"]}
     (answer,) = record["answers"]
-    as_good = [row for row in rows.values() if not row["rival"] and row["error"] <= rows["navier-stokes-k1"]["error"]]
-    assert answer["matched"] and rows[answer["row"]] == min(as_good, key=lambda row: row["total_ms"])
+    assert answer["matched"] == (rows[answer["row"]]["pooled_error"] <= rows["navier-stokes-k1"]["pooled_error"])
     assert answer["speed_up"] == pytest.approx(rows["navier-stokes-k1"]["total_ms"] / rows[answer["row"]]["total_ms"])
     assert rows["uniform K=0"]["error"] == record["base_error"]
 

@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 import torch
 
-from atca.peers import frontier
 from atca.peers.engine import PeerError
 from atca.peers.race import Contender, race, require_agreement
 from atca.presets import PRESETS
@@ -50,19 +49,12 @@ def test_pytorchs_operator_matches_the_engines(atca, operator):
 def test_the_dense_rivals_in_pytorch_match_the_engines(atca, model, rivals):
     done = peers(atca, model, "--peers=eager", "--pairs=1")
     assert done.returncode == 0, done.stderr
-    differences = [row["difference"] for row in json.loads(done.stdout)["rows"] if row["contender"] == "eager"]
+    report = json.loads(done.stdout)
+    differences = [row["difference"] for row in report["rows"] if row["contender"] == "eager"]
+    assert [ratio["label"] for ratio in report["ratios"]] == [row["label"] for row in report["rows"]][
+        -len(report["ratios"]) :
+    ]
     assert len(differences) == rivals and all(0 < difference < 1e-4 for difference in differences)
-
-
-def test_a_budget_is_set_against_the_hull_of_the_fastest_peers():
-    rivals = [("small", 0.16, 1.0), ("above the chord", 0.06, 9.0), ("large", 0.04, 16.0)]
-    timed = [("adaptive b=1", "atca", 0.08, 2.0), ("adaptive b=2", "atca", 0.01, 3.0)]
-    for contender, factor in [("atca", 1), ("eager", 5), ("compile", 3)]:
-        timed += [(label, contender, error, factor * ms) for label, error, ms in rivals]
-    names = ["batch", "label", "contender", "increment_error", "total_ms"]
-    inside, beyond = frontier.ratios([dict(zip(names, (1, *row), strict=True)) for row in timed])
-    assert [inside["against_atca"], inside["against_peers"]] == pytest.approx([2, 6])
-    assert [beyond["against_atca"], beyond["against_peers"]] == [None, None]
 
 
 def test_the_onnx_file_is_the_uniform_model(atca):

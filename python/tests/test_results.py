@@ -7,7 +7,7 @@ import pytest
 
 from atca.results import __main__ as results
 from atca.results import pino
-from atca.results.frontier import Frontier, is_specialist
+from atca.results.frontier import Frontier, Pair, is_specialist
 from atca.results.study import load_studies
 from harness import BINARY, ROOT
 
@@ -23,22 +23,21 @@ schedules = {{ base.steps = 2, estimator.steps = 2, refiner.steps = 2, forecast 
 """
 
 
-def rows(*figures):
-    """From labels, errors and FLOPs, on a base that costs 10."""
-    return {
-        label: {"label": label, "mode": "against" if "K" in label else "adaptive", "budget": 1, "error": error}
-        | {"refine_flops": flops, "total_flops": 10 + flops}
-        for label, error, flops in figures
+def test_the_best_saving_is_never_one_against_a_dominated_baseline():
+    figures = {"K=1": (5, 10), "K=2": (4, 20), "K=4": (4.5, 40), "b=0.5": (4.4, 6), "b=1": (3.9, 10)}
+    rows = {
+        label: {"label": label, "mode": "against" if "K" in label else "adaptive", "budget": 1, "total_flops": flops}
+        for label, (_, flops) in figures.items()
     }
-
-
-def test_a_saving_is_chosen_on_validation_data_and_never_against_a_dominated_baseline():
-    validation = rows(("K=1", 5, 10), ("K=2", 4, 20), ("K=4", 4.5, 40), ("b=0.5", 4.4, 6), ("b=1", 3.9, 10))
-    test = rows(("K=1", 5, 10), ("K=2", 4, 20), ("K=4", 9, 40), ("b=0.5", 1, 6), ("b=1", 4.1, 10))
-    same_error = Frontier(validation, test).at_matched_error(is_specialist)
-    assert (same_error.baseline, same_error.adaptive) == (test["K=2"], test["b=1"])
-    same_cost = Frontier(validation, test).at_matched_cost(is_specialist)
-    assert (same_cost.baseline, same_cost.adaptive) == (test["K=1"], test["b=1"])
+    savings = [
+        {"baseline": baseline, "adaptive": adaptive, "at_equal_cost": "b=1", "holds": False}
+        | {"refine_flops_ratio": figures[baseline][1] / figures[adaptive][1]}
+        for baseline, adaptive in {"K=1": "b=0.5", "K=2": "b=1", "K=4": "b=0.5"}.items()
+    ]
+    split = {"validation_errors": {label: error for label, (error, _) in figures.items()}}
+    frontier = Frontier({"rows": rows.values(), "savings": savings, "split": split})
+    assert frontier.at_matched_error(is_specialist) == Pair(rows["K=2"], rows["b=1"], holds=False)
+    assert frontier.at_matched_cost(is_specialist) == Pair(rows["K=1"], rows["b=1"])
 
 
 def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monkeypatch):

@@ -44,8 +44,13 @@ impl Shared {
     }
 
     pub fn engine(&self, model: &Model) -> Result<Engine> {
-        ensure!(self.precision.len() < 2, Input, "this command runs in one precision; only `bench` sweeps a list");
+        self.check_one_precision()?;
         open(model, &self.options())
+    }
+
+    pub fn check_one_precision(&self) -> Result<()> {
+        ensure!(self.precision.len() < 2, Input, "this command runs in one precision; only `bench` sweeps a list");
+        Ok(())
     }
 }
 

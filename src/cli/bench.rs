@@ -3,33 +3,26 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use indicatif::ProgressBar;
+use serde::Serialize;
 use serde_json::json;
 
-use super::args::{self, Patching, Shared, read_depths};
-use super::bench_table::Section;
-use super::evaluation_args::EvaluationArgs;
+use super::args::{Patching, Shared, read_depths};
+use super::bench_table::Table;
+use super::evaluation_args::{self, EvaluationArgs, Scope};
+use super::findings::Findings;
 use super::print::{self, Report};
 use super::{export, page};
-use crate::backend::Conditions;
-use crate::domain::Array;
 use crate::engine::Effort;
 use crate::error::{Result, fail};
-use crate::measure::answer::Measure;
-use crate::measure::bench::{Bench, REFERENCE_DEPTH};
-use crate::measure::classical;
-use crate::measure::contender::{Contender, Workload};
-use crate::measure::matching::matches;
-use crate::measure::pairs::Pairs;
-use crate::measure::report::{Page, ReportSample};
-use crate::measure::strategy::Strategy;
-use crate::measure::test_set::TestSet;
+use crate::measure::bench::{self, REFERENCE_DEPTH};
+use crate::measure::record::{Row, Setting};
+use crate::measure::report::Page;
+use crate::measure::strategy::{Naming, Strategy};
+use crate::measure::study::Study;
+use crate::measure::{classical, times};
 use crate::model::validate::MAX_BATCH;
 use crate::output::Destination;
-use crate::{Device, Engine, Model, Policy};
-
-/// Steps of the progress bar for each batch size.
-const TICKS: u64 = 100;
+use crate::{Device, Model, Options, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +31,7 @@ pub struct Args {
     model: PathBuf,
     #[command(flatten)]
     evaluation: EvaluationArgs,
-    /// What a budget is spent by: learned, gain, residual, gradient or random
+    /// What gives the steps their priorities: learned, gain, residual, gradient or random
     #[arg(long, default_value_t)]
     policy: Policy,
     /// Also time the depths in this [sample, *patches] array, or in the `steps` of an earlier run
@@ -54,9 +47,6 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', value_name = "N,..")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_BATCH as i64))]
     batch: Vec<u32>,
-    /// Time each row N times [default: for 3 seconds a batch size, and at least 5 times]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: Option<u32>,
     /// Flush the caches before each timed part
     #[arg(long)]
     cold: bool,
@@ -85,151 +75,130 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let models = args.patching.sweep(&args.model)?;
     let rivals: Vec<_> =
         models.iter().map(|model| args.evaluation.rivals(&args.model, model)).collect::<Result<_>>()?;
-    let batches: Vec<usize> = match (args.batch.as_slice(), models[0].manifest.synthetic) {
-        ([], true) => vec![1],
-        ([], false) => models[0].manifest.suggested.as_ref().map_or(vec![1, 16], |own| own.batches.clone()),
-        (given, _) => given.iter().map(|&batch| batch as usize).collect(),
-    };
     let mut options = Vec::from_iter(shared.precision.iter().map(|&precision| shared.options().precision(precision)));
     options.extend(shared.precision.is_empty().then(|| shared.options()));
-    let progress = print::progress("measuring", TICKS * (models.len() * options.len() * (1 + batches.len())) as u64);
-    let mut sweep = Sweep { args, shared, batches, progress, warnings: Vec::new() };
-    let mut sections = Vec::new();
+    let mut tables = Vec::new();
+    let mut warnings = Vec::new();
+    let mut pictured = None;
     for (model, rivals) in models.iter().zip(&rivals) {
         for options in &options {
-            let mut engines = vec![args::open(model, options)?];
-            for rival in rivals {
-                engines.push(Engine::new(rival, &options.clone().device(engines[0].device()))?);
+            let (table, study) = measure(args, shared, (model, rivals), options)?;
+            // The default depths go past the training on purpose, since the realised share needs one of them.
+            let is_expected = args.evaluation.efforts.uniform.is_empty() && args.depths.is_none();
+            for warning in study.warnings.iter().filter(|&warning| !is_expected || *warning != model.depth_warning()) {
+                warnings.extend(Some(warning.clone()).filter(|warning| !warnings.contains(warning)));
             }
-            sections.push(sweep.section(&mut engines)?);
+            pictured = pictured.or(page.as_ref().map(|_| study));
+            tables.push(table);
         }
     }
-    let Sweep { warnings, progress, .. } = sweep;
-    drop(progress);
     warnings.iter().for_each(|warning| print::aside("warning", warning));
 
-    let rows = Vec::from_iter(sections.iter().flat_map(|section| &section.rows));
-    let all = |render: fn(&Section) -> String| Vec::from_iter(sections.iter().map(render)).join("\n\n");
+    let batches = || tables.iter().flat_map(|table| table.batches.iter().map(move |findings| (table, findings)));
+    let all_rows = batches().flat_map(|(table, findings)| findings.rows.iter().map(move |row| (table, row)));
+    let (bases, rows): (Vec<_>, Vec<_>) = all_rows.partition(|(table, row)| table.adds_base && row.strategy.is_base());
+    let [bases, rows] = [bases, rows].map(|rows| Vec::from_iter(rows.into_iter().map(|(_, row)| row)));
+    let blocks = Vec::from_iter(tables.iter().flat_map(Table::blocks));
     let written = [
         csv.map(|csv| csv.write(|file| export::csv(file, &rows))),
-        markdown.map(|markdown| markdown.write(|file| file.write_all(all(Section::markdown).as_bytes()))),
+        markdown.map(|markdown| markdown.write(|file| file.write_all(export::markdown(&blocks).as_bytes()))),
     ];
-    let Section { ceilings, base_error, test_samples, .. } = sections[0];
+    let first = &tables[0];
+    let over_batches = |table: &Table| {
+        bench::over_batches(&Vec::from_iter(table.batches.iter().map(|one| &one.rows[..])), table.batches[0].metric)
+    };
     let json = json!({
         "model": models[0].name(), "synthetic": models[0].manifest.synthetic,
-        "peak_flops": ceilings.map(|peak| peak.flops), "peak_bytes": ceilings.map(|peak| peak.bytes),
-        "base_error": base_error, "test_samples": test_samples,
-        "warnings": warnings, "rows": rows,
-        "matches": Vec::from_iter(sections.iter().flat_map(|section| matches(&section.rows))),
-        "bases": Vec::from_iter(sections.iter().flat_map(|section| &section.bases)),
-        "answers": Vec::from_iter(sections.iter().flat_map(Section::answers)),
-        "frontiers": Vec::from_iter(sections.iter().flat_map(Section::frontiers)),
-        "classical": Vec::from_iter(sections.iter().flat_map(|section| &section.classical)),
+        "peak_flops": first.ceilings.map(|peak| peak.flops), "peak_bytes": first.ceilings.map(|peak| peak.bytes),
+        "base_error": first.base_error(), "test_samples": first.test_samples, "split": first.batches[0].split,
+        "warnings": warnings, "rows": rows, "bases": bases,
+        "matches": Vec::from_iter(tables.iter().flat_map(over_batches)),
+        "answers": Vec::from_iter(batches().flat_map(|(_, one)| one.answers.iter().map(|answer| placed(one, answer)))),
+        "frontiers": Vec::from_iter(batches().filter_map(|(_, one)| Some(placed(one, one.frontier.as_ref()?)))),
+        "classical": Vec::from_iter(tables.iter().flat_map(|table| &table.classical)),
     });
-    let report =
-        Report { text: all(Section::text), json, failure: written.into_iter().flatten().find_map(Result::err) };
-    Ok(report.with_page(page.as_ref(), || page_of(args, shared, &models[0], &sections)))
+    let failure = written.into_iter().flatten().find_map(Result::err);
+    Ok(Report { text: print::blocks(&blocks), json, failure }.with_page(page.as_ref(), || {
+        // An answer names neither the patches nor the precision, so in a sweep it is clear only beside its table.
+        let is_sweep = tables.len() > 1;
+        let answer = batches().filter(|_| !is_sweep).flat_map(|(_, findings)| findings.sentences()).collect();
+        let charts = batches().map(|(table, findings)| {
+            let setting = if is_sweep { print::heading(&table.setting, None) + "\n" } else { String::new() };
+            findings.charts(&findings.scope, &setting)
+        });
+        let study = pictured.expect("a page was asked for");
+        let rest = page::page("bench", study, &first.batches[0], &args.evaluation, shared)?;
+        Ok(Page { answer, sections: charts.chain(rest.sections).collect(), figures: blocks, ..rest })
+    }))
 }
 
-/// The pictures and the stages are those of the first model of a sweep.
-fn page_of(args: &Args, shared: &Shared, model: &Model, sections: &[Section]) -> Result<Page> {
-    let (depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
-    let adaptive = budgets.into_iter().map(|budget| Strategy { policy: args.policy, ..Effort::Budget(budget).into() });
-    let strategies = Vec::from_iter(depths.into_iter().map(|depth| Effort::Uniform(depth).into()).chain(adaptive));
-    let report_sample =
-        shared.options().pool()?.install(|| args.evaluation.report_sample(model, page::FRAMES, shared.seed))?;
-    let mut report_sample = ReportSample { rounds: args.rounds.map(|rounds| rounds as usize), ..report_sample };
-    let page = page::page("bench", &mut Engine::new(model, &shared.options())?, &mut report_sample, &strategies)?;
-    let is_sweep = sections.len() > 1;
-    // An answer names neither the patches nor the precision, so in a sweep it is clear only beside its table.
-    let answer = if is_sweep { String::new() } else { sections[0].plain_answer() };
-    Ok(Page { answer, sections: sections.iter().flat_map(|section| section.charts(is_sweep)).collect(), ..page })
+/// Adds the grid, the precision and the batch to a part of the record.
+fn placed(findings: &Findings, part: &impl Serialize) -> serde_json::Value {
+    let timed = findings.rows.iter().find_map(|row| row.timed.as_ref()).expect("a benchmark times its rows");
+    let mut whole = json!({ "grid": timed.setting.grid, "precision": timed.setting.precision, "batch": timed.batch });
+    whole.as_object_mut().into_iter().zip(json!(part).as_object()).for_each(|(whole, part)| whole.extend(part.clone()));
+    whole
 }
 
-struct Sweep<'a> {
-    args: &'a Args,
-    shared: &'a Shared,
-    batches: Vec<usize>,
-    progress: ProgressBar,
-    warnings: Vec<String>,
-}
-
-impl Sweep<'_> {
-    fn section(&mut self, engines: &mut [Engine]) -> Result<Section> {
-        let (Self { args, shared, batches, progress, warnings }, model) = (self, engines[0].model().clone());
-        let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
-        let graphs = matches!(engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
-        let mut contenders = contenders(args, &model, depths.as_ref(), graphs)?;
-        let rival =
-            |engine: usize| Contender { engine, ..Workload::Uniform(engines[engine].model().max_depth()).into() };
-        contenders.splice(0..0, (1..engines.len()).map(rival));
-        let has_base = model.recurrence().is_none();
-        let is_base = |one: &Contender<'_>| one.engine == 0 && matches!(one.workload, Workload::Uniform(0));
-        let adds_base = has_base && !contenders.iter().any(is_base);
-        contenders.extend(adds_base.then(|| Contender::from(Workload::Uniform(0))));
-        let largest = batches.iter().copied().max().unwrap_or(1);
-        let mut pairs = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?;
-        let test_set =
-            pairs.as_mut().map_or_else(|| TestSet::built_in(&model, largest, largest), Pairs::first_piece)?;
-        let test_samples = pairs.as_ref().map(Pairs::count);
-        let notes = pairs.iter().flat_map(|pairs| pairs.warnings.clone());
-        warnings.extend(Vec::from_iter(notes.filter(|note| !warnings.contains(note))));
-        let classical = match (args.classical, &mut pairs) {
-            (false, _) => Vec::new(),
-            (true, Some(pairs)) => shared.options().pool()?.install(|| classical::measure(&model, pairs))?,
-            (true, None) => fail!(Input, "{} names no equation, so it has no classical solver", model.name()),
-        };
-
-        let ceilings = engines[0].backend().ceilings()?;
-        let mut bench = Bench {
-            engines,
-            test_set: &test_set,
-            pairs: pairs.as_mut(),
-            seed: shared.seed,
-            rounds: args.rounds.map(|rounds| rounds as usize),
-            conditions: Conditions { cold: args.cold, no_graph: shared.no_graph },
-            peak_flops: ceilings.map(|peak| peak.flops),
-            warnings,
-        };
-        let scored: Vec<_> = contenders.into_iter().map(|one| Ok((one, bench.errors(one)?))).collect::<Result<_>>()?;
-        let base_error = scored.iter().find(|(one, _)| is_base(one)).and_then(|(_, errors)| errors.relative);
-        progress.inc(TICKS);
-        let mut rows = Vec::new();
-        let mut bases = Vec::new();
-        for &batch in batches.iter() {
-            let start = progress.position();
-            rows.extend(
-                bench.rows(&scored, batch, |share| progress.set_position(start + (share * TICKS as f64) as u64))?,
-            );
-            bases.extend(rows.pop_if(|_| adds_base));
-        }
-        // The default depths go past the training on purpose, since the realised share needs one of them.
-        if args.evaluation.has_usual_depths() && args.depths.is_none() {
-            warnings.retain(|warning| *warning != model.depth_warning());
-        }
-        Ok(Section { measure: Measure::of(&model)?, model, ceilings, base_error, test_samples, rows, bases, classical })
-    }
-}
-
-fn contenders<'a>(
+/// Measures one model in one precision, at each batch size.
+fn measure(
     args: &Args,
-    model: &Model,
-    given: Option<&'a Array<u32>>,
-    graphs: bool,
-) -> Result<Vec<Contender<'a>>> {
-    let (mut depths, budgets) = args.evaluation.efforts(model, REFERENCE_DEPTH)?;
+    shared: &Shared,
+    (model, rivals): (&Model, &[Model]),
+    options: &Options,
+) -> Result<(Table, Study)> {
+    let mut own = strategies(args, model)?;
+    own.iter().try_for_each(|strategy| evaluation_args::check(model, strategy))?;
+    let adds_base = model.recurrence().is_none() && !own.iter().any(Strategy::is_base);
+    own.splice(0..0, adds_base.then(|| Effort::Uniform(0).into()));
+    let chooses = own.len() + rivals.len() > 1;
+    let mut study =
+        args.evaluation.study((model, rivals), (options, shared.seed), (Naming::Bench, Scope::Pairs), chooses)?;
+
+    let coupled = model.refinement().is_none_or(|refinement| refinement.halo().is_none());
+    let graphs = matches!(study.engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
+    let mut strategies = args.evaluation.rival_strategies(rivals)?;
+    for strategy in own {
+        let is_ablated = args.ablation && !matches!(strategy.effort, Effort::Uniform(_) | Effort::Tolerance(_));
+        strategies.extend(strategy.ablations(coupled, graphs).into_iter().filter(|_| is_ablated).chain([strategy]));
+    }
+    let classical = match (args.classical, &mut study.test) {
+        (false, _) => Vec::new(),
+        (true, Some(pairs)) => options.pool()?.install(|| classical::measure(model, pairs))?,
+        (true, None) => fail!(Input, "{} names no equation, so it has no classical solver", model.name()),
+    };
+    let ceilings = study.engines[0].backend().ceilings()?;
+    let scored = print::stage("scoring", |tick| study.score(&strategies, tick))?;
+
+    let sizes = match (args.batch.as_slice(), model.manifest.synthetic) {
+        ([], true) => vec![1],
+        ([], false) => model.manifest.suggested.as_ref().map_or(vec![1, 16], |own| own.batches.clone()),
+        (given, _) => given.iter().map(|&batch| batch as usize).collect(),
+    };
+    let timer = args.evaluation.timer(shared, times::DURATION, args.cold)?;
+    let mut batches = Vec::new();
+    for size in sizes {
+        let mut rows: Vec<Row> = print::stage("timing", |tick| study.time(&scored, |_| true, (&timer, size), tick))?;
+        bench::relate(&mut rows, ceilings.map(|peak| peak.flops));
+        batches.push(Findings::of(&study, rows, format!("At batch {size}")));
+    }
+    let setting = Setting::of(&mut study.engines[0]);
+    let test_samples = study.test.as_ref().map(|test| test.count);
+    let is_synthetic = model.manifest.synthetic;
+    Ok((Table { setting, is_synthetic, ceilings, test_samples, adds_base, batches, classical }, study))
+}
+
+fn strategies(args: &Args, model: &Model) -> Result<Vec<Strategy>> {
+    let efforts = &args.evaluation.efforts;
+    let mut depths = efforts.depths(model, REFERENCE_DEPTH);
     // A base alone is measured by itself.
     depths.extend(depths.is_empty().then_some(0));
-    let coupled = model.refinement().is_none_or(|refinement| refinement.halo().is_none());
-    let mut contenders = Vec::from_iter(depths.iter().map(|&depth| Contender::from(Workload::Uniform(depth))));
-    if !model.manifest.synthetic && !coupled {
-        contenders.extend(depths.iter().map(|&depth| Contender::from(Workload::UniformOnWindows(depth))));
-    }
-    for workload in budgets.into_iter().map(Workload::Adaptive).chain(given.map(Workload::Given)) {
-        let adaptive = Contender { policy: args.policy, ..workload.into() };
-        contenders.extend(adaptive.ablations(coupled, graphs).filter(|_| args.ablation).chain([adaptive]));
-    }
-    contenders
-        .extend(args.evaluation.tolerance.iter().map(|&tolerance| Contender::from(Workload::Tolerance(tolerance))));
-    Ok(contenders)
+    let uniform =
+        |on_windows| depths.iter().map(move |&depth| Strategy { on_windows, ..Effort::Uniform(depth).into() });
+    let has_windows =
+        !model.manifest.synthetic && model.refinement().is_some_and(|refinement| refinement.halo().is_some());
+    let given = args.depths.as_ref().map(|path| read_depths(path, model)).transpose()?.map(Effort::Depths);
+    let adaptive = efforts.adaptive(model, args.policy).into_iter().chain(given);
+    let adaptive = adaptive.map(|effort| Strategy { policy: args.policy, ..effort.into() });
+    Ok(uniform(false).chain(uniform(true).filter(|_| has_windows)).chain(adaptive).collect())
 }

@@ -1,47 +1,52 @@
-//! `atca eval`: whether adaptivity pays on a test set.
+//! `atca eval`: whether adaptivity pays on a test set, for one frame or over whole rollouts.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::args::Shared;
-use super::eval_table::{Concentration, Correlation, Findings};
-use super::evaluation_args::{self, EvaluationArgs};
+use super::eval_table::Record;
+use super::evaluation_args::{self, EvaluationArgs, Scope};
+use super::findings::Findings;
+use super::page;
 use super::print::{self, Report};
-use super::rivalry::{Rivalry, Scored};
-use super::{eval_rollouts, page};
+use crate::engine::Effort;
 use crate::error::{Result, ensure};
-use crate::measure::answer::Errors;
-use crate::measure::eval::{Entrant, Evaluation, Method, Saving};
+use crate::measure::diagnosis::Diagnosis;
+use crate::measure::matching::Saving;
 use crate::measure::record::Setting;
-use crate::measure::report::{Page, Standing};
-use crate::measure::theory;
+use crate::measure::report::Page;
+use crate::measure::strategy::{Naming, Strategy};
 use crate::model::variation::Variation;
 use crate::{Model, Policy};
+
+/// Timing is not this command's main work, so it takes less long than in `bench`.
+const TIMING: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
     #[command(flatten)]
-    pub evaluation: EvaluationArgs,
+    evaluation: EvaluationArgs,
     /// Of learned, gain, residual, gradient, random and oracle [default: all that the model allows]
     #[arg(long, value_delimiter = ',', value_name = "P,..")]
-    pub policy: Vec<Policy>,
+    policy: Vec<Policy>,
     /// The side of the test set's grid, for a local model such as euler
     #[arg(long, value_name = "CELLS", conflicts_with = "data")]
     grid: Option<usize>,
     /// Let the samples of each batch share one budget
     #[arg(long)]
-    pub pooled: bool,
+    pooled: bool,
     /// Measure whole rollouts of N frames [default: one frame; for a model without patches, all of each trajectory]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub rollout: Option<u32>,
+    rollout: Option<u32>,
     /// Also run each budget with these shares of each frame's difficulties carried over
     #[arg(long, value_delimiter = ',', value_name = "SHARE,..", allow_negative_numbers = true)]
     #[arg(requires = "rollout", conflicts_with = "pooled")]
-    pub carry: Vec<f32>,
+    carry: Vec<f32>,
     /// Also run each budget as one for the whole rollout
     #[arg(long, requires = "rollout", conflicts_with = "pooled")]
-    pub over_rollout: bool,
+    over_rollout: bool,
     #[command(flatten)]
     page: page::Flag,
 }
@@ -50,97 +55,107 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let page = args.page.destination(&args.evaluation.files(&args.model))?;
     let model = Model::open(&args.model)?.varied(Variation { grid: args.grid, ..Variation::default() })?;
     let rivals = args.evaluation.rivals(&args.model, &model)?;
-    let (name, (depths, budgets)) = (model.name(), args.evaluation.efforts(&model, 0)?);
-    ensure!(
-        !model.manifest.synthetic,
-        Input,
-        "{name} has seeded weights, so its errors mean nothing; `atca bench` times it"
-    );
-    let has_truth = model.manifest.equation.is_some() || args.evaluation.data.is_some();
-    ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
-    args.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
-    if args.rollout.is_some() || model.refinement().is_none() {
-        return eval_rollouts::run(args, shared, &model, &rivals, page.as_ref());
-    }
+    let is_rollout = args.rollout.is_some() || model.refinement().is_none();
+    let scope = if is_rollout { Scope::Rollouts(args.rollout.map(|frames| frames as usize)) } else { Scope::Pairs };
+    args.check(&model, shared, is_rollout)?;
     let allowed = Policy::ALL.into_iter().filter(|&policy| model.check_policy(policy).is_ok());
-    let policies = if args.policy.is_empty() { allowed.collect() } else { args.policy.clone() };
-
-    let mut methods = Vec::from_iter(
-        [0].iter().chain(depths.iter().filter(|&&depth| depth > 0)).map(|&depth| Method::Uniform(depth)),
-    );
-    if model.refinement().is_some_and(|refinement| refinement.halo().is_some()) {
-        methods.extend(depths.iter().map(|&depth| Method::Windows(depth)));
-    }
-    for &budget in &budgets {
-        methods.extend(policies.iter().map(|&policy| Method::Budget { policy, budget, pooled: args.pooled }));
-    }
-    methods.extend(args.evaluation.tolerance.iter().map(|&tolerance| Method::Tolerance(tolerance)));
-
-    let rival_entrants =
-        rivals.iter().zip(1..).map(|(rival, engine)| Entrant::new(engine, Method::Uniform(rival.max_depth())));
-    let entrants = Vec::from_iter(methods.into_iter().map(|method| Entrant::new(0, method)).chain(rival_entrants));
-    let shown = Vec::from_iter(entrants.iter().map(|entrant| entrant.method.as_strategy(entrant.engine)));
-    let mut ranked = policies;
-    ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
-
-    let (mut engines, progress) =
-        (evaluation_args::engines(shared, &model, &rivals)?, print::progress("evaluating", 1));
-    progress.tick();
-    let mut pairs = shared.options().pool()?.install(|| args.evaluation.pairs(&model))?.expect("there is a truth");
-    let mut warnings = pairs.warnings.clone();
-    progress.set_length((entrants.len() * pairs.count()) as u64);
-    let tick = |samples: usize| progress.inc(samples as u64);
-    let evaluation = Evaluation::measure(&mut engines, entrants, &ranked, &mut pairs, shared.seed, tick)?;
-    drop(progress);
-
-    let Evaluation { rows, trajectories, correlations, ref base_errors, ref patch_errors, .. } = evaluation;
-    let own_uniform = rows.iter().filter(|row| row.mode == "uniform");
-    let decay_rate = theory::decay_rate(own_uniform.map(|row| (row.budget, row.share_of_base)));
-    let spearman = ranked.iter().zip(correlations).map(|(policy, rho)| Correlation { policy: policy.to_string(), rho });
-    let expected =
-        |rate: f64, budget: &f64| theory::expected(patch_errors, base_errors, rate, model.max_depth(), *budget);
-    let baselines = rows[1..].iter().filter(|row| row.policy.is_none() && row.tolerance.is_none());
-    warnings.extend_from_slice(&evaluation.warnings);
-    warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let scored = rows.iter().zip(&shown).filter_map(|(row, strategy)| {
-        let nrmse = row.scores.as_ref().and_then(|scores| scores.nrmse);
-        let errors = Errors { relative: Some(row.error), increment: row.increment_error, nrmse };
-        Some(Scored { label: &row.label, errors, flops: row.total_flops, strategy: strategy.as_ref()? })
-    });
-    let findings = Findings {
-        rivalry: Rivalry::measure(&args.evaluation, shared, &mut engines, scored, "For one frame")?,
-        setting: Setting::of(&mut engines[0]),
-        test_samples: pairs.count(),
-        trajectories,
-        spearman: spearman.collect(),
-        concentration: [0.1, 0.25]
-            .map(|patches| Concentration { patches, error: theory::concentration(patch_errors, patches) }),
-        residual_ratio: evaluation.residual_ratio,
-        decay_rate,
-        theory: decay_rate
-            .iter()
-            .filter(|&&rate| rate > 0.0)
-            .flat_map(|&rate| budgets.iter().map(move |b| expected(rate, b)))
-            .collect(),
-        savings: baselines.map(|baseline| Saving::against(baseline, &rows)).collect(),
-        warnings,
-        rows,
+    let policies = match (args.policy.is_empty(), is_rollout) {
+        (true, true) => vec![Policy::Learned],
+        (true, false) => allowed.collect(),
+        (false, _) => args.policy.clone(),
     };
-    Ok(Report::new(findings.text(), serde_json::json!(findings)).with_page(page.as_ref(), || {
-        let mut report_sample =
-            shared.options().pool()?.install(|| args.evaluation.report_sample(&model, page::FRAMES, shared.seed))?;
-        let standings = findings.rows.iter().map(|row| Standing {
-            label: row.label.clone(),
-            rival: row.mode == "against",
-            steps: row.budget,
-            error: Some(row.error),
-            flops: row.total_flops,
-            ms: None,
-        });
-        let errors = format!("The error is the mean of one frame over {} samples.", findings.test_samples);
-        let sections = vec![page::frontier((&mut engines, &report_sample), &errors, standings, &shown)?];
-        let strategies = Vec::from_iter(shown.iter().flatten().cloned());
-        let answer = findings.rivalry.plain_answer();
-        Ok(Page { answer, sections, ..page::page("eval", &mut engines[0], &mut report_sample, &strategies)? })
+    let mut strategies = args.strategies(&model, &policies, is_rollout);
+    strategies.iter().try_for_each(|strategy| evaluation_args::check(&model, strategy))?;
+    strategies.extend(args.evaluation.rival_strategies(&rivals)?);
+
+    let is_timed = !rivals.is_empty() || page.is_some();
+    let chooses = is_timed || strategies.iter().any(Strategy::is_adaptive);
+    let options = (&shared.options(), shared.seed);
+    let mut study = args.evaluation.study((&model, &rivals), options, (Naming::Eval, scope), chooses)?;
+    let test = study.test.as_mut().expect("there is a truth");
+    let (test_samples, frames) = (test.count, test.rollout);
+    let mut ranked = policies.clone();
+    ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
+    let diagnose = || print::stage("diagnosing", |_| Diagnosis::of(&mut study.engines[0], test, &ranked, shared.seed));
+    let diagnosis = (!is_rollout).then(diagnose).transpose()?;
+    let mut rows = print::stage("evaluating", |tick| study.score(&strategies, tick))?;
+    if is_timed {
+        let timer = args.evaluation.timer(shared, TIMING, false)?;
+        let wanted = |one: &Strategy| one.competes() && [Policy::Learned, policies[0]].contains(&one.policy);
+        rows = print::stage("timing", |tick| study.time(&rows, wanted, (&timer, 1), tick))?;
+    }
+    study.warnings.iter().for_each(|warning| print::aside("warning", warning));
+
+    let efforts = args.evaluation.efforts.adaptive(&model, policies[0]);
+    let budgets =
+        efforts.iter().filter_map(|effort| if let Effort::Budget(budget) = *effort { Some(budget) } else { None });
+    let is_steady = model.dt().is_none();
+    let scope = match (is_rollout, is_steady) {
+        (_, true) => "On these samples",
+        (true, false) => "Over these rollouts",
+        (false, false) => "For one frame",
+    };
+    let record = Record {
+        setting: Setting::of(&mut study.engines[0]),
+        test_samples,
+        trajectories: study.split.trajectories,
+        frames,
+        is_steady,
+        diagnosis: diagnosis.map(|found| found.with_theory(&rows, &Vec::from_iter(budgets), model.max_depth())),
+        savings: Saving::all(&rows, study.metric),
+        warnings: study.warnings.clone(),
+        findings: Findings::of(&study, rows, scope.into()),
+    };
+    let blocks = record.blocks();
+    Ok(Report::new(print::blocks(&blocks), serde_json::json!(record)).with_page(page.as_ref(), || {
+        let rest = page::page("eval", study, &record.findings, &args.evaluation, shared)?;
+        let sections = [record.findings.charts("Error against cost", "")].into_iter().chain(rest.sections).collect();
+        Ok(Page { answer: record.findings.sentences(), sections, figures: blocks, ..rest })
     }))
+}
+
+impl Args {
+    fn check(&self, model: &Model, shared: &Shared, is_rollout: bool) -> Result<()> {
+        let name = model.name();
+        let is_trained = !model.manifest.synthetic;
+        ensure!(is_trained, Input, "{name} has seeded weights, so its errors mean nothing; `atca bench` times it");
+        let has_truth = model.manifest.equation.is_some() || self.evaluation.data.is_some();
+        ensure!(has_truth, Input, "{name} names no equation, so it has no test set; give one with --data FILE");
+        shared.check_one_precision()?;
+        if !self.policy.is_empty() || !self.carry.is_empty() || self.over_rollout || self.pooled {
+            model.check_patches()?;
+        }
+        self.policy.iter().try_for_each(|&policy| model.check_policy(policy))?;
+        if is_rollout {
+            let has_oracle = self.policy.contains(&Policy::Oracle);
+            ensure!(!has_oracle, Input, "the oracle knows the truth of one frame, and not of a rollout");
+            let has_pairs = self.evaluation.pairs.is_some();
+            ensure!(!has_pairs, Input, "whole rollouts are measured, so --pairs has no use; give --samples");
+        }
+        model.check_steps_in_time(self.rollout.unwrap_or(1) as usize)
+    }
+
+    /// Each policy spends each budget. A threshold is in the units of one policy, so only the first takes it.
+    fn strategies(&self, model: &Model, policies: &[Policy], is_rollout: bool) -> Vec<Strategy> {
+        let depths = self.evaluation.efforts.depths(model, 0);
+        let uniform = self.evaluation.efforts.all(model).into_iter().map(Strategy::from);
+        let mut strategies = Vec::from_iter(uniform.filter(|strategy| !strategy.is_adaptive()));
+        if !is_rollout && model.refinement().is_some_and(|refinement| refinement.halo().is_some()) {
+            strategies
+                .extend(depths.iter().map(|&depth| Strategy { on_windows: true, ..Effort::Uniform(depth).into() }));
+        }
+        for effort in self.evaluation.efforts.adaptive(model, policies[0]) {
+            match effort {
+                Effort::Budget(_) => policies.iter().for_each(|&policy| {
+                    let plain = Strategy { policy, pooled: self.pooled, ..effort.clone().into() };
+                    strategies.push(plain.clone());
+                    strategies.extend(self.carry.iter().map(|&carry| Strategy { carry, ..plain.clone() }));
+                    strategies.extend(self.over_rollout.then_some(Strategy { over_rollout: true, ..plain }));
+                }),
+                Effort::Threshold(_) => strategies.push(Strategy { policy: policies[0], ..effort.into() }),
+                _ => strategies.push(effort.into()),
+            }
+        }
+        strategies
+    }
 }

@@ -2,131 +2,166 @@
 
 use serde::Serialize;
 
-use super::print::{self, optional, percent, significant};
-use super::rivalry::Rivalry;
-use crate::measure::eval::{Row, Saving, Tolerance};
-use crate::measure::record::Setting;
-use crate::measure::residual_ratio::MAX_USEFUL_RATIO;
+use super::findings::Findings;
+use super::print::{self, Column, optional, percent, significant};
+use crate::measure::diagnosis::{Concentration, Diagnosis, MAX_USEFUL_RATIO};
+use crate::measure::figures::Block;
+use crate::measure::gas::GasHealth;
+use crate::measure::matching::Saving;
+use crate::measure::record::{Details, Row, Setting, Tolerance};
 use crate::measure::scores::Summary;
 use crate::measure::theory::Expected;
 
 #[derive(Serialize)]
-pub struct Findings {
+pub struct Record {
     #[serde(flatten)]
     pub setting: Setting,
+    /// The number of pairs, or of rollouts.
     pub test_samples: usize,
     pub trajectories: usize,
-    pub spearman: Vec<Correlation>,
-    pub concentration: [Concentration; 2],
-    /// The residual's norm at the truth over that at the base's prediction.
-    pub residual_ratio: Option<f64>,
-    pub decay_rate: Option<f64>,
-    pub theory: Vec<Expected>,
-    pub savings: Vec<Saving>,
+    /// The frames of each rollout, if rollouts were measured.
+    pub frames: Option<usize>,
+    #[serde(skip)]
+    pub is_steady: bool,
     #[serde(flatten)]
-    pub rivalry: Rivalry,
+    pub diagnosis: Option<Diagnosis>,
+    pub savings: Vec<Saving>,
     pub warnings: Vec<String>,
-    pub rows: Vec<Row>,
+    #[serde(flatten)]
+    pub findings: Findings,
 }
 
-#[derive(Serialize)]
-pub struct Correlation {
-    pub policy: String,
-    pub rho: Option<f64>,
+fn details(row: &Row) -> &Details {
+    row.details.as_ref().expect("eval works out the details of each row")
 }
 
-/// The worst share of the `patches` holds this share of the squared `error`.
-#[derive(Serialize)]
-pub struct Concentration {
-    pub patches: f64,
-    pub error: f64,
+fn score(row: &Row, figure: impl Fn(&Summary) -> Option<f64>) -> Option<String> {
+    Some(format!("{:.2e}", figure(details(row).scores.as_ref()?)?))
 }
 
-type Labelled<'a> = (&'a String, &'a Option<Summary>);
-
-/// The metrics of PDEBench and of The Well, for each labelled row.
-pub fn scores<'a>(rows: impl Iterator<Item = Labelled<'a>> + Clone) -> String {
-    format!("{}\n\n{}", pdebench(rows.clone()), by_channel(rows))
-}
-
-fn by_channel<'a>(rows: impl Iterator<Item = Labelled<'a>> + Clone) -> String {
-    let channels = rows.clone().find_map(|(_, scores)| scores.as_ref()).map_or(&[][..], |scores| &scores.channels);
-    let names = if channels.len() > 1 { Vec::from_iter(channels.iter().map(|one| one.name.clone())) } else { vec![] };
-    let header = [&["The Well's".to_owned(), "VRMSE".to_owned()], &names[..]].concat();
-    let line = |(label, scores): Labelled<'_>| {
-        let of_channel = |channel: usize| scores.as_ref()?.channels[channel].vrmse;
-        let figures = [scores.as_ref().and_then(|one| one.vrmse)].into_iter().chain((0..names.len()).map(of_channel));
-        let cells = figures.map(|figure| optional(figure.map(|figure| format!("{figure:.2e}"))));
-        [label.clone()].into_iter().chain(cells).collect()
-    };
-    let table = print::table(&Vec::from_iter([header].into_iter().chain(rows.map(line))), 1);
-    let caution = "The relative L2 error adds the channels up in their own units, so the largest leads it. VRMSE and \
-                   the increment error weigh each by its own size.";
-    if names.is_empty() { table } else { format!("{table}\n{caution}") }
-}
-
-fn pdebench<'a>(rows: impl Iterator<Item = Labelled<'a>>) -> String {
-    let header = ["PDEBench's", "RMSE", "nRMSE", "cRMSE", "max", "bRMSE", "fRMSE low", "mid", "high"].map(String::from);
-    let line = |(label, scores): (&String, &Option<Summary>)| {
-        let figures = scores.as_ref().map_or([None; 8], |one| {
-            let [rmse, crmse, max_error, brmse] = [one.rmse, one.crmse, one.max_error, one.brmse].map(Some);
-            [rmse, one.nrmse, crmse, max_error, brmse, one.frmse_low, one.frmse_mid, one.frmse_high]
-        });
-        let cells = figures.map(|figure| optional(figure.map(|figure| format!("{figure:.2e}"))));
-        [label.clone()].into_iter().chain(cells).collect()
-    };
-    print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(rows.map(line))), 1)
-}
-
-impl Findings {
-    pub fn text(&self) -> String {
-        let heading = format!(
-            "{}\nError is the mean relative L2 over {} pairs of {} trajectories. \
-             Intervals are 95%, and FLOPs are of one sample.",
-            print::heading(&self.setting, None),
-            self.test_samples,
-            self.trajectories
-        );
-        let tolerances =
-            self.rows.iter().filter_map(|row| row.tolerance).map(|Tolerance { requested, out_of_reach, met }| {
-                let rest = met.map_or(String::new(), |met| format!(", and met on {} of the others", percent(met)));
-                format!(
-                    "The tolerance {requested} was out of reach for {} of the samples{rest}.",
-                    percent(out_of_reach)
-                )
-            });
-        let scores = scores(self.rows.iter().map(|row| (&row.label, &row.scores)));
-        let rivalry = self.rivalry.text();
-        let tolerances = Vec::from_iter(tolerances).join("\n");
-        let paragraphs = [heading, self.table(), tolerances, scores, self.diagnosis(), self.verdict(), rivalry];
-        Vec::from_iter(paragraphs.into_iter().filter(|text| !text.is_empty())).join("\n\n")
+impl Record {
+    pub fn blocks(&self) -> Vec<Block> {
+        let method = Block::Text(format!("{}\n{}", print::heading(&self.setting, None), self.method()));
+        let mut blocks = vec![method, self.table(), self.tolerances(), self.pdebench(), self.the_well()];
+        blocks.extend(self.gas());
+        blocks.extend(self.diagnosis.as_ref().map(|diagnosis| Block::Text(diagnosis.text())));
+        blocks.extend(self.savings());
+        blocks.extend(self.findings.frontier_table());
+        blocks.push(Block::Text(self.findings.sentences().join("\n")));
+        blocks
     }
 
-    fn table(&self) -> String {
-        let (unit, size) = print::flop_unit(self.rows.iter().map(|row| row.total_flops as u64).max().unwrap_or(0));
-        let (refine, total) = (format!("refine {unit}"), format!("total {unit}"));
-        let header =
-            ["mode", "steps", "error %", "interval", "% of base", "interval", &refine, &total, "% of increment"]
-                .map(String::from);
-        let hundredths = |share: f64| significant(100.0 * share);
-        let interval = |ends: Option<[f64; 2]>| optional(ends.map(|ends| ends.map(hundredths).join(" to ")));
-        let line = |row: &Row| {
-            vec![
-                row.label.clone(),
-                format!("{:.2}", row.budget),
-                hundredths(row.error),
-                interval(row.error_interval),
-                hundredths(row.share_of_base),
-                interval(row.share_interval),
-                significant(row.refine_flops / size),
-                significant(row.total_flops / size),
-                optional(row.increment_error.map(hundredths)),
-            ]
+    fn method(&self) -> String {
+        let Self { test_samples, trajectories, .. } = self;
+        let (over, horizon) = match self.frames {
+            _ if self.is_steady => (format!("{test_samples} samples"), ""),
+            None => (format!("{test_samples} pairs of {trajectories} trajectories"), ""),
+            Some(frames) => (
+                format!("{trajectories} rollouts of {frames} frames"),
+                "\nThe horizon is the time until the correlation with the truth falls under 0.70 to 0.99, on average.",
+            ),
         };
-        print::table(&Vec::from_iter([header.to_vec()].into_iter().chain(self.rows.iter().map(line))), 1)
+        format!(
+            "The errors are over {over}: pooled, and as the mean relative L2. Intervals are 95%, and costs are those of \
+             one prediction.{horizon}"
+        )
     }
 
-    fn diagnosis(&self) -> String {
+    fn table(&self) -> Block {
+        let rows = &self.findings.rows;
+        let (unit, size) = print::flop_unit(rows.iter().map(|row| row.total_flops).max().unwrap_or(0));
+        let hundredths = |share: f64| significant(100.0 * share);
+        let interval = |ends: Option<[f64; 2]>| Some(ends?.map(hundredths).join(" to "));
+        let horizon = |time: Option<f64>| time.filter(|_| !self.is_steady).map(significant);
+        let columns: [Column<'_>; _] = [
+            ("mode", &|row| Some(row.label.clone())),
+            ("steps", &|row| Some(format!("{:.2}", row.budget))),
+            ("pooled %", &|row| row.errors.pooled_error.map(hundredths)),
+            ("interval", &|row| interval(row.errors.pooled_error_interval)),
+            ("error %", &|row| row.errors.error.map(hundredths)),
+            ("% of base", &|row| details(row).share_of_base.filter(|_| self.frames.is_none()).map(hundredths)),
+            ("% of increment", &|row| row.errors.increment_error.map(hundredths)),
+            ("MSE", &|row| row.errors.mse.map(|mse| format!("{mse:.2e}"))),
+            ("horizon", &|row| horizon(details(row).mean_horizon)),
+            ("worst", &|row| horizon(details(row).worst_horizon)),
+            (unit, &|row| Some(significant(row.total_flops as f64 / size))),
+            ("ms", &|row| row.ms().map(significant)),
+        ];
+        print::columns(rows.iter(), &columns)
+    }
+
+    fn tolerances(&self) -> Block {
+        let sentence = |Tolerance { requested, out_of_reach, met }| {
+            let rest = met.map_or(String::new(), |met| format!(", and met on {} of the others", percent(met)));
+            format!("The tolerance {requested} was out of reach for {} of the samples{rest}.", percent(out_of_reach))
+        };
+        let tolerances = self.findings.rows.iter().filter(|row| !row.rival).filter_map(|row| details(row).tolerance);
+        Block::Text(Vec::from_iter(tolerances.map(sentence)).join("\n"))
+    }
+
+    fn pdebench(&self) -> Block {
+        let columns: [Column<'_>; _] = [
+            ("PDEBench's", &|row| Some(row.label.clone())),
+            ("RMSE", &|row| score(row, |scores| Some(scores.rmse))),
+            ("nRMSE", &|row| score(row, |scores| scores.nrmse)),
+            ("cRMSE", &|row| score(row, |scores| Some(scores.crmse))),
+            ("max", &|row| score(row, |scores| Some(scores.max_error))),
+            ("bRMSE", &|row| score(row, |scores| Some(scores.brmse))),
+            ("fRMSE low", &|row| score(row, |scores| scores.frmse_low)),
+            ("mid", &|row| score(row, |scores| scores.frmse_mid)),
+            ("high", &|row| score(row, |scores| scores.frmse_high)),
+        ];
+        print::columns(self.findings.rows.iter(), &columns)
+    }
+
+    fn the_well(&self) -> Block {
+        let rows = self.findings.rows.iter();
+        let channels = rows.clone().find_map(|row| details(row).scores.as_ref()).map(|scores| &scores.channels[..]);
+        let channels = channels.filter(|channels| channels.len() > 1).unwrap_or_default();
+        let of_channel = |channel: usize| move |row: &Row| score(row, |scores| scores.channels[channel].vrmse);
+        let cells = Vec::from_iter((0..channels.len()).map(of_channel));
+        let mut columns: Vec<Column<'_>> =
+            vec![("The Well's", &|row| Some(row.label.clone())), ("VRMSE", &|row| score(row, |scores| scores.vrmse))];
+        columns.extend(channels.iter().zip(&cells).map(|(channel, cell)| -> Column<'_> { (&channel.name, cell) }));
+        print::columns(rows, &columns)
+    }
+
+    fn gas(&self) -> Option<Block> {
+        let gas = |row: &Row| -> Option<GasHealth> { details(row).gas };
+        let columns: [Column<'_>; _] = [
+            ("worst of any frame", &|row| Some(row.label.clone())),
+            ("density", &|row| Some(format!("{:.3}", gas(row)?.min_density))),
+            ("pressure", &|row| Some(format!("{:.3}", gas(row)?.min_pressure))),
+            ("mass drift", &|row| Some(format!("{:.1e}", gas(row)?.mass_drift))),
+            ("energy drift", &|row| Some(format!("{:.1e}", gas(row)?.energy_drift))),
+        ];
+        let rows = self.findings.rows.iter();
+        rows.clone().find_map(gas).map(|_| print::columns(rows, &columns))
+    }
+
+    fn savings(&self) -> Vec<Block> {
+        if !self.findings.rows.iter().any(|row| row.strategy.is_adaptive()) || self.savings.is_empty() {
+            return Vec::new();
+        }
+        let times = |ratio: Option<f64>| ratio.map(|ratio| format!("{ratio:.2}x"));
+        let columns: [Column<'_, Saving>; _] = [
+            ("baseline", &|saving| Some(saving.baseline.clone())),
+            ("cheapest match", &|saving| Some(optional(saving.adaptive.clone()))),
+            ("fewer FLOPs", &|saving| times(saving.total_flops_ratio)),
+            ("in refinement", &|saving| times(saving.refine_flops_ratio)),
+            ("holds", &|saving| Some(if saving.found.as_ref()?.holds { "yes" } else { "no" }.into())),
+        ];
+        let caution = "These baselines share the weights, which flatters adaptivity. Add specialists with --against.";
+        let is_alone = !self.findings.rows.iter().any(|row| row.rival);
+        [print::columns(self.savings.iter(), &columns)]
+            .into_iter()
+            .chain(is_alone.then(|| Block::Text(caution.into())))
+            .collect()
+    }
+}
+
+impl Diagnosis {
+    fn text(&self) -> String {
         let held = |part: &Concentration| {
             format!("the worst {} of the patches hold {}", percent(part.patches), percent(part.error))
         };
@@ -154,26 +189,6 @@ impl Findings {
                 percent(adaptive)
             )
         }));
-        lines.join("\n")
-    }
-
-    fn verdict(&self) -> String {
-        let line = |saving: &Saving| {
-            let Some(adaptive) = &saving.adaptive else {
-                return format!("  {}: no budget here matches it", saving.baseline);
-            };
-            let [refine, total] = [saving.refine_flops_ratio, saving.total_flops_ratio]
-                .map(|ratio| optional(ratio.map(|r| format!("{r:.2}x"))));
-            format!("  {}: {adaptive}, refinement {refine}, total {total}", saving.baseline)
-        };
-        let mut lines =
-            vec!["The cheapest budget with no more error, and the baseline's FLOPs over its own:".to_owned()];
-        lines.extend(self.savings.iter().map(line));
-        if !self.rivalry.has_rivals() {
-            lines.push(
-                "These baselines share the weights, which flatters adaptivity. Add specialists with --against.".into(),
-            );
-        }
         lines.join("\n")
     }
 }

@@ -1,55 +1,130 @@
-//! The data and the efforts that `bench` and `eval` try a model on.
+//! The data, the efforts and the rivals that `bench` and `eval` try a model with.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use super::args::Shared;
+use super::args::{self, Shared};
+use super::{pace, print};
+use crate::backend::Conditions;
 use crate::data::{DataSet, Needs, SLACK, Selection, positive};
-use crate::error::{Result, ensure};
-use crate::measure::pairs::Pairs;
-use crate::measure::report::ReportSample;
-use crate::measure::solved;
-use crate::model::equation::Equation;
+use crate::engine::Effort;
+use crate::error::{Error, Result, ensure};
+use crate::measure::errors::Metric;
+use crate::measure::solved::{self, Set};
+use crate::measure::strategy::{Naming, Strategy};
+use crate::measure::study::Study;
+use crate::measure::test_set::TestSet;
+use crate::measure::timer::Timer;
 use crate::model::shipped;
 use crate::model::validate::MAX_REPEATS;
 use crate::model::variation::Variation;
-use crate::{Engine, Model};
+use crate::{Engine, Model, Options, Policy};
+
+#[derive(clap::Args, Default)]
+pub struct Efforts {
+    /// Uniform depths [default: powers of two, as far as the model goes; twice as far for a recurrent-depth model]
+    #[arg(long, value_delimiter = ',', value_name = "K,..", allow_negative_numbers = true)]
+    pub uniform: Vec<usize>,
+    /// Adaptive budgets, in mean steps a patch [default without --threshold: the model's own, or 0.5,1,2]
+    #[arg(long, value_delimiter = ',', value_name = "B,..", allow_negative_numbers = true)]
+    budget: Vec<f64>,
+    /// Thresholds that a step's priority must reach [default without --budget: the model's own]
+    #[arg(long, value_delimiter = ',', value_name = "T,..", allow_negative_numbers = true)]
+    threshold: Vec<f64>,
+    /// Also refine to these relative L2 errors, or stop a recurrent-depth model at these changes of its latent
+    #[arg(long, value_delimiter = ',', value_name = "E,..", allow_negative_numbers = true)]
+    tolerance: Vec<f64>,
+}
+
+impl Efforts {
+    /// Returns the uniform depths. The default ones reach `least`, also past the training, unless the model has budgets
+    /// of its own.
+    pub fn depths(&self, model: &Model, least: usize) -> Vec<usize> {
+        let most = model.max_depth();
+        let last = model.recurrence().map(|_| MAX_REPEATS.min(2 * most));
+        let end =
+            last.unwrap_or(1 + if most == 0 || model.manifest.suggested.is_some() { most } else { most.max(least) });
+        let usual = (0..).map(|power| 1 << power).take_while(|&depth| depth < end).chain(last);
+        if self.uniform.is_empty() { usual.collect() } else { self.uniform.clone() }
+    }
+
+    /// Returns the base, the uniform depths and the adaptive efforts.
+    pub fn all(&self, model: &Model) -> Vec<Effort> {
+        let base = model.recurrence().is_none().then_some(0);
+        let depths = base.into_iter().chain(self.depths(model, 0).into_iter().filter(|&depth| depth > 0));
+        depths.map(Effort::Uniform).chain(self.adaptive(model, Policy::Learned)).collect()
+    }
+
+    /// Returns the budgets, the thresholds and the tolerances. A model's own thresholds suit only the learned policy.
+    pub fn adaptive(&self, model: &Model, policy: Policy) -> Vec<Effort> {
+        let mut budgets = self.budget.clone();
+        let mut thresholds = self.threshold.clone();
+        if budgets.is_empty() && thresholds.is_empty() && model.refinement().is_some() {
+            let suggested = model.manifest.suggested.as_ref();
+            budgets = suggested.map_or(vec![0.5, 1.0, 2.0], |own| own.budgets.clone());
+            budgets.retain(|&budget| budget <= model.max_depth() as f64);
+            if let Some(own) = suggested.filter(|_| policy == Policy::Learned) {
+                thresholds.extend(own.thresholds.iter().chain(&own.threshold));
+                thresholds.sort_by(|a, b| b.total_cmp(a));
+                thresholds.dedup();
+            }
+        }
+        let efforts = budgets.into_iter().map(Effort::Budget).chain(thresholds.into_iter().map(Effort::Threshold));
+        efforts.chain(self.tolerance.iter().copied().map(Effort::Tolerance)).collect()
+    }
+}
+
+/// Refuses an effort that the model cannot make, before any data is read.
+pub fn check(model: &Model, strategy: &Strategy) -> Result<()> {
+    match strategy.effort {
+        Effort::Uniform(depth) => model.check_depth(depth),
+        Effort::Budget(budget) => model.check_budget(budget).and_then(|()| model.check_policy(strategy.policy)),
+        Effort::Threshold(threshold) => model.check_threshold(threshold),
+        Effort::Tolerance(tolerance) => model.check_tolerance(tolerance),
+        Effort::Default | Effort::Depths(_) => Ok(()),
+    }
+}
 
 #[derive(clap::Args)]
 pub struct EvaluationArgs {
-    /// Uniform depths [default: powers of two, as far as the model goes; twice as far for a recurrent-depth model]
-    #[arg(long, value_delimiter = ',', value_name = "K,..", allow_negative_numbers = true)]
-    uniform: Vec<usize>,
-    /// Adaptive budgets, in mean steps a patch [default: the model's own, or 0.5,1,2]
-    #[arg(long, value_delimiter = ',', value_name = "B,..", allow_negative_numbers = true)]
-    budget: Vec<f64>,
-    /// Also refine to these relative L2 errors, or stop a recurrent-depth model at these changes of its latent
-    #[arg(long, value_delimiter = ',', value_name = "E,..", allow_negative_numbers = true)]
-    pub tolerance: Vec<f64>,
+    #[command(flatten)]
+    pub efforts: Efforts,
     /// A NumPy, HDF5, NetCDF or MATLAB file of trajectories, or of a steady problem [default: the model's test set]
     #[arg(long, value_name = "FILE")]
     pub data: Option<PathBuf>,
+    /// Choose rows on this file, and report them on all of the data [default: choose on half of the data]
+    #[arg(long, value_name = "FILE", requires = "data")]
+    validation: Option<PathBuf>,
     /// Measure one frame's error on at most N pairs of frames, spread over the data
     #[arg(long, value_name = "N", value_parser = positive())]
     pub pairs: Option<usize>,
-    /// Rival models, each run uniformly at its greatest depth [default: the model's shipped rivals]
+    /// Rival models, each at its greatest uniform depth [default: the model's shipped rivals]
     #[arg(long, value_name = "MODEL,..", num_args = 0..=1)]
     against: Option<Vec<String>>,
+    /// The error on which rows are matched
+    #[arg(long, value_enum, default_value_t)]
+    metric: Metric,
+    /// Time each row at least N times; a verdict needs 5 [default: for a few seconds]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    rounds: Option<usize>,
+    /// For the Python package alone, which times the rival of this number, from 0, in the runtime of this name
+    #[arg(long, hide = true, value_name = "NUMBER=NAME")]
+    peer: Vec<String>,
     #[command(flatten)]
     selection: Selection,
 }
 
-impl EvaluationArgs {
-    /// The uniform depths and the budgets. The default depths reach `least`, unless the model has its own budgets.
-    pub fn efforts(&self, model: &Model, least: usize) -> Result<(Vec<usize>, Vec<f64>)> {
-        let least = if model.manifest.suggested.is_some() { 0 } else { least };
-        let depths = if self.uniform.is_empty() { usual_depths(model, least).collect() } else { self.uniform.clone() };
-        let budgets = if self.budget.is_empty() { usual_budgets(model).collect() } else { self.budget.clone() };
-        depths.iter().try_for_each(|&depth| model.check_depth(depth))?;
-        budgets.iter().try_for_each(|&budget| model.check_budget(budget))?;
-        self.tolerance.iter().try_for_each(|&tolerance| model.check_tolerance(tolerance))?;
-        Ok((depths, budgets))
-    }
+/// The part of the data that is scored.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    Pairs,
+    /// Rollouts of this many frames, or else whole trajectories.
+    Rollouts(Option<usize>),
+    /// The first trajectory, for at most this many frames.
+    First(usize),
+}
 
+impl EvaluationArgs {
     /// The rivals of the `model` that `path` names. Local ones take its grid.
     pub fn rivals(&self, path: &Path, model: &Model) -> Result<Vec<Model>> {
         let open = |path: &Path| {
@@ -96,88 +171,104 @@ impl EvaluationArgs {
         lists.flat_map(|list| list.splitn(if Path::new(list).is_file() { 1 } else { usize::MAX }, ',')).map(Path::new)
     }
 
-    /// There are none without a file or an equation.
-    pub fn pairs(&self, model: &Model) -> Result<Option<Pairs>> {
-        if let Some(path) = &self.data {
-            return Pairs::new(self.read(model, path)?.0, self.pairs.unwrap_or(usize::MAX)).map(Some);
-        }
-        let limit = self.pairs.into_iter().chain(self.built_in_samples()?).min();
-        model.manifest.equation.map(|equation| Pairs::built_in(model, equation, limit)).transpose()
-    }
-
-    /// Returns the trajectories and their warnings. Built-in ones have `steps` steps, or else those of their family.
-    pub fn trajectories(&self, model: &Model, steps: Option<usize>) -> Result<(DataSet, Vec<String>)> {
-        match (&self.data, model.manifest.equation) {
-            (Some(path), _) => self.read(model, path),
-            (None, Some(equation)) => {
-                let steps = steps.unwrap_or(equation.family().frames.on(model.grid()));
-                Ok((
-                    solved::trajectories(model, equation, self.built_in_samples()?.unwrap_or(usize::MAX), steps)?,
-                    Vec::new(),
-                ))
+    /// Each rival runs at its greatest depth. Unless it was trained for that alone, it may reach that error sooner, so it
+    /// also tries the other efforts.
+    pub fn rival_strategies(&self, rivals: &[Model]) -> Result<Vec<Strategy>> {
+        let mut strategies = Vec::new();
+        for (engine, rival) in (1..).zip(rivals) {
+            let of_rival = |effort: Effort| Strategy { engine, ..effort.into() };
+            strategies.push(of_rival(Effort::Uniform(rival.max_depth())));
+            if rival.manifest.recipe["specialist"] != true {
+                let others = self.efforts.all(rival).into_iter().map(of_rival);
+                strategies.extend(others.filter(|other| !other.is_deepest(rival) && check(rival, other).is_ok()));
             }
-            (None, None) => unreachable!("the caller has checked that there is a truth"),
+        }
+        for peer in &self.peer {
+            let parsed = peer.split_once('=').and_then(|(number, name)| Some((number.parse::<usize>().ok()?, name)));
+            let known = parsed.filter(|(number, _)| *number < rivals.len());
+            let (number, name) = known.ok_or_else(|| Error::Input(format!("the peer {peer} is that of no rival")))?;
+            let effort = Effort::Uniform(rivals[number].max_depth());
+            strategies.push(Strategy { engine: number + 1, peer: Some(name.into()), ..effort.into() });
+        }
+        Ok(strategies)
+    }
+
+    /// Opens the models and the data. A validation set is needed only if the study `chooses` among rows.
+    pub fn study(
+        &self,
+        (model, rivals): (&Model, &[Model]),
+        (options, seed): (&Options, u64),
+        (naming, scope): (Naming, Scope),
+        chooses: bool,
+    ) -> Result<Study> {
+        let mut engines = vec![args::open(model, options)?];
+        for rival in rivals {
+            engines.push(Engine::new(rival, &options.clone().device(engines[0].device()))?);
+        }
+        let pool = options.pool()?;
+        let open = |set: Set| print::stage("reading", |_| pool.install(|| self.open(model, set, scope)));
+        let study = Study::new(engines, naming, seed, open(Set::Test)?);
+        Ok(Study { metric: self.metric, validation: if chooses { open(Set::Validation)? } else { None }, ..study })
+    }
+
+    /// There is no set without a file or an equation.
+    pub fn open(&self, model: &Model, set: Set, scope: Scope) -> Result<Option<TestSet>> {
+        let path = if set == Set::Test { &self.data } else { &self.validation };
+        let data = match (path, model.manifest.equation.filter(|_| self.data.is_none())) {
+            (Some(path), _) => self.read(model, path)?,
+            (None, None) => return Ok(None),
+            (None, Some(equation)) => {
+                let samples = self.selection.count_alone("give one with --data")?;
+                let whole = equation.family().frames.on(model.grid());
+                let (samples, frames) = match scope {
+                    Scope::Pairs => {
+                        let limit = self.pairs.into_iter().chain(samples).min();
+                        return TestSet::built_in(model, equation, set, limit).map(Some);
+                    }
+                    Scope::Rollouts(frames) => (samples.unwrap_or(usize::MAX), frames.unwrap_or(whole)),
+                    Scope::First(frames) => (1, if model.dt().is_some() { frames } else { 1 }),
+                };
+                solved::trajectories(model, equation, set, samples, frames)?
+            }
+        };
+        let most = data.steps();
+        match scope {
+            Scope::Pairs => TestSet::pairs(data, self.pairs.unwrap_or(usize::MAX)).map(Some),
+            Scope::First(frames) => TestSet::rollouts(data.first_alone(), frames.min(most)).map(Some),
+            Scope::Rollouts(frames) => {
+                let frames = frames.unwrap_or(most);
+                let first = if data.history() == 1 { String::new() } else { format!(" {}", data.history()) };
+                ensure!(
+                    frames <= most,
+                    Input,
+                    "the trajectories have {most} frames after their first{first}, and not {frames}"
+                );
+                TestSet::rollouts(data, frames).map(Some)
+            }
         }
     }
 
-    /// The first trajectory, for at most `frames` frames.
-    pub fn report_sample(&self, model: &Model, frames: usize, seed: u64) -> Result<ReportSample> {
-        let solve = |equation: Equation| {
-            solved::trajectories(model, equation, 1, if model.dt().is_some() { frames } else { 1 })
-        };
-        let truth = match &self.data {
-            Some(path) => Some(self.read(model, path)?.0),
-            None => model.manifest.equation.map(solve).transpose()?,
-        };
-        ReportSample::new(model, truth, frames, seed)
+    pub fn timer(&self, shared: &Shared, duration: Duration, cold: bool) -> Result<Timer> {
+        let conditions = Conditions { cold, no_graph: shared.no_graph };
+        Ok(Timer { rounds: self.rounds, duration, conditions, pool: shared.options().pool()?, peer: pace::ask_peer })
     }
 
-    /// Whether the uniform depths are the defaults.
-    pub fn has_usual_depths(&self) -> bool {
-        self.uniform.is_empty()
-    }
-
-    /// Those that are read.
+    /// Lists the files that the command reads.
     pub fn files<'a>(&'a self, model: &'a Path) -> Vec<&'a Path> {
-        self.data.as_deref().into_iter().chain(self.named_rivals()).chain([model]).collect()
+        let data = self.data.iter().chain(&self.validation).map(PathBuf::as_path);
+        data.chain(self.named_rivals()).chain([model]).collect()
     }
 
-    fn built_in_samples(&self) -> Result<Option<usize>> {
-        self.selection.count_alone("give one with --data")
-    }
-
-    fn read(&self, model: &Model, path: &Path) -> Result<(DataSet, Vec<String>)> {
+    /// Opens a file, and refuses a grid that some model cannot take before any frame is read.
+    fn read(&self, model: &Model, path: &Path) -> Result<DataSet> {
         let rivals: Vec<_> = self.named_rivals().map(Model::open).collect::<Result<_>>()?;
         let data = DataSet::open_for(path, &self.selection, Some(&Needs::of_all(model, &rivals)?))?;
-        let unread = |name: &&String| !rivals.iter().any(|rival| rival.takes_parameter(name));
-        data.parameters()
-            .iter()
-            .map(|(name, _)| name)
-            .filter(unread)
-            .try_for_each(|name| model.check_parameter(name))?;
-        let warnings = data.warnings().to_vec();
-        Ok((data, warnings))
+        [model].into_iter().chain(&rivals).try_for_each(|model| model.frame_shape(data.grid()).map(drop))?;
+        let mut names = data.parameters().iter().map(|(name, _)| name);
+        names.try_for_each(|name| match rivals.iter().any(|rival| rival.takes_parameter(name)) {
+            true => Ok(()),
+            false => model.check_parameter(name),
+        })?;
+        Ok(data)
     }
-}
-
-/// They reach `least`, also past the model's training.
-pub fn usual_depths(model: &Model, least: usize) -> impl Iterator<Item = usize> + use<> {
-    let (most, last) = (model.max_depth(), model.recurrence().map(|_| MAX_REPEATS.min(2 * model.max_depth())));
-    let end = last.unwrap_or(if most == 0 { 0 } else { most.max(least) + 1 });
-    (0..).map(|power| 1 << power).take_while(move |&depth| depth < end).chain(last)
-}
-
-pub fn usual_budgets(model: &Model) -> impl Iterator<Item = f64> + use<> {
-    let most = model.refinement().map_or(0, |refinement| refinement.max_depth());
-    let own = model.manifest.suggested.as_ref().map(|suggested| suggested.budgets.clone());
-    own.unwrap_or(vec![0.5, 1.0, 2.0]).into_iter().filter(move |&budget| budget <= most as f64)
-}
-
-/// The model's, and then its rivals'.
-pub fn engines(shared: &Shared, model: &Model, rivals: &[Model]) -> Result<Vec<Engine>> {
-    let mut engines = vec![shared.engine(model)?];
-    for rival in rivals {
-        engines.push(Engine::new(rival, &shared.options().device(engines[0].device()))?);
-    }
-    Ok(engines)
 }

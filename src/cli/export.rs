@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::measure::figures::Block;
+
 /// One line for each record, with a column for each field. A list is one cell, with spaces between its values.
 pub fn csv(sink: impl Write, records: &[impl Serialize]) -> io::Result<()> {
     let records: Vec<Map<String, Value>> = serde_json::from_value(serde_json::to_value(records)?)?;
@@ -26,7 +28,7 @@ fn cell(value: &Value) -> String {
 }
 
 /// Text that Markdown shows as it is, on one line.
-pub fn markdown_text(text: &str) -> String {
+fn markdown_text(text: &str) -> String {
     let escaped = text.chars().map(|letter| match letter {
         '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '#' | '&' | '~' | '$' => format!("\\{letter}"),
         letter if letter.is_control() => " ".into(),
@@ -35,11 +37,17 @@ pub fn markdown_text(text: &str) -> String {
     escaped.collect()
 }
 
-/// The first line is the header. The first column holds text, the rest numbers.
-pub fn markdown_table(lines: &[Vec<String>]) -> String {
+/// Each line of a text becomes an item of a list.
+pub fn markdown(blocks: &[Block]) -> String {
     let line = |cells: &Vec<String>| {
         format!("| {} |\n", Vec::from_iter(cells.iter().map(|cell| markdown_text(cell))).join(" | "))
     };
-    let rule = format!("|---|{}\n", "--:|".repeat(lines[0].len() - 1));
-    line(&lines[0]) + &rule + &String::from_iter(lines[1..].iter().map(line))
+    let set = |block: &Block| match block {
+        Block::Text(text) => text.lines().map(|line| format!("- {}\n", markdown_text(line))).collect(),
+        Block::Table(lines) => {
+            let rule = format!("|---|{}\n", "--:|".repeat(lines[0].len() - 1));
+            line(&lines[0]) + &rule + &String::from_iter(lines[1..].iter().map(line))
+        }
+    };
+    Vec::from_iter(blocks.iter().map(set).filter(|text| !text.is_empty())).join("\n")
 }

@@ -1,16 +1,14 @@
 //! The command line: arguments and printing, and nothing else.
 
-mod answer_text;
 mod args;
 mod bench;
 mod bench_table;
 mod compare;
 mod eval;
-mod eval_rollouts;
 mod eval_table;
 mod evaluation_args;
 mod export;
-mod frontier_table;
+mod findings;
 mod inspect;
 mod inspect_data;
 #[cfg(unix)]
@@ -19,7 +17,6 @@ mod pace;
 mod page;
 mod print;
 mod profile;
-mod rivalry;
 mod run;
 mod selftest;
 mod solve;

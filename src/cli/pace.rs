@@ -1,4 +1,5 @@
-//! `atca pace`: times one prediction for each line of stdin, so that another process can take turns with the engine.
+//! Takes turns with another process. It leads in `atca pace`, which times one prediction for each line of stdin, and
+//! follows as a `--peer` of `bench` or `eval`.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -9,8 +10,10 @@ use serde_json::json;
 use super::args::Shared;
 use crate::backend::Conditions;
 use crate::data::{ArchivePath, DataSet, Needs, Selection};
+use crate::engine::rollout::Job;
 use crate::error::{Error, Result};
 use crate::measure::record::Setting;
+use crate::measure::strategy::Strategy;
 use crate::model::variation::Variation;
 use crate::{Engine, Model, Request};
 
@@ -61,4 +64,13 @@ fn take(turn: &Turn, engine: &mut Engine) -> Result<serde_json::Value> {
         archive.add::<i32>("steps", prediction.steps.shape(), bytemuck::cast_slice(prediction.steps.values()))
     })?;
     Ok(json!(Setting::of(engine)))
+}
+
+/// Asks the process that started this one to time a rival in its own runtime, and waits for the milliseconds.
+pub fn ask_peer(strategy: &Strategy, job: &Job) -> Result<f64> {
+    let shape = job.inputs.shape();
+    let turn = json!({ "rival": strategy.engine - 1, "peer": strategy.peer, "batch": shape[0], "grid": shape[2..] });
+    super::print::line(&format!("turn {turn}"))?;
+    let answer = std::io::stdin().lines().next().transpose().map_err(Error::io(Path::new("stdin")))?;
+    answer.and_then(|ms| ms.parse().ok()).ok_or_else(|| Error::Input("the peer did not answer with a time".into()))
 }

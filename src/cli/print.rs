@@ -7,8 +7,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::backend::Ceilings;
 use crate::error::{Error, Result};
-pub use crate::measure::figures::{flop_unit, significant};
-use crate::measure::record::Setting;
+use crate::measure::figures::Block;
+pub use crate::measure::figures::{flop_unit, precise_percent, significant};
+use crate::measure::record::{Row, Setting};
 
 /// A command's result, for people and for scripts.
 pub struct Report {
@@ -49,6 +50,13 @@ pub fn progress(activity: &'static str, total: u64) -> ProgressBar {
     ProgressBar::new(total).with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear)
 }
 
+/// Shows the progress of one stage of a command, which reports the share of its work that is done.
+pub fn stage<T>(activity: &'static str, work: impl FnOnce(&dyn Fn(f64)) -> T) -> T {
+    let bar = progress(activity, 100);
+    bar.tick();
+    work(&|share| bar.set_position((100.0 * share) as u64))
+}
+
 /// Lines up cells in columns. The first `left_aligned` columns hold text, the rest numbers.
 pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
     let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))));
@@ -63,13 +71,28 @@ pub fn table(rows: &[Vec<String>], left_aligned: usize) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
+/// A heading, and the cell that a row has under it, if any.
+pub type Column<'a, T = Row> = (&'a str, &'a dyn Fn(&T) -> Option<String>);
+
+/// Makes a table of the columns in which some row has a cell.
+pub fn columns<'a, T: 'a>(rows: impl Iterator<Item = &'a T> + Clone, columns: &[Column<'_, T>]) -> Block {
+    let filled = Vec::from_iter(columns.iter().filter(|(_, cell)| rows.clone().any(|row| cell(row).is_some())));
+    let header = filled.iter().map(|(heading, _)| heading.to_string()).collect();
+    let lines = rows.map(|row| filled.iter().map(|(_, cell)| optional(cell(row))).collect());
+    Block::Table([header].into_iter().chain(lines).collect())
 }
 
-/// Formats a share with three significant digits.
-pub fn precise_percent(share: f64) -> String {
-    format!("{}%", significant(100.0 * share))
+/// Sets blocks for a terminal, with an empty line between them.
+pub fn blocks(blocks: &[Block]) -> String {
+    let set = |block: &Block| match block {
+        Block::Text(text) => text.clone(),
+        Block::Table(lines) => table(lines, 1),
+    };
+    Vec::from_iter(blocks.iter().map(set).filter(|text| !text.is_empty())).join("\n\n")
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
 }
 
 pub fn optional(cell: Option<String>) -> String {

@@ -10,11 +10,14 @@ use super::print::{self, Report, optional, percent, significant};
 use crate::Model;
 use crate::adapt::policy::Policy;
 use crate::data::{DataSet, Needs, Selection};
+use crate::engine::Effort;
+use crate::engine::rollout::Job;
 use crate::error::Result;
-use crate::measure::contender::{Contender, Workload};
 use crate::measure::profile::{Line, Profile};
 use crate::measure::record::Setting;
-use crate::measure::test_set::TestSet;
+use crate::measure::solved::Set;
+use crate::measure::strategy::{Naming, Strategy};
+use crate::measure::test_set::{Batch, TestSet};
 use crate::output::Destination;
 
 const TICKS: u64 = 100;
@@ -84,18 +87,21 @@ impl Order {
 
 impl Args {
     /// One batch, and words that say where it is from.
-    fn input(&self, model: &Model, batch: usize) -> Result<(TestSet, String)> {
+    fn input(&self, model: &Model, batch: usize) -> Result<(Job, String)> {
         let Some(path) = &self.data else {
             let samples = self.selection.count_alone("give one with --data")?.map_or(batch, |most| most.min(batch));
-            let source = model.manifest.equation.map_or("random fields", |_| "the built-in test set");
-            return Ok((TestSet::built_in(model, samples, samples)?.batch(0, batch), source.into()));
+            let Some(equation) = model.manifest.equation else {
+                return Ok((Batch::random(model, samples, 0)?.part(0..batch).job, "random fields".into()));
+            };
+            let mut set = TestSet::built_in(model, equation, Set::Test, Some(samples))?;
+            return Ok((set.first_batch(batch, 0)?.job, "the built-in test set".into()));
         };
         let mut data = DataSet::open_inputs(path, &self.selection, &Needs::of(model)?)?;
         data.warnings().iter().for_each(|warning| print::aside("warning", warning));
         let count = data.inputs().min(batch);
         let (inputs, parameters) = data.read_inputs(0..count)?;
         let source = format!("the first {count} of the {} inputs in {}", data.inputs(), path.display());
-        Ok((TestSet::without_truth(inputs, parameters).batch(0, batch), source))
+        Ok((Batch::without_truth(Job { parameters, ..Job::new(inputs, 1) }).part(0..batch).job, source))
     }
 }
 
@@ -115,32 +121,27 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
-    let workload = depths
-        .as_ref()
-        .map(Workload::Given)
-        .or(args.uniform.map(Workload::Uniform))
-        .or(args.budget.map(Workload::Adaptive));
-    let default = model.default_depth().map_or(Workload::Adaptive(model.default_budget()), Workload::Uniform);
-    let workload = workload.or(args.tolerance.map(Workload::Tolerance)).unwrap_or(default);
-    let contender = Contender { policy: args.policy, ..workload.into() };
+    let effort = depths.map(Effort::Depths).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Budget));
+    let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(Effort::usual(&model, args.policy, false));
+    let strategy = Strategy { policy: args.policy, ..effort.into() };
 
     let mut engine = shared.engine(&model)?;
     let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
-    let entry = contender.on(&model, &fields)?;
-    let request = entry.request(shared.seed);
-    engine.planned(&request)?;
+    let job = Job { seed: shared.seed, ..strategy.job(&model, &fields)? };
+    strategy.with_request(&job, |request| engine.planned(request))?;
     let setting = Setting::of(&mut engine);
-    let label = contender.to_string();
+    let label = strategy.label(&model, Naming::Bench);
     let title = format!("{label}, batch {batch}, on {}", print::plain(&input));
     if args.once {
-        engine.predict(&request)?;
+        strategy.with_request(&job, |request| engine.predict(request))?;
         let text = format!("{}\n{title}: made one prediction", print::heading(&setting, None));
         return Ok(Report::new(text, json!(Output { setting: &setting, label, batch, input, profile: None })));
     }
 
     let progress = print::progress("profiling", TICKS);
     let tick = |share: f64| progress.set_position((share * TICKS as f64) as u64);
-    let mut profile = Profile::measure(&mut engine, &request, args.rounds.map(|rounds| rounds as usize), tick)?;
+    let rounds = args.rounds.map(|rounds| rounds as usize);
+    let mut profile = strategy.with_request(&job, |request| Profile::measure(&mut engine, request, rounds, tick))?;
     drop(progress);
     profile.warnings.iter().for_each(|warning| print::aside("warning", warning));
     let written = trace.map(|trace| trace.write(|file| Ok(serde_json::to_writer(file, &profile.trace())?)));

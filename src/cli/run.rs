@@ -13,15 +13,8 @@ use crate::engine::rollout::Job;
 use crate::error::{Error, Result, fail};
 use crate::jobs::feed::Feed;
 use crate::jobs::frames::{Frames, Tally};
-use crate::measure::report::{Page, Recorder, ReportSample};
-use crate::measure::rollouts;
-use crate::measure::strategy::Strategy;
-use crate::{Engine, Model, Policy};
-
-/// The predictions that a page's timing of a large job takes at most: one to warm up, and one that counts.
-const TIMED_PREDICTIONS: usize = 2;
-const TOO_LARGE: &str = "Other efforts would take long on a job of this size, so some are left out. The reports of \
-                         atca eval and atca bench compare them.";
+use crate::measure::report::Recorder;
+use crate::{Model, Policy};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -90,7 +83,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (samples, name, mut frames) =
         (feed.data.inputs(), model.name(), Frames::new(&archive.destination, &model, &job)?);
     let progress = print::progress("predicting", (samples * job.frames) as u64);
-    let mut filmed = page.as_ref().map(|_| (Recorder::new(&job), job.first_alone()));
+    let mut filmed = page.as_ref().map(|_| (Recorder::new(&job, &model), job.first_alone()));
     let outcome = feed.roll_out(&mut engine, &mut job, |first, time, prediction| {
         filmed.iter_mut().for_each(|(recorder, _)| recorder.take(first, time, &prediction));
         progress.inc(prediction.steps.shape()[0] as u64);
@@ -127,41 +120,12 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             "measured_ms": measured_ms, "device": device, "precision": precision, "warnings": warnings,
         }),
     );
-    Ok(report.with_page(page.as_ref(), || page_of(args, engine, filmed.expect("a page was asked for"))))
-}
-
-/// Where the input file also holds the frames that follow, the page has errors, and other efforts on the same sample.
-fn page_of(args: &Args, engine: Engine, (recorder, job): (Recorder, Job)) -> Result<Page> {
-    let (model, mut engines) = (engine.model().clone(), [engine]);
-    // A plain stack of samples would pass for a trajectory, but has no times.
-    let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
-    let truth =
-        DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows).map(DataSet::first_alone);
-    let (strategy, mut report_sample, mut page) =
-        (Strategy::of(&job), ReportSample { job, truth, rounds: None }, page::blank("run", &mut engines[0]));
-    page.gallery = recorder.gallery(&mut engines[0], report_sample.truth.as_mut(), &strategy.describe().0)?;
-    // The job's own work bounds that of its profile, and nothing bounds that of the other strategies.
-    let deepest = Effort::Uniform(model.max_depth()).into();
-    let mut compared = Vec::from_iter((!matches!(strategy.effort, Effort::Uniform(_))).then_some(deepest));
-    let mut strategies =
-        if report_sample.truth.is_some() && args.initial.is_none() { page::usual_strategies(&model) } else { vec![] };
-    let Job { frames, seed, .. } = report_sample.job;
-    for (others, predictions) in [(&mut compared, TIMED_PREDICTIONS), (&mut strategies, frames + TIMED_PREDICTIONS)] {
-        if !report_sample.affords(&engines[0], others, predictions)? {
-            others.clear();
-            page.omission = Some(TOO_LARGE.into());
-        }
-    }
-    compared.push(strategy);
-    page.profiles = report_sample.profiles(&mut engines[0], &compared)?;
-    if let Some(truth) = report_sample.truth.as_mut().filter(|_| !strategies.is_empty()) {
-        let rows = rollouts::measure(&mut engines, &strategies, truth, (frames, seed), &mut Vec::new(), |_| ())?;
-        let errors = "The error is that of the first sample alone.";
-        let shown = Vec::from_iter(strategies.into_iter().map(Some));
-        let standings = rows.iter().map(page::standing);
-        page.sections.push(page::frontier((&mut engines, &report_sample), errors, standings, &shown)?);
-    }
-    Ok(page)
+    Ok(report.with_page(page.as_ref(), || {
+        // A plain stack of samples would pass for a trajectory, but has no times.
+        let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
+        let truth = DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows);
+        page::of_run(engine, filmed.expect("a page was asked for"), truth, shared)
+    }))
 }
 
 /// The files, and a job of their first piece.

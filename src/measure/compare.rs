@@ -33,6 +33,7 @@ struct Stored {
     rival: bool,
     error: Option<f64>,
     increment_error: Option<f64>,
+    pooled_error: Option<f64>,
     refine_ms: f64,
     total_ms: f64,
     refine_interval_ms: [f64; 2],
@@ -61,6 +62,7 @@ pub struct Judged {
     /// New errors over old, where both runs have them.
     pub error_ratio: Option<f64>,
     pub increment_error_ratio: Option<f64>,
+    pub pooled_error_ratio: Option<f64>,
     /// The worse of the two times'.
     pub verdict: Verdict,
 }
@@ -76,7 +78,8 @@ pub struct Comparison {
 impl Judged {
     /// Whether an error has changed by more than rounding would explain.
     pub fn changes_error(&self) -> bool {
-        [self.error_ratio, self.increment_error_ratio].into_iter().flatten().any(|ratio| (ratio - 1.0).abs() > ROUNDING)
+        let ratios = [self.error_ratio, self.increment_error_ratio, self.pooled_error_ratio];
+        ratios.into_iter().flatten().any(|ratio| (ratio - 1.0).abs() > ROUNDING)
     }
 }
 
@@ -129,6 +132,7 @@ pub fn compare(old_path: &Path, new_path: &Path, threshold: f64) -> Result<Compa
             total_ratio: total.0,
             error_ratio: ratio(old.error, new.error),
             increment_error_ratio: ratio(old.increment_error, new.increment_error),
+            pooled_error_ratio: ratio(old.pooled_error, new.pooled_error),
             verdict: refine.1.max(total.1),
         }
     };

@@ -1,27 +1,32 @@
-//! Errors, timings and the records that hold them.
+//! Errors, timings and the verdicts that follow from them. `docs/measuring.md` defines each figure.
+//!
+//! A [`study::Study`] runs each [`strategy::Strategy`] on a test set, which gives one [`record::Row`] for each. Rows
+//! are set against each other by [`matching`] alone, and [`verdict`] says what may be claimed of a match.
 
-pub mod answer;
 pub mod bench;
 pub mod classical;
 pub mod compare;
-pub mod contender;
-pub mod eval;
+pub mod diagnosis;
+pub mod errors;
 pub mod figures;
 pub mod frontier;
 pub mod gas;
-pub mod increment;
+mod horizons;
 pub mod matching;
-pub mod pairs;
 pub mod profile;
 pub mod record;
 pub mod report;
-pub mod residual_ratio;
-pub mod rollouts;
 pub mod scores;
 pub mod solved;
 mod spectrum;
-pub mod statistics;
+mod statistics;
 pub mod strategy;
+pub mod study;
+mod tally;
 pub mod test_set;
+#[cfg(test)]
+mod tests;
 pub mod theory;
+pub mod timer;
 pub mod times;
+pub mod verdict;

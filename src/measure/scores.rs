@@ -5,14 +5,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::errors::Moments;
 use super::spectrum::Spectrum;
-use crate::domain::{Array, Difference};
+use crate::domain::Array;
 use crate::error::{Result, ensure};
 
 /// The wavenumbers of fRMSE's low, middle and high bands.
 const BANDS: [Range<usize>; 3] = [0..4, 4..12, 12..usize::MAX];
-/// The Well adds this to a variance, so that a constant field has a VRMSE.
-const VARIANCE_FLOOR: f64 = 1e-7;
 
 /// Sums over samples, for each predicted frame and channel. Shards of a data set merge into the scores of the whole.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,7 +21,7 @@ pub struct Scores {
     frames: Vec<Frame>,
 }
 
-/// A sum of relative errors is `None` once a truth was zero everywhere.
+/// A sum of relative errors is `None` once a truth was about zero.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Frame {
     samples: u64,
@@ -82,25 +81,21 @@ pub struct ChannelSummary {
 }
 
 impl Scores {
-    /// Both are `[sample, time, channel, *space]`, and hold only predicted frames.
-    pub fn add(&mut self, prediction: &Array, truth: &Array) -> Result<()> {
-        let shape = truth.shape();
-        ensure!(
-            prediction.shape() == shape,
-            Input,
-            "the prediction is {:?}, and the truth {shape:?}",
-            prediction.shape()
-        );
-        let whole = (4..=6).contains(&shape.len()) && !shape.contains(&0);
-        ensure!(whole, Input, "the shape {shape:?} is not [sample, time, channel, *space]");
-        prediction.borrowed().check_finite("the prediction")?;
-        truth.borrowed().check_finite("the truth")?;
-        self.add_frames((0..shape[1]).cycle(), &shape[2..], prediction.values(), truth.values())
-    }
-
-    /// One frame of each sample, as `[sample, channel, *space]`. Frames come in order, and are finite.
+    /// Adds one frame of each sample, as `[sample, channel, *space]`. Frames come in order, and are finite.
     pub fn add_frame(&mut self, time: usize, prediction: &Array, truth: &Array) -> Result<()> {
-        self.add_frames(std::iter::repeat(time), &truth.shape()[1..], prediction.values(), truth.values())
+        self.take_shape(&truth.shape()[1..])?;
+        let grid = &truth.shape()[2..];
+        let cells = grid.iter().product();
+        let boundary = boundary(grid);
+        let mut spectrum = Spectrum::new(grid);
+        for (found, truth) in prediction.rows().zip(truth.rows()) {
+            let each = || found.chunks(cells).zip(truth.chunks(cells));
+            let moments = Vec::from_iter(each().map(|(found, truth)| Moments::of(found, truth)));
+            let channel = |((found, truth), &moments)| Channel::of(found, truth, moments, &boundary, &mut spectrum);
+            let channels = each().zip(&moments).map(channel).collect();
+            self.absorb(time, &Frame { samples: 1, relative_l2: Moments::relative_l2(&moments), channels });
+        }
+        Ok(())
     }
 
     /// Takes in the samples that `other` has seen.
@@ -151,25 +146,6 @@ impl Scores {
         }
     }
 
-    fn add_frames(
-        &mut self,
-        times: impl Iterator<Item = usize>,
-        shape: &[usize],
-        found: &[f32],
-        truth: &[f32],
-    ) -> Result<()> {
-        self.take_shape(shape)?;
-        let (grid, size) = (&shape[1..], shape.iter().product::<usize>());
-        let (mut spectrum, boundary, cells) = (Spectrum::new(grid), boundary(grid), size / shape[0]);
-        for (time, (found, truth)) in times.zip(found.chunks(size).zip(truth.chunks(size))) {
-            let channel = |(found, truth)| Channel::of(found, truth, &boundary, &mut spectrum);
-            let channels = found.chunks(cells).zip(truth.chunks(cells)).map(channel).collect();
-            let relative_l2 = Some(Difference::between(found, truth).relative_l2).filter(|error| error.is_finite());
-            self.absorb(time, &Frame { samples: 1, relative_l2, channels });
-        }
-        Ok(())
-    }
-
     fn take_shape(&mut self, shape: &[usize]) -> Result<()> {
         let same = self.frames.is_empty() || self.shape == shape;
         ensure!(same, Input, "frames of the shape {shape:?} cannot join scores of the shape {:?}", self.shape);
@@ -195,24 +171,17 @@ impl Scores {
 }
 
 impl Channel {
-    fn of(found: &[f32], truth: &[f32], boundary: &[usize], spectrum: &mut Spectrum) -> Self {
-        fn rms(values: impl ExactSizeIterator<Item = f64>) -> f64 {
-            let count = values.len() as f64;
-            (values.map(|value| value * value).sum::<f64>() / count).sqrt()
-        }
+    fn of(found: &[f32], truth: &[f32], moments: Moments, boundary: &[usize], spectrum: &mut Spectrum) -> Self {
         let errors =
             Vec::from_iter(found.iter().zip(truth).map(|(&found, &truth)| f64::from(found) - f64::from(truth)));
-        let (error, size) = (rms(errors.iter().copied()), rms(truth.iter().map(|&value| value.into())));
-        let cells = truth.len() as f64;
-        let centre = truth.iter().map(|&value| f64::from(value)).sum::<f64>() / cells;
-        let variance = rms(truth.iter().map(|&value| f64::from(value) - centre)).powi(2) * cells / (cells - 1.0);
+        let on_boundary: f64 = boundary.iter().map(|&cell| errors[cell].powi(2)).sum();
         Self {
-            rms: error,
-            variance_scaled_rms: (truth.len() > 1).then(|| error / (variance + VARIANCE_FLOOR).sqrt()),
-            relative_rms: (size > 0.0).then(|| error / size),
-            squared_mean: (errors.iter().sum::<f64>() / errors.len() as f64).powi(2),
+            rms: moments.squared_error.sqrt(),
+            variance_scaled_rms: moments.vrmse(truth.len()),
+            relative_rms: moments.nrmse(),
+            squared_mean: moments.squared_bias,
             largest: errors.iter().fold(0.0, |largest, error| error.abs().max(largest)),
-            boundary_rms: rms(boundary.iter().map(|&cell| errors[cell])),
+            boundary_rms: (on_boundary / boundary.len() as f64).sqrt(),
             power: spectrum.power(&errors),
         }
     }
@@ -229,7 +198,7 @@ fn boundary(grid: &[usize]) -> Vec<usize> {
     faces.flat_map(on_face).collect()
 }
 
-/// Unless there are none, or one is undefined.
+/// There is no mean of no values, or of an undefined one.
 fn mean(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
     let values: Vec<f64> = values.collect::<Option<_>>()?;
     (!values.is_empty()).then(|| super::statistics::mean(&values))
@@ -242,12 +211,12 @@ mod tests {
 
     #[test]
     fn shards_that_travel_as_json_merge_into_the_scores_of_the_whole() {
-        let field = |stream| Array::new([5, 3, 2, 30, 28], Stream::new(1, stream).around(0.0, 1.0, 25_200)).unwrap();
+        let field = |stream| Array::new([15, 2, 30, 28], Stream::new(1, stream).around(0.0, 1.0, 25_200)).unwrap();
         let (found, truth, mut whole, mut merged) = (field(0), field(1), Scores::default(), Scores::default());
-        whole.add(&found, &truth).unwrap();
-        for rows in [0..1, 1..5] {
+        whole.add_frame(0, &found, &truth).unwrap();
+        for rows in [0..1, 1..15] {
             let mut shard = Scores::default();
-            shard.add(&found.take_rows(rows.clone()), &truth.take_rows(rows)).unwrap();
+            shard.add_frame(0, &found.take_rows(rows.clone()), &truth.take_rows(rows)).unwrap();
             merged.merge(&serde_json::from_str(&serde_json::to_string(&shard).unwrap()).unwrap()).unwrap();
         }
         merged.merge(&Scores::default()).unwrap();
@@ -255,7 +224,7 @@ mod tests {
         for (name, expected) in whole.as_object().unwrap().iter().filter(|(_, figure)| !figure.is_array()) {
             assert!((parts[name].as_f64().unwrap() / expected.as_f64().unwrap() - 1.0).abs() < 1e-12, "{name}");
         }
-        let other = Array::new([1, 1, 1, 2], vec![1.0; 2]).unwrap();
-        assert!(merged.add(&other, &other).is_err() && Scores::default().summary(&[]).is_none());
+        let other = Array::new([1, 1, 2], vec![1.0; 2]).unwrap();
+        assert!(merged.add_frame(0, &other, &other).is_err() && Scores::default().summary(&[]).is_none());
     }
 }

@@ -1,6 +1,5 @@
-//! The fixed, seeded test set of a model's equation. A large one is solved once, and then read from a cache.
+//! The fixed, seeded test and validation sets of a model's equation. A large one is solved once, and then read from a cache.
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -13,8 +12,9 @@ use crate::model::Model;
 use crate::model::equation::Equation;
 use crate::pde::{Domain, Family, Problem};
 
-/// No recipe may train on this seed.
+/// No recipe may train on these seeds.
 pub const SEED: u64 = 0x7E57_5EED;
+const VALIDATION_SEED: u64 = 0x7E57_C405;
 
 /// It is part of a cached set's name. Raise it with any change to a solver's results or to a family's problems.
 const REVISION: u32 = 1;
@@ -23,6 +23,20 @@ const PAIRS_A_TRAJECTORY: usize = 3;
 const HUGE_CELLS: usize = 1 << 21;
 /// A smaller set is solved faster than it is worth keeping.
 const MIN_CACHED_CELLS: usize = 1 << 16;
+
+/// Rows are chosen on the validation set, which is half the size of the test set.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Set {
+    Test,
+    Validation,
+}
+
+impl Set {
+    /// Scales a count of the test set's pairs or trajectories to this set.
+    pub fn share(self, count: usize) -> usize {
+        if self == Self::Test { count } else { count.div_ceil(2) }
+    }
+}
 
 struct Solving<'a> {
     model: &'a Model,
@@ -41,8 +55,9 @@ impl<'a> Solving<'a> {
         self.domain.grid.iter().product()
     }
 
-    fn problems(&self, samples: Range<usize>) -> Vec<Problem> {
-        samples.map(|sample| self.family.draw(SEED, sample, &self.domain.grid)).collect()
+    fn problems(&self, set: Set, count: usize) -> Vec<Problem> {
+        let seed = if set == Set::Test { SEED } else { VALIDATION_SEED };
+        (0..count).map(|sample| self.family.draw(seed, sample, &self.domain.grid)).collect()
     }
 
     fn dt(&self) -> f64 {
@@ -62,9 +77,9 @@ impl<'a> Solving<'a> {
 }
 
 /// At most `most` of the trajectories, each of `steps` steps.
-pub fn trajectories(model: &Model, equation: Equation, most: usize, steps: usize) -> Result<DataSet> {
+pub fn trajectories(model: &Model, equation: Equation, set: Set, most: usize, steps: usize) -> Result<DataSet> {
     let solving = Solving::new(model, equation)?;
-    let problems = solving.problems(0..solving.family.test_trajectories.min(most));
+    let problems = solving.problems(set, set.share(solving.family.test_trajectories.min(most)));
     if solving.family.target_channels().is_some() {
         let pair = solving.family.solve_targets(&problems, &solving.domain, &|| ())?;
         return solving.open(DataFile::holding("the test set", INPUT_AND_TARGET.into_iter().zip(pair).collect()));
@@ -83,23 +98,24 @@ pub struct SpreadPairs {
 
 impl SpreadPairs {
     /// The pairs' times are spread evenly over the trajectories' length, since early frames have few fronts.
-    pub fn new(model: &Model, equation: Equation, wanted: Option<usize>) -> Result<Self> {
+    pub fn new(model: &Model, equation: Equation, set: Set, wanted: Option<usize>) -> Result<Self> {
         let solving = Solving::new(model, equation)?;
         let frames = solving.family.frames.on(model.grid());
         let most = if solving.cells() < HUGE_CELLS { solving.family.test_trajectories } else { 2 };
-        let count = wanted.unwrap_or(PAIRS_A_TRAJECTORY * most).min(most * frames);
-        let trajectories = most.min(count);
+        let count = set.share(wanted.unwrap_or(PAIRS_A_TRAJECTORY * most).min(most * frames));
+        let trajectories = set.share(most).min(count);
 
         let (name, side, dt) = (equation.signature().name, model.grid(), solving.dt());
         let sides = Vec::from_iter(side.iter().map(usize::to_string)).join("x");
-        let file = format!("test-sets/{name}-{sides}-dt{dt}-pairs{count}-r{REVISION}.npz");
+        let folder = if set == Set::Test { "test-sets" } else { "validation-sets" };
+        let file = format!("{folder}/{name}-{sides}-dt{dt}-pairs{count}-r{REVISION}.npz");
         let cache: Option<PathBuf> =
             cache::folder().filter(|_| solving.cells() >= MIN_CACHED_CELLS).map(|folder| folder.join(file));
         if let Some(data) = cache.as_ref().and_then(|path| solving.open(DataFile::open(path).ok()?).ok()) {
             return Ok(Self { data, trajectories, warning: None });
         }
 
-        let problems = solving.problems(0..trajectories);
+        let problems = solving.problems(set, trajectories);
         let starts = Vec::from_iter((0..count).map(|pair| (2 * pair + 1) * frames / (2 * count)));
         let arrays = solving.arrays(solve_pairs(&solving, &problems, &starts)?, &problems)?;
         let refusal = cache.and_then(|path| keep(&path, &arrays).err());

@@ -1,30 +1,37 @@
 //! Means, their confidence intervals, and correlations.
 
-use crate::random::Stream;
-
-const RESAMPLES: usize = 2000;
+/// Data that weighs as less than this many equal draws has no interval.
+const MIN_DRAWS: f64 = 1.5;
 
 pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// A 95% bootstrap interval for Σ `values` / Σ `weights`. Frames of one trajectory are not independent, so whole
-/// `groups` are drawn. One group gives no interval.
-pub fn ratio_interval(values: &[f64], weights: &[f64], groups: &[usize]) -> Option<[f64; 2]> {
-    let mut sums = std::collections::BTreeMap::<usize, [f64; 2]>::new();
-    for ((value, weight), group) in values.iter().zip(weights).zip(groups) {
-        let sum = sums.entry(*group).or_default();
-        *sum = [sum[0] + value, sum[1] + weight];
+/// Returns the half-width of a 95% interval for the logarithm of a product of sums, such as a ratio of two errors. Each
+/// factor is a power, and the term that each independent draw adds to its sum.
+///
+/// This is the delta method with Student's t. Draws count by their share of the sums, as in Kish's effective sample
+/// size, so any number of faint ones leaves the interval as it is.
+pub fn half_width(factors: &[(f64, Vec<f64>)]) -> Option<f64> {
+    let mut influences = vec![0.0; factors[0].1.len()];
+    let mut shares = influences.clone();
+    for (power, terms) in factors {
+        let total: f64 = terms.iter().sum();
+        for (draw, term) in terms.iter().enumerate() {
+            influences[draw] += power * term / total;
+            shares[draw] += term / total / factors.len() as f64;
+        }
     }
-    let (sums, mut random) = (Vec::from_iter(sums.into_values()), Stream::new(0, 0));
-    let resample = |_| {
-        let drawn = sums.iter().map(|_| sums[random.below(sums.len())]);
-        let [value, weight] = drawn.fold([0.0; 2], |sum, group| [sum[0] + group[0], sum[1] + group[1]]);
-        value / weight
-    };
-    let mut ratios = Vec::from_iter((0..RESAMPLES).map(resample));
-    ratios.sort_by(f64::total_cmp);
-    (sums.len() > 1).then(|| [ratios[RESAMPLES / 40], ratios[RESAMPLES - 1 - RESAMPLES / 40]])
+    let squares = |values: &[f64]| values.iter().map(|value| value * value).sum::<f64>();
+    let draws = squares(&shares).recip();
+    let variance = squares(&influences) * draws / (draws - 1.0);
+    Some(students_t(draws - 1.0) * variance.sqrt()).filter(|width| draws >= MIN_DRAWS && width.exp().is_finite())
+}
+
+/// Returns the 97.5th percentile, to within 2%. The series is Cornish and Fisher's, with its last term fitted to one
+/// degree of freedom.
+fn students_t(freedom: f64) -> f64 {
+    [3.0, 2.56, 2.82, 2.37, 1.96].iter().fold(0.0, |sum, coefficient| sum / freedom + coefficient)
 }
 
 /// Spearman's ρ. Equal values share their mean rank, and a constant list has no correlation.
@@ -61,12 +68,18 @@ mod tests {
     }
 
     #[test]
-    fn an_interval_has_the_width_of_its_groups_however_many_frames_repeat_them() {
-        let groups = Vec::from_iter((0..4000).map(|frame| frame % 400));
-        let values = Vec::from_iter(groups.iter().map(|&group| (group % 2) as f64));
-        let [low, high] = ratio_interval(&values, &[1.0; 4000], &groups).unwrap();
-        // The standard error of 400 fair coins is 0.025.
-        assert!((low - 0.451).abs() < 0.006 && (high - 0.549).abs() < 0.006, "{low} {high}");
-        assert_eq!(ratio_interval(&[1.0, 2.0], &[1.0, 1.0], &[7, 7]), None);
+    fn an_interval_holds_the_true_ratio_about_nineteen_times_in_twenty_with_few_and_unequal_draws() {
+        let mut random = crate::random::Stream::new(1, 0);
+        for draws in [4, 8, 64] {
+            let mut covers = || {
+                let sizes = Vec::from_iter((0..draws).map(|_| random.normal().exp()));
+                let [above, below] = [0; 2].map(|_| Vec::from_iter(sizes.iter().map(|x| x * random.uniform(0.5, 1.5))));
+                let found = (above.iter().sum::<f64>() / below.iter().sum::<f64>()).ln();
+                half_width(&[(1.0, above), (-1.0, below)]).is_none_or(|width| found.abs() <= width)
+            };
+            let covered = (0..2000).filter(|_| covers()).count();
+            assert!((1860..1995).contains(&covered), "{covered} of 2000 with {draws} draws");
+        }
+        assert_eq!(half_width(&[(1.0, vec![1.0, 1e-9]), (-1.0, vec![2.0, 1e-9])]), None);
     }
 }

@@ -1,121 +1,244 @@
-//! The inputs that a model is measured on, and their true next frames.
+//! The inputs that a model is measured on and their true frames, read a piece at a time.
 
-use std::borrow::Cow;
+use std::ops::Range;
 
-use super::increment::ChannelWeights;
-use super::pairs::Pairs;
-use super::solved::SEED;
-use crate::domain::{Array, Difference, InputLayout, pieces};
-use crate::engine::{Engine, Request};
-use crate::error::{Result, ensure, fail};
-use crate::model::Model;
+use super::errors::increment_weights;
+use super::solved::{self, SEED, Set, SpreadPairs};
+use crate::data::{DataSet, PIECE_VALUES};
+use crate::domain::{Array, pieces};
+use crate::engine::rollout::Job;
+use crate::error::Result;
+use crate::model::equation::Equation;
+use crate::pde::Frames;
 use crate::random::Stream;
+use crate::{Engine, Model, Request};
 
-pub const NOT_A_FRAME: &str = "this model's output is not a frame like its input";
-pub const ZERO_FRAME: &str = "a true frame is zero everywhere, so its relative error is undefined";
+/// Fewer trajectories are each cut into blocks of time, so that there are twice this many draws.
+const MIN_TRAJECTORIES: usize = 8;
+/// More trajectories share draws, so that memory does not grow with a file.
+const MAX_DRAWS: usize = 1024;
 
-/// A piece of a test set, or all of it.
-#[derive(Clone)]
 pub struct TestSet {
-    pub inputs: Array,
-    pub layout: InputLayout,
+    data: DataSet,
+    /// The frames of each rollout. Without them, each pair of frames is predicted from the truth.
+    pub rollout: Option<usize>,
+    /// The number of pairs or rollouts.
+    pub count: usize,
+    /// The most pairs that are held at once.
+    piece: usize,
+    /// Sample j of the data comes from trajectory j modulo this.
+    trajectories: usize,
+    pub increment_weights: Vec<f64>,
+    /// Some frames of a batch's rollouts, as `[sample and frame, channel, *space]`, after their samples and times.
+    held: Option<([Range<usize>; 2], Array)>,
+    pub warnings: Vec<String>,
+}
+
+/// Some samples of the data, and the frames in them that predictions start from.
+pub struct Piece {
+    samples: Range<usize>,
+    starts: Range<usize>,
+    /// The numbers that the pairs or rollouts which are taken have in the whole set.
+    taken: Range<usize>,
+}
+
+/// Some inputs, as a job that each strategy then adapts.
+pub struct Batch {
+    pub job: Job,
+    /// Each input's sample of the data, and its first frame there.
+    pub origins: Vec<[usize; 2]>,
+    /// The frame that follows each input, where the batch is one of pairs.
     pub truth: Option<Array>,
-    /// One value for each input, by name.
-    pub parameters: Vec<(String, Vec<f32>)>,
-    /// That each input comes from.
-    pub trajectories: Vec<usize>,
-    /// The number of its first sample in the whole set.
-    pub first: usize,
-    pub weights: Option<ChannelWeights>,
 }
 
 impl TestSet {
-    /// The fixed, seeded test set of the model's equation, cut to at most `limit` pairs. Where there is no
-    /// equation, `samples` random fields with no truth.
-    pub fn built_in(model: &Model, samples: usize, limit: usize) -> Result<Self> {
-        let Some(equation) = model.manifest.equation else {
-            let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
-            let mut random = Stream::new(SEED, 0);
-            inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
-            return Ok(Self { layout: model.input_layout(), ..Self::without_truth(inputs, Vec::new()) });
+    /// Takes at most `limit` of a file's pairs, spread evenly over it.
+    pub fn pairs(mut data: DataSet, limit: usize) -> Result<Self> {
+        let channels = data.input_channels().max(data.target_channels().unwrap_or(0));
+        Ok(Self {
+            rollout: None,
+            count: limit.min(data.samples() * data.steps()),
+            piece: (PIECE_VALUES / channels / data.grid().iter().product::<usize>()).max(1),
+            trajectories: data.samples(),
+            increment_weights: increment_weights(&mut data)?,
+            held: None,
+            warnings: data.warnings().to_vec(),
+            data,
+        })
+    }
+
+    /// Takes a rollout from the start of each trajectory.
+    pub fn rollouts(data: DataSet, frames: usize) -> Result<Self> {
+        let count = data.samples();
+        let piece = Engine::comfortable_batch(data.grid());
+        Ok(Self { rollout: Some(frames), count, piece, ..Self::pairs(data, 0)? })
+    }
+
+    /// Takes the equation's own pairs, or at most `limit` of them. Those of a small family are one piece.
+    pub fn built_in(model: &Model, equation: Equation, set: Set, limit: Option<usize>) -> Result<Self> {
+        if let Frames::Fixed(frames) = equation.family().frames {
+            let limit = limit.unwrap_or(usize::MAX);
+            let data = solved::trajectories(model, equation, set, limit.div_ceil(frames), frames)?;
+            return Ok(Self { piece: usize::MAX, warnings: Vec::new(), ..Self::pairs(data, set.share(limit))? });
+        }
+        let SpreadPairs { data, trajectories, warning } = SpreadPairs::new(model, equation, set, limit)?;
+        Ok(Self { trajectories, warnings: Vec::from_iter(warning), ..Self::pairs(data, usize::MAX)? })
+    }
+
+    pub fn data(&self) -> &DataSet {
+        &self.data
+    }
+
+    pub fn frames(&self) -> usize {
+        self.rollout.unwrap_or(1)
+    }
+
+    /// Returns the fewest batches of this size that cover the set.
+    pub fn batches(&self, size: usize) -> usize {
+        self.count.div_ceil(size.min(self.piece))
+    }
+
+    pub fn trajectory(&self, sample: usize) -> usize {
+        sample % self.trajectories
+    }
+
+    /// Whether a draw is a block of time, and not a whole trajectory.
+    pub fn is_cut(&self) -> bool {
+        self.trajectories < MIN_TRAJECTORIES && self.length() > 1
+    }
+
+    /// Counts the frames of a trajectory that are predicted.
+    fn length(&self) -> usize {
+        self.rollout.unwrap_or(self.data.samples().div_ceil(self.trajectories) * self.data.steps())
+    }
+
+    /// Returns the independent draw that a frame of a sample belongs to.
+    pub fn draw(&self, sample: usize, frame: usize) -> usize {
+        let trajectory = self.trajectory(sample);
+        if !self.is_cut() {
+            return trajectory * MAX_DRAWS / self.trajectories;
+        }
+        let blocks = (2 * MIN_TRAJECTORIES).div_ceil(self.trajectories);
+        let time = sample / self.trajectories * self.data.steps() + frame;
+        trajectory * blocks + time * blocks / self.length()
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> + use<> {
+        let &Self { count, piece, .. } = self;
+        let samples = self.data.samples();
+        let steps = if self.rollout.is_some() { 1 } else { self.data.steps() };
+        let taken_before = move |sample: usize, start: usize| {
+            ((sample * steps + start) as u128 * count as u128 / (samples * steps) as u128) as usize
         };
-        Pairs::built_in(model, equation, Some(limit))?.first_piece()
+        let all = pieces(0..samples, (piece / steps).max(1)).flat_map(move |samples| {
+            pieces(0..steps, piece).map(move |starts| Piece {
+                taken: taken_before(samples.start, starts.start)..taken_before(samples.end - 1, starts.end),
+                samples: samples.clone(),
+                starts,
+            })
+        });
+        all.filter(|piece| !piece.taken.is_empty())
     }
 
-    pub fn without_truth(inputs: Array, parameters: Vec<(String, Vec<f32>)>) -> Self {
-        let trajectories = (0..inputs.shape()[0]).collect();
-        Self { inputs, layout: InputLayout::ONE_FRAME, truth: None, parameters, trajectories, first: 0, weights: None }
-    }
-
-    /// The same pairs for one of several models that share them, and may read less of each input.
-    pub fn for_model(&self, model: &Model) -> Result<Cow<'_, Self>> {
-        let mut own = Cow::Borrowed(self);
-        if model.channels() != self.inputs.shape()[1] {
-            own.to_mut().inputs = self.layout.narrow(&self.inputs, model.input_layout())?;
-            own.to_mut().layout = model.input_layout();
+    /// Pairs are shuffled, so that any batch mixes early and late ones.
+    pub fn read(&mut self, Piece { samples, starts, taken }: Piece, seed: u64) -> Result<Batch> {
+        let mut pairs = Vec::from_iter(0..samples.len() * starts.len());
+        let mut truth = None;
+        if self.rollout.is_none() {
+            Stream::new(SEED, u64::MAX).shuffle(&mut pairs);
+            pairs.truncate(taken.len());
+            truth = Some(self.read_truth(samples.clone(), starts.clone())?.take_rows(pairs.iter().copied()));
         }
-        if !self.parameters.iter().all(|(name, _)| model.takes_parameter(name)) {
-            own.to_mut().parameters.retain(|(name, _)| model.takes_parameter(name));
-        }
-        Ok(own)
-    }
-
-    pub fn samples(&self) -> usize {
-        self.inputs.shape()[0]
-    }
-
-    /// `count` samples from `first` on, starting again where the set runs out.
-    pub fn batch(&self, first: usize, count: usize) -> Self {
-        let rows = || (first..first + count).map(|row| row % self.samples());
-        let values_of = |values: &[f32]| rows().map(|row| values[row]).collect();
-        Self {
-            inputs: self.inputs.take_rows(rows()),
-            layout: self.layout,
-            truth: self.truth.as_ref().map(|truth| truth.take_rows(rows())),
-            parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
-            trajectories: rows().map(|row| self.trajectories[row]).collect(),
-            first: self.first + first,
-            weights: self.weights.clone(),
-        }
-    }
-
-    /// All of it, as batches of a comfortable size.
-    pub fn batches(&self) -> impl Iterator<Item = Self> {
-        let size = Engine::comfortable_batch(&self.inputs.shape()[2..]);
-        pieces(0..self.samples(), size).map(|rows| self.batch(rows.start, rows.len()))
-    }
-
-    /// The relative L2 error of each sample's prediction.
-    pub fn errors(&self, field: &Array) -> Result<Vec<f64>> {
-        let Some(truth) = self.truth.as_ref().filter(|truth| truth.shape() == field.shape()) else {
-            fail!(Input, "{NOT_A_FRAME}")
+        let data = &mut self.data;
+        let stored = data.read_with_statics(samples.clone(), starts.start..starts.end + data.history() - 1)?;
+        let mut inputs = Vec::new();
+        pairs.iter().for_each(|pair| data.stack(&stored, pair / starts.len(), pair % starts.len(), &mut inputs));
+        let inputs = Array::new([&[pairs.len(), data.input_channels()], data.grid()].concat(), inputs)?;
+        let origin = |pair: &usize| [samples.start + pair / starts.len(), starts.start + pair % starts.len()];
+        let origins = Vec::from_iter(pairs.iter().map(origin));
+        let job = Job {
+            parameters: data.parameters_of(origins.iter().map(|&[sample, _]| sample)),
+            layout: data.input_layout(),
+            first_sample: taken.start,
+            seed,
+            ..Job::new(inputs, self.frames())
         };
-        let zero = truth.rows().any(|frame| frame.iter().all(|&value| value == 0.0));
-        ensure!(!zero, Input, "{ZERO_FRAME}");
-        Ok(field
-            .rows()
-            .zip(truth.rows())
-            .map(|(found, expected)| Difference::between(found, expected).relative_l2)
-            .collect())
+        Ok(Batch { job, origins, truth })
     }
 
-    /// Each sample's error relative to its true change. A steady problem has none.
-    pub fn increment_errors(&self, field: &Array) -> Vec<f64> {
-        let both = self.weights.as_ref().zip(self.truth.as_ref());
-        both.map_or(Vec::new(), |(weights, truth)| weights.errors(field, truth, &self.inputs, self.layout))
+    /// Gives `take` the whole set in batches of a comfortable size. Each piece is read once.
+    pub fn each_batch(&mut self, seed: u64, mut take: impl FnMut(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+        let size = Engine::comfortable_batch(self.data.grid());
+        for piece in self.pieces() {
+            let piece = self.read(piece, seed)?;
+            pieces(0..piece.origins.len(), size).try_for_each(|rows| take(self, &piece.part(rows)))?;
+        }
+        Ok(())
     }
 
-    /// The relative L2 error of each channel of each sample.
-    pub fn channel_errors(&self, field: &Array) -> Vec<f64> {
-        let cells = field.shape()[2..].iter().product();
-        let channels =
-            self.truth.iter().flat_map(|truth| field.values().chunks(cells).zip(truth.values().chunks(cells)));
-        channels.map(|(found, expected)| Difference::between(found, expected).relative_l2).collect()
+    /// Returns what some rows of a batch should predict at a time, as `[sample, channel, *space]`.
+    pub fn truth(&mut self, batch: &Batch, rows: Range<usize>, time: usize) -> Result<Array> {
+        if let Some(truth) = &batch.truth {
+            return Ok(truth.take_rows(rows));
+        }
+        let samples = batch.origins[0][0]..batch.origins[0][0] + batch.origins.len();
+        if !self.held.as_ref().is_some_and(|([held, times], _)| *held == samples && times.contains(&time)) {
+            self.held = None;
+            let values = samples.len() * self.data.channels() * self.data.grid().iter().product::<usize>();
+            let times = time..self.frames().min(time + (PIECE_VALUES / values).max(1));
+            self.held = Some(([samples.clone(), times.clone()], self.read_truth(samples, times)?));
+        }
+        let ([_, times], frames) = self.held.as_ref().expect("the frame is held");
+        Ok(frames.take_rows(rows.map(|row| row * times.len() + time - times.start)))
     }
 
-    pub fn request(&self) -> Request<'_> {
-        self.parameters
-            .iter()
-            .fold(Request::new(&self.inputs), |request, (name, values)| request.parameter(name, values))
+    /// Returns `[sample and frame, channel, *space]`.
+    pub fn read_truth(&mut self, samples: Range<usize>, times: Range<usize>) -> Result<Array> {
+        let frames = self.data.read_truth(samples, times)?;
+        let shape = [&[frames.shape()[0] * frames.shape()[1]], &frames.shape()[2..]].concat();
+        frames.reshaped(shape)
+    }
+
+    pub fn first_batch(&mut self, samples: usize, seed: u64) -> Result<Batch> {
+        let piece = self.pieces().next().expect("there is a pair");
+        Ok(self.read(piece, seed)?.part(0..samples))
+    }
+}
+
+impl Batch {
+    pub fn without_truth(job: Job) -> Self {
+        Self { origins: (0..job.inputs.shape()[0]).map(|sample| [sample, 0]).collect(), job, truth: None }
+    }
+
+    /// Makes random inputs, for a model that has no test set.
+    pub fn random(model: &Model, samples: usize, seed: u64) -> Result<Self> {
+        let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
+        let mut random = Stream::new(SEED, 0);
+        inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
+        Ok(Self::without_truth(Job { seed, layout: model.input_layout(), ..Job::new(inputs, 1) }))
+    }
+
+    /// Adds the truth to a request, for the oracle.
+    pub fn with_truth<'a>(&'a self, request: &Request<'a>) -> Request<'a> {
+        self.truth.iter().fold(request.clone(), Request::truth)
+    }
+
+    /// Returns the newest frame of one input. A frame has `values` values.
+    pub fn newest(&self, row: usize, values: usize) -> &[f32] {
+        self.job.layout.newest(self.job.inputs.rows().nth(row).expect("the batch has this row"), values)
+    }
+
+    /// Takes some of the rows, starting again from the first where they run out.
+    pub fn part(&self, rows: Range<usize>) -> Self {
+        let wrapped = || rows.clone().map(|row| row % self.origins.len());
+        let values_of = |values: &[f32]| wrapped().map(|row| values[row]).collect();
+        let job = Job {
+            inputs: self.job.inputs.take_rows(wrapped()),
+            parameters: self.job.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
+            first_sample: self.job.first_sample + rows.start,
+            ..self.job.first_alone()
+        };
+        let origins = wrapped().map(|row| self.origins[row]).collect();
+        Self { job, origins, truth: self.truth.as_ref().map(|truth| truth.take_rows(wrapped())) }
     }
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use crate::error::Result;
 
 /// Without a set number of rounds, timing goes on for this long, within these bounds.
-const DURATION: Duration = Duration::from_secs(3);
-const MIN_ROUNDS: usize = 5;
-const MAX_ROUNDS: usize = 1000;
+pub const DURATION: Duration = Duration::from_secs(3);
+pub const MIN_ROUNDS: usize = 5;
+pub const MAX_ROUNDS: usize = 1000;
 
 /// Calls `round` until there are enough. `tick` gets the share of the work that is done.
 pub fn repeat(rounds: Option<usize>, tick: impl Fn(f64), mut round: impl FnMut() -> Result<()>) -> Result<()> {
@@ -26,7 +26,7 @@ pub fn repeat(rounds: Option<usize>, tick: impl Fn(f64), mut round: impl FnMut()
 }
 
 /// At least one time, in rising order.
-pub struct Times(Vec<f64>);
+pub struct Times(pub Vec<f64>);
 
 impl FromIterator<f64> for Times {
     fn from_iter<Series: IntoIterator<Item = f64>>(series: Series) -> Self {

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from atca import modelfile
+from atca.exporting import rivalry
 from atca.exporting.checking import Comparison, MismatchError
 from atca.exporting.folding import folded
 from atca.exporting.signature import Signature, signatures
@@ -71,7 +72,7 @@ def export(
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         # Tracing, and runs on other grids, warn of nothing that the caller can act on.
         warnings.simplefilter("ignore")
-        twin = _twin(module)
+        twin = twin_of(module)
         signature, output, graph, weights = _lowered(twin, arguments, label)
         field = signature.field(arguments)
         if dt is not None and (history * output.channels + static, *output.sides) != field.shape[1:]:
@@ -103,10 +104,14 @@ def export(
             modelfile.write(manifest, weights, draft)
             comparison = Comparison(twin, arguments, signature, output, described, draft)
             comparison.check()
+            timed = rivalry.times(comparison)
             if set(map(str, lengths := comparison.safe_lengths())) != {"any"}:
                 graph = _guarded(graph, {"name": label, "op": {"check_grid": lengths}, "inputs": [0]})
-                modelfile.write(manifest | {"base": graph}, weights, draft)
+            modelfile.write(manifest | {"base": graph, "recipe": timed and {"export": timed}}, weights, draft)
             draft.replace(path)
+    rivalry.Exported.note(module, path, signature, arguments)
+    if warning := rivalry.slowdown_warning(label, timed):
+        warnings.warn(warning, stacklevel=2)
 
 
 def _arguments(example: Any) -> list[Any]:
@@ -126,7 +131,7 @@ def _arguments(example: Any) -> list[Any]:
     return arguments
 
 
-def _twin(module: nn.Module) -> nn.Module:
+def twin_of(module: nn.Module) -> nn.Module:
     """A copy on the CPU, in eval mode and at least single precision. Merely running a module may fill its caches."""
     # Tensors that autograd has a history for, such as weight_norm leaves behind, refuse to be copied.
     held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))

@@ -104,10 +104,8 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
             timed = race(contenders, args.rounds, "total_ms", pauses)
             rows, ratios = rows + timed, [*ratios, operators.ratio(timed)]
     elif args.subject in frontier.GRIDS:
-        rivalry = frontier.Comparison(engine, runtimes, args.subject, args.grid, args.pairs)
-        for batch in args.batch:
-            timed = race(list(rivalry.contenders(batch)), args.rounds, "total_ms", pauses)
-            rows, ratios = rows + timed, ratios + frontier.ratios(timed)
+        flags = [f"--pairs={args.pairs}", f"--rounds={args.rounds}", *(f"--batch={batch}" for batch in args.batch)]
+        rows, ratios = frontier.measure(engine, runtimes, args.subject, args.grid, flags)
     else:
         comparison = pipelines.Comparison(engine, runtimes, _pipeline(args), args.halo)
         for batch in args.batch:

@@ -9,11 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from atca.peers.engine import PeerError
-
-# Long enough for the last contender's threads to stop spinning.
-_PAUSE_SECONDS = 0.03
-# A pause cools the caches and the clocks, so a contender that is quicker than this first runs once untimed.
-_QUICK_MS = 500
+from atca.records import PAUSE_SECONDS, QUICK_MS
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,8 @@ def race(contenders: Sequence[Contender], rounds: int, part: str, pauses: bool) 
     series = [[contender.time()] for contender in contenders]
     for _ in range(rounds):
         for contender, times in zip(contenders, series, strict=True):
-            time.sleep(_PAUSE_SECONDS * pauses)
-            if times[-1][1] < _QUICK_MS:
+            time.sleep(PAUSE_SECONDS * pauses)
+            if times[-1][1] < QUICK_MS:
                 contender.time()
             times.append(contender.time())
     rows = []

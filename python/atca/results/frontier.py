@@ -1,4 +1,4 @@
-"""Savings against a baseline. A pair of rows is chosen on validation data and reported on test data."""
+"""The best saving against a kind of baseline. `atca eval` matches the rows on validation data, and tests the match."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,6 @@ from atca.results.study import SPECIALIST_DEPTHS, specialists
 from atca.train.recipe import Recipe
 
 BUDGETS = (0.125, 0.1875, 0.25, 0.375, 0.5, 0.625, 0.75, 1, 1.25, 1.5, 2, 2.5, 3)
-
-# The best of many pairs lies at the very edge, so without a margin it would fail on test data half of the time.
-_MARGIN = 1.01
 
 Baselines = Callable[[Report], bool]
 
@@ -31,6 +28,8 @@ def has_same_weights(row: Report) -> bool:
 class Pair:
     baseline: Report
     adaptive: Report
+    holds: bool = False
+    """The test data bears out that the adaptive row has no more error."""
 
     def ratio(self, field: str) -> float:
         """The baseline's figure over the adaptive row's."""
@@ -39,41 +38,46 @@ class Pair:
 
 @dataclass(frozen=True)
 class Frontier:
-    """The rows of `atca eval` on the two sets, by label."""
-
-    validation: dict[str, Report]
-    test: dict[str, Report]
+    report: Report
+    """The record of `atca eval`."""
 
     @staticmethod
     def of(bench: Bench, recipe: Recipe, *wide: Recipe, deepest: int | None = None) -> "Frontier":
         most = recipe.refiner["max_depth"]
         depths, budgets = (",".join(str(n) for n in tried if n <= most) for tried in (SPECIALIST_DEPTHS, BUDGETS))
         flags = [f"--uniform={depths}", "--policy=learned,gain", f"--budget={budgets}"]
-        rivals, sets = [*specialists(recipe)[:deepest], *wide], (bench.validation(recipe), bench.test(recipe))
-        return Frontier(*(by_label(bench.evaluate(recipe, data, *flags, against=rivals)) for data in sets))
+        # The paper's error is the relative L2, and its costs are FLOPs, so the times may be rough.
+        flags += ["--metric=error", "--rounds=1", f"--validation={bench.validation(recipe)}"]
+        rivals = [*specialists(recipe)[:deepest], *wide]
+        return Frontier(bench.evaluate(recipe, bench.test(recipe), *flags, against=rivals))
 
-    def _pairs(self, kind: Baselines) -> list[Pair]:
+    @property
+    def test(self) -> dict[str, Report]:
+        return by_label(self.report)
+
+    @property
+    def validation_errors(self) -> dict[str, float]:
+        return self.report["split"]["validation_errors"]
+
+    def _savings(self, kind: Baselines, choice: str) -> list[Report]:
         """A baseline counts only if no cheaper one of its kind reaches its error."""
-        rows = sorted(self.validation.values(), key=lambda row: row["total_flops"])
-        baselines = list(filter(kind, rows))
-        best = [row for n, row in enumerate(baselines) if all(row["error"] < other["error"] for other in baselines[:n])]
-        return [Pair(baseline, row) for baseline in best for row in rows if row["mode"] == "adaptive"]
-
-    def _best(self, pairs: list[Pair], merit: Callable[[Pair], float]) -> Pair | None:
-        if not pairs:
-            return None
-        chosen = max(pairs, key=merit)
-        return Pair(self.test[chosen.baseline["label"]], self.test[chosen.adaptive["label"]])
+        savings = [saving for saving in self.report["savings"] if kind(self.test[saving["baseline"]])]
+        savings.sort(key=lambda saving: self.test[saving["baseline"]]["total_flops"])
+        errors = [self.validation_errors[saving["baseline"]] for saving in savings]
+        best = (saving for n, saving in enumerate(savings) if all(errors[n] < error for error in errors[:n]))
+        return [saving for saving in best if saving[choice]]
 
     def at_matched_error(self, kind: Baselines) -> Pair | None:
         """The largest saving of FLOPs with no more error. A base alone has only its total to compare."""
-        pairs = [pair for pair in self._pairs(kind) if pair.ratio("error") >= _MARGIN]
-        return self._best(pairs, lambda pair: pair.ratio("refine_flops") or pair.ratio("total_flops"))
+        savings = self._savings(kind, "adaptive")
+        best = max(savings, key=lambda one: one["refine_flops_ratio"] or one["total_flops_ratio"], default=None)
+        return Pair(self.test[best["baseline"]], self.test[best["adaptive"]], best["holds"]) if best else None
 
     def at_matched_cost(self, kind: Baselines) -> Pair | None:
         """The largest fall in error with no more FLOPs."""
-        pairs = [pair for pair in self._pairs(kind) if pair.ratio("total_flops") >= 1]
-        return self._best(pairs, lambda pair: pair.ratio("error"))
+        savings, errors = self._savings(kind, "at_equal_cost"), self.validation_errors
+        best = max(savings, key=lambda one: errors[one["baseline"]] / errors[one["at_equal_cost"]], default=None)
+        return Pair(self.test[best["baseline"]], self.test[best["at_equal_cost"]]) if best else None
 
 
 def by_label(report: Report) -> dict[str, Report]:

@@ -27,7 +27,7 @@ def _pair(pair: Pair) -> list[str]:
 
 def _saving(pair: Pair) -> list[str]:
     ratios = [f"{pair.ratio(field):.2f}×" if pair.baseline[field] else "–" for field in ("refine_flops", "total_flops")]
-    return [*ratios, "yes" if pair.ratio("error") >= 1 else "no"]
+    return [*ratios, "yes" if pair.holds else "no"]
 
 
 def _fall(pair: Pair) -> str:
@@ -113,7 +113,7 @@ def estimator(bench: Bench, study: Study) -> Lines:
 
 
 def tolerances(bench: Bench, study: Study) -> Lines:
-    typical = Frontier.of(bench, study.main, study.wide).validation["learned b=1"]["error"]
+    typical = Frontier.of(bench, study.main, study.wide).validation_errors["learned b=1"]
     asked = ",".join(f"{factor * typical:.2g}" for factor in (1, 2))
     for row in bench.evaluate(
         study.main, bench.test(study.main), "--budget=1", "--policy=gain", f"--tolerance={asked}"

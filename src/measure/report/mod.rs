@@ -1,19 +1,19 @@
 //! One self-contained page of a command's results. `docs/measuring.md` says how to read it.
 
 mod chart;
-mod frontier;
+mod gallery;
 mod picture;
 mod recorder;
-mod sample;
+mod section;
 mod stages;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use self::chart::{Chart, Point};
-pub use self::frontier::Standing;
-pub use self::recorder::{Gallery, Recorder};
-pub use self::sample::ReportSample;
-use self::stages::Stages;
+pub use self::gallery::Gallery;
+pub use self::recorder::Recorder;
+pub use self::section::Section;
+pub use self::stages::Stages;
+use super::figures::Block;
 
 /// The page may load nothing, so no text from a user's file could make it do so.
 const POLICY: &str = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
@@ -26,21 +26,15 @@ pub struct Page {
     /// What ran, and on what.
     pub setting: String,
     pub warnings: Vec<String>,
-    /// The speed-up in plain words, a paragraph on each line.
-    pub answer: String,
+    /// The verdicts in plain words.
+    pub answer: Vec<String>,
     pub sections: Vec<Section>,
     pub profiles: Vec<Stages>,
     /// What the page leaves out, and why.
     pub omission: Option<String>,
     pub gallery: Option<Gallery>,
     /// What the command printed.
-    pub text: String,
-}
-
-pub struct Section {
-    title: String,
-    note: String,
-    charts: Vec<Chart>,
+    pub figures: Vec<Block>,
 }
 
 impl Page {
@@ -59,20 +53,32 @@ impl Page {
                     h1 { (self.title) }
                     p.setting { (self.setting) }
                     @for warning in &self.warnings { p.warning { (warning) } }
-                    @for line in self.answer.lines().filter(|line| !line.is_empty()) { p.answer { (line) } }
-                    @for section in &self.sections {
-                        h2 { (section.title) }
-                        p.note { (section.note) }
-                        (chart::figures(&section.charts))
-                    }
-                    @if let Some(gallery) = &self.gallery { (gallery.figures()) }
+                    @for line in &self.answer { p.answer { (line) } }
+                    @for section in &self.sections { (section.html()) }
+                    @if let Some(gallery) = &self.gallery { (gallery.html()) }
                     @if !self.profiles.is_empty() { (stages::bars(&self.profiles)) }
                     @if let Some(omission) = &self.omission { p.note { (omission) } }
                     h2 { "All figures" }
-                    pre { (self.text) }
+                    @for block in &self.figures { (typeset(block)) }
                 }
             }
         }
+    }
+}
+
+fn typeset(block: &Block) -> Markup {
+    match block {
+        Block::Text(text) => html! { p.note { (text) } },
+        Block::Table(lines) => html! {
+            div.table tabindex="0" {
+                table {
+                    thead { tr { @for cell in &lines[0] { th scope="col" { (cell) } } } }
+                    @for cells in &lines[1..] {
+                        tr { th scope="row" { (cells[0]) } @for cell in &cells[1..] { td { (cell) } } }
+                    }
+                }
+            }
+        },
     }
 }
 

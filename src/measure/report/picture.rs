@@ -17,16 +17,24 @@ pub enum Scale {
 }
 
 pub struct Panel {
-    pub title: &'static str,
+    pub title: String,
     pub scale: Scale,
-    /// Each frame's values, row by row.
+    /// The panel is shown only while the reader picks this channel.
+    pub channel: Option<usize>,
+    /// Each frame's values, row by row. A rollout that stopped being finite has fewer frames than the others.
     pub frames: Vec<Vec<f32>>,
+    /// The least and the greatest value of the colour scale, which panels that are compared share.
+    pub extremes: [f64; 2],
+}
+
+pub fn extremes<'a>(frames: impl IntoIterator<Item = &'a Vec<f32>>) -> [f64; 2] {
+    let values = frames.into_iter().flatten().map(|&value| f64::from(value));
+    values.fold([f64::MAX, f64::MIN], |[low, high], value| [low.min(value), high.max(value)])
 }
 
 impl Panel {
     fn range(&self) -> (Gradient, f64, f64) {
-        let values = || self.frames.iter().flatten().map(|&value| f64::from(value));
-        let (low, high) = (values().fold(f64::MAX, f64::min), values().fold(f64::MIN, f64::max));
+        let [low, high] = self.extremes;
         match self.scale {
             // A little undershoot does not make a positive field a signed one.
             Scale::Field if high.min(-low) > 0.1 * high.max(-low) => {
@@ -38,8 +46,8 @@ impl Panel {
         }
     }
 
-    /// A field of one row is also drawn as a curve.
-    pub fn figure(&self, [rows, columns]: [usize; 2]) -> Markup {
+    /// Draws the frames that are `shown`. A field of one row is also drawn as a curve.
+    pub fn figure(&self, [rows, columns]: [usize; 2], shown: &[usize]) -> Markup {
         let (gradient, low, high) = self.range();
         let share = |value: f32| ((f64::from(value) - low) / (high - low).max(f64::MIN_POSITIVE)).clamp(0.0, 1.0);
         // Red is for positive values.
@@ -52,10 +60,10 @@ impl Panel {
         });
         let end = |value: f64| if self.scale == Scale::Count { value.to_string() } else { significant(value) };
         html! {
-            figure {
+            figure data-channel=[self.channel] {
                 figcaption { (self.title) }
-                @for (index, values) in self.frames.iter().enumerate() {
-                    div data-frame=(index) hidden[index > 0] {
+                @for (index, values) in shown.iter().filter_map(|&frame| self.frames.get(frame)).enumerate() {
+                    div data-frame=(index) {
                         @if rows == 1 {
                             @let point = |(x, &value)| format!("{x}.5,{:.1} ", 97.0 - 94.0 * share(value));
                             svg viewBox={ "0 0 " (columns) " 100" } preserveAspectRatio="none" {

@@ -3,8 +3,15 @@
 use maud::{Markup, html};
 
 use super::{colour, legend};
-use crate::compile::program::Program;
+use crate::Engine;
+use crate::engine::rollout::Job;
+use crate::error::Result;
 use crate::measure::figures::significant;
+use crate::measure::strategy::{Naming, Strategy};
+use crate::measure::times::{MIN_ROUNDS, Times};
+
+/// A prediction that takes longer is timed once.
+const LONG_MS: f64 = 100.0;
 
 /// The profile of one strategy.
 pub struct Stages {
@@ -14,8 +21,16 @@ pub struct Stages {
 }
 
 impl Stages {
-    /// `ms` gives the time of the kernel with that number.
-    pub fn new(label: String, program: &Program, ms: impl Fn(usize) -> f64) -> Self {
+    /// Takes the median time of each kernel, on the first frame of a job of one sample.
+    pub fn measure(engine: &mut Engine, strategy: &Strategy, job: &Job) -> Result<Self> {
+        let label = strategy.label(engine.model(), Naming::Eval);
+        let (program, series) = strategy.with_request(&strategy.job(engine.model(), job)?, |request| {
+            let warming = engine.time_kernels(request)?;
+            let rounds = if warming.iter().sum::<f64>() > LONG_MS { 1 } else { MIN_ROUNDS };
+            let series: Vec<_> = (0..rounds).map(|_| engine.time_kernels(request)).collect::<Result<_>>()?;
+            Result::<_>::Ok((engine.planned(request)?.1, series))
+        })?;
+        let ms = |kernel: usize| Times::from_iter(series.iter().map(|times| times[kernel])).median();
         let mut times = Vec::<(String, f64)>::new();
         for (index, kernel) in program.kernels.iter().enumerate() {
             let stage =
@@ -25,7 +40,7 @@ impl Stages {
                 None => times.push((stage, ms(index))),
             }
         }
-        Self { label, times }
+        Ok(Self { label, times })
     }
 
     fn time_of(&self, stage: &str) -> f64 {
