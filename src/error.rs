@@ -54,6 +54,14 @@ impl Error {
     }
 }
 
+/// Refuses an input that is not what a model was trained for. If the user goes on `regardless`, it is a warning.
+pub(crate) fn overridable(mismatch: String, regardless: bool) -> Result<String> {
+    match regardless {
+        true => Ok(mismatch),
+        false => Err(Error::Input(format!("{mismatch}; to go on all the same, give `regardless` (--regardless)"))),
+    }
+}
+
 /// Returns early with the named kind of error.
 macro_rules! fail {
     ($kind:ident, $($message:tt)+) => {

@@ -67,7 +67,7 @@ pub mod internal {
     pub use crate::backend::cuda::context::CallersContext;
     pub use crate::backend::cuda::gpu::count as gpu_count;
     pub use crate::cli::main;
-    pub use crate::data::{DataSet, Needs, Selection};
+    pub use crate::data::{Attribute, DataFile, DataSet, ForeignArray, ForeignFile, Needs, Purpose, Selection};
     pub use crate::domain::{FieldKind, InputLayout};
     pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
@@ -81,6 +81,11 @@ pub mod internal {
     /// The arguments that a model's module took, as JSON.
     pub fn arguments(model: &crate::Model) -> String {
         serde_json::json!(model.manifest.arguments).to_string()
+    }
+
+    /// All that a model knows of its field, as JSON.
+    pub fn field(model: &crate::Model) -> String {
+        serde_json::json!(*model.description).to_string()
     }
 
     /// The names of a model's equation parameters, in the order in which its graphs read them.

@@ -37,6 +37,7 @@ pub struct Options {
     threads: Option<usize>,
     no_graph: bool,
     tune: bool,
+    pub(crate) regardless: bool,
 }
 
 /// A backend, with what its user should know about it.
@@ -78,6 +79,13 @@ impl Options {
     #[must_use]
     pub fn tune(self, tune: bool) -> Self {
         Self { tune, ..self }
+    }
+
+    /// Whether to go on, with a warning, where an input is far from what the model was trained on. By default that is
+    /// an error.
+    #[must_use]
+    pub fn regardless(self, regardless: bool) -> Self {
+        Self { regardless, ..self }
     }
 
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {

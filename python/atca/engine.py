@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from atca import _arguments, _module_arguments, _native
+from atca import _arguments, _labelled, _module_arguments, _native
 
 _DLPACK_CUDA = 2
 
@@ -39,6 +39,8 @@ class Engine:
 
     It computes without the GIL. Threads that share an engine take turns, so give each its own to run them at once.
     On the CPU it goes on working in a forked process. A pickled engine holds its model, and opens the same device.
+
+    An input that is far from what the model was trained on raises `ValueError`, or only warns if `regardless` is true.
     """
 
     def __init__(
@@ -48,11 +50,13 @@ class Engine:
         *,
         precision: str | None = None,
         threads: int | None = None,
+        regardless: bool = False,
     ) -> None:
         _arguments.check_type("model", model, str | PathLike, "a name or a path")
         _arguments.check_type("precision", precision, str | None, "a string, such as 'f32'")
         self._threads = None if threads is None else _arguments.whole("threads", threads, bits=32)
-        self._engine = _native.Engine(model, str(device), precision, self._threads)
+        self._regardless = bool(regardless)
+        self._engine = _native.Engine(model, str(device), precision, self._threads, self._regardless)
         # Threads wait here and not in the extension, where Ctrl-C could not reach them.
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -60,6 +64,8 @@ class Engine:
         self.name: str = facts["name"]
         self.grid: tuple[int, ...] = tuple(facts["grid"])
         self.channels: int = facts["channels"]
+        self.field: dict[str, Any] = json.loads(facts["field"])
+        """What the model knows of its field, such as the names and roles of its `channels`."""
         self.history: int = facts["history"]
         self.static: int = facts["statics"]
         self.dt: float | None = facts["dt"]
@@ -79,7 +85,7 @@ class Engine:
             self._engine.save_model(Path(folder, "model"))
             contents = Path(folder, "model").read_bytes()
         own = {name: value for name, value in vars(self).items() if name not in ("_engine", "_lock", "_process")}
-        return _unpickled, (type(self), contents, self.device, self.precision, self._threads), own
+        return _unpickled, (type(self), contents, self.device, self.precision, self._threads, self._regardless), own
 
     def predict(
         self,
@@ -98,7 +104,7 @@ class Engine:
         seed: int = 0,
         position: tuple[int, int] = (0, 0),
     ) -> Prediction:
-        """Predicts one frame from `x`, which is `[sample, channel, *space]` or a tuple like the one given to `export`.
+        """Predicts one frame from `x`: `[sample, channel, *space]`, an xarray Dataset, or a tuple as for `export`.
 
         Give at most one of `budget` (mean steps a patch), `threshold` (the least priority of a step), `uniform` (steps
         on the whole field; 0 is the base alone), `tolerance` (a relative L2 error) and `depths` (`[sample, *patches]`).
@@ -114,6 +120,8 @@ class Engine:
         that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is
         complete when this returns.
         """
+        if _labelled.is_dataset(x):
+            x, parameters, _, _ = self._from_dataset(x, 1, parameters, {})
         x, parameters = self._unpacked(x, parameters)
         settings = _arguments.settings(
             budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
@@ -144,16 +152,29 @@ class Engine:
         tolerance: float | None = None,
         depths: ArrayLike | None = None,
         parameters: Mapping[str, ArrayLike] | None = None,
+        forcing: Mapping[str, ArrayLike] | None = None,
         policy: str = "learned",
         pooled: bool = False,
         seed: int = 0,
         position: tuple[int, int] = (0, 0),
-    ) -> Prediction:
+    ) -> Any:
         """Predicts `frames` frames, each from those before it, as `[sample, time, channel, *space]`.
 
         The arguments are those of `predict`, except that `x` must be on the host. It is copied to the device once. If
         the model takes past frames, each prediction replaces the oldest there, and static channels stay as they are.
+
+        `forcing` gives a forcing channel or a parameter anew for each frame, as `[time]` or `[sample, time]`, or for a
+        channel as either of those and the grid. Its first frame takes the place of what `x` has.
+
+        The result is a `Prediction`. From an xarray Dataset, which may hold the forcing too, it is a Dataset.
         """
+        frames = _arguments.whole("frames", frames, bits=32)
+        _arguments.check_type("forcing", forcing, Mapping | None, "a mapping from names to values")
+        labels = None
+        if _labelled.is_dataset(x):
+            x, parameters, forcing, labels = self._from_dataset(x, frames, parameters, forcing or {})
+            position = (0, labels.first_step) if position == (0, 0) else position
+        forced = [(name, _arguments.real_array(name, values)) for name, values in (forcing or {}).items()]
         x, parameters = self._unpacked(x, parameters)
         settings = _arguments.settings(
             budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
@@ -163,8 +184,34 @@ class Engine:
         x = _arguments.real_array("x", x)
         self._warn_if_transposed(x.shape)
         with self._own_lock():
-            result = self._engine.rollout(x, _arguments.whole("frames", frames, bits=32), settings)
-        return _prediction(result)
+            result = self._engine.rollout(x, frames, forced, settings)
+        prediction = _prediction(result)
+        if labels is None:
+            return prediction
+        own = set(self._engine.facts["parameters"]) - set(forcing or {})
+        return labels.dataset(
+            prediction, {name: np.array(each, np.float32) for name, each in settings["parameters"] if name in own}
+        )
+
+    def _from_dataset(
+        self, dataset: Any, frames: int, parameters: Mapping[str, ArrayLike] | None, forcing: Mapping[str, ArrayLike]
+    ) -> tuple[NDArray[np.float32], dict[str, ArrayLike], dict[str, ArrayLike], _labelled.Labels]:
+        """The input, the parameters, the forcing and the labels. What the caller gives replaces what `dataset` has."""
+        read = [channel for channel in self.field["channels"] if channel["role"] not in ("predicted", "diagnostic")]
+        channels = [
+            channel["name"] for channel in read if channel["role"] == "forcing" and channel.get("name") in forcing
+        ]
+        numbers = {name: values for name, values in {**(parameters or {}), **forcing}.items() if name not in channels}
+        flags = [f"--param={name}={_arguments.real_array(name, values).flat[0]}" for name, values in numbers.items()]
+        source = _labelled.described(dataset.assign(dict.fromkeys(channels, 0.0)))
+        data = _native.DataSet.start(source, flags + ["--regardless"] * self._regardless, self._engine)
+        for warning in data.facts["warnings"]:
+            warnings.warn(warning, stacklevel=3)
+        inputs, found, text = data.inputs()
+        masks = [index - len(read) for index, channel in enumerate(read) if channel["role"] == "mask"]
+        labels = _labelled.Labels(text, inputs, masks[0] if masks else None)
+        given = {name: labels.as_array(values) for name, values in forcing.items()}
+        return inputs, {**dict(found), **(parameters or {})}, {**dict(data.forcing(frames, channels)), **given}, labels
 
     def _unpacked(self, x: Any, parameters: Mapping[str, ArrayLike] | None) -> tuple[Any, Any]:
         """The field and the parameters, also if `x` is the tuple of a module's arguments."""
@@ -207,11 +254,15 @@ def _prediction(result: dict[str, Any]) -> Prediction:
     return Prediction(**result | {"steps": result["steps"].view(np.int32)})
 
 
-def _unpickled(kind: type[Engine], contents: bytes, device: str, precision: str, threads: int | None) -> Engine:
+def _unpickled(
+    kind: type[Engine], contents: bytes, device: str, precision: str, threads: int | None, regardless: bool = False
+) -> Engine:
     engine = kind.__new__(kind)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model").write_bytes(contents)
-        Engine.__init__(engine, Path(folder, "model"), device, precision=precision, threads=threads)
+        Engine.__init__(
+            engine, Path(folder, "model"), device, precision=precision, threads=threads, regardless=regardless
+        )
     return engine
 
 

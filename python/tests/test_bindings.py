@@ -64,7 +64,7 @@ def test_any_real_array_gives_the_same_result():
         (TypeError, "`nu` is of the type str", waves(1), {"parameters": {"nu": "0.003"}}),
         (TypeError, "`position` must be a pair", waves(1), {"position": 3}),
         (ValueError, "`seed` is -1", waves(1), {"seed": -1}),
-        (FloatingPointError, "not finite", np.full(256, 3e38), {}),
+        (ValueError, "`u` runs from 3e38 to 3e38", np.full(256, 3e38), {}),
     ],
 )
 def test_bad_input_raises_a_builtin_exception(error, message, x, arguments):
@@ -95,6 +95,11 @@ def test_an_array_that_looks_transposed_is_a_warning():
         with pytest.warns(UserWarning) as caught:
             engine.predict(fields, uniform=0)
         assert not any("transposed" in str(warning.message) for warning in caught)
+
+
+def test_a_prediction_that_is_not_finite_raises_a_floating_point_error():
+    with pytest.raises(FloatingPointError, match="not finite"):
+        Engine("burgers", "cpu", regardless=True).predict(np.full(256, 3e38))
 
 
 def test_a_parameter_out_of_range_is_a_warning():

@@ -99,20 +99,21 @@ def test_a_prediction_takes_the_models_own_budget_on_any_grid_without_a_warning(
     assert "only a preset or a local model" in atca.refuses("eval", "navier-stokes", "--grid=128")
 
 
-def test_an_input_in_other_units_gets_a_warning(atca):
+def test_an_input_in_other_units_is_refused(atca):
     field = solved(atca, "--grid=32")[0, 0].astype(np.float32)
-    field[3] *= 1000
-    done = atca("run", "euler-dense-16", atca.save("in.npy", field), "-o", "out.npz")
-    assert "channel 3 of the input is far outside" in done.stderr
+    field[1] *= 1000
+    assert "`momentum_x` runs from" in atca.refuses(
+        "run", "euler-dense-16", atca.save("in.npy", field), "-o", "out.npz"
+    )
 
 
-def test_a_gas_stored_as_y_by_x_is_turned_and_cells_of_another_size_get_a_warning(atca):
+def test_a_gas_stored_as_y_by_x_is_turned_and_cells_of_another_size_change_the_time_step(atca):
     field = solved(atca, "--grid=32")[0, 0, :, :, :16].astype(np.float32)
     places = {"x": np.arange(32) / 32, "y": np.arange(16) / 32}
     stored = xarray.DataArray(field, dims=["channel", "x", "y"], coords=places, name="gas")
     stored.transpose("channel", "y", "x").to_netcdf(atca.folder / "gas.nc")
-    assert "has the length 32" in atca("run", "euler", "gas.nc", "-o", "out.npz").stderr
-    assert np.array_equal(atca.load("out.npz")["prediction"], atca.run("euler", field)["prediction"])
+    found = atca.run("euler", "gas.nc")
+    assert np.array_equal(found["prediction"], atca.run("euler", field)["prediction"]) and found["dt"] == 2 / 32
 
 
 def test_without_its_balls_a_problem_is_its_smooth_background(atca):

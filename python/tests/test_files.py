@@ -42,7 +42,8 @@ def test_an_archive_may_be_compressed_and_hold_the_parameter(atca):
 def test_the_output_has_the_documented_layout(atca):
     found = atca.run("burgers", FIELDS[0], "--rollout=2")
     shapes = {name: array.shape for name, array in found.items()}
-    assert shapes == {"prediction": (1, 2, 1, 256), "steps": (1, 2, 32), "difficulty": (1, 2, 32)}
+    labels = {"time": (2,), "frame": (2,), "dt": (), "x": (256,), "channel": (1,)}
+    assert shapes == {"prediction": (1, 2, 1, 256), "steps": (1, 2, 32), "difficulty": (1, 2, 32)} | labels
     assert np.array_equal(atca.run("burgers", found["prediction"][:, 0])["prediction"], found["prediction"][:, 1:])
 
 
@@ -73,7 +74,8 @@ def with_value(value):
         (waves(1, 255), [], "the input's grid is [255]"),
         (with_value(np.nan), [], "NaN at index [1, 7]"),
         (with_value(1e300), [], "must be finite in f32"),
-        (FIELDS * 1e30, [], "not finite"),
+        (FIELDS * 1e30, [], "far outside the -1.2 to 1.2"),
+        (FIELDS * 1e30, ["--regardless"], "not finite"),
         (FIELDS * 1j, [], "save real numbers"),
         (FIELDS.astype(object), [], "in.npy"),
         (FIELDS, ["--budget=4.5"], "the budget 4.5 is impossible: burgers takes from 0 to 4"),
@@ -152,8 +154,8 @@ def test_a_read_only_output_is_not_replaced(atca, name):
 
 
 def test_an_archive_of_several_fields_lists_them(atca):
-    np.savez(atca.folder / "in.npz", u=FIELDS, v=FIELDS)
-    assert '["u", "v"]' in atca.refuses("run", "burgers", "in.npz", "-o", "out.npz")
+    np.savez(atca.folder / "in.npz", v=FIELDS, w=FIELDS)
+    assert '["v", "w"]' in atca.refuses("run", "burgers", "in.npz", "-o", "out.npz")
     assert [array["shape"] for array in atca.json("inspect", "in.npz")["arrays"]] == [[3, 256]] * 2
 
 

@@ -41,7 +41,8 @@ def test_a_published_layout_needs_no_flags_and_is_sliced_by_them(atca, write, fr
     assert found == [layout, 4, 4, frame[0], list(frame[1:]), 0.5]
     assert np.array_equal(read(atca, model, "data"), flat(u))
     assert np.array_equal(atca.run(model, "data")["prediction"], u[:, :1])
-    part = read(atca, model, "data", "--samples=1:-1", "--frames=1:", "--time-stride=2", "--space-stride=2")
+    flags = ["--samples=1:-1", "--frames=1:", "--time-stride=2", "--space-stride=2", "--regardless"]
+    part = read(atca, model, "data", *flags)
     assert np.array_equal(part, flat(u[1:-1, 1::2, :, *[slice(None, None, 2)] * len(frame[1:])]))
 
 
@@ -124,7 +125,7 @@ def burgers(atca):
 
 def test_pdebenchs_viscosity_is_its_attribute_over_pi(atca, burgers):
     file = layouts.pdebench_burgers(atca.folder / "in.h5", burgers, 0.01, 0.004 * np.pi)
-    assert_agrees(atca.run("burgers", file)["prediction"], atca.run("burgers", "own.npz")["prediction"], 1e-6)
+    assert_agrees(*(atca.run("burgers", one, "--frames=1")["prediction"] for one in (file, "own.npz")), 1e-6)
     found, expected = (atca.json("eval", "burgers", "--data", f, "--time-stride=5", *QUICK) for f in (file, "own.npz"))
     assert found["rows"][-1]["error"] == pytest.approx(expected["rows"][-1]["error"], rel=1e-4)
     assert (found["test_samples"], found["warnings"]) == (4, [])
@@ -135,7 +136,9 @@ def test_a_file_that_differs_from_the_model_is_named(atca, burgers):
     assert "0.01 apart, but burgers steps by 0.05; use --time-stride 5" in atca.refuses(
         "eval", "burgers", "--data", file
     )
-    domain, step, viscosity = atca.json("run", "burgers", file, "-o", "out.npz", "--frames=2")["warnings"]
+    command = ["run", "burgers", file, "-o", "out.npz", "--frames=2"]
+    assert "0.01 apart" in atca.refuses(*command)
+    domain, step, viscosity = atca.json(*command, "--regardless")["warnings"]
     assert "give the domain the length 1, which was used" in domain
     assert "0.01 apart" in step and "nu is outside 0.001 to 0.01" in viscosity
     assert atca.json("eval", "burgers", "--data", file, "--time-stride=5", *QUICK)["warnings"] == [domain, viscosity]
@@ -257,7 +260,6 @@ def test_a_model_without_an_equation_gets_the_stored_order_that_it_was_trained_o
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ([], '["u", "v"]; choose with --variable'),
         (["--variable=w"], 'no one array is called `w`; it holds ["u", "v"]'),
         (["--variable=u,v"], "`u` has 3 samples, but `v` has 2"),
         (["--variable=u", "--axes=stx"], "the axes stx do not fit `u`"),
@@ -270,6 +272,11 @@ def test_a_model_without_an_equation_gets_the_stored_order_that_it_was_trained_o
 def test_a_selection_that_does_not_fit_is_refused(atca, flags, cause):
     write_hdf5(atca.folder / "in.h5", {"u": waves(3), "v": waves(2)})
     assert cause in atca.refuses("run", "burgers", "in.h5", "-o", "out.npz", *flags)
+
+
+def test_of_several_arrays_the_one_with_the_name_of_the_models_channel_is_read(atca):
+    expected = atca.run("burgers", waves(3))["prediction"]
+    assert np.array_equal(atca.run("burgers", {"u": waves(3), "v": waves(2)})["prediction"], expected)
 
 
 def test_flags_for_a_file_are_refused_without_one(atca):

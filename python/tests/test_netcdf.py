@@ -113,20 +113,22 @@ def test_a_coordinate_names_its_dimension_and_its_bounds_are_no_field(atca, equa
     assert np.array_equal(read(atca, equation, "in.nc"), flat(U))
 
 
-def test_a_parameter_may_be_a_dimension_but_may_not_vary_in_time(atca):
+def test_a_parameter_may_be_a_dimension_and_may_vary_in_time_only_in_a_run(atca):
     u, nu = waves(4).reshape(2, 2, 256), [0.002, 0.008]
     xr.DataArray(u, {"nu": nu}, ["time", "nu", "x"]).to_netcdf(atca.folder / "in.nc")
     expected = atca.run("burgers", {"u": u[0], "nu": nu})["prediction"]
     assert np.array_equal(atca.run("burgers", "in.nc")["prediction"], expected)
     xr.DataArray(u, {"nu": ("time", nu)}, ["time", "sample", "x"]).to_netcdf(atca.folder / "in.nc")
-    assert "`nu` varies along `time`" in atca.refuses("run", "burgers", "in.nc", "-o", "out.npz")
+    assert "`nu` varies along `time`" in atca.refuses("eval", "burgers", "--data=in.nc")
+    expected = atca.run("burgers", u[1], "--param=nu=0.008")["prediction"]
+    assert np.array_equal(atca.run("burgers", "in.nc", "--frames=1:")["prediction"], expected)
 
 
 def test_dimensions_that_are_no_field_and_a_falling_coordinate_are_named(atca, plain, equation):
     FIELD.rename(time="member").to_netcdf(atca.folder / "in.nc")
     assert '["sample", "member", "x", "y"]' in atca.refuses("run", plain, "in.nc", "-o", "out.npz")
     FIELD.isel(x=slice(None, None, -1)).to_netcdf(atca.folder / "in.nc")
-    assert "`x` in in.nc falls" in atca("inspect", "in.nc", "--model", equation).stderr
+    assert "`x` in in.nc falls" in atca.refuses("run", equation, "in.nc", "-o", "out.npz")
 
 
 def test_an_older_file_has_its_dimensions_in_its_scales_alone(atca, equation):

@@ -10,7 +10,7 @@ from atca import Engine, modelfile
 from atca.equations import Custom
 from atca.nn import Estimator, RecurrentRefiner, Scaling, UNetBase
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
-from harness import assert_agrees, mean_error
+from harness import CPU, CUDA_F32, assert_agrees, mean_error
 
 
 class AllenCahn(nn.Module):
@@ -71,13 +71,26 @@ def test_a_tiled_flow_has_the_error_of_the_untiled_one(atca):
     )
 
 
-def test_coordinates_that_give_the_axes_other_lengths_are_named_and_not_used(atca):
+@pytest.mark.parametrize("backend", [CPU, CUDA_F32], ids=str)
+@pytest.mark.parametrize("copies", [(2, 1), (1, 2)])
+def test_a_flow_that_is_tiled_along_one_axis_has_the_residual_of_the_untiled_one(atca, backend, copies):
+    atca("solve", "navier-stokes", "-o", "flow.npz", "--samples=1", "--param=re=500", "--refine=1")
+    flow = atca.load("flow.npz")["solution"]
+    flags = ["--policy=residual", "--budget=0.05", "--param=re=500", *backend.flags]
+    own = atca.run("navier-stokes", flow[:, 0], "--initial", atca.save("u0.npy", flow[:, 1]), *flags)["difficulty"]
+    tiled = np.tile(flow, copies)
+    places = {axis: np.arange(cells) * np.pi / 32 for axis, cells in zip("xy", tiled.shape[-2:], strict=True)}
+    found = atca.run(
+        "navier-stokes", {"input": tiled[:, 0]} | places, "--initial", atca.save("u0.npy", tiled[:, 1]), *flags
+    )
+    assert_agrees(found["difficulty"], np.tile(own, copies), 1e-3)
+
+
+def test_coordinates_that_give_neither_a_square_domain_nor_the_models_cells_are_refused(atca):
     field = np.random.default_rng(0).standard_normal((1, 1, 64, 64), np.float32)
     np.savez(atca.folder / "oblong.npz", input=field, x=np.arange(64) / 64, y=np.arange(64) / 32, re=500)
-    (warning,) = atca.json("run", "navier-stokes", "oblong.npz", "-o", "out.npz")["warnings"]
-    assert "`x`" in warning and "to 0.984" in warning and "the domain of navier-stokes has the length 6.28" in warning
-    found = atca.load("out.npz")["prediction"]
-    assert np.array_equal(found, atca.run("navier-stokes", field, "--param=re=500")["prediction"])
+    message = atca.refuses("run", "navier-stokes", "oblong.npz", "-o", "out.npz")
+    assert "has the sides [1.0, 2.0], but navier-stokes takes a square one, or cells of the size 0.0981748" in message
 
 
 @pytest.mark.parametrize(("length", "message"), [(0, "finite and positive"), ([1, 2], "must have one `length`")])

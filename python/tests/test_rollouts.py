@@ -37,14 +37,16 @@ def test_a_rollout_has_the_bits_of_its_frames_one_at_a_time(atca, backend, model
     whole, frame = atca.run(model[0], waves(2), *model[1:], "--rollout=3", *backend.flags), waves(2)
     for time in range(3):
         single = atca.run(model[0], frame, *model[1:], *backend.flags)
-        assert all(np.array_equal(whole[name][:, time], single[name][:, 0]) for name in single)
+        assert all(
+            np.array_equal(whole[name][:, time], single[name][:, 0]) for name in ("prediction", "steps", "difficulty")
+        )
         frame = single["prediction"][:, 0]
 
 
 def test_the_field_goes_to_the_gpu_once_and_each_frame_starts_before_the_last_is_waited_for(atca):
     log, _ = atca.driver_log("run", "burgers", atca.save("in.npy", waves(2)), "-o", "out.npz", "--rollout=4")
     after = log[log.index("cuGraphLaunch") :]
-    assert [line for line in after if line.startswith("upload")] == ["upload 32"] * 3
+    assert [line for line in after if line.startswith("upload")] == ["upload 36"] * 3
     order = [line.split()[0] for line in after if line == "cuGraphLaunch" or line.startswith("kernel schedule")]
     assert order == ["cuGraphLaunch", *["cuGraphLaunch", "kernel"] * 3, "kernel"]
 

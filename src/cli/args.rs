@@ -30,6 +30,10 @@ pub struct Shared {
     /// Seeds noise, drawn samples and the presets' depths
     #[arg(long, global = true, default_value_t = 0)]
     pub seed: u64,
+    /// Go on, with a warning, where the data is not what the model was trained for
+    // A command that reads a file has this flag in its `Selection` too, and clap gives both the one value.
+    #[arg(long, global = true)]
+    regardless: bool,
     /// Print one JSON object on stdout
     #[arg(long, global = true)]
     pub json: bool,
@@ -39,6 +43,7 @@ impl Shared {
     /// With the first precision, if any is named.
     pub fn options(&self) -> Options {
         let options = Options::default().device(self.device).graph(!self.no_graph).tune(self.tune);
+        let options = options.regardless(self.regardless);
         let options = self.precision.iter().copied().take(1).fold(options, Options::precision);
         self.threads.into_iter().fold(options, Options::threads)
     }

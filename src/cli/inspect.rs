@@ -118,6 +118,7 @@ fn describe(model: &Model) -> Result<Report> {
         ("channels", format!("{}{made_of}", manifest.channels)),
         ("dt", manifest.dt.map_or("none".into(), |dt| dt.to_string())),
     ];
+    lines.extend(super::inspect_field::lines(model));
     let parameters = manifest.parameters.iter();
     lines.extend(
         parameters
@@ -158,7 +159,7 @@ fn describe(model: &Model) -> Result<Report> {
         "grid": manifest.grid, "periodic": manifest.periodic, "channels": manifest.channels, "dt": manifest.dt,
         "parameters": manifest.parameters, "synthetic": manifest.synthetic, "weights": weights,
         "base_flops": base_flops, "refinement": refinement_json, "recurrence": recurrence,
-        "history": history, "static": statics, "recipe": manifest.recipe,
+        "history": history, "static": statics, "recipe": manifest.recipe, "field": *model.description,
     });
     Ok(Report::new(print::table(&lines, 2), json))
 }

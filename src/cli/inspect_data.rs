@@ -80,10 +80,12 @@ fn lines(data: &DataSet) -> Vec<Vec<String>> {
         ("samples", data.samples().to_string()),
         ("frames", frames),
         ("channels", format!("{}{targets}", data.channels())),
+        ("names", data.channel_names().join(", ")),
         ("grid", format!("{:?}", data.grid())),
     ]);
-    let coordinate =
-        |Coordinate { name, first, last, .. }: &_| ("coordinate", format!("{name}, from {first} to {last}"));
+    let coordinate = |Coordinate { name, first, last, .. }: &_| {
+        ("coordinate", format!("{name}, from {} to {}", *first as f32, *last as f32))
+    };
     lines.extend(data.coordinates().iter().flatten().map(coordinate));
     lines.extend(data.parameters().iter().map(|(name, values)| match extremes(values) {
         [min, max] if min == max => ("parameter", format!("{name} = {min}")),
@@ -101,7 +103,8 @@ fn reading(data: &DataSet, warnings: &[String]) -> Value {
     json!({
         "layout": data.layout(), "variables": variables, "targets": targets, "steady": data.is_steady(),
         "samples": data.samples(), "frames": data.frames(), "channels": data.channels(),
-        "target_channels": data.target_channels(), "grid": data.grid(), "dt": data.dt(),
+        "channel_names": data.channel_names(), "target_channels": data.target_channels(),
+        "grid": data.grid(), "dt": data.dt(),
         "coordinates": data.coordinates(), "parameters": Vec::from_iter(parameters), "warnings": warnings,
     })
 }

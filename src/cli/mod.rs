@@ -11,6 +11,7 @@ mod export;
 mod findings;
 mod inspect;
 mod inspect_data;
+mod inspect_field;
 #[cfg(unix)]
 mod interrupt;
 mod pace;

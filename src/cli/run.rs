@@ -7,7 +7,7 @@ use serde_json::json;
 use super::args::{Patching, Shared, open_depths};
 use super::page;
 use super::print::{self, Report};
-use crate::data::{ArchivePath, DataSet, Needs, Rows, Selection};
+use crate::data::{ArchivePath, DataSet, Kind, Needs, Rows, Selection};
 use crate::engine::Effort;
 use crate::engine::rollout::Job;
 use crate::error::{Error, Result, fail};
@@ -22,7 +22,7 @@ pub struct Args {
     model: PathBuf,
     /// A NumPy, HDF5, NetCDF or MATLAB file; a plain array is [sample, channel, *space], less any axes of length one
     input: PathBuf,
-    /// Where to write `prediction`, `steps` and `difficulty`: .npz, or .h5 for HDF5
+    /// Where to write `prediction`, `steps` and `difficulty`: .npz, .h5 for HDF5, or .nc for NetCDF
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
@@ -80,20 +80,21 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut engine = shared.engine(&model)?;
     let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
 
-    let (samples, name, mut frames) =
-        (feed.data.inputs(), model.name(), Frames::new(&archive.destination, &model, &job)?);
+    let (samples, name) = (feed.data.inputs(), model.name());
+    let labels = feed.data.labels(&Needs::of(&model)?)?;
+    let mut frames = Frames::new(&archive.destination, &model, &job, labels)?;
     let progress = print::progress("predicting", (samples * job.frames) as u64);
     let mut filmed = page.as_ref().map(|_| (Recorder::new(&job, &model), job.first_alone()));
-    let outcome = feed.roll_out(&mut engine, &mut job, |first, time, prediction| {
+    let outcome = feed.roll_out(&mut engine, &mut job, |job, first, time, prediction| {
         filmed.iter_mut().for_each(|(recorder, _)| recorder.take(first, time, &prediction));
         progress.inc(prediction.steps.shape()[0] as u64);
-        frames.put(first, time, &prediction).map_err(Error::io(&args.output))
+        frames.put(job, first, time, prediction).map_err(Error::io(&args.output))
     })?;
     drop(progress);
     let (output, Tally { mean_steps, out_of_reach }) = (args.output.display().to_string(), frames.tally());
     let shape = [vec![samples, outcome.frames], model.frame_shape(&job.inputs.shape()[2..])?].concat();
     if outcome.frames > 0 {
-        archive.write(|archive| frames.save(archive, [samples, outcome.frames]))?;
+        archive.write(|archive| frames.save(archive, outcome.frames))?;
     }
     match (outcome.failure, outcome.frames) {
         (None, _) => {}
@@ -102,6 +103,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     }
 
     let mut warnings = [feed.data.warnings(), &outcome.warnings].concat();
+    warnings.extend(feed.data.turned().filter(|_| archive.kind != Kind::NetCdf));
     warnings.extend((out_of_reach > 0).then(|| {
         let missed = if model.recurrence().is_some() { "did not settle within" } else { "is not expected to meet" };
         let all = samples * job.frames;

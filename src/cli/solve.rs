@@ -1,6 +1,8 @@
 //! `atca solve`: the classical solvers.
 
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -8,10 +10,12 @@ use serde_json::json;
 
 use super::args::Shared;
 use super::print::{self, Report};
-use crate::data::{ArchivePath, DataSet, INPUT_AND_TARGET, Needs, SOLUTION, Selection};
-use crate::domain::{Array, InputLayout};
+use crate::data::result::{FIELDS, GridAxis, Labels, TARGETS, Times};
+use crate::data::{Archive, ArchivePath, DataSet, INPUT_AND_TARGET, Kind, Needs, SOLUTION, Selection};
+use crate::domain::Array;
 use crate::error::{Result, ensure, fail};
 use crate::measure::solved::SEED as TEST_SEED;
+use crate::model::description::{Channel, Description};
 use crate::model::equation::Signature;
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
@@ -27,7 +31,7 @@ pub struct Args {
     equation: &'static Family,
     /// A file of initial fields with no repeated end point [default: `--samples N` drawn from the equation's family]
     input: Option<PathBuf>,
-    /// Where to write `solution`, `dt` and the equation's parameter: .npz, or .h5 for HDF5
+    /// Where to write `solution`, `dt` and the equation's parameter: .npz, .h5 for HDF5, or .nc for NetCDF
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// The side of the grid to draw them on [default: the family's]
@@ -83,8 +87,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         }
     }
     domain.length = length.unwrap_or(domain.length);
-    let mut problems = match &args.input {
-        Some(path) => read(family, path, &selection, given.is_some(), length, &mut domain)?,
+    let (mut problems, coordinates) = match &args.input {
+        Some(path) => read(family, path, &selection, given, length, (&mut domain, archive.kind))?,
         None => {
             let (seed, usual) = if args.test_set { (TEST_SEED, family.test_trajectories) } else { (shared.seed, 1) };
             let samples = selection.count_alone("give one as the input")?.unwrap_or(usual);
@@ -92,7 +96,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
             domain.check()?;
             // This refuses a job too large for memory before anything is drawn.
             Array::<f32>::zeros([&[samples, 3, channels], domain.grid.as_slice()].concat())?;
-            (0..samples).map(|sample| family.draw(seed, sample, &domain.grid)).collect()
+            ((0..samples).map(|sample| family.draw(seed, sample, &domain.grid)).collect(), Vec::new())
         }
     };
     problems.iter_mut().for_each(|problem| problem.parameter = given.unwrap_or(problem.parameter));
@@ -111,12 +115,9 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     drop(progress);
 
     let values: Vec<f64> = problems.iter().map(|problem| problem.parameter).collect();
-    archive.write(|archive| {
-        inputs.iter().try_for_each(|inputs| archive.add(INPUT_AND_TARGET[0], inputs.shape(), inputs.values()))?;
-        archive.add(name, solution.shape(), solution.values())?;
-        archive.add(parameter, &[values.len()], &values)?;
-        dt.map_or(Ok(()), |dt| archive.add("dt", &[], &[dt]))
-    })?;
+    let result = Solved { family, inputs: inputs.as_ref(), solution: &solution, values: &values };
+    let labels = result.labels(&domain, coordinates, dt);
+    archive.write(|archive| result.write(archive, &labels))?;
     let output = args.output.display().to_string();
     let steady = if inputs.is_some() { "beside its input" } else { "the coefficient and then the solution" };
     let frames = dt.map_or(steady.into(), |dt| format!("frames {dt} apart"));
@@ -126,40 +127,129 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     ))
 }
 
-/// The problems in a file, whose grid becomes the domain's. An `overridden` parameter is not read.
+/// What `solve` writes.
+struct Solved<'a> {
+    family: &'a Family,
+    /// They are kept apart where the solution is no frame like them.
+    inputs: Option<&'a Array>,
+    solution: &'a Array,
+    /// The equation's parameter in each problem.
+    values: &'a [f64],
+}
+
+impl Solved<'_> {
+    /// An axis has the input's coordinate if that has the length that was solved for.
+    fn labels(&self, domain: &Domain, mut given: Vec<GridAxis>, dt: Option<f64>) -> Labels {
+        let equation = self.family.equation;
+        let description = equation.description(&domain.grid);
+        let axis = |(axis, &cells): (usize, &usize)| {
+            let counted = if equation.length().is_some() { cells } else { domain.grid[0] };
+            let size = description.cell_size.as_ref().map(|_| domain.length / counted as f64);
+            let is_same =
+                |values: &Vec<f64>| size.is_some_and(|size| ((values[1] - values[0]) / size - 1.0).abs() < 0.01);
+            match given.get_mut(axis).filter(|own| own.values.as_ref().is_some_and(is_same)) {
+                Some(own) => {
+                    GridAxis { name: own.name.clone(), values: own.values.take(), unit: own.unit.take(), ..*own }
+                }
+                None => GridAxis::centred(axis, cells, size),
+            }
+        };
+        Labels {
+            samples: self.values.len(),
+            grid: domain.grid.iter().enumerate().map(axis).collect(),
+            knows_letters: true,
+            times: dt.map(|dt| Times { holds_input: true, ..Times::new(dt, None) }),
+            outputs: description.channels,
+            statics: Vec::new(),
+            parameters: Vec::new(),
+        }
+    }
+
+    fn write(&self, archive: &mut Archive, labels: &Labels) -> io::Result<()> {
+        let [input, target] = INPUT_AND_TARGET;
+        let (kind, shape) = (archive.kind(), self.solution.shape());
+        let frames = if self.inputs.is_some() { 1 } else { shape[1] };
+        let (outputs, given): (Vec<_>, Vec<_>) = labels.outputs.iter().cloned().partition(|one| one.role.is_written());
+        let parameter = self.family.equation.signature().parameter;
+        if kind == Kind::Npz {
+            labels.times.iter().try_for_each(|times| archive.add("dt", &[], &[times.dt]))?;
+        } else {
+            labels.write(archive, frames)?;
+        }
+        archive.add_along(
+            parameter,
+            if labels.leading(kind).contains(&"sample") { &["sample"] } else { &[] },
+            self.values,
+        )?;
+
+        if kind == Kind::NetCdf {
+            let cells: usize = labels.grid.iter().map(|axis| axis.cells).product();
+            // A steady solution of two frames has its input as the first.
+            let plane = |array: &Array, [sample, time, channel]: [usize; 3]| {
+                let row = array.rows().nth(sample).expect("there is such a sample");
+                Ok(row[(time * outputs.len() + channel) * cells..][..cells].to_vec())
+            };
+            if labels.times.is_some() {
+                return labels.write_channels(archive, (FIELDS, SOLUTION, &outputs), Some(frames), |at| {
+                    plane(self.solution, at)
+                });
+            }
+            labels.write_channels(archive, (FIELDS, input, &given), None, |at| {
+                plane(self.inputs.unwrap_or(self.solution), at)
+            })?;
+            let last = |[sample, _, channel]: [usize; 3]| plane(self.solution, [sample, frames - 1, channel]);
+            return labels.write_channels(archive, (TARGETS, target, &outputs), None, last);
+        }
+        let mut add = |name: &str, array: &Array, leading: &[&str], channels: (&str, &[Channel])| {
+            archive.add(name, array.shape(), array.values())?;
+            if kind == Kind::Npz { Ok(()) } else { labels.label_stacked(archive, name, leading, channels) }
+        };
+        match self.inputs {
+            Some(inputs) => {
+                add(input, inputs, &["sample"], ("input_channel", &given))?;
+                add(target, self.solution, &["sample"], ("target_channel", &outputs))
+            }
+            None if given.is_empty() => add(SOLUTION, self.solution, &["sample", "time"], ("channel", &outputs)),
+            None => add(SOLUTION, self.solution, &["sample", "time"], ("channel", &[Channel::default()])),
+        }
+    }
+}
+
+/// The problems in a file and its axes. Its grid becomes the domain's. An `overridden` parameter is not read.
 fn read(
     family: &Family,
     path: &Path,
     selection: &Selection,
-    overridden: bool,
+    overridden: Option<f64>,
     length: Option<f64>,
-    domain: &mut Domain,
-) -> Result<Vec<Problem>> {
+    (domain, output): (&mut Domain, Kind),
+) -> Result<(Vec<Problem>, Vec<GridAxis>)> {
     let signature = family.equation.signature();
     let name = signature.parameter;
+    let channels = family.equation.description(family.grid).channels;
     let needs = Needs {
-        name: signature.name.into(),
-        kind: family.field_kind(),
-        layout: InputLayout::ONE_FRAME,
-        outputs: family.target_channels().unwrap_or(signature.channels),
-        grid: None,
-        dt: None,
         steady: family.dt.is_none(),
         length,
         unit_cells: length.is_none(),
-        takes_length: false,
-        parameters: Vec::from_iter((!overridden).then(|| (name.into(), None))),
+        parameters: Vec::from_iter(overridden.is_none().then(|| (name.into(), None))),
+        equation: Some(family.equation),
+        description: Arc::new(Description { channels, ..Description::default() }),
+        usual_parameter: overridden.or(family.fixed_value),
+        ..Needs::new(signature.name, family.field_kind(), family.target_channels().unwrap_or(signature.channels))
     };
     let mut data = DataSet::open_inputs(path, selection, &needs)?;
-    data.warnings().iter().for_each(|warning| print::aside("warning", warning));
+    let turned = data.turned().filter(|_| output != Kind::NetCdf);
+    data.warnings().iter().chain(&turned).for_each(|warning| print::aside("warning", warning));
     let (samples, (fields, mut parameters)) = (data.inputs(), data.read_inputs(0..data.inputs())?);
     domain.grid = data.grid().to_vec();
     domain.length = length.unwrap_or(family.equation.length_on(&domain.grid));
-    let stored = if overridden { Some(vec![f32::NAN; samples]) } else { parameters.pop().map(|(_, values)| values) };
+    let stored =
+        if overridden.is_some() { Some(vec![f32::NAN; samples]) } else { parameters.pop().map(|(_, values)| values) };
     let values = match (stored, family.fixed_value) {
         (Some(stored), _) => stored.into_iter().map(f64::from).collect(),
         (None, Some(value)) => vec![value; samples],
         (None, None) => fail!(Input, "{} does not give {name}; add --param {name}=VALUE", path.display()),
     };
-    Ok(fields.rows().zip(values).map(|(field, parameter)| Problem { initial: field.to_vec(), parameter }).collect())
+    let problems = fields.rows().zip(values).map(|(field, parameter)| Problem { initial: field.to_vec(), parameter });
+    Ok((problems.collect(), data.labels(&needs)?.grid))
 }

@@ -56,7 +56,7 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
         let given_initial = model.manifest.initial_channels.is_some();
         let program = compile(
             model,
-            &Specification { samples: 1, grid, mode, slots: Vec::new(), given_initial, batching, length: None },
+            &Specification { samples: 1, grid, mode, slots: Vec::new(), given_initial, batching, lengths: None },
             target,
         );
         program.map(|program| Load { program: &program, depths: &[] }.flops())

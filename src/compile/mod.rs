@@ -55,8 +55,8 @@ pub struct Specification {
     /// The caller supplies the base's prediction.
     pub given_initial: bool,
     pub batching: Batching,
-    /// The length of each side of the domain, where it is not that of the model's equation.
-    pub length: Option<f64>,
+    /// The length of the domain along each axis, where they are not those of the model's equation.
+    pub lengths: Option<[f64; 3]>,
 }
 
 /// How patches of different depths share launches. All three give the same result, and the slower two exist to be

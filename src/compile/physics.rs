@@ -21,19 +21,20 @@ impl Builder<'_> {
         Ok(Operands { residual: Some(self.stencil(operands, Pass::Residual)), ..operands })
     }
 
-    /// Computes a model's own residual into `target`, on a domain whose sides have this `length`.
+    /// Computes a model's own residual into `target`, on a domain whose sides have these `lengths`.
     pub fn residual_graph(
         &mut self,
         graph: &[Node],
         inputs: &[(Source, Tensor)],
-        length: f64,
+        lengths: [f64; 3],
         samples: usize,
         target: Tensor,
     ) -> Result<()> {
         let scope = Scope { keeps_f32: true, ..Scope::dense(samples) };
         let shape = Shape { channels: self.grid.len(), extent: ONE_CELL };
         let spacing = self.field(samples, shape, Role::Internal);
-        let mut sizes = Vec::from_iter(self.grid.iter().map(|&cells| (length / cells as f64) as f32));
+        let mut sizes =
+            Vec::from_iter(self.grid.iter().zip(lengths).map(|(&cells, length)| (length / cells as f64) as f32));
         sizes.resize(self.pitch(shape.channels), 0.0);
         let epilogue = vec![EpilogueOp::Channels(Combine::Add, sizes), EpilogueOp::Store(spacing)];
         self.push(
@@ -78,7 +79,7 @@ impl Builder<'_> {
         for turn in 0..4 {
             let [_, rows, columns] = source.shape.extent;
             let target = self.field(samples, Shape { channels: 1, extent: [1, columns, rows] }, Role::Internal);
-            let scale = (turn == 1).then_some(InverseLaplacian { extent: discrete.extent, length: discrete.length });
+            let scale = (turn == 1).then_some(InverseLaplacian { extent: discrete.extent, lengths: discrete.lengths });
             self.push("poisson", Work::Transform(Transform { samples, source, scale, target }));
             source = target;
         }

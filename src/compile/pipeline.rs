@@ -97,9 +97,11 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
 fn operands(model: &Model, specification: &Specification, [before, after, parameter]: [Tensor; 3]) -> Option<Operands> {
     let manifest = &model.manifest;
     let equation = manifest.built_in_residual()?;
-    let length = specification.length.or(equation.length()).expect("an equation with a residual has a length");
+    let own = equation.length().expect("an equation with a residual has a length");
+    let given = specification.lengths.unwrap_or([own; 3]);
+    let lengths = [given[0], given[specification.grid.len() - 1]];
     let reach = manifest.residual_order.map_or(1, |order| order / 2);
-    let discrete = Discrete { equation, extent: after.shape.extent, length, dt: manifest.dt.unwrap_or(1.0), reach };
+    let discrete = Discrete { equation, extent: after.shape.extent, lengths, dt: manifest.dt.unwrap_or(1.0), reach };
     Some(Operands {
         discrete,
         samples: specification.samples,
@@ -133,7 +135,7 @@ impl Builder<'_> {
     fn bind_residual(
         &mut self,
         operands: Option<Operands>,
-        &Specification { samples, length, .. }: &Specification,
+        &Specification { samples, lengths, .. }: &Specification,
         bindings: &mut Bindings,
         field: Shape,
     ) -> Result<()> {
@@ -142,7 +144,7 @@ impl Builder<'_> {
             bindings.extend(self.residual(operands)?.residual.map(|residual| (Source::R0, residual)));
         } else if let Some(Residual { length: own, graph }) = &self.model.manifest.residual {
             let target = self.field(samples, field, Role::Internal);
-            self.residual_graph(graph, bindings, length.unwrap_or(*own), samples, target)?;
+            self.residual_graph(graph, bindings, lengths.unwrap_or([*own; 3]), samples, target)?;
             bindings.push((Source::R0, target));
         }
         Ok(())

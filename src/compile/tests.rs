@@ -33,7 +33,7 @@ fn program_for(name: &str, mode: Mode, samples: usize, target: Target) -> crate:
             slots: vec![32],
             given_initial: false,
             batching: Batching::Packed,
-            length: None,
+            lengths: None,
         },
         target,
     )

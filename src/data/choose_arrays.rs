@@ -6,10 +6,12 @@ use super::field::Field;
 use super::guess_axes::counted;
 use super::layout::Layout;
 use super::metadata::PREFERRED;
+use super::names::Spellings;
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::{Attribute, DataFile, Variable};
 use crate::error::{Error, Result, ensure, fail};
+use crate::model::description::{Channel, Role};
 
 /// The spacings of a grid and of its frames, which a file may give for each sample.
 const SPACINGS: [&str; 4] = ["dt", "dx", "dy", "dz"];
@@ -27,16 +29,9 @@ pub struct Chooser<'a> {
 impl Chooser<'_> {
     /// The fields, and a steady problem's targets.
     pub fn fields(&self) -> Result<[Vec<Field>; 2]> {
-        let Selection { variable, target, axes, .. } = self.selection;
+        let axes = &self.selection.axes;
         let input_layout = self.selection.input_layout();
-        let variables = match (variable.as_slice(), self.layout.variables.as_slice()) {
-            ([], []) => vec![self.only_field()?],
-            ([], usual) if input_layout.statics > 0 => [usual, &self.layout.statics].concat(),
-            ([], usual) => usual.to_vec(),
-            (given, _) => given.to_vec(),
-        };
-        let usual = target.is_empty() && variables == self.layout.variables;
-        let targets = if usual { &self.layout.targets } else { target };
+        let [variables, targets] = &self.names()?;
         let arrays = variables.len() + targets.len();
         ensure!(
             axes.len() < 2 || axes.len() == arrays,
@@ -47,9 +42,14 @@ impl Chooser<'_> {
         );
 
         let channels = self.needs.map(|needs| needs.stored_channels(input_layout)).transpose()?;
+        // A mask comes from the holes, and a truth has the diagnostics too.
+        let count = |role| self.needs.map_or(0, |needs| needs.description.count(role));
+        let diagnostics = if self.purpose == Purpose::Truth { count(Role::Diagnostic) } else { 0 };
+        let masks = if input_layout.statics > 0 { count(Role::Mask) } else { 0 };
+        let channels = channels.map(|channels| channels + diagnostics - masks);
         let mut fields = Vec::new();
         let mut shares = Vec::new();
-        for (names, channels) in [(&variables, channels), (targets, self.needs.map(|needs| needs.outputs))] {
+        for (names, channels) in [(variables, channels), (targets, self.needs.map(|needs| needs.outputs))] {
             // Several arrays share the model's channels in a way that is known only if each has one.
             let each = if names.len() == 1 { channels } else { channels.filter(|&all| all == names.len()).map(|_| 1) };
             for name in names {
@@ -74,17 +74,72 @@ impl Chooser<'_> {
         Ok([fields, targets])
     }
 
+    /// The names of the arrays to read as fields, and as targets. Forcings and diagnostics that flags name come last.
+    fn names(&self) -> Result<[Vec<String>; 2]> {
+        let Selection { variable, target, forcing, diagnostic, .. } = self.selection;
+        let layout = self.layout;
+        let [fields, targets] = self.needs.map(|needs| needs.channels(self.purpose)).unwrap_or_default();
+        let is_settled = !layout.targets.is_empty() || PREFERRED.iter().any(|name| self.file.find(name).is_some());
+        let by_name = if variable.is_empty() && !is_settled { self.named_as(&fields) } else { None };
+        let mut variables = match (variable.as_slice(), &by_name, layout.variables.as_slice()) {
+            ([], Some(named), _) => named.clone(),
+            ([], None, []) => vec![self.only_field()?],
+            ([], None, usual) if self.selection.input_layout().statics > 0 => [usual, &layout.statics].concat(),
+            ([], None, usual) => usual.to_vec(),
+            (given, ..) => given.to_vec(),
+        };
+        let needs_targets = self.purpose == Purpose::Truth && self.needs.is_some_and(|needs| needs.steady);
+        let targets = if !target.is_empty() {
+            target.clone()
+        } else if by_name.is_some() && needs_targets {
+            self.named_as(&targets).unwrap_or_default()
+        } else if variables == layout.variables {
+            layout.targets.clone()
+        } else {
+            Vec::new()
+        };
+        let last = [&forcing[..], diagnostic].concat();
+        variables.retain(|name| !last.iter().any(|other| other == name || name.ends_with(&format!("/{other}"))));
+        ensure!(!variables.is_empty(), Input, "it gives nothing to predict; name such an array with --variable");
+        Ok([[variables, last].concat(), targets])
+    }
+
+    /// The arrays that hold these channels, if each one's name is that of an array or of one's component.
+    fn named_as(&self, channels: &[Channel]) -> Option<Vec<String>> {
+        let is_built_in = self.needs?.equation.is_some();
+        let variables = &self.file.variables;
+        let is_candidate = |&index: &usize| {
+            let is_listed = self.layout.fields.iter().any(|field| field.variables == [index]);
+            let is_scalar = variables[index].name.starts_with("scalars/");
+            variables[index].numeric && (self.layout.space.is_empty() || is_listed || is_scalar)
+        };
+        let leaves = (0..variables.len()).filter(is_candidate).map(|index| (index, variables[index].leaf()));
+        let mut names = Vec::new();
+        for channel in channels.iter().filter(|channel| channel.role != Role::Mask) {
+            let spellings = Spellings::new(channel.name.as_ref()?, is_built_in);
+            let whole = || spellings.of_whole(is_built_in)?.find(leaves.clone());
+            let found = &variables[spellings.find(leaves.clone()).or_else(whole)?.0];
+            if found.count() < 2 && channel.role != Role::Forcing {
+                return None;
+            }
+            names.extend((!names.contains(&found.name)).then(|| found.name.clone()));
+        }
+        Some(names).filter(|names| !names.is_empty())
+    }
+
     /// Whether the file holds whole inputs, with a model's past frames and static channels stacked already.
     pub fn finds_stacked_inputs(&self) -> bool {
         let Ok([fields, targets]) = self.fields() else { return false };
         let channels: usize = fields.iter().map(Field::channels).sum();
         let in_time = fields.iter().any(|field| field.length(Axis::Time).is_some_and(|frames| frames > 1));
-        let has_truth = self.purpose == Purpose::Inputs || !targets.is_empty();
-        self.needs.is_some_and(|needs| needs.kind.channels == channels) && !in_time && has_truth
+        let has_truth = self.purpose != Purpose::Truth || !targets.is_empty();
+        self.needs.is_some_and(|needs| needs.kind.channels == channels) && !in_time && has_truth && !self.layout.is_own
     }
 
     fn only_field(&self) -> Result<String> {
-        let all = || self.file.variables.iter().filter(|variable| !self.selection.target.contains(&variable.name));
+        let Selection { target, forcing, diagnostic, .. } = self.selection;
+        let has_role = |name: &String| [target, forcing, diagnostic].iter().any(|names| names.contains(name));
+        let all = || self.file.variables.iter().filter(|variable| !has_role(&variable.name));
         if let Some(name) = PREFERRED.into_iter().find(|&name| all().any(|variable| variable.name == name)) {
             return Ok(name.to_owned());
         }
@@ -115,10 +170,19 @@ impl Chooser<'_> {
             [only] => Ok(only.name.clone()),
             several => fail!(
                 Input,
-                "it holds the arrays {}; choose with --variable, and a steady problem's solution with --target",
-                listed(several.iter().copied())
+                "it holds the arrays {}; choose with --variable, and a steady problem's solution with --target{}",
+                listed(several.iter().copied()),
+                self.channels_hint()
             ),
         }
+    }
+
+    fn channels_hint(&self) -> String {
+        let Some(needs) = self.needs else { return String::new() };
+        let [mut fields, _] = needs.channels(self.purpose);
+        fields.retain(|channel| channel.role != Role::Mask);
+        let names = Vec::from_iter(fields.into_iter().filter_map(|channel| channel.name));
+        if names.is_empty() { String::new() } else { format!("; {} takes {names:?}, in that order", needs.name) }
     }
 
     /// Finds an array by its whole name, or by the last part if no other array or field of the layout ends so.

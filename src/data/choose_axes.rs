@@ -10,6 +10,7 @@ use super::metadata::{Metadata, PREFERRED};
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use crate::error::{Error, Result, ensure, fail};
+use crate::model::description::Role;
 
 /// An array whose axes are wanted. It has them already only if its layout knows them.
 pub struct Unread<'a> {
@@ -64,9 +65,13 @@ impl Chooser<'_> {
                 *role = shared.or(*role);
             }
         }
+        if let Some(axes) = leader.filter(|_| self.is_forcing(field)).and_then(|one| uniform(one, field, &roles)) {
+            return Ok(axes);
+        }
         if roles.iter().any(Option::is_some) {
             let axes = self.named(unread, &mut roles)?;
-            return Ok(if follows_leader || self.knows_x() { by_letter(&axes, &roles) } else { axes });
+            let letters = if follows_leader { Some(vec![0, 1, 2]) } else { self.letters(&roles) };
+            return Ok(letters.map_or(axes.clone(), |letters| by_letter(&axes, &roles, &letters)));
         }
         if is_known {
             return Ok(field.axes.clone());
@@ -79,6 +84,19 @@ impl Chooser<'_> {
         let stored = as_stored(&axes);
         let fits_as_stored = self.stored_grid(&field.shape) == Some(stored.grid(&field.shape));
         Ok(if fits_as_stored && !self.knows_x() { stored } else { axes })
+    }
+
+    /// The order in which the model takes x, y and z, if it has one for the axes that the file names.
+    fn letters(&self, roles: &[Option<Axis>]) -> Option<Vec<usize>> {
+        let letters = self.needs?.letters()?;
+        let is_known = |role: &Axis| !matches!(role, Axis::Space(letter) if !letters.contains(letter));
+        roles.iter().flatten().all(is_known).then_some(letters)
+    }
+
+    fn is_forcing(&self, field: &Field) -> bool {
+        let declared = self.needs.iter().flat_map(|needs| needs.description.with_role(Role::Forcing));
+        let mut names = declared.filter_map(|channel| channel.name.as_ref()).chain(&self.selection.forcing);
+        names.any(|name| *name == field.name || name.eq_ignore_ascii_case(field.leaf()))
     }
 
     fn knows_x(&self) -> bool {
@@ -153,6 +171,17 @@ impl Chooser<'_> {
             |&side: &usize| shape.iter().copied().find(|length| length.div_ceil(stride) == side).unwrap_or(side);
         Some(self.needs?.grid.as_ref()?.iter().map(stored).collect())
     }
+}
+
+/// The axes of a forcing that is one number for each frame, or for each frame of each sample.
+fn uniform(leader: &Field, field: &Field, roles: &[Option<Axis>]) -> Option<Axes> {
+    if roles.iter().all(|role| matches!(role, Some(Axis::Sample | Axis::Time))) {
+        return Some(Axes(roles.iter().flatten().copied().collect()));
+    }
+    let fits =
+        |axes: &Vec<Axis>| axes.iter().map(|&axis| leader.length(axis)).eq(field.shape.iter().copied().map(Some));
+    let is_unnamed = roles.iter().all(Option::is_none);
+    [vec![Axis::Time], vec![Axis::Sample, Axis::Time]].into_iter().find(|axes| is_unnamed && fits(axes)).map(Axes)
 }
 
 /// The axes of an array of one channel that has the leader's samples or its frames, but not both, such as a mask.

@@ -16,7 +16,16 @@ const WORDS: [(Axis, &[&str]); 6] = [
     (Axis::Space(2), &["z", "nz", "zz"]),
 ];
 /// These mean too many things as a part of a longer name.
-const WHOLE_NAMES: [(Axis, &str); 3] = [(Axis::Sample, "s"), (Axis::Channel, "c"), (Axis::Time, "step")];
+const WHOLE_NAMES: [(Axis, &str); 8] = [
+    (Axis::Sample, "s"),
+    (Axis::Sample, "run"),
+    (Axis::Sample, "simulation"),
+    (Axis::Channel, "c"),
+    (Axis::Time, "step"),
+    (Axis::Space(0), "west_east"),
+    (Axis::Space(1), "south_north"),
+    (Axis::Space(2), "bottom_top"),
+];
 
 /// The axis that the first known word of a name stands for, in any case and number, as in `Time` or `n_samples`.
 pub fn role_of(name: &str) -> Option<Axis> {
@@ -24,7 +33,7 @@ pub fn role_of(name: &str) -> Option<Axis> {
     let is = |word: &str, known: &str| word == known || word.strip_suffix('s') == Some(known);
     let of_word =
         |word: &str| WORDS.iter().find(|(_, all)| all.iter().any(|known| is(word, known))).map(|found| found.0);
-    let whole = WHOLE_NAMES.iter().find(|(_, known)| is(&name, known)).map(|found| found.0);
+    let whole = WHOLE_NAMES.iter().find(|(_, known)| is(name.trim_end_matches("_stag"), known)).map(|found| found.0);
     whole.or_else(|| name.split(|letter: char| !letter.is_alphabetic()).find_map(of_word))
 }
 
@@ -52,14 +61,15 @@ pub fn as_stored(axes: &Axes) -> Axes {
     renumbered(axes, |position| position)
 }
 
-/// Numbers the axes of space in the order of x, y and z. Those with no name take the letters that are left.
-pub fn by_letter(axes: &Axes, roles: &[Option<Axis>]) -> Axes {
+/// Numbers the axes of space in the order of these `letters`, where x is 0. Those with no name take the ones left.
+pub fn by_letter(axes: &Axes, roles: &[Option<Axis>], letters: &[usize]) -> Axes {
     let unnamed = Vec::from_iter(axes.space().into_iter().filter(|&position| roles[position].is_none()));
-    let left = Vec::from_iter((0..3).filter(|&letter| !roles.contains(&Some(Axis::Space(letter)))));
-    renumbered(axes, |position| match roles[position] {
-        Some(Axis::Space(letter)) => letter,
-        _ => unnamed.iter().zip(&left).find(|(one, _)| **one == position).map_or(3, |(_, &letter)| letter),
-    })
+    let left = Vec::from_iter(letters.iter().copied().filter(|&letter| !roles.contains(&Some(Axis::Space(letter)))));
+    let letter = |position: usize| match roles[position] {
+        Some(Axis::Space(letter)) => Some(letter),
+        _ => unnamed.iter().zip(&left).find(|(one, _)| **one == position).map(|(_, &letter)| letter),
+    };
+    renumbered(axes, |position| letters.iter().position(|&one| Some(one) == letter(position)).unwrap_or(3))
 }
 
 fn renumbered(axes: &Axes, rank: impl Fn(usize) -> usize) -> Axes {

@@ -19,6 +19,8 @@ pub struct Field {
     /// The shape of each variable.
     pub shape: Vec<usize>,
     pub axes: Axes,
+    /// Its missing values are read as NaN, and are no error.
+    pub may_have_holes: bool,
 }
 
 /// The part of a file to read, in the file's own indices.
@@ -35,7 +37,13 @@ pub struct Window<'a> {
 impl Field {
     pub fn new(file: &DataFile, variable: usize, axes: Axes) -> Self {
         let stored = &file.variables[variable];
-        Self { name: stored.name.clone(), variables: vec![variable], shape: stored.shape.clone(), axes }
+        Self {
+            name: stored.name.clone(),
+            variables: vec![variable],
+            shape: stored.shape.clone(),
+            axes,
+            may_have_holes: false,
+        }
     }
 
     pub fn length(&self, axis: Axis) -> Option<usize> {
@@ -47,17 +55,9 @@ impl Field {
         self.axes.channels(&self.shape)
     }
 
-    /// The array's own name, with the component where it has several: `_x`, `_y` and `_z` for a vector on the grid.
-    pub fn channel_names(&self, dimensions: usize) -> Vec<String> {
-        let leaf = self.name.rsplit('/').next().unwrap_or_default();
-        let name = |component: usize| match self.channels() {
-            1 => leaf.to_owned(),
-            count if count == dimensions && self.axes.0.last() == Some(&Axis::Channel) => {
-                format!("{leaf}_{}", ["x", "y", "z"][component])
-            }
-            _ => format!("{leaf}_{component}"),
-        };
-        (0..self.channels()).map(name).collect()
+    /// The name without its groups.
+    pub fn leaf(&self) -> &str {
+        self.name.rsplit('/').next().unwrap_or_default()
     }
 
     /// Fills this field's channels of `joined`, from `first_channel` on.
@@ -71,6 +71,7 @@ impl Field {
         let samples_at_once = if self.variables.len() > 1 { 1 } else { (room / span).max(1) };
         let (cells, channels) = (grid.iter().product::<usize>(), joined.shape()[2]);
 
+        let is_refused = |value: &f32| !value.is_finite() && !(self.may_have_holes && value.is_nan());
         for some_samples in pieces(samples.clone(), samples_at_once) {
             for some_frames in pieces(0..frames, frames_at_once) {
                 let [first, last] =
@@ -97,7 +98,7 @@ impl Field {
                     for (row, start) in joined.values_mut()[to..].chunks_mut(width).zip(&rows) {
                         let source = |cell: usize| from + start + cell * cell_step;
                         row.iter_mut().enumerate().for_each(|(cell, value)| *value = block.values[source(cell)]);
-                        if let Some(cell) = row.iter().position(|value| !value.is_finite()) {
+                        if let Some(cell) = row.iter().position(is_refused) {
                             return not_finite(file, variable, &ranges, &block, source(cell));
                         }
                     }
@@ -109,8 +110,8 @@ impl Field {
 }
 
 /// The fields' channels side by side, as `[sample, time, channel, *space]`. The window must not be empty.
-pub fn join(file: &mut DataFile, fields: &[Field], window: &Window<'_>) -> Result<Array> {
-    let channels = fields.iter().map(Field::channels).sum();
+pub fn join(file: &mut DataFile, fields: &[&Field], window: &Window<'_>) -> Result<Array> {
+    let channels = fields.iter().map(|field| field.channels()).sum();
     let mut joined = Array::zeros([&[window.samples.len(), window.frames, channels], window.grid].concat())?;
     let mut first_channel = 0;
     for field in fields {

@@ -9,6 +9,7 @@ use super::field::Field;
 use super::layout::Layout;
 use super::samples::Samples;
 use super::store::{DataFile, Variable};
+use super::time_step::even_step;
 use crate::error::Result;
 
 const TIME: [&str; 6] = ["t", "t-coordinate", "time", "times", "tt", "ts"];
@@ -24,25 +25,42 @@ pub struct Coordinate {
     /// The name of the coordinate's array.
     pub name: String,
     /// The first point.
-    pub first: f32,
+    pub first: f64,
     /// The last point.
-    pub last: f32,
+    pub last: f64,
     /// How many there are.
     pub points: usize,
+    /// Their unit, if the file gives it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+    /// Every point, in the first sample.
+    #[serde(skip)]
+    pub(super) values: Vec<f64>,
+    #[serde(skip)]
+    pub(super) is_even: bool,
     /// The first and the last point of another sample, if its axis has another length.
     #[serde(skip)]
-    pub(super) other_ends: Option<[f32; 2]>,
+    pub(super) other_ends: Option<[f64; 2]>,
 }
 
 impl Coordinate {
     /// The domain's length if the points include both of its ends.
     pub fn span(&self) -> f64 {
-        (f64::from(self.last) - f64::from(self.first)).abs()
+        (self.last - self.first).abs()
+    }
+
+    /// The mean distance between neighbouring points.
+    pub fn spacing(&self) -> f64 {
+        self.span() / (self.points - 1) as f64
     }
 
     /// The domain's length if each point stands for a cell, as on a periodic grid.
     pub fn length(&self) -> f64 {
-        self.span() * self.points as f64 / (self.points - 1) as f64
+        self.spacing() * self.points as f64
+    }
+
+    pub(super) fn falls(&self) -> bool {
+        self.last < self.first
     }
 }
 
@@ -76,6 +94,8 @@ pub struct Metadata {
     /// The field's group, with its slash.
     group: String,
     time: Option<usize>,
+    /// The time of a field that has one frame.
+    lone_time: Option<usize>,
     space: [Option<usize>; 3],
 }
 
@@ -95,7 +115,10 @@ impl Metadata {
         };
         let space =
             [0, 1, 2].map(|index| layout.space.get(index).map_or_else(|| find(&SPACE[index]), |name| find(&[name])));
-        Self { time: find(&TIME), space, ..metadata }
+        let lone = metadata.neighbours(file).find(|&index| {
+            file.variables[index].leaf().eq_ignore_ascii_case("time") && file.variables[index].count() == 1
+        });
+        Self { time: find(&TIME), lone_time: lone, space, ..metadata }
     }
 
     /// The coordinates along the axes of a field. Where it names its dimensions, they decide which is which.
@@ -158,7 +181,8 @@ impl Metadata {
 
     /// The array that has a time for each of the file's frames. PDEBench has one time too many, at the end.
     pub fn time_for(&self, file: &DataFile, frames: usize) -> Option<usize> {
-        self.time.filter(|&index| points(&file.variables[index]).checked_sub(frames).is_some_and(|extra| extra < 2))
+        let time = self.time.or(self.lone_time);
+        time.filter(|&index| points(&file.variables[index]).checked_sub(frames).is_some_and(|extra| extra < 2))
     }
 
     /// That of the first chosen sample, if the file has one of this many points.
@@ -174,8 +198,12 @@ impl Metadata {
             return Ok(None);
         };
         let mut ends = Vec::new();
+        let mut values = Vec::new();
         let mut runs_one_way = true;
         samples.each_row(file, index, 0..side, |row| {
+            if values.is_empty() {
+                values = row.to_vec();
+            }
             ends.push([row[0], row[side - 1]]);
             runs_one_way &= row.is_sorted_by(|a, b| a < b) || row.is_sorted_by(|a, b| a > b);
         })?;
@@ -186,7 +214,10 @@ impl Metadata {
         }
         let [first, last] = ends[0];
         let other_ends = ends.into_iter().find(|[start, end]| ((end - start) / (last - first) - 1.0).abs() > 1e-3);
-        Ok(Some(Coordinate { name: stored.name.clone(), first, last, points: side, other_ends }))
+        let rising = Vec::from_iter(values.iter().map(|value| value * (last - first).signum()));
+        let is_even = even_step(&rising, stored.rounding()).is_some();
+        let name = stored.name.clone();
+        Ok(Some(Coordinate { name, first, last, points: side, unit: file.unit(index)?, values, is_even, other_ends }))
     }
 }
 

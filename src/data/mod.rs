@@ -2,20 +2,28 @@
 //!
 //! A format in `store` lists arrays and reads blocks of them. The user's `selection`, the names of their `dimensions`,
 //! a `layout` or their shapes say what their axes mean. A [`DataSet`] joins the chosen fields, and checks them against
-//! a model's `requirements`.
+//! a model's `requirements`. Its channels are paired with the model's by `matching` their `names`, and its cells and
+//! times must be in `agreement` with the model's. A `result` carries the labels on.
 
+mod agreement;
 mod archive;
 mod axes;
+mod channels;
 mod choose_arrays;
 mod choose_axes;
+mod describe;
 mod dimensions;
 mod field;
+mod findings;
 mod guess_axes;
 mod layout;
+mod matching;
 mod metadata;
+mod names;
 mod open;
 mod parameters;
 mod requirements;
+pub mod result;
 mod rows;
 mod samples;
 mod selection;
@@ -23,8 +31,9 @@ mod set;
 mod spool;
 mod store;
 mod time_step;
+mod units;
 
-pub use archive::{Archive, ArchivePath};
+pub use archive::{Archive, ArchivePath, Kind, Stored};
 pub use field::PIECE_VALUES;
 pub use metadata::Coordinate;
 pub use requirements::{Needs, Purpose, SLACK};
@@ -32,7 +41,7 @@ pub use rows::Rows;
 pub use selection::{Selection, positive};
 pub use set::{DataSet, Source};
 pub use spool::Spool;
-pub use store::DataFile;
+pub use store::{Attribute, DataFile, ForeignArray, ForeignFile};
 
 /// The array that `atca solve` writes: `[sample, time, channel, *space]`.
 pub const SOLUTION: &str = "solution";

@@ -3,13 +3,18 @@
 use std::ops::Range;
 
 use super::SOLUTION;
+use super::agreement::Agreement;
 use super::axes::Axis;
+use super::channels::Column;
 use super::choose_arrays::Chooser;
 use super::field::Field;
+use super::findings::Findings;
 use super::guess_axes::counted;
 use super::layout::Layout;
+use super::matching::Matcher;
 use super::metadata::Metadata;
-use super::parameters::{ParameterReader, for_each_sample};
+use super::names::labels;
+use super::parameters::{ParameterReader, Parameters, for_each_sample};
 use super::requirements::{Needs, Purpose};
 use super::samples::Samples;
 use super::selection::{Selection, Span};
@@ -17,18 +22,15 @@ use super::set::DataSet;
 use super::store::{DataFile, Format};
 use super::time_step::TimeStep;
 use crate::domain::InputLayout;
-use crate::error::{Result, ensure, fail};
-use crate::model::LENGTH;
+use crate::error::{Error, Result, ensure, fail};
+use crate::model::description::Role;
 
 impl DataSet {
-    pub(crate) fn new(
-        mut file: DataFile,
-        selection: &Selection,
-        needs: Option<&Needs>,
-        purpose: Purpose,
-    ) -> Result<Self> {
-        let (layout, shown) = (Layout::of(&file)?, file.path.display().to_string());
-        let named = |error: crate::Error| error.within(&shown);
+    /// Reads no field yet. `needs` settles axes that are otherwise asked for, and the file is held against it.
+    pub fn new(mut file: DataFile, selection: &Selection, needs: Option<&Needs>, purpose: Purpose) -> Result<Self> {
+        let layout = Layout::of(&mut file)?;
+        let shown = file.path.display().to_string();
+        let named = |error: Error| error.within(&shown);
         let as_given = Chooser { file: &file, layout: &layout, selection, needs, purpose };
         let completed = needs.map_or_else(|| Ok(selection.clone()), |needs| needs.completing(selection))?;
         let is_stacked = completed != *selection && as_given.finds_stacked_inputs();
@@ -37,7 +39,8 @@ impl DataSet {
         let all = Vec::from_iter(fields.iter().chain(&targets));
         // A mask that comes first has no times.
         let fullest = fields.iter().rev().max_by_key(|field| field.shape.len()).expect("there is a field");
-        let metadata = Metadata::along(&file, &layout, if layout.name.is_some() { all[0] } else { fullest });
+        let is_published = layout.name.is_some() && !layout.is_own;
+        let metadata = Metadata::along(&file, &layout, if is_published { all[0] } else { fullest });
         let Sizes { samples, frames, sides } = Sizes::of(&all, &layout, metadata.sides(&file)).map_err(named)?;
         let time_stride = selection.time_stride.unwrap_or(1);
         let space_stride = selection.space_stride.unwrap_or(1);
@@ -45,43 +48,37 @@ impl DataSet {
         let chosen_samples = chosen(selection.samples, samples.unwrap_or(1), "sample").map_err(named)?;
         let chosen_frames = chosen(selection.frames, frames.unwrap_or(1), "frame").map_err(named)?;
 
-        let given = |name: &str| selection.param.iter().any(|given| given.name == name);
-        let wanted = needs.map(|needs| {
-            Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(|name| !given(name)))
-        });
         let own = Samples::new(&file, all[0], samples.unwrap_or(1), chosen_samples.clone());
         let reader = ParameterReader { layout: &layout, metadata: &metadata, fields: &all, samples: &own };
-        let mut parameters = reader.read(&mut file, wanted.as_deref())?;
-        parameters.retain(|(name, _)| name != "dt");
-        for assignment in &selection.param {
-            parameters.retain(|(name, _)| *name != assignment.name);
-            parameters.push((assignment.name.clone(), for_each_sample(assignment.value as f32, &chosen_samples)?));
-        }
-
-        let read_step = |frames| TimeStep::read(&mut file, &reader, frames, chosen_frames.clone(), time_stride);
-        let TimeStep { dt, uneven, warning } = frames.map(read_step).transpose()?.unwrap_or_default();
-        let mut warnings = Vec::from_iter(passed_over(&file, selection).chain(warning));
+        let Numbers { parameters, schedules, fixed } = Numbers::read(&mut file, &reader, selection, needs, purpose)?;
+        let step = TimeStep::read(&mut file, &reader, frames.unwrap_or(1), chosen_frames.clone(), time_stride);
+        // Fields without frames need no time step, but an input may still say when it is and how it should advance.
+        let step = match frames {
+            Some(_) => step?,
+            None => step.ok().filter(|_| purpose != Purpose::Truth && targets.is_empty()).unwrap_or_default(),
+        };
+        let warnings = Vec::from_iter(passed_over(&file, selection).chain(step.warning.clone()));
+        let mut findings = Findings { warnings, mismatches: Vec::new() };
         let coordinate = |(dimension, &side): (usize, &usize)| metadata.coordinate(&mut file, &own, dimension, side);
         let coordinates: Vec<_> = sides.iter().enumerate().map(coordinate).collect::<Result<_>>()?;
-        if let Some(needs) = needs.filter(|_| !given(LENGTH))
-            && let Some(length) = needs.length_from(&coordinates).map_err(named)?
-        {
-            parameters.push((LENGTH.into(), for_each_sample(length as f32, &chosen_samples)?));
-            warnings.push(format!(
-                "the coordinates in {shown} give the domain the length {}, which was used",
-                length as f32
-            ));
-        }
 
         let mut data = Self {
-            layout: layout.name,
             frames: chosen_frames.len().div_ceil(time_stride),
             first_frame: chosen_frames.start,
+            stored_frames: frames,
+            is_one_frame: chosen_frames.len() <= time_stride,
+            has_samples: samples.is_some(),
             samples: chosen_samples,
             grid: sides.iter().map(|side| side.div_ceil(space_stride)).collect(),
             paired_by_user: !selection.target.is_empty(),
             target_frame: 0,
-            warnings,
+            times: metadata.time_for(&file, frames.unwrap_or(1)),
+            usual_gamma: needs.and_then(|needs| needs.usual_parameter),
+            columns: Vec::new(),
+            other_columns: Vec::new(),
+            warnings: Vec::new(),
+            input_layout: completed.input_layout(),
+            layout,
             file,
             fields,
             targets,
@@ -89,36 +86,164 @@ impl DataSet {
             space_stride,
             history,
             statics,
-            input_layout: completed.input_layout(),
-            dt,
-            uneven,
+            step,
             coordinates,
             parameters,
+            schedules,
         };
         // `atca solve` writes a steady problem as two frames with no time between them.
         let steady = needs.map_or(data.fields[0].name == SOLUTION, |needs| needs.steady);
-        if steady && samples.is_some() && (frames, data.frames) == (Some(2), 2) && dt.is_none() && data.uneven.is_none()
-        {
+        let is_timeless = data.step.dt.is_none() && data.step.uneven.is_none();
+        if steady && samples.is_some() && (frames, data.frames) == (Some(2), 2) && is_timeless {
             (data.targets, data.target_frame, data.frames) = (data.fields.clone(), 1, 1);
         }
-        let least = history + usize::from(purpose == Purpose::Truth && !data.is_steady());
+        let described = needs.filter(|needs| !is_stacked || needs.layout.history == 1);
+        data.arrange(selection, described, purpose, &mut findings)?;
+        data.choose_frames(selection, purpose, &mut findings)?;
+        match needs {
+            Some(needs) => {
+                let assumed = needs.check(&data, purpose)?;
+                for (name, value) in
+                    (Agreement { needs, data: &data, findings: &mut findings }).check(purpose, &fixed)?
+                {
+                    data.parameters.push((name.into(), for_each_sample(value as f32, &data.samples)?));
+                }
+                findings.warnings.extend(assumed);
+            }
+            None => findings.warnings.extend(data.step.uneven.clone()),
+        }
+        let (stored, statics) = (counted(data.stored_channels(), "channel"), data.statics);
+        ensure!(data.stored_channels() > statics, Input, "{shown} gives {stored}, too few for {statics} to be static");
+        data.warnings = findings.settle(selection.regardless)?;
+        Ok(data)
+    }
+
+    /// Decides which of the arrays' channels are read, in what order, and in which roles.
+    fn arrange(
+        &mut self,
+        selection: &Selection,
+        needs: Option<&Needs>,
+        purpose: Purpose,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let shown = self.path().display().to_string();
+        let matcher = |listed: &[String]| Matcher {
+            model: needs.map_or("", |needs| &needs.name),
+            file: &shown,
+            is_built_in: needs.is_some_and(|needs| needs.equation.is_some()),
+            is_listed: !listed.is_empty(),
+        };
+        let [wanted, wanted_targets] = needs.map(|needs| needs.channels(purpose)).unwrap_or_default();
+        let found = labels(&mut self.file, &self.fields, self.grid.len())?;
+        let first_diagnostic = self.fields.len() - selection.diagnostic.len();
+        let forcings = first_diagnostic - selection.forcing.len()..first_diagnostic;
+        let is_declared = needs.is_some_and(|needs| needs.layout != InputLayout::ONE_FRAME);
+        if !is_declared {
+            self.statics += found.iter().filter(|label| forcings.contains(&label.field)).count();
+            self.input_layout.statics = self.input_layout.statics.max(self.statics);
+        }
+
+        let matched =
+            if wanted.is_empty() { None } else { matcher(&selection.variable).columns(&wanted, &found, findings)? };
+        let mut columns = matched.unwrap_or_else(|| {
+            let read = found.iter().filter(|label| label.field < first_diagnostic).count();
+            let role = |index: usize| match index {
+                _ if index >= read => Role::Diagnostic,
+                _ if self.is_steady() || index + self.statics >= read => Role::Static,
+                _ => Role::Predicted,
+            };
+            found.iter().enumerate().map(|(index, label)| Column::found(index, label, role(index))).collect()
+        });
+        for column in &mut columns {
+            let Some((field, _)) = column.place(&self.fields) else { continue };
+            self.fields[field].may_have_holes |= column.channel.fill.is_some();
+            if forcings.contains(&field) {
+                column.channel.role = Role::Forcing;
+            }
+        }
+        (self.other_columns, self.columns) =
+            columns.into_iter().partition(|column| column.channel.role == Role::Diagnostic);
+
+        if self.is_steady() {
+            let found = labels(&mut self.file, &self.targets, self.grid.len())?;
+            let is_needed = !wanted_targets.is_empty() && purpose == Purpose::Truth;
+            let matched =
+                if is_needed { matcher(&selection.target).columns(&wanted_targets, &found, findings)? } else { None };
+            let column = |(index, label)| Column::found(index, label, Role::Predicted);
+            self.other_columns = matched.unwrap_or_else(|| found.iter().enumerate().map(column).collect());
+            for column in self.other_columns.iter().filter(|column| column.channel.fill.is_some()) {
+                column
+                    .place(&self.targets)
+                    .into_iter()
+                    .for_each(|(field, _)| self.targets[field].may_have_holes = true);
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses too few frames. Of several trajectories, or of a forced one, only the first frames are an input.
+    fn choose_frames(&mut self, selection: &Selection, purpose: Purpose, findings: &mut Findings) -> Result<()> {
+        let (shown, history) = (self.path().display().to_string(), self.history);
+        let least = history + usize::from(purpose == Purpose::Truth && !self.is_steady());
         let need = if least > history { "an input and its truth need" } else { "the history needs" };
-        let found = counted(data.frames, "frame");
-        ensure!(data.frames >= least, Input, "{shown} gives {found} to a trajectory, and {need} {least}");
-        if purpose == Purpose::Inputs && samples.is_some() && selection.frames.is_none() && data.frames > history {
+        let found = counted(self.frames, "frame");
+        ensure!(self.frames >= least, Input, "{shown} gives {found} to a trajectory, and {need} {least}");
+        if matches!(purpose, Purpose::Truth | Purpose::Frames) || selection.frames.is_some() || self.frames == history {
+            return Ok(());
+        }
+        let is_forced = self.is_forced();
+        if !is_forced && (self.has_samples || purpose == Purpose::Start) {
             let first =
                 if history == 1 { "frame of each was".into() } else { format!("{history} frames of each were") };
-            data.warnings
-                .push(format!("{shown} holds trajectories; only the first {first} read; --frames chooses others"));
-            data.frames = history;
+            let chooser = if purpose == Purpose::Start { "`isel`" } else { "--frames" };
+            findings
+                .warnings
+                .push(format!("{shown} holds trajectories; only the first {first} read; {chooser} chooses others"));
         }
-        match needs {
-            Some(needs) => data.warnings.extend(needs.check(&data, purpose)?),
-            None => data.warnings.extend(data.uneven.clone()),
+        if is_forced || self.has_samples || purpose == Purpose::Start {
+            self.frames = history;
         }
-        let stored = counted(data.stored_channels(), "channel");
-        ensure!(data.stored_channels() > statics, Input, "{shown} gives {stored}, too few for {statics} to be static");
-        Ok(data)
+        Ok(())
+    }
+}
+
+/// The named numbers of a file, with those that the user gives in their place.
+struct Numbers {
+    parameters: Parameters,
+    /// The parameters that change from frame to frame, and their arrays.
+    schedules: Vec<(String, usize)>,
+    /// Those that had one value in the model's training.
+    fixed: Parameters,
+}
+
+impl Numbers {
+    fn read(
+        file: &mut DataFile,
+        reader: &ParameterReader<'_>,
+        selection: &Selection,
+        needs: Option<&Needs>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let is_open = |name: &&str| selection.param.iter().all(|given| given.name != *name);
+        let mut wanted =
+            needs.map(|needs| Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(is_open)));
+        let mut schedules = Vec::new();
+        if let Some(wanted) = wanted.as_mut().filter(|_| purpose != Purpose::Truth) {
+            schedules.extend(wanted.iter().filter_map(|&name| Some((name.to_owned(), reader.along_time(file, name)?))));
+            wanted.retain(|name| schedules.iter().all(|(scheduled, _)| scheduled != name));
+        }
+        let fixed = Vec::from_iter(needs.iter().flat_map(|needs| needs.description.fixed.keys()).map(String::as_str));
+        wanted.iter_mut().for_each(|wanted| wanted.extend(fixed.iter().copied().filter(is_open)));
+
+        let mut parameters = reader.read(file, wanted.as_deref())?;
+        parameters.retain(|(name, _)| name != "dt");
+        for assignment in &selection.param {
+            parameters.retain(|(name, _)| *name != assignment.name);
+            parameters
+                .push((assignment.name.clone(), for_each_sample(assignment.value as f32, &reader.samples.chosen)?));
+        }
+        let (fixed, parameters) = parameters.into_iter().partition(|(name, _)| fixed.contains(&name.as_str()));
+        Ok(Self { parameters, schedules, fixed })
     }
 }
 
@@ -149,7 +274,9 @@ impl Sizes {
         let most = fields.iter().map(|field| field.axes.space().len()).fold(layout.space.len(), usize::max);
         let side = |dimension: usize| {
             let what = format!("cells along {}", ["x", "y", "z"][dimension]);
-            let lacking = fields.iter().find(|field| field.length(Axis::Space(dimension)).is_none());
+            // A forcing may be one number for the whole grid.
+            let mut on_grid = fields.iter().filter(|field| !field.axes.space().is_empty());
+            let lacking = on_grid.find(|field| field.length(Axis::Space(dimension)).is_none());
             let side = common(Axis::Space(dimension), &what)?.or(coordinates[dimension]).filter(|&side| side > 0);
             // Only a layout that names its dimensions has fields that are constant along one.
             match (side, lacking) {

@@ -48,6 +48,15 @@ impl ParameterReader<'_> {
         Ok(found)
     }
 
+    /// The array of this name, if it has one value for each frame.
+    pub fn along_time(&self, file: &DataFile, name: &str) -> Option<usize> {
+        let field = self.fields.iter().find(|field| field.length(Axis::Time).is_some_and(|frames| frames > 1))?;
+        let time = file.variables[field.variables[0]].dimensions.get(field.axes.position(Axis::Time)?)?;
+        let mut arrays = self.metadata.groups().flat_map(|group| Metadata::arrays_in(file, group));
+        let nearest = arrays.find(|&index| file.variables[index].leaf().eq_ignore_ascii_case(name));
+        nearest.filter(|&index| !time.is_empty() && file.variables[index].dimensions == [time.as_str()])
+    }
+
     /// Nearest first. Most of a field's own attributes are no parameters, so they count only if some are `wanted`.
     fn candidates(&self, file: &DataFile, wanted: bool) -> Result<Vec<(String, Stored)>> {
         let of_owner = |owner: &str, all: Parameters| {
@@ -100,7 +109,7 @@ impl ParameterReader<'_> {
                 if let Some(dimension) = self.other_dimension(file, &file.variables[*index]) {
                     fail!(Input, "{shown}: `{name}` varies along `{dimension}`; it needs one value for each sample");
                 }
-                file.read_vector(*index, part)?
+                narrowed(file.read_vector(*index, part)?)
             }
         };
         if count == 1 { for_each_sample(values[0], chosen) } else { Ok(values) }
@@ -118,7 +127,9 @@ impl ParameterReader<'_> {
 /// The value that one sample's group has at `place`, where the first sample's has `stored`.
 fn in_own_group(file: &mut DataFile, place: &str, name: &str, stored: &Stored) -> Result<f32> {
     let values = match (stored, file.find(place)) {
-        (Stored::Array(_), Some(index)) if file.variables[index].count() == 1 => file.read_vector(index, 0..1)?,
+        (Stored::Array(_), Some(index)) if file.variables[index].count() == 1 => {
+            narrowed(file.read_vector(index, 0..1)?)
+        }
         (Stored::Array(_), _) => Vec::new(),
         (Stored::Attribute { .. }, _) => {
             numbers(&file.attributes(place)?).find(|(other, _)| other == name).unwrap_or_default().1
@@ -142,4 +153,8 @@ pub fn for_each_sample(value: f32, samples: &Range<usize>) -> Result<Vec<f32>> {
     );
     values.resize(samples.len(), value);
     Ok(values)
+}
+
+fn narrowed(values: Vec<f64>) -> Vec<f32> {
+    values.into_iter().map(|value| value as f32).collect()
 }

@@ -1,24 +1,44 @@
 //! What a model or a solver needs of a file, and where the file falls short.
 
-use super::field::Field;
+use std::sync::Arc;
+
 use super::guess_axes::counted;
-use super::metadata::Coordinate;
 use super::selection::Selection;
 use super::set::DataSet;
 use crate::domain::{FieldKind, InputLayout};
-use crate::error::{Result, ensure, fail};
+use crate::error::{Result, ensure};
+use crate::model::Model;
+use crate::model::description::{Channel, Description, Role};
+use crate::model::equation::Equation;
 use crate::model::manifest::Parameter;
-use crate::model::{LENGTH, Model};
 
 /// Time steps and lengths that differ by less than this share are the same.
 pub const SLACK: f64 = 1e-4;
 
+/// What is wanted of a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     /// Fields to start from.
     Inputs,
+    /// The same, where a trajectory gives one input however the file holds it.
+    Start,
+    /// Every frame, none of which need have a truth.
+    Frames,
     /// Trajectories, or a steady problem's inputs and targets.
     Truth,
+}
+
+/// What ties a model to the lengths that it was trained on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scale {
+    /// Its layers count in cells.
+    Cells,
+    /// Its layers count in waves across the domain, on any grid.
+    Domain,
+    /// It has a residual, which is told the domain's lengths.
+    Residual,
+    /// It solves the Euler equations, which the engine rescales.
+    Gas,
 }
 
 /// What a file is read for.
@@ -29,7 +49,7 @@ pub struct Needs {
     pub kind: FieldKind,
     /// The input's layout, as the model declares it. A model that declares none may be given one by flags.
     pub layout: InputLayout,
-    /// The channels of a prediction.
+    /// The channels of a prediction, less its diagnostics.
     pub outputs: usize,
     /// The one that is expected, if any is.
     pub grid: Option<Vec<usize>>,
@@ -41,30 +61,64 @@ pub struct Needs {
     pub length: Option<f64>,
     /// The domain has no fixed length, but an equation whose cells have size 1.
     pub unit_cells: bool,
-    /// Whether the domain may have another length, which is then passed as a parameter.
-    pub takes_length: bool,
     /// Each has the value that is assumed unless it is given, if that is worth a warning.
     pub parameters: Vec<(String, Option<f64>)>,
+    pub(crate) scale: Scale,
+    pub(crate) equation: Option<Equation>,
+    /// What is known of the field. It has no channels if nothing is.
+    pub(crate) description: Arc<Description>,
+    /// The value of an equation's parameter that a file need not give.
+    pub(crate) usual_parameter: Option<f64>,
 }
 
 impl Needs {
+    /// Asks for fields of this kind, and for nothing more.
+    pub fn new(name: &str, kind: FieldKind, outputs: usize) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            layout: InputLayout::ONE_FRAME,
+            outputs,
+            grid: None,
+            dt: None,
+            steady: false,
+            length: None,
+            unit_cells: false,
+            parameters: Vec::new(),
+            scale: Scale::Cells,
+            equation: None,
+            description: Arc::default(),
+            usual_parameter: None,
+        }
+    }
+
     /// Returns what a model needs on its own grid.
     pub fn of(model: &Model) -> Result<Self> {
         let manifest = &model.manifest;
         // A parameter that never varied in training changes a prediction only through a residual.
         let assumed = |known: &Parameter| (known.min < known.max || manifest.has_residual()).then_some(known.default);
+        let scale = if model.is_gas() {
+            Scale::Gas
+        } else if manifest.has_residual() && model.takes_length() {
+            Scale::Residual
+        } else if model.is_resolution_independent() {
+            Scale::Domain
+        } else {
+            Scale::Cells
+        };
         Ok(Self {
-            name: model.name().to_owned(),
-            kind: model.field_kind(),
             layout: model.input_layout(),
-            outputs: model.frame_shape(model.grid())?[0],
             grid: Some(model.grid().to_vec()),
             dt: model.dt(),
             steady: model.dt().is_none() && !manifest.synthetic,
             length: manifest.length(),
             unit_cells: manifest.equation.is_some_and(|equation| equation.length().is_none()),
-            takes_length: model.takes_length(),
             parameters: manifest.parameters.iter().map(|known| (known.name.clone(), assumed(known))).collect(),
+            scale,
+            equation: manifest.equation,
+            description: model.description.clone(),
+            usual_parameter: manifest.parameters.first().map(|known| known.default),
+            ..Self::new(model.name(), model.field_kind(), model.description.count(Role::Predicted))
         })
     }
 
@@ -72,11 +126,14 @@ impl Needs {
     pub(crate) fn of_all(model: &Model, rivals: &[Model]) -> Result<Self> {
         let mut needs = Self::of(model)?;
         for rival in rivals {
-            let Self { name, layout, mut parameters, .. } = Self::of(rival)?;
+            let Self { name, layout, mut parameters, description, .. } = Self::of(rival)?;
             parameters.retain(|(name, _)| needs.parameters.iter().all(|(known, _)| known != name));
             needs.parameters.extend(parameters);
             if needs.layout.union(layout) != needs.layout {
                 needs.name = name;
+                if layout.statics > needs.layout.statics {
+                    needs.description = description;
+                }
                 needs.layout = needs.layout.union(layout);
                 needs.kind.channels = needs.layout.history * needs.outputs + needs.layout.statics;
             }
@@ -105,6 +162,22 @@ impl Needs {
     /// Whether it matters which axis of the grid is x, as it does to an equation.
     pub(super) fn knows_x(&self) -> bool {
         self.length.is_some() || self.unit_cells
+    }
+
+    /// The letter of each axis of the model's grid, where x is 0, if it knows them.
+    pub(super) fn letters(&self) -> Option<Vec<usize>> {
+        self.description.letters().or(self.knows_x().then(|| vec![0, 1, 2]))
+    }
+
+    /// The channels that the model takes from a file's fields, and those that it takes from a steady problem's targets.
+    pub(super) fn channels(&self, purpose: Purpose) -> [Vec<Channel>; 2] {
+        let all = self.description.channels.iter().cloned();
+        if self.steady {
+            let (targets, fields) = all.partition(|channel| channel.role.is_written());
+            return [fields, targets];
+        }
+        let is_read = |channel: &Channel| purpose == Purpose::Truth || channel.role != Role::Diagnostic;
+        [all.filter(is_read).collect(), self.description.outputs().cloned().collect()]
     }
 
     /// The channels that a file must give at one time: those of a frame, and the static ones.
@@ -136,8 +209,8 @@ impl Needs {
         }
     }
 
-    /// Refuses data that the model cannot take or be scored on. Returns warnings for the lesser mismatches.
-    pub fn check(&self, data: &DataSet, purpose: Purpose) -> Result<Vec<String>> {
+    /// Refuses data whose shape the model cannot take or be scored on. Returns warnings of what was assumed.
+    pub(super) fn check(&self, data: &DataSet, purpose: Purpose) -> Result<Vec<String>> {
         let (name, shown, dimensions) = (&self.name, data.path().display(), self.kind.dimensions);
         let grid = data.grid();
         let statics = data.statics();
@@ -151,15 +224,9 @@ impl Needs {
             counted(data.stored_channels(), "channel"),
             self.history_hint()
         );
-        let mut warnings = Vec::from_iter(self.domain(data));
-        warnings.extend(self.orientation(data, purpose));
-        if purpose == Purpose::Truth {
-            warnings.extend(self.truth(data)?);
-        } else if let Some(mismatch) = self.spacing(data) {
-            ensure!(data.history() == 1, Input, "{mismatch}");
-            warnings.push(mismatch);
-        }
-        let unset = self.parameters.iter().filter(|(name, _)| data.parameters().iter().all(|(given, _)| given != name));
+        let mut warnings = Vec::from_iter(if purpose == Purpose::Truth { self.truth(data)? } else { None });
+        let given = data.parameters().iter().map(|(name, _)| name).chain(data.schedules.iter().map(|(name, _)| name));
+        let unset = self.parameters.iter().filter(|(name, _)| given.clone().all(|given| given != name));
         warnings.extend(unset.filter_map(|(name, default)| {
             Some(format!("{name} was not given, so {} was used; set it with --param {name}=VALUE", (*default)?))
         }));
@@ -174,18 +241,16 @@ impl Needs {
             "{name} is steady, but {shown} was read as trajectories; name its input and its solution with --variable \
              and --target"
         );
-        let found = data.target_channels().unwrap_or(data.channels());
+        let found = data.truth_columns().len();
+        let outputs = self.outputs + self.description.count(Role::Diagnostic);
         ensure!(
-            found == self.outputs,
+            found == outputs,
             Input,
             "the truth in {shown} has {}, but {name} predicts {}",
             counted(found, "channel"),
-            self.outputs
+            outputs
         );
-        if let Some(mismatch) = self.spacing(data) {
-            fail!(Input, "{mismatch}");
-        }
-        let Some(dt) = self.dt.filter(|_| data.dt().is_none()) else { return Ok(None) };
+        let Some(dt) = self.dt.filter(|_| data.dt().is_none() && data.step.uneven.is_none()) else { return Ok(None) };
         ensure!(
             !data.is_steady() || data.paired_by_user,
             Input,
@@ -194,72 +259,4 @@ impl Needs {
         );
         Ok(Some(format!("{shown} holds no `dt`, so its frames were taken to be {dt} apart")))
     }
-
-    fn spacing(&self, data: &DataSet) -> Option<String> {
-        if self.dt.is_some() && data.uneven.is_some() {
-            return data.uneven.clone();
-        }
-        let (found, dt) = data.dt().zip(self.dt).filter(|(found, dt)| (found / dt - 1.0).abs() >= SLACK)?;
-        let stride = dt / found * data.time_stride as f64;
-        let remedy = match (stride / stride.round() - 1.0).abs() < SLACK {
-            true => format!("; use --time-stride {}", stride.round()),
-            false => String::new(),
-        };
-        let (shown, name) = (data.path().display(), &self.name);
-        Some(format!("the frames of {shown} are {found} apart, but {name} steps by {dt}{remedy}"))
-    }
-
-    /// The length that a file's coordinates give the domain, if they agree on one that is not the model's.
-    pub(super) fn length_from(&self, coordinates: &[Option<Coordinate>]) -> Result<Option<f64>> {
-        let Some(own) = self.length.filter(|_| self.takes_length) else { return Ok(None) };
-        for Coordinate { name, first, last, other_ends, .. } in coordinates.iter().flatten() {
-            if let Some([start, end]) = other_ends {
-                fail!(
-                    Input,
-                    "`{name}` runs from {first} to {last} in one sample and from {start} to {end} in another, but a \
-                     batch has one domain; choose some that agree with --samples, or give --param {LENGTH}=VALUE"
-                );
-            }
-        }
-        let first = coordinates.first().and_then(Option::as_ref).filter(|axis| !has_length(axis, own));
-        let agreed =
-            |&length: &f64| coordinates.iter().all(|axis| axis.as_ref().is_some_and(|one| has_length(one, length)));
-        Ok(first.map(Coordinate::length).filter(agreed))
-    }
-
-    /// Warnings of a grid that an equation sees otherwise than the file's writer may expect.
-    fn orientation(&self, data: &DataSet, purpose: Purpose) -> Vec<String> {
-        let (name, shown) = (&self.name, data.path().display());
-        let falling = data.coordinates().iter().flatten().filter(|axis| axis.last < axis.first && self.knows_x());
-        let mut warnings = Vec::from_iter(falling.map(|axis| {
-            format!("`{}` in {shown} falls, so {name} sees a mirror image of the field; sort it to rise", axis.name)
-        }));
-        let is_named = |field: &&Field| !data.file.variables[field.variables[0]].dimensions.is_empty();
-        let turned = data.fields.iter().filter(is_named).find(|field| !field.axes.space().is_sorted());
-        warnings.extend(turned.filter(|_| purpose == Purpose::Inputs).map(|Field { name, axes, .. }| {
-            format!("`{name}` in {shown} has the axes {axes}; the output has its grid's axes in the order x, y, z")
-        }));
-        warnings
-    }
-
-    fn domain(&self, data: &DataSet) -> Option<String> {
-        let is_given = self.takes_length && data.parameters().iter().any(|(name, _)| name == LENGTH);
-        let (other, length) = data.coordinates().iter().zip(data.grid()).find_map(|(axis, &cells)| {
-            let length = self.length.filter(|_| !is_given).or(self.unit_cells.then_some(cells as f64))?;
-            Some((axis.as_ref().filter(|axis| !has_length(axis, length))?, length))
-        })?;
-        Some(format!(
-            "`{}` in {} runs from {} to {}, but the domain of {} has the length {length}",
-            other.name,
-            data.path().display(),
-            other.first,
-            other.last,
-            self.name
-        ))
-    }
-}
-
-/// A grid may hold both ends of the domain or one, or the centres of cells, so either length will do.
-fn has_length(axis: &Coordinate, length: f64) -> bool {
-    [axis.span(), axis.length()].iter().any(|found| (found / length - 1.0).abs() <= 10.0 * SLACK)
 }

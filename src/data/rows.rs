@@ -6,6 +6,7 @@ use std::path::Path;
 use super::axes::{Axes, Axis};
 use super::dimensions::roles;
 use super::field::{Field, Window, join};
+use super::result::REFINEMENT;
 use super::set::DataSet;
 use super::store::{DataFile, Variable};
 use crate::domain::{Array, check_shape};
@@ -25,7 +26,8 @@ impl Rows {
         let (file, shown) = (DataFile::open(path)?, path.display());
         let is_dimension = |found: &Variable| found.dimensions == [found.leaf()];
         let arrays = Vec::from_iter((0..file.variables.len()).filter(|&index| !is_dimension(&file.variables[index])));
-        let Some(variable) = file.find(preferred).or((arrays.len() == 1).then(|| arrays[0])) else {
+        let named = file.find(preferred).or(file.find(&format!("{REFINEMENT}/{preferred}")));
+        let Some(variable) = named.or((arrays.len() == 1).then(|| arrays[0])) else {
             let names = Vec::from_iter(file.variables.iter().map(|variable| &variable.name));
             fail!(Input, "{shown} holds the arrays {names:?}; save the one to use alone, or name it `{preferred}`")
         };
@@ -63,7 +65,7 @@ impl Rows {
     pub fn read(&mut self, rows: Range<usize>) -> Result<Array> {
         let shape = [&[rows.len()], &self.row[..]].concat();
         let window = Window { samples: rows, first_frame: 0, frames: 1, time_stride: 1, grid: &[1], space_stride: 1 };
-        join(&mut self.file, std::slice::from_ref(&self.field), &window)?.reshaped(shape)
+        join(&mut self.file, &[&self.field], &window)?.reshaped(shape)
     }
 
     /// Rows of whole numbers from 0 up.

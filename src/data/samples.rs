@@ -34,7 +34,7 @@ impl Samples {
         file: &mut DataFile,
         index: usize,
         points: Range<usize>,
-        mut take: impl FnMut(&[f32]),
+        mut take: impl FnMut(&[f64]),
     ) -> Result<()> {
         let stored = file.variables[index].clone();
         if stored.is_vector() {
@@ -47,7 +47,7 @@ impl Samples {
         }
         let rows = if stored.shape[0] == self.count { self.chosen.clone() } else { 0..1 };
         for rows in pieces(rows, (PIECE_VALUES / points.len()).max(1)) {
-            let block = file.read(index, &[rows.clone(), points.clone()])?;
+            let block = file.read_exactly(index, &[rows.clone(), points.clone()])?;
             for row in 0..rows.len() {
                 let value = |point: usize| block.values[row * block.strides[0] + point * block.strides[1]];
                 take(&Vec::from_iter((0..points.len()).map(value)));

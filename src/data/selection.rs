@@ -22,6 +22,12 @@ pub struct Selection {
     /// The arrays that hold a steady problem's solution
     #[arg(long, help_heading = HEADING, value_delimiter = ',', value_name = "NAME,..")]
     pub(crate) target: Vec<String>,
+    /// The arrays that a model reads anew at each frame, and does not predict [default: as the model file says]
+    #[arg(long, help_heading = HEADING, value_delimiter = ',', value_name = "NAME,..")]
+    pub(crate) forcing: Vec<String>,
+    /// The arrays that a model predicts, and does not read [default: as the model file says]
+    #[arg(long, help_heading = HEADING, value_delimiter = ',', value_name = "NAME,..")]
+    pub(crate) diagnostic: Vec<String>,
     /// A letter for each axis, of s(ample), t(ime), c(hannel), x, y and z; one word for all arrays, or one for each
     #[arg(long, help_heading = HEADING, value_delimiter = ',', value_name = "stcxy,..")]
     pub(crate) axes: Vec<Axes>,
@@ -46,6 +52,9 @@ pub struct Selection {
     /// An equation parameter, such as nu=0.003 [default: the file's]
     #[arg(long, help_heading = HEADING, value_name = "NAME=VALUE")]
     pub(crate) param: Vec<Assignment>,
+    /// Go on, with a warning, where the data is not what the model was trained for
+    #[arg(long, help_heading = HEADING)]
+    pub(crate) regardless: bool,
 }
 
 pub fn positive() -> RangedU64ValueParser<usize> {
@@ -69,7 +78,7 @@ impl Selection {
 
     /// The N of `--samples N`, where there is no file and so the other flags mean nothing.
     pub(crate) fn count_alone(&self, remedy: &str) -> Result<Option<usize>> {
-        let alone = *self == Self { samples: self.samples, ..Self::default() };
+        let alone = *self == Self { samples: self.samples, regardless: self.regardless, ..Self::default() };
         match self.samples {
             None if alone => Ok(None),
             Some(Span { start: 0, end: Some(count @ 1..) }) if alone => Ok(Some(count as usize)),

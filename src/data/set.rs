@@ -5,29 +5,45 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::field::{Field, Window, join};
+use super::axes::Axis;
+use super::channels::{self, Column};
+use super::field::{Field, Window};
 use super::guess_axes::counted;
+use super::layout::Layout;
 use super::metadata::Coordinate;
 use super::parameters::Parameters;
 use super::requirements::{Needs, Purpose};
 use super::selection::Selection;
 use super::store::DataFile;
+use super::time_step::TimeStep;
 use crate::domain::{Array, InputLayout};
-use crate::error::{Result, ensure};
+use crate::engine::forcing::{Forcing, Target};
+use crate::error::{Result, ensure, fail};
 use crate::model::Model;
+use crate::model::description::Role;
 
 /// Trajectories, or the inputs and targets of a steady problem. Samples and frames count from the first chosen one.
 pub struct DataSet {
     pub(super) file: DataFile,
-    pub(super) layout: Option<&'static str>,
+    pub(super) layout: Layout,
     pub(super) fields: Vec<Field>,
     /// Empty unless the problem is steady.
     pub(super) targets: Vec<Field>,
+    /// The channels of a frame, and then those that are only read.
+    pub(super) columns: Vec<Column>,
+    /// The diagnostics, or a steady problem's targets.
+    pub(super) other_columns: Vec<Column>,
     pub(super) target_frame: usize,
     pub(super) paired_by_user: bool,
     pub(super) samples: Range<usize>,
+    /// The fields have an axis of samples.
+    pub(super) has_samples: bool,
     pub(super) first_frame: usize,
     pub(super) frames: usize,
+    /// All of the file's frames, if it has an axis of them.
+    pub(super) stored_frames: Option<usize>,
+    /// Only one frame was chosen.
+    pub(super) is_one_frame: bool,
     pub(super) time_stride: usize,
     pub(super) space_stride: usize,
     /// The file's frames that make up one input.
@@ -37,11 +53,15 @@ pub struct DataSet {
     /// It has more than the last two say if the file holds inputs that are stacked already.
     pub(super) input_layout: InputLayout,
     pub(super) grid: Vec<usize>,
-    pub(super) dt: Option<f64>,
-    /// Why a file that has times has no one step between them.
-    pub(super) uneven: Option<String>,
+    pub(super) step: TimeStep,
+    /// The array that has the time of each frame.
+    pub(super) times: Option<usize>,
     pub(super) coordinates: Vec<Option<Coordinate>>,
     pub(super) parameters: Parameters,
+    /// The parameters that change from frame to frame, and their arrays.
+    pub(super) schedules: Vec<(String, usize)>,
+    /// It turns a pressure into an energy, where the file has no `gamma`.
+    pub(super) usual_gamma: Option<f64>,
     pub(super) warnings: Vec<String>,
 }
 
@@ -94,7 +114,7 @@ impl DataSet {
 
     /// Those of a frame and the static ones.
     pub(super) fn stored_channels(&self) -> usize {
-        self.fields.iter().map(Field::channels).sum()
+        self.columns.len()
     }
 
     /// Counts the channels of one input of a model.
@@ -102,16 +122,29 @@ impl DataSet {
         self.history * self.channels() + self.statics
     }
 
-    /// The name of each channel that is predicted.
+    /// The name of each channel of a prediction.
     pub fn channel_names(&self) -> Vec<String> {
-        let fields = if self.is_steady() { &self.targets } else { &self.fields };
-        let names = fields.iter().flat_map(|field| field.channel_names(self.grid.len()));
-        names.take(self.target_channels().unwrap_or(self.channels())).collect()
+        self.truth_columns().into_iter().map(|column| column.label).collect()
+    }
+
+    pub(super) fn truth_columns(&self) -> Vec<Column> {
+        let predicted = if self.is_steady() { 0 } else { self.stored_channels().saturating_sub(self.statics) };
+        [&self.columns[..predicted], &self.other_columns].concat()
     }
 
     /// Counts the target's channels, if the problem is steady.
     pub fn target_channels(&self) -> Option<usize> {
-        self.is_steady().then(|| self.targets.iter().map(Field::channels).sum())
+        self.is_steady().then_some(self.other_columns.len())
+    }
+
+    /// Counts the channels that are given anew for each frame.
+    pub(crate) fn forcing_channels(&self) -> usize {
+        self.columns.iter().filter(|column| column.channel.role == Role::Forcing).count()
+    }
+
+    /// Whether a rollout takes anything from the file's later frames.
+    pub(super) fn is_forced(&self) -> bool {
+        !self.schedules.is_empty() || self.forcing_channels() > 0
     }
 
     /// Returns the grid after the stride.
@@ -121,7 +154,7 @@ impl DataSet {
 
     /// The time between the chosen frames, if the file gives it.
     pub fn dt(&self) -> Option<f64> {
-        self.dt
+        self.step.dt
     }
 
     /// Whether each sample is an input and a target, and not a trajectory.
@@ -134,7 +167,7 @@ impl DataSet {
         self.history
     }
 
-    /// How many channels that never change follow those frames.
+    /// How many channels that are only read follow those frames: the static ones, the forcings and a mask.
     pub fn statics(&self) -> usize {
         self.statics
     }
@@ -173,21 +206,38 @@ impl DataSet {
     /// Like [`Self::read`], but puts the static channels after those of each frame.
     pub fn read_with_statics(&mut self, samples: Range<usize>, frames: Range<usize>) -> Result<Array> {
         let window = self.window(samples, frames, 0)?;
-        let stored = join(&mut self.file, &self.fields, &Window { grid: &self.grid, ..window })?;
+        let stored = self.read_columns(&self.columns.clone(), &window)?;
         let cells: usize = self.grid.iter().product();
-        let is_steady = |trajectory: &[f32]| {
-            let statics = trajectory.chunks(self.stored_channels() * cells).map(|all| &all[self.channels() * cells..]);
-            statics.clone().zip(statics.skip(1)).all(|(before, after)| before == after)
-        };
-        ensure!(
-            stored.rows().all(is_steady),
-            Input,
-            "{}: the last {} should be static, but changed from one frame to the next; order the arrays with \
-             --variable",
-            self.path().display(),
-            counted(self.statics, "channel")
-        );
+        let shown = self.path().display();
+        for (index, column) in self.columns.iter().enumerate().skip(self.channels()) {
+            let is_steady = |trajectory: &[f32]| {
+                let frames =
+                    trajectory.chunks(self.stored_channels() * cells).map(|all| &all[index * cells..][..cells]);
+                frames.clone().zip(frames.skip(1)).all(|(before, after)| before == after)
+            };
+            let role = column.channel.role;
+            if role == Role::Forcing || stored.rows().all(is_steady) {
+                continue;
+            }
+            ensure!(role != Role::Mask, Input, "{shown}: some cells are missing in one frame, and not in the next");
+            fail!(
+                Input,
+                "{shown}: the last {} should be static, but changed from one frame to the next; order the arrays with \
+                 --variable, or make `{}` a forcing",
+                counted(self.statics, "channel"),
+                column.label
+            );
+        }
         Ok(stored)
+    }
+
+    fn read_columns(&mut self, columns: &[Column], window: &Window<'_>) -> Result<Array> {
+        let stored = self.parameters.iter().find(|(name, _)| name == "gamma");
+        let gamma = |sample: usize| stored.map(|(_, values)| values[sample - self.samples.start]);
+        let usual = self.usual_gamma.map(|gamma| gamma as f32);
+        let gammas = Vec::from_iter(window.samples.clone().filter_map(|sample| gamma(sample).or(usual)));
+        let window = Window { grid: &self.grid, samples: window.samples.clone(), ..*window };
+        channels::read(&mut self.file, &self.fields, columns, &window, &gammas)
     }
 
     /// Appends the input that starts at `frame` of a sample to `input`. `stored` is from [`Self::read_with_statics`].
@@ -196,26 +246,110 @@ impl DataSet {
         let size = self.stored_channels() * cells;
         let frames = &stored.values()[(sample * stored.shape()[1] + frame) * size..][..self.history * size];
         frames.chunks(size).for_each(|one| input.extend_from_slice(&one[..self.channels() * cells]));
-        input.extend_from_slice(&frames[self.channels() * cells..size]);
+        // The forcing of the newest frame drives the step.
+        input.extend_from_slice(&frames[frames.len() - self.statics * cells..]);
     }
 
     /// A steady problem's solutions, as `[sample, 1, channel, *space]`.
     pub fn read_targets(&mut self, samples: Range<usize>) -> Result<Array> {
         ensure!(self.is_steady(), Input, "{} holds trajectories, which have no target", self.path().display());
         let window = self.window(samples, 0..1, self.target_frame)?;
-        join(&mut self.file, &self.targets, &Window { grid: &self.grid, ..window })
+        channels::read(&mut self.file, &self.targets, &self.other_columns, &Window { grid: &self.grid, ..window }, &[])
     }
 
     /// `[sample, step, channel, *space]`: what these steps of a rollout should predict.
-    pub(crate) fn read_truth(&mut self, samples: Range<usize>, steps: Range<usize>) -> Result<Array> {
-        match self.is_steady() {
-            true => self.read_targets(samples),
-            false => self.read(samples, self.history + steps.start..self.history + steps.end),
+    pub fn read_truth(&mut self, samples: Range<usize>, steps: Range<usize>) -> Result<Array> {
+        if self.is_steady() {
+            return self.read_targets(samples);
         }
+        let frames = self.history + steps.start..self.history + steps.end;
+        if self.other_columns.is_empty() {
+            return self.read(samples, frames);
+        }
+        let window = self.window(samples, frames, 0)?;
+        self.read_columns(&self.truth_columns(), &window)
+    }
+
+    /// What changes over a rollout of so many `steps` from each of these inputs. It may lie past the chosen frames.
+    /// What the caller has `given` by name is left out.
+    pub(crate) fn read_forcing(
+        &mut self,
+        inputs: impl Iterator<Item = usize>,
+        steps: usize,
+        given: &[String],
+    ) -> Result<Vec<Forcing>> {
+        let is_open = |(_, column): &(usize, Column)| {
+            column.channel.role == Role::Forcing
+                && column.channel.name.as_ref().is_none_or(|name| !given.contains(name))
+        };
+        let columns = Vec::from_iter(self.columns.iter().cloned().enumerate().filter(is_open));
+        if steps < 2 || columns.is_empty() && self.schedules.is_empty() {
+            return Ok(Vec::new());
+        }
+        let starts = Vec::from_iter(inputs.map(|input| self.origin(input)));
+        let last = starts.iter().map(|&(_, frame)| frame).max().unwrap_or(0);
+        let left = (self.stored_frames.unwrap_or(1) - last).div_ceil(self.time_stride);
+        ensure!(
+            steps <= left,
+            Input,
+            "{} holds the forcing for {} from its input on, and the rollout has {steps}",
+            self.path().display(),
+            counted(left, "frame")
+        );
+        let mut forcings = Vec::new();
+        for (index, column) in columns {
+            let (field, _) = column.place(&self.fields).expect("only a mask has no array");
+            let is_uniform = self.fields[field].axes.position(Axis::Space(0)).is_none();
+            let cells = if is_uniform { 1 } else { self.grid.iter().product() };
+            let mut values = Vec::new();
+            for &(sample, first_frame) in &starts {
+                let window = Window { first_frame, frames: steps, ..self.window(sample..sample + 1, 0..1, 0)? };
+                let grid = if is_uniform { vec![1] } else { self.grid.clone() };
+                let window = Window { grid: &grid, ..window };
+                let read = channels::read(&mut self.file, &self.fields, std::slice::from_ref(&column), &window, &[])?;
+                values.extend_from_slice(read.values());
+            }
+            let target = Target::Channel((self.history - 1) * self.channels() + index);
+            forcings.push(Forcing { target, values: Array::new([starts.len(), steps, cells], values)? });
+        }
+        for (name, index) in self.schedules.clone() {
+            let mut values = Vec::new();
+            for &(_, first) in &starts {
+                let stored = self.file.read_vector(index, first..first + (steps - 1) * self.time_stride + 1)?;
+                values.extend(stored.into_iter().step_by(self.time_stride).map(|value| value as f32));
+            }
+            let values = Array::new([starts.len(), steps, 1], values)?;
+            forcings.push(Forcing { target: Target::Parameter(name), values });
+        }
+        Ok(forcings)
+    }
+
+    /// The same for every input, as [`crate::Engine::forced_rollout`] takes it.
+    pub fn read_named_forcing(&mut self, steps: usize, given: &[String]) -> Result<Vec<(String, Array)>> {
+        let forcings = self.read_forcing(0..self.inputs(), steps, given)?;
+        let named = |Forcing { target, values }| {
+            let name = match target {
+                Target::Parameter(name) => name,
+                Target::Channel(index) => {
+                    let column = &self.columns[index - (self.history - 1) * self.channels()];
+                    column.channel.name.clone().unwrap_or(column.label.clone())
+                }
+            };
+            let space = if values.shape()[2] == 1 { &[][..] } else { self.grid() };
+            let shape = [&values.shape()[..2], space].concat();
+            Ok((name, values.reshaped(shape)?))
+        };
+        forcings.into_iter().map(named).collect()
+    }
+
+    /// The sample of an input among the chosen ones, and the index of its newest frame in the file.
+    pub(super) fn origin(&self, input: usize) -> (usize, usize) {
+        let newest = input % self.inputs_each() + self.history - 1;
+        (input / self.inputs_each(), self.first_frame + newest * self.time_stride)
     }
 
     /// Makes a window without its grid, which would keep the file from being borrowed.
-    fn window(&self, samples: Range<usize>, frames: Range<usize>, offset: usize) -> Result<Window<'static>> {
+    pub(super) fn window(&self, samples: Range<usize>, frames: Range<usize>, offset: usize) -> Result<Window<'static>> {
         for (range, count, what) in [(&samples, self.samples(), "samples"), (&frames, self.frames, "frames")] {
             ensure!(!range.is_empty() && range.end <= count, Input, "{range:?} is no range of the {count} {what}");
         }
@@ -236,7 +370,7 @@ impl DataSet {
     }
 
     /// The inputs that one sample gives: one for each frame that has its history.
-    fn inputs_each(&self) -> usize {
+    pub(super) fn inputs_each(&self) -> usize {
         self.frames + 1 - self.history
     }
 
@@ -258,10 +392,10 @@ impl DataSet {
     }
 
     /// `[input, channel, *space]`, and each input's parameters.
-    pub(crate) fn read_inputs(&mut self, inputs: Range<usize>) -> Result<(Array, Parameters)> {
+    pub fn read_inputs(&mut self, inputs: Range<usize>) -> Result<(Array, Parameters)> {
         let (each, history) = (self.inputs_each(), self.history);
         let shape = [&[inputs.len(), self.input_channels()], self.grid()].concat();
-        let parameters = self.parameters_of(inputs.clone().map(|input| input / each));
+        let parameters = self.parameters_at(inputs.clone())?;
         if each == 1 {
             return Ok((self.read_first_inputs(inputs)?, parameters));
         }
@@ -274,6 +408,17 @@ impl DataSet {
         Ok((Array::new(shape, values)?, parameters))
     }
 
+    /// Each input's parameters. Those that change have their values at its newest frame.
+    pub(super) fn parameters_at(&mut self, inputs: Range<usize>) -> Result<Parameters> {
+        let origins = Vec::from_iter(inputs.map(|input| self.origin(input)));
+        let mut parameters = self.parameters_of(origins.iter().map(|&(sample, _)| sample));
+        for (name, index) in &self.schedules {
+            let value = |&(_, frame): &(usize, usize)| Ok(self.file.read_vector(*index, frame..frame + 1)?[0] as f32);
+            parameters.push((name.clone(), origins.iter().map(value).collect::<Result<_>>()?));
+        }
+        Ok(parameters)
+    }
+
     pub(crate) fn parameters_of(&self, samples: impl Iterator<Item = usize> + Clone) -> Parameters {
         let pick = |values: &[f32]| samples.clone().map(|sample| values[sample]).collect();
         self.parameters.iter().map(|(name, values)| (name.clone(), pick(values))).collect()
@@ -281,7 +426,7 @@ impl DataSet {
 
     /// The published data set whose layout the file has, if any.
     pub(crate) fn layout(&self) -> Option<&'static str> {
-        self.layout
+        self.layout.name
     }
 
     /// The fields, and the targets.

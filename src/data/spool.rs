@@ -6,10 +6,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::archive::{Archive, Stored};
-
-/// Short frames go to the archive this many values at a time.
-const RUN_VALUES: usize = 1 << 14;
+use super::archive::{Archive, RUN_VALUES, Stored};
 
 pub struct Spool<T> {
     file: File,
@@ -40,11 +37,33 @@ impl<T: Pod + Stored> Spool<T> {
         Ok(())
     }
 
-    /// Adds the first `frames` frames of each sample to an archive.
-    pub fn drain(mut self, archive: &mut Archive, name: &str, [samples, frames]: [usize; 2]) -> io::Result<()> {
+    /// Reads one index of a frame's first axis.
+    pub fn plane(&mut self, [sample, time, channel]: [usize; 3]) -> io::Result<Vec<T>> {
+        let cells = self.length() / self.frame[0];
+        let first = (sample * self.frames + time) * self.length() + channel * cells;
+        let mut values = vec![T::zeroed(); cells];
+        self.file.seek(SeekFrom::Start((first * size_of::<T>()) as u64))?;
+        self.file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// The shape of one sample's frame.
+    pub fn frame(&self) -> &[usize] {
+        &self.frame
+    }
+
+    /// Adds the first `frames` frames of each sample to an archive. `leading` is those two counts, less any of length
+    /// one that the array should not have as an axis.
+    pub fn drain(
+        mut self,
+        archive: &mut Archive,
+        name: &str,
+        [samples, frames]: [usize; 2],
+        leading: &[usize],
+    ) -> io::Result<()> {
         self.file.rewind()?;
         let (length, mut run, mut reader) = (self.length(), Vec::new(), BufReader::new(&self.file));
-        archive.add_in_pieces(name, &[&[samples, frames], &self.frame[..]].concat(), |write| {
+        archive.add_in_pieces(name, &[leading, &self.frame].concat(), |write| {
             for _ in 0..samples {
                 for _ in 0..frames {
                     let filled = run.len();

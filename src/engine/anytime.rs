@@ -36,7 +36,7 @@ impl Engine {
     pub fn begin(&mut self, request: &Request<'_>) -> Result<Anytime<'_>> {
         let name = self.model.name();
         ensure!(self.model.recurrence().is_some(), Input, "{name} is not a recurrent-depth model; use `predict`");
-        let resolved = request.clone().uniform(1).resolve(&self.model)?;
+        let resolved = self.resolve(&request.clone().uniform(1))?;
         let (slot, program) = self.program(&resolved.validated.specification)?;
         self.backend().write(slot, &resolved.inputs(&program.ports))?;
         self.backend().launch(slot, Part::Start)?;

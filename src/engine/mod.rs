@@ -3,6 +3,7 @@
 mod anytime;
 mod deadline;
 mod effort;
+pub mod forcing;
 mod pieces;
 mod prediction;
 mod queue;
@@ -56,12 +57,14 @@ pub struct Engine {
     arena_bytes: usize,
     queue: Queue,
     interrupted: fn() -> bool,
+    /// An input that the model was not trained for is a warning, and no error.
+    regardless: bool,
 }
 
 impl Engine {
     /// Opens the device.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
-        Ok(Self::on(model, options.open()?))
+        Ok(Self { regardless: options.regardless, ..Self::on(model, options.open()?) })
     }
 
     /// The device in use, which is never [`Device::Auto`].
@@ -84,13 +87,13 @@ impl Engine {
     /// A batch that is too large for the device runs in pieces, with the same depths and noise, unless its samples
     /// share a budget.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
-        self.predict_resolved(&request.resolve(&self.model)?)
+        self.predict_resolved(&self.resolve(request)?)
     }
 
     /// As [`Self::predict`], with the field written to `output`, which must have as many values. With
     /// [`Request::borrowing`], the CPU then works on the caller's own memory from end to end.
     pub fn predict_into(&mut self, request: &Request<'_>, output: &mut [f32]) -> Result<Refinement> {
-        let resolved = request.resolve(&self.model)?;
+        let resolved = self.resolve(request)?;
         let Specification { samples, grid, .. } = &resolved.validated.specification;
         let shape = [vec![*samples], self.model.frame_shape(grid)?].concat();
         let count = output.len();
@@ -139,6 +142,7 @@ impl Engine {
             arena_bytes: 0,
             queue,
             interrupted: || false,
+            regardless: false,
         }
     }
 

@@ -6,6 +6,7 @@ use crate::compile::program::{Program, Status};
 use crate::compile::{Mode, Specification};
 use crate::domain::{Array, Precision, first_not_finite};
 use crate::error::{Result, fail};
+use crate::model::scales::Change;
 
 /// The result of [`crate::Engine::predict`]. That of [`crate::Engine::rollout`] has a time axis after the samples.
 #[derive(Clone, Debug)]
@@ -87,6 +88,7 @@ impl ValidatedRequest {
             let mut outputs = vec![(program.ports.prediction.buffer, bytemuck::cast_slice_mut(field))];
             outputs.extend(small.iter_mut().map(|(buffer, words)| (*buffer, &mut **words)));
             fetch(&mut outputs)?;
+            Change::undo_all(&self.rescaling.outputs, field);
             Ok(first_not_finite(field).is_none())
         })
     }

@@ -28,7 +28,7 @@ impl Engine {
     /// Submit the next batch before receiving this one, and a GPU copies one while it computes the other. A CPU
     /// finishes the prediction here, and so does a GPU under a threshold or with exact stages. A request that gives an error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
-        let resolved = request.resolve(&self.model)?;
+        let resolved = self.resolve(request)?;
         let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
         // Only a run that is waited for can be made again.
         if size < resolved.validated.specification.samples

@@ -31,6 +31,8 @@ pub(crate) struct Rolling {
     pub feeds_back: Option<InputLayout>,
     /// The next request may feed this one's prediction back.
     pub is_kept: bool,
+    /// The input is on the host, but holds the rollout's own predictions, which are not held against the training data.
+    pub follows: bool,
     /// See [`crate::adapt::control::Control`].
     pub carry: f32,
     pub frames: u32,
@@ -142,7 +144,8 @@ impl<'a> Request<'a> {
 
     /// Sets an equation parameter, with one value or one for each sample. Others keep the model's defaults.
     ///
-    /// A model with an equation also takes `length`, that of each side of the domain, which a batch shares.
+    /// A model with an equation also takes `length`, that of each side of the domain, or `length_x` and its like for
+    /// one axis. A model of the Euler equations takes `dx_over_dt`. A batch shares each of these.
     #[must_use]
     pub fn parameter(mut self, name: &'a str, values: &'a [f32]) -> Self {
         self.parameters.push((name, values));

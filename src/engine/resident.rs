@@ -64,7 +64,7 @@ impl Engine {
         stream: *mut c_void,
     ) -> Result<Enqueued<'_>> {
         self.resident()?;
-        let resolved = request.resolve_anywhere(&self.model)?;
+        let resolved = request.resolve_anywhere(&self.model, self.regardless)?;
         let specification = &resolved.validated.specification;
         let shape = [vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat();
         check_shape("the output", &output.shape, &shape)?;

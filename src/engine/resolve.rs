@@ -1,17 +1,20 @@
 //! Checks a request against its model, and translates it into a program's specification and inputs.
 
-use super::Effort;
+use std::borrow::Cow;
+
 use super::request::{Field, Request};
 use super::slots::{self, USUAL_SPARSITY};
 use super::validated::{Place, Resolved, ValidatedRequest};
+use super::{Effort, Engine};
 use crate::adapt::allocate::steps_for;
 use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
 use crate::compile::{Allocation, Mode, Specification};
 use crate::domain::{Array, check_shape};
-use crate::error::{Result, ensure, fail};
-use crate::model::{LENGTH, Model};
+use crate::error::{Result, ensure, fail, overridable};
+use crate::model::Model;
+use crate::model::scales::{Change, DX_OVER_DT, Examined, LENGTH, LENGTHS};
 
 const MAX_SAMPLES: usize = 1 << 24;
 
@@ -33,30 +36,37 @@ impl From<Mode> for Plan {
 }
 
 impl<'a> Field<'a> {
-    fn shape(self) -> &'a [usize] {
+    pub(super) fn shape(self) -> &'a [usize] {
         match self {
             Self::Host(array) => array.shape,
             Self::Device(array) => array.shape(),
         }
     }
 
-    fn place(self) -> Place<'a> {
+    fn place(self, changes: &[Change]) -> Place<'a> {
         match self {
-            Self::Host(array) => Place::Host(array.values),
+            Self::Host(array) => Place::Host(rescaled(array.values, changes)),
             Self::Device(array) => Place::Device(array.address),
         }
     }
 }
 
-impl<'a> Request<'a> {
-    /// Resolves a request whose fields are on the host.
-    pub(super) fn resolve(&self, model: &Model) -> Result<Resolved<'a>> {
-        let on_host = [Some(self.input), self.initial].iter().all(|field| !matches!(field, Some(Field::Device(_))));
-        ensure!(on_host, Input, "a request with a field on the device goes to `Engine::enqueue`");
-        self.resolve_anywhere(model)
-    }
+fn rescaled<'a>(values: &'a [f32], changes: &[Change]) -> Cow<'a, [f32]> {
+    if changes.is_empty() { values.into() } else { Change::apply_all(changes, values).into() }
+}
 
-    pub(super) fn resolve_anywhere(&self, model: &Model) -> Result<Resolved<'a>> {
+impl Engine {
+    /// Resolves a request whose fields are on the host.
+    pub(super) fn resolve<'a>(&self, request: &Request<'a>) -> Result<Resolved<'a>> {
+        let on_host =
+            [Some(request.input), request.initial].iter().all(|field| !matches!(field, Some(Field::Device(_))));
+        ensure!(on_host, Input, "a request with a field on the device goes to `Engine::enqueue`");
+        request.resolve_anywhere(&self.model, self.regardless)
+    }
+}
+
+impl<'a> Request<'a> {
+    pub(super) fn resolve_anywhere(&self, model: &Model, regardless: bool) -> Result<Resolved<'a>> {
         let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
         let (samples, grid, name) = (shape[0], shape[2..].to_vec(), model.name());
         ensure!(samples <= MAX_SAMPLES, Input, "the batch has {samples} samples, over the limit of {MAX_SAMPLES}");
@@ -68,10 +78,9 @@ impl<'a> Request<'a> {
             "{name} has no base of its own, and refines another's prediction; give that as `initial` (--initial FILE)"
         );
         let mut warnings = Vec::new();
-        if let (Field::Host(input), None) = (self.input, self.rolling.feeds_back) {
-            input.check_finite("the input")?;
-            warnings.extend(model.magnitude_warning(input.values, grid.iter().product()));
-        }
+        let Examined { rescaling, mismatch } = self.examine(model, grid.iter().product())?;
+        let mismatch = mismatch.or_else(|| self.other_fixed_parameter(model));
+        warnings.extend(mismatch.map(|mismatch| overridable(mismatch, regardless)).transpose()?);
         if grid != model.grid() && !model.manifest.local {
             warnings.push(format!("the grid is {grid:?}, but {name} was trained on {:?}", model.grid()));
         }
@@ -95,12 +104,12 @@ impl<'a> Request<'a> {
         }
         let (given_initial, batching) = (self.initial.is_some(), self.batching);
         let specification =
-            Specification { samples, grid, mode, slots, given_initial, batching, length: self.length(model)? };
+            Specification { samples, grid, mode, slots, given_initial, batching, lengths: self.lengths(model)? };
         Ok(Resolved {
-            validated: ValidatedRequest { specification, patch_shape, depths, warnings },
-            input: self.input.place(),
-            initial: self.initial.map_or(Place::Host(&[]), Field::place),
-            truth: self.truth.map_or(&[], Array::values),
+            input: self.input.place(&rescaling.inputs),
+            initial: self.initial.map_or(Place::Host(Cow::default()), |initial| initial.place(&rescaling.outputs)),
+            truth: rescaled(self.truth.map_or(&[], Array::values), &rescaling.outputs),
+            validated: ValidatedRequest { specification, patch_shape, depths, warnings, rescaling },
             parameters,
             feeds_back: self.rolling.feeds_back,
             is_kept: self.rolling.is_kept,
@@ -214,14 +223,48 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The domain's length, if the request gives one that the model reads.
-    fn length(&self, model: &Model) -> Result<Option<f64>> {
-        let given = self.parameters.iter().rfind(|(name, _)| *name == LENGTH && model.takes_length());
+    /// An input that is on the device already is taken as it is.
+    fn examine(&self, model: &Model, cells: usize) -> Result<Examined> {
+        let dx_over_dt = self.scale(model, DX_OVER_DT)?;
+        match (self.input, self.initial) {
+            _ if self.rolling.feeds_back.is_some() => Ok(Examined::default()),
+            (Field::Host(input), None | Some(Field::Host(_))) => {
+                model.examine(input, cells, dx_over_dt, !self.rolling.follows)
+            }
+            (input, _) => {
+                ensure!(dx_over_dt.is_none(), Input, "{DX_OVER_DT} rescales the input on the host, so give it there");
+                let Field::Host(input) = input else { return Ok(Examined::default()) };
+                input.check_finite("the input").map(|()| Examined::default())
+            }
+        }
+    }
+
+    /// Says if an equation's parameter has another value than the only one of training.
+    fn other_fixed_parameter(&self, model: &Model) -> Option<String> {
+        let fixed = model.manifest.equation.and(model.manifest.parameters.first()).filter(|one| one.min == one.max)?;
+        let (_, values) = self.parameters.iter().rfind(|(name, _)| *name == fixed.name)?;
+        let other = values.iter().find(|&&value| value > 0.0 && (f64::from(value) / fixed.min - 1.0).abs() > 1e-4)?;
+        Some(format!("{} is {other}, but {} was trained only at {}", fixed.name, model.name(), fixed.min))
+    }
+
+    /// The domain's length along each axis, if the request gives any that the model reads.
+    fn lengths(&self, model: &Model) -> Result<Option<[f64; 3]>> {
+        let Some(own) = model.manifest.length() else { return Ok(None) };
+        let mut lengths = [self.scale(model, LENGTH)?.unwrap_or(own); 3];
+        for (length, name) in lengths.iter_mut().zip(LENGTHS) {
+            *length = self.scale(model, name)?.unwrap_or(*length);
+        }
+        Ok(Some(lengths).filter(|&lengths| lengths != [own; 3]))
+    }
+
+    /// The value of a parameter that gives one of the model's scales, which a batch shares.
+    fn scale(&self, model: &Model, name: &str) -> Result<Option<f64>> {
+        let given = self.parameters.iter().rfind(|(given, _)| *given == name && model.takes_scale(name));
         let Some(&(_, values)) = given else { return Ok(None) };
-        let Some(&length) = values.first() else { fail!(Input, "`{LENGTH}` has no value") };
-        ensure!(length > 0.0 && length.is_finite(), Input, "{LENGTH} is {length}; it must be finite and positive");
-        ensure!(values.iter().all(|&value| value == length), Input, "the samples of a batch must have one `{LENGTH}`");
-        Ok(Some(length.into()))
+        let Some(&scale) = values.first() else { fail!(Input, "`{name}` has no value") };
+        ensure!(scale > 0.0 && scale.is_finite(), Input, "{name} is {scale}; it must be finite and positive");
+        ensure!(values.iter().all(|&value| value == scale), Input, "the samples of a batch must have one `{name}`");
+        Ok(Some(scale.into()))
     }
 
     /// `[sample, parameter]`.
@@ -230,7 +273,7 @@ impl<'a> Request<'a> {
         let mut table: Vec<f32> = known.iter().map(|p| p.default as f32).cycle().take(samples * known.len()).collect();
         for &(name, values) in &self.parameters {
             model.check_parameter(name)?;
-            // The domain's length has no column.
+            // A scale has no column.
             let Some(column) = known.iter().position(|parameter| parameter.name == name) else { continue };
             let count = values.len();
             ensure!(count == 1 || count == samples, Input, "`{name}` has {count} values for {samples} samples");
@@ -238,7 +281,8 @@ impl<'a> Request<'a> {
             if let Some(bad) = values.iter().find(|&&value| !value.is_finite() || min > 0.0 && value <= 0.0) {
                 fail!(Input, "{name} is {bad}; it must be finite{}", if min > 0.0 { " and positive" } else { "" });
             }
-            if !values.iter().all(|value| (min..=max).contains(value)) {
+            let is_fixed = min == max && model.manifest.equation.is_some();
+            if !is_fixed && !values.iter().all(|value| (min..=max).contains(value)) {
                 warnings
                     .push(format!("{name} is outside {min} to {max}, the range that {} was trained on", model.name()));
             }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::forcing::Forcing;
 use super::request::Rolling;
 use super::{Effort, Engine, Prediction, Request};
 use crate::adapt::policy::Policy;
@@ -13,6 +14,7 @@ use crate::backend::TRANSFER_SLOTS;
 use crate::domain::{Array, InputLayout, pieces};
 use crate::error::{Error, Result, ensure};
 use crate::model::Model;
+use crate::model::description::Role;
 
 pub struct Job {
     /// `[sample, channel, *space]`.
@@ -21,6 +23,7 @@ pub struct Job {
     pub initial: Option<Array>,
     /// One value for each sample, by name.
     pub parameters: Vec<(String, Vec<f32>)>,
+    pub forcing: Vec<Forcing>,
     pub effort: Effort,
     pub policy: Policy,
     /// Each batch shares one budget.
@@ -34,6 +37,8 @@ pub struct Job {
     pub layout: InputLayout,
     /// The number that the first of `inputs` has in a larger job.
     pub first_sample: usize,
+    /// The steps that led to the inputs, so that noise goes on from where an earlier job ended.
+    pub first_step: u32,
 }
 
 pub struct Outcome {
@@ -71,7 +76,8 @@ impl Engine {
                 }),
             };
         // A lone prediction has nothing to overlap with, and is faster without the transfer slots' extra copies.
-        if samples <= size && job.frames == 1 {
+        let is_masked = self.model.description.count(Role::Mask) > 0;
+        if samples <= size && job.frames == 1 && !is_masked {
             let result = job.with_request(0..samples, 0, &job.inputs, |request| self.predict(request));
             return complete(&mut outcome, (0, 0), result).map(|()| outcome);
         }
@@ -79,6 +85,21 @@ impl Engine {
         let mut started = VecDeque::new();
         for rows in pieces(0..samples, size) {
             let input = job.inputs.take_rows(rows.clone());
+            let is_plain = |engine: &Self| {
+                job.with_request(rows.clone(), 0, &input, |one| engine.stays_on_device(one, &job.forcing))
+            };
+            if (job.frames > 1 || is_masked) && !is_plain(self)? {
+                for place in started.drain(..) {
+                    complete(&mut outcome, place, self.receive().expect("it was submitted"))?;
+                }
+                let forcing = Vec::from_iter(job.forcing.iter().map(|forcing| forcing.of_samples(rows.clone())));
+                let frames = outcome.frames;
+                let take = |time, result| complete(&mut outcome, (rows.start, time), result);
+                job.with_request(rows.clone(), 0, &input, |one| {
+                    self.step_on_host(one, (frames, job.layout), &forcing, take)
+                })?;
+                continue;
+            }
             let mut time = 0;
             while time < outcome.frames {
                 job.with_request(rows.clone(), time, &input, |request| self.submit(request))?;
@@ -100,7 +121,7 @@ impl Engine {
     fn fitting_batch(&mut self, job: &Job, most: usize) -> Result<usize> {
         let input = job.inputs.take_rows(0..most);
         let validated =
-            job.with_request(0..most, 0, &input, |request| request.resolve(&self.model).map(|found| found.validated))?;
+            job.with_request(0..most, 0, &input, |request| self.resolve(request).map(|found| found.validated))?;
         self.fitting(&validated.specification, !job.pooled)
     }
 }
@@ -124,7 +145,8 @@ impl Model {
         }
         let (name, frame, channels) = (self.name(), self.frame_shape(grid)?, self.channels());
         ensure!(
-            layout.channels(frame[0]) == Some(channels) && frame[1..] == *grid,
+            layout.channels(frame[0] - self.description.count(Role::Diagnostic)) == Some(channels)
+                && frame[1..] == *grid,
             Input,
             "{name} predicts {frame:?} from {channels} channels on {grid:?}, so it has no rollout; if the channels are \
              past frames, give their number with --history"
@@ -140,6 +162,7 @@ impl Job {
             inputs,
             initial: None,
             parameters: Vec::new(),
+            forcing: Vec::new(),
             effort: Effort::Default,
             policy: Policy::default(),
             pooled: false,
@@ -149,6 +172,7 @@ impl Job {
             seed: 0,
             layout: InputLayout::ONE_FRAME,
             first_sample: 0,
+            first_step: 0,
         }
     }
 
@@ -162,6 +186,7 @@ impl Job {
             inputs: self.inputs.take_rows(0..1),
             initial: self.initial.as_ref().map(|initial| initial.take_rows(0..1)),
             parameters: self.parameters.iter().map(|(name, values)| (name.clone(), values[..1].to_vec())).collect(),
+            forcing: self.forcing.iter().map(|forcing| forcing.of_samples(0..1)).collect(),
             effort,
             ..*self
         }
@@ -179,7 +204,15 @@ impl Job {
             false => (self.layout.narrow(&self.inputs, model.input_layout())?, model.input_layout()),
         };
         let parameters = self.parameters.iter().filter(|(name, _)| model.takes_parameter(name)).cloned().collect();
-        Ok(Self { inputs, layout, parameters, initial: self.initial.clone(), effort: self.effort.clone(), ..*self })
+        Ok(Self {
+            inputs,
+            layout,
+            parameters,
+            forcing: self.forcing.clone(),
+            initial: self.initial.clone(),
+            effort: self.effort.clone(),
+            ..*self
+        })
     }
 
     pub fn with_request<T>(
@@ -190,13 +223,15 @@ impl Job {
         take: impl FnOnce(&Request<'_>) -> T,
     ) -> T {
         let frames = if self.over_rollout { self.frames as u32 } else { 0 };
+        // What is carried from frame to frame starts at the step 0.
+        let first_step = if self.over_rollout || self.carry > 0.0 { 0 } else { self.first_step };
         let feeds_back = (time > 0).then_some(self.layout);
         let mut request = Request::new(input)
-            .rolling(Rolling { feeds_back, is_kept: self.frames > 1, carry: self.carry, frames })
+            .rolling(Rolling { feeds_back, is_kept: self.frames > 1, follows: false, carry: self.carry, frames })
             .policy(self.policy)
             .pooled(self.pooled)
             .seed(self.seed)
-            .position((self.first_sample + rows.start) as u32, time as u32);
+            .position((self.first_sample + rows.start) as u32, first_step.wrapping_add(time as u32));
         for (name, values) in &self.parameters {
             request = request.parameter(name, &values[rows.clone()]);
         }

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 impl Engine {
     /// The program of a request, and its slot in the backend.
     pub(crate) fn planned(&mut self, request: &Request<'_>) -> Result<(usize, Arc<Program>)> {
-        let resolved = request.resolve(&self.model)?;
+        let resolved = self.resolve(request)?;
         if self.program(&resolved.validated.specification)?.1.may_overflow() {
             self.run_until_it_fits(&resolved, |backend, slot, _, inputs, demands| backend.run(slot, inputs, demands))?;
         }
@@ -20,7 +20,7 @@ impl Engine {
 
     /// The program of a request, for counting its work. The batch need not fit the device whole.
     pub(crate) fn counted(&mut self, request: &Request<'_>) -> Result<Arc<Program>> {
-        let specification = request.resolve(&self.model)?.validated.specification;
+        let specification = self.resolve(request)?.validated.specification;
         match self.program(&specification) {
             Err(Error::Memory(_)) => compile(&self.model, &specification, self.opened.backend.target()).map(Arc::new),
             outcome => outcome.map(|(_, program)| program),
@@ -42,7 +42,7 @@ impl Engine {
         request: &Request<'_>,
         time: impl Fn(&mut dyn Backend, usize, &Inputs<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.run_until_it_fits(&request.resolve(&self.model)?, |backend, slot, _, inputs, demands| {
+        self.run_until_it_fits(&self.resolve(request)?, |backend, slot, _, inputs, demands| {
             let times = time(backend, slot, inputs)?;
             if demands.is_empty() { Ok(times) } else { backend.read(slot, demands).map(|()| times) }
         })
@@ -54,7 +54,7 @@ impl Engine {
         request: &Request<'_>,
         drive: impl FnOnce(&mut dyn Backend, usize, &Arc<Program>, &Inputs<'_>) -> Result<T>,
     ) -> Result<T> {
-        let resolved = request.resolve(&self.model)?;
+        let resolved = self.resolve(request)?;
         let (slot, program) = self.planned(request)?;
         drive(self.backend(), slot, &program, &resolved.inputs(&program.ports))
     }

@@ -1,5 +1,6 @@
 //! A request that has been checked, and the pieces that it can be cut into.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::adapt::control::Control;
@@ -7,6 +8,7 @@ use crate::backend::Inputs;
 use crate::compile::program::{BufferId, Ports};
 use crate::compile::{Allocation, Mode, Specification};
 use crate::domain::InputLayout;
+use crate::model::scales::Rescaling;
 
 /// What is still needed of a request once its inputs are on their way.
 pub(super) struct ValidatedRequest {
@@ -16,12 +18,13 @@ pub(super) struct ValidatedRequest {
     /// Empty unless they are given.
     pub depths: Vec<u32>,
     pub warnings: Vec<String>,
+    /// What has brought the input to the scale of the training data, and is undone in the prediction.
+    pub rescaling: Rescaling,
 }
 
 /// Where a field's values are.
-#[derive(Clone, Copy)]
 pub(super) enum Place<'a> {
-    Host(&'a [f32]),
+    Host(Cow<'a, [f32]>),
     Device(u64),
 }
 
@@ -29,35 +32,45 @@ pub(super) struct Resolved<'a> {
     pub validated: ValidatedRequest,
     pub input: Place<'a>,
     pub initial: Place<'a>,
-    pub truth: &'a [f32],
+    pub truth: Cow<'a, [f32]>,
     pub parameters: Vec<f32>,
     pub control: Control,
     pub feeds_back: Option<InputLayout>,
     pub is_kept: bool,
 }
 
-impl<'a> Resolved<'a> {
+impl Place<'_> {
+    fn on_host(&self) -> Option<&[f32]> {
+        if let Self::Host(values) = self { Some(values) } else { None }
+    }
+}
+
+impl Resolved<'_> {
     /// Those that are on the host.
     pub fn inputs(&self, ports: &Ports) -> Inputs<'_> {
-        self.inputs_from(ports, self.input, self.feeds_back)
+        self.inputs_from(ports, self.input.on_host(), self.feeds_back)
     }
 
     /// The inputs of a frame that is run again, on the `input` that the device had made for it.
     pub fn inputs_with<'b>(&'b self, ports: &Ports, input: &'b [f32]) -> Inputs<'b> {
-        self.inputs_from(ports, Place::Host(input), None)
+        self.inputs_from(ports, Some(input), None)
     }
 
-    fn inputs_from<'b>(&'b self, ports: &Ports, input: Place<'b>, feeds_back: Option<InputLayout>) -> Inputs<'b> {
-        let on_host = |port: Option<BufferId>, place| match place {
-            Place::Host(values) => (port, bytemuck::cast_slice(values)),
-            Place::Device(_) => (None, &[][..]),
+    fn inputs_from<'b>(
+        &'b self,
+        ports: &Ports,
+        input: Option<&'b [f32]>,
+        feeds_back: Option<InputLayout>,
+    ) -> Inputs<'b> {
+        let on_host = |port: Option<BufferId>, values: Option<&'b [f32]>| {
+            values.map_or((None, &[][..]), |values| (port, bytemuck::cast_slice(values)))
         };
         let all: [(_, &[u32]); 6] = [
             on_host(Some(ports.input), input),
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
-            on_host(ports.initial, self.initial),
-            (ports.truth, bytemuck::cast_slice(self.truth)),
+            on_host(ports.initial, self.initial.on_host()),
+            (ports.truth, bytemuck::cast_slice(&self.truth)),
             (ports.given_depths, &self.validated.depths),
         ];
         let changing = all.into_iter().filter(|(port, _)| feeds_back.is_none() || *port == Some(ports.control));
@@ -70,11 +83,11 @@ impl<'a> Resolved<'a> {
 
     /// The ports whose values are on the device, with their addresses.
     pub fn resident(&self, ports: &Ports) -> Vec<(BufferId, u64)> {
-        let on_device = |(port, place): (Option<BufferId>, _)| match place {
+        let on_device = |(port, place): (Option<BufferId>, &Place<'_>)| match *place {
             Place::Device(address) => Some((port?, address)),
             Place::Host(_) => None,
         };
-        [(Some(ports.input), self.input), (ports.initial, self.initial)].into_iter().filter_map(on_device).collect()
+        [(Some(ports.input), &self.input), (ports.initial, &self.initial)].into_iter().filter_map(on_device).collect()
     }
 
     /// Whether a run changes what the device keeps for the next frame.
@@ -88,30 +101,32 @@ impl<'a> Resolved<'a> {
         let shares = |allocation| matches!(allocation, Allocation::Budget { pooled, carries, .. } if pooled || carries);
         let shared =
             matches!(self.validated.specification.mode, Mode::Adaptive { allocation: Some(a), .. } if shares(a));
-        let on_host = matches!((self.input, self.initial), (Place::Host(_), Place::Host(_)));
+        let on_host = self.input.on_host().and(self.initial.on_host()).is_some();
         on_host && !shared && self.feeds_back.is_none()
     }
 
     /// Some samples of a divisible request. They keep their numbers, and so their noise.
-    pub fn piece(&self, samples: Range<usize>) -> Self {
-        let ValidatedRequest { specification, patch_shape, depths, .. } = &self.validated;
+    pub fn piece(&self, samples: Range<usize>) -> Resolved<'_> {
+        let ValidatedRequest { specification, patch_shape, depths, rescaling, .. } = &self.validated;
         let span = |length: usize| {
             length / specification.samples * samples.start..length / specification.samples * samples.end
         };
-        let cut = |place| match place {
-            Place::Host(values) => Place::Host(&values[span(values.len())]),
-            Place::Device(_) => unreachable!("a field on the device is not divisible"),
+        let cut = |values: Option<_>| {
+            let values: &[f32] = values.expect("a field on the device is not divisible");
+            Cow::Borrowed(&values[span(values.len())])
         };
-        Self {
+        let [inputs, outputs] = [&rescaling.inputs, &rescaling.outputs].map(|all| all[span(all.len())].to_vec());
+        Resolved {
             validated: ValidatedRequest {
                 specification: Specification { samples: samples.len(), ..specification.clone() },
                 patch_shape: [&[samples.len()], &patch_shape[1..]].concat(),
                 depths: depths[span(depths.len())].to_vec(),
                 warnings: Vec::new(),
+                rescaling: Rescaling { inputs, outputs },
             },
-            input: cut(self.input),
-            initial: cut(self.initial),
-            truth: &self.truth[span(self.truth.len())],
+            input: Place::Host(cut(self.input.on_host())),
+            initial: Place::Host(cut(self.initial.on_host())),
+            truth: cut(Some(&self.truth)),
             parameters: self.parameters[span(self.parameters.len())].to_vec(),
             control: Control { first_sample: self.control.first_sample + samples.start as u32, ..self.control },
             feeds_back: None,

@@ -18,21 +18,27 @@ pub struct Feed {
 
 impl Feed {
     /// Whole batches, so that a result does not depend on the pieces.
-    fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn pieces(&self, frames: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let (data, batch) = (&self.data, Engine::comfortable_batch(self.data.grid()));
-        let values = batch * data.input_channels() * data.grid().iter().product::<usize>();
+        let channels = data.input_channels() + data.forcing_channels().saturating_mul(frames);
+        let values = batch * channels * data.grid().iter().product::<usize>();
         pieces(0..data.inputs(), batch * (PIECE_VALUES / values).max(1))
     }
 
     /// A job of the first piece, with every other setting at its default.
     pub fn job(&mut self, frames: usize) -> Result<Job> {
-        let mut job = Job { layout: self.data.input_layout(), ..Job::new(Array::zeros(vec![0])?, frames) };
-        self.load(&mut job, self.pieces().next().expect("there is an input"))?;
+        let mut job = Job {
+            layout: self.data.input_layout(),
+            first_step: self.data.first_step()?,
+            ..Job::new(Array::zeros(vec![0])?, frames)
+        };
+        self.load(&mut job, self.pieces(frames).next().expect("there is an input"))?;
         Ok(job)
     }
 
     fn load(&mut self, job: &mut Job, rows: Range<usize>) -> Result<()> {
         (job.inputs, job.parameters) = self.data.read_inputs(rows.clone())?;
+        job.forcing = self.data.read_forcing(rows.clone(), job.frames, &[])?;
         job.initial = self.initial.as_mut().map(|initial| initial.read(rows.clone())).transpose()?;
         if let Some(depths) = &mut self.depths {
             job.effort = Effort::Depths(depths.read_depths(rows.clone())?);
@@ -41,20 +47,21 @@ impl Feed {
         Ok(())
     }
 
-    /// [`Engine::roll_out`] for every piece. `job` holds the first.
+    /// [`Engine::roll_out`] for every piece. `job` holds the first, and `take` is shown each in turn.
     pub fn roll_out(
         &mut self,
         engine: &mut Engine,
         job: &mut Job,
-        mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
+        mut take: impl FnMut(&Job, usize, usize, Prediction) -> Result<()>,
     ) -> Result<Outcome> {
-        let mut all = engine.roll_out(job, &mut take)?;
-        for rows in self.pieces().skip(1) {
+        let mut all = engine.roll_out(job, |first, time, prediction| take(job, first, time, prediction))?;
+        for rows in self.pieces(job.frames).skip(1) {
             if all.frames == 0 {
                 break;
             }
             self.load(job, rows)?;
-            let Outcome { frames, failure, mut warnings } = engine.roll_out(job, &mut take)?;
+            let Outcome { frames, failure, mut warnings } =
+                engine.roll_out(job, |first, time, prediction| take(job, first, time, prediction))?;
             warnings.retain(|warning| !all.warnings.contains(warning));
             all.warnings.extend(warnings);
             if frames < all.frames {

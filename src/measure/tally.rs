@@ -112,7 +112,11 @@ impl Tally {
                     correlations[row].push(horizons::correlation(found, truth, cells));
                 }
                 if let Some(default) = default_gamma.filter(|_| has_horizons) {
-                    let gamma = job.parameters.first().map_or(default, |(_, values)| values[row].into());
+                    let gamma = job
+                        .parameters
+                        .iter()
+                        .find(|(name, _)| name == "gamma")
+                        .map_or(default, |(_, values)| values[row].into());
                     let health = GasHealth::of(found, truth, cells, gamma);
                     self.gas = Some(self.gas.map_or(health, |so_far| so_far.worse(health)));
                 }

@@ -156,7 +156,10 @@ impl TestSet {
         let inputs = Array::new([&[pairs.len(), data.input_channels()], data.grid()].concat(), inputs)?;
         let origin = |pair: &usize| [samples.start + pair / starts.len(), starts.start + pair % starts.len()];
         let origins = Vec::from_iter(pairs.iter().map(origin));
+        let each = data.steps() + 1;
+        let firsts = origins.iter().map(|&[sample, _]| sample * each);
         let job = Job {
+            forcing: data.read_forcing(firsts, self.rollout.unwrap_or(1), &[])?,
             parameters: data.parameters_of(origins.iter().map(|&[sample, _]| sample)),
             layout: data.input_layout(),
             first_sample: taken.start,
@@ -210,11 +213,15 @@ impl Batch {
         Self { origins: (0..job.inputs.shape()[0]).map(|sample| [sample, 0]).collect(), job, truth: None }
     }
 
-    /// Makes random inputs, for a model that has no test set.
+    /// Makes random inputs in the range of the training data, for a model that has no test set.
     pub fn random(model: &Model, samples: usize, seed: u64) -> Result<Self> {
         let mut inputs = Array::zeros([&[samples, model.channels()], model.grid()].concat())?;
         let mut random = Stream::new(SEED, 0);
-        inputs.values_mut().fill_with(|| random.uniform(-1.0, 1.0) as f32);
+        let planes = inputs.values_mut().chunks_mut(model.grid().iter().product());
+        for (plane, channel) in planes.zip(model.input_channels().cycle()) {
+            let [least, greatest] = channel.range.unwrap_or([-1.0, 1.0]);
+            plane.fill_with(|| random.uniform(least, greatest) as f32);
+        }
         Ok(Self::without_truth(Job { seed, layout: model.input_layout(), ..Job::new(inputs, 1) }))
     }
 
@@ -235,6 +242,7 @@ impl Batch {
         let job = Job {
             inputs: self.job.inputs.take_rows(wrapped()),
             parameters: self.job.parameters.iter().map(|(name, values)| (name.clone(), values_of(values))).collect(),
+            forcing: self.job.forcing.iter().map(|forcing| forcing.of_samples(wrapped())).collect(),
             first_sample: self.job.first_sample + rows.start,
             ..self.job.first_alone()
         };

@@ -10,12 +10,17 @@ use serde::{Deserialize, Serialize};
 use super::manifest::Manifest;
 use crate::error::{Result, ensure};
 
+pub const LETTERS: [&str; 3] = ["x", "y", "z"];
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Description {
     /// The predicted channels come first, then those that are only read, and then the diagnostics. An input holds the
     /// predicted ones for each frame of its history, and then those that are only read. A steady model has no frames.
     pub channels: Vec<Channel>,
+    /// What the training data called each axis: `x`, `y` or `z`, after a minus sign if its coordinate fell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub axes: Option<Vec<String>>,
     /// The size of a cell in training, along each axis.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cell_size: Option<Vec<f64>>,
@@ -139,6 +144,12 @@ impl Description {
         description
     }
 
+    /// The letter of each axis, where x is 0.
+    pub fn letters(&self) -> Option<Vec<usize>> {
+        let letter = |name: &String| LETTERS.iter().position(|&known| known == name.trim_start_matches('-'));
+        self.axes.as_ref()?.iter().map(letter).collect()
+    }
+
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Channel> + Clone {
         self.channels.iter().filter(move |channel| channel.role == role)
     }
@@ -159,6 +170,11 @@ impl Description {
         predicted.chain(only_read).collect()
     }
 
+    /// The frames in an input of so many channels.
+    pub fn frames(&self, channels: usize) -> usize {
+        (channels - self.inputs(0).len()) / self.count(Role::Predicted).max(1)
+    }
+
     /// Whether its channels make up the model's input and its prediction.
     fn fits(&self, manifest: &Manifest, outputs: usize) -> bool {
         self.outputs().count() == outputs && self.inputs(frames_in(manifest, outputs)).len() == manifest.channels
@@ -174,8 +190,11 @@ impl Description {
         for (index, channel) in self.channels.iter().enumerate() {
             channel.validate(axes).map_err(|cause| cause.within(format_args!("channel {index} of `field`")))?;
             let Some(name) = &channel.name else { continue };
-            ensure!(names.insert(name.to_lowercase()), Model, "`field` has two channels called `{name}`");
+            ensure!(names.insert(name), Model, "`field` has two channels called `{name}`");
         }
+        let lettered = self.letters().is_some_and(|letters| BTreeSet::from_iter(letters).len() == axes);
+        let lettered = self.axes.as_ref().is_none_or(|names| lettered && names.len() == axes);
+        ensure!(lettered, Model, "`axes` needs a different one of x, y and z for each axis");
         let sized = |sizes: &Vec<f64>| sizes.len() == axes && sizes.iter().all(|&size| size > 0.0);
         ensure!(self.cell_size.iter().all(sized), Model, "`cell_size` needs a positive length for each axis");
         if let Some(boundaries) = &self.boundaries {

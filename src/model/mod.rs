@@ -5,12 +5,13 @@ pub mod description;
 pub mod equation;
 mod file;
 pub mod graph;
-mod magnitude;
+pub mod magnitude;
 pub mod manifest;
 mod migration;
 pub mod padding;
 pub mod reach;
 pub mod refinement;
+pub mod scales;
 pub mod shape;
 pub mod shipped;
 #[cfg(test)]
@@ -26,15 +27,13 @@ use std::sync::Arc;
 use self::description::Description;
 use self::manifest::{Manifest, RecurrentDepth};
 use self::refinement::{Refinement, Refiner};
+use self::scales::LENGTH;
 use self::shipped::SHIPPED;
 use self::validate::{MAX_DEPTH, MAX_REPEATS};
 use crate::adapt::policy::Policy;
 use crate::domain::{Array, FieldKind, InputLayout, Shape};
 use crate::error::{Error, Result, ensure, fail};
 use crate::output::Destination;
-
-/// The parameter that gives the length of each side of the domain, and so the size of a cell.
-pub const LENGTH: &str = "length";
 
 pub type Weights = BTreeMap<String, Arc<Array>>;
 
@@ -52,7 +51,10 @@ impl Model {
     pub fn open(name_or_path: impl AsRef<Path>) -> Result<Self> {
         let path = name_or_path.as_ref();
         let contents = match SHIPPED.iter().find(|shipped| path.as_os_str() == shipped.name) {
-            Some(shipped) => shipped.read(),
+            Some(shipped) => shipped.read().map(|(mut manifest, weights)| {
+                magnitude::describe_family(&mut manifest);
+                (manifest, weights)
+            }),
             None if path.exists() => file::open(path),
             None => {
                 let names: Vec<&str> = SHIPPED.iter().map(|shipped| shipped.name).collect();
@@ -211,7 +213,7 @@ impl Model {
     }
 
     pub(crate) fn takes_parameter(&self, name: &str) -> bool {
-        self.parameter_names().contains(&name) || name == LENGTH && self.takes_length()
+        self.parameter_names().contains(&name) || self.takes_scale(name)
     }
 
     pub(crate) fn check_parameter(&self, name: &str) -> Result<()> {

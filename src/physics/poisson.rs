@@ -23,18 +23,19 @@ pub fn hartley(points: usize) -> impl Iterator<Item = f64> {
 #[derive(Clone, Copy)]
 pub struct InverseLaplacian {
     pub extent: Extent,
-    /// The length of each side of the domain.
-    pub length: f64,
+    /// The length of the domain across its rows, and along them.
+    pub lengths: [f64; 2],
 }
 
 impl InverseLaplacian {
     #[inline]
     pub fn factor(&self, row: usize, column: usize) -> f64 {
         let [_, rows, columns] = self.extent;
-        let squared = |mode: usize, count: usize| (TAU / self.length * mode.min(count - mode) as f64).powi(2);
+        let squared =
+            |mode: usize, count: usize, axis: usize| (TAU / self.lengths[axis] * mode.min(count - mode) as f64).powi(2);
         if (row, column) == (0, 0) {
             return 0.0;
         }
-        1.0 / (squared(row, rows) + squared(column, columns)) / (rows * columns) as f64
+        1.0 / (squared(row, rows, 0) + squared(column, columns, 1)) / (rows * columns) as f64
     }
 }

@@ -34,8 +34,8 @@ pub enum Pass {
 pub struct Discrete {
     pub equation: Equation,
     pub extent: Extent,
-    /// The length of each side of the domain.
-    pub length: f64,
+    /// The length of the domain across its rows, and along them.
+    pub lengths: [f64; 2],
     /// 1 for a steady equation.
     pub dt: f64,
     /// How many cells a difference reads on each side: 1, or 4 for Burgers at the eighth order.
@@ -45,7 +45,7 @@ pub struct Discrete {
 impl Discrete {
     /// The rows and the columns to a unit of length.
     pub fn density(&self) -> [f64; 2] {
-        [1, 2].map(|axis| self.extent[axis] as f64 / self.length)
+        [0, 1].map(|axis| self.extent[1 + axis] as f64 / self.lengths[axis])
     }
 
     pub fn periodic(&self) -> [bool; 2] {

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from atca import modelfile
 from atca.exporting import rivalry
 from atca.exporting.checking import Comparison, MismatchError
+from atca.exporting.field import Field
 from atca.exporting.folding import folded
 from atca.exporting.signature import Signature, signatures
 from atca.lowering import Graph, UnsupportedError
@@ -38,6 +39,18 @@ def export(
     static: int = 0,
     periodic: bool | Sequence[bool] = False,
     parameters: Mapping[str, tuple[float, float]] | None = None,
+    channels: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    forcing: Sequence[str] = (),
+    diagnostics: Sequence[str] = (),
+    units: Mapping[str, str] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    vectors: Sequence[Sequence[str]] = (),
+    axes: Sequence[str] | None = None,
+    cell_size: float | Sequence[float] | None = None,
+    length_unit: str | None = None,
+    time_unit: str | None = None,
+    fixed: Mapping[str, float] | None = None,
 ) -> None:
     """Writes `module`, as it computes in eval mode, to the model file `path`.
 
@@ -47,6 +60,12 @@ def export(
 
     A model that steps in time needs `dt` to roll out. Its channels are `history` frames, oldest first, and then
     `static` channels that never change, such as a mask. Its output is one frame.
+
+    The other arguments describe the field, and data is held against them. `channels` names those of a frame and then
+    those that are only read, of which `forcing` lists the ones that are given anew for each frame. `diagnostics` names
+    further channels at the end of the output, which are not fed back, and `outputs` those of a steady model. `units` and
+    `ranges` are by name, and each of `vectors` names a component for each axis. `axes` says which of x, y and z each
+    axis is. `fixed` holds the numbers that had one value in training.
 
     Raises `UnsupportedError` if the engine lacks an op, and `MismatchError` if its output differs from the module's.
     Then nothing is written. The module is never changed.
@@ -67,6 +86,9 @@ def export(
         raise ValueError("`history` must be at least 1, and `static` cannot be negative")
     if dt is None and (history, static) != (1, 0):
         raise ValueError("`history` and `static` describe a model that steps in time, so they need `dt`")
+    known = Field(
+        channels, outputs, forcing, diagnostics, units, ranges, vectors, axes, cell_size, length_unit, time_unit, fixed
+    )
     arguments = _arguments(example)
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -75,7 +97,11 @@ def export(
         twin = twin_of(module)
         signature, output, graph, weights = _lowered(twin, arguments, label)
         field = signature.field(arguments)
-        if dt is not None and (history * output.channels + static, *output.sides) != field.shape[1:]:
+        static = static if dt is None else known.only_read(output.channels, static)
+        if (
+            dt is not None
+            and (history * (output.channels - len(diagnostics)) + static, *output.sides) != field.shape[1:]
+        ):
             raise ValueError(
                 f"with `dt`, a prediction is the next input's newest frame, but {label} turns the channels and grid "
                 f"{list(field.shape[1:])} into {[output.channels, *output.sides]}. The input must be `history` such "
@@ -90,6 +116,7 @@ def export(
             "periodic": [periodic] * output.axes if isinstance(periodic, bool) else list(periodic),
             "channels": field.shape[1],
             **modelfile.input_layout(history, static),
+            **known.described(output.axes, field.shape[1], output.channels, None if dt is None else static),
             "arguments": signature.described(arguments),
             "dt": None if dt is None else float(dt),
             "equation": None,

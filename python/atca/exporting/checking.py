@@ -51,7 +51,7 @@ class Comparison:
         self.path = path
         self.rounding = 0.0
         try:
-            self.engine = Engine(path, "cpu")
+            self.engine = Engine(path, "cpu", regardless=True)
         except ValueError as cause:
             raise UnsupportedError(f"the engine cannot run {str(cause).removeprefix(f'{path}: ')}") from None
 

@@ -1,20 +1,25 @@
 //! The command line's readers and scores, for training and for `atca.evaluate`.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use atca::Model;
-use atca::internal::{self, FieldKind, InputLayout, Needs, Selection};
-use numpy::PyReadonlyArrayDyn;
+use atca::internal::{
+    self, Attribute, DataFile, FieldKind, ForeignArray, ForeignFile, InputLayout, Needs, Purpose, Selection,
+};
+use numpy::{PyReadonlyArray1, PyReadonlyArrayDyn};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::engine::{from_numpy, to_numpy};
+use crate::engine::{Engine, from_numpy, to_numpy};
 use crate::raised;
 
 #[pyclass(frozen, module = "atca._native")]
 pub struct DataSet {
     data: Mutex<internal::DataSet>,
+    needs: Option<Needs>,
     #[pyo3(get)]
     facts: Facts,
 }
@@ -31,6 +36,73 @@ struct Facts {
     steady: bool,
     parameters: Vec<(String, Vec<f32>)>,
     warnings: Vec<String>,
+    /// A manifest's `field`, as JSON.
+    field: String,
+}
+
+/// A file, or labelled arrays as `atca._labelled` describes them.
+#[derive(FromPyObject)]
+enum Source {
+    File(PathBuf),
+    #[pyo3(from_item_all)]
+    Labelled {
+        name: String,
+        arrays: Vec<Labelled>,
+        attributes: Attributes,
+        read: Py<PyAny>,
+    },
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Labelled {
+    name: String,
+    dimensions: Vec<(String, usize)>,
+    dtype: String,
+    texts: Option<Vec<String>>,
+    attributes: Attributes,
+}
+
+type Attributes = BTreeMap<String, Value>;
+
+#[derive(FromPyObject)]
+enum Value {
+    Text(String),
+    Numbers(Vec<f64>),
+}
+
+fn converted(attributes: Attributes) -> BTreeMap<String, Attribute> {
+    let convert = |value| match value {
+        Value::Text(text) => Attribute::Texts(vec![text]),
+        Value::Numbers(numbers) => Attribute::Numbers(numbers),
+    };
+    attributes.into_iter().map(|(name, value)| (name, convert(value))).collect()
+}
+
+impl Source {
+    fn open(self) -> atca::Result<DataFile> {
+        let (name, arrays, attributes, reader) = match self {
+            Self::File(path) => return DataFile::open(&path),
+            Self::Labelled { name, arrays, attributes, read } => (name, arrays, attributes, read),
+        };
+        let array = |Labelled { name, dimensions, dtype, texts, attributes }| ForeignArray {
+            name,
+            dimensions,
+            dtype,
+            texts,
+            attributes: converted(attributes),
+        };
+        let read = move |index: usize, block: &[Range<usize>]| {
+            let ends = Vec::from_iter(block.iter().map(|range| (range.start, range.end)));
+            let values = Python::attach(|py| -> PyResult<Vec<f64>> {
+                let values = reader.bind(py).call1((index, ends))?;
+                Ok(values.extract::<PyReadonlyArray1<'_, f64>>()?.as_slice()?.to_vec())
+            });
+            values.map_err(|cause| cause.to_string())
+        };
+        let arrays = arrays.into_iter().map(array).collect();
+        DataFile::foreign(ForeignFile { name, arrays, attributes: converted(attributes), read: Box::new(read) })
+    }
 }
 
 /// What a file is read for: a model, or one that is still to be trained.
@@ -58,20 +130,14 @@ impl Reader {
         match self {
             Self::Model(path) => Needs::of(&Model::open(path)?),
             Self::Planned { name, grid, channels, outputs, history, statics, dt, parameters, length } => {
-                let (kind, steady) = (FieldKind { channels, dimensions: grid.len() }, dt.is_none());
-                Ok(Needs {
-                    name,
-                    kind,
-                    layout: InputLayout { history, statics },
-                    outputs,
-                    grid: Some(grid),
-                    dt,
-                    steady,
-                    length,
-                    unit_cells: false,
-                    takes_length: false,
-                    parameters,
-                })
+                let mut needs = Needs::new(&name, FieldKind { channels, dimensions: grid.len() }, outputs);
+                needs.layout = InputLayout { history, statics };
+                needs.grid = Some(grid);
+                needs.steady = dt.is_none();
+                needs.dt = dt;
+                needs.length = length;
+                needs.parameters = parameters;
+                Ok(needs)
             }
         }
     }
@@ -79,13 +145,73 @@ impl Reader {
 
 #[pymethods]
 impl DataSet {
+    /// Without a `reader`, the data is for a model that is still to be designed, so its holes become a mask.
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, flags: Vec<String>, reader: Option<Reader>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        source: Source,
+        flags: Vec<String>,
+        reader: Option<Reader>,
+        needs_truths: bool,
+    ) -> PyResult<Self> {
+        let purpose = if needs_truths { Purpose::Truth } else { Purpose::Frames };
         let open = || {
             let needs = reader.map(Reader::needs).transpose()?;
-            internal::DataSet::open_for(&path, &Selection::parse(flags)?, needs.as_ref())
+            let mut data = internal::DataSet::new(source.open()?, &Selection::parse(flags)?, needs.as_ref(), purpose)?;
+            if needs.is_none() {
+                data.mask_holes()?;
+            }
+            Self::of(data, needs)
         };
-        let data = py.detach(open).map_err(raised)?;
+        py.detach(open).map_err(raised)
+    }
+
+    /// The data as what an engine's rollout starts from.
+    #[staticmethod]
+    fn start(py: Python<'_>, source: Source, flags: Vec<String>, engine: &Engine) -> PyResult<Self> {
+        let open = || {
+            let needs = Needs::of(engine.model())?;
+            let data = internal::DataSet::new(source.open()?, &Selection::parse(flags)?, Some(&needs), Purpose::Start)?;
+            Self::of(data, Some(needs))
+        };
+        py.detach(open).map_err(raised)
+    }
+
+    /// Each sample's input and parameters, and as JSON the labels of what follows from them.
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Vec<(String, Vec<f32>)>, String)> {
+        let needs = self.needs.as_ref().ok_or_else(|| PyValueError::new_err("the data was opened for no model"))?;
+        let read = || {
+            let mut data = self.lock();
+            Ok((data.read_inputs(0..self.facts.samples)?, data.labels(needs)?))
+        };
+        let ((inputs, parameters), labels) = py.detach(read).map_err(raised)?;
+        Ok((to_numpy(py, inputs)?, parameters, labels.to_json()))
+    }
+
+    /// The name and the `[sample, time]` or `[sample, time, *space]` values of each forcing but those `given`.
+    fn forcing<'py>(
+        &self,
+        py: Python<'py>,
+        steps: usize,
+        given: Vec<String>,
+    ) -> PyResult<Vec<(String, Bound<'py, PyAny>)>> {
+        let read = py.detach(|| self.lock().read_named_forcing(steps, &given)).map_err(raised)?;
+        read.into_iter().map(|(name, values)| Ok((name, to_numpy(py, values)?))).collect()
+    }
+
+    fn read<'py>(&self, py: Python<'py>, samples: [usize; 2], frames: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
+        let read = || self.lock().read_with_statics(samples[0]..samples[1], frames[0]..frames[1]);
+        to_numpy(py, py.detach(read).map_err(raised)?)
+    }
+
+    fn read_truth<'py>(&self, py: Python<'py>, samples: [usize; 2], steps: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
+        let read = || self.lock().read_truth(samples[0]..samples[1], steps[0]..steps[1]);
+        to_numpy(py, py.detach(read).map_err(raised)?)
+    }
+}
+
+impl DataSet {
+    fn of(data: internal::DataSet, needs: Option<Needs>) -> atca::Result<Self> {
         let facts = Facts {
             samples: data.samples(),
             frames: data.frames(),
@@ -97,21 +223,11 @@ impl DataSet {
             steady: data.is_steady(),
             parameters: data.parameters().into(),
             warnings: data.warnings().into(),
+            field: serde_json::json!(data.description()?).to_string(),
         };
-        Ok(Self { data: Mutex::new(data), facts })
+        Ok(Self { data: Mutex::new(data), needs, facts })
     }
 
-    fn read<'py>(&self, py: Python<'py>, samples: [usize; 2], frames: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
-        let read = || self.lock().read_with_statics(samples[0]..samples[1], frames[0]..frames[1]);
-        to_numpy(py, py.detach(read).map_err(raised)?)
-    }
-
-    fn read_targets<'py>(&self, py: Python<'py>, samples: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
-        to_numpy(py, py.detach(|| self.lock().read_targets(samples[0]..samples[1])).map_err(raised)?)
-    }
-}
-
-impl DataSet {
     fn lock(&self) -> MutexGuard<'_, internal::DataSet> {
         self.data.lock().unwrap_or_else(PoisonError::into_inner)
     }

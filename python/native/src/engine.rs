@@ -32,6 +32,8 @@ struct Facts {
     statics: usize,
     /// Those of the exported module, as JSON.
     arguments: String,
+    /// The description of the field, as JSON.
+    field: String,
     parameters: Vec<String>,
     dt: Option<f64>,
     max_depth: usize,
@@ -127,11 +129,12 @@ impl Engine {
         device: &str,
         precision: Option<&str>,
         threads: Option<usize>,
+        regardless: bool,
     ) -> PyResult<Self> {
         let open = || {
             let options = threads.into_iter().fold(Options::default().device(device.parse()?), Options::threads);
             let options = precision.map(str::parse).transpose()?.into_iter().fold(options, Options::precision);
-            Self::open(Model::open(model)?, options)
+            Self::open(Model::open(model)?, options.regardless(regardless))
         };
         py.detach(open).map_err(raised)
     }
@@ -179,13 +182,16 @@ impl Engine {
         py: Python<'py>,
         input: PyReadonlyArrayDyn<'py, f32>,
         frames: usize,
+        forcing: Vec<(String, PyReadonlyArrayDyn<'py, f32>)>,
         settings: Settings,
     ) -> PyResult<Predicted<'py>> {
+        let values: Vec<_> = forcing.iter().map(|(_, values)| from_numpy(values)).collect::<PyResult<_>>()?;
+        let forcing = Vec::from_iter(forcing.iter().map(|(name, _)| name.as_str()).zip(&values));
         let shape = input.shape().to_vec();
         let depths = settings.depths()?;
         let request =
             settings.apply(Request::borrowing(&shape, input.as_slice()?).map_err(raised)?, depths.as_ref())?;
-        Predicted::of(py, self.compute(py, |engine| engine.rollout(&request, frames))?)
+        Predicted::of(py, self.compute(py, |engine| engine.forced_rollout(&request, frames, &forcing))?)
     }
 
     /// Predicts from CUDA tensors. The prediction goes to `out`, or else to new memory.
@@ -234,6 +240,10 @@ fn is_interrupted() -> bool {
 }
 
 impl Engine {
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
     fn open(model: Model, options: Options) -> atca::Result<Self> {
         let mut engine = atca::Engine::new(&model, &options)?;
         engine.watch(is_interrupted);
@@ -244,6 +254,7 @@ impl Engine {
             history: internal::input_layout(&model).history,
             statics: internal::input_layout(&model).statics,
             arguments: internal::arguments(&model),
+            field: internal::field(&model),
             parameters: internal::parameter_names(&model),
             dt: model.dt(),
             max_depth: model.max_depth(),

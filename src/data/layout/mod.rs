@@ -1,13 +1,14 @@
 //! The layouts of published data sets, which say what their arrays and axes mean.
 
+mod own;
 mod pdebench;
 mod well;
 
 use super::axes::{Axes, Axis};
 use super::field::Field;
 use super::store::{Attribute, Attributes, DataFile};
-use super::{INPUT_AND_TARGET, SOLUTION};
 use crate::error::Result;
+use crate::model::description::Boundary;
 
 #[derive(Default)]
 pub struct Layout {
@@ -26,16 +27,20 @@ pub struct Layout {
     pub parameters: Vec<(String, Vec<f32>)>,
     /// Arrays that look like parameters and are not.
     pub ignored: Vec<String>,
+    /// The rules of the low and the high side of each axis.
+    pub boundaries: Option<Vec<[Boundary; 2]>>,
+    /// The file is one that atca wrote.
+    pub is_own: bool,
 }
 
 impl Layout {
-    pub fn of(file: &DataFile) -> Result<Self> {
+    pub fn of(file: &mut DataFile) -> Result<Self> {
         let attributes = file.attributes("")?;
         let mut layout = Self { parameters: numbers(&attributes).collect(), ..Self::default() };
         if attributes.contains_key("n_spatial_dims") && attributes.contains_key("n_trajectories") {
             well::describe(file, &mut layout)?;
         } else if !pdebench::describe(file, &mut layout)? {
-            layout.describe_own(file);
+            own::describe(file, &mut layout)?;
         }
         if layout.name.is_none() && file.format.is_matlab() {
             layout.describe_fno(file);
@@ -53,23 +58,6 @@ impl Layout {
     fn settle(&mut self, name: &'static str, variables: &[&str], targets: &[&str]) {
         let owned = |names: &[&str]| names.iter().map(ToString::to_string).collect();
         (self.name, self.variables, self.targets) = (Some(name), owned(variables), owned(targets));
-    }
-
-    /// What `atca solve` and `atca run` write. An array of that name with fewer axes is anyone's.
-    fn describe_own(&mut self, file: &DataFile) {
-        let written = [(SOLUTION, "dt", "atca solve"), ("prediction", "steps", "atca run")];
-        for (name, companion, layout) in written {
-            let Some(shape) = shape_of(file, name).filter(|shape| (4..=6).contains(&shape.len())) else { continue };
-            // A steady problem has no `dt`.
-            if file.find(companion).is_some() || name == SOLUTION && shape.len() > 4 && shape[1..3] == [2, 1] {
-                self.know(file, name, Axes::around(&[Axis::Sample, Axis::Time, Axis::Channel], shape.len() - 3, &[]));
-                return self.settle(layout, &[name], &[]);
-            }
-        }
-        let [input, target] = INPUT_AND_TARGET;
-        if file.find(input).is_some() && file.find(target).is_some() {
-            self.settle("input and target", &[input], &[target]);
-        }
     }
 
     /// The FNO paper's sets pair an input with a solution, which has time last if it has a time.

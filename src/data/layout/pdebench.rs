@@ -72,5 +72,5 @@ fn groups(file: &DataFile) -> Result<Option<Field>> {
         );
     }
     let axes = Axes::around(&[Time], first.shape.len() - 2, &[Channel]);
-    Ok(Some(Field { name: "data".into(), variables, shape: first.shape.clone(), axes }))
+    Ok(Some(Field { name: "data".into(), variables: variables.clone(), ..Field::new(file, variables[0], axes) }))
 }

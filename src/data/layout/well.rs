@@ -4,9 +4,10 @@ use super::{Layout, shape_of};
 use crate::data::axes::{Axes, Axis};
 use crate::data::store::{Attribute, Attributes, DataFile};
 use crate::error::{Result, ensure};
+use crate::model::description::Boundary;
 
-pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<()> {
-    let shown = file.path.display();
+pub fn describe(file: &mut DataFile, layout: &mut Layout) -> Result<()> {
+    let shown = file.path.display().to_string();
     layout.name = Some("The Well");
     layout.space = texts(&file.attributes("dimensions")?, "spatial_dims");
     layout.parameters.retain(|(name, _)| !name.starts_with("n_"));
@@ -36,7 +37,40 @@ pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<()> {
             layout.ignored.push(scalar.name.clone());
         }
     }
+    layout.boundaries = boundaries(file, &layout.space)?;
     Ok(())
+}
+
+/// The rule of each side, if the file gives every one. Each condition's `mask` marks the ends at which it holds.
+fn boundaries(file: &mut DataFile, space: &[String]) -> Result<Option<Vec<[Boundary; 2]>>> {
+    let mut sides = vec![[None, None]; space.len()];
+    for name in file.groups("boundary_conditions")? {
+        let group = format!("boundary_conditions/{name}");
+        let kind = file.text_attribute(&group, "bc_type")?.unwrap_or_default().to_lowercase();
+        let rules = [("periodic", Boundary::Periodic), ("wall", Boundary::Wall), ("open", Boundary::Open)];
+        let Some((_, rule)) = rules.into_iter().find(|(word, _)| kind.starts_with(word)) else { continue };
+        // A condition on several axes at once is that of an obstacle.
+        let [dimension] = &texts(&file.attributes(&group)?, "associated_dims")[..] else { continue };
+        let Some(axis) = space.iter().position(|known| known == dimension) else { continue };
+        let is_line = |&index: &usize| file.variables[index].is_vector() && file.variables[index].count() > 0;
+        let mask = file.find(&format!("{group}/mask")).filter(is_line).filter(|_| rule != Boundary::Periodic);
+        for (end, side) in sides[axis].iter_mut().enumerate() {
+            let holds = match mask {
+                None => true,
+                Some(index) => {
+                    let point = end * (file.variables[index].count() - 1);
+                    file.read_vector(index, point..point + 1)? != [0.0]
+                }
+            };
+            if holds {
+                *side = Some(rule.clone());
+            }
+        }
+    }
+    let whole = |[low, high]: [Option<Boundary>; 2]| {
+        Some([low?, high?]).filter(|[low, high]| (*low == Boundary::Periodic) == (*high == Boundary::Periodic))
+    };
+    Ok(sides.into_iter().map(whole).collect())
 }
 
 fn texts(attributes: &Attributes, name: &str) -> Vec<String> {

@@ -26,6 +26,9 @@ pub struct Element {
 }
 
 impl Element {
+    pub const F32: Self = Self { class: Class::Float, bytes: 4, big_endian: false };
+    pub const F64: Self = Self { bytes: 8, ..Self::F32 };
+
     /// Returns `None` if there is no such type.
     pub fn new(class: Class, bytes: usize, big_endian: bool) -> Option<Self> {
         let sizes: &[usize] = match class {
@@ -43,6 +46,10 @@ impl Element {
         if *packing == Packing::default() {
             return self.convert(stored, |number| number as f32);
         }
+        self.convert(stored, |number| packing.unpack(number) as f32)
+    }
+
+    pub fn decode_exactly(self, stored: &[u8], packing: &Packing) -> io::Result<Vec<f64>> {
         self.convert(stored, |number| packing.unpack(number))
     }
 

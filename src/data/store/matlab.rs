@@ -64,7 +64,14 @@ pub fn open(path: &Path) -> io::Result<Opened> {
         if variable.count() != real.len() {
             return Err(io::Error::other("a variable does not match its header"));
         }
-        held.push(Held { shape: variable.stored_shape(), real, imaginary });
+        let exact = match array.data() {
+            NumericData::Double { real, imag: None } if variable.is_vector() => Some(real.clone()),
+            NumericData::Int64 { real, imag: None } if variable.is_vector() => {
+                Some(real.iter().map(|&value| value as f64).collect())
+            }
+            _ => None,
+        };
+        held.push(Held { shape: variable.stored_shape(), real, imaginary, exact });
         variables.push(variable);
     }
     Ok((Box::new(held), variables))

@@ -3,9 +3,10 @@
 use std::io;
 use std::ops::Range;
 
-use super::element::really_real;
-use super::packing::Packing;
-use super::{Opened, Store, Variable, runs};
+use bytemuck::cast_slice;
+
+use super::element::{Element, really_real};
+use super::{Opened, Sink, Store, Variable, runs};
 use crate::domain::Array;
 
 /// An array in memory, with its axes in stored order.
@@ -13,6 +14,8 @@ pub struct Held {
     pub shape: Vec<usize>,
     pub real: Vec<f32>,
     pub imaginary: Option<Vec<f32>>,
+    /// A vector that may hold times is also kept in 64 bits.
+    pub exact: Option<Vec<f64>>,
 }
 
 pub fn open(arrays: Vec<(&str, Array)>) -> Opened {
@@ -20,19 +23,24 @@ pub fn open(arrays: Vec<(&str, Array)>) -> Opened {
         let (name, shape) = (name.to_owned(), array.shape().to_vec());
         let variable =
             Variable { name, shape: shape.clone(), dtype: "float32".into(), numeric: true, ..Variable::default() };
-        (Held { shape, real: array.into_values(), imaginary: None }, variable)
+        (Held { shape, real: array.into_values(), imaginary: None, exact: None }, variable)
     };
     let (held, variables): (Vec<_>, _) = arrays.into_iter().map(hold).unzip();
     (Box::new(held), variables)
 }
 
 impl Store for Vec<Held> {
-    fn read(&mut self, variable: usize, block: &[Range<usize>], _: &Packing) -> io::Result<Vec<f32>> {
-        let Held { shape, real, imaginary } = &self[variable];
-        let cut = |values: &[f32]| Vec::from_iter(runs(shape, block).flat_map(|run| &values[run]).copied());
-        match imaginary {
-            None => Ok(cut(real)),
-            Some(imaginary) => really_real(cut(real), cut(imaginary).into_iter()),
-        }
+    fn read(&mut self, variable: usize, block: &[Range<usize>], take: Sink<'_>) -> io::Result<()> {
+        let Held { shape, real, imaginary, exact } = &self[variable];
+        let values = match (exact, imaginary) {
+            (Some(exact), _) => return take(Element::F64, cast_slice(&cut(exact, shape, block))),
+            (None, None) => cut(real, shape, block),
+            (None, Some(imaginary)) => really_real(cut(real, shape, block), cut(imaginary, shape, block).into_iter())?,
+        };
+        take(Element::F32, cast_slice(&values))
     }
+}
+
+fn cut<T: Copy>(values: &[T], shape: &[usize], block: &[Range<usize>]) -> Vec<T> {
+    runs(shape, block).flat_map(|run| &values[run]).copied().collect()
 }

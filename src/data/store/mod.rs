@@ -1,6 +1,7 @@
-//! The file formats. Each lists its arrays, and reads any block of one as f32.
+//! The file formats. Each lists its arrays, and reads any block of one.
 
 mod element;
+mod foreign;
 mod format;
 mod guard;
 mod hdf5;
@@ -17,11 +18,17 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use self::element::Element;
+pub use self::foreign::{ForeignArray, ForeignFile};
 pub use self::format::Format;
 use self::guard::without_panic;
+pub use self::hdf5::PLACEHOLDER;
 use self::packing::Packing;
 use crate::domain::Array;
 use crate::error::{Error, Result, ensure, fail};
+
+/// A longer array of text is no list of names.
+const MAX_TEXT_BYTES: usize = 1 << 20;
 
 /// One of a file's arrays.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -49,9 +56,12 @@ pub struct Variable {
     column_major: bool,
 }
 
+/// The value of an attribute.
 #[derive(Clone)]
 pub enum Attribute {
+    /// One number or several.
     Numbers(Vec<f64>),
+    /// One text or several.
     Texts(Vec<String>),
 }
 
@@ -60,11 +70,24 @@ pub type Attributes = BTreeMap<String, Attribute>;
 /// An opened format, and its arrays.
 type Opened = (Box<dyn Store>, Vec<Variable>);
 
+/// What receives the stored numbers of a block.
+type Sink<'a> = &'a mut dyn FnMut(Element, &[u8]) -> io::Result<()>;
+
 /// An error of the kind `Unsupported` is shown as it is. Any other that is not the system's means that the
 /// file is damaged.
 trait Store: Send {
-    /// A block of a variable. The axes of the block and of the result are in stored order, slowest first.
-    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>>;
+    /// Gives `take` a block of a variable. Its axes are in stored order, slowest first.
+    fn read(&mut self, variable: usize, block: &[Range<usize>], take: Sink<'_>) -> io::Result<()>;
+
+    /// Reads an array of text. Any other array has none.
+    fn texts(&mut self, _variable: usize) -> io::Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Lists the groups in a group.
+    fn groups(&self, _group: &str) -> io::Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Reads the attributes of a variable or a group, or of the file for the empty name.
     fn attributes(&self, _object: &str) -> io::Result<Attributes> {
@@ -74,16 +97,16 @@ trait Store: Send {
 
 /// A file of named arrays, of which only the blocks that are asked for are read.
 pub struct DataFile {
-    pub path: PathBuf,
-    pub format: Format,
-    pub variables: Vec<Variable>,
+    pub(crate) path: PathBuf,
+    pub(crate) format: Format,
+    pub(crate) variables: Vec<Variable>,
     by_name: HashMap<String, usize>,
     store: Box<dyn Store>,
 }
 
 /// Values, and how far apart the neighbours on each axis lie among them.
-pub struct Block {
-    pub values: Vec<f32>,
+pub struct Block<T = f32> {
+    pub values: Vec<T>,
     pub strides: Vec<usize>,
 }
 
@@ -98,6 +121,7 @@ impl Attribute {
         if let Self::Texts(texts) = self { texts } else { &[] }
     }
 
+    /// The first text, if it has any.
     pub fn text(&self) -> Option<&str> {
         self.texts().first().map(String::as_str)
     }
@@ -132,6 +156,15 @@ impl Variable {
         self.shape.iter().fold(1, |count, &length| count.saturating_mul(length))
     }
 
+    /// The share of a stored value that its type may have rounded away.
+    pub fn rounding(&self) -> f64 {
+        match self.dtype.as_str() {
+            "float16" => half::f16::EPSILON.into(),
+            "float32" | "single" => f32::EPSILON.into(),
+            _ => f64::EPSILON,
+        }
+    }
+
     /// At most one axis is longer than one. MATLAB gives a vector two axes.
     pub fn is_vector(&self) -> bool {
         self.shape.iter().filter(|&&length| length != 1).count() < 2
@@ -148,10 +181,11 @@ impl Variable {
 
 impl DataFile {
     /// Whether the file begins as a data file does, or is named as one.
-    pub fn recognises(path: &Path) -> bool {
+    pub(crate) fn recognises(path: &Path) -> bool {
         format::recognises(path)
     }
 
+    /// Lists the arrays of a file, whose first bytes tell its format.
     pub fn open(path: &Path) -> Result<Self> {
         let format = Format::of(path)?;
         let opened = guarded(path, || match format {
@@ -166,8 +200,16 @@ impl DataFile {
     }
 
     /// Arrays that are already in memory. `name` stands for the path in messages.
-    pub fn holding(name: &str, arrays: Vec<(&str, Array)>) -> Self {
+    pub(crate) fn holding(name: &str, arrays: Vec<(&str, Array)>) -> Self {
         Self::new(Path::new(name), Format::NumPy, memory::open(arrays))
+    }
+
+    /// Arrays that another library holds, and reads on request.
+    pub fn foreign(file: ForeignFile) -> Result<Self> {
+        let name = PathBuf::from(&file.name);
+        let mut file = Self::new(&name, Format::NetCdf4, foreign::open(file));
+        file.apply_conventions()?;
+        Ok(file)
     }
 
     fn new(path: &Path, format: Format, (store, variables): Opened) -> Self {
@@ -192,30 +234,77 @@ impl DataFile {
         Ok(())
     }
 
-    pub fn find(&self, name: &str) -> Option<usize> {
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
     }
 
-    pub fn attributes(&self, object: &str) -> Result<Attributes> {
+    pub(crate) fn attributes(&self, object: &str) -> Result<Attributes> {
         guarded(&self.path, || self.store.attributes(object))
     }
 
+    /// The text of one attribute of an array, a group or the file.
+    pub(crate) fn text_attribute(&self, object: &str, name: &str) -> Result<Option<String>> {
+        let attributes = self.attributes(object)?;
+        let text = attributes.get(name).and_then(Attribute::text).map(str::trim);
+        Ok(text.filter(|text| !text.is_empty()).map(str::to_owned))
+    }
+
+    /// An array's `units`. A format without attributes keeps them in an array whose name ends in `_units`.
+    pub(crate) fn unit(&mut self, index: usize) -> Result<Option<String>> {
+        let name = self.variables[index].name.clone();
+        match (self.text_attribute(&name, "units")?, self.find(&format!("{name}_units"))) {
+            (None, Some(beside)) => Ok(self.texts(beside)?.pop()),
+            (unit, _) => Ok(unit),
+        }
+    }
+
+    /// Reads an array of text. Any other array has none.
+    pub(crate) fn texts(&mut self, index: usize) -> Result<Vec<String>> {
+        let variable = &self.variables[index];
+        if variable.numeric || variable.obstacle.is_some() || !(1..=MAX_TEXT_BYTES).contains(&variable.count()) {
+            return Ok(Vec::new());
+        }
+        let texts = guarded(&self.path, || self.store.texts(index))?;
+        Ok(texts.iter().map(|text| text.trim().to_owned()).collect())
+    }
+
+    pub(crate) fn groups(&self, group: &str) -> Result<Vec<String>> {
+        guarded(&self.path, || self.store.groups(group))
+    }
+
     /// `block` has a range for each axis of the variable's shape.
-    pub fn read(&mut self, index: usize, block: &[Range<usize>]) -> Result<Block> {
+    pub(crate) fn read(&mut self, index: usize, block: &[Range<usize>]) -> Result<Block> {
+        self.read_with(index, block, Element::decode)
+    }
+
+    /// Like [`Self::read`], but in 64 bits, which times and places need.
+    pub(crate) fn read_exactly(&mut self, index: usize, block: &[Range<usize>]) -> Result<Block<f64>> {
+        self.read_with(index, block, Element::decode_exactly)
+    }
+
+    /// A part of a vector, or a scalar.
+    pub(crate) fn read_vector(&mut self, index: usize, part: Range<usize>) -> Result<Vec<f64>> {
+        let shape = &self.variables[index].shape;
+        let block = Vec::from_iter(shape.iter().map(|&length| if length == 1 { 0..1 } else { part.clone() }));
+        self.read_exactly(index, &block).map(|block| block.values)
+    }
+
+    fn read_with<T>(
+        &mut self,
+        index: usize,
+        block: &[Range<usize>],
+        decode: fn(Element, &[u8], &Packing) -> io::Result<Vec<T>>,
+    ) -> Result<Block<T>> {
         let variable = &self.variables[index];
         variable.check_readable().map_err(|error| error.within(self.path.display()))?;
         let stored = variable.in_stored_order(block);
         let lengths = Vec::from_iter(stored.iter().map(Range::len));
-        let read = || self.store.read(index, &stored, &variable.packing);
-        let values = if lengths.contains(&0) { Vec::new() } else { guarded(&self.path, read)? };
+        let mut values = Vec::new();
+        if !lengths.contains(&0) {
+            let mut take = |element, bytes: &[u8]| decode(element, bytes, &variable.packing).map(|all| values = all);
+            guarded(&self.path, || self.store.read(index, &stored, &mut take))?;
+        }
         Ok(Block { values, strides: variable.in_stored_order(&strides(&lengths)) })
-    }
-
-    /// A part of a vector, or a scalar.
-    pub fn read_vector(&mut self, index: usize, part: Range<usize>) -> Result<Vec<f32>> {
-        let shape = &self.variables[index].shape;
-        let block = Vec::from_iter(shape.iter().map(|&length| if length == 1 { 0..1 } else { part.clone() }));
-        self.read(index, &block).map(|block| block.values)
     }
 }
 

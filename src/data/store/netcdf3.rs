@@ -10,8 +10,8 @@ use memmap2::Mmap;
 use netcdf_reader::classic::ClassicFile;
 use netcdf_reader::{NcAttribute, NcFormat, NcSliceInfo, NcSliceInfoElem, NcType, NcVariable};
 
-use super::packing::Packing;
-use super::{Attribute, Attributes, Opened, Store, Variable};
+use super::element::Element;
+use super::{Attribute, Attributes, Opened, Sink, Store, Variable};
 
 struct NetCdf3 {
     file: File,
@@ -77,13 +77,17 @@ fn attribute(NcAttribute { name, value }: &NcAttribute) -> Option<(String, Attri
 }
 
 impl Store for NetCdf3 {
-    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>> {
+    fn read(&mut self, variable: usize, block: &[Range<usize>], take: Sink<'_>) -> io::Result<()> {
         let slice =
             |range: &Range<usize>| NcSliceInfoElem::Slice { start: range.start as u64, end: range.end as u64, step: 1 };
         let selection = NcSliceInfo { selections: block.iter().map(slice).collect() };
         let stored = mapped(&self.file)?.read_variable_slice_as_f64(&self.names[variable], &selection);
         let stored = stored.map_err(io::Error::other)?;
-        Ok(stored.iter().map(|&value| packing.unpack(value)).collect())
+        take(Element::F64, bytemuck::cast_slice(&Vec::from_iter(stored.iter().copied())))
+    }
+
+    fn texts(&mut self, variable: usize) -> io::Result<Vec<String>> {
+        mapped(&self.file)?.read_variable_as_strings(&self.names[variable]).map_err(io::Error::other)
     }
 
     fn attributes(&self, object: &str) -> io::Result<Attributes> {

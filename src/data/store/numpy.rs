@@ -10,8 +10,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::element::{Class, Element};
 use super::format::{ZARR, ZARR_MARKERS};
-use super::packing::Packing;
-use super::{Opened, Store, Variable, runs, unsupported};
+use super::{MAX_TEXT_BYTES, Opened, Sink, Store, Variable, runs, unsupported};
 
 /// The name under which a `.npy` file's one array is listed.
 const ONLY_ARRAY: &str = "array";
@@ -125,7 +124,7 @@ impl Numpy {
 }
 
 impl Store for Numpy {
-    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>> {
+    fn read(&mut self, variable: usize, block: &[Range<usize>], take: Sink<'_>) -> io::Result<()> {
         if self.members[variable].source.is_none() {
             self.members[variable].source = Some(self.source(self.members[variable].index)?);
         }
@@ -143,6 +142,17 @@ impl Store for Numpy {
             reader.read_exact(rest.split_off_mut(..run.len() * element.bytes).expect("the runs fill the block"))?;
             position = run.end;
         }
-        element.decode(&stored, packing)
+        take(*element, &stored)
+    }
+
+    fn texts(&mut self, variable: usize) -> io::Result<Vec<String>> {
+        let Some(archive) = &mut self.archive else { return Ok(Vec::new()) };
+        let entry = archive.by_index(self.members[variable].index)?;
+        let array = npyz::NpyFile::new(entry)?;
+        let is_short = array.dtype().num_bytes().is_some_and(|bytes| (1..=MAX_TEXT_BYTES).contains(&bytes));
+        match array.data::<String>() {
+            Ok(texts) if is_short => texts.collect(),
+            _ => Ok(Vec::new()),
+        }
     }
 }

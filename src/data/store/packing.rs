@@ -73,16 +73,16 @@ impl Packing {
     }
 
     /// A missing value becomes NaN.
-    pub fn unpack(&self, stored: f64) -> f32 {
+    pub fn unpack(&self, stored: f64) -> f64 {
         let number = match &self.wrapped {
             Some(range) if stored < range.start => stored + (range.end - range.start),
             Some(range) if stored >= range.end => stored - (range.end - range.start),
             _ => stored,
         };
         if self.holes.iter().any(|&hole| hole == stored || hole == number) {
-            return f32::NAN;
+            return f64::NAN;
         }
         let scaled = self.scale.map_or(number, |scale| number * scale);
-        self.offset.map_or(scaled, |offset| scaled + offset) as f32
+        self.offset.map_or(scaled, |offset| scaled + offset)
     }
 }

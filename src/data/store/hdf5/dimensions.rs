@@ -8,7 +8,7 @@ use super::{Entry, element};
 use crate::data::store::{Attribute, Variable};
 
 /// NetCDF-4 stores a dimension that has no coordinate as a dataset of zeros, whose `NAME` begins so.
-const PLACEHOLDER: &str = "This is a netCDF dimension but not a netCDF variable";
+pub const PLACEHOLDER: &str = "This is a netCDF dimension but not a netCDF variable";
 
 pub fn is_placeholder(entry: &Entry) -> bool {
     entry.attributes.get("NAME").and_then(Attribute::text).is_some_and(|name| name.starts_with(PLACEHOLDER))

@@ -14,12 +14,12 @@ use rust_hdf5::format::FormatError;
 use rust_hdf5::format::superblock::{SuperblockV0V1, SuperblockV2V3};
 use rust_hdf5::{ByteOrder, Complex32, Complex64, DatatypeMessage, H5Attribute, H5Dataset, H5File, H5Type, Hdf5Error};
 
+pub use self::dimensions::PLACEHOLDER;
 use self::links::Linked;
 use self::written::Wanted;
 use super::element::{Class, Element};
 use super::format::{start_of, superblock};
-use super::packing::Packing;
-use super::{Attribute, Attributes, Opened, Store, Variable, filled, unsupported};
+use super::{Attribute, Attributes, MAX_TEXT_BYTES, Opened, Sink, Store, Variable, filled, unsupported};
 
 /// NetCDF-4 puts this before the name of a variable that is named as a dimension, and is not its coordinate.
 const NOT_A_COORDINATE: &str = "_nc4_non_coord_";
@@ -143,13 +143,13 @@ fn element(datatype: &DatatypeMessage) -> Option<Element> {
 }
 
 impl Store for Hdf5 {
-    fn read(&mut self, variable: usize, block: &[Range<usize>], packing: &Packing) -> io::Result<Vec<f32>> {
+    fn read(&mut self, variable: usize, block: &[Range<usize>], take: Sink<'_>) -> io::Result<()> {
         let Entry { dataset: Some(dataset), element: Some(element), holder, .. } = &self.entries[variable] else {
             unreachable!("only numbers are read")
         };
         // The library gives the values in this machine's byte order, as any type of their width.
         let element = Element { big_endian: false, ..*element };
-        let slice = Slice { wanted: Wanted { dataset, holder, block }, element, packing };
+        let slice = Slice { wanted: Wanted { dataset, holder, block }, element, take };
         let values = match (element.bytes, element.class) {
             (8, Class::Complex) => slice.read(Complex32 { re: 0.0, im: 0.0 }, |value| [value.re, value.im]),
             (_, Class::Complex) => slice.read(Complex64 { re: 0.0, im: 0.0 }, |value| [value.re, value.im]),
@@ -159,6 +159,31 @@ impl Store for Hdf5 {
             _ => slice.read(0_u64, |bits| bits),
         };
         values.map_err(|cause| unless_unclosed(&self.path, cause))
+    }
+
+    fn texts(&mut self, variable: usize) -> io::Result<Vec<String>> {
+        let Some(dataset) = &self.entries[variable].dataset else { return Ok(Vec::new()) };
+        let shape = dataset.shape().map_err(failure)?;
+        let bytes = shape.iter().fold(dataset.element_size() as u64, |bytes, &length| bytes.saturating_mul(length));
+        match (dataset.datatype().map_err(failure)?, &shape[..]) {
+            _ if bytes > MAX_TEXT_BYTES as u64 => Ok(Vec::new()),
+            // NetCDF's classic model gives the letters an axis of their own.
+            (DatatypeMessage::FixedString { size: 1, .. }, &[_, letters]) => {
+                let text = |row: &[u8]| String::from_utf8_lossy(row).trim_end_matches('\0').to_owned();
+                Ok(dataset.read_raw_bytes().map_err(failure)?.chunks(letters as usize).map(text).collect())
+            }
+            (DatatypeMessage::FixedString { .. } | DatatypeMessage::VarLenString { .. }, _) => {
+                dataset.read_strings_lossy().map_err(failure)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    fn groups(&self, group: &str) -> io::Result<Vec<String>> {
+        match self.file.root_group().group(group) {
+            Err(Hdf5Error::NotFound(_)) => Ok(Vec::new()),
+            found => found.and_then(|group| group.group_names()).map_err(failure),
+        }
     }
 
     fn attributes(&self, object: &str) -> io::Result<Attributes> {
@@ -205,11 +230,11 @@ fn attribute(stored: &H5Attribute) -> Result<Option<Attribute>, Hdf5Error> {
 struct Slice<'a> {
     wanted: Wanted<'a>,
     element: Element,
-    packing: &'a Packing,
+    take: Sink<'a>,
 }
 
 impl Slice<'_> {
-    fn read<T: H5Type, Bits: Pod>(&self, zero: T, bits: impl Fn(T) -> Bits) -> io::Result<Vec<f32>> {
+    fn read<T: H5Type, Bits: Pod>(self, zero: T, bits: impl Fn(T) -> Bits) -> io::Result<()> {
         let Wanted { dataset, block, .. } = self.wanted;
         self.wanted.check_storage()?;
         let (starts, counts): (Vec<_>, Vec<_>) =
@@ -222,7 +247,7 @@ impl Slice<'_> {
         outcome.map_err(|cause| self.explained(cause))?;
         let values = Vec::from_iter(values.into_iter().map(bits));
         self.wanted.check_chunks(cast_slice(&values))?;
-        self.element.decode(cast_slice(&values), self.packing)
+        (self.take)(self.element, cast_slice(&values))
     }
 
     /// Names the filters or the raw files that a read has failed on.
