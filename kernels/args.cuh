@@ -13,6 +13,8 @@ constexpr int kMomentRows = 32;  // the cells that a convolution sums for a Grou
 constexpr int kStagedRows = 128, kMaxBricks = 32, kBrickBytes = 48;  // of a block of a staged convolution
 constexpr int kMaxPlanarInputs = 16, kMaxJoinedInputs = 2;
 constexpr int kMaxSingleCellLayers = 24, kMaxSingleCellOps = 64;
+constexpr int kChainChannels = 4;
+constexpr int kMaxChainLayers = 4;  // between the stem and the head
 constexpr int kTransformTile = 32;
 constexpr int kBoundCells = 4;  // of a thread
 constexpr int kMaxTrials = 32;
@@ -172,6 +174,59 @@ struct StagedArgs {
   int k_tiles;
   int is_activated;
   int source_cells;  // of a sample or a slot
+  int unused;
+};
+
+// The constants of halves.cuh's activation, each as a pair of halves.
+struct Activation {
+  uint32_t linear, cubic;
+};
+
+// A hidden layer of a chain. Its places are bytes of shared memory, or negative for none.
+struct ChainLayer {
+  const void* weights;
+  Activation activation;
+  int shown_at;           // its activations, for the next layer
+  int kept_at;            // the residual that it starts
+  int added_at;           // the residual that it ends
+  uint32_t added_factor;  // a pair of halves
+  int keeps_activated;
+  int unused;
+};
+
+// A channel is read as input * scale + shift, and written as added + sum * gain + offset.
+struct ChainArgs {
+  ChainLayer layers[1 + kMaxChainLayers];  // the stem first
+  const void* head_weights;
+  const float* inputs[kChainChannels];
+  const float* added;  // null for none
+  float* output;
+  void* features;  // the last hidden layer, channels last; null for none
+  float scales[kChainChannels], shifts[kChainChannels];
+  float gains[kChainChannels], offsets[kChainChannels];
+  Extent blocks;                                  // of a sample
+  int sides[2], periodic[2];                      // of the hidden grid
+  int input_stride, added_stride, output_stride;  // between samples
+  int outputs;
+  int feature_planes;
+  int head_rows;  // of squares, in a sample
+  int block_rows, block_columns;
+  int strips;
+  int margin;  // the columns before the first that a block stores
+  int hidden_layers;
+  int field_lag, head_lag;  // the rows that each takes before it reaches the block's first
+};
+
+struct PooledHeadArgs {
+  Epilogue epilogue;  // of the means
+  const uint16_t* features;
+  const void* weights;
+  Patches grid;
+  Activation activation;
+  int patches;  // of the batch
+  int pitch;    // of the features
+  int hidden;   // channels
+  float cell_share;
   int unused;
 };
 

@@ -93,6 +93,59 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
       : "r"(pair));
 }
 
+ATCA_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+ATCA_DEVICE uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Each is within about 2^-11.
+ATCA_DEVICE uint32_t tanh_halves(uint32_t pair) {
+  asm("tanh.approx.f16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// An access to an aligned run of floats in global memory, under a predicate. A branch would split the code round it,
+// which the compiler could then not interleave.
+#define ATCA_IF(operand) "{ .reg .pred p; setp.ne.u32 p, %" #operand ", 0; @p "
+
+template <int kCount>
+ATCA_DEVICE void load_if(bool condition, float (&values)[kCount], const float* source) {
+  const uint32_t flag = condition;
+  if constexpr (kCount == 1) {
+    asm volatile(ATCA_IF(1) "ld.global.f32 %0, [%2]; }" : "+f"(values[0]) : "r"(flag), "l"(source));
+  } else if constexpr (kCount == 2) {
+    asm volatile(ATCA_IF(2) "ld.global.v2.f32 {%0, %1}, [%3]; }"
+                 : "+f"(values[0]), "+f"(values[1])
+                 : "r"(flag), "l"(source));
+  } else {
+    asm volatile(ATCA_IF(4) "ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+f"(values[0]), "+f"(values[1]), "+f"(values[2]), "+f"(values[3])
+                 : "r"(flag), "l"(source));
+  }
+}
+
+template <int kCount>
+ATCA_DEVICE void store_if(bool condition, float* target, const float (&values)[kCount]) {
+  const uint32_t flag = condition;
+  if constexpr (kCount == 1) {
+    asm volatile(ATCA_IF(0) "st.global.f32 [%1], %2; }" ::"r"(flag), "l"(target), "f"(values[0]));
+  } else if constexpr (kCount == 2) {
+    asm volatile(ATCA_IF(0) "st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(flag), "l"(target), "f"(values[0]),
+                 "f"(values[1]));
+  } else {
+    asm volatile(ATCA_IF(0) "st.global.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(flag), "l"(target), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  }
+}
+
+// A barrier of the whole block, whose warps may each reach it at a different place in the code.
+ATCA_DEVICE void meet_from_any_branch() { asm volatile("bar.sync 0;" ::: "memory"); }
+
 // One instruction each, with no handling of denormals.
 ATCA_DEVICE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

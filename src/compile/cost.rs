@@ -49,6 +49,7 @@ pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
             fuses: true,
             reads_planar: false,
             joins_inputs: false,
+            forms_chains: false,
             keeps_narrow_planar: false,
             trims_rings: true,
             max_transform_points: usize::MAX,
@@ -124,6 +125,15 @@ impl<'a> Load<'a> {
                     let points = source.shape.extent[1];
                     let each = if points <= MAX_DIRECT_POINTS { 2 * points } else { 5 * points.ilog2() as usize };
                     (samples * source.shape.elements()) as u64 * each as u64
+                }
+                Work::Chain(chain) => {
+                    let alone = |layer: &FusedKernel| Kernel {
+                        name: String::new(),
+                        phase: kernel.phase,
+                        schedule: kernel.schedule,
+                        work: Work::Fused(layer.clone()),
+                    };
+                    chain.layers.iter().map(|layer| self.once(&alone(layer), weight_bytes).flops).sum()
                 }
                 _ => 0,
             };
@@ -225,7 +235,8 @@ impl<'a> Load<'a> {
             (self.count(step + 1..usize::MAX) * cells(tensor.shape.extent)) as u64 * self.cell_bytes(tensor)
         };
         match &kernel.work {
-            Work::Stencil(_)
+            Work::Chain(_)
+            | Work::Stencil(_)
             | Work::Transform(_)
             | Work::Descend(_)
             | Work::Score(_)

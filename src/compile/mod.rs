@@ -2,6 +2,7 @@
 
 mod bounds;
 mod builder;
+mod chains;
 mod constants;
 pub mod cost;
 mod fuse;
@@ -36,6 +37,8 @@ pub struct Target {
     pub reads_planar: bool,
     /// Whether a convolution can concatenate and normalise its input.
     pub joins_inputs: bool,
+    /// Whether a run of narrow layers can be one kernel.
+    pub forms_chains: bool,
     /// Whether dense values of a few channels are stored planar.
     pub keeps_narrow_planar: bool,
     /// Whether a kernel can compute only those cells of a ring's patches that are needed.

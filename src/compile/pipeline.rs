@@ -5,7 +5,7 @@ use super::fuse::Scope;
 use super::program::{Element, Operands, Phase, Ports, Program, Role, Tensor};
 use super::recurrent_depth::RecurrentDepthPlan;
 use super::stages::{Stages, corrects_in_place};
-use super::{Allocation, Mode, Specification, Target, memory};
+use super::{Allocation, Mode, Specification, Target, chains, memory};
 use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
 use crate::domain::{ONE_CELL, PatchGrid, Shape, extent_of, lift};
@@ -90,7 +90,8 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     }
     let Builder { buffers, kernels, schedules, .. } = builder;
     let refinement_start = if refinement.is_some() { base_kernels } else { kernels.len() };
-    memory::plan(Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 })
+    let program = Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 };
+    memory::plan(if target.forms_chains { chains::form(program) } else { program })
 }
 
 /// The operands of the base's residual, where the engine knows the equation.

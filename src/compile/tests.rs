@@ -11,6 +11,7 @@ const FUSED: Target = Target {
     fuses: true,
     reads_planar: false,
     joins_inputs: false,
+    forms_chains: false,
     keeps_narrow_planar: false,
     trims_rings: true,
     max_transform_points: 4096,
@@ -45,7 +46,7 @@ fn program(name: &str, mode: Mode) -> Program {
 
 /// The first convolution of this phase.
 fn convolution(program: &mut Program, phase: Phase) -> &mut FusedKernel {
-    let kernel = program.kernels.iter_mut().find(|kernel| kernel.phase == phase && kernel.is_convolution());
+    let kernel = program.kernels.iter_mut().find(|kernel| kernel.phase == phase && kernel.convolutions() > 0);
     let Work::Fused(fused) = &mut kernel.unwrap().work else { unreachable!() };
     fused
 }

@@ -91,7 +91,7 @@ impl Line {
 }
 
 fn shape_of(kernel: &Kernel, dimensions: usize) -> Option<String> {
-    let Work::Fused(fused) = &kernel.work else { return None };
+    let fused = kernel.layers().first()?;
     let sides = |extent: Extent| Vec::from_iter(extent[3 - dimensions..].iter().map(usize::to_string)).join("x");
     let output = format!("{} on {}", fused.shape.channels, sides(fused.shape.extent));
     Some(match &fused.main_op {
@@ -143,7 +143,7 @@ impl Profile {
                 ms,
                 share_of_time: if kernel_ms > 0.0 { ms / kernel_ms } else { 0.0 },
                 launches: passes * execution.launches,
-                convolutions: passes * usize::from(kernel.is_convolution()),
+                convolutions: passes * kernel.convolutions(),
                 useful_flops: cost.useful_flops,
                 flops: cost.flops,
                 executed_flops: execution.flops.map_or(cost.flops, |flops| (flops as f64 * repeats) as u64),

@@ -1,5 +1,6 @@
 //! Every kernel of a device against the f64 reference, on random input.
 
+mod chains;
 mod compare;
 mod culprit;
 mod expected;
@@ -28,13 +29,14 @@ use crate::model::Model;
 use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
-/// The cases that together launch every kernel of a GPU, and the first of them in every block shape.
-const BRIEF_CASES: [&str; 15] = [
+/// With one for each shape of chain, these cases launch every kernel of a GPU, and the first of them in every block shape.
+const BRIEF_CASES: [&str; 16] = [
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
     "joined inputs",
     "max pool",
+    "pooled head, 3D",
     "floors, euler-3d",
     "resizing",
     "selection and RMSNorm",
@@ -100,6 +102,7 @@ impl SelfTest {
             layers::convolutions()?,
             layers::others()?,
             narrow::cases()?,
+            chains::cases()?,
             exported::cases()?,
             operators::cases()?,
             pipelines::cases()?,
@@ -108,7 +111,9 @@ impl SelfTest {
         let mut cases = Vec::from_iter(groups.into_iter().flatten());
         let mut setups = Setup::all(device, scope.precisions, options)?;
         if scope.brief {
-            cases.retain(|case| BRIEF_CASES.contains(&case.model.name()));
+            cases.retain(|case| {
+                BRIEF_CASES.contains(&case.model.name()) || case.model.name().starts_with("chain, width")
+            });
             cases.iter_mut().for_each(|case| case.for_every_variant &= case.model.name() == BRIEF_CASES[0]);
             setups.retain(Setup::isolates_buffers);
         }

@@ -49,9 +49,11 @@ struct alignas(4 * sizeof(T)) Four {
 };
 
 using int2 = Two<int>;
+using uint2 = Two<uint32_t>;
 using float2 = Two<float>;
 using float4 = Four<float>;
 using uint4 = Four<uint32_t>;
+using make_uint2 = uint2;
 using make_float2 = float2;
 using make_float4 = float4;
 using make_uint4 = uint4;
@@ -91,6 +93,47 @@ ATCA_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
   low = __builtin_bit_cast(_Float16, uint16_t(pair));
   high = __builtin_bit_cast(_Float16, uint16_t(pair >> 16));
 }
+
+// Applies a function to the low halves of some pairs and to the high ones, and rounds each result once.
+template <class Function, class... Pairs>
+ATCA_DEVICE uint32_t on_halves(Function function, Pairs... pairs) {
+  const auto half = [&](int shift) -> uint32_t {
+    const double exact = function(double(float(__builtin_bit_cast(_Float16, uint16_t(pairs >> shift))))...);
+    return __builtin_bit_cast(uint16_t, _Float16(exact)) << shift;
+  };
+  return half(0) | half(16);
+}
+
+ATCA_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  return on_halves([](double x, double y) { return x * y; }, a, b);
+}
+
+ATCA_DEVICE uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  return on_halves([](double x, double y, double z) { return x * y + z; }, a, b, c);
+}
+
+ATCA_DEVICE uint32_t tanh_halves(uint32_t pair) {
+  return on_halves([](double x) { return tanh(x); }, pair);
+}
+
+template <int kCount>
+struct alignas(4 * kCount) WholeRun {
+  float values[kCount];
+};
+
+template <int kCount>
+ATCA_DEVICE void load_if(bool condition, float (&values)[kCount], const float* source) {
+  if (condition)
+    move_whole(reinterpret_cast<WholeRun<kCount>*>(values), reinterpret_cast<const WholeRun<kCount>*>(source));
+}
+
+template <int kCount>
+ATCA_DEVICE void store_if(bool condition, float* target, const float (&values)[kCount]) {
+  if (condition)
+    move_whole(reinterpret_cast<WholeRun<kCount>*>(target), reinterpret_cast<const WholeRun<kCount>*>(values));
+}
+
+ATCA_DEVICE void meet_from_any_branch() { standin::barrier(false); }
 
 ATCA_DEVICE float quick_exp2(float x) { return exp2f(x); }
 ATCA_DEVICE float quick_reciprocal(float x) { return 1 / x; }

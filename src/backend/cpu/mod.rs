@@ -228,6 +228,7 @@ impl Backend for Cpu {
             fuses: true,
             reads_planar: true,
             joins_inputs: false,
+            forms_chains: false,
             keeps_narrow_planar: true,
             trims_rings: true,
             max_transform_points: usize::MAX,
@@ -411,6 +412,7 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             schedule::pack(memory);
         }
         (Work::Gather(gather), _) => patches::gather(memory, gather),
+        (Work::Chain(_), _) => unreachable!("the CPU asks for no chains"),
         (Work::Scatter(scatter), _) => patches::scatter(memory, scatter),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),

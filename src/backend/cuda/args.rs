@@ -2,7 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::compile::program::{MAX_EPILOGUE_OPS, MAX_JOINED_INPUTS, MAX_PLANAR_INPUTS};
+use crate::compile::program::{
+    MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, MAX_EPILOGUE_OPS, MAX_JOINED_INPUTS, MAX_PLANAR_INPUTS,
+};
 use crate::domain::{self, PatchGrid};
 use crate::model::graph::{PadMode, Unary};
 use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
@@ -128,6 +130,23 @@ mirrored! {
         reach: Triple, before: Triple, target_sides: Triple, target_margin: Triple, planar_inputs: i32,
         block_bricks: i32, input_cells: i32, vectors: i32, team_shift: i32, skew_shift: i32, k_tiles: i32,
         is_activated: i32, source_cells: i32, unused: i32,
+    }
+    Activation { linear: u32, cubic: u32 }
+    ChainLayer {
+        weights: u64, activation: Activation, shown_at: i32, kept_at: i32, added_at: i32, added_factor: u32,
+        keeps_activated: i32, unused: i32,
+    }
+    ChainArgs {
+        layers: [ChainLayer; 1 + MAX_CHAIN_LAYERS], head_weights: u64, inputs: [u64; MAX_CHAIN_CHANNELS], added: u64,
+        output: u64, features: u64, scales: [f32; MAX_CHAIN_CHANNELS], shifts: [f32; MAX_CHAIN_CHANNELS],
+        gains: [f32; MAX_CHAIN_CHANNELS], offsets: [f32; MAX_CHAIN_CHANNELS], blocks: Extent, sides: [i32; 2],
+        periodic: [i32; 2], input_stride: i32, added_stride: i32, output_stride: i32, outputs: i32, feature_planes: i32,
+        head_rows: i32, block_rows: i32, block_columns: i32, strips: i32, margin: i32, hidden_layers: i32,
+        field_lag: i32, head_lag: i32,
+    }
+    PooledHeadArgs {
+        epilogue: Epilogue, features: u64, weights: u64, grid: Patches, activation: Activation, patches: i32, pitch: i32,
+        hidden: i32, cell_share: f32, unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }

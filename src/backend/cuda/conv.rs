@@ -20,6 +20,8 @@ use crate::error::Result;
 pub enum ConvPlan {
     Gemm(GemmPlan),
     Staged(Box<StagedPlan>),
+    /// A chain has no list.
+    Fixed(Execution),
 }
 
 impl ConvPlan {
@@ -27,6 +29,7 @@ impl ConvPlan {
         match self {
             Self::Gemm(plan) => plan.execution(tiles),
             Self::Staged(plan) => plan.execution(tiles),
+            Self::Fixed(execution) => execution.clone(),
         }
     }
 }

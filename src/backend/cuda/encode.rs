@@ -110,6 +110,7 @@ impl<'a> Encoder<'a> {
     fn kernel(&mut self, kernel: &Kernel, later: &[Kernel]) -> Result<Option<ConvPlan>> {
         match &kernel.work {
             Work::Fused(fused) => return self.fused(fused, later),
+            Work::Chain(chain) => return self.chain(chain).map(ConvPlan::Fixed).map(Some),
             Work::Stencil(stencil) => self.stencil(stencil)?,
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,

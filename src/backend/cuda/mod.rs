@@ -3,6 +3,7 @@
 mod args;
 mod blocks;
 mod bound;
+mod chain;
 mod choice;
 pub mod context;
 mod conv;
@@ -196,6 +197,7 @@ impl Backend for Cuda {
             fuses: true,
             reads_planar: stages,
             joins_inputs: stages,
+            forms_chains: stages && self.precision == Precision::F16 && self.gpu.shared_bytes >= chain::MAX_CHAIN_BYTES,
             keeps_narrow_planar: false,
             trims_rings: false,
             max_transform_points: physics::MAX_TRANSFORM_POINTS,

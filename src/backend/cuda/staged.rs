@@ -283,7 +283,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    fn planar_channel(
+    pub(super) fn planar_channel(
         &self,
         &PlanarChannel { field, minus, channel, shift, scale }: &PlanarChannel,
     ) -> args::PlanarChannel {

@@ -41,6 +41,7 @@ impl Backend for Reference {
             fuses: false,
             reads_planar: false,
             joins_inputs: false,
+            forms_chains: false,
             keeps_narrow_planar: false,
             trims_rings: true,
             max_transform_points: usize::MAX,
@@ -142,6 +143,7 @@ impl<'a> Memory<'a> {
         self.schedule = kernel.schedule;
         match &kernel.work {
             Work::Fused(fused) => self.fused(fused),
+            Work::Chain(chain) => chain.layers.iter().for_each(|layer| self.fused(layer)),
             Work::Stencil(stencil) => self.stencil(stencil),
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),

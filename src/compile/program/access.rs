@@ -12,6 +12,7 @@ impl Program {
     pub fn reads(&self, kernel: &Kernel) -> Vec<Tensor> {
         match &kernel.work {
             Work::Fused(fused) => fused.main_op.sources().iter().copied().chain(fused.operands()).collect(),
+            Work::Chain(chain) => chain.reads.clone(),
             Work::Stencil(stencil) => stencil.operands.tensors().collect(),
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
             Work::Bound(bound) => bound.reads(),
@@ -45,6 +46,7 @@ impl Program {
         let decided = |estimate: &Estimate| [estimate.depths, estimate.status].map(words);
         match &kernel.work {
             Work::Fused(fused) => fused.stores().collect(),
+            Work::Chain(chain) => chain.writes.clone(),
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
             Work::Bound(bound) => vec![bound.field],

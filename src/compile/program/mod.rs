@@ -4,6 +4,7 @@ mod access;
 mod allocation;
 mod attention;
 mod bound;
+mod chain;
 mod decoder;
 mod depth;
 mod joined;
@@ -18,6 +19,10 @@ use std::sync::Arc;
 pub use allocation::{Allocate, Carry, Estimate, Limit, Priorities, Score, Status};
 pub use attention::Attention;
 pub use bound::{Bound, Instruction, MAX_REGISTERS};
+pub use chain::{
+    AffineLayer, Chain, ChainForm, HiddenLayer, MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, Network, NetworkShape,
+    PooledHead, Residual, TanhForm,
+};
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
@@ -260,8 +265,20 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn is_convolution(&self) -> bool {
-        matches!(self.work, Work::Fused(FusedKernel { main_op: MainOp::Conv(_) | MainOp::PerDepthDecoder(_), .. }))
+    /// Its own work if that is a fused kernel, or the layers of its chain.
+    pub fn layers(&self) -> &[FusedKernel] {
+        match &self.work {
+            Work::Fused(fused) => std::slice::from_ref(fused),
+            Work::Chain(chain) => &chain.layers,
+            _ => &[],
+        }
+    }
+
+    pub fn convolutions(&self) -> usize {
+        self.layers()
+            .iter()
+            .filter(|layer| matches!(layer.main_op, MainOp::Conv(_) | MainOp::PerDepthDecoder(_)))
+            .count()
     }
 }
 
@@ -294,6 +311,7 @@ impl std::fmt::Display for Phase {
 
 pub enum Work {
     Fused(FusedKernel),
+    Chain(Chain),
     Stencil(Stencil),
     Transform(Transform),
     Descend(Descend),
