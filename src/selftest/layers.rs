@@ -149,6 +149,11 @@ pub(super) fn others() -> Result<Vec<Case>> {
             let nu = builder.input(Source::Params, 1);
             builder.concat(&[a, b, x, c, nu, a])
         }),
+        layer("conv of many groups", GraphBuilder::new(&[3, 5], &[WALL, WRAP], 2), |builder, x| {
+            let wide = builder.conv(x, 5 * 26, 1);
+            let grouped = builder.grouped_conv(wide, 6 * 26, [3, 1, 1], [26, 1], false);
+            builder.grouped_conv(grouped, 3 * 39, [2, 2, 0], [39, 1], true)
+        }),
         layer("cell-wise ops", line(10), cellwise),
         layer("embedding of a parameter", line(10), embedding),
         bounded(&[33, 35]),

@@ -3,6 +3,8 @@
 //! A block is up to 48 cells and 64 output channels. Six cells at a time, the kernel looks up each tap's source cell,
 //! so every kind of convolution shares one inner loop.
 //!
+//! In a layer of many groups, a panel of outputs is one vector wide, and reads only the inputs of its own groups.
+//!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the tiling or the threads.
 
 use std::ops::Range;
@@ -22,6 +24,7 @@ use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
+use crate::model::shape::ConvGeometry;
 
 /// With no more inputs than this, a cell's taps are first copied into one row, to give the inner loop some length.
 const FEW_INPUTS: usize = 4;
@@ -30,19 +33,53 @@ const CACHED_WEIGHTS: usize = 256 * 1024 / size_of::<f32>();
 /// The most taps of a group, whose sources are listed on the stack.
 const GROUP_TAPS: usize = 81;
 
-/// `[phase][panel][tap][input][output in the panel]`. A panel is as wide as the register tile, but the last may
-/// be narrower.
+/// A vector of outputs is worth a panel of its own if it reads at most this fraction of the inputs.
+const NARROW_SHARE: usize = 4;
+
+/// How a layer's outputs are cut into panels, and the run of inputs that each reads.
+pub struct Panels {
+    /// The last may be narrower.
+    width: usize,
+    pub inputs: usize,
+    first_inputs: Vec<usize>,
+}
+
+impl Panels {
+    /// Those of a layer whose groups let each panel skip most inputs.
+    pub fn of_groups(geometry: ConvGeometry, isa: Isa) -> Option<Self> {
+        let width = isa.lanes();
+        let reads = geometry.inputs / geometry.groups;
+        let group_of = |output: usize| output.min(geometry.outputs - 1) / (geometry.outputs / geometry.groups);
+        let first_outputs = (0..geometry.outputs).step_by(width);
+        let inputs =
+            first_outputs.clone().map(|first| (group_of(first + width - 1) + 1 - group_of(first)) * reads).max()?;
+        let first_inputs = first_outputs.map(|first| (group_of(first) * reads).min(geometry.inputs - inputs)).collect();
+        let pays = NARROW_SHARE * inputs <= geometry.inputs && geometry.inputs > FEW_INPUTS;
+        pays.then_some(Self { width, inputs, first_inputs })
+    }
+
+    /// Panels as wide as the register tile, which read every input.
+    fn whole(geometry: ConvGeometry, isa: Isa) -> Self {
+        let width = isa.lanes() * isa.tile_vectors();
+        Self { width, inputs: geometry.inputs, first_inputs: vec![0; geometry.outputs.div_ceil(width)] }
+    }
+}
+
+/// `[phase][panel][tap][input of the panel][output in the panel]`.
 pub struct PackedWeights {
+    panels: Panels,
     values: Pages,
-    /// Taps times inputs.
+    /// Taps times a panel's inputs.
     depth: usize,
     padded_outputs: usize,
 }
 
 impl PackedWeights {
     pub fn new(gemm: &Gemm<'_>, conv: &Conv, isa: Isa) -> Result<Self> {
-        let (inputs, padded_outputs) = (conv.geometry.inputs, conv.geometry.outputs.next_multiple_of(isa.lanes()));
-        let (depth, panel_width) = (cells(gemm.taps) * inputs, isa.lanes() * isa.tile_vectors());
+        let panels = Panels::of_groups(conv.geometry, isa).unwrap_or_else(|| Panels::whole(conv.geometry, isa));
+        let Panels { width: panel_width, inputs, .. } = panels;
+        let padded_outputs = conv.geometry.outputs.next_multiple_of(isa.lanes());
+        let depth = cells(gemm.taps) * inputs;
         let mut values = Pages::zeros(cells(gemm.phases) * depth * padded_outputs)?;
         let phases = values.chunks_mut(depth * padded_outputs);
         for (phase, taps) in phases.zip(gemm.kernel_taps().chunks(cells(gemm.taps))) {
@@ -51,13 +88,14 @@ impl PackedWeights {
                 for (rows, &tap) in values.chunks_mut(inputs * width).zip(taps) {
                     for column in 0..width {
                         let (first, filter) = gemm.filter(tap, panel * panel_width + column);
-                        let slots = rows.iter_mut().skip(first * width + column).step_by(width);
+                        let slots =
+                            rows.iter_mut().skip((first - panels.first_inputs[panel]) * width + column).step_by(width);
                         slots.zip(filter).for_each(|(slot, weight)| *slot = weight);
                     }
                 }
             });
         }
-        Ok(Self { values, depth, padded_outputs })
+        Ok(Self { panels, values, depth, padded_outputs })
     }
 
     /// Rows `ks` of the panel of `width` outputs that starts at `first_output`.
@@ -71,7 +109,7 @@ impl PackedWeights {
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &PackedWeights, taps: &Taps) {
     let gemm = Gemm::new(conv);
     let walk = Walk::over(memory, fused, gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent));
-    let (source, phases, inputs) = (Source::new(memory, fused, conv, taps), gemm.phases, conv.geometry.inputs);
+    let (source, phases, inputs) = (Source::new(memory, fused, conv, taps), gemm.phases, weights.panels.inputs);
     let kernel = Convolution { memory, fused, weights, source, walk, phases, taps: gemm.taps, inputs };
     let (row_blocks, channel_blocks) =
         (kernel.walk.rows().div_ceil(BLOCK_CELLS), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
@@ -94,6 +132,7 @@ struct Convolution<'a> {
     walk: Walk<'a>,
     phases: Extent,
     taps: Extent,
+    /// Those of one panel.
     inputs: usize,
 }
 
@@ -142,6 +181,8 @@ impl WithSimd for Item<'_> {
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
         let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
         let mut cursor = Cursor::default();
+        let panels = &self.kernel.weights.panels;
+        let is_joined = inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS && panels.width > S::F32_LANES;
         let mut joined = [[0.0; (GROUP_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
         for row_block in self.row_blocks.clone() {
             block.move_to(walk, row_block);
@@ -157,7 +198,7 @@ impl WithSimd for Item<'_> {
                     self.kernel.look_up(cells, group.clone(), &mut cursor, &mut sources[..group.len()]);
                     fetch::operands_of_cells(memory, fused, cells, first_output..first_output + width);
                     let (mut sources, mut length, one) = (&sources[..group.len()], inputs, &mut [[&[][..]; TILE_ROWS]]);
-                    if inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS {
+                    if is_joined {
                         for (cell, row) in joined.iter_mut().enumerate() {
                             for (tap, cells) in sources.iter().enumerate() {
                                 row[tap * inputs..][..FEW_INPUTS].copy_from_slice(&cells[cell][..FEW_INPUTS]);
@@ -166,18 +207,19 @@ impl WithSimd for Item<'_> {
                         }
                         (sources, length) = (one, ks.len());
                     }
-                    let panel = tile_vectors::<S>() * S::F32_LANES;
+                    let panel = panels.width;
                     for first in (0..width).step_by(panel) {
                         let (span, sums) = (panel.min(width - first), &mut sums[first..]);
                         let weights = self.kernel.weights.panel(self.phase, first_output + first, span, ks.clone());
+                        let read = [panels.first_inputs[(first_output + first) / panel], length];
                         match span / S::F32_LANES {
-                            1 => multiply::<S, 1>(simd, sources, length, weights, sums, width),
+                            1 => multiply::<S, 1>(simd, sources, read, weights, sums, width),
                             _ if const { tile_vectors::<S>() == 2 } => {
-                                multiply::<S, 2>(simd, sources, length, weights, sums, width)
+                                multiply::<S, 2>(simd, sources, read, weights, sums, width)
                             }
-                            2 => multiply::<S, 2>(simd, sources, length, weights, sums, width),
-                            3 => multiply::<S, 3>(simd, sources, length, weights, sums, width),
-                            _ => multiply::<S, 4>(simd, sources, length, weights, sums, width),
+                            2 => multiply::<S, 2>(simd, sources, read, weights, sums, width),
+                            3 => multiply::<S, 3>(simd, sources, read, weights, sums, width),
+                            _ => multiply::<S, 4>(simd, sources, read, weights, sums, width),
                         }
                     }
                 }
@@ -187,19 +229,21 @@ impl WithSimd for Item<'_> {
     }
 }
 
-/// Adds some taps to a register tile of sums, whose cells are `pitch` floats apart.
+/// Adds a run of the inputs of some taps to a register tile of sums, whose cells are `pitch` floats apart.
 #[inline(always)]
 fn multiply<S: Simd, const VECTORS: usize>(
     simd: S,
     sources: &Sources<'_>,
-    inputs: usize,
+    [first_input, inputs]: [usize; 2],
     weights: &[f32],
     sums: &mut [f32],
     pitch: usize,
 ) {
     let mut tile = Tile::<S, TILE_ROWS, VECTORS>::load(simd, sums, pitch);
-    for (&cells, weights) in sources.iter().zip(weights.chunks_exact(inputs * VECTORS * S::F32_LANES)) {
-        tile.add(simd, cells, weights, None);
+    for (cells, weights) in sources.iter().zip(weights.chunks_exact(inputs * VECTORS * S::F32_LANES)) {
+        let mut rows = *cells;
+        rows.iter_mut().for_each(|row| *row = &row[first_input..]);
+        tile.add(simd, rows, weights, None);
     }
     tile.store(sums, pitch);
 }

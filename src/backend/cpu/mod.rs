@@ -161,7 +161,9 @@ impl Cpu {
                 product::pointwise(&conv.weight, isa)
             })?]));
         }
-        if let Some(tile_squares) = winograd::tile_squares(fused, conv, isa).filter(|_| conv.planar.is_none()) {
+        let skips_groups = conv.planar.is_none() && conv::Panels::of_groups(conv.geometry, isa).is_some();
+        let may_transform = conv.planar.is_none() && !skips_groups;
+        if let Some(tile_squares) = winograd::tile_squares(fused, conv, isa).filter(|_| may_transform) {
             self.scratch.reserve(pool.current_num_threads(), winograd::scratch_floats(conv, isa))?;
             let transform = || pool.install(|| winograd::Weights::new(conv, isa));
             return Ok(Prepared::Winograd {
@@ -169,7 +171,7 @@ impl Cpu {
                 tile_squares,
             });
         }
-        if let Some(cut) = staged::Cut::of(fused, conv, isa) {
+        if let Some(cut) = staged::Cut::of(fused, conv, isa).filter(|_| !skips_groups) {
             self.scratch.reserve(pool.current_num_threads(), cut.scratch_floats(conv))?;
             return Ok(Prepared::Staged(Box::new(staged::Plan::new(cut, conv)?)));
         }
@@ -341,7 +343,9 @@ impl Backend for Cpu {
                 (_, Prepared::Depthwise(..)) => ("depthwise", None),
                 (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
-                    let each = 2 * cells(Gemm::new(conv).taps) * conv.geometry.inputs * outputs;
+                    let inputs = conv::Panels::of_groups(conv.geometry, self.isa)
+                        .map_or(conv.geometry.inputs, |panels| panels.inputs);
+                    let each = 2 * cells(Gemm::new(conv).taps) * inputs * outputs;
                     ("direct", Some(load.computed_cells(fused) as u64 * each as u64))
                 }
                 (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::LayerNorm(_), .. }), _) => ("norm", None),
