@@ -6,6 +6,7 @@
 #include <cstdint>
 
 constexpr int kBlockThreads = 256;  // of every kernel that makes no product on tensor cores
+constexpr int kSectorBytes = 32;    // that the caches move at a time
 constexpr int kMaxEpilogueOps = 12;
 constexpr int kMaxSources = 8;
 constexpr int kNormChunkCells = 256;
@@ -15,8 +16,10 @@ constexpr int kMaxPlanarInputs = 16, kMaxJoinedInputs = 2;
 constexpr int kMaxSingleCellLayers = 24, kMaxSingleCellOps = 64;
 constexpr int kChainChannels = 4;
 constexpr int kMaxChainLayers = 4;  // between the stem and the head
+// The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it takes.
+constexpr int kScheduleThreads = 1024, kScheduleBytes = 9216, kMaxPatchesAtOnce = 16384, kMaxDepthAtOnce = 14;
 constexpr int kTransformTile = 32;
-constexpr int kBoundCells = 4;  // of a thread
+constexpr int kBoundCells = 8;  // of a thread
 constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
 constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and the widest head
@@ -180,6 +183,51 @@ struct StagedArgs {
 // The constants of halves.cuh's activation, each as a pair of halves.
 struct Activation {
   uint32_t linear, cubic;
+};
+
+// A row of a block, or one of its input cells.
+struct alignas(8) TabledCell {
+  uint16_t origin;   // the number of its brick, or for an input that of its brick and neighbour
+  uint16_t in_ring;  // its cell in the own slot, where the neighbour rests
+  int distance;      // from the origin's first cell
+};
+
+// A sum with a tensor, a store, or else an activation.
+struct HalfOp {
+  void* data;
+  Activation activation;
+  uint32_t operation;
+  int unused;
+};
+
+// Each channel of a planar output is added + sum * gain + offset.
+struct FieldWrite {
+  const float* added;  // null for none
+  float* output;       // null where the epilogue is in halves
+  float gains[8], offsets[8];
+  int added_stride, output_stride;  // between samples
+  int channels;
+  int unused;
+};
+
+struct TabledArgs {
+  StagedArgs staged;
+  HalfOp ops[kMaxEpilogueOps];
+  FieldWrite field;
+  const TabledCell* cells;  // [part][the rows, and then the inputs]
+  Extent counts;            // of a sample's patches
+  Extent neighbours;
+  Extent parts;  // the blocks of a patch; only the last side counts
+  int periodic[3];
+  int source_steps[3], target_steps[3];  // the cells from one patch of a dense tensor to the next
+  int has_rings;
+  int target_has_slots;
+  int target_cells;  // of a sample or a slot
+  int target_vectors;
+  int op_count;
+  int origins_at;  // in shared memory, after 128 spare bytes
+  int row_blocks;  // of the launch
+  int unused;
 };
 
 // A hidden layer of a chain. Its places are bytes of shared memory, or negative for none.
@@ -445,6 +493,7 @@ struct ScheduleArgs {
   uint32_t slots;       // the most patches that a list may hold
   uint32_t* demand;     // gets the patches that want a slot; null where they cannot be too many
   const float* costs;   // of the steps before each level; set where priorities are the forecast's gains
+  uint32_t* refusals;   // scratch for the one launch: whether each block met a difficulty that cannot be used
 };
 
 struct CarryArgs {
@@ -543,6 +592,11 @@ struct EnlistArgs {
   int steps, outer_lists;
   uint32_t least_reader;
   int read_rings;
+};
+
+struct ScheduleAtOnceArgs {
+  ScheduleArgs schedule;
+  EnlistArgs enlist;  // it has no patches unless the depths are a stage's own
 };
 
 enum Equation : uint32_t { kBurgers, kWideBurgers, kDarcy, kNavierStokes, kShallowWater };

@@ -258,24 +258,28 @@ struct HiddenWriter {
   }
 };
 
-// These warps stage each step's rows, and convolve them in the next.
-template <class S>
+// Each step's rows are staged in the step before. A warp reads, convolves, or if it has the registers does both.
+template <class S, bool kReads, bool kConvolves>
 ATCA_DEVICE void run_stem(const ChainArgs& args, const Place& place) {
   FieldReader<S> reader(args, place);
-  reader.fetch();
+  if (kReads) reader.fetch();
   RollingLayer<S::kRowTaps, S::kRowTaps, S::kFieldPlanes, S::kPlanes> layer(args.layers[0].weights, 0);
   const HiddenWriter<S, S::kPlanes> writer(args, place, 0, 0);
   const int first_tap = (place.column(threadIdx.x % 16) + (S::kStride > 1)) * kCellBytes;
-  reader.stage(0);
-  reader.fetch();
+  const auto read = [&](int step) {
+    if (!kReads || step == place.steps) return;
+    reader.stage(step);
+    if (step + 1 < place.steps) reader.fetch();
+  };
+  read(0);
   meet_from_any_branch();
   run_steps(args, place, 0, [&](uint32_t step) {
-    layer.template roll<S::kRows, S::kPlaneBytes>(first_tap + step % 2 * S::kFieldStepBytes, [&](int row, auto& sums) {
-      writer.template write<false, true>(step, row, sums);
-    });
-    writer.clear_past_walls(step);
-    reader.stage(step + 1);
-    reader.fetch();
+    if constexpr (kConvolves) {
+      const auto write = [&](int row, auto& sums) { writer.template write<false, true>(step, row, sums); };
+      layer.template roll<S::kRows, S::kPlaneBytes>(first_tap + step % 2 * S::kFieldStepBytes, write);
+      writer.clear_past_walls(step);
+    }
+    read(step + 1);
   });
 }
 
@@ -379,15 +383,18 @@ ATCA_DEVICE void run_head(const ChainArgs& args, const Place& place, int pair) {
   });
 }
 
-// The warps of a strip are those of the stem, of each hidden layer, and of the head.
+// The warps of a strip are perhaps a reader, and those of the stem, of each hidden layer, and of the head.
 template <class S>
 ATCA_DEVICE void run(const ChainArgs& args) {
   constexpr int kGroups = S::kPlanes / S::kTiles;
   const int warp = warp_read(threadIdx.x / 32, 0);
-  const int role = warp / args.strips - 1;
+  constexpr bool kReadsApart = S::kStride > 2;
+  const int role = warp / args.strips - 1 - kReadsApart;
   const Place place(args, S::kRows, warp % args.strips);
-  if (role < 0) {
-    run_stem<S>(args, place);
+  if (kReadsApart && role < -1) {
+    run_stem<S, true, false>(args, place);
+  } else if (role < 0) {
+    run_stem<S, !kReadsApart, true>(args, place);
   } else if (role < args.hidden_layers * kGroups) {
     run_hidden<S>(args, place, 1 + role / kGroups, role % kGroups);
   } else {
@@ -405,9 +412,10 @@ ATCA_DEVICE void run(const ChainArgs& args) {
 
 ATCA_CHAIN(8, 1, 16, 1, 4, 4, 0)
 ATCA_CHAIN(8, 2, 16, 1, 4, 4, 0)
-ATCA_CHAIN(8, 4, 12, 1, 2, 2, 0)
+ATCA_CHAIN(8, 4, 12, 1, 2, 2, 1)
 ATCA_CHAIN(16, 1, 12, 2, 3, 4, 0)
 ATCA_CHAIN(16, 2, 12, 2, 3, 4, 0)
+ATCA_CHAIN(16, 4, 12, 2, 2, 2, 1)
 ATCA_CHAIN(24, 1, 8, 3, 2, 4, 1)
 ATCA_CHAIN(24, 2, 8, 3, 2, 4, 1)
 ATCA_CHAIN(32, 1, 12, 2, 2, 2, 1)

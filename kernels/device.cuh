@@ -34,6 +34,12 @@ ATCA_DEVICE void copy_async(void* target, const void* source, bool real) {
                : "memory");
 }
 
+// Starts to bring a sector into the L1 cache, as a copy of one word to a `spare` one that nothing reads.
+ATCA_DEVICE void bring_into_cache(const void* source, void* spare) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(spare)),
+               "l"(__cvta_generic_to_global(source)));
+}
+
 ATCA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are in flight.
@@ -155,6 +161,17 @@ ATCA_DEVICE float quick_exp2(float x) {
 ATCA_DEVICE float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+ATCA_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+ATCA_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }

@@ -68,12 +68,9 @@ ATCA_DEVICE void combine_values(uint32_t operation, Vector (&values)[kCells], co
     case kSubtractFrom:
       return transform(values, [&](float value, int cell, int i) { return operand[cell][i] - value; });
     case kMin:
+      return transform(values, [&](float value, int cell, int i) { return min_or_nan(value, operand[cell][i]); });
     case kMax:
-      // Unlike fminf and fmaxf, this keeps a NaN.
-      return transform(values, [&](float value, int cell, int i) {
-        const float other = operand[cell][i];
-        return value == value && (other != other || (other > value) == (operation == kMax)) ? other : value;
-      });
+      return transform(values, [&](float value, int cell, int i) { return max_or_nan(value, operand[cell][i]); });
     default:
       return transform(values, [&](float value, int cell, int i) { return value * operand[cell][i]; });
   }

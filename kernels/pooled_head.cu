@@ -67,10 +67,11 @@ ATCA_KERNEL(pool_head, PooledHeadArgs, pooled_head::kThreads) {
 #pragma unroll 1
   for (int first = 0; first < area; first += kAtOnce) {
     uint32_t features[kAtOnce][2][4] = {};
+    const Cell own = cell_at(args.grid.patch, min(first + lane % kAtOnce, area - 1));
+    const int own_distance = index_in(args.grid.extent.sides, own) * args.pitch;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int distance =
-          index_in(args.grid.extent.sides, cell_at(args.grid.patch, min(first + i, area - 1))) * args.pitch;
+      const int distance = warp_read(own_distance, i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int step = j / 2;

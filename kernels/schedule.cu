@@ -1,11 +1,11 @@
 // Scheduling: applying a budget, a threshold or a tolerance, and packing the batch deepest first.
 //
-// A few thousand patches are bound by latency, so `schedule` does it all in one launch. A larger batch is bound by one
-// block's reads, so `schedule_pass` cuts each group into slices and takes a launch for each round. Every block of the
-// next launch sums its group's evidence, in a fixed order. Both give the same depths and the same order.
-// Shared memory: 256 words, or 8 for each depth if that is more.
+// These are the passes for all that schedule_at_once.cu does not take. A large batch is bound by one block's reads, so
+// `schedule_pass` cuts each group into slices and takes a launch for each round. Every block of the next launch sums
+// its group's evidence, in a fixed order. Shared memory: 256 words, or 8 for each depth if that is more.
 
 #include "allocation.cuh"
+#include "enlisting.cuh"
 #include "packing.cuh"
 
 ATCA_DEVICE void allocate_in_one_block(const ScheduleArgs& args) {
@@ -24,17 +24,8 @@ ATCA_DEVICE void allocate_in_one_block(const ScheduleArgs& args) {
   __syncthreads();
 }
 
-// A block allocates for each group, and the last to finish packs.
-ATCA_KERNEL(schedule, ScheduleArgs, kBlockThreads) {
-  if (args.difficulty) allocate_in_one_block(args);
-  if (args.slots == 0) return;
-  if (gridDim.x > 1 && !is_last_block(args.finished_blocks)) return;
-  const Run run = {args, int(threadIdx.x / 32), kBlockWarps, reinterpret_cast<uint32_t*>(shared_memory())};
-  count_depths(run);
-  __syncthreads();
-  if (run.warp == 0) sum_sizes(run);
-  __syncthreads();
-  place_patches(run);
+ATCA_KERNEL(enlist, EnlistArgs, kBlockThreads) {
+  for_each_index(args.patches, [&](int patch) { args.own[patch] = enlisted_depth(args, patch); });
 }
 
 // The launches of a search take turns with two copies of the evidence and of the searches. `args.round` counts them.

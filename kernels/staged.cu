@@ -6,71 +6,9 @@
 // in the order of the fragments. Their columns are ordered so that each thread's sums are eight consecutive channels,
 // and the epilogue takes them straight from the registers.
 
-#include "moments.cuh"
-#include "staging.cuh"
+#include "staged.cuh"
 
 namespace staged {
-
-constexpr int kWarpColumns = 4 * kVector;
-
-// A lane's part of 32 elements of K: the weights of a warp's columns, and where the inputs of each half lie.
-struct KTile {
-  uint4 weights[4];
-  int2 distances;
-
-  ATCA_DEVICE KTile(const StagedArgs& args, int column_group, int index) {
-    const int lane = threadIdx.x % 32;
-    const uint4* first = static_cast<const uint4*>(args.weights) + (column_group * args.k_tiles + index) * 128 + lane;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) weights[i] = first[32 * i];
-    distances = reinterpret_cast<const int2*>(args.distances)[2 * index + lane / 16];
-  }
-};
-
-// A warp's sums: `kRows` rows of 32 columns, as the fragments of 16x8 products.
-template <Format kFormat, int kRows>
-struct Sums {
-  float fragments[kRows / 16][4][4];
-
-  // Each starts from its channel's bias.
-  ATCA_DEVICE Sums(const Vector& bias) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) fragments[i / 16][i / 4 % 4][i % 4] = bias[i / 4 % 4 * 2 + i % 2];
-  }
-
-  ATCA_DEVICE void add(const char* const (&rows)[kRows / 16], const KTile& tile) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4 &low = tile.weights[2 * half], &high = tile.weights[2 * half + 1];
-#pragma unroll
-      for (int m = 0; m < kRows / 16; ++m) {
-        uint32_t cells[4];
-        load_matrices(cells, rows[m] + (half == 0 ? tile.distances.x : tile.distances.y));
-        multiply_accumulate<kFormat == kPackedBf16>(fragments[m][0], cells, low.x, low.y);
-        multiply_accumulate<kFormat == kPackedBf16>(fragments[m][1], cells, low.z, low.w);
-        multiply_accumulate<kFormat == kPackedBf16>(fragments[m][2], cells, high.x, high.y);
-        multiply_accumulate<kFormat == kPackedBf16>(fragments[m][3], cells, high.z, high.w);
-      }
-    }
-  }
-
-  // Gives this thread's values in the first 32 rows. The other rows move up, which frees their registers.
-  ATCA_DEVICE void take_first(Vector (&values)[kThreadRows]) {
-    transform(values, [&](float, int row, int i) { return fragments[row / 2][i / 2][row % 2 * 2 + i % 2]; });
-#pragma unroll
-    for (int i = 0; i < kRows - 32; ++i) fragments[i / 16][i / 4 % 4][i % 4] = fragments[i / 16 + 2][i / 4 % 4][i % 4];
-  }
-};
-
-// The first input of a row. A spare row repeats one of the last brick.
-ATCA_DEVICE const char* inputs_of_row(const StagedArgs& args, int row) {
-  const Cell bundle = cell_at(args.brick, row);
-  int cell = min(bundle.sample, args.block_bricks - 1);
-#pragma unroll
-  for (int axis = 0; axis < 3; ++axis)
-    cell = cell * args.reach_of_brick.sides[axis] + bundle.at[axis] * args.step[axis];
-  return input_cell(args, cell);
-}
 
 // Runs the epilogue on a thread's values in the 32 rows from `first_row` on.
 ATCA_DEVICE void finish(const StagedArgs& args, int row_block, int first_row, int column_group,
@@ -79,11 +17,7 @@ ATCA_DEVICE void finish(const StagedArgs& args, int row_block, int first_row, in
   const int vector = column_group * 4 + lane % 4;
   const Column column = args.columns[vector];
   Site sites[kThreadRows];
-#pragma unroll
-  for (int i = 0; i < kThreadRows; ++i) {
-    sites[i] = row_sites()[first_row + 8 * i + lane / 4];
-    sites[i].cell += column.cell;
-  }
+  find_sites(first_row, column, sites);
   if (column.channel >= 0) run_epilogue(args.epilogue, sites, column.channel, values);
   if (!args.moments) return;
   const Moments moments = moments_of(values);
@@ -113,22 +47,10 @@ ATCA_DEVICE void convolve(const StagedArgs& args) {
     __syncthreads();  // also, no warp still reads the last item's inputs or sites
     stage_inputs<kFormat>(args);
     row_sites()[threadIdx.x] = site_of_row(args, threadIdx.x);
-    KTile even(args, column_group, 0);
     Vector bias;
     load_floats(args.bias + max(args.columns[column_group * 4 + threadIdx.x % 4].channel, 0), bias);
-    wait_for_copies<0>();
-    __syncthreads();
-
-    // Each tile's weights are loaded while the one before it is multiplied. Both tables end in a spare tile.
     Sums<kFormat, kWarpRows> sums(bias);
-#pragma unroll 1
-    for (int tile = 1; tile < args.k_tiles; tile += 2) {
-      const KTile odd(args, column_group, tile);
-      sums.add(rows, even);
-      even = KTile(args, column_group, tile + 1);
-      sums.add(rows, odd);
-    }
-    if (args.k_tiles % 2) sums.add(rows, even);
+    sums.add_all(args, rows, column_group);
 
 #pragma unroll 1
     for (int part = 0; part < kWarpRows / kMomentRows; ++part) {

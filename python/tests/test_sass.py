@@ -28,9 +28,10 @@ def main_loop(listing):
     return Counter(min((loop for loop in loops if "HMMA" in loop), key=len))
 
 
-@pytest.mark.parametrize("name", [f"conv_staged_{kind}{width}" for kind in ("f16", "bf16") for width in ("", "_wide")])
-def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings, name):
-    loop = main_loop(listings[name])
+@pytest.mark.parametrize("width", ["", "_wide"])
+@pytest.mark.parametrize("kind", ["staged_f16", "staged_bf16", "tabled"])
+def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings, kind, width):
+    loop = main_loop(listings[f"conv_{kind}{width}"])
     assert (loop["BRA"], loop["BAR"]) == (1, 0)
     assert loop.total() < 3 * loop["HMMA"]
 

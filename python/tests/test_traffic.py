@@ -19,7 +19,7 @@ def counted(atca, *args):
 
 def pipelined(runs):
     """A staged convolution's copies end before its main loop, so only its `matrix_conflicts` lie in that loop."""
-    return [run for run in runs if "staged" not in run["name"]]
+    return [run for run in runs if not run["name"].startswith(("conv_staged", "conv_tabled"))]
 
 
 def plan(atca, *args):
@@ -49,7 +49,7 @@ def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
         assert 0 < totals(part)["sectors"] <= 1.1 * totals(part)["ideal_sectors"]
     assert totals(pipelined(runs))["loop_conflicts"] == 0
     steps = convolutions[-16:]
-    assert {(run["name"], run["matrix_conflicts"]) for run in steps} == {("conv_staged_f16", 0)}
+    assert {(run["name"], run["matrix_conflicts"]) for run in steps} == {("conv_tabled", 0)}
     assert max(run["shared"] for run in steps) <= 34 * 1024
 
     assert len(runs) == sum(kernel["launches"] for kernel in planned["kernels"])

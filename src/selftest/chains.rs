@@ -91,7 +91,7 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("two blocks", [46, 62], [false, false], 12, [[3, 2, 1], [2, 2, 0]], Blocks::PreActivated(2), Unary::GeluTanh),
         ("ResNet", [37, 3], [true, true], 8, [[3, 1, 1], [1, 1, 0]], Blocks::PostActivated(2), Unary::LeakyRelu(0.0)),
         ("no sums", [9, 31], [false, true], 17, [[1, 1, 0], [3, 1, 1]], Blocks::Plain(1), Unary::Silu),
-        ("odd stem", [44, 36], [true, false], 5, [[5, 4, 2], [4, 4, 0]], Blocks::Plain(3), Unary::Gelu),
+        ("odd stem", [44, 36], [true, false], 5, [[5, 4, 2], [4, 4, 0]], Blocks::Plain(2), Unary::Gelu),
     ];
     for (name, grid, periodic, width, [stem, head], blocks, activation) in others {
         let network = Network { width, stem, head, blocks, activation };
@@ -109,8 +109,8 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         |builder, x| {
             let features = network.features(builder, x);
             let field = network.head(builder, features, 4);
-            let errors = pooled_head(builder, features, [13, 4], &[2, 3]);
-            let means = builder.op(Op::Pool { kind: PoolKind::Mean, size: vec![4, 6], ceil: true }, &[field], 4);
+            let errors = pooled_head(builder, features, [13, 4], &[2, 5]);
+            let means = builder.op(Op::Pool { kind: PoolKind::Mean, size: vec![4, 10], ceil: true }, &[field], 4);
             builder.binary(Binary::Add, errors, means)
         },
     ));

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::backend::Backend;
 use crate::backend::reference::Reference;
 use crate::compile::cost::Load;
-use crate::compile::program::{Part, Program, Tensor};
+use crate::compile::program::{Part, Program, Tensor, Work};
 use crate::domain::{cells, position_of};
 use crate::error::Result;
 use crate::{Engine, Request};
@@ -57,6 +57,15 @@ pub fn find(engine: &mut Engine, request: &Request<'_>, tolerance: f64) -> Resul
                 .schedules
                 .first()
                 .map_or(Ok(Vec::new()), |schedule| reference.peek(own_slot, schedule.depths))?;
+            let depths = Vec::from_iter(depths.iter().map(|&depth| depth as u32));
+            let load = Load { program, depths: &depths };
+            // A kernel whose launch scatters its values too never stores them.
+            let next = program.kernels.get(index + 1);
+            if next.is_some_and(|next| matches!(next.work, Work::Scatter(_)))
+                && device.executions(slot, load)[index + 1].launches == 0
+            {
+                continue;
+            }
             for tensor in program.writes(kernel) {
                 let found = device.peek(slot, tensor.buffer)?;
                 let expected = reference.peek(own_slot, tensor.buffer)?;
@@ -67,9 +76,8 @@ pub fn find(engine: &mut Engine, request: &Request<'_>, tolerance: f64) -> Resul
                 if worst.as_ref().is_some_and(|worst| worst.departure >= departure) {
                     continue;
                 }
-                let depths = Vec::from_iter(depths.iter().map(|&depth| depth as u32));
                 worst = Some(Culprit {
-                    kernel: device.executions(slot, Load { program, depths: &depths }).swap_remove(index).method,
+                    kernel: device.executions(slot, load).swap_remove(index).method,
                     layer: format!("{}: {}", kernel.phase, kernel.name),
                     shape: stored.shape(),
                     cell,

@@ -30,12 +30,13 @@ use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
 /// With one for each shape of chain, these cases launch every kernel of a GPU, and the first of them in every block shape.
-const BRIEF_CASES: [&str; 16] = [
+const BRIEF_CASES: [&str; 17] = [
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
     "joined inputs",
     "max pool",
+    "whole bricks, 2D",
     "pooled head, 3D",
     "floors, euler-3d",
     "resizing",

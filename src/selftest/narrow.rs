@@ -1,4 +1,5 @@
-//! Networks of a few channels on long lines, whose values a CPU keeps planar.
+//! Networks of a few channels: on long lines, whose values a CPU keeps planar, and on grids that a GPU cuts into whole
+//! bricks.
 
 use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
@@ -29,6 +30,12 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             let both = builder.concat(&[dilated, x]);
             let pooled = builder.op(Op::Pool { kind: PoolKind::Mean, size: vec![2, 7], ceil: true }, &[both], 5);
             builder.unary(Unary::Tanh, pooled)
+        }),
+        layer("whole bricks, 2D", GraphBuilder::new(&[16, 32], &[false, true], 3), |builder, x| {
+            coarse_network(builder, x, 61, 2)
+        }),
+        layer("whole bricks, 3D", GraphBuilder::new(&[8, 16, 16], &[true, false, true], 5), |builder, x| {
+            coarse_network(builder, x, 11, 2)
         }),
     ];
     models.into_iter().map(|model| Ok(Case { model: model?, samples: 2, for_every_variant: false })).collect()

@@ -73,15 +73,20 @@ impl Setup {
 /// The graph comes last, since a fault inside one does not name its kernel.
 fn variants(precision: Precision) -> Vec<(String, Variant)> {
     let watched = Variant { separate_buffers: true, submission: Submission::Synchronous, ..Variant::default() };
-    // Each precision takes one of the scheduler's three routes. Only f32 is compared under a tolerance.
+    // The scheduler's passes run whole and in slices, and so does its one launch. Only f32 is compared under a tolerance.
     let schedule_slices = match precision {
-        Precision::F16 => None,
+        Precision::F16 => Some(3),
         Precision::Bf16 => Some(1),
         Precision::F32 => Some(3),
     };
     let mut variants = vec![(
         format!("{precision}, separate buffers, no graph"),
-        Variant { schedule_slices, wide_staging: Some(true), ..watched },
+        Variant {
+            schedule_slices,
+            schedules_in_passes: precision != Precision::F16,
+            wide_staging: Some(true),
+            ..watched
+        },
     )];
     for shape in BlockShape::all(precision) {
         // The largest shape's kernel has a copy of each smaller shape.

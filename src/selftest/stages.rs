@@ -13,13 +13,15 @@ type Maker = fn(&mut GraphBuilder) -> Stage;
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, its boundaries, the patch, and the stages.
     type Row = (&'static str, &'static [usize], &'static [bool], &'static [usize], &'static [Maker]);
-    let rows: [Row; 7] = [
+    let rows: [Row; 9] = [
         ("a recurrent and a masked stage", &[10, 14], &[true, false], &[4, 4], &[recurrent, masked]),
         ("a recurrent and a masked stage, 3D", &[4, 2, 6], &[true, false, true], &[2, 2, 4], &[recurrent, masked]),
         ("exact stages", &[14, 22], &[true, false], &[4, 4], &[coarse, correcting]),
         ("exact stages, 1D, with a residual", &[150], &[true], &[4], &[coarse, resampling, correcting]),
         ("exact stages, pooled and padded", &[12, 18], &[false, true], &[4, 4], &[resampling, coarse]),
         ("exact stages, 3D", &[4, 6, 10], &[false, true, true], &[2, 4, 2], &[coarse, resampling]),
+        ("exact stages, whole patches", &[24, 40], &[false, true], &[8, 8], &[coarse, correcting]),
+        ("a recurrent and a masked stage, whole patches", &[16, 48], &[true, false], &[16, 16], &[recurrent, masked]),
         ("refiners after an exact stage", &[38], &[false], &[4], &[coarse, recurrent, denoising]),
     ];
     let case = |(name, grid, periodic, patch, makers): Row| {

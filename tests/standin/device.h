@@ -67,6 +67,8 @@ using standin::shared_memory;
 using std::max;
 using std::min;
 
+ATCA_DEVICE void bring_into_cache(const void*, void*) {}
+
 template <int kPending>
 ATCA_DEVICE void wait_for_copies() {
   standin::wait_for_copies(kPending);
@@ -137,6 +139,9 @@ ATCA_DEVICE void meet_from_any_branch() { standin::barrier(false); }
 
 ATCA_DEVICE float quick_exp2(float x) { return exp2f(x); }
 ATCA_DEVICE float quick_reciprocal(float x) { return 1 / x; }
+
+ATCA_DEVICE float min_or_nan(float a, float b) { return a != a || b != b ? NAN : fminf(a, b); }
+ATCA_DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
 
 ATCA_DEVICE uint32_t warp_ballot(bool vote) { return standin::ballot(vote); }
 ATCA_DEVICE uint32_t warp_read(uint32_t value, int lane) { return standin::shuffle(value, lane); }

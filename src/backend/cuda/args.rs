@@ -24,13 +24,19 @@ pub const BRICK_BYTES: usize = 48;
 pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
 pub const MAX_SINGLE_CELL_OPS: usize = 64;
 /// The cells that a thread takes through a prediction's bounds.
-pub const BOUND_CELLS: usize = 4;
+pub const BOUND_CELLS: usize = 8;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
 pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
 /// The queries of a block of attention, the keys of a stage, and the widest head.
 pub const ATTENTION_SIDE: usize = MAX_HEAD_CHANNELS;
+
+/// The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it takes.
+pub const SCHEDULE_THREADS: usize = 1024;
+pub const SCHEDULE_BYTES: usize = 9216;
+pub const MAX_PATCHES_AT_ONCE: usize = 16384;
+pub const MAX_DEPTH_AT_ONCE: usize = 14;
 
 /// The rounds in which a tolerance's search fixes the bits of a priority.
 pub const TOLERANCE_ROUNDS: usize = 31;
@@ -132,6 +138,18 @@ mirrored! {
         is_activated: i32, source_cells: i32, unused: i32,
     }
     Activation { linear: u32, cubic: u32 }
+    TabledCell { origin: u16, in_ring: u16, distance: i32 }
+    HalfOp { data: u64, activation: Activation, operation: u32, unused: i32 }
+    FieldWrite {
+        added: u64, output: u64, gains: [f32; VECTOR], offsets: [f32; VECTOR], added_stride: i32, output_stride: i32,
+        channels: i32, unused: i32,
+    }
+    TabledArgs {
+        staged: StagedArgs, ops: [HalfOp; MAX_EPILOGUE_OPS], field: FieldWrite, cells: u64, counts: Extent,
+        neighbours: Extent, parts: Extent, periodic: Triple, source_steps: Triple, target_steps: Triple, has_rings: i32,
+        target_has_slots: i32, target_cells: i32, target_vectors: i32, op_count: i32, origins_at: i32, row_blocks: i32,
+        unused: i32,
+    }
     ChainLayer {
         weights: u64, activation: Activation, shown_at: i32, kept_at: i32, added_at: i32, added_factor: u32,
         keeps_activated: i32, unused: i32,
@@ -200,7 +218,7 @@ mirrored! {
         status: u64, finished_blocks: u64, depths: u64, order: u64, rows: u64, counts: u64, searches: u64,
         evidence: u64, sizes: u64, samples: i32, patches: i32, max_depth: i32, levels: i32, pooled_samples: i32,
         field_values: i32, slices: i32, pass: u32, round: i32, candidate_shift: i32, by_threshold: i32, slots: u32,
-        demand: u64, costs: u64,
+        demand: u64, costs: u64, refusals: u64,
     }
     Windows {
         order: u64, count: u64, grid: Patches, extent: Extent, halo: Triple, periodic: Triple, fixed_count: i32,
@@ -227,6 +245,7 @@ mirrored! {
     TransformArgs {
         source: u64, matrix: u64, scale: u64, target: u64, points: i32, lines: i32, modes: i32, unused: i32
     }
+    ScheduleAtOnceArgs { schedule: ScheduleArgs, enlist: EnlistArgs }
     FeedbackArgs { input: u64, prediction: u64, samples: u32, history: u32, frame_values: u32, input_values: u32 }
     FiniteArgs { values: u64, verdicts: u64, count: u32, unused: i32 }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
@@ -289,6 +308,8 @@ mod tests {
             format!("kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMaxTrials == {MAX_TRIALS}"),
             format!("kStagedRows == {STAGED_ROWS} && kMaxBricks == {MAX_BRICKS} && kBrickBytes == {BRICK_BYTES}"),
             format!("kRefused == {} && kOutOfReach == {}", Status::Refused as u32, Status::OutOfReach as u32),
+            format!("kScheduleThreads == {SCHEDULE_THREADS} && kScheduleBytes == {SCHEDULE_BYTES}"),
+            format!("kMaxPatchesAtOnce == {MAX_PATCHES_AT_ONCE} && kMaxDepthAtOnce == {MAX_DEPTH_AT_ONCE}"),
             format!("kToleranceRounds == {TOLERANCE_ROUNDS} && kBoundCells == {BOUND_CELLS}"),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("sizeof(Share) == {} && offsetof(Share, cell) == {}", size_of::<Share>(), offset_of!(Share, cell)),

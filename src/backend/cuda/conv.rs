@@ -20,7 +20,7 @@ use crate::error::Result;
 pub enum ConvPlan {
     Gemm(GemmPlan),
     Staged(Box<StagedPlan>),
-    /// A chain has no list.
+    /// For a kernel that has no list, or that runs in the launch of another.
     Fixed(Execution),
 }
 

@@ -11,7 +11,6 @@ use super::args::{self, BLOCK_THREADS, Format, triple};
 use super::conv::ConvPlan;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::norm::GatheredMoments;
-use super::single_cells;
 use super::stopwatch::Stopwatch;
 use super::tune::Tuning;
 use crate::adapt::windows::Windows;
@@ -38,9 +37,8 @@ pub struct Constants {
 }
 
 /// One kernel of a program.
-#[derive(Default)]
 pub struct Encoded {
-    /// A single-cell layer has none if an earlier one's launch runs it too.
+    /// It has none if an earlier one's launch runs it too.
     pub launches: Vec<Launch>,
     pub plan: Option<ConvPlan>,
 }
@@ -52,7 +50,6 @@ impl Encoded {
         let names = Vec::from_iter(self.launches.iter().map(|launch| launch.kernel.as_str()));
         match &self.plan {
             Some(plan) => Execution { launches, ..plan.execution(tiles) },
-            None if launches == 0 => Execution { method: single_cells::KERNEL.into(), ..Execution::default() },
             None => Execution { method: names.join(" + "), launches, ..Execution::default() },
         }
     }
@@ -78,6 +75,8 @@ pub struct Encoder<'a> {
     pub moments: Vec<GatheredMoments>,
     /// The launches of the kernel that is being encoded.
     pub launches: Vec<Launch>,
+    /// Whether those launches do the work of the next kernel too.
+    pub next_is_taken: bool,
 }
 
 impl<'a> Encoder<'a> {
@@ -99,9 +98,13 @@ impl<'a> Encoder<'a> {
                     0 => self.kernel(first, later).map_err(|cause| cause.within(&first.name))?,
                     _ => None,
                 };
-                encoded.push(Encoded { launches: std::mem::take(&mut self.launches), plan });
-                encoded.extend((1..single_cell_layers).map(|_| Encoded::default()));
-                kernels = &kernels[single_cell_layers.max(1)..];
+                let taken = single_cell_layers.saturating_sub(1) + usize::from(std::mem::take(&mut self.next_is_taken));
+                let launches = std::mem::take(&mut self.launches);
+                let method = launches.last().map(|launch| launch.kernel.clone()).unwrap_or_default();
+                encoded.push(Encoded { launches, plan });
+                let shared = || ConvPlan::Fixed(Execution { method: method.clone(), ..Execution::default() });
+                encoded.extend((0..taken).map(|_| Encoded { launches: Vec::new(), plan: Some(shared()) }));
+                kernels = &later[taken..];
             }
         }
         Ok(encoded)

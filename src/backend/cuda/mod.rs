@@ -22,6 +22,7 @@ mod schedule;
 mod single_cells;
 mod staged;
 mod stopwatch;
+mod tabled;
 mod tune;
 mod weights;
 
@@ -64,6 +65,8 @@ pub struct Variant {
     pub splits: Option<usize>,
     /// The number of blocks that share each allocation, however few its patches.
     pub schedule_slices: Option<usize>,
+    /// The scheduler takes a launch for each pass, even where one would do.
+    pub schedules_in_passes: bool,
     /// Each internal buffer is its own allocation, so that a memory checker sees an overrun between two.
     pub separate_buffers: bool,
 }
@@ -161,6 +164,7 @@ impl Cuda {
             workspace: (0, 0),
             moments: Vec::new(),
             launches: Vec::new(),
+            next_is_taken: false,
         };
         let kernels = encoder.encode()?;
         self.constants.tuning.save()?;

@@ -3,11 +3,12 @@
 use bytemuck::Zeroable;
 
 use super::args::{
-    BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, EnlistArgs, Evidence, ScheduleArgs, SchedulePass, ScoreArgs, Search,
-    SettleArgs, TOLERANCE_ROUNDS,
+    BLOCK_SUM_BYTES, BLOCK_THREADS, CarryArgs, EnlistArgs, Evidence, MAX_DEPTH_AT_ONCE, MAX_PATCHES_AT_ONCE,
+    SCHEDULE_BYTES, SCHEDULE_THREADS, ScheduleArgs, ScheduleAtOnceArgs, SchedulePass, ScoreArgs, Search, SettleArgs,
+    TOLERANCE_ROUNDS,
 };
 use super::encode::Encoder;
-use super::gpu::Allocation;
+use super::gpu::{Allocation, LaunchShape};
 use crate::adapt::score::Measure;
 use crate::compile::program::{Allocate, Carry, Limit, Priorities, Score, Settle};
 use crate::domain::cells;
@@ -15,7 +16,7 @@ use crate::error::{Result, ensure};
 use crate::model::validate::MAX_DEPTH;
 
 const WARP: usize = 32;
-/// A batch with fewer patches is scheduled in one launch, since a further dozen would cost more than they save.
+/// With fewer patches, a block takes a whole search, since a launch for each round would cost more than it saves.
 const MIN_SLICED_PATCHES: usize = 1 << 14;
 /// The fewest patches in a slice, and the most slices in a batch. Each block sums the evidence of its group's slices.
 const MIN_SLICE_PATCHES: usize = 1 << 10;
@@ -71,6 +72,7 @@ impl Encoder<'_> {
         self.launch("settle", schedule.samples, BLOCK_SUM_BYTES, &args)
     }
 
+    /// The next kernel packs the same schedule, which one launch may do too.
     pub(super) fn enlist(&mut self) -> Result<()> {
         let schedule = self.schedule();
         let own = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
@@ -88,10 +90,30 @@ impl Encoder<'_> {
             least_reader: own.reader.map_or(0, |reader| reader.least_depth as u32),
             read_rings: own.reader.map_or(0, |reader| reader.rings as i32),
         };
-        self.launch_grid_stride("enlist", schedule.patches(), &args)
+        if !self.packs_at_once() {
+            return self.launch_grid_stride("enlist", schedule.patches(), &args);
+        }
+        self.next_is_taken = true;
+        let packing = self.schedule_args(None)?;
+        let blocks = self.variant.schedule_slices.unwrap_or(schedule.patches().div_ceil(SCHEDULE_THREADS));
+        self.schedule_at_once(ScheduleAtOnceArgs { schedule: packing, enlist: args }, blocks)
     }
 
-    pub(super) fn allocate_and_pack(&mut self, allocate: Option<&Allocate>) -> Result<()> {
+    fn packs_at_once(&self) -> bool {
+        let schedule = self.schedule();
+        schedule.patches() <= MAX_PATCHES_AT_ONCE
+            && schedule.steps <= MAX_DEPTH_AT_ONCE
+            && !self.variant.schedules_in_passes
+    }
+
+    fn schedule_at_once(&mut self, mut args: ScheduleAtOnceArgs, blocks: usize) -> Result<()> {
+        args.schedule.refusals = self.scratch(blocks * size_of::<u32>())?;
+        let shape = LaunchShape { blocks, threads: SCHEDULE_THREADS, shared_bytes: SCHEDULE_BYTES };
+        self.launches.push(self.gpu.launch("schedule", shape, &args)?);
+        Ok(())
+    }
+
+    fn schedule_args(&mut self, allocate: Option<&Allocate>) -> Result<ScheduleArgs> {
         let schedule = self.schedule();
         let candidates = schedule.patches() * schedule.steps;
         ensure!(candidates <= i32::MAX as usize, Input, "this batch has too many patches to schedule on a GPU");
@@ -120,17 +142,37 @@ impl Encoder<'_> {
             }
             args.priorities = self.workspace(candidates * size_of::<f32>())?;
         }
+        Ok(args)
+    }
+
+    pub(super) fn allocate_and_pack(&mut self, allocate: Option<&Allocate>) -> Result<()> {
+        let schedule = self.schedule();
+        let mut args = self.schedule_args(allocate)?;
         let groups = allocate.map_or(1, |allocate| schedule.samples / allocate.limit.samples());
+        let packs = self.packs_at_once();
+        let by_threshold = args.by_threshold != 0;
+        if args.field == 0 && (packs || by_threshold && !self.variant.schedules_in_passes) {
+            let mut own = args;
+            if allocate.is_some() && (groups == 1 || by_threshold) {
+                let slices = (schedule.patches() / groups).div_ceil(SCHEDULE_THREADS).min(MAX_SLICES);
+                own.slices = self.variant.schedule_slices.unwrap_or(slices) as i32;
+            }
+            own.slots = if packs { args.slots } else { 0 };
+            self.schedule_at_once(
+                ScheduleAtOnceArgs { schedule: own, enlist: Zeroable::zeroed() },
+                groups * own.slices as usize,
+            )?;
+            if packs {
+                return Ok(());
+            }
+            args.difficulty = 0;
+        }
         let shared_bytes = BLOCK_THREADS.max((schedule.steps + 1) * BLOCK_THREADS / WARP) * size_of::<u32>();
         // Slices change the order of a tolerance's sums, so their number does not depend on the device.
         let large = schedule.patches() >= MIN_SLICED_PATCHES;
-        let planned = large.then(|| (schedule.patches() / MIN_SLICE_PATCHES).min(MAX_SLICES).div_ceil(groups));
-        match self.variant.schedule_slices.or(planned) {
-            Some(slices) => {
-                self.schedule_in_passes(ScheduleArgs { slices: slices as i32, ..args }, groups, shared_bytes)
-            }
-            None => self.launch("schedule", groups, shared_bytes, &args),
-        }
+        let planned = if large { (schedule.patches() / MIN_SLICE_PATCHES).min(MAX_SLICES).div_ceil(groups) } else { 1 };
+        args.slices = self.variant.schedule_slices.unwrap_or(planned) as i32;
+        self.schedule_in_passes(args, groups, shared_bytes)
     }
 
     fn schedule_in_passes(&mut self, mut args: ScheduleArgs, groups: usize, shared_bytes: usize) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::error::Result;
 /// One block computes a sample's layers. With more channels than this, a layer is worth a launch of its own.
 const MAX_CHANNELS: usize = 128;
 
-pub const KERNEL: &str = "single_cells";
+const KERNEL: &str = "single_cells";
 
 struct Layer<'a> {
     fused: &'a FusedKernel,

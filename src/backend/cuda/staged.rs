@@ -31,11 +31,11 @@ const CHUNK_BYTES: usize = 16;
 /// All of this follows from the shapes of one sample, and so does the order of each sum.
 #[derive(Clone, Copy)]
 pub struct Cut {
-    bundles: Bundles,
+    pub bundles: Bundles,
     /// The bundles of a tile of the list, and of a brick.
-    tile: Extent,
-    brick: Extent,
-    block_bricks: usize,
+    pub tile: Extent,
+    pub brick: Extent,
+    pub block_bricks: usize,
     /// The vectors of the inputs, and the columns of all the members of a bundle.
     vectors: usize,
     columns: usize,
@@ -77,10 +77,11 @@ impl Cut {
         let cuts = Bundles::of(geometry, false).into_iter().filter(suits).flat_map(cuts_of);
         let must_suit = conv.planar.is_some() || conv.joined.is_some();
         let usable = |cut: &Self| cut.shared_bytes() <= MAX_SHARED_BYTES && (cut.is_full() || must_suit);
-        cuts.filter(usable).min_by_key(Self::cost)
+        // Among equals, whole patches suit the tabled kernel.
+        cuts.filter(usable).min_by_key(|cut| (cut.cost(), cut.block_bricks))
     }
 
-    fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.block_bricks * cells(self.brick) == STAGED_ROWS
     }
 
@@ -93,13 +94,13 @@ impl Cut {
     }
 
     /// Its lines are whole steps long, so that a tap's distance is the same from every row.
-    fn reach_of_brick(&self) -> Extent {
+    pub fn reach_of_brick(&self) -> Extent {
         let [planes, rows, columns] = self.bundles.inputs_of_brick(self.brick);
         [planes, rows, columns.next_multiple_of(self.bundles.step[2])]
     }
 
     /// Counts a block's input cells, rounded up to whole warps.
-    fn input_cells(&self) -> usize {
+    pub fn input_cells(&self) -> usize {
         (self.block_bricks * cells(self.reach_of_brick())).next_multiple_of(WARP)
     }
 
@@ -113,7 +114,7 @@ impl Cut {
         (cell * self.vectors + (cell >> self.skew_shift())) * CHUNK_BYTES
     }
 
-    fn shared_bytes(&self) -> usize {
+    pub fn shared_bytes(&self) -> usize {
         MAX_BRICKS * BRICK_BYTES + STAGED_ROWS * 8 + self.bytes_before(self.input_cells())
     }
 
@@ -137,7 +138,7 @@ impl Cut {
     }
 
     /// Describes each vector of the columns of whole warps, in a target of `extent`.
-    fn column_table(&self, extent: Extent) -> Vec<Column> {
+    pub fn column_table(&self, extent: Extent) -> Vec<Column> {
         let outputs = self.columns / cells(self.bundles.sides);
         let column = |first: usize| match first < self.columns {
             true => Column {
@@ -178,6 +179,7 @@ fn split_off_bias(fused: &FusedKernel) -> (Vec<f32>, FusedKernel) {
 }
 
 pub struct StagedPlan {
+    method: &'static str,
     cut: Cut,
     block_columns: usize,
     blocks: usize,
@@ -188,7 +190,7 @@ impl StagedPlan {
         let items = self.cut.row_blocks(tiles) * self.cut.columns.div_ceil(self.block_columns);
         let products = STAGED_ROWS * self.block_columns * self.cut.k_tiles * TILE_DEPTH;
         Execution {
-            method: format!("staged {STAGED_ROWS}x{}", self.block_columns),
+            method: format!("{} {STAGED_ROWS}x{}", self.method, self.block_columns),
             flops: Some(2 * items as u64 * products as u64),
             working_blocks: Some(items.min(self.blocks)),
             ..Execution::default()
@@ -219,6 +221,11 @@ impl Encoder<'_> {
             args.moments = self.moments_for_norm(fused, later)?;
         }
 
+        let block_columns = groups / column_blocks * WARP_COLUMNS;
+        if let Some(blocks) = self.tabled((fused, conv), &cut, args, is_wide, later)? {
+            return Ok(StagedPlan { method: "tabled", cut, block_columns, blocks });
+        }
+
         let kernel = format!("conv_staged_{}{}", self.precision, if is_wide { "_wide" } else { "" });
         let shared_bytes = cut.shared_bytes();
         let limit = match fused.tiles {
@@ -228,7 +235,7 @@ impl Encoder<'_> {
         let blocks = (cut.row_blocks(capacity) * column_blocks).clamp(1, limit);
         let shape = LaunchShape { blocks, threads: STAGED_ROWS, shared_bytes };
         self.launches.push(self.gpu.launch(&kernel, shape, &args)?);
-        Ok(StagedPlan { cut, block_columns: groups / column_blocks * WARP_COLUMNS, blocks })
+        Ok(StagedPlan { method: "staged", cut, block_columns, blocks })
     }
 
     fn staged_args(&mut self, fused: &FusedKernel, conv: &Conv, cut: &Cut) -> Result<StagedArgs> {

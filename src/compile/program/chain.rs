@@ -122,12 +122,13 @@ pub struct NetworkShape {
 }
 
 /// The fields of [`NetworkShape`], in order, with the narrowest first.
-const SHAPES: [[usize; 7]; 9] = [
+const SHAPES: [[usize; 7]; 10] = [
     [8, 1, 16, 1, 4, 4, 0],
     [8, 2, 16, 1, 4, 4, 0],
-    [8, 4, 12, 1, 2, 2, 0],
+    [8, 4, 12, 1, 2, 2, 1],
     [16, 1, 12, 2, 3, 4, 0],
     [16, 2, 12, 2, 3, 4, 0],
+    [16, 4, 12, 2, 2, 2, 1],
     [24, 1, 8, 3, 2, 4, 1],
     [24, 2, 8, 3, 2, 4, 1],
     [32, 1, 12, 2, 2, 2, 1],
@@ -150,7 +151,8 @@ impl NetworkShape {
 
     /// The warps that share 16 columns, in a network with this many layers between its stem and its head.
     pub fn warps_a_strip(self, layers: usize) -> usize {
-        1 + layers * self.width / (8 * self.tiles) + self.stride.div_ceil(2)
+        let stem = if self.stride > 2 { 2 } else { 1 };
+        stem + layers * self.width / (8 * self.tiles) + self.stride.div_ceil(2)
     }
 
     pub fn strips(self, layers: usize) -> usize {
