@@ -79,6 +79,7 @@ CASES = {
     "arithmetic": lambda: each(
         *(torch.abs, torch.cos, torch.neg, lambda x: 1 - x, lambda x: 2 / (x * x + 1), lambda x: x**3 / 9),
         *(lambda x: (x.square() + 1).rsqrt(), lambda x: x.exp() ** 0.5, lambda x: x.clamp(min=0.3)),
+        *(lambda x: torch.maximum(x, x[:, :1]), lambda x: torch.minimum(FIELD, x), lambda x: x.clamp(-x * x, x.abs())),
         *(lambda x: x * FIELD, lambda x: FIELD[0] - x, lambda x: x * x[:, :1], torch.ones_like),
     ),
     "convolutions": lambda: side_by_side(

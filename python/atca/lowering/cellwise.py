@@ -104,14 +104,27 @@ def _power(builder: Builder, call: Call) -> Value:
 
 @RULES.add("clamp", "clamp_min", "clamp_max", "hardtanh", "relu6", broadcasts=True)
 def _clamp(builder: Builder, call: Call) -> Value:
-    x, given = call.x, [call.get(end, call.get(f"{end}_val")) for end in ("min", "max")]
-    for bound, sign in zip((0, 6) if call.name == "relu6" else given, (1, -1), strict=True):
-        require(not isinstance(bound, Value), "a bound that depends on the input")
+    given = [call.get(end, call.get(f"{end}_val")) for end in ("min", "max")]
+    x = call.x
+    for how, bound in zip(("max", "min"), (0, 6) if call.name == "relu6" else given, strict=True):
         if bound is not None:
-            # This takes away the excess, so a value within a distant bound keeps all its bits.
-            excess = with_constant(builder, "add", _scaled(builder, x, -sign), sign * bound)
-            x = combined(builder, "add" if sign > 0 else "sub", x, unary(builder, excess, {"leaky_relu": 0.0}))
+            x = _extreme(builder, how, x, bound, len(call.shape))
     return x
+
+
+@RULES.add("minimum", "maximum", broadcasts=True)
+def _minimum_or_maximum(builder: Builder, call: Call) -> Value:
+    x, other = call["self"], call["other"]
+    if not isinstance(x, Value):
+        x, other = other, x
+    return _extreme(builder, call.name[:3], x, other, len(call.shape))
+
+
+def _extreme(builder: Builder, how: str, x: Value, other: Value | Tensor | float, rank: int) -> Value:
+    """The `min` or the `max` of two operands."""
+    if isinstance(other, Value):
+        return combined(builder, how, with_rank(x, rank), with_rank(other, rank))
+    return with_constant(builder, how, with_rank(x, rank), _tensor(other))
 
 
 @RULES.add("softshrink", broadcasts=True)

@@ -1,4 +1,4 @@
-"""Adds a constant to a value, or multiplies by one."""
+"""Adds a constant to a value, multiplies by one, or bounds the value by one."""
 
 from math import pi
 
@@ -8,9 +8,11 @@ from torch import Tensor
 from atca.lowering.builder import Builder
 from atca.lowering.layout import Value, require
 
+_CHANNELWISE = {"add": "shift", "mul": "scale", "max": "at_least", "min": "at_most"}
+
 
 def with_constant(builder: Builder, how: str, x: Value, constant: Tensor | float) -> Value:
-    """`how` is `add` or `mul`. The constant has no more axes than `x`."""
+    """`how` is `add`, `mul`, `min` or `max`. The constant has no more axes than `x`."""
     constant = torch.as_tensor(constant)
     require(not constant.is_complex(), "a complex constant in this op")
     require(bool(constant.isfinite().all()), "a constant that is not finite")
@@ -22,14 +24,12 @@ def with_constant(builder: Builder, how: str, x: Value, constant: Tensor | float
         field = _without_repeats(x.to_engine(constant.expand(x.shape)))
     require(len(field) == 1, "a constant that differs from sample to sample")
     if field.shape[2:].numel() == 1:
-        return builder.apply(
-            {"shift" if how == "add" else "scale": builder.store(field.flatten().expand(x.channels))}, x
-        )
+        return builder.apply({_CHANNELWISE[how]: builder.store(field.flatten().expand(x.channels))}, x)
     field = field[0].expand(x.channels, *x.sides)
     if how == "add":
         return _shifted(builder, x, field)
     zeros = x.at(builder.select(x.node, x.channels, torch.full([x.channels], -1)))
-    return x.at(builder.emit({"binary": "mul"}, x.node, _shifted(builder, zeros, field).node))
+    return x.at(builder.emit({"binary": how}, x.node, _shifted(builder, zeros, field).node))
 
 
 def _without_repeats(constant: Tensor) -> Tensor:
