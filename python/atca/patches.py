@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -16,13 +17,18 @@ def allocate(difficulty: Tensor, steps: Tensor | int, max_depth: int, gamma: flo
 
 
 def allocate_by_gain(forecast: Tensor, steps: Tensor | int) -> Tensor:
-    """Depths that remove the most squared error, by a `[sample, depth, *patches]` forecast."""
+    """Depths that remove the most squared error, by a `[sample, depth, *patches]` forecast of steps of equal cost."""
+    return _highest(priorities(forecast, [1.0] * (forecast.shape[1] - 1)), steps)
+
+
+def priorities(forecast: Tensor, costs: Sequence[float]) -> Tensor:
+    """The `[sample, step, *patches]` slopes of each patch's concave hull of removed squared error against cost."""
     gains: list[Tensor] = []
     for depth, now in enumerate(forecast.unbind(1)[:-1]):
-        later = enumerate(forecast.unbind(1)[depth + 1 :], start=1)
-        best = torch.stack([(now - then) * (now + then) / further for further, then in later]).amax(0).clamp(min=0)
+        later = zip(accumulate(costs[depth:]), forecast.unbind(1)[depth + 1 :], strict=True)
+        best = torch.stack([(now - then) * (now + then) / cost for cost, then in later]).amax(0).clamp(min=0)
         gains.append(torch.minimum(best, gains[-1]) if gains else best)
-    return _highest(torch.stack(gains, 1), steps)
+    return torch.stack(gains, 1)
 
 
 def _highest(priority: Tensor, steps: Tensor | int) -> Tensor:
@@ -52,11 +58,14 @@ class PatchGrid:
 
     def norms(self, field: Tensor) -> Tensor:
         """The L2 norm of a field on each patch, as `[sample, *patches]`."""
-        squares = field.square().sum(1)
-        for axis, (cells, size) in enumerate(zip(self.grid, self.patch, strict=True), start=1):
-            squares = F.pad(squares.movedim(axis, -1), [0, -cells % size])
-            squares = squares.unflatten(-1, (-1, size)).sum(-1).movedim(-1, axis)
-        return squares.sqrt()
+        return self.sums(field.square().sum(1, keepdim=True))[:, 0].sqrt()
+
+    def sums(self, field: Tensor) -> Tensor:
+        """The sum of each channel on each patch, as `[sample, channel, *patches]`."""
+        for axis, (cells, size) in enumerate(zip(self.grid, self.patch, strict=True), start=2):
+            field = F.pad(field.movedim(axis, -1), [0, -cells % size])
+            field = field.unflatten(-1, (-1, size)).sum(-1).movedim(-1, axis)
+        return field
 
     def gather(self, field: Tensor, halo: int) -> Tensor:
         """Every patch's window, as `[sample, *patches, channel, *window]`. Past a wall it holds zeros."""

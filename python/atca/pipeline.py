@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from atca.descent import descend, with_ring
 from atca.equations import Custom, Equation, WithResidual
-from atca.nn import CoarseBase, Denoiser, FinerLevel, RecurrentRefiner, Refiner, ResidualGuided
+from atca.nn import CoarseBase, Denoiser, Network, RecurrentRefiner, Refiner, ResidualGuided
 from atca.nn.layers import on_windows
 from atca.patches import PatchGrid
 
@@ -61,46 +61,50 @@ class Problem:
     def pair_of(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """The input and its truth, from `[sample, history + 1, channel, *space]` with static channels in each frame."""
         moving, static = frames.split([self.frame_channels, self.static], 2)
-        return torch.cat([moving[:, :-1].flatten(1, 2), static[:, 0]], 1), moving[:, -1]
+        # A forcing is among them, and that of the newest input frame drives the step.
+        return torch.cat([moving[:, :-1].flatten(1, 2), static[:, -2]], 1), moving[:, -1]
 
 
 @dataclass(frozen=True)
 class Patching:
-    """How a model refines. Patches are coupled unless a `halo` isolates them."""
+    """How a model refines. A `halo` isolates the patches of each stage that is not a `Network`.
+
+    Without a `gamma`, steps are ranked by the error that the estimator forecasts them to remove, over their cost.
+    """
 
     patch: Sequence[int]
     halo: int | None = None
-    gamma: float = 1.0
+    gamma: float | None = 1.0
 
 
 class Refinement(nn.Module):
     """All that follows the base. `inputs` holds u0 and a, and r0, params and features where the model has them.
 
-    A `finer` level is one more step, after the refiner's last.
+    A patch of depth k takes the first k steps of the `stages`.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        patching: Patching,
-        estimator: nn.Module,
-        refiner: Refiner,
-        finer: FinerLevel | None = None,
-    ) -> None:
+    def __init__(self, problem: Problem, patching: Patching, estimator: nn.Module, *stages: Refiner) -> None:
         super().__init__()
-        if finer is not None and (not isinstance(refiner, RecurrentRefiner) or patching.halo is not None):
-            raise ValueError("a finer level follows a recurrent refiner on coupled patches")
-        if isinstance(refiner, Denoiser) and patching.halo is None:
+        if any(isinstance(stage, Denoiser) for stage in stages) and patching.halo is None:
             raise ValueError("a denoiser runs on isolated patches; give it a halo")
-        if isinstance(refiner, ResidualGuided) and (
+        if any(isinstance(stage, ResidualGuided) for stage in stages) and (
             not isinstance(problem.equation, WithResidual) or patching.halo is not None
         ):
             raise ValueError("a residual-guided refiner needs an equation with a residual, and coupled patches")
-        self.problem, self.patching, self.estimator, self.refiner = problem, patching, estimator, refiner
-        self.finer = finer
-        self.max_depth = refiner.max_depth + (finer is not None)
+        self.problem = problem
+        self.patching = patching
+        self.estimator = estimator
+        self.stages = cast(Sequence[Refiner], nn.ModuleList(stages))
+        self.max_depth = sum(stage.max_depth for stage in stages)
         self.margin: float | None = None
         """Set if the estimator forecasts: the factor by which the true error seldom passes the forecast."""
+
+    @property
+    def step_costs(self) -> list[float]:
+        return [cost_of(stage) for stage in self.stages for _ in range(stage.max_depth)]
+
+    def halo_of(self, stage: Refiner) -> int | None:
+        return None if isinstance(stage, Network) else self.patching.halo
 
     def patches(self, field: Tensor) -> PatchGrid:
         return PatchGrid(field.shape[2:], self.patching.patch, self.problem.periodic)
@@ -108,68 +112,89 @@ class Refinement(nn.Module):
     def difficulty(self, inputs: dict[str, Tensor]) -> Tensor:
         return self.estimator(**inputs)[:, 0]
 
-    def refiner_inputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def stage_inputs(self, stage: Refiner, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """A window holds only what has the field's own grid, so an isolated refiner does not see a base's features."""
-        return {name: value for name, value in inputs.items() if name != "features" or self.patching.halo is None}
+        return {name: value for name, value in inputs.items() if name != "features" or self.halo_of(stage) is None}
 
     def uniform(self, inputs: dict[str, Tensor], depth: int, noise: Noise | None = None) -> Tensor:
         """`depth` steps on the whole field."""
-        depths = torch.full_like(inputs["u0"][:, :1], depth, dtype=torch.long)
-        return inputs["u0"] + self._correction(self.refiner_inputs(inputs), depths, noise or _fresh_noise(inputs["u0"]))
+        u0 = inputs["u0"]
+        depths = torch.full([len(u0), *self.patches(u0).counts], depth, device=u0.device)
+        return self(inputs, depths, noise, isolate=False)
 
-    def forward(self, inputs: dict[str, Tensor], depths: Tensor, noise: Noise | None = None) -> Tensor:
-        """The refined field, for `[sample, *patches]` depths."""
-        u0, halo = inputs["u0"], self.patching.halo
-        patches, draw = self.patches(u0), noise or _fresh_noise(u0)
-        if halo is None:
-            return u0 + self._correction(inputs, patches.spread(depths), draw)
+    def forward(
+        self, inputs: dict[str, Tensor], depths: Tensor, noise: Noise | None = None, isolate: bool = True
+    ) -> Tensor:
+        """The refined field, for `[sample, *patches]` depths. The last stage takes any steps past the greatest."""
+        field = inputs["u0"]
+        patches = self.patches(field)
+        noise = noise or _fresh_noise(field)
+        # An exact stage that follows an exact one reads that one's result on every patch, active or not.
+        dense: Tensor | None = None
+        for stage in self.stages:
+            own_depths = depths if stage is self.stages[-1] else depths.clamp(max=stage.max_depth)
+            depths = depths - own_depths
+            given = self.stage_inputs(stage, inputs) | {"u0": field}
+            halo = self.halo_of(stage)
+            if isinstance(stage, Network):
+                active = patches.spread(own_depths) > 0
+                exact = "mask" not in stage.reads
+                before = dense if exact and dense is not None else field
+                result = stage(given | {"u0": before, "mask": active.to(field)})
+                field = torch.where(active, result, field)
+                dense = result if exact else None
+                continue
+            if isolate and halo is not None:
+                field = field + self._blended_correction(stage, given, own_depths, halo, noise)
+            else:
+                field = field + self._correction(stage, given, patches.spread(own_depths), noise)
+            dense = None
+        return field
 
+    def _blended_correction(
+        self, stage: Refiner, inputs: dict[str, Tensor], depths: Tensor, halo: int, noise: Noise
+    ) -> Tensor:
+        """u - u0, from a window round each active patch."""
+        patches = self.patches(inputs["u0"])
         active = depths > 0
         if not active.any():
-            return u0
+            return torch.zeros_like(inputs["u0"])
         sample = active.nonzero()[:, 0]
         windows = {
             name: value[sample] if name == "params" else patches.gather(value, halo)[active]
-            for name, value in self.refiner_inputs(inputs).items()
+            for name, value in inputs.items()
         }
         window = windows["u0"].shape[2:]
         window_depths = depths[active].reshape(-1, 1, *[1] * len(window)).expand(-1, 1, *window)
-        with on_windows(self.refiner):
-            corrections = self._correction(windows, window_depths, lambda j: patches.gather(draw(j), halo)[active])
+        with on_windows(stage):
+            corrections = self._correction(
+                stage, windows, window_depths, lambda j: patches.gather(noise(j), halo)[active]
+            )
         every_patch = corrections.new_zeros(*depths.shape, *corrections.shape[1:]).index_put((active,), corrections)
-        return u0 + patches.blend(every_patch, halo)
+        return patches.blend(every_patch, halo)
 
-    def _correction(self, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
+    def _correction(self, stage: Refiner, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
         """u - u0, for a depth in each cell."""
-        if self.finer is None:
-            return self._refiner_correction(inputs, depth, noise)
-        correction = self._refiner_correction(inputs, depth.clamp(max=self.refiner.max_depth), noise)
-        mask = (depth > self.refiner.max_depth).to(correction)
-        if not mask.any():
-            return correction
-        return correction + mask * self.finer(inputs["u0"] + correction, inputs["a"], mask, inputs.get("params"))
-
-    def _refiner_correction(self, inputs: dict[str, Tensor], depth: Tensor, noise: Noise) -> Tensor:
         steps = [torch.tensor(step, device=depth.device) for step in range(int(depth.max()))]
-        if isinstance(self.refiner, Denoiser):
+        if isinstance(stage, Denoiser):
             u = inputs["u0"]
-            for step, sigma in zip(steps, self.refiner.sigmas, strict=False):
+            for step, sigma in zip(steps, stage.sigmas, strict=False):
                 # A window, or a whole field, has one depth throughout.
                 rows = depth.flatten(1)[:, 0] > step
                 fixed = {name: value[rows] for name, value in inputs.items() if name != "u0"}
-                u = u.index_put((rows,), self.refiner(u[rows], sigma * noise(int(step))[rows], step=step, **fixed))
+                u = u.index_put((rows,), stage(u[rows], sigma * noise(int(step))[rows], step=step, **fixed))
             return u - inputs["u0"]
-        if isinstance(self.refiner, ResidualGuided):
+        if isinstance(stage, ResidualGuided):
             return self._descended(inputs, depth) - inputs["u0"]
-        c = self.refiner.encode(**inputs)
+        assert isinstance(stage, RecurrentRefiner)
+        c = stage.encode(**inputs)
         z = torch.zeros_like(c)
-        level = self.refiner.level
-        latent_depth = depth[(slice(None),) * 2 + (slice(None, None, level),) * (depth.dim() - 2)]
+        latent_depth = depth[(slice(None),) * 2 + (slice(None, None, stage.level),) * (depth.dim() - 2)]
         for step in steps:
             active = latent_depth > step
-            z = self.refiner.step(z, c, None if active.all() else active.to(c), step)
-        correction = self.refiner.decode(z, latent_depth)
-        return correction if level == 1 else correction * (depth > 0)
+            z = stage.step(z, c, None if active.all() else active.to(c), step)
+        correction = stage.decode(z, latent_depth)
+        return correction if stage.level == 1 else correction * (depth > 0)
 
     def _descended(self, inputs: dict[str, Tensor], depth: Tensor) -> Tensor:
         equation, u = self.problem.equation, inputs["u0"]
@@ -180,6 +205,11 @@ class Refinement(nn.Module):
             near = with_ring(active, all(self.problem.periodic), equation.order // 2)
             u = descend(residual, u, active, near if equation.local else torch.ones_like(active))
         return u
+
+
+def cost_of(stage: Refiner) -> float:
+    """The price of each of a stage's steps."""
+    return stage.cost if isinstance(stage, Network) else 1.0
 
 
 def _fresh_noise(like: Tensor) -> Noise:
@@ -198,11 +228,21 @@ class GivenBase(nn.Module):
 
 
 class Pipeline(nn.Module):
-    """A base operator, and optionally what refines its prediction."""
+    """A base operator, and optionally what refines its prediction.
 
-    def __init__(self, problem: Problem, base: nn.Module, refinement: Refinement | None = None) -> None:
+    The engine ends each prediction with `bounds`, a cell-wise module of `u0` and `params`. Training does not apply it.
+    """
+
+    def __init__(
+        self, problem: Problem, base: nn.Module, refinement: Refinement | None = None, bounds: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.problem, self.base, self.refinement = problem, base, refinement
+        self.problem = problem
+        self.base = base
+        self.refinement = refinement
+        self.bounds = bounds
+        # As a submodule, a user's residual follows the networks to their device.
+        self.residual = problem.equation.module if isinstance(problem.equation, Custom) else None
 
     def base_inputs(self, a: Tensor, params: Tensor | None) -> dict[str, Tensor]:
         """Names the base's arguments. `params` is `[sample, parameter]`."""

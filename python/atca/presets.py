@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from atca.modelfile import describe
-from atca.nn import CoarseBase, Estimator, FeatureEstimator, RecurrentRefiner, Scaling, UNetBase
+from atca.nn import CoarseBase, Corrector, Estimator, FeatureEstimator, Network, RecurrentRefiner, Scaling, UNetBase
+from atca.nn.coarse import kiloflops
 from atca.pipeline import Patching, Pipeline, Problem, Refinement
 
 
@@ -50,7 +51,29 @@ class CoarsePreset:
         return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner))
 
 
-PRESETS: dict[str, Preset | CoarsePreset] = {
+@dataclass(frozen=True)
+class StagesPreset:
+    """Four channels in 2D. The first stage takes the base's place, and the second corrects the first."""
+
+    description: str
+
+    def pipeline(self, side: int = 1024, periodic: bool = True) -> Pipeline:
+        problem = Problem(grid=[side] * 2, periodic=[periodic] * 2, channels=4)
+        patching = Patching(patch=[8, 8], gamma=None)
+        scaling = Scaling(field=[1.0] * 4, increment=[0.1] * 4, correction=[0.1] * 4)
+        base = CoarseBase(scaling, 8, 1, problem.periodic, level=4, kernel=6)
+        estimator = FeatureEstimator(
+            scaling, patching.patch, 8, level=4, width=8, filters=8, periodic=problem.periodic, forecast_depth=2
+        )
+        first = CoarseBase(scaling, 32, 1, problem.periodic, level=2, kernel=4)
+        second = Corrector(scaling, 16, 1, problem.periodic)
+        stages = [Network(first, ["a"], kiloflops(first)), Network(second, ["u0", "a"], kiloflops(second))]
+        refinement = Refinement(problem, patching, estimator, *stages)
+        refinement.margin = 1.0
+        return Pipeline(problem, base, refinement)
+
+
+PRESETS: dict[str, Preset | CoarsePreset | StagesPreset] = {
     "synthetic-small": Preset(
         "Seeded weights, for timing only: a step of 2.4 GFLOP", [16, 32, 64, 128], 1, [32, 32], 64, 1
     ),
@@ -63,6 +86,7 @@ PRESETS: dict[str, Preset | CoarsePreset] = {
         3,
     ),
     "synthetic-3d": CoarsePreset("Seeded weights, for timing only: a coarse 3D base and a step of 116 GFLOP", 32, 64),
+    "synthetic-stages": StagesPreset("Seeded weights, for timing only: a base at level 4, and two exact stages"),
 }
 
 

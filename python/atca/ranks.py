@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +29,11 @@ def local_rank() -> int:
 
 def device() -> torch.device:
     return torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def forked_random() -> AbstractContextManager[None]:
+    """Puts back the generators of the CPU and of this rank's GPU afterwards, and starts no other GPU."""
+    return torch.random.fork_rng(devices=[device()] if device().type == "cuda" else [])
 
 
 @contextmanager

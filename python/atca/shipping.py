@@ -1,7 +1,7 @@
 """`python -m atca.shipping MODEL...` stores trained models in a checkout's `models` folder, as the library embeds them.
 
 A specialist, whose name ends in `-k` and its depth, is stored without the base that it shares with its general model.
-A local one has a base of its own, since its networks train together.
+A local one keeps its own, since a base that trains on crops depends on the stages after it.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from atca import modelfile
 
 def ship(path: Path, folder: Path) -> None:
     manifest = modelfile.manifest_of(path)
-    manifest["format"] = modelfile.FORMAT
     weights = modelfile.weights_of(path)
     specialist = re.fullmatch(r"(.+)-k\d+", manifest["name"])
     if specialist and not manifest.get("local"):

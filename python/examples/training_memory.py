@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
 
+from atca.train.on_fields import OnFields
 from atca.train.recipe import Recipe, load
 from atca.train.run_directory import RunDirectory
 
@@ -18,7 +19,8 @@ def peak_bytes(recipe: Recipe) -> int:
     brief = recipe.varied({"data": {"samples": 2}, "schedules": {"base": {"steps": ITERATIONS}}})
     with tempfile.TemporaryDirectory() as folder:
         training = RunDirectory(Path(folder)).training(brief)
-        _ = training.data.training  # The data is read before the profile starts.
+        assert isinstance(training.course, OnFields)
+        _ = training.course.data.training  # The data is read before the profile starts.
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
             pipeline = training.run()
     events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -24,6 +24,14 @@ def drifting_discs(samples, frames, grid=(32, 32), seed=0):
     return fields.astype(np.float32), (random.uniform(0, 1, (samples, 1, *grid)) < 0.1).astype(np.float32)
 
 
+def pulses(samples, frames, cells=64, seed=0):
+    """`[sample, time, 1, x]`: a pulse of random height with steep sides, which moves a cell a frame."""
+    random = np.random.default_rng(seed)
+    centres = random.uniform(0, cells, (samples, 1, 1, 1)) + np.arange(frames).reshape(-1, 1, 1)
+    distances = np.abs((np.arange(cells) - centres + cells / 2) % cells - cells / 2)
+    return (random.uniform(0.5, 1.5, (samples, 1, 1, 1)) * (1 + np.tanh(10 - distances))).astype(np.float32)
+
+
 def write_well(path, fields, mask):
     samples, frames, _, *grid = fields.shape
     with h5py.File(path, "w") as file:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import xarray
 
 from atca import Engine, adapt, export, modelfile
 from atca.datafile import DataFile
 from harness import CUDA_F16, assert_agrees
-from surrogates import DT, NAMES, TwoFrames, drifting_discs, scaled, write_well
+from surrogates import DT, NAMES, TwoFrames, drifting_discs, pulses, scaled, write_well
 
 pytestmark = pytest.mark.full
 
@@ -33,6 +34,91 @@ def test_a_whole_model_learns_from_a_file_that_is_read_in_slices(atca, monkeypat
     assert_agrees(scaled(on_gpu), scaled(on_cpu), CUDA_F16.tolerance)
 
 
+def adapted(folder, solution, base=None, steps=200, **options):
+    """The summary of a model for these trajectories, and the model."""
+    np.savez(folder / "data.npz", solution=solution, dt=0.1, **options.pop("numbers", {}))
+    summary = adapt(base, folder / "data.npz", folder / "model.safetensors", **QUICK | {"steps": steps} | options)
+    return summary, Engine(folder / "model.safetensors", "cpu")
+
+
+def test_the_work_follows_the_fronts_and_a_tolerance_holds(tmp_path):
+    _, engine = adapted(tmp_path, 1e5 * pulses(40, 9, 256), steps=500, batch=8, max_depth=1)
+    before, truth = 1e5 * pulses(40, 2, 256, seed=1).swapaxes(0, 1)
+    assert 0 < (engine.predict(before).steps > 0).mean() < 0.3
+    assert not engine.predict(np.zeros_like(before)).steps.any()
+
+    def errors(**effort):
+        return np.linalg.norm(engine.predict(before, **effort).prediction - truth, axis=(1, 2)) / norms
+
+    norms = np.linalg.norm(truth, axis=(1, 2))
+    assert errors(budget=0.3, policy="gain").mean() < 0.5 * errors(budget=0.3, policy="random").mean()
+    tolerance = np.sqrt(errors(uniform=0).mean() * errors(uniform=1).mean())
+    assert (errors(tolerance=tolerance) <= tolerance).mean() >= 0.85
+    assert (
+        engine.predict(before, tolerance=tolerance).steps.mean() < engine.predict(before, threshold=0).steps.mean() / 4
+    )
+
+
+@pytest.mark.parametrize("base", [None, lambda a: (a + a.roll(1, 2)) / 2], ids=["whole", "round a base"])
+def test_a_faint_trajectory_does_not_raise_the_error(tmp_path, base):
+    def error(first):
+        solution = pulses(21, 5)
+        solution[0] = first(solution[0])
+        return adapted(tmp_path, solution, base, max_depth=1, batch=16)[0].after["solution"]
+
+    noise = np.random.default_rng(0).standard_normal((5, 1, 64))
+    assert error(lambda _: 1e-4 * noise) < 1.25 * error(lambda usual: usual)
+
+
+def comes_to_rest():
+    solution = pulses(6, 6)
+    solution[2, 2:] = 0
+    return solution
+
+
+@pytest.mark.parametrize("base", [None, lambda a: 0.9 * a], ids=["whole", "round a base"])
+@pytest.mark.parametrize(
+    "solution", [comes_to_rest(), pulses(6, 6, 101), pulses(1, 60)], ids=["rest", "odd grid", "one trajectory"]
+)
+def test_ordinary_data_trains(tmp_path, solution, base):
+    summary, _ = adapted(tmp_path, solution, base, steps=200, max_depth=1, batch=8)
+    assert all(after < 0.9 * summary.before[name] for name, after in summary.after.items())
+
+
+@pytest.mark.parametrize("base", [None, lambda a: 0.9 * a], ids=["whole", "round a base"])
+def test_a_channel_of_zeros_stays_zero(tmp_path, base):
+    solution = np.concatenate([1e-3 * pulses(6, 6), 0 * pulses(6, 6)], 2)
+    summary, engine = adapted(tmp_path, solution, base, steps=4, width=8)
+    initial = None if base is None else base(solution[:, 0])
+    assert not engine.predict(solution[:, 0], initial=initial, uniform=2).prediction[:, 1].any()
+    assert np.isfinite(list(summary.after.values())).all()
+
+
+@pytest.mark.parametrize("base", [None, lambda a: 0.9 * a], ids=["whole", "round a base"])
+def test_a_model_takes_its_description_from_the_data(tmp_path, base):
+    height = pulses(4, 3)[:, :, 0]
+    variables = {"h": (("run", "time", "x"), height, {"units": "m"})}
+    data = xarray.Dataset(variables, {"time": [0.0, 2, 4], "x": np.arange(64) / 4}, {"nu": 0.01, "seed": 7})
+    adapt(base, data, tmp_path / "model.safetensors", steps=2, width=8)
+    field = modelfile.manifest_of(tmp_path / "model.safetensors")["field"]
+    (channel,) = field["channels"]
+    assert (channel["name"], channel["unit"], field["cell_size"], field["fixed"]) == ("h", "m", [0.25], {"nu": 0.01})
+    assert channel["range"] == pytest.approx([0, height[:3].max()], abs=1e-2)
+
+
+def test_a_number_is_an_input_only_if_it_is_named_and_may_have_any_sign(tmp_path):
+    speeds = np.tile([-1, 1], 10)
+    solution = np.stack([run[::speed] for run, speed in zip(pulses(20, 5), speeds, strict=True)])
+    numbers = {"speed": speeds.astype(float), "seed": np.arange(1.0, 21)}
+    with pytest.warns(UserWarning, match=r'`seed` varies.*parameters=\["seed"\]'):
+        _, engine = adapted(tmp_path, solution, numbers=numbers, parameters=["speed"], specialist=1, steps=400, batch=8)
+    assert [entry["name"] for entry in modelfile.manifest_of(tmp_path / "model.safetensors")["parameters"]] == ["speed"]
+    found = engine.predict(solution[:, 0], parameters={"speed": speeds}).prediction
+    assert np.linalg.norm(found - solution[:, 1]) < 0.3 * np.linalg.norm(solution[:, 0] - solution[:, 1])
+    with pytest.raises(ValueError, match="no parameter `sped`; it has"):
+        adapted(tmp_path, solution, numbers=numbers, parameters=["sped"])
+
+
 @pytest.mark.parametrize("grid", [(64,), (16, 16, 16)])
 def test_a_whole_model_trains_on_arrays_in_one_and_three_dimensions(tmp_path, grid):
     fields, _ = drifting_discs(20, 2, grid)
@@ -50,6 +136,8 @@ def test_each_channels_error_does_not_depend_on_any_channels_unit(tmp_path, base
     def errors(units):
         fields = scaled(drifting_discs(30, 2, (16, 16))[0]) * np.reshape(units, (4, 1, 1))
         options = QUICK | {"steps": 300, "batch": 4, "max_depth": 2, "dt": DT}
+        # A stage's crops are drawn by the base's errors, so there a mere rounding acts as another seed.
+        options |= {} if base else {"specialist": 1}
         summary = adapt(base, (fields[:, 0], fields[:, 1]), tmp_path / "model.safetensors", **options)
         assert all(after < 0.95 * summary.before[name] for name, after in summary.after.items())
         return list(summary.after.values())

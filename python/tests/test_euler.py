@@ -5,9 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import xarray
 
 from atca import modelfile
+from atca.lowering import lower
+from atca.nn import GasFloors
 from harness import CPU, CUDA_F16, REFERENCE, ROOT, assert_agrees
 
 
@@ -133,11 +136,13 @@ def test_the_four_quadrants_are_solved_symmetrically(atca):
     assert np.abs(last[0] - first[0]).max() > 0.2
 
 
-def euler_with(atca, **keys):
-    path = atca.folder / "changed.safetensors"
-    shipped = ROOT / "models/euler.safetensors"
-    modelfile.write(modelfile.manifest_of(shipped) | keys, modelfile.weights_of(shipped), path)
-    return path
+def euler_with(atca, bounds):
+    """The shipped model, with these bounds in place of its own."""
+    manifest, weights = modelfile.manifest_of("euler"), modelfile.weights_of("euler")
+    example = {"u0": torch.ones(2, 4, 8, 8), "params": torch.full((2, 1, 1, 1), 1.4)}
+    manifest["bounds"] = bounds and lower(bounds, example, "given", weights)
+    modelfile.write(manifest, weights, atca.folder / "changed.safetensors")
+    return atca.folder / "changed.safetensors"
 
 
 @pytest.mark.parametrize("backend", [REFERENCE, CPU, CUDA_F16], ids=str)
@@ -146,11 +151,13 @@ def test_floors_raise_the_density_and_the_pressure_that_are_too_low_and_nothing_
     fields = solved(atca, "--grid=40", "--samples=2", "--rollout=2")[:, -1].astype(np.float32)
 
     def predicted(floors):
-        return atca.run(euler_with(atca, gas_floors=floors), fields, effort, *backend.flags)["prediction"][:, 0]
+        return atca.run(euler_with(atca, floors and GasFloors(**floors)), fields, effort, *backend.flags)["prediction"][
+            :, 0
+        ]
 
     free = predicted(None).astype(np.float64)
     density, x, y, energy = free.swapaxes(0, 1)
-    floors = {"density": np.median(density), "pressure": np.median(0.4 * energy)}
+    floors = {"density": float(np.median(density)), "pressure": float(np.median(0.4 * energy))}
     density = np.maximum(density, floors["density"])
     energy = np.maximum(energy, (x**2 + y**2) / density / 2 + floors["pressure"] / 0.4)
     expected = np.stack([density, x, y, energy], 1)
@@ -158,15 +165,9 @@ def test_floors_raise_the_density_and_the_pressure_that_are_too_low_and_nothing_
     assert_agrees(predicted(floors), expected, 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ({"gas_floors": {"density": 0, "pressure": 0.1}}, "a positive `density` and `pressure`"),
-        ({"equation": None}, "a model of the Euler equations"),
-    ],
-)
-def test_floors_that_cannot_apply_are_refused(atca, keys, message):
-    assert message in atca.refuses("inspect", euler_with(atca, **keys))
+def test_floors_must_be_positive():
+    with pytest.raises(ValueError, match="a positive `density` and `pressure`"):
+        GasFloors(0, 0.1)
 
 
 def test_each_command_reports_the_grid_of_the_data_that_it_ran_on(atca):

@@ -19,7 +19,7 @@ SHIPPED = ROOT / "models/burgers.safetensors"
 def refusal_of_step_with(atca, change):
     """`change` edits the nodes of a coupled step."""
     manifest = modelfile.manifest_of(SHIPPED)
-    change(manifest["refinement"]["refiner"]["recurrent"]["step"])
+    change(manifest["refinement"]["stages"][0]["refiner"]["recurrent"]["step"])
     modelfile.write(manifest, safetensors.torch.load_file(SHIPPED), atca.folder / "model.safetensors")
     return atca.refuses("inspect", "model.safetensors")
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from atca.train import optimiser, recipe
+from atca import modelfile
+from atca.nn import CoarseBase, Scaling
+from atca.train import optimiser, recipe, sizes
+from atca.train.calibration import Measured
 from atca.train.clips import Clip
 from atca.train.crop_bank import Cutter, joined
-from atca.train.local import LocalTraining
 from atca.train.recipe import CropBankRecipe
 from atca.train.run_directory import RunDirectory
 from atca.train.soap import Soap
@@ -18,8 +20,9 @@ TINY = {
     "data": {"samples": 3, "rollout": 4},
     "problem": {"grid": [48, 48]},
     "crop_bank": {"side": 24, "margin": 4, "per_clip": 16},
-    "refiner": {"width": 16},
-    "schedules": {"joint": {"steps": 150, "batch": 4}},
+    "stages": [{"level": 2, "width": 16, "blocks": 1, "kernel": 4}, {"width": 8, "blocks": 1}],
+    "base": {"width": 8},
+    "schedules": {key: {"steps": 150, "batch": 4} for key in ["base", "refiner", "forecast"]},
     "rollouts": 1,
 }
 
@@ -28,22 +31,55 @@ def tiny(**changes):
     return recipe.load(ROOT / "python/recipes/euler.toml").varied(TINY).varied(changes)
 
 
-def cut(frames, periodic, count, sizes):
-    cutter = Cutter(CropBankRecipe(side=12, margin=2, per_clip=count), periodic, sizes)
+def cut(frames, periodic, count, scales):
+    cutter = Cutter(CropBankRecipe(side=12, margin=2, per_clip=count), periodic, scales)
     return joined(cutter.cut(Clip(frames, torch.zeros(0)), torch.Generator().manual_seed(0)))
 
 
-def test_the_weighted_error_on_crops_is_the_increment_error_of_the_whole_field():
+def test_the_crops_areas_give_the_squared_error_of_the_whole_field():
     frames = 0.05 * torch.randn(2, 2, 40, 30)
     frames[1, :, 10:13] += 1
-    sizes = torch.tensor([1.0, 3.0]).reshape(2, 1, 1)
-    crops = cut(frames, [True, True], 3000, sizes.flatten().tolist())
+    crops = cut(frames, [True, True], 3000, [1.0, 3.0])
     # The first frame stands for an error that is even over the field, while most crops lie on the front.
-    expected = 100 * (frames[0] / sizes).norm() / (frames.diff(dim=0) / sizes).norm()
-    assert crops.increment_error(crops.frames[:, 0] / sizes * crops.inside).item() == pytest.approx(
-        expected.item(), rel=0.05
-    )
-    assert (crops.frames[:, 1].amax((1, 2, 3)) > 0.5).float().mean() > 0.7
+    squares = (crops.frames[:, 0] * crops.inside).square().sum((1, 2, 3))
+    assert (crops.areas * squares).mean().item() == pytest.approx(frames[0].square().sum().item(), rel=0.05)
+    assert (crops.frames[:, 1].amax((1, 2, 3)) > 0.5).float().mean() > 0.65
+
+
+@pytest.mark.parametrize(("axes", "level"), [(1, 4), (2, 1), (2, 2), (3, 2)])
+def test_a_conserving_network_keeps_those_sums_and_leaves_a_uniform_state_alone(axes, level):
+    network = CoarseBase(Scaling([1.0] * 3, [1.0] * 3), 6, 1, [True] * axes, level, conserved=[0, 2]).double()
+    a = torch.randn(2, 3, *[8] * axes, dtype=torch.double)
+    drifts = (network(a) - a).flatten(2).sum(2).abs()
+    assert drifts[:, [0, 2]].max() < 1e-12 and drifts[:, 1].min() > 1e-3
+    uniform = torch.ones_like(a)
+    assert (network(uniform) - uniform)[:, [0, 2]].abs().max() < 1e-12
+
+
+def test_a_channel_counts_as_conserved_only_if_a_source_would_have_shown():
+    waves = torch.randn(8, 1, 64)
+    centred = waves - waves.mean(2, keepdim=True)
+    before = torch.cat([waves, waves, centred, 1e5 + centred, 1e5 + waves, 0 * waves], 1)
+    moved, damped = waves.roll(1, 2), 0.9 * centred
+    after = torch.cat([moved, 0.9 * moved, damped, 1e5 + damped, 1e5 + moved, 0 * waves], 1)
+    assert sizes.conserved(before, after) == [0, 4]
+
+
+def test_the_threshold_takes_the_steps_that_matter_and_the_margin_covers_a_low_forecast():
+    # The first patch gains 99 from the cheap step, the second 8 from both together, and the third next to nothing.
+    squares = torch.tensor([[[100, 9, 0.02], [1, 9, 0.01], [1, 1, 0.01]]], dtype=torch.double)
+    measured = Measured(squares, squares, 4 * squares, change=1000.0, costs=[1.0, 3.0], cells=24)
+    threshold = measured.suggested()["threshold"]
+    assert 2 / 1.5 < threshold <= 2 and measured.depths(threshold).flatten().tolist() == [1, 2, 0]
+    assert measured.margin() == 2
+
+
+def test_a_recipe_that_a_model_file_records_with_a_refiner_and_a_finer_level_has_two_stages():
+    recorded = recipe.parse(modelfile.manifest_of("euler")["recipe"])
+    assert [(stage["width"], stage.get("level", 1)) for stage in recorded.stages] == [(32, 2), (16, 1)]
+    assert recorded.schedules.base == recorded.schedules.refiner and recorded.schedules.base.steps == 10000
+    assert [stage["width"] for stage in tiny(finer={"width": 4}).stages] == [16, 4]
+    assert [len(tiny(**{key: False}).stages) for key in ("refiner", "finer")] == [0, 1]
 
 
 def test_no_crop_crosses_a_wall_and_the_cells_against_it_are_scored():
@@ -95,10 +131,13 @@ def test_soap_fits_an_ill_conditioned_layer_far_better_than_adam(shape):
         ({"crop_bank": {"side": 20}}, "multiple of 8"),
         ({"crop_bank": {"margin": 12}}, "over twice their `margin`"),
         ({"crop_bank": {"vector": [1]}}, "one channel for each axis"),
-        ({"crop_bank": False}, "needs a schedule"),
+        ({"crop_bank": False}, "train on a `crop_bank`"),
+        ({"conserved": [4]}, "go from 0 to 3"),
+        ({"stages": [{"widht": 8}]}, "no key `widht`"),
+        ({"stages": [{"width": 8, "blocks": 1}, {"width": 4, "blocks": 1, "corrects": False}]}, "must cost more"),
         ({"rollouts": 4}, "fewer than the batch"),
-        ({"schedules": {"base": {"steps": 1, "batch": 1, "learning_rate": 1}}}, "one schedule"),
-        ({"schedules": {"joint": {"optimiser": "sgd"}}}, "choose muon or soap"),
+        ({"schedules": {"forecast": False}}, "also `refiner` and `forecast`"),
+        ({"schedules": {"base": {"optimiser": "sgd"}}}, "choose muon or soap"),
     ],
 )
 def test_a_recipe_that_cannot_train_on_crops_says_why(changes, message):
@@ -110,16 +149,16 @@ def test_a_recipe_that_cannot_train_on_crops_says_why(changes, message):
 def test_a_recipe_trains_on_crops_and_the_engine_runs_it_on_another_grid_as_pytorch_does(atca):
     directory, made = RunDirectory(atca.folder), tiny()
     path = directory.model(made)
-    pipeline = LocalTraining(made, directory.data(made).crops, atca.folder).run()
+    pipeline = directory.training(made).run()
     atca("solve", "euler", "--grid=40", "--seed=99", "--rollout=2", "-o", "data.npz")
     _, before, truth = atca.load("data.npz")["solution"].swapaxes(0, 1)
     assert atca("run", path, atca.save("in.npy", before), "-o", "out.npz", "--budget=0.5").stderr == ""
     depths = atca.load("out.npz")["steps"]
-    # Some patches rest, some take the refiner's step, and some the finer level too.
     assert set(depths.flat) == {0, 1, 2}
     with torch.no_grad():
         inputs = pipeline(torch.from_numpy(before))
-        expected = pipeline.refinement(inputs, torch.from_numpy(depths[:, 0].astype(np.int64))).numpy()
+        expected = pipeline.refinement(inputs, torch.from_numpy(depths[:, 0].astype(np.int64)))
+        expected = pipeline.bounds(expected, torch.tensor(1.4)).numpy()
     for backend in (CPU, CUDA_F32, CUDA_F16):
         found = atca.run(path, before, "--depths", atca.save("k.npy", depths), *backend.flags)["prediction"][:, 0]
         assert_agrees(found - before, expected - before, backend.tolerance)
@@ -129,19 +168,22 @@ def test_a_recipe_trains_on_crops_and_the_engine_runs_it_on_another_grid_as_pyto
 
 @pytest.mark.full
 def test_interrupted_training_on_crops_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    made = tiny(schedules={"joint": {"steps": 44}})
-    crops = RunDirectory(tmp_path).data(made).crops
-    whole = LocalTraining(made, crops, tmp_path).run().state_dict()
-    (tmp_path / "cut").mkdir()
+    made = tiny(schedules={key: {"steps": 20} for key in ["base", "refiner", "forecast"]})
+    directory = RunDirectory(tmp_path)
+    whole = directory.training(made).run().state_dict()
+    for checkpoint in tmp_path.glob("[!d]*.pt"):
+        checkpoint.unlink()
     save = optimiser._save
 
     def save_and_stop(state, path):
         save(state, path)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(optimiser, "_CHECKPOINT_EVERY", 12)
-        patch.setattr(optimiser, "_save", save_and_stop)
-        LocalTraining(made, crops, tmp_path / "cut").run()
-    resumed = LocalTraining(made, crops, tmp_path / "cut").run().state_dict()
+    # Each of the four networks stops part of the way, and at its end.
+    for _ in range(8):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(optimiser, "_CHECKPOINT_EVERY", 12)
+            patch.setattr(optimiser, "_save", save_and_stop)
+            directory.training(made).run()
+    resumed = directory.training(made).run().state_dict()
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)

@@ -1,7 +1,5 @@
 """The model file and its validator."""
 
-import json
-
 import numpy as np
 import pytest
 import safetensors.torch
@@ -40,11 +38,15 @@ def test_other_files_and_names_are_told_apart(atca):
 
 
 def step_of(manifest):
-    return manifest["refinement"]["refiner"]["recurrent"]["step"]
+    return manifest["refinement"]["stages"][0]["refiner"]["recurrent"]["step"]
 
 
 def masks(manifest):
     return [node for node in step_of(manifest) if node["op"] == "mask"]
+
+
+def activation_of(manifest):
+    return next(node for node in step_of(manifest) if node["op"] == {"unary": "gelu"})
 
 
 def normalise_over_space(manifest, weights):
@@ -55,12 +57,12 @@ def normalise_over_space(manifest, weights):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda m, _: m.update(format=99), "format 99, and this atca reads formats 1 to 2"),
+        (lambda m, _: m.update(format=99), "format 99, and this atca reads formats 1 to 3"),
         (lambda m, _: m.update(colour="red"), "unknown field `colour`"),
         (lambda m, _: m.update(grid=[]), "one to three axes"),
         (lambda m, _: m["base"][-1].update(inputs=[0, 9999]), "does not come before it"),
         (lambda m, _: m["base"][-1].update(op="softmax"), "unknown variant `softmax`"),
-        (lambda m, _: masks(m)[0].update(op={"unary": {"elu": 1e39}}), "out of range"),
+        (lambda m, _: activation_of(m).update(op={"unary": {"elu": 1e39}}), "out of range"),
         (lambda m, _: m["refinement"].update(patch=[0]), "the patch [0]"),
         (lambda m, _: m["refinement"].update(patch=[16]), "must give each patch a value"),
         (lambda _, w: w.pop("step.blocks.0.conv1.bias"), "no tensor `step.blocks.0.conv1.bias`"),
@@ -72,31 +74,29 @@ def normalise_over_space(manifest, weights):
     ],
 )
 def test_the_validator_names_what_is_wrong(atca, change, cause):
-    with safetensors.safe_open(SHIPPED, "pt") as file:
-        manifest = json.loads(file.metadata()["atca.manifest"])
-    weights = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(SHIPPED).items()}
+    manifest, weights = modelfile.manifest_of(SHIPPED), modelfile.weights_of(SHIPPED)
     change(manifest, weights)
     modelfile.write(manifest, weights, atca.folder / "model.safetensors")
     assert cause in atca.refuses("inspect", "model.safetensors")
 
 
-def unmask(refinement):
-    next(node for node in refinement["finer"] if node["op"] == "mask")["op"] = {"unary": "tanh"}
+def drop_the_last_layers(stage):
+    del stage["refiner"]["network"]["graph"][-4:]
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda refinement: refinement.update(halo=2), "a finer level follows a recurrent refiner on coupled patches"),
-        (lambda refinement: refinement.update(max_depth=1), "`max_depth` must be at least 2"),
-        (lambda refinement: refinement.update(finer=refinement["finer"][:-3]), "in the shape of the field"),
-        (unmask, "masked value"),
+        (lambda stage: stage.update(halo=2), "halo"),
+        (lambda stage: stage.update(steps=2), "one step"),
+        (lambda stage: stage.update(cost=0), "`cost`"),
+        (drop_the_last_layers, "in the shape of the base's"),
     ],
 )
-def test_the_validator_names_what_is_wrong_with_a_finer_level(atca, change, cause):
+def test_the_validator_names_what_is_wrong_with_a_network(atca, change, cause):
     path = ROOT / "models/euler.safetensors"
     manifest = modelfile.manifest_of(path)
-    change(manifest["refinement"])
+    change(manifest["refinement"]["stages"][1])
     modelfile.write(manifest, modelfile.weights_of(path), atca.folder / "model.safetensors")
     assert cause in atca.refuses("inspect", "model.safetensors")
 

@@ -5,10 +5,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from atca import modelfile
 from atca.equations import Burgers
-from atca.nn import CoarseBase, Denoiser, Estimator, FeatureEstimator, FinerLevel, RecurrentRefiner, Scaling, UNetBase
+from atca.nn import (
+    CoarseBase,
+    Corrector,
+    Denoiser,
+    Estimator,
+    FeatureEstimator,
+    Network,
+    RecurrentRefiner,
+    Scaling,
+    UNetBase,
+)
+from atca.nn.layers import Conv
 from atca.noise import field_noise
 from atca.patches import allocate
 from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
@@ -35,7 +47,20 @@ CASES = {
     "level 4": (WIDE, Patching([8, 8]), "recurrent", 4),
     "level 4, with features": (WIDE, Patching([8, 8]), "featured", 4),
     "level 2, then finer": (PLANE, Patching([4, 4]), "finer", 2),
+    "exact stages": (WIDE, Patching([8, 8]), "exact"),
 }
+
+
+class Finer(nn.Module):
+    """A network at full resolution whose second layer reads zeros on the patches that do not take it."""
+
+    def __init__(self, problem):
+        super().__init__()
+        self.lift = Conv(2 * problem.channels, 6, 3, problem.periodic)
+        self.head = Conv(6, problem.channels, 3, problem.periodic)
+
+    def forward(self, u0, a, mask):
+        return u0 + self.head(mask * self.lift(torch.cat([u0, a], 1)).tanh())
 
 
 def build(problem, patching, kind, level=1):
@@ -47,17 +72,23 @@ def build(problem, patching, kind, level=1):
         refiner = RecurrentRefiner(scaling, 10, 1, MAX_DEPTH, problem.periodic, level=level, features=6)
         refinement = Refinement(problem, patching, FeatureEstimator(scaling, patching.patch, 6, level), refiner)
         return Pipeline(problem, CoarseBase(scaling, 6, 1, problem.periodic, level), refinement).requires_grad_(False)
-    finer = FinerLevel(scaling, 6, problem.periodic) if kind == "finer" else None
     if kind == "finer":
         refiner = RecurrentRefiner(scaling, 10, 1, 2, problem.periodic, level=level)
+        stages = [refiner, Network(Finer(problem), ["u0", "a", "mask"])]
+    elif kind == "exact":
+        stages = [
+            Network(CoarseBase(scaling, 6, 1, problem.periodic, level=4, kernel=6, conserved=[0]), ["a"]),
+            Network(Corrector(scaling, 6, 1, problem.periodic, level=2, kernel=4), ["u0", "a"]),
+            Network(Corrector(scaling, 6, 1, problem.periodic, conserved=[0]), ["u0", "a"]),
+        ]
     elif kind == "recurrent":
         blocks = 3 if len(problem.grid) < 3 else 1
-        refiner = RecurrentRefiner(scaling, 10, blocks, MAX_DEPTH, problem.periodic, level=level)
+        stages = [RecurrentRefiner(scaling, 10, blocks, MAX_DEPTH, problem.periodic, level=level)]
     else:
-        refiner = Denoiser(scaling, 10, 1, MAX_DEPTH, problem.periodic, sigma=0.5)
+        stages = [Denoiser(scaling, 10, 1, MAX_DEPTH, problem.periodic, sigma=0.5)]
     estimator = Estimator(scaling, patching.patch, 2, [6, 6], problem.periodic, stem=4)
     base = UNetBase(scaling, [8, 8], 1, problem.periodic)
-    return Pipeline(problem, base, Refinement(problem, patching, estimator, refiner, finer)).requires_grad_(False)
+    return Pipeline(problem, base, Refinement(problem, patching, estimator, *stages)).requires_grad_(False)
 
 
 @dataclass

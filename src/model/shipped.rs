@@ -86,6 +86,10 @@ pub static SHIPPED: &[Shipped] = &[
     Shipped { name: "synthetic-small", contents: Contents::Seeded(include_str!("../../models/synthetic-small.json")) },
     Shipped { name: "synthetic-3d", contents: Contents::Seeded(include_str!("../../models/synthetic-3d.json")) },
     Shipped { name: "synthetic-paper", contents: Contents::Seeded(include_str!("../../models/synthetic-paper.json")) },
+    Shipped {
+        name: "synthetic-stages",
+        contents: Contents::Seeded(include_str!("../../models/synthetic-stages.json")),
+    },
 ];
 
 /// The shipped models that do this one's job without adaptivity: its specialists, and its dense networks.
@@ -101,7 +105,6 @@ pub fn rivals(name: &Path) -> Vec<PathBuf> {
 #[derive(Deserialize)]
 struct Preset {
     seed: u64,
-    #[serde(deserialize_with = "of_any_format")]
     manifest: Manifest,
     weights: BTreeMap<String, Range>,
 }
@@ -111,11 +114,6 @@ struct Range {
     shape: Vec<usize>,
     centre: f64,
     spread: f64,
-}
-
-fn of_any_format<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Manifest, D::Error> {
-    super::migration::migrated(Deserialize::deserialize(deserializer)?, &mut Weights::new())
-        .map_err(serde::de::Error::custom)
 }
 
 fn parse(json: &str) -> Result<Preset> {

@@ -42,9 +42,12 @@ class Conv(nn.Module):
         self.bias = uniform_parameter([outputs], fan_in)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.convolved(x, self.weight, self.bias)
+
+    def convolved(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         convolve = (F.conv1d, F.conv2d, F.conv3d)[len(self.periodic) - 1]
         padding = [0 if wraps else self.radius for wraps in self.periodic]
-        return convolve(self.wrap(x, self.radius, self.periodic), self.weight, self.bias, self.stride, padding)
+        return convolve(self.wrap(x, self.radius, self.periodic), weight, bias, self.stride, padding)
 
 
 class Upsample(nn.Module):
@@ -73,9 +76,12 @@ class Upsample(nn.Module):
 
     def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
         """`gain` multiplies each output channel."""
-        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(self.periodic) - 1]
         weight = self.weight if gain is None else self.weight * per_channel(gain, x)
         bias = self.bias if gain is None else self.bias * gain
+        return self.convolved(x, weight, bias)
+
+    def convolved(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(self.periodic) - 1]
         if self.disjoint:
             return convolve(x, weight, bias, self.factor)
         # Each wrapped input cell adds `factor` output cells, which the padding crops again.
@@ -115,13 +121,13 @@ class Scaling:
     field: Sequence[float]
     """The size of each input channel."""
     increment: Sequence[float]
-    """The size of each output channel's change over one frame."""
+    """The size of each output channel's change over one frame. A channel of size 0 is left as it is."""
     correction: Sequence[float] = ()
     """Of the base's error where it matters, for each output channel; empty where nothing refines it."""
     residual: Sequence[float] = ()
     """The size of each residual channel; empty where the equation is unknown."""
     parameters: Sequence[tuple[float, float]] = ()
-    """The positive range of each equation parameter; empty if they do not vary, and the networks ignore them."""
+    """The range of each equation parameter; empty if none varies, and the networks ignore them."""
     centre: Sequence[float] = ()
     """The mean of each input channel, if that is far from zero."""
     steady: bool = False
@@ -171,19 +177,23 @@ class Rescale(nn.Module):
 
 
 class ParameterCode(nn.Module):
-    """Maps each parameter's range onto [-1, 1], logarithmically."""
+    """Maps each parameter's range onto [-1, 1], logarithmically if all are positive. A fixed parameter gives 0."""
 
     gain: Tensor
     offset: Tensor
 
     def __init__(self, ranges: Sequence[tuple[float, float]]) -> None:
         super().__init__()
-        low, high = torch.tensor(ranges).reshape(-1, 2).log().unbind(1)
-        self.register_buffer("gain", 2 / (high - low))
-        self.register_buffer("offset", (low + high) / (low - high))
+        self.logarithmic = all(least > 0 for least, _ in ranges)
+        low, high = self._on_scale(torch.tensor(ranges).reshape(-1, 2)).unbind(1)
+        self.register_buffer("gain", torch.where(high > low, 2 / (high - low), 0))
+        self.register_buffer("offset", torch.where(high > low, (low + high) / (low - high), 0))
+
+    def _on_scale(self, values: Tensor) -> Tensor:
+        return values.log() if self.logarithmic else values
 
     def forward(self, params: Tensor) -> Tensor:
-        return params.log() * per_channel(self.gain, params) + per_channel(self.offset, params)
+        return self._on_scale(params) * per_channel(self.gain, params) + per_channel(self.offset, params)
 
 
 FIELDS = ("u0", "a", "r0")
@@ -211,7 +221,7 @@ class Features(nn.Module):
         sizes = [size for name in self.reads for size in typical[name][0]] + [1.0] * len(scaling.parameters)
         centre = [mean for name in self.reads for mean in typical[name][1]] + [0.0] * len(scaling.parameters)
         self.channels = len(sizes)
-        self.rescale = Rescale([1 / size for size in sizes], centre)
+        self.rescale = Rescale([1 / size if size else 0.0 for size in sizes], centre)
 
     def forward(self, u: Tensor, a: Tensor, r0: Tensor | None, params: Tensor | None) -> Tensor:
         fields = zip(FIELDS, (u - self.scaling.newest_frame(a) if self.subtracts_input else u, a, r0), strict=True)

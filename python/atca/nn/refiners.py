@@ -1,7 +1,7 @@
 """The refiners. Each part is exported as a graph, and its argument names are that graph's inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -159,27 +159,6 @@ class RecurrentRefiner(nn.Module):
         )
 
 
-class FinerLevel(nn.Module):
-    """A last correction at the field's own resolution, for the patches that a coarser latent cannot resolve.
-
-    `u0` is the field as the latent left it. After the first layer, every convolution reads zeros on other patches.
-    """
-
-    def __init__(self, scaling: Scaling, width: int, periodic: Sequence[bool]) -> None:
-        super().__init__()
-        self.features = Features(scaling, ["u0", "a"], reads_increment=True)
-        self.lift = Conv(self.features.channels, width, 3, periodic)
-        self.conv1 = Conv(width, width, 3, periodic)
-        self.conv2 = Conv(width, width, 3, periodic)
-        self.head = Conv(width, len(scaling.correction), 1, periodic)
-        self.restore = Rescale(scaling.correction)
-
-    def forward(self, u0: Tensor, a: Tensor, mask: Tensor, params: Tensor | None = None) -> Tensor:
-        x = self.lift(self.features(u0, a, None, params))
-        x = x + self.conv2(mask * F.gelu(self.conv1(mask * F.gelu(x))))
-        return self.restore(self.head(F.gelu(x)))
-
-
 class Denoiser(nn.Module):
     """One step of u <- u + R(u + noise, a, j). Noise enters the network, never the state."""
 
@@ -211,4 +190,26 @@ class ResidualGuided(nn.Module):
         self.max_depth = max_depth
 
 
-Refiner = RecurrentRefiner | Denoiser | ResidualGuided
+class Network(nn.Module):
+    """A stage of one step: any local network that gives the whole refined field.
+
+    Its `body` takes those that it `reads` of `a`, `params`, `features`, `u0` and `mask`. Without a mask it is exact: a
+    patch gets what the network would give on the whole field. `cost` is the price of the step, in any one unit.
+    """
+
+    max_depth = 1
+
+    def __init__(self, body: Callable[..., Tensor], reads: Sequence[str], cost: float = 1.0) -> None:
+        super().__init__()
+        self.body = body
+        self.reads = list(reads)
+        self.cost = cost
+
+    def arguments(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: inputs[name] for name in self.reads if name in inputs}
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self.body(**self.arguments(inputs))
+
+
+Refiner = RecurrentRefiner | Denoiser | ResidualGuided | Network

@@ -40,8 +40,9 @@ def for_speed(module: nn.Module) -> nn.Module:
 class _Form(nn.Module):
     def __init__(self, refinement: Refinement) -> None:
         super().__init__()
-        assert isinstance(refinement.refiner, RecurrentRefiner)
-        self.refiner: RecurrentRefiner = refinement.refiner
+        (refiner,) = refinement.stages
+        assert isinstance(refiner, RecurrentRefiner)
+        self.refiner: RecurrentRefiner = refiner
         self.blocks = [block for block in self.refiner.modules() if isinstance(block, StepBlock)]
 
     def decoder(self, depth: Tensor | int) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,8 @@ from atca.train.recipe import CropBankRecipe
 
 # A crop is drawn in proportion to this power of the squared change on it, so most hold a front.
 _FRONT_BIAS = 0.5
+# This share of the crops is drawn evenly, so that no crop stands for a great part of the field.
+_EVEN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,12 @@ class Crops:
     """`[crop, time, channel, *space]`."""
     inside: Tensor
     """`[crop, 1, *space]`: the cells that no wave reaches from beyond a cut."""
-    weights: Tensor
-    """`[crop, pair]`. The mean of these times the squared errors is the whole fields' squared increment error."""
+    areas: Tensor
+    """The cells of a field that each scored cell stands for. They undo the bias towards the fronts."""
     params: Tensor
 
-    @property
-    def pairs(self) -> int:
-        return self.weights.shape[1]
+    def __len__(self) -> int:
+        return len(self.frames)
 
     def __getitem__(self, rows: Tensor) -> "Crops":
         return Crops(*(part[rows] for part in vars(self).values()))
@@ -38,15 +39,11 @@ class Crops:
     def to(self, device: torch.device) -> "Crops":
         return Crops(*(part.to(device) for part in vars(self).values()))
 
-    def increment_error(self, errors: Tensor) -> Tensor:
-        """Returns the increment error in per cent, from the scaled errors of one pair for each crop."""
-        return 100 * (self.weights[:, 0] * errors.flatten(1).square().sum(1)).mean().sqrt()
-
-    def pair(self, first: Tensor) -> "Crops":
+    def pair(self, first: Tensor, history: int) -> "Crops":
         """Keeps one pair of each crop: the frames of an input from `first` on, and the next."""
         rows = torch.arange(len(first)).unsqueeze(1)
-        times = first.unsqueeze(1) + torch.arange(self.frames.shape[1] - self.pairs + 1)
-        return Crops(self.frames[rows, times], self.inside, self.weights[rows, times[:, :1]], self.params)
+        times = first.unsqueeze(1) + torch.arange(history + 1)
+        return Crops(self.frames[rows, times], self.inside, self.areas, self.params)
 
     def turned(self, vector: Sequence[int]) -> "Crops":
         """Applies a random one of the square's or the cube's symmetries. The channels `vector` turn with the axes."""
@@ -62,7 +59,7 @@ class Crops:
         frames = moved(self.frames)
         frames[:, :, list(vector)] = frames[:, :, [vector[axis] for axis in order]]
         frames[:, :, [vector[axis] for axis in mirrored]] *= -1
-        return Crops(frames, moved(self.inside), self.weights, self.params)
+        return Crops(frames, moved(self.inside), self.areas, self.params)
 
 
 def joined(parts: Iterable[Crops]) -> Crops:
@@ -85,16 +82,15 @@ class Cutter:
         grid = clip.frames.shape[2:]
         scale = torch.tensor(self.sizes).reshape(-1, *[1] * len(grid))
         change = (clip.frames[self.history - 1 :, : len(scale)].diff(dim=0) / scale).square().sum(1)
-        totals = change.flatten(1).sum(1)
-        if not totals.all():
-            raise ValueError("two frames in a row are the same, so the error relative to their change is undefined")
         chances = self._interior_sums(change.sum(0).double()).clamp(min=0).flatten() ** _FRONT_BIAS
+        # A clip at rest has the even share alone.
+        chances = (1 - _EVEN_SHARE) * (chances / chances.sum()).nan_to_num() + _EVEN_SHARE / len(chances)
         chances /= chances.sum()
         draws = torch.rand(self.recipe.per_clip, generator=generator, dtype=torch.float64)
         for cell in torch.searchsorted(chances.cumsum(0), draws).clamp(max=len(chances) - 1):
             frames, inside = self._crop(clip.frames, [int(index) for index in torch.unravel_index(cell, grid)])
-            weights = 1 / (chances[cell].float() * inside.sum() * totals)
-            yield Crops(frames[None], inside[None, None], weights[None], clip.params[None])
+            area = 1 / (chances[cell].float() * inside.sum())
+            yield Crops(frames[None], inside[None, None], area[None], clip.params[None])
 
     def _interior_sums(self, field: Tensor) -> Tensor:
         """For each cell, the sum over the interior of the crop that starts there."""

@@ -55,11 +55,21 @@ class DataSet:
         recipe = self.recipe
         assert recipe.crop_bank is not None
         cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.error_sizes, recipe.problem.history)
-        return crop_bank.bank(Path(f"{self.stem}-crops.pt"), self._clips(), cutter)
+        return crop_bank.bank(Path(f"{self.stem}-bank.pt"), self._clips(), cutter)
+
+    @cached_property
+    def held_out_pieces(self) -> list[Pairs]:
+        if self.recipe.data.file is None:
+            file = self._open(self.validation(), {})
+            samples = range(file.samples)
+        else:
+            file = self._file
+            samples = examples.split(file.samples)[1]
+        return Clips(file, self.recipe.problem, samples, range(file.steps)).some_pairs()
 
     def _clips(self) -> Iterator[Clip]:
         for file, sample in self._trajectories():
-            clips = Clips(file, range(sample, sample + 1), self.recipe.problem.parameters)
+            clips = Clips(file, self.recipe.problem, range(sample, sample + 1), range(file.steps))
             yield from (clips[index] for index in range(len(clips)))
 
     def _trajectories(self) -> Iterator[tuple[DataFile, int]]:

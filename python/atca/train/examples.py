@@ -28,6 +28,13 @@ def split(samples: int) -> tuple[range, range]:
     return range(first), range(first, samples)
 
 
+def split_steps(samples: int, steps: int) -> list[tuple[range, range]]:
+    """The samples and the steps to train on, and those to hold out. Of a single trajectory, that is its last tenth."""
+    if samples == 1 and steps > 1:
+        return [(range(1), part) for part in split(steps)]
+    return [(part, range(steps)) for part in split(samples)]
+
+
 def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pairs:
     """Every pair of these samples, in order. `parameters` that the file lacks keep their defaults."""
     if file.steady:
@@ -37,10 +44,12 @@ def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pai
         before = torch.from_numpy(file.inputs(frames[:, :-1])).flatten(0, 1)
         after = torch.from_numpy(frames[:, file.history :, : len(file.channel_names)])
     params = table(file.parameters, parameters, file.samples)[samples.start : samples.stop]
-    return _checked(Pairs(before, after.flatten(0, 1), params.repeat_interleave(file.steps, 0)))
+    return Pairs(before, after.flatten(0, 1), params.repeat_interleave(file.steps, 0))
 
 
 def of_file(file: DataFile, parameters: Sequence[Parameter]) -> Examples:
+    if file.samples == 1:
+        return _split_pairs(read(file, range(1), parameters))
     training, held_out = (read(file, samples, parameters) for samples in split(file.samples))
     return Examples(training, held_out)
 
@@ -65,7 +74,10 @@ def of_arrays(
     before, after = tensors(inputs, truths)
     if unknown := set(values) - {parameter.name for parameter in parameters}:
         raise ValueError(f"the base has no parameter `{min(unknown)}`")
-    pairs = _checked(Pairs(before, after, table(values, parameters, len(before))))
+    return _split_pairs(Pairs(before, after, table(values, parameters, len(before))))
+
+
+def _split_pairs(pairs: Pairs) -> Examples:
     training, held_out = (pairs[rows.start : rows.stop] for rows in split(len(pairs)))
     return Examples(training, held_out)
 
@@ -73,9 +85,3 @@ def of_arrays(
 def table(values: Mapping[str, ArrayLike], parameters: Sequence[Parameter], samples: int) -> Tensor:
     columns = [np.broadcast_to(values.get(parameter.name, parameter.default), samples) for parameter in parameters]
     return torch.from_numpy(np.array(columns, np.float32).reshape(len(parameters), samples).T.copy())
-
-
-def _checked(pairs: Pairs) -> Pairs:
-    if not pairs.after.flatten(1).any(1).all():
-        raise ValueError("a true frame is zero everywhere, so its relative error is undefined")
-    return pairs

@@ -34,8 +34,6 @@ class Exported:
     """The engine runs it, so the refiner learns the errors of the base that it will follow."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is not a file; write one with atca.export, or `atca inspect NAME --save`")
         # Every rank must find the same predictions, whatever its GPU.
         self.path, self.engine = path, Engine(path, "cpu")
         self.manifest, self.name = modelfile.manifest_of(path), self.engine.name
@@ -52,11 +50,12 @@ class Exported:
 
     def joined_to(self, manifest: Manifest, weights: Weights) -> tuple[Manifest, Weights]:
         """This base with the refinement of `manifest`, in place of any that it had."""
-        graphs = json.dumps([self.manifest["base"], self.manifest.get("features")])
+        graphs = json.dumps([self.manifest["base"], self.manifest.get("features"), self.manifest.get("bounds")])
         own = {name: tensor for name, tensor in modelfile.weights_of(self.path).items() if json.dumps(name) in graphs}
         new = {key: manifest[key] for key in ("format", "name", "description", "grid", "periodic", "refinement")}
+        new["suggested"] = None  # those efforts suited the refinement that is replaced
         if "residual" in manifest:
-            new |= {"residual": manifest["residual"], "equation": None, "residual_order": None, "gas_floors": None}
+            new |= {"residual": manifest["residual"], "equation": None, "residual_order": None}
         elif "residual" in self.manifest:
             new["residual"] = None
         return self.manifest | new | {"recipe": manifest["recipe"] | {"base": self.manifest["recipe"]}}, own | weights

@@ -1,4 +1,4 @@
-"""What the stages minimise."""
+"""What training minimises."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,8 @@ from torch import Tensor
 from atca.pipeline import Refinement
 
 _MIN_ERROR = 1e-7
+# The share of held-out samples whose error a margin covers.
+_COVERED = 0.95
 
 
 def norms(field: Tensor) -> Tensor:
@@ -16,6 +18,22 @@ def norms(field: Tensor) -> Tensor:
 def relative_error(difference: Tensor, truth: Tensor) -> Tensor:
     """The mean over samples of the relative L2 error, in per cent."""
     return 100 * (norms(difference) / norms(truth)).mean()
+
+
+def pooled_error(difference: Tensor, typical_norm: float) -> Tensor:
+    """The root mean square over samples of the L2 error, in per cent of a norm that is the same for all of them."""
+    return 100 * (norms(difference) / typical_norm).square().mean().sqrt()
+
+
+def deviance(forecast: Tensor, squares: Tensor) -> Tensor:
+    """It heeds every decade alike, as a logarithm does, but is least where the forecast is the mean of the squares."""
+    ratios = squares / forecast
+    return (ratios - ratios.log() - 1).mean()
+
+
+def margin(excesses: Tensor) -> float:
+    """The factor on a forecast that covers nearly all of these ratios of a sample's error to its forecast."""
+    return max(float(f"{excesses.quantile(_COVERED).item():.3g}"), 0.001)
 
 
 def log_error(estimate: Tensor, errors: Tensor) -> Tensor:
@@ -36,9 +54,10 @@ def straight_through(refinement: Refinement, inputs: dict[str, Tensor], difficul
     The field's slope against a patch's depth is what one more step changes there, or the last one at the cap.
     """
     refined = refinement(inputs, depths)
+    assert refinement.patching.gamma is not None
     weights = difficulty.flatten(1) ** refinement.patching.gamma
     unrounded = (weights / weights.sum(1, keepdim=True) * depths.flatten(1).sum(1, keepdim=True)).reshape_as(depths)
-    direction = torch.where(depths < refinement.refiner.max_depth, 1, -1)
+    direction = torch.where(depths < refinement.max_depth, 1, -1)
     with torch.no_grad():
         change = refinement(inputs, depths + direction) - refined
     return refined + refinement.patches(refined).spread((unrounded - unrounded.detach()) * direction) * change

@@ -1,4 +1,4 @@
-"""One stage's optimisation, with progress and checkpoints."""
+"""One phase's optimisation, with progress and checkpoints."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -60,6 +60,18 @@ class _Objective(nn.Module):
         return self.loss()
 
 
+def _generators() -> dict[str, Tensor]:
+    on_gpu = {"gpu_random": torch.cuda.get_rng_state(ranks.device())} if ranks.device().type == "cuda" else {}
+    return {"random": torch.get_rng_state()} | on_gpu
+
+
+def _set_generators(saved: dict[str, Any]) -> None:
+    """A run may resume on another kind of device than it began on."""
+    torch.set_rng_state(saved["random"])
+    if ranks.device().type == "cuda" and "gpu_random" in saved:
+        torch.cuda.set_rng_state(saved["gpu_random"], ranks.device())
+
+
 def _save(state: dict[str, Any], checkpoint: Path) -> None:
     draft = checkpoint.with_suffix(".draft")
     torch.save(state, draft)
@@ -84,7 +96,7 @@ def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, check
         module.load_state_dict(saved["module"])
         for optimiser, state in zip(optimisers, saved["optimisers"], strict=True):
             optimiser.load_state_dict(state)
-        torch.set_rng_state(saved["random"])
+        _set_generators(saved)
         done = saved["done"]
 
     if done == schedule.steps:
@@ -109,5 +121,5 @@ def fit(module: nn.Module, loss: Callable[[], Tensor], schedule: Schedule, check
             progress.set_postfix(loss=f"{sum(recent) / len(recent):.4g}")
             recent.clear()
             states = [optimiser.state_dict() for optimiser in optimisers]
-            saved = {"module": module.state_dict(), "optimisers": states, "random": torch.get_rng_state()}
+            saved = {"module": module.state_dict(), "optimisers": states, **_generators()}
             ranks.on_first(partial(_save, saved | {"done": step + 1}, checkpoint))

@@ -1,4 +1,4 @@
-"""What the stages train on."""
+"""What the networks train on."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -62,4 +62,4 @@ class Split(Protocol):
 
     @property
     def closed(self) -> Pairs | None:
-        """More pairs, for the stages after the base."""
+        """More pairs, for the networks after the base."""

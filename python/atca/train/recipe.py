@@ -6,28 +6,33 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from atca.equations import EQUATIONS, at_order
+from atca.modelfile import StoredNetwork
 from atca.nn import (
     CoarseBase,
+    Corrector,
     Denoiser,
     Estimator,
     FeatureEstimator,
-    FinerLevel,
+    GasFloors,
+    Network,
     RecurrentRefiner,
     Refiner,
     ResidualGuided,
     Scaling,
     UNetBase,
 )
+from atca.nn.coarse import kiloflops
 from atca.nn.fourier import fno
+from atca.nn.layers import check_level
 from atca.nn.recurrsim import Recurrence, repeating_the_middle
 from atca.nn.stack import Stack
 from atca.nn.transformer import vit
@@ -36,17 +41,21 @@ from atca.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Ref
 
 Source = dict[str, Any]
 
-# What each stage reads of a recipe, beyond its schedule and what the stages before it read.
+# What each phase reads of a recipe, beyond its schedule and what the phases before it read.
 _READS = {
     "data": ["data", "problem", "parameters"],
     "base": ["seed", "scaling.centre", "scaling.field", "scaling.increment", "base", "rounding_noise", "bf16"],
     "estimator": ["scaling", "patching.patch", "estimator"],
     "refiner": ["patching", "refiner", "budgets", "uniform_share", "specialist", "crop"],
-    "joint": [],
+    "joint": ["budgets"],
     "forecast": [],
 }
-# These are read only where a recipe has a crop bank, so other recipes keep the names of their checkpoints.
-_CROP_READS = {"data": ["crop_bank", "scaling.field"], "joint": ["rollouts", "finer"]}
+_CROP_READS = {
+    "data": [*_READS["data"], "crop_bank", "scaling.field"],
+    "base": [*_READS["base"], "rollouts", "conserved", "patching.patch"],
+    "refiner": ["scaling", "stages", "specialist"],
+    "forecast": ["estimator"],
+}
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,7 @@ class CropBankRecipe:
 
 @dataclass(frozen=True)
 class Schedule:
-    """How long and how fast one stage learns."""
+    """How long and how fast one phase learns."""
 
     steps: int
     batch: int
@@ -103,25 +112,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Schedules:
-    """A stage without a schedule is left out. Without an estimator, the model is its base alone."""
+    """A phase without a schedule is left out. Each of several `stages` trains by the schedule `refiner`."""
 
     base: Schedule | None = None
     estimator: Schedule | None = None
     refiner: Schedule | None = None
     joint: Schedule | None = None
     forecast: Schedule | None = None
-
-
-@dataclass(frozen=True)
-class GasFloors:
-    """The least density and pressure that the engine lets a prediction have. Training does not apply them."""
-
-    density: float
-    pressure: float
-
-    def __post_init__(self) -> None:
-        if not (self.density > 0 and self.pressure > 0):
-            raise ValueError("`gas_floors` needs a positive `density` and `pressure`")
 
 
 @dataclass(frozen=True)
@@ -139,6 +136,13 @@ class Recipe:
     patching: Patching | None = None
     estimator: dict[str, Any] = field(default_factory=dict)
     refiner: dict[str, Any] = field(default_factory=dict)
+    """One of the papers' refiners, which trains under masks on whole fields, as the model's only stage."""
+    stages: Sequence[dict[str, Any]] = ()
+    """The sizes of each exact stage. These train dense, on a crop bank."""
+    conserved: Sequence[int] = ()
+    """The channels whose sums a coarse base and the exact stages keep."""
+    pooled: bool = False
+    """The loss on whole fields sums the samples' squared errors, as that on crops always does."""
     budgets: Sequence[float] = (1.0,)
     uniform_share: float = 0.0
     rounding_noise: float = 0.0
@@ -149,43 +153,67 @@ class Recipe:
     bf16: bool = False
     """The base and the refiner train with bf16 activations."""
     crop_bank: CropBankRecipe | None = None
-    """With a crop bank, all networks train together on crops, by the `joint` schedule alone."""
+    """With a crop bank, every network trains on crops."""
     suggested: dict[str, Any] | None = None
-    """The default `budget`, and the `budgets` and `batches` of a benchmark."""
+    """The default effort and those of a benchmark, in place of any that training chooses."""
     rollouts: int = 0
     """How many crops of a batch start from the model's own last prediction."""
-    finer: dict[str, Any] | None = None
-    """The sizes of a finer level, which the hardest patches take after the refiner's last step."""
-    gas_floors: GasFloors | None = None
+    gas_floors: dict[str, float] | None = None
+    """The least `density` and `pressure` that the engine lets a prediction have."""
     residual_order: int = 2
     """The order of the central differences in the equation's residual."""
 
-    def pipeline(self) -> Pipeline:
-        """The untrained model. Each part's weights follow from the seed and its own sizes."""
+    def pipeline(self, kept: StoredNetwork | None = None) -> Pipeline:
+        """The untrained model. Each part's weights follow from the seed and its own sizes.
+
+        `kept` is the network of a stage that the recipe only holds the place of.
+        """
         base = self._new_base()
-        if not (self.schedules.estimator or (self.crop_bank and self.refiner)):
-            return Pipeline(self.problem, base)
+        bounds = None if self.gas_floors is None else GasFloors(**self.gas_floors)
+        if not (self.schedules.estimator or self.stages):
+            return Pipeline(self.problem, base, bounds=bounds)
         if self.patching is None or "recurrence" in self.base:
             raise ValueError("a model with an estimator needs `patching`, and a base without a `recurrence`")
-        level = self.refiner.get("level", 1)
-        refiner = self._new_refiner()
-        if any(length % level for length in [*self.problem.grid, *self.patching.patch]):
-            raise ValueError(f"the refiner's level {level} must divide the grid and the patch")
-        estimator = (
-            FeatureEstimator(self.scaling, self.patching.patch, base.width, base.level, **self.estimator)
-            if isinstance(base, CoarseBase) and self.crop_bank
-            else self.new_estimator()
-        )
-        if self.finer is not None and self.crop_bank is None:
-            raise ValueError("a `finer` level trains with the other networks, so it needs a `crop_bank`")
-        finer = None if self.finer is None else FinerLevel(self.scaling, periodic=self.problem.periodic, **self.finer)
-        return Pipeline(self.problem, base, Refinement(self.problem, self.patching, estimator, refiner, finer))
+        for level in [sizes.get("level", 1) for sizes in self.stages or [self.refiner]]:
+            check_level(level)
+            if any(length % level for length in [*self.problem.grid, *self.patching.patch]):
+                raise ValueError(f"the refiner's level {level} must divide the grid and the patch")
+        if not self.stages:
+            refinement = Refinement(self.problem, self.patching, self.new_estimator(), self._new_refiner())
+            return Pipeline(self.problem, base, refinement, bounds)
+        assert isinstance(base, CoarseBase)
+        stages = self._new_stages(kept)
+        sizes: Source = {
+            "filters": 8,
+            "periodic": self.problem.periodic,
+            "forecast_depth": len(stages),
+        } | self.estimator
+        estimator = FeatureEstimator(self.scaling, self.patching.patch, base.width, base.level, **sizes)
+        refinement = Refinement(self.problem, replace(self.patching, gamma=None), estimator, *stages)
+        return Pipeline(self.problem, base, refinement, bounds)
+
+    def _new_stages(self, kept: StoredNetwork | None) -> list[Network]:
+        """A stage that does not correct the one before takes its place, so it costs only what it adds."""
+        stages: list[Network] = []
+        for given in self.stages:
+            sizes: Source = {"level": 1} | given
+            spent = sum(stage.cost for stage in stages)
+            if "kept" in sizes:
+                stages.append(Network(kept or _absent, ["a", "params"], _added_cost(sizes["kept"], spent)))
+                continue
+            corrects = sizes.pop("corrects", bool(stages))
+            torch.manual_seed(self.seed)
+            kind = Corrector if corrects else CoarseBase
+            body = kind(self.scaling, periodic=self.problem.periodic, conserved=self.conserved, **sizes)
+            reads = ["u0", "a", "params"] if corrects else ["a", "params"]
+            stages.append(Network(body, reads, _added_cost(kiloflops(body), 0 if corrects else spent)))
+        return stages
 
     def _new_base(self) -> nn.Module:
         torch.manual_seed(self.seed)
         sizes, grid = dict(self.base), self.problem.grid
         kind = sizes.pop("kind", "unet")
-        if self.crop_bank is None and (kind == "given") != (self.schedules.base is None):
+        if (kind == "given") != (self.schedules.base is None):
             raise ValueError("the base needs a schedule, `schedules.base`")
         points = self.schedules.base.points if self.schedules.base else None
         if points is not None and (kind != "upt" or not 1 <= points <= grid[0]):
@@ -193,7 +221,7 @@ class Recipe:
         if kind == "given":
             return GivenBase(len(self.scaling.correction))
         if kind == "coarse":
-            return CoarseBase(self.scaling, periodic=self.problem.periodic, **sizes)
+            return CoarseBase(self.scaling, periodic=self.problem.periodic, conserved=self.conserved, **sizes)
         if kind == "unet":
             return UNetBase(self.scaling, periodic=self.problem.periodic, **sizes)
         recurrence = sizes.pop("recurrence", None)
@@ -212,32 +240,44 @@ class Recipe:
         torch.manual_seed(self.seed)
         sizes = dict(self.refiner)
         kind = sizes.pop("kind")
-        if self.crop_bank is None and (kind == "residual") != (self.schedules.refiner is None):
+        if (kind == "residual") != (self.schedules.refiner is None):
             raise ValueError("a learned refiner needs a schedule, and a residual-guided one takes none")
         if kind == "residual":
             return ResidualGuided(**sizes)
         learned: dict[str, Callable[..., Refiner]] = {"recurrent": RecurrentRefiner, "denoising": Denoiser}
         return learned[kind](self.scaling, periodic=self.problem.periodic, **sizes)
 
-    def key(self, stage: str) -> str:
-        """A name for a stage's result, which is the same for all recipes that would make the same one."""
-        stages, read = list(_READS), list[Any]()
-        if stage != "data" and set(self.scaling.error_weights) != {1.0}:
+    def key(self, phase: str) -> str:
+        """A name for a phase's result, which is the same for all recipes that would make the same one."""
+        reads = _CROP_READS if self.crop_bank else _READS
+        phases, read = list(reads), list[Any]()
+        if phase != "data" and set(self.scaling.error_weights) != {1.0}:
             read.append(self.scaling.error_weights)
-        if stage not in ("data", "base") and self.residual_order != 2:
+        if phase != "data" and (self.pooled or self.stages):
+            read.append("pooled")
+        if phase not in ("data", "base") and self.residual_order != 2:
             read.append(self.residual_order)
         if self.data.file is not None:
             with open(self.data.file, "rb") as file:
                 read.append(hashlib.file_digest(file, "sha256").hexdigest())
-        for earlier in stages[: stages.index(stage) + 1]:
-            for_crops = _CROP_READS.get(earlier, []) if self.crop_bank else []
-            for path in [*_READS[earlier], *for_crops, f"schedules.{earlier}"]:
+        for earlier in phases[: phases.index(phase) + 1]:
+            for path in [*reads[earlier], f"schedules.{earlier}"]:
                 table, _, entry = path.partition(".")
                 read.append(self.source.get(table, {}).get(entry) if entry else self.source.get(table))
-        return f"{stage}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
+        return f"{phase}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
 
     def varied(self, changes: Source) -> "Recipe":
-        return parse(merged(self.source, changes))
+        return parse(_extended(self.source, changes))
+
+
+def _added_cost(own: float, saved: float) -> float:
+    if own <= saved:
+        raise ValueError("a stage that takes the place of those before it must cost more than they do")
+    return float(f"{own - saved:.3g}")
+
+
+def _absent(**_inputs: Tensor) -> Tensor:
+    raise ValueError("a `kept` stage is a user's own model, which only `atca.adapt` is given")
 
 
 def merged(source: Source, changes: Source) -> Source:
@@ -257,33 +297,59 @@ def _check_keys(
 
 
 def _check_crops(recipe: Recipe, crops: CropBankRecipe) -> None:
-    joint, grid = recipe.schedules.joint, recipe.problem.grid
-    if joint is None or recipe.schedules != Schedules(joint=joint):
-        raise ValueError("a recipe with a `crop_bank` has one schedule, `schedules.joint`")
+    schedules, grid = recipe.schedules, recipe.problem.grid
+    if schedules.estimator or not schedules.base or (recipe.stages and not (schedules.refiner and schedules.forecast)):
+        raise ValueError("a `crop_bank` takes the schedule `base`, and with `stages` also `refiner` and `forecast`")
     if recipe.base.get("kind") != "coarse" or recipe.problem.dt is None:
         raise ValueError('a `crop_bank` needs a base of the kind "coarse", and a problem with `dt`')
     if not 0 <= 2 * crops.margin < crops.side <= min(grid):
         raise ValueError(f"the crops' `side` must be over twice their `margin`, and fit the grid {list(grid)}")
     blocks = [recipe.base.get("level", 4) * (2 if "inner_width" in recipe.base else 1)]
-    for block in [*blocks, *(recipe.patching.patch if recipe.patching and recipe.refiner else [])]:
+    for block in [*blocks, *(recipe.patching.patch if recipe.patching and recipe.stages else [])]:
         if crops.side % block:
             raise ValueError(f"the crops' `side` must be a multiple of {block}")
     if len(crops.vector) not in (0, len(grid)):
         raise ValueError("`vector` needs one channel for each axis")
-    if not 0 <= recipe.rollouts < joint.batch:
+    if not 0 <= recipe.rollouts < min(schedules.base.batch, (schedules.refiner or schedules.base).batch):
         raise ValueError("`rollouts` must be fewer than the batch")
+
+
+def _extended(source: Source, changes: Source) -> Source:
+    """With a crop bank, `refiner` and `finer` name the first two stages, and `joint` the schedule of every network.
+
+    Model files record their recipes in these words too.
+    """
+    result = merged(source, changes)
+    if "crop_bank" not in result:
+        return result
+    stages = list(result.get("stages", []))
+    for index, name in enumerate(["refiner", "finer"]):
+        if changes.get(name) is False:
+            del stages[index:]
+        elif name in result:
+            given = {key.removeprefix("encoder_"): value for key, value in result.pop(name).items()}
+            sizes = {key: given[key] for key in ("level", "width", "blocks", "kernel") if key in given}
+            stages[index : index + 1] = [{"blocks": 1} | dict(*stages[index : index + 1]) | sizes]
+    joint = result.get("schedules", {}).get("joint")
+    schedules = dict.fromkeys(["base", "refiner", "forecast"], joint) if joint else {}
+    unused = dict.fromkeys(["joint"] if stages else ["joint", "refiner", "forecast"], False)
+    return merged(result, {"stages": stages or False, "schedules": schedules | unused})
 
 
 def parse(source: Source) -> Recipe:
     """A missing or misspelt key raises a ValueError that names it."""
+    source = _extended({}, source)
     _check_keys(source, "the recipe", Recipe, but=["source"], also=["parameters"])
     _check_keys(
         source.get("refiner", {}), "`refiner`", RecurrentRefiner, Denoiser, but=["scaling", "periodic"], also=["kind"]
     )
+    for stage in source.get("stages", []):
+        _check_keys(stage, "a stage", Corrector, but=["scaling", "periodic", "conserved"], also=["corrects", "kept"])
     try:
         data = Data(**source["data"])
         parameters = [Parameter(**entry) for entry in source.get("parameters", [])]
-        ranges = [(parameter.min, parameter.max) for parameter in parameters if parameter.min < parameter.max]
+        varies = any(parameter.min < parameter.max for parameter in parameters)
+        ranges = [(parameter.min, parameter.max) for parameter in parameters] if varies else []
         equation = None if data.equation is None else EQUATIONS[data.equation]
         equation = at_order(equation, source.get("residual_order", 2))
         problem = Problem(**source["problem"], equation=equation, parameters=parameters)
@@ -295,14 +361,15 @@ def parse(source: Source) -> Recipe:
             ),
             "patching": Patching(**source["patching"]) if "patching" in source else None,
             "crop_bank": CropBankRecipe(**source["crop_bank"]) if "crop_bank" in source else None,
-            "gas_floors": GasFloors(**source["gas_floors"]) if "gas_floors" in source else None,
             "schedules": Schedules(**{name: Schedule(**entry) for name, entry in source["schedules"].items()}),
         }
         plain = {key: value for key, value in source.items() if key != "parameters"}
         recipe = Recipe(**plain | parsed, source=source)
-        recipe.pipeline()
         if recipe.crop_bank:
             _check_crops(recipe, recipe.crop_bank)
+        elif recipe.stages or recipe.conserved:
+            raise ValueError("`stages` and `conserved` are for networks that train on a `crop_bank`")
+        recipe.pipeline()
         if recipe.gas_floors and (data.equation not in ("euler", "euler-3d") or "recurrence" in recipe.base):
             raise ValueError("`gas_floors` needs the Euler equations, and a base without a recurrence")
     except KeyError as error:
@@ -319,7 +386,7 @@ def _read(path: Path, extended: tuple[Path, ...] = ()) -> Source:
         raise ValueError(f"{path} extends itself")
     source = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     parent = source.pop("extends", None)
-    return merged({} if parent is None else _read(path.parent / parent, (*extended, path.resolve())), source)
+    return _extended({} if parent is None else _read(path.parent / parent, (*extended, path.resolve())), source)
 
 
 def load(path: Path) -> Recipe:
@@ -331,17 +398,16 @@ def load(path: Path) -> Recipe:
 
 def specialist(recipe: Recipe, depth: int) -> Recipe:
     """The same base, refiner and schedules, trained for `depth` uniform steps."""
-    # A finer level is the step after the refiner's last.
-    keeps_finer = recipe.finer is not None and depth > recipe.refiner["max_depth"]
-    return recipe.varied(
-        {
-            "name": f"{recipe.name}-k{depth}",
-            "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
-            "specialist": True,
-            "patching": {"gamma": 1.0},  # it allocates nothing, so models that differ only in this share it
-            "refiner": {"max_depth": depth - keeps_finer},
-            "finer": recipe.finer if keeps_finer else False,
-            "schedules": {"forecast": False},
-            "suggested": False,
-        }
-    )
+    names = {
+        "name": f"{recipe.name}-k{depth}",
+        "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
+        "specialist": True,
+        "suggested": False,
+    }
+    if not recipe.stages:
+        # It allocates nothing, so models that differ only in `gamma` share it.
+        changes = {"patching": {"gamma": 1.0}, "refiner": {"max_depth": depth}, "schedules": {"forecast": False}}
+        return recipe.varied(names | changes)
+    if depth > len(recipe.stages):
+        raise ValueError(f"{recipe.name} has {len(recipe.stages)} stage(s), so it has no specialist of depth {depth}")
+    return recipe.varied(names | {"stages": list(recipe.stages[:depth])})

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from atca import modelfile, ranks
 from atca.train.data import DataSet
-from atca.train.local import LocalTraining
-from atca.train.pairs import ranges
+from atca.train.on_crops import OnCrops
+from atca.train.on_fields import OnFields
 from atca.train.recipe import Recipe
-from atca.train.stages import Training
+from atca.train.training import Training
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,18 @@ class RunDirectory:
         return DataSet(recipe, self.folder)
 
     def training(self, recipe: Recipe) -> Training:
-        return Training(recipe, self.data(recipe), self.folder)
+        data = self.data(recipe)
+        return Training(OnCrops(recipe, data) if recipe.crop_bank else OnFields(recipe, data), self.folder)
 
     def model(self, recipe: Recipe) -> Path:
         """The recipe's model file, which is trained unless the folder has it."""
         path = self.folder / f"{recipe.name}.safetensors"
-        # A user's data may have changed under the same name. If it has not, every stage has its checkpoint.
+        # A user's data may have changed under the same name. If it has not, every phase has its checkpoint.
         if recipe.data.file or not path.exists() or modelfile.manifest_of(path)["recipe"] != recipe.source:
-            data = self.data(recipe)
-            if recipe.crop_bank:
-                pipeline, inputs = LocalTraining(recipe, data.crops, self.folder).run(), data.crops.frames.flatten(0, 1)
-            else:
-                pipeline, inputs = Training(recipe, data, self.folder).run(), data.training.before
-            extremes = recipe.problem.for_input(ranges(inputs)) if recipe.crop_bank else ranges(inputs)
-            any_grid = bool(recipe.crop_bank) or recipe.base.get("kind") == "upt"
-            floors = recipe.source.get("gas_floors")
-            keys = {"local": any_grid, "suggested": recipe.suggested, "input_ranges": extremes, "gas_floors": floors}
-            given = {key: value for key, value in keys.items() if value}
+            training = self.training(recipe)
+            pipeline = training.run()
+            keys = training.course.manifest_keys()
             ranks.on_first(
-                lambda: modelfile.save(pipeline, path, recipe.name, recipe.description, recipe.source, **given)
+                lambda: modelfile.save(pipeline, path, recipe.name, recipe.description, recipe.source, **keys)
             )
         return path

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from atca import ranks
-from atca.engine import Engine
+from atca.engine import Engine, Prediction
 from atca.nn.ops import per_channel
 from atca.patches import PatchGrid
 from atca.pipeline import Parameter
@@ -22,14 +23,17 @@ _CONCENTRATED = 0.5
 
 @dataclass(frozen=True)
 class Summary:
-    """Relative L2 errors of one frame on the held-out data, by the name of each channel."""
+    """Relative L2 errors of one frame on the held-out data, by the name of each channel.
+
+    For a channel of zeros, it is the root mean square of the prediction.
+    """
 
     before: dict[str, float]
     """Each channel's error with the base alone."""
     after: dict[str, float]
-    """Each channel's error after refinement at `budget`."""
+    """Each channel's error after refinement at the model's default effort."""
     budget: float
-    """The mean steps of a patch: the model's default budget, or a specialist's depth."""
+    """The mean steps of a patch at that effort, or a specialist's depth."""
     concentration: float
     """The share of the base's squared error that the worst tenth of the patches holds."""
 
@@ -39,7 +43,7 @@ class Summary:
         for name, before in self.before.items():
             lines.append(f"{name:{width}}  {100 * before:8.3g}%  {100 * self.after[name]:8.3g}%")
         held = _statement(self.concentration, "the base's squared error")
-        return "\n".join([*lines, f"A patch took {self.budget:g} steps on average. {held}"])
+        return "\n".join([*lines, f"A patch took {self.budget:.3g} steps on average. {held}"])
 
 
 @dataclass(frozen=True)
@@ -66,23 +70,28 @@ class Scorer:
         if concentration < _CONCENTRATED:
             ranks.on_first(lambda: print(_statement(concentration, what), flush=True))
 
-    def errors(self, engine: Engine, pieces: Iterable[Pairs], effort: Mapping[str, Any]) -> Iterator[Tensor]:
+    def results(self, engine: Engine, pieces: Iterable[Pairs], effort: Mapping[str, Any]) -> Iterator[Prediction]:
         for pairs in pieces:
             values = {parameter.name: column for parameter, column in zip(self.parameters, pairs.params.T, strict=True)}
-            result = engine.predict(pairs.before, initial=pairs.initial, parameters=values, **effort)
-            yield torch.from_numpy(result.prediction) - pairs.after
+            yield engine.predict(pairs.before, initial=pairs.initial, parameters=values, **effort)
 
     def summary(self, engine: Engine, pieces: Sequence[Pairs], effort: Mapping[str, Any]) -> Summary:
-        """`effort` is the `budget` or the `uniform` depth to refine with."""
+        """`effort` has the arguments of `Engine.predict` to refine with."""
         truth = _squares(pairs.after for pairs in pieces)
+        cells = sum(pairs.after[:, 0].numel() for pairs in pieces)
+
+        def errors(results: Iterable[Prediction]) -> list[Tensor]:
+            both = zip(results, pieces, strict=True)
+            return [torch.from_numpy(result.prediction) - pairs.after for result, pairs in both]
 
         def by_channel(errors: Iterable[Tensor]) -> dict[str, float]:
-            return dict(zip(self.channels, (_squares(errors) / truth).sqrt().tolist(), strict=True))
+            relative = (_squares(errors) / torch.where(truth > 0, truth, cells)).sqrt()
+            return dict(zip(self.channels, relative.tolist(), strict=True))
 
-        of_base = list(self.errors(engine, pieces, {"uniform": 0}))
-        (budget,) = effort.values()
-        after = by_channel(self.errors(engine, pieces, effort))
-        return Summary(by_channel(of_base), after, float(budget), self.concentration(of_base))
+        of_base = errors(self.results(engine, pieces, {"uniform": 0}))
+        refined = list(self.results(engine, pieces, effort))
+        budget = float(np.concatenate([result.steps for result in refined]).mean())
+        return Summary(by_channel(of_base), by_channel(errors(refined)), budget, self.concentration(of_base))
 
 
 def _squares(pieces: Iterable[Tensor]) -> Tensor:

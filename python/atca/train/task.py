@@ -4,15 +4,14 @@ import hashlib
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from os import PathLike
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from atca.datafile import DataFile, as_flags
+from atca.datafile import DataFile, as_flags, is_data_file
 from atca.equations import Custom
 from atca.train import recipe
 from atca.train.recipe import Recipe, Source
@@ -24,10 +23,11 @@ _SLACK = 1e-4
 
 @dataclass(frozen=True)
 class Task:
-    data: str | PathLike[str] | tuple[ArrayLike, ArrayLike]
+    data: Any
+    """A file, an xarray Dataset, a pair of arrays, or one array of inputs."""
     path: Path
     select: Mapping[str, Any]
-    parameters: Mapping[str, ArrayLike]
+    parameters: Mapping[str, ArrayLike] | Sequence[str]
     periodic: bool | Sequence[bool] | None
     patch: int | None
     max_depth: int | None
@@ -55,23 +55,38 @@ class Task:
             raise ValueError("`static` cannot be negative")
         if self.dt is not None and not 0 < self.dt < math.inf:
             raise ValueError(f"`dt` is {self.dt}; it must be positive")
-        if isinstance(self.data, str | PathLike) and self.parameters:
-            raise ValueError('`parameters` goes with arrays; for a file, give select={"param": "NAME=VALUE"}')
-        if not isinstance(self.data, str | PathLike) and self.select:
+        if self.parameters and is_data_file(self.data) == isinstance(self.parameters, Mapping):
+            raise ValueError(
+                "`parameters` is a list of names for a file, and has each name's values for arrays; "
+                'to give a file a value, use select={"param": "NAME=VALUE"}'
+            )
+        if not is_data_file(self.data) and self.select:
             raise ValueError("`select` goes with a file; slice the arrays instead")
 
-    def open(self, path: str | PathLike[str], reader: Path | None = None) -> DataFile:
+    def open(self, reader: Path | None = None, needs_truths: bool = True) -> DataFile:
         given = {"history": self.history, "static": self.static}
         flags = dict(self.select) | {name: value for name, value in given.items() if value is not None}
-        file = DataFile(path, as_flags(flags), reader)
+        file = DataFile(self.data, as_flags(flags), reader, needs_truths=needs_truths)
+        if any(channel["role"] == "diagnostic" for channel in file.field["channels"]):
+            raise ValueError("`adapt` does not train diagnostics; leave them out of `select`")
         for warning in file.warnings:
             warnings.warn(warning, stacklevel=4)
         if self.dt and file.dt and not math.isclose(self.dt, file.dt, rel_tol=_SLACK):
             raise ValueError(
-                f"`dt` is {self.dt}, but the frames of {path} are {file.dt} apart; "
+                f"`dt` is {self.dt}, but the frames of {file.path} are {file.dt} apart; "
                 'to take every Nth frame, give select={"time_stride": N}'
             )
         return file
+
+    def agreeing_with(self, manifest: Mapping[str, Any], name: str) -> "Task":
+        """Takes `dt`, `history` and `static` from the manifest of a model that steps in time."""
+        if not manifest.get("dt"):
+            return self
+        known = {"dt": manifest["dt"], "history": manifest.get("history", 1), "static": manifest.get("static", 0)}
+        for key, value in known.items():
+            if getattr(self, key) not in (None, value):
+                raise ValueError(f"`{key}` is {getattr(self, key)}, but {name} was exported with {value}")
+        return replace(self, **known)
 
     def wraps(self, grid: Sequence[int], default: bool | Sequence[bool] = False) -> list[bool]:
         """Whether each axis is periodic."""
@@ -86,7 +101,8 @@ class Task:
         made = recipe.parse({"name": self.path.stem, "seed": self.seed} | source)
         if self.specialist is None:
             return made
-        return recipe.specialist(made, self.specialist).varied({"name": self.path.stem})
+        forecast = {"forecast": source["schedules"]["forecast"]}
+        return recipe.specialist(made, self.specialist).varied({"name": self.path.stem, "schedules": forecast})
 
 
 def digest(parts: Sequence[Tensor]) -> str:
