@@ -20,17 +20,36 @@ _BATCH_CELLS = 1 << 18
 _COLUMNS = ("relative_l2", "rmse", "nrmse", "crmse", "max_error", "brmse", "frmse_low", "frmse_mid", "frmse_high")
 
 
+def _forcing(engine: Engine, file: DataFile, samples: range, steps: int) -> dict[str, Any]:
+    """Each forcing channel as `[sample, step, *space]`."""
+    stored = [channel for channel in engine.field["channels"] if channel["role"] != "diagnostic"]
+    forced = {channel["name"]: index for index, channel in enumerate(stored) if channel["role"] == "forcing"}
+    if not forced:
+        return {}
+    frames = file.frames(samples, range(file.history - 1, file.history - 1 + steps))
+    return {name: frames[:, :, index] for name, index in forced.items()}
+
+
 def _score(engine: Engine, file: DataFile, shard: range, effort: Effort, rollout: int | None, seed: int) -> str:
     """The sums of one shard. Without a `rollout`, each step starts from the truth, and all count as the first frame."""
     scores, size = _native.Scores(), max(1, _BATCH_CELLS // math.prod(file.grid))
     for samples in (shard[first : first + size] for first in range(0, len(shard), size)):
-        fields, parameters = file.first_inputs(samples), {name: each[samples] for name, each in file.parameters.items()}
+        settings = effort | {
+            "parameters": {name: each[samples] for name, each in file.parameters.items()},
+            "seed": seed,
+        }
+        if rollout:
+            forcing = _forcing(engine, file, samples, rollout)
+            found = engine.rollout(
+                file.first_inputs(samples), rollout, forcing=forcing, position=(samples.start, 0), **settings
+            )
         for step in range(rollout or file.steps):
-            found = engine.predict(fields, **effort, parameters=parameters, seed=seed, position=(samples.start, step))
-            truth = file.truths(samples, range(step, step + 1))[:, 0]
-            scores.add_frame(step if rollout else 0, found.prediction, truth)
-            _, past, static = np.split(fields, [truth.shape[1], fields.shape[1] - file.static], 1)
-            fields = np.concatenate([past, found.prediction if rollout else truth, static], 1)
+            if rollout:
+                prediction = np.ascontiguousarray(found.prediction[:, step])
+            else:
+                fields = file.inputs(file.frames(samples, range(step, step + file.history)))[:, 0]
+                prediction = engine.predict(fields, position=(samples.start, step), **settings).prediction
+            scores.add_frame(step if rollout else 0, prediction, file.truths(samples, range(step, step + 1))[:, 0])
     return scores.state()
 
 
@@ -38,7 +57,9 @@ def evaluate(args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     """Every rank gets the same report."""
     on_gpu = args.device == "cuda" or (args.device == "auto" and _native.gpu_count() > 0)
     device = f"cuda:{ranks.local_rank()}" if on_gpu else "cpu"
-    engine = Engine(args.model, device, precision=args.precision, threads=args.threads)
+    engine = Engine(
+        args.model, device, precision=args.precision, threads=args.threads, regardless="--regardless" in flags
+    )
     file = DataFile(args.data, flags, args.model)
     if args.rollout is not None and file.steady and args.rollout > 1:
         raise ValueError(f"{args.data} holds a steady problem, so it has no rollout")

@@ -1,14 +1,19 @@
 """Rollouts with forcings, diagnostics and missing cells, against a loop in PyTorch."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 import xarray as xr
 from torch import nn
 
+import atca as package
 from atca import Engine, export, modelfile
 from atca.datafile import DataFile
-from harness import CPU, CUDA_F32, assert_agrees
+from harness import CPU, CUDA_F32, assert_agrees, mean_error, waves
 from oceans import GRID, by_hand, export_ocean, ocean, stacked
 
 DATA = ocean()
@@ -86,6 +91,30 @@ def test_a_file_with_too_little_forcing_is_refused(atca, made):
     assert "needs the forcing `wind`" in atca.refuses(*stacked_already)
 
 
+def test_an_evaluation_forces_its_rollouts_and_scores_the_diagnostics(atca, made):
+    path, module = made
+    found, truth = by_hand(module, DATA, 6), stacked(DATA)[:, 2:]
+    (row,) = package.eval(path, data=DATA, rollout=6, device="cpu", report=atca.folder / "page.html")["rows"]
+    assert row["error"] == pytest.approx(mean_error(found.reshape(12, -1), truth.reshape(12, -1)), rel=1e-5)
+    assert [channel["name"] for channel in row["scores"]["channels"]] == ["heat", "flow", "rain"]
+    DATA.to_netcdf(atca.folder / "in.nc")
+    command = [sys.executable, "-m", "atca.evaluate", path, "--data=in.nc", "--rollout=6", "--device=cpu", "--json"]
+    (shared,) = json.loads(subprocess.run(command, cwd=atca.folder, capture_output=True, check=True).stdout)["rows"]
+    assert shared["scores"]["rmse"] == pytest.approx(row["scores"]["rmse"], rel=1e-6)
+    atca("run", path, "in.nc", "-o", "out.npz", "--rollout=3", "--report=page.html")
+    atca("bench", path, "--data=in.nc", "--rounds=1", "--batch=1", "--report=page.html")
+    atca("bench", path, "--rounds=1", "--batch=1")
+
+
+def test_what_is_carried_between_frames_is_the_same_where_the_input_passes_through_the_host(atca):
+    flags = ["--rollout=4", "--over-rollout", "--carry=0.5", "--budget=0.5"]
+    plain = atca.run("burgers", {"u": waves(2), "nu": 0.004}, *flags)
+    frames = np.repeat(waves(2)[:, None], 4, 1)
+    xr.Dataset({"u": (("sample", "time", "x"), frames), "nu": ("time", [0.004] * 4)}).to_netcdf(atca.folder / "in.nc")
+    forced = atca.run("burgers", "in.nc", *flags)
+    assert all(np.array_equal(forced[name], plain[name]) for name in ("prediction", "steps", "difficulty"))
+
+
 def test_a_file_for_training_gives_its_roles_and_pairs_each_step_with_its_forcing():
     flags = ["--variable=heat,flow,depth", "--static=1", "--forcing=wind", "--diagnostic=rain", "--history=2"]
     file = DataFile(DATA.assign(seed=3, run_id=7), flags)
@@ -142,6 +171,7 @@ def test_cells_that_are_missing_in_every_frame_become_a_mask_and_stay_missing(at
     for found in (atca.run(path, "in.nc", "--rollout=3")["prediction"], from_python):
         assert np.array_equal(np.isnan(found), np.isnan(expected))
         assert_agrees(np.nan_to_num(found), np.nan_to_num(expected), 1e-5)
+    assert np.array_equal(Engine(path, "cpu").predict(data.isel(time=0)).prediction, from_python[:, 0], equal_nan=True)
     atca("run", path, "in.nc", "-o", "half.nc", "--rollout=2")
     second_half = atca.run(path, "half.nc", "--frames=-1:")["prediction"]
     assert np.array_equal(second_half, from_python[:, 2:], equal_nan=True)

@@ -42,6 +42,15 @@ impl InputLayout {
         Array::new([&[shape[0], end - first], &shape[2..]].concat(), values)
     }
 
+    /// Like [`Self::advance`], for a prediction that may end in channels that are not fed back.
+    pub(crate) fn feed_back(self, inputs: &mut Array, prediction: &Array) {
+        let samples = inputs.shape()[0];
+        let cells: usize = inputs.shape()[2..].iter().product();
+        let frame = (inputs.shape()[1] - self.statics) / self.history * cells;
+        let newest = Vec::from_iter(prediction.rows().map(|row| &row[..frame])).concat();
+        self.advance(inputs.values_mut(), &newest, samples);
+    }
+
     /// Drops each sample's oldest frame from `inputs`, and appends its frame of `newest`.
     pub(crate) fn advance<T: Copy>(self, inputs: &mut [T], newest: &[T], samples: usize) {
         let frame = newest.len() / samples;

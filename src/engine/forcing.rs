@@ -120,11 +120,8 @@ impl Engine {
                 failure => return take(time, failure),
             };
             prediction.warnings.extend_from_slice(&warnings);
-            self.model.fill_masked(&input, &mut prediction.field);
             if time + 1 < frames {
-                let fed = prediction.field.shape()[1] - self.model.description.count(Role::Diagnostic);
-                let newest = Vec::from_iter(prediction.field.rows().map(|row| &row[..fed * cells])).concat();
-                layout.advance(input.values_mut(), &newest, samples);
+                layout.feed_back(&mut input, &prediction.field);
             }
             take(time, Ok(prediction))?;
         }
@@ -168,9 +165,9 @@ fn set_channel<'a>(input: &mut Array, channel: usize, cells: usize, values: impl
 
 impl Model {
     /// Gives the cells of a prediction that the mask of its input leaves out their channel's `fill`.
-    fn fill_masked(&self, input: &Array, field: &mut Array) {
+    pub(super) fn fill_masked(&self, inputs: &[f32], field: &mut [f32], samples: usize) {
         let fills = Vec::from_iter(self.description.outputs().map(|channel| channel.fill.map(|fill| fill as f32)));
-        self.set_masked(input.values(), field.values_mut(), &fills, input.shape()[0]);
+        self.set_masked(inputs, field, &fills, samples);
     }
 
     /// Sets the masked cells of so many `samples` of a field to one value for each channel that has one.

@@ -129,6 +129,9 @@ impl Engine {
                 return self.run_in_pieces(resolved, size, field);
             }
         }
+        if let Some(inputs) = resolved.input.on_host() {
+            self.model.fill_masked(inputs, field, specification.samples);
+        }
         outcome
     }
 

@@ -76,8 +76,7 @@ impl Engine {
                 }),
             };
         // A lone prediction has nothing to overlap with, and is faster without the transfer slots' extra copies.
-        let is_masked = self.model.description.count(Role::Mask) > 0;
-        if samples <= size && job.frames == 1 && !is_masked {
+        if samples <= size && job.frames == 1 {
             let result = job.with_request(0..samples, 0, &job.inputs, |request| self.predict(request));
             return complete(&mut outcome, (0, 0), result).map(|()| outcome);
         }
@@ -88,7 +87,7 @@ impl Engine {
             let is_plain = |engine: &Self| {
                 job.with_request(rows.clone(), 0, &input, |one| engine.stays_on_device(one, &job.forcing))
             };
-            if (job.frames > 1 || is_masked) && !is_plain(self)? {
+            if job.frames > 1 && !is_plain(self)? {
                 for place in started.drain(..) {
                     complete(&mut outcome, place, self.receive().expect("it was submitted"))?;
                 }
@@ -194,7 +193,7 @@ impl Job {
 
     /// Makes a prediction the newest frame of the inputs.
     pub fn advance(&mut self, newest: &Array) {
-        self.layout.advance(self.inputs.values_mut(), newest.values(), newest.shape()[0]);
+        self.layout.feed_back(&mut self.inputs, newest);
     }
 
     /// The same job for one of several models that share its data, and may read less of it.

@@ -40,7 +40,7 @@ pub(super) struct Resolved<'a> {
 }
 
 impl Place<'_> {
-    fn on_host(&self) -> Option<&[f32]> {
+    pub fn on_host(&self) -> Option<&[f32]> {
         if let Self::Host(values) = self { Some(values) } else { None }
     }
 }

@@ -142,7 +142,9 @@ impl Sums {
         let cells = truth.len() / weights.len();
         let channels = Vec::from_iter(found.chunks(cells).zip(truth.chunks(cells)).map(|(a, b)| Moments::of(a, b)));
         let earlier = before.unwrap_or(truth).chunks(cells);
-        let changes = Vec::from_iter(earlier.zip(truth.chunks(cells)).map(|(a, b)| mean_square(a, b)));
+        let mut changes = Vec::from_iter(earlier.zip(truth.chunks(cells)).map(|(a, b)| mean_square(a, b)));
+        // A diagnostic is no part of the frame before, so its spread stands for its change.
+        changes.extend(channels[changes.len()..].iter().map(|one| one.variance));
         let error = weighted(weights, channels.iter().map(|one| one.squared_error)).sqrt();
         let change = weighted(weights, changes.iter().copied()).sqrt();
 
@@ -245,5 +247,8 @@ pub fn increment_weights(data: &mut DataSet) -> Result<Vec<f64>> {
         let whole = Moments { variance, squared_truth: centre * centre, ..Moments::default() };
         if whole.is_constant() { 0.0 } else { variance.recip() }
     };
-    Ok(means.iter().zip(&variances).map(weight).collect())
+    let mut weights = Vec::from_iter(means.iter().zip(&variances).map(weight));
+    // Diagnostics have no increment.
+    weights.resize(data.channel_names().len(), 0.0);
+    Ok(weights)
 }

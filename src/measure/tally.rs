@@ -94,9 +94,10 @@ impl Tally {
 
             for (index, (found, truth)) in prediction.field.rows().zip(truths.rows()).enumerate() {
                 let row = first + index;
+                let fed = set.data().channels() * cells;
                 let before = (!set.data().is_steady()).then(|| match &earlier {
-                    Some(earlier) => &earlier.values()[index * truth.len()..][..truth.len()],
-                    None => batch.newest(row, truth.len()),
+                    Some(earlier) => &earlier.values()[index * truth.len()..][..fed],
+                    None => batch.newest(row, fed),
                 });
                 let sums = Sums::of(found, truth, before, &set.increment_weights);
                 let [sample, start] = batch.origins[row];
