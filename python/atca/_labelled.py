@@ -77,6 +77,12 @@ class Labels:
         leading = sorted((name for name in forcing.dims if name not in self._space), key=lambda name: name == "time")
         return forcing.transpose(*leading, *self._space, missing_dims="ignore").values
 
+    def restore_holes(self, field: NDArray[np.float32]) -> None:
+        """Makes the masked cells of a prediction `[sample, channel, *space]` missing again."""
+        for index, channel in enumerate(self._labels["outputs"]):
+            if self._is_missing is not None and "fill" in channel:
+                field[:, index][self._is_missing] = np.nan
+
     def dataset(self, result: Any, parameters: dict[str, NDArray[np.float32]]) -> "xarray.Dataset":
         """`result` is a rollout's `Prediction`."""
         import xarray

@@ -120,8 +120,9 @@ class Engine:
         that its library has queued for it. The prediction goes to the CUDA tensor `out` if there is one, and is
         complete when this returns.
         """
+        labels = None
         if _labelled.is_dataset(x):
-            x, parameters, _, _ = self._from_dataset(x, 1, parameters, {})
+            x, parameters, _, labels = self._from_dataset(x, 1, parameters, {})
         x, parameters = self._unpacked(x, parameters)
         settings = _arguments.settings(
             budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
@@ -139,6 +140,8 @@ class Engine:
             else:
                 target = None if out is None else _arguments.output_array(out, x, initial)
                 result = self._engine.predict(x, initial, target, settings)
+        if labels is not None:
+            labels.restore_holes(result["prediction"])
         return _prediction(result if out is None else result | {"prediction": out})
 
     def rollout(

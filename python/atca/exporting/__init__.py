@@ -63,9 +63,9 @@ def export(
 
     The other arguments describe the field, and data is held against them. `channels` names those of a frame and then
     those that are only read, of which `forcing` lists the ones that are given anew for each frame. `diagnostics` names
-    further channels at the end of the output, which are not fed back, and `outputs` those of a steady model. `units` and
-    `ranges` are by name, and each of `vectors` names a component for each axis. `axes` says which of x, y and z each
-    axis is. `fixed` holds the numbers that had one value in training.
+    further channels at the end of the output, which are not fed back, and `outputs` those of a steady model. `units`
+    and `ranges` are by name, and each of `vectors` names a component for each axis. `axes` says which of x, y and z
+    each axis is. `fixed` holds the numbers that had one value in training.
 
     Raises `UnsupportedError` if the engine lacks an op, and `MismatchError` if its output differs from the module's.
     Then nothing is written. The module is never changed.

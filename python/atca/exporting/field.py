@@ -33,11 +33,12 @@ class Field:
         """Counts the input's channels that follow its frames. `static` need not be given where `channels` is."""
         if self.channels is None:
             return static
-        count = len(self.channels) - (outputs - len(self.diagnostics))
+        frame = outputs - len(self.diagnostics)
+        count = len(self.channels) - frame
         if count < 0 or static not in (0, count, count - len(self.forcing)):
             raise ValueError(
-                f"`channels` has {len(self.channels)} names, but must name the {outputs - len(self.diagnostics)} channels "
-                f"of a frame, and then those that are only read"
+                f"`channels` has {len(self.channels)} names, but must name the {frame} channels of a frame, and then "
+                "those that are only read"
             )
         return count
 
