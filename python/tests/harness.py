@@ -93,13 +93,13 @@ class Atca:
         return name
 
     def run(self, model, fields, *args, **env):
-        """The arrays that `atca run` writes. `fields` is a file, an array, or a dict of arrays."""
+        """The arrays that `atca run` writes, less its labels. `fields` is a file, an array, or a dict of arrays."""
         if not isinstance(fields, str | Path):
             arrays = fields if isinstance(fields, dict) else {"input": fields}
             np.savez(self.folder / "input.npz", **{name: np.asarray(array) for name, array in arrays.items()})
             fields = "input.npz"
         self("run", model, fields, "-o", "out.npz", *args, **env)
-        return self.load("out.npz")
+        return {name: array for name, array in self.load("out.npz").items() if array.ndim > 1 and name != "static"}
 
     def load(self, name):
         with np.load(self.folder / name) as file:

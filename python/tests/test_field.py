@@ -233,7 +233,7 @@ def test_one_cell_far_outside_or_a_channel_far_too_small_or_an_unwritten_sample_
     spiked[123, 45] = 40
     with pytest.raises(ValueError, match=r"`u` runs from .* to 40 in the input, far outside the -1.2 to 1.2"):
         Engine("burgers", "cpu").predict(spiked)
-    with pytest.raises(ValueError, match="`a` runs from 0.01 to 0.01 in the input, far outside the 3 to 12"):
+    with pytest.raises(ValueError, match=r"`a` runs from 0.01 to 0.01 in the input, far outside the 3 to 12"):
         Engine("darcy", "cpu").predict(np.full((64, 64), 0.01))
     with h5py.File(atca.folder / "in.h5", "w") as file:
         file.create_dataset("solution", (2, 1, 4, 32, 32), "f4")[0] = gas[0, :1]
