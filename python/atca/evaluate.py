@@ -34,7 +34,7 @@ def _score(engine: Engine, file: DataFile, shard: range, effort: Effort, rollout
     """The sums of one shard. Without a `rollout`, each step starts from the truth, and all count as the first frame."""
     scores, size = _native.Scores(), max(1, _BATCH_CELLS // math.prod(file.grid))
     for samples in (shard[first : first + size] for first in range(0, len(shard), size)):
-        settings = effort | {
+        settings: Effort = effort | {
             "parameters": {name: each[samples] for name, each in file.parameters.items()},
             "seed": seed,
         }

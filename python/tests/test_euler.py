@@ -115,8 +115,8 @@ def test_a_gas_stored_as_y_by_x_is_turned_and_cells_of_another_size_change_the_t
     places = {"x": np.arange(32) / 32, "y": np.arange(16) / 32}
     stored = xarray.DataArray(field, dims=["channel", "x", "y"], coords=places, name="gas")
     stored.transpose("channel", "y", "x").to_netcdf(atca.folder / "gas.nc")
-    found = atca.run("euler", "gas.nc")
-    assert np.array_equal(found["prediction"], atca.run("euler", field)["prediction"]) and found["dt"] == 2 / 32
+    assert np.array_equal(atca.run("euler", field)["prediction"], atca.run("euler", "gas.nc")["prediction"])
+    assert atca.load("out.npz")["dt"] == 2 / 32
 
 
 def test_without_its_balls_a_problem_is_its_smooth_background(atca):

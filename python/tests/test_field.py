@@ -192,7 +192,8 @@ def test_pdebenchs_primitive_variables_in_any_units_give_the_prediction_of_the_c
     layouts.write_hdf5(
         atca.folder / "in.h5", arrays | {"Vy": y / rho * speed, "t-coordinate": dt * np.arange(4)} | places
     )
-    found = atca.run("euler", "in.h5", "--rollout=2", "--uniform=1")
+    atca("run", "euler", "in.h5", "-o", "found.npz", "--rollout=2", "--uniform=1")
+    found = atca.load("found.npz")
     units = density * np.array([1, speed, speed, speed**2])[:, None, None]
     # The density is rescaled by a power of two, so the networks see a gas that is up to 41% thinner or denser.
     seen = density * 2 ** np.round(np.log2(1.1 / density / rho[:, 0].mean((1, 2))))[:, None, None, None]

@@ -41,7 +41,7 @@ def test_an_archive_may_be_compressed_and_hold_the_parameter(atca):
 
 def test_the_output_has_the_documented_layout(atca):
     found = atca.run("burgers", FIELDS[0], "--rollout=2")
-    shapes = {name: array.shape for name, array in found.items()}
+    shapes = {name: array.shape for name, array in atca.load("out.npz").items()}
     labels = {"time": (2,), "frame": (2,), "dt": (), "x": (256,), "channel": (1,)}
     assert shapes == {"prediction": (1, 2, 1, 256), "steps": (1, 2, 32), "difficulty": (1, 2, 32)} | labels
     assert np.array_equal(atca.run("burgers", found["prediction"][:, 0])["prediction"], found["prediction"][:, 1:])

@@ -112,7 +112,7 @@ def test_what_is_carried_between_frames_is_the_same_where_the_input_passes_throu
     frames = np.repeat(waves(2)[:, None], 4, 1)
     xr.Dataset({"u": (("sample", "time", "x"), frames), "nu": ("time", [0.004] * 4)}).to_netcdf(atca.folder / "in.nc")
     forced = atca.run("burgers", "in.nc", *flags)
-    assert all(np.array_equal(forced[name], plain[name]) for name in ("prediction", "steps", "difficulty"))
+    assert all(np.array_equal(forced[name], plain[name]) for name in plain)
 
 
 def test_a_file_for_training_gives_its_roles_and_pairs_each_step_with_its_forcing():

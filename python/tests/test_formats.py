@@ -94,7 +94,7 @@ def test_raissis_matlab_file_gives_the_result_of_its_numpy_copy(atca, public_dat
     flags = [f"--param=nu={0.01 / np.pi}", "--budget=1"]
     found, expected = (atca.run("burgers", file, *flags, "--regardless") for file in (mat, npy))
     assert found["prediction"].shape == (100, 1, 1, 256)
-    assert all(np.array_equal(found[name], expected[name]) for name in ("prediction", "steps", "difficulty"))
+    assert all(np.array_equal(found[name], expected[name]) for name in expected)
     assert "0.01 apart, but burgers steps by 0.05; use --time-stride 5" in atca.refuses(
         "eval", "burgers", "--data", mat
     )

@@ -126,10 +126,12 @@ def unnamed_history(atca):
 @pytest.mark.parametrize("problem", [noisy, rescaled_gas, unnamed_history])
 def test_a_rollout_in_two_halves_through_each_format_is_the_whole_bit_for_bit(atca, problem):
     model, file, history = problem(atca)
-    whole = atca.run(model, file, "--rollout=6", "--seed=3")
+    atca("run", model, file, "-o", "whole.npz", "--rollout=6", "--seed=3")
+    whole = atca.load("whole.npz")
     for extension in FORMATS:
         atca("run", model, file, "-o", f"half.{extension}", "--rollout=3", "--seed=3")
-        rest = atca.run(model, f"half.{extension}", f"--frames=-{history}:", "--rollout=3", "--seed=3")
+        atca("run", model, f"half.{extension}", "-o", "rest.npz", f"--frames=-{history}:", "--rollout=3", "--seed=3")
+        rest = atca.load("rest.npz")
         assert np.array_equal(rest["prediction"], whole["prediction"][:, 3:]), extension
         assert rest["frame"].tolist() == [4, 5, 6] and rest["time"] == pytest.approx(whole["time"][3:]), extension
 

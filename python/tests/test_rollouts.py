@@ -37,9 +37,7 @@ def test_a_rollout_has_the_bits_of_its_frames_one_at_a_time(atca, backend, model
     whole, frame = atca.run(model[0], waves(2), *model[1:], "--rollout=3", *backend.flags), waves(2)
     for time in range(3):
         single = atca.run(model[0], frame, *model[1:], *backend.flags)
-        assert all(
-            np.array_equal(whole[name][:, time], single[name][:, 0]) for name in ("prediction", "steps", "difficulty")
-        )
+        assert all(np.array_equal(whole[name][:, time], single[name][:, 0]) for name in single)
         frame = single["prediction"][:, 0]
 
 

@@ -4,7 +4,7 @@ use atca::{Array, Device, Engine, Error, Model, Options, Request};
 
 fn engine(model: &str) -> Engine {
     let device = std::env::var("ATCA_DEVICE").map_or(Device::Auto, |name| name.parse().unwrap());
-    Engine::new(&Model::open(model).unwrap(), &Options::default().device(device)).unwrap()
+    Engine::new(&Model::open(model).unwrap(), &Options::default().device(device).regardless(true)).unwrap()
 }
 
 fn waves(samples: usize, phase: usize) -> Array {

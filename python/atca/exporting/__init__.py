@@ -108,7 +108,7 @@ def export(
                 f"frames (now {history}) and then `static` further channels (now {static})"
             )
         described = signature.parameters(arguments, twin, parameters)
-        manifest = {
+        manifest: dict[str, Any] = {
             "format": modelfile.FORMAT,
             "name": path.stem if name is None else name,
             "description": f"{label}, exported from PyTorch",
