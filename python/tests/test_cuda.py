@@ -70,7 +70,7 @@ def test_the_next_batch_is_sent_before_this_one_is_waited_for(atca):
     # A batch is 1024 of these fields. No kernel needs to run to see the order of the calls.
     command = ["run", "burgers", atca.save("in.npy", waves(3072)), "-o", "out.npz"]
     log, _ = atca.driver_log(*command, ATCA_STANDIN_DRY=1)
-    order = [line.split()[0] for line in log if line == "cuGraphLaunch" or line.startswith("kernel schedule")]
+    order = [line.split()[0] for line in log if line == "cuGraphLaunch" or line.startswith("kernel scatter")]
     assert order == ["cuGraphLaunch", "cuGraphLaunch", "kernel", "cuGraphLaunch", "kernel", "kernel"]
 
 

@@ -66,14 +66,16 @@ def test_an_exported_resnet_takes_the_best_kernels_that_fit(atca, width, blocks,
 
 @pytest.mark.parametrize(("model", "chain"), [("32", "chain_32_stride_2"), ("fine", "chain_24_stride_1")])
 def test_a_dense_rival_is_one_launch_before_its_bounds(atca, model, chain):
-    log, _ = atca.driver_log("profile", f"euler-dense-{model}", "--grid=1024", "--once", ATCA_STANDIN_DRY=1)
+    field = atca.save("in.npy", np.ones((1, 4, 64, 64), np.float32))
+    log, _ = atca.driver_log("run", f"euler-dense-{model}", field, "-o", "out.npz", ATCA_STANDIN_DRY=1)
     assert launches(log) == [chain, "bound"]
 
 
 @pytest.mark.parametrize("patches", [1025, 16384])
 @pytest.mark.parametrize("values", [3, 10**6], ids=["ties", "few ties"])
 def test_one_launch_allocates_many_patches_exactly(atca, patches, values):
-    field = np.random.default_rng(0).integers(0, values, 8 * patches).astype(np.float32) / values
+    # On so fine a grid, the residual of larger jumps would be far beyond any that the model was trained on.
+    field = np.random.default_rng(0).integers(0, values, 8 * patches).astype(np.float32) / values * 2**-20
     command = ["run", "burgers", atca.save("in.npy", field), "-o", "out.npz", "--policy=gradient", "--budget=0.01"]
     log, _ = atca.driver_log(*command, "--initial=in.npy", **MACHINE_CODE)
     assert [name for name in launches(log) if name.startswith("schedule")] == ["schedule"]

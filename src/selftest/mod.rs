@@ -29,8 +29,8 @@ use crate::model::Model;
 use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
-/// With one for each shape of chain, these cases launch every kernel of a GPU, and the first of them in every block shape.
-const BRIEF_CASES: [&str; 17] = [
+/// With one for each shape of chain, these cases launch every kernel of a GPU. The first runs in every block shape.
+const BRIEF_CASES: [&str; 18] = [
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
@@ -38,7 +38,8 @@ const BRIEF_CASES: [&str; 17] = [
     "max pool",
     "whole bricks, 2D",
     "pooled head, 3D",
-    "floors, euler-3d",
+    "bounds, 3D",
+    "exact stages",
     "resizing",
     "selection and RMSNorm",
     "spectral 1D, every mode",
