@@ -47,7 +47,7 @@ CASES = {
     "level 4": (WIDE, Patching([8, 8]), "recurrent", 4),
     "level 4, with features": (WIDE, Patching([8, 8]), "featured", 4),
     "level 2, then finer": (PLANE, Patching([4, 4]), "finer", 2),
-    "exact stages": (WIDE, Patching([8, 8]), "exact"),
+    "exact stages": (WIDE, Patching([8, 4]), "exact"),
 }
 
 
@@ -66,9 +66,10 @@ class Finer(nn.Module):
 def build(problem, patching, kind, level=1):
     ones, ranges = [1.0] * problem.channels, [(p.min, p.max) for p in problem.parameters]
     scaling = Scaling(ones, ones, ones, ones if problem.equation else (), ranges)
+    if kind in ("featured", "finer", "exact"):
+        # A smaller increment would leave the depths the same from frame to frame.
+        scaling = replace(scaling, increment=[10.0] * problem.channels)
     if kind == "featured":
-        # A smaller increment would leave the features, and so the depths, the same from frame to frame.
-        scaling = replace(scaling, increment=[10.0])
         refiner = RecurrentRefiner(scaling, 10, 1, MAX_DEPTH, problem.periodic, level=level, features=6)
         refinement = Refinement(problem, patching, FeatureEstimator(scaling, patching.patch, 6, level), refiner)
         return Pipeline(problem, CoarseBase(scaling, 6, 1, problem.periodic, level), refinement).requires_grad_(False)
