@@ -582,6 +582,51 @@ struct BoundArgs {
   int unused;
 };
 
+// Where one position of an axis takes its value from.
+struct Origin {
+  uint32_t cell;
+  uint32_t turns;  // 1 where a vector's component along the axis changes its sign
+  int side;        // whose values it holds; negative for none
+};
+
+struct RemapChannel {
+  uint32_t values[6];          // the bits that each side holds
+  uint32_t sides_with_values;  // a bit for each side; the others hold the nearest cell
+  int axis;                    // that it points along; negative for none
+};
+
+struct RemapArgs {
+  const uint32_t* source;
+  uint32_t* target;
+  const Origin* origins;  // of the target's planes, then of its rows, then of its columns
+  const RemapChannel* channels;
+  Extent extent;  // of the target
+  int source_sides[3];
+  int planes;  // the samples times the channels
+  int channel_count;
+};
+
+// One channel of a conserved sum. A missing bound is infinite.
+struct SumTerm {
+  int channel;
+  float weight, least, most;
+};
+
+constexpr int kSumTotals = 5;
+
+struct ConserveArgs {
+  View before, field;
+  View mask;               // without data, every cell counts
+  const uint32_t* depths;  // null where no cell is refined
+  const SumTerm* terms;
+  const int* starts;  // each sum's first term, and then the end of the last one's
+  double* totals;     // scratch: [sum][total][block]
+  Patches grid;
+  int sums;
+  int slices;  // the blocks of a sample
+  int unused;
+};
+
 struct EnlistArgs {
   const uint32_t* depths;   // of the prediction
   const uint32_t* readers;  // the depths in the next stage's schedule; null unless that stage reads this one

@@ -9,7 +9,7 @@
 ATCA_DEVICE int window_count(const Windows& windows) { return windows.count ? *windows.count : windows.fixed_count; }
 
 // The element of the field that an element of the packed windows stands for. Past a wall, `cell` is negative.
-struct Origin {
+struct FieldElement {
   int sample, channel, cell;
 };
 
@@ -27,8 +27,8 @@ ATCA_DEVICE void for_each_window_element(const Windows& windows, Body body) {
       cell.at[axis] = wrapped(position, grid.extent.sides[axis], windows.periodic[axis]);
       is_inside &= cell.at[axis] >= 0;
     }
-    body(index,
-         Origin{cell.sample, local.sample % windows.channels, is_inside ? index_in(grid.extent.sides, cell) : -1});
+    body(index, FieldElement{cell.sample, local.sample % windows.channels,
+                             is_inside ? index_in(grid.extent.sides, cell) : -1});
   });
 }
 
@@ -41,20 +41,20 @@ ATCA_KERNEL(gather, GatherArgs, kBlockThreads) {
     });
   }
   const int cells = cells_in(windows.grid.extent);
-  for_each_window_element(windows, [&](int index, Origin from) {
+  for_each_window_element(windows, [&](int index, FieldElement from) {
     args.target[index] =
         from.cell < 0 ? 0 : args.source[(from.sample * windows.channels + from.channel) * cells + from.cell];
   });
 }
 
 // The Box-Muller transform.
-ATCA_DEVICE float normal(const Control& control, uint32_t step, Origin at) {
+ATCA_DEVICE float normal(const Control& control, uint32_t step, FieldElement at) {
   const float2 drawn = draw_two(control, at.cell, step << 16 | at.channel, at.sample);
   return sqrtf(-2 * logf(drawn.x)) * cospif(2 * drawn.y);
 }
 
 ATCA_KERNEL(noise, NoiseArgs, kBlockThreads) {
-  for_each_window_element(args.windows, [&](int index, Origin at) {
+  for_each_window_element(args.windows, [&](int index, FieldElement at) {
     args.target[index] = at.cell < 0 ? 0 : args.sigma * normal(*args.control, args.step, at);
   });
 }

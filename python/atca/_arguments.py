@@ -2,12 +2,15 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import UnionType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+Rule = str | Mapping[str, Sequence[float]]
+Boundaries = Rule | Sequence[Rule | Sequence[Rule]]
 
 
 def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
@@ -83,6 +86,21 @@ def settings(
         "seed": whole("seed", seed, bits=64),
         "position": tuple(whole("position", number, bits=32) for number in position),
     }
+
+
+def boundary_rules(boundaries: Boundaries) -> str:
+    """The rules as the command line takes them."""
+
+    def text(given: Any, separators: str) -> str:
+        if isinstance(given, str):
+            return given
+        if isinstance(given, Mapping) and list(given) == ["values"]:
+            return ":".join(map(str, real_array("boundaries", given["values"]).ravel()))
+        if separators and isinstance(given, list | tuple):
+            return separators[0].join(text(part, separators[1:]) for part in given)
+        raise _wrong_type("boundaries", given, "a rule such as 'wall', or a list with an entry for each axis")
+
+    return text(boundaries, ",/")
 
 
 def _depths(given: ArrayLike) -> tuple[tuple[int, ...], list[int]]:

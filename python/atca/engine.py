@@ -57,6 +57,8 @@ class Engine:
         self._threads = None if threads is None else _arguments.whole("threads", threads, bits=32)
         self._regardless = bool(regardless)
         self._engine = _native.Engine(model, str(device), precision, self._threads, self._regardless)
+        # The engine of the last other boundaries that a call has asked for.
+        self._bounded: dict[str, _native.Engine] = {}
         # Threads wait here and not in the extension, where Ctrl-C could not reach them.
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -84,7 +86,8 @@ class Engine:
         with tempfile.TemporaryDirectory() as folder:
             self._engine.save_model(Path(folder, "model"))
             contents = Path(folder, "model").read_bytes()
-        own = {name: value for name, value in vars(self).items() if name not in ("_engine", "_lock", "_process")}
+        unshared = ("_engine", "_bounded", "_lock", "_process")
+        own = {name: value for name, value in vars(self).items() if name not in unshared}
         return _unpickled, (type(self), contents, self.device, self.precision, self._threads, self._regardless), own
 
     def predict(
@@ -99,6 +102,7 @@ class Engine:
         initial: Any = None,
         out: Any = None,
         parameters: Mapping[str, ArrayLike] | None = None,
+        boundaries: _arguments.Boundaries | None = None,
         policy: str = "learned",
         pooled: bool = False,
         seed: int = 0,
@@ -112,6 +116,9 @@ class Engine:
         `initial` is a prediction to refine in place of the base's. Each of the equation's `parameters` has one value,
         or one for each sample. `position` is the number of the first sample and of the frame within a larger job, so
         that noise does not depend on how the job is cut.
+
+        `boundaries` replaces a local model's own. It is a rule, or for each axis a rule or a pair of the low and the
+        high side's. A rule is "periodic", "wall", "open", or `{"values": [...]}` with one for each predicted channel.
 
         A float32 array in C order is read where it lies, and the prediction goes to `out` if that is given, so no other
         thread may use either until this returns.
@@ -135,11 +142,12 @@ class Engine:
             initial = None if initial is None else _arguments.real_array("initial", initial)
         self._warn_if_transposed(tuple(getattr(x, "shape", ())))
         with self._own_lock():
+            engine = self._between(boundaries)
             if on_cuda:
-                result = self._engine.predict_on_device(x, initial, out, settings)
+                result = engine.predict_on_device(x, initial, out, settings)
             else:
                 target = None if out is None else _arguments.output_array(out, x, initial)
-                result = self._engine.predict(x, initial, target, settings)
+                result = engine.predict(x, initial, target, settings)
         if labels is not None:
             labels.restore_holes(result["prediction"])
         return _prediction(result if out is None else result | {"prediction": out})
@@ -156,6 +164,7 @@ class Engine:
         depths: ArrayLike | None = None,
         parameters: Mapping[str, ArrayLike] | None = None,
         forcing: Mapping[str, ArrayLike] | None = None,
+        boundaries: _arguments.Boundaries | None = None,
         policy: str = "learned",
         pooled: bool = False,
         seed: int = 0,
@@ -187,7 +196,7 @@ class Engine:
         x = _arguments.real_array("x", x)
         self._warn_if_transposed(x.shape)
         with self._own_lock():
-            result = self._engine.rollout(x, frames, forced, settings)
+            result = self._between(boundaries).rollout(x, frames, forced, settings)
         prediction = _prediction(result)
         if labels is None:
             return prediction
@@ -228,11 +237,20 @@ class Engine:
             raise ValueError("`x` holds the parameters already, so leave out `parameters`")
         return field, values or parameters
 
+    def _between(self, boundaries: _arguments.Boundaries | None) -> _native.Engine:
+        if boundaries is None:
+            return self._engine
+        rules = _arguments.boundary_rules(boundaries)
+        if rules not in self._bounded:
+            self._bounded = {rules: self._engine.with_boundaries(rules)}
+        return self._bounded[rules]
+
     def _own_lock(self) -> threading.Lock:
         """A thread that was predicting when the process forked never gives up the lock, or the engine."""
         if self._process != os.getpid():
             if self._lock.locked():
                 self._engine = self._engine.replacement()
+                self._bounded = {rules: engine.replacement() for rules, engine in self._bounded.items()}
                 self._lock = threading.Lock()
             self._process = os.getpid()
         return self._lock

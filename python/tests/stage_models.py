@@ -134,12 +134,12 @@ def write_model(path, networks, grid, patch, **keys):
     return path
 
 
-def random_model(path, seed, grid, patch, stages=3):
+def random_model(path, seed, grid, patch, stages=3, **keys):
     """Writes the file, and returns its networks."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     networks = [RandomNetwork(draw, len(grid), levels=1) for _ in range(stages)]
-    write_model(path, networks, grid, patch)
+    write_model(path, networks, grid, patch, **keys)
     return networks
 
 

@@ -67,7 +67,7 @@ pub fn open(model: &Model, options: &Options) -> Result<Engine> {
 
 /// How a synthetic preset is cut into patches, and the grid of a preset or a local model.
 #[derive(clap::Args)]
-#[command(next_help_heading = "The grid, and a preset's patches (`bench` sweeps lists)")]
+#[command(next_help_heading = "The grid, its boundaries, and a preset's patches (`bench` sweeps lists)")]
 pub struct Patching {
     /// Run on coupled patches, which is the default without --isolated or --halo
     #[arg(long)]
@@ -84,6 +84,10 @@ pub struct Patching {
     /// The side of the grid, for a preset or a local model such as euler
     #[arg(long, value_name = "CELLS", value_delimiter = ',')]
     grid: Vec<usize>,
+    /// A local model's boundary rules: periodic, wall, open, or each channel's value, as 1:0:0:2.5. Give one for all
+    /// sides, or one for each axis with commas between; low/high tells an axis's sides apart
+    #[arg(long, value_name = "RULES", allow_hyphen_values = true)]
+    pub boundaries: Option<String>,
 }
 
 impl Patching {
@@ -100,7 +104,9 @@ impl Patching {
                 models.extend(halos.iter().map(|&halo| model.varied(Variation { grid, patch, halo })));
             }
         }
-        models.into_iter().collect()
+        let bounded =
+            |model: Model| self.boundaries.as_ref().map_or(Ok(model.clone()), |rules| model.with_boundaries(rules));
+        models.into_iter().map(|model| bounded(model?)).collect()
     }
 
     pub fn open(&self, name_or_path: &Path) -> Result<Model> {

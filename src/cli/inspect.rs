@@ -47,6 +47,8 @@ pub fn run(args: &Args) -> Result<Report> {
             inspect_data::describe(path, &args.selection, model.as_ref())
         }
         Some(name_or_path) => {
+            let keeps_rules = args.save.is_none() || args.patching.boundaries.is_none();
+            ensure!(keeps_rules, Input, "--save keeps a model's own boundaries; give --boundaries when you run it");
             let model = args.patching.open(name_or_path)?;
             args.save.iter().try_for_each(|path| model.save(path))?;
             describe(&model)

@@ -1,4 +1,4 @@
-//! Compiles the graph that ends a prediction into one kernel, which works out each cell in registers.
+//! Compiles a model's `bounds` graph and its channels' own bounds into one kernel, which works out each cell in registers.
 //!
 //! Each channel of each node becomes a scalar. Selections and concatenations then cost nothing, and a channel that the
 //! graph leaves alone is neither read nor written.
@@ -13,8 +13,10 @@ use crate::model::Weights;
 use crate::model::graph::{Node, Op, Source};
 
 impl Builder<'_> {
-    /// Applies the graph to `field` in place. `inputs` are `a` and `params`.
-    pub fn bound(&mut self, graph: &[Node], inputs: [Option<Tensor>; 2], samples: usize, field: Tensor) -> Result<()> {
+    /// Applies them to `field` in place. `inputs` are `a` and `params`.
+    pub fn bound(&mut self, inputs: [Option<Tensor>; 2], samples: usize, field: Tensor) -> Result<()> {
+        let unchanged = [Node { name: "bounds".into(), op: Op::Input(Source::U0), inputs: Vec::new() }];
+        let graph = self.model.manifest.bounds.as_deref().unwrap_or(&unchanged);
         let mut bindings = vec![(Source::U0, field)];
         bindings.extend(
             [Source::A, Source::Params].into_iter().zip(inputs).filter_map(|(name, input)| Some((name, input?))),
@@ -27,13 +29,24 @@ impl Builder<'_> {
             instructions: Vec::new(),
             known: HashMap::new(),
         };
-        for channel in 0..field.shape.channels {
+        for (channel, described) in self.model.description.outputs().enumerate() {
+            let mut limits = Vec::from_iter([Combine::Max, Combine::Min].into_iter().zip(described.limits()));
+            limits.retain(|(_, bound)| bound.is_finite());
             let origin = scalars.origin(graph.len() - 1, channel);
-            if origin.is_some_and(|(node, own)| graph[node].op == Op::Input(Source::U0) && own == channel) {
+            if limits.is_empty()
+                && origin.is_some_and(|(node, own)| graph[node].op == Op::Input(Source::U0) && own == channel)
+            {
                 continue;
             }
-            let from = scalars.value(graph.len() - 1, channel);
+            let mut from = scalars.value(graph.len() - 1, channel);
+            for (how, value) in limits {
+                let right = scalars.emit(|to| Instruction::Constant { to, value });
+                from = scalars.emit(|to| Instruction::Combine { to, how, left: from, right });
+            }
             scalars.instructions.push(Instruction::Store { from, channel });
+        }
+        if scalars.instructions.is_empty() {
+            return Ok(());
         }
         let (instructions, registers) = in_registers(scalars.instructions, field)?;
         self.phase = Phase::Bounds;

@@ -15,7 +15,7 @@ use super::program::{
 };
 use super::{Batching, Mode, Specification, Target, compile};
 use crate::adapt::rings::for_each_box;
-use crate::domain::{Extent, PatchGrid, cells};
+use crate::domain::{AXES, Extent, PatchGrid, cells, index_of, position_of};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::refinement::Refiner;
@@ -86,13 +86,24 @@ impl<'a> Load<'a> {
     }
 
     fn depths_of(self, number: usize) -> Cow<'a, [u32]> {
-        let schedule = self.program.schedules.get(number);
-        let Some((schedule, enlistment)) = schedule.and_then(|own| Some((own, own.enlistment.as_ref()?))) else {
+        let Some(schedule) = self.program.schedules.get(number).filter(|_| !self.depths.is_empty()) else {
             return self.depths.into();
         };
+        if let Some(origins) = &schedule.origins {
+            let counts = self.program.schedule().grid.counts();
+            let depth_of = |patch: usize| {
+                let place = position_of(patch % schedule.grid.count(), schedule.grid.counts());
+                let own = AXES.map(|axis| origins[axis][place[axis]]);
+                let source =
+                    patch / schedule.grid.count() * cells(counts) + index_of(own.map(|own| own.cell as usize), counts);
+                if own.iter().any(|own| own.side >= 0) { 0 } else { self.depths[source] }
+            };
+            return (0..schedule.patches()).map(depth_of).collect();
+        }
+        let Some(enlistment) = &schedule.enlistment else { return self.depths.into() };
         let readers = schedule.read_by.map(|reader| self.depths_of(reader)).unwrap_or_default();
-        let mut own = vec![0; self.depths.len()];
-        enlistment.enlist(schedule.grid, [self.depths, &readers], &mut own);
+        let mut own = vec![0; schedule.patches()];
+        enlistment.enlist(schedule.grid, [&self.depths_of(self.program.main_schedule()), &readers], &mut own);
         own.into()
     }
 
@@ -205,7 +216,7 @@ impl<'a> Load<'a> {
 
     /// The patches at a kernel's level.
     fn grid_of(self, fused: &FusedKernel) -> PatchGrid {
-        let grid = self.program.schedule().grid;
+        let grid = self.program.schedules[self.program.main_schedule()].grid;
         match fused.tiles {
             Tiles::Patches { storage, .. } => storage.grid,
             Tiles::Dense { .. } => grid.at_level(fused.shape.extent).unwrap_or(grid),
@@ -237,6 +248,8 @@ impl<'a> Load<'a> {
         match &kernel.work {
             Work::Chain(_)
             | Work::Stencil(_)
+            | Work::Remap(_)
+            | Work::Conserve(_)
             | Work::Transform(_)
             | Work::Descend(_)
             | Work::Score(_)

@@ -6,6 +6,7 @@ mod chains;
 mod constants;
 pub mod cost;
 mod fuse;
+mod ghosts;
 mod latent_refiner;
 pub mod memory;
 mod network_stage;
@@ -17,6 +18,7 @@ mod scheduling;
 mod spectral;
 mod stages;
 mod storage;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod verify;

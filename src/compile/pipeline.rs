@@ -1,4 +1,4 @@
-//! Lays out a whole prediction: the base, the residual, the schedules, the stages and the bounds.
+//! Lays out a whole prediction: the base, the residual, the schedules, the stages, the sums and the bounds.
 
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
@@ -18,7 +18,11 @@ use crate::physics::residual::Discrete;
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
     let &Specification { samples, ref grid, mode, given_initial, .. } = specification;
     let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
-    let mut builder = Builder::new(model, grid, target);
+    let (Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } | Mode::RecurrentDepth { depth, .. }) = mode;
+    let ghosts = model.ghosts(grid, depth);
+    // The shape that the networks see.
+    let larger = Shape { extent: ghosts.as_ref().map_or(field.extent, |ghosts| ghosts.extent), ..field };
+    let mut builder = Builder::new(model, if ghosts.is_some() { larger.sides(grid.len()) } else { grid }, target);
 
     let input = builder.field(samples, Shape { channels: manifest.channels, extent: extent_of(grid) }, Role::Input);
     let parameters = Shape { channels: manifest.parameters.len(), extent: ONE_CELL };
@@ -35,7 +39,6 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         estimate: None,
     };
 
-    let (Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } | Mode::RecurrentDepth { depth, .. }) = mode;
     let mut reached = model.refinement().map_or(Vec::new(), |refinement| refinement.stages_within(depth));
     // On the whole field, a network that ignores `u0` leaves nothing of what comes before it.
     let ignores_past = |index: usize| reached[index].0.is_exact() && !reached[index].0.reads(Source::U0);
@@ -44,7 +47,8 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     let stages_read = |source: Source| reached.iter().any(|(stage, _)| stage.reads(source));
     let runs_base = fresh_start.is_none() || stages_read(Source::R0);
 
-    let mut bindings = vec![(Source::A, input)];
+    let seen_input = ghosts.as_ref().map_or(input, |ghosts| builder.input_with_ghosts(input, ghosts, samples));
+    let mut bindings = vec![(Source::A, seen_input)];
     bindings.extend(parameters.map(|tensor| (Source::Params, tensor)));
     if runs_base || stages_read(Source::Features) {
         bindings.extend(builder.features(&bindings, samples)?.map(|features| (Source::Features, features)));
@@ -56,12 +60,15 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     }
 
     // The field after the base, and after each stage.
-    let mut fields = vec![ports.prediction];
+    let mut fields =
+        vec![if ghosts.is_some() { builder.field(samples, larger, Role::Internal) } else { ports.prediction }];
     for (stage, _) in reached.iter().rev() {
         let in_place = corrects_in_place(stage, specification);
-        fields.insert(0, if in_place { fields[0] } else { builder.field(samples, field, Role::Internal) });
+        fields.insert(0, if in_place { fields[0] } else { builder.field(samples, larger, Role::Internal) });
     }
-    match initial {
+    let with_ghosts =
+        initial.zip(ghosts.as_ref()).map(|(own, ghosts)| builder.output_with_ghosts(own, ghosts, samples));
+    match with_ghosts.or(initial) {
         Some(initial) if reached.is_empty() => drop(builder.copy(initial, fields[0], samples)),
         Some(initial) => fields[0] = initial,
         None if runs_base => builder.run(&manifest.base, &bindings, Scope::dense(samples), fields[0])?,
@@ -81,13 +88,24 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         if scores_residual || stages_read(Source::R0) {
             builder.bind_residual(operands, specification, &mut bindings, field)?;
         }
-        let grid = PatchGrid { extent: field.extent, patch: lift(&refinement.patch, 1) };
-        let mut stages = Stages { builder: &mut builder, specification, refinement, grid, bindings, operands };
+        let grid = PatchGrid { extent: larger.extent, patch: lift(&refinement.patch, 1) };
+        let mut stages = Stages {
+            builder: &mut builder,
+            specification,
+            refinement,
+            grid,
+            ghosts: ghosts.as_ref(),
+            bindings,
+            operands,
+        };
         stages.run(&reached, &fields, &mut ports)?;
     }
-    if let Some(bounds) = &manifest.bounds {
-        builder.bound(bounds, [Some(input), parameters], samples, ports.prediction)?;
+    if let Some(ghosts) = &ghosts {
+        builder.phase = Phase::Bounds;
+        builder.crop(fields[reached.len()], ghosts, samples, ports.prediction);
     }
+    builder.conserve(input, ports.prediction, samples);
+    builder.bound([Some(input), parameters], samples, ports.prediction)?;
     let Builder { buffers, kernels, schedules, .. } = builder;
     let refinement_start = if refinement.is_some() { base_kernels } else { kernels.len() };
     let program = Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 };

@@ -76,6 +76,7 @@ impl RecurrentDepthPlan<'_> {
             demand: None,
             enlistment: None,
             read_by: None,
+            origins: None,
         }
     }
 }

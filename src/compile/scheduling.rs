@@ -1,11 +1,13 @@
 //! Lays out the kernels that decide the depths, and that list and pack each stage's patches.
 //!
-//! The first schedule holds the prediction's depths. A stage walks that one if it can, and otherwise one of its own.
+//! The first schedule holds the prediction's depths and, where there are ghost cells, the second holds them on the
+//! larger grid. A stage walks that main schedule if it can, and otherwise one of its own.
 
 use super::fuse::Scope;
 use super::network_stage::{Needs, NetworkStage};
 use super::program::{
-    Allocate, BufferId, Carry, Element, Estimate, Limit, Phase, Ports, Priorities, Role, Schedule, Score, Tensor, Work,
+    Allocate, BufferId, Carry, Element, Estimate, Layout, Limit, Phase, Ports, Priorities, Role, Schedule, Score,
+    Tensor, Work,
 };
 use super::stages::{Reached, Stages};
 use super::{Allocation, Batching};
@@ -13,8 +15,10 @@ use crate::adapt::allocate::divisors;
 use crate::adapt::policy::Policy;
 use crate::adapt::rings::{Enlistment, Reader};
 use crate::adapt::score::Measure;
-use crate::domain::{Shape, lift};
+use crate::domain::{PatchGrid, Shape, lift};
 use crate::error::Result;
+use crate::model::description::Boundary;
+use crate::model::ghosts::Ghosts;
 use crate::model::graph::Source;
 use crate::model::refinement::Refiner;
 
@@ -29,7 +33,8 @@ impl Stages<'_, '_> {
         ports: &mut Ports,
     ) -> Result<Vec<usize>> {
         let allocate = allocation.map(|allocation| self.allocate(allocation, steps, ports)).transpose()?;
-        let patches = self.specification.samples.saturating_mul(self.grid.count());
+        let own_grid = self.own_grid();
+        let patches = self.specification.samples.saturating_mul(own_grid.count());
         let depths = match ports.estimate {
             Some(estimate) if !given => estimate.depths,
             _ => *ports.given_depths.insert(self.builder.buffer(Element::U32, patches, Role::Input)),
@@ -38,18 +43,22 @@ impl Stages<'_, '_> {
         self.builder.phase = Phase::Schedule;
         let may_overflow = matches!(allocation, Some(Allocation::Threshold { .. }));
         let slots = if enlistments.contains(&None) { self.specification.slots[0] } else { 0 };
-        let first = self.lists(0, slots, steps, depths, may_overflow);
-        self.builder.schedules.push(first);
-        if slots > 0 || allocate.is_some() {
+        let first = self.lists(own_grid, 0, if self.ghosts.is_some() { 0 } else { slots }, steps, depths, may_overflow);
+        if first.slots > 0 || allocate.is_some() {
             self.builder.push("schedule", Work::Schedule(allocate));
         }
+        self.builder.schedules.push(first);
+        if let Some(ghosts) = self.ghosts {
+            self.mirror_depths(ghosts, reached, slots);
+        }
 
-        let mut numbers = vec![0; reached.len()];
+        let patches = self.specification.samples.saturating_mul(self.grid.count());
+        let mut numbers = vec![self.builder.schedule; reached.len()];
         for (stage, enlistment) in enlistments.into_iter().enumerate().rev() {
             let Some(enlistment) = enlistment else { continue };
             let depths = self.builder.buffer(Element::U32, patches, Role::Internal);
             let lists = enlistment.outer_lists + enlistment.steps;
-            let own = self.lists(stage, self.specification.slots[stage], lists, depths, true);
+            let own = self.lists(self.grid, stage, self.specification.slots[stage], lists, depths, true);
             let read_by = enlistment.reader.map(|_| numbers[stage + 1]);
             numbers[stage] = self.builder.schedules.len();
             self.builder.schedules.push(Schedule { enlistment: Some(enlistment), read_by, ..own });
@@ -60,9 +69,51 @@ impl Stages<'_, '_> {
         Ok(numbers)
     }
 
-    /// A schedule with this many `slots` for each sample.
-    fn lists(&mut self, stage: usize, slots: usize, steps: usize, depths: BufferId, may_overflow: bool) -> Schedule {
-        let (grid, samples) = (self.grid, self.specification.samples);
+    /// The patches of the field itself.
+    fn own_grid(&self) -> PatchGrid {
+        PatchGrid { extent: self.ghosts.map_or(self.grid.extent, |ghosts| ghosts.own), ..self.grid }
+    }
+
+    /// Emits the schedule of the larger grid. An exact stage computes its rings past a wall by itself. Any other stage
+    /// reads its neighbours, so a ghost patch takes the depth of the patch that it shows.
+    fn mirror_depths(&mut self, ghosts: &Ghosts, reached: &[Reached<'_>], slots: usize) {
+        let Schedule { samples, steps, depths: own, .. } = self.builder.schedules[0];
+        let mut patches = ghosts.in_patches(self.grid.patch);
+        let rule_of = |rule: &Boundary| match rule {
+            _ if reached.iter().all(|(stage, _)| stage.is_exact()) => Boundary::Values(Vec::new()),
+            Boundary::Values(_) => Boundary::Open,
+            rule => rule.clone(),
+        };
+        patches.rules = ghosts.rules.each_ref().map(|sides| sides.each_ref().map(rule_of));
+        let depths = self.builder.buffer(Element::U32, samples.saturating_mul(self.grid.count()), Role::Internal);
+        let tensors = [(own, patches.own), (depths, patches.extent)].map(|(buffer, extent)| Tensor {
+            buffer,
+            shape: Shape { channels: 1, extent },
+            layout: Layout::Planar,
+            sparse: None,
+            skipped: [0; 2],
+        });
+        self.builder.remap("ghost patches", tensors, patches.origins(), samples);
+        let schedule = self.lists(self.grid, 0, slots, steps, depths, true);
+        self.builder.schedule = 1;
+        self.builder.schedules.push(Schedule { origins: Some(patches.origins()), ..schedule });
+        if slots > 0 {
+            self.builder.push("pack", Work::Schedule(None));
+        }
+    }
+
+    /// A schedule with this many `slots` for each sample, and as large a share of any ghost patches.
+    fn lists(
+        &mut self,
+        grid: PatchGrid,
+        stage: usize,
+        slots: usize,
+        steps: usize,
+        depths: BufferId,
+        may_overflow: bool,
+    ) -> Schedule {
+        let samples = self.specification.samples;
+        let slots = (slots * grid.count()).div_ceil(self.own_grid().count()).min(grid.count());
         let patches = samples.saturating_mul(grid.count());
         let [order, rows, counts] =
             [patches, patches, steps].map(|length| self.builder.buffer(Element::U32, length, Role::Internal));
@@ -82,6 +133,7 @@ impl Stages<'_, '_> {
             demand,
             enlistment: None,
             read_by: None,
+            origins: None,
         }
     }
 
@@ -125,9 +177,14 @@ impl Stages<'_, '_> {
         let samples = self.specification.samples;
         let policy = allocation.policy();
         let carries = matches!(allocation, Allocation::Budget { carries: true, .. });
-        let fresh = self.difficulty(policy, if carries { Role::Internal } else { Role::Output }, ports)?;
+        let role = if carries { Role::Internal } else { Role::Output };
+        let mut fresh = self.difficulty(policy, if self.ghosts.is_some() { Role::Internal } else { role }, ports)?;
+        if let Some(patches) = self.ghosts.map(|ghosts| ghosts.in_patches(self.grid.patch)) {
+            let own = self.builder.field(samples, Shape { extent: patches.own, ..fresh.shape }, role);
+            fresh = self.builder.crop(fresh, &patches, samples, own);
+        }
         let (difficulty, allowances) = if carries { self.carry(fresh) } else { (fresh, None) };
-        let lengths = [samples.saturating_mul(self.grid.count()), samples];
+        let lengths = [samples.saturating_mul(self.own_grid().count()), samples];
         let [depths, status] = lengths.map(|length| self.builder.buffer(Element::U32, length, Role::Output));
         let priorities = match (policy, self.refinement.gamma) {
             (Policy::Gain, _) | (Policy::Learned, None) => Priorities::Gains { costs: self.refinement.costs() },
@@ -136,16 +193,26 @@ impl Stages<'_, '_> {
         let limit = match allocation {
             Allocation::Budget { pooled, .. } => Limit::Budget { samples: if pooled { samples } else { 1 } },
             Allocation::Threshold { .. } => Limit::Threshold,
-            Allocation::Tolerance => Limit::Tolerance(self.base()),
+            Allocation::Tolerance => Limit::Tolerance(self.own_base()),
         };
         let estimate = *ports.estimate.insert(Estimate { difficulty, depths, status });
         Ok(Allocate { priorities, limit, estimate, allowances })
+    }
+
+    /// The base's prediction without any ghost cells.
+    fn own_base(&mut self) -> Tensor {
+        let base = self.base();
+        let Some(ghosts) = self.ghosts else { return base };
+        let samples = self.specification.samples;
+        let own = self.builder.field(samples, Shape { extent: ghosts.own, ..base.shape }, Role::Internal);
+        self.builder.crop(base, ghosts, samples, own)
     }
 
     fn difficulty(&mut self, policy: Policy, role: Role, ports: &mut Ports) -> Result<Tensor> {
         let base = self.base();
         let samples = self.specification.samples;
         let estimator = &self.refinement.estimator;
+        let own_shape = Shape { extent: self.own_grid().extent, ..base.shape };
         let builder = &mut *self.builder;
         builder.phase = Phase::Estimator;
         let field = match policy {
@@ -161,11 +228,16 @@ impl Stages<'_, '_> {
             Policy::Oracle => Some((Measure::Size, base)),
             Policy::Random => None,
         };
-        let minus = (policy == Policy::Oracle).then(|| builder.field(samples, base.shape, Role::Input));
-        ports.truth = minus.map(|truth| truth.buffer);
+        let truth = (policy == Policy::Oracle).then(|| builder.field(samples, own_shape, Role::Input));
+        ports.truth = truth.map(|truth| truth.buffer);
+        let minus =
+            truth.map(|truth| self.ghosts.map_or(truth, |ghosts| builder.output_with_ghosts(truth, ghosts, samples)));
         let target = builder.field(samples, Shape { channels: 1, extent: self.grid.counts() }, role);
         let periodic = lift(&builder.model.manifest.periodic, false);
+        // It takes its patches from the main schedule.
+        builder.schedule = usize::from(self.ghosts.is_some());
         builder.push("score", Work::Score(Score { field, minus, periodic, target }));
+        builder.schedule = 0;
         Ok(target)
     }
 

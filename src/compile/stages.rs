@@ -15,6 +15,7 @@ use super::{Batching, Mode, Specification};
 use crate::adapt::windows::Windows;
 use crate::domain::{ONE_CELL, PatchGrid, Shape, lift};
 use crate::error::Result;
+use crate::model::ghosts::Ghosts;
 use crate::model::graph::Source;
 use crate::model::refinement::{Refinement, Refiner, Stage};
 
@@ -25,7 +26,9 @@ pub struct Stages<'a, 'model> {
     pub builder: &'a mut Builder<'model>,
     pub specification: &'a Specification,
     pub refinement: &'a Refinement,
+    /// The grid has any ghost cells.
     pub grid: PatchGrid,
+    pub ghosts: Option<&'a Ghosts>,
     /// Their `u0` is what the next stage reads.
     pub bindings: Bindings,
     /// Those of the residual, where the equation is known.

@@ -140,8 +140,10 @@ fn reads_own_cell(kernel: &Kernel, tensor: &Tensor) -> bool {
         // One thread or block has a whole sample, and moves it only after its search or its sum.
         Work::Descend(_) | Work::Settle(_) => true,
         Work::Stencil(_) | Work::Transform(_) | Work::Score(_) | Work::Carry(_) | Work::Schedule(_) => false,
-        Work::Chain(_) | Work::Enlist | Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
+        Work::Chain(_) | Work::Enlist | Work::Remap(_) | Work::Gather(_) | Work::Noise(_) | Work::Blend(_) => false,
         Work::Scatter(scatter) => *tensor == scatter.target,
+        // Its sums are complete before it writes.
+        Work::Conserve(conserve) => *tensor == conserve.field,
         Work::Bound(bound) => *tensor == bound.field,
     }
 }

@@ -122,6 +122,13 @@ impl Role {
 }
 
 impl Channel {
+    /// Its bounds in f32, which are infinite where it has none. Rounding never takes one outside the stated bound.
+    pub fn limits(&self) -> [f32; 2] {
+        let [least, most] = self.bounds.unwrap_or_default();
+        let above = |bound: f64| if f64::from(bound as f32) < bound { (bound as f32).next_up() } else { bound as f32 };
+        [least.map_or(f32::NEG_INFINITY, above), most.map_or(f32::INFINITY, |most| -above(-most))]
+    }
+
     pub fn named(name: &str, role: Role) -> Self {
         Self { name: Some(name.to_owned()), role, ..Self::default() }
     }

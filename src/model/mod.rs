@@ -4,6 +4,7 @@ pub mod coupling;
 pub mod description;
 pub mod equation;
 mod file;
+pub mod ghosts;
 pub mod graph;
 pub mod magnitude;
 pub mod manifest;
@@ -31,7 +32,7 @@ use self::scales::LENGTH;
 use self::shipped::SHIPPED;
 use self::validate::{MAX_DEPTH, MAX_REPEATS};
 use crate::adapt::policy::Policy;
-use crate::domain::{Array, FieldKind, InputLayout, Shape};
+use crate::domain::{Array, FieldKind, InputLayout, Shape, element_count};
 use crate::error::{Error, Result, ensure, fail};
 use crate::output::Destination;
 
@@ -126,7 +127,11 @@ impl Model {
         }
         let outputs = validate::output_shape(&manifest, &weights, &manifest.grid)?.channels;
         let description = Arc::new(Description::of(&manifest, outputs));
-        Ok(Self { manifest: Arc::new(manifest), weights: Arc::new(weights), description })
+        let model = Self { manifest: Arc::new(manifest), weights: Arc::new(weights), description };
+        if model.description.boundaries.is_some() {
+            model.check_takes_boundaries()?;
+        }
+        Ok(model)
     }
 
     pub(crate) fn refinement(&self) -> Option<&Refinement> {
@@ -245,6 +250,12 @@ impl Model {
 
     /// The shape of a prediction on `grid`, or why the model cannot run there.
     pub(crate) fn output_shape(&self, grid: &[usize]) -> Result<Shape> {
+        let is_sized = element_count(grid).is_some_and(|cells| (1..=shape::MAX_CELLS).contains(&cells));
+        if let Some(ghosts) = is_sized.then(|| self.ghosts(grid, self.max_depth())).flatten() {
+            let larger = validate::output_shape(&self.manifest, &self.weights, &ghosts.extent[3 - grid.len()..]);
+            let shape = larger.map_err(|cause| Error::Input(format!("with its ghost cells, {cause}")))?;
+            return Ok(Shape { extent: ghosts.own, ..shape });
+        }
         validate::output_shape(&self.manifest, &self.weights, grid).map_err(|cause| {
             let (name, trained) = (self.name(), self.grid());
             let remedy = self

@@ -64,8 +64,10 @@ impl<'a> Comparison<'a> {
     fn corrections(&mut self, given: &Request<'_>, base: &Array, mixed: &[Array<u32>]) -> Result<()> {
         // The maps run one after the other on the same plan, so stale memory would show.
         let resting = mixed[0].map(|_| 0);
+        // Where sums are restored, a field that rests changes by rounding alone, which no two devices share.
+        let rests_exactly = self.engine.model().conserved_sums().next().is_none();
         let mut requests = Vec::new();
-        for (index, depths) in mixed.iter().chain([&resting]).enumerate() {
+        for (index, depths) in mixed.iter().chain(rests_exactly.then_some(&resting)).enumerate() {
             requests.push((format!("depths {index}"), given.clone().depths(depths)));
         }
         requests.push(("uniform".into(), given.clone().uniform(2)));

@@ -1,12 +1,15 @@
-//! Small models of several stages: exact networks, a masked one, and the papers' refiners in any place.
+//! Small models of several stages: exact networks, a masked one, the papers' refiners in any place, and walls.
 
 use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
 use super::pipelines::{MAX_DEPTH, WIDTH, at_level, block, denoiser, features, staged};
 use crate::error::Result;
+use crate::model::description::{Channel, ConservedSum, Description};
 use crate::model::equation::Equation;
 use crate::model::graph::{Binary, Op, PadMode, PoolKind, ResizeMode, Source, Unary};
+use crate::model::manifest::Manifest;
 use crate::model::refinement::{Refiner, Stage};
+use crate::model::{Model, Weights};
 
 type Maker = fn(&mut GraphBuilder) -> Stage;
 
@@ -30,7 +33,26 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         let model = staged(name, builder, patch, |builder| makers.iter().map(|make| make(builder)).collect())?;
         Ok(Case { model, samples: 2, for_every_variant: false })
     };
-    rows.into_iter().map(case).collect()
+    let walled = [
+        walled("ghost cells, sums and bounds", &[10, 14], "wall,periodic", &[coarse, correcting]),
+        walled("ghost cells and patches, 1D", &[22], "0.5/open", &[recurrent, masked]),
+    ];
+    rows.into_iter().map(case).chain(walled).collect()
+}
+
+/// A model between boundary rules, whose first channel is bounded and whose last is a vector's component.
+fn walled(name: &str, grid: &[usize], rules: &str, makers: &[Maker]) -> Result<Case> {
+    let channels = grid.len();
+    let builder = GraphBuilder::new(grid, &vec![true; channels], channels);
+    let model = staged(name, builder, &vec![4; channels], |builder| makers.iter().map(|make| make(builder)).collect())?;
+    let mut field = Description { channels: vec![Channel::default(); channels], ..Description::default() };
+    field.channels[0].bounds = Some([Some(-1.2), None]);
+    field.channels[channels - 1].axis = Some(channels - 1);
+    let sum = |name: &str, weights: &[f64]| ConservedSum { name: name.into(), weights: weights[..channels].to_vec() };
+    field.sums = vec![sum("first", &[1.0, 0.0]), sum("both", &[2.0, -3.0])];
+    let manifest = Manifest { local: true, field: Some(field), ..Manifest::clone(&model.manifest) };
+    let model = Model::new(manifest, Weights::clone(&model.weights))?.with_boundaries(rules)?;
+    Ok(Case { model, samples: 2, for_every_variant: false })
 }
 
 fn recurrent(builder: &mut GraphBuilder) -> Stage {

@@ -147,6 +147,11 @@ impl Engine {
         replacement.map_err(raised)
     }
 
+    /// Another engine like this one, between other boundaries.
+    fn with_boundaries(&self, py: Python<'_>, rules: &str) -> PyResult<Self> {
+        py.detach(|| Self::open(self.model.with_boundaries(rules)?, self.options.clone())).map_err(raised)
+    }
+
     fn save_model(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         py.detach(|| self.model.save(path)).map_err(raised)
     }

@@ -4,6 +4,7 @@ mod arena;
 mod attention;
 mod bound;
 mod cellwise;
+mod conserve;
 mod conv;
 mod denormals;
 mod depthwise;
@@ -22,6 +23,7 @@ mod planes;
 mod poisson;
 mod pool;
 mod product;
+mod remap;
 mod schedule;
 mod scratch;
 mod settle;
@@ -61,7 +63,7 @@ use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs,
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{
-    BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Work,
+    BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Totals, Work,
 };
 use crate::domain::{AXES, ONE_CELL, cells};
 use crate::error::{Error, Result};
@@ -100,6 +102,7 @@ enum Prepared {
     Transform(Basis),
     Schedule(Candidates),
     Blend(Covers),
+    Totals(Vec<Totals>),
 }
 
 /// A pool of `threads` threads, or of one for each core.
@@ -144,6 +147,7 @@ impl Cpu {
             Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
             Work::Schedule(allocate) => Prepared::Schedule(Candidates::new(program, allocate.as_ref())),
             Work::Blend(blend) => Prepared::Blend(AXES.map(|axis| blend.windows.covers(axis))),
+            Work::Conserve(conserve) => Prepared::Totals(conserve::totals(conserve)),
             _ => Prepared::Nothing,
         })
     }
@@ -407,6 +411,8 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Descend(descend), _) => physics::descend(memory, descend),
         (Work::Transform(transform), Prepared::Transform(basis)) => poisson::run(isa, memory, transform, basis),
         (Work::Bound(bound), _) => bound::run(isa, memory, bound),
+        (Work::Conserve(conserve), Prepared::Totals(totals)) => conserve::run(isa, memory, conserve, totals),
+        (Work::Remap(remap), _) => remap::run(memory, remap),
         (Work::Enlist, _) => schedule::enlist(memory),
         (Work::Score(score), _) => schedule::score(memory, score),
         (Work::Carry(carry), _) => schedule::carry(memory, carry),
@@ -420,7 +426,9 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Scatter(scatter), _) => patches::scatter(memory, scatter),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),
-        (Work::Transform(_) | Work::Schedule(_) | Work::Blend(_), _) => unreachable!("these kernels are prepared"),
+        (Work::Transform(_) | Work::Schedule(_) | Work::Blend(_) | Work::Conserve(_), _) => {
+            unreachable!("these kernels are prepared")
+        }
     }
 }
 

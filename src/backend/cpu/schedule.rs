@@ -102,7 +102,11 @@ pub fn enlist(memory: &Memory<'_>) {
     // SAFETY: this kernel runs on one thread, and reads other buffers.
     let own = unsafe { memory.buffer::<u32>(schedule.depths).write_all() };
     let enlistment = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
-    enlistment.enlist(schedule.grid, [depths_of(0), schedule.read_by.map_or(&[], depths_of)], own);
+    enlistment.enlist(
+        schedule.grid,
+        [depths_of(memory.program.main_schedule()), schedule.read_by.map_or(&[], depths_of)],
+        own,
+    );
 }
 
 pub fn pack(memory: &Memory<'_>) {

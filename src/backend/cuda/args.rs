@@ -25,6 +25,8 @@ pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
 pub const MAX_SINGLE_CELL_OPS: usize = 64;
 /// The cells that a thread takes through a prediction's bounds.
 pub const BOUND_CELLS: usize = 8;
+/// The totals that each block finds for a conserved sum.
+pub const SUM_TOTALS: usize = 5;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
@@ -233,6 +235,15 @@ mirrored! {
     ScatterArgs { tiles: Tiles, values: View, onto: View, target: u64 }
     Instruction { op: EpilogueOp, to: i32, left: i32, right: i32, unused: i32 }
     BoundArgs { instructions: u64, length: i32, samples: i32, cells: i32, unused: i32 }
+    RemapChannel { values: [u32; 6], sides_with_values: u32, axis: i32 }
+    RemapArgs {
+        source: u64, target: u64, origins: u64, channels: u64, extent: Extent, source_sides: Triple, planes: i32,
+        channel_count: i32,
+    }
+    ConserveArgs {
+        before: View, field: View, mask: View, depths: u64, terms: u64, starts: u64, totals: u64, grid: Patches,
+        sums: i32, slices: i32, unused: i32,
+    }
     EnlistArgs {
         depths: u64, readers: u64, own: u64, grid: Patches, patches: i32, least_depth: u32, further_depths: u32,
         steps: i32, outer_lists: i32, least_reader: u32, read_rings: i32,
@@ -278,7 +289,8 @@ mod tests {
     use super::*;
     use crate::adapt::control::Control;
     use crate::adapt::windows::Cover;
-    use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status};
+    use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status, Term};
+    use crate::model::ghosts::Origin;
     use crate::physics::descent::MAX_TRIALS;
 
     proptest::proptest! {
@@ -311,6 +323,12 @@ mod tests {
             format!("kScheduleThreads == {SCHEDULE_THREADS} && kScheduleBytes == {SCHEDULE_BYTES}"),
             format!("kMaxPatchesAtOnce == {MAX_PATCHES_AT_ONCE} && kMaxDepthAtOnce == {MAX_DEPTH_AT_ONCE}"),
             format!("kToleranceRounds == {TOLERANCE_ROUNDS} && kBoundCells == {BOUND_CELLS}"),
+            format!("kSumTotals == {SUM_TOTALS} && offsetof(SumTerm, most) == {}", offset_of!(Term, most)),
+            format!(
+                "sizeof(Origin) == {} && offsetof(Origin, side) == {}",
+                size_of::<Origin>(),
+                offset_of!(Origin, side)
+            ),
             format!("sizeof(Control) == {}", size_of::<Control>()),
             format!("sizeof(Share) == {} && offsetof(Share, cell) == {}", size_of::<Share>(), offset_of!(Share, cell)),
             format!("offsetof(Control, time) == {}", offset_of!(Control, time)),

@@ -118,6 +118,8 @@ impl<'a> Encoder<'a> {
             Work::Transform(transform) => self.transform(transform)?,
             Work::Descend(descend) => self.descend(descend)?,
             Work::Bound(bound) => self.bound(bound)?,
+            Work::Conserve(conserve) => self.conserve(conserve)?,
+            Work::Remap(remap) => self.remap(remap)?,
             Work::Enlist => self.enlist()?,
             Work::Score(score) => self.score(score)?,
             Work::Carry(carry) => self.carry(carry)?,

@@ -7,6 +7,7 @@ mod chain;
 mod choice;
 pub mod context;
 mod conv;
+mod edges;
 mod encode;
 mod fused;
 pub mod gpu;

@@ -78,7 +78,7 @@ impl Encoder<'_> {
         let own = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
         let depths_of = |number: usize| self.at(self.program.schedules[number].depths);
         let args = EnlistArgs {
-            depths: depths_of(0),
+            depths: depths_of(self.program.main_schedule()),
             readers: schedule.read_by.map_or(0, depths_of),
             own: self.at(schedule.depths),
             grid: schedule.grid.into(),

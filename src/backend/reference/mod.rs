@@ -5,6 +5,7 @@
 
 mod bound;
 mod depth;
+mod edges;
 mod fused;
 mod global;
 mod patches;
@@ -148,6 +149,8 @@ impl<'a> Memory<'a> {
             Work::Transform(transform) => self.transform(transform),
             Work::Descend(descend) => self.descend(descend),
             Work::Bound(bound) => self.bound(bound),
+            Work::Conserve(conserve) => self.conserve(conserve),
+            Work::Remap(remap) => self.remap(remap),
             Work::Enlist => self.enlist(),
             Work::Score(score) => self.score(score),
             Work::Carry(carry) => self.carry(carry),

@@ -120,6 +120,7 @@ impl Memory<'_> {
         let schedule = self.schedule();
         let own = schedule.enlistment.as_ref().expect("the schedule is a stage's own");
         let grid = schedule.grid;
+        let main = self.program.main_schedule();
         let depth_in = |number: usize, patch: usize| self.word(self.program.schedules[number].depths, patch);
         // The least distance between the cells of two patches, in whole patches.
         let ring = |one: &Patch, other: &Patch| {
@@ -134,8 +135,8 @@ impl Memory<'_> {
             AXES.map(along).into_iter().fold(0, usize::max)
         };
         let depth_of = |patch: usize| {
-            if own.keeping.contains(&depth_in(0, patch)) {
-                return own.outer_lists + own.steps.min(depth_in(0, patch) + 1 - own.keeping.start());
+            if own.keeping.contains(&depth_in(main, patch)) {
+                return own.outer_lists + own.steps.min(depth_in(main, patch) + 1 - own.keeping.start());
             }
             let first = patch - patch % grid.count();
             let rings_to_a_seed = (first..first + grid.count()).flat_map(|other| {
@@ -143,7 +144,7 @@ impl Memory<'_> {
                 let reader = schedule.read_by.zip(own.reader);
                 let read = reader.filter(|(number, reader)| depth_in(*number, other) >= reader.least_depth);
                 [
-                    own.keeping.contains(&depth_in(0, other)).then_some(apart),
+                    own.keeping.contains(&depth_in(main, other)).then_some(apart),
                     read.map(|(_, reader)| apart.saturating_sub(reader.rings)),
                 ]
             });

@@ -16,6 +16,11 @@ impl Program {
             Work::Stencil(stencil) => stencil.operands.tensors().collect(),
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
             Work::Bound(bound) => bound.reads(),
+            Work::Conserve(conserve) => {
+                let depths = conserve.has_depths.then(|| self.words(self.schedule().depths));
+                [conserve.before, conserve.field].into_iter().chain(conserve.mask).chain(depths).collect()
+            }
+            Work::Remap(remap) => vec![remap.source],
             Work::Transform(transform) => vec![transform.source],
             Work::Score(score) => score.field.map(|(_, field)| field).into_iter().chain(score.minus).collect(),
             Work::Carry(carry) => vec![carry.fresh],
@@ -25,7 +30,7 @@ impl Program {
             }
             Work::Schedule(None) => vec![self.words(self.schedules[kernel.schedule].depths)],
             Work::Enlist => {
-                let sources = std::iter::once(0).chain(self.schedules[kernel.schedule].read_by);
+                let sources = std::iter::once(self.main_schedule()).chain(self.schedules[kernel.schedule].read_by);
                 sources.map(|source| self.words(self.schedules[source].depths)).collect()
             }
             Work::Schedule(Some(Allocate { limit, estimate, allowances, .. })) => {
@@ -50,6 +55,8 @@ impl Program {
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
             Work::Bound(bound) => vec![bound.field],
+            Work::Conserve(conserve) => vec![conserve.field],
+            Work::Remap(remap) => vec![remap.target],
             Work::Transform(transform) => vec![transform.target],
             Work::Score(score) => vec![score.target],
             Work::Carry(carry) => {

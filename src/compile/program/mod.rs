@@ -5,12 +5,14 @@ mod allocation;
 mod attention;
 mod bound;
 mod chain;
+mod conserve;
 mod decoder;
 mod depth;
 mod joined;
 mod norm;
 mod physics;
 mod planar;
+mod remap;
 mod resample;
 mod spectral;
 
@@ -23,12 +25,14 @@ pub use chain::{
     AffineLayer, Chain, ChainForm, HiddenLayer, MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, Network, NetworkShape,
     PooledHead, Residual, TanhForm,
 };
+pub use conserve::{Conserve, Spread, Term, Totals};
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
 pub use norm::{GroupNorm, LayerNorm, NORM_CHUNK_CELLS, Norm};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
+pub use remap::Remap;
 pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
@@ -37,6 +41,7 @@ pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
 use crate::adapt::rings::Enlistment;
 use crate::adapt::windows::Windows;
 use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
+use crate::model::ghosts::Origin;
 use crate::model::graph::{Binary, PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
@@ -190,6 +195,8 @@ pub struct Schedule {
     /// How a stage's own depths are found, and the schedule of any stage that reads its result.
     pub enlistment: Option<Enlistment>,
     pub read_by: Option<usize>,
+    /// Set if it has the first schedule's depths on a grid with ghost patches, which come from these.
+    pub origins: Option<[Vec<Origin>; 3]>,
 }
 
 impl Schedule {
@@ -316,6 +323,8 @@ pub enum Work {
     Transform(Transform),
     Descend(Descend),
     Bound(Bound),
+    Conserve(Conserve),
+    Remap(Remap),
     Score(Score),
     Carry(Carry),
     Settle(Settle),
@@ -477,6 +486,11 @@ impl Program {
             0 => kernel.name.clone(),
             namesakes => format!("{} #{}", kernel.name, namesakes + 1),
         }
+    }
+
+    /// The number of the schedule that has the prediction's depths on the grid that the stages run on.
+    pub fn main_schedule(&self) -> usize {
+        self.schedules.iter().position(|schedule| schedule.origins.is_some()).unwrap_or(0)
     }
 
     /// Returns the first schedule, which a program has if any of its kernels walks or fills one.

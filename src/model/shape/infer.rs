@@ -9,7 +9,7 @@ use super::{
 use crate::domain::{ONE_CELL, Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
-use crate::model::graph::{Bins, Conv, Length, Node, Op, Source, Spectral};
+use crate::model::graph::{Bins, Conv, Length, Node, Op, Source, Spectral, Unary};
 
 /// The shape of each node of `graph`, in a prediction on `grid`.
 pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
@@ -151,6 +151,9 @@ impl Checker<'_> {
                 has(weight, &[Some(channels), Some(sides.len())])?;
             }
             Op::CheckGrid(lengths) => check_grid(lengths, sides)?,
+            Op::Unary(Unary::LeakyRelu(factor) | Unary::Elu(factor)) => {
+                ensure!(factor.is_finite(), Model, "its factor is out of range");
+            }
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
             Op::Input(_) | Op::Constant(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
             Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral(_) | Op::Attention { .. } | Op::Concat => {
