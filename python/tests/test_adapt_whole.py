@@ -8,6 +8,9 @@ import xarray
 
 from atca import Engine, adapt, export, modelfile
 from atca.datafile import DataFile
+from atca.nn import CoarseBase, Scaling
+from atca.pipeline import Pipeline, Problem
+from atca.train.ghosts import Ghosts, parsed
 from harness import CUDA_F16, assert_agrees
 from surrogates import DT, NAMES, TwoFrames, drifting_discs, pulses, scaled, write_well
 
@@ -106,6 +109,35 @@ def test_a_model_takes_its_description_from_the_data(tmp_path, base):
     assert channel["range"] == pytest.approx([0, height[:3].max()], abs=1e-2)
 
 
+def test_a_model_between_walls_keeps_its_sum_and_its_bounds_and_leaves_a_still_field_alone(tmp_path, capsys):
+    # Diffusion between insulated walls, from a step at a random place.
+    random = np.random.default_rng(0)
+    frames = [(np.arange(64) < random.integers(1, 64, (20, 1, 1))).astype(np.float32)]
+    for _ in range(8):
+        padded = np.pad(frames[-1], [(0, 0), (0, 0), (1, 1)], "symmetric")
+        frames.append((padded[..., :-2] + 2 * padded[..., 1:-1] + padded[..., 2:]) / 4)
+    options = {"periodic": None, "max_depth": 1, "batch": 8}
+    adapted(tmp_path, np.stack(frames, 1), steps=1, **options)
+    assert "conserved=['solution']" in capsys.readouterr().out
+    _, engine = adapted(tmp_path, np.stack(frames, 1), conserved=["solution"], bounds={"solution": (0, 1)}, **options)
+    found = engine.rollout(frames[0], 8, uniform=1).prediction
+    assert found.min() >= 0 and found.max() <= 1
+    assert found[:, -1].sum(2) == pytest.approx(frames[0].sum(2), rel=1e-5)
+    assert np.linalg.norm(found[:, -1] - frames[-1]) < 0.5 * np.linalg.norm(frames[0] - frames[-1])
+    assert np.abs(engine.rollout(np.full((1, 1, 51), 0.5), 8, uniform=1).prediction - 0.5).max() < 1e-5
+
+
+def test_training_sees_the_ghost_cells_that_the_engine_makes(tmp_path):
+    problem = Problem([12, 8], [False, False], channels=5, dt=1.0, history=2, static=1)
+    rules = parsed([("wall", {"values": [2, 3]}), ("open", "wall")], 2, 2)
+    network = CoarseBase(Scaling([1.0] * 5, [1.0] * 2, history=2), 6, 1, problem.periodic, level=1)
+    field = {"channels": [{"axis": 0}, {"axis": 1}, {"role": "static"}], "boundaries": rules}
+    modelfile.save(Pipeline(problem, network), tmp_path / "model.safetensors", "sides", local=True, field=field)
+    x = torch.randn(2, 5, 12, 8)
+    expected = network(Ghosts(rules, problem, [0, 1, None]).around_input(x, 4))[..., 4:-4, 4:-4].detach()
+    assert_agrees(Engine(tmp_path / "model.safetensors", "cpu").predict(x).prediction, expected, 1e-5)
+
+
 def test_a_number_is_an_input_only_if_it_is_named_and_may_have_any_sign(tmp_path):
     speeds = np.tile([-1, 1], 10)
     solution = np.stack([run[::speed] for run, speed in zip(pulses(20, 5), speeds, strict=True)])
@@ -186,6 +218,9 @@ def test_the_estimator_costs_a_small_part_of_a_step(atca, width, level):
     ("message", "options"),
     [
         ("give `dt`", {}),
+        ("a rule is periodic, wall", {"dt": DT, "boundaries": "wal"}),
+        ("or neither is", {"dt": DT, "boundaries": "wall/periodic"}),
+        ("no predicted channel is called `mass`", {"dt": DT, "conserved": ["mass"]}),
         ("give `history` and `static`", {"dt": DT, "history": 2}),
         ("smaller than a patch", {"dt": DT, "patch": 32}),
         ("`residual` needs a base", {"dt": DT, "residual": torch.nn.Identity()}),

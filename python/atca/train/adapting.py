@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from atca import ranks
+from atca._arguments import Boundaries
 from atca.equations import Custom
 from atca.train import around_base, from_scratch
 from atca.train.frozen import Exported, InPytorch
@@ -30,6 +31,9 @@ def adapt(
     select: Mapping[str, Any] | None = None,
     parameters: Mapping[str, ArrayLike] | Sequence[str] | None = None,
     periodic: bool | Sequence[bool] | None = None,
+    boundaries: Boundaries | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+    conserved: Sequence[str] = (),
     patch: int | None = None,
     max_depth: int | None = None,
     width: int = 32,
@@ -60,6 +64,10 @@ def adapt(
     With arrays, it has each parameter's values by name. An input is `history` frames, oldest first, and then `static`
     channels that never change. Frames are `dt` apart. A model file knows all three, and most data files know `dt`.
 
+    A new model has `boundaries`, as `Engine.predict` takes them. By default they are the file's, or else walls on each
+    axis that is not `periodic`. The engine keeps the sum of each channel that is named in `conserved`, and holds each
+    one in `bounds` between its least and its greatest value, of which either may be None.
+
     `patch` is a patch's side, `width` the refiner's channels, and `level` the cells a side that one cell of its latent
     covers. It trains for `steps` iterations, on batches of `batch`. With a `work` folder an interrupted call resumes.
     Under `torchrun`, the ranks share each batch. With `specialist`, the same networks train for that many uniform steps
@@ -70,6 +78,8 @@ def adapt(
     """
     if base is not None and refiner is not None:
         raise ValueError("`refiner` gets a new base that suits it, so `base` must be None")
+    if (base is not None or refiner is not None) and (boundaries is not None or bounds or conserved):
+        raise ValueError("`boundaries`, `bounds` and `conserved` are for a new model; your own keeps what it has")
     if refiner is not None and specialist is not None:
         raise ValueError(
             "a `refiner` does not train, so it has no `specialist`; the fair baseline is that model itself"
@@ -85,6 +95,9 @@ def adapt(
         select=select or {},
         parameters=[parameters] if isinstance(parameters, str) else parameters or {},
         periodic=periodic,
+        boundaries=boundaries,
+        bounds=bounds or {},
+        conserved=[conserved] if isinstance(conserved, str) else conserved,
         patch=patch,
         max_depth=max_depth,
         width=width,

@@ -17,10 +17,11 @@ from atca.nn.ops import per_channel
 from atca.patches import priorities
 from atca.pipeline import Pipeline
 from atca.train import losses
+from atca.train.ghosts import Ghosts
 from atca.train.pairs import Pairs
 from atca.train.recipe import Source
 
-# The default is the highest threshold whose pooled error is within this factor of the lowest.
+# The default is the highest threshold whose pooled error is within this factor of the lowest, or of a kept network's.
 _NEAR_BEST = 1.05
 # Where a kept network has given the truths, the lowest error is none, and this share of the change is allowed.
 _DEPARTURE = 0.01
@@ -31,6 +32,8 @@ _SWEEP = (64, 16, 4, 1, 1 / 4)
 # A benchmark's batch has about so many cells.
 _BATCH_CELLS = 1 << 16
 _MAX_BATCH = 16
+# The ghost cells of a held-out field are so many patches deep.
+_GHOST_PATCHES = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Measured:
     change: float
     costs: Sequence[float]
     cells: int
+    is_kept: bool = False
+    """The last stage is a user's own network."""
 
     def depths(self, threshold: float) -> Tensor:
         return (priorities(self.forecast.sqrt(), self.costs) >= threshold).sum(1, keepdim=True)
@@ -58,7 +63,8 @@ class Measured:
         tried = [_rounded(highest / 2 ** (index / _THRESHOLDS_AN_OCTAVE)) for index in range(count)]
         errors = [self.pooled_error(threshold) for threshold in tried]
         has_truths = float(self.errors[:, -1].sum()) > self.change * (_DEPARTURE / 100) ** 2
-        allowed = max(_NEAR_BEST * min(errors), 0 if has_truths else _DEPARTURE)
+        best = max(self.pooled_error(0), min(errors)) if self.is_kept else min(errors)
+        allowed = max(_NEAR_BEST * best, 0 if has_truths else _DEPARTURE)
         return next(threshold for threshold, error in zip(tried, errors, strict=True) if error <= allowed)
 
     def suggested(self) -> Source:
@@ -86,23 +92,33 @@ class Measured:
 
 
 @torch.no_grad()
-def measure(pipeline: Pipeline, pieces: Sequence[Pairs], channel_weights: Tensor) -> Measured:
+def measure(pipeline: Pipeline, pieces: Sequence[Pairs], channel_weights: Tensor, ghosts: Ghosts | None) -> Measured:
     refinement = pipeline.refinement
     assert refinement is not None
     last = refinement.stages[-1]
     is_kept = isinstance(last, Network) and isinstance(last.body, StoredNetwork)
     forecast, errors, plain_errors = [], [], []
     change = 0.0
+    side = refinement.patching.patch[0]
+    depths = [0 if ghosts is None or wraps else _GHOST_PATCHES for wraps in pipeline.problem.periodic]
+
+    def real_part(values: Tensor, cells: int) -> Tensor:
+        for axis, depth in enumerate(depths, start=2):
+            values = values.narrow(axis, depth * cells, values.shape[axis] - 2 * depth * cells)
+        return values
+
     for piece in pieces:
         pairs = piece.to(ranks.device())
-        inputs = pipeline(pairs.before, pairs.params if pipeline.problem.parameters else None)
+        before = pairs.before if ghosts is None else ghosts.around_input(pairs.before, _GHOST_PATCHES * side)
+        inputs = pipeline(before, pairs.params if pipeline.problem.parameters else None)
         fields = [inputs["u0"]]
         for stage in refinement.stages:
             fields.append(stage(inputs | {"u0": fields[-1]}))
+        fields = [real_part(field, side) for field in fields]
         patches = refinement.patches(pairs.after)
         weights = per_channel(channel_weights, pairs.after)
         target = fields[-1] if is_kept else pairs.after
-        forecast.append(refinement.estimator(**inputs))
+        forecast.append(real_part(refinement.estimator(**inputs), 1))
         errors.append(torch.stack([patches.norms((field - pairs.after) * weights) for field in fields], 1))
         plain_errors.append(torch.stack([patches.norms(field - target) for field in fields], 1))
         change += float(((pairs.after - pairs.before[:, pipeline.problem.newest]) * weights).double().square().sum())
@@ -113,7 +129,9 @@ def measure(pipeline: Pipeline, pieces: Sequence[Pairs], channel_weights: Tensor
     # Held-out fields that are all at rest still rank the thresholds, by their errors alone.
     change = change or 1.0
     cells = math.prod(pipeline.problem.grid)
-    return Measured(squared(forecast), squared(errors), squared(plain_errors), change, refinement.step_costs, cells)
+    return Measured(
+        squared(forecast), squared(errors), squared(plain_errors), change, refinement.step_costs, cells, is_kept
+    )
 
 
 def _rounded(value: float) -> float:

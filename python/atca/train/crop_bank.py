@@ -9,6 +9,7 @@ from torch import Tensor
 
 from atca import ranks
 from atca.train.clips import Clip
+from atca.train.ghosts import Ghosts
 from atca.train.recipe import CropBankRecipe
 
 # A crop is drawn in proportion to this power of the squared change on it, so most hold a front.
@@ -73,12 +74,16 @@ class Cutter:
     sizes: Sequence[float]
     """The size of each channel that is predicted."""
     history: int = 1
+    ghosts: Ghosts | None = None
+    """Without them, the layers' own padding lies past a side that does not wrap."""
 
     def bank(self, clips: Iterable[Clip]) -> Crops:
         generator = torch.Generator().manual_seed(0)
         return joined(joined(self.cut(clip, generator)) for clip in clips)
 
     def cut(self, clip: Clip, generator: torch.Generator) -> Iterator[Crops]:
+        if self.ghosts is not None:
+            clip = Clip(self.ghosts.around_frames(clip.frames, self.recipe.margin), clip.params)
         grid = clip.frames.shape[2:]
         scale = torch.tensor(self.sizes).reshape(-1, *[1] * len(grid))
         change = (clip.frames[self.history - 1 :, : len(scale)].diff(dim=0) / scale).square().sum(1)
@@ -101,14 +106,15 @@ class Cutter:
         return field
 
     def _crop(self, frames: Tensor, start: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """A crop that would cross a wall is moved to lie against it, and has no margin there."""
+        """A crop that would cross a wall is moved to lie against it, and only ghost cells are a margin there."""
         side, margin = self.recipe.side, self.recipe.margin
         inside, cells = torch.tensor(True), list[Tensor]()
         for first, length, wraps in zip(start, frames.shape[2:], self.periodic, strict=True):
             if not wraps and first > length - side:
                 first = length - side if first < length - side // 2 else 0
-            low = margin if wraps or first > 0 else 0
-            high = side - margin if wraps or first < length - side else side
+            has_margins = wraps or self.ghosts is not None
+            low = margin if has_margins or first > 0 else 0
+            high = side - margin if has_margins or first < length - side else side
             place = torch.arange(side)
             inside = inside.unsqueeze(-1) & (place >= low) & (place < high)
             cells.append((first + place) % length)

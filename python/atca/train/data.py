@@ -26,6 +26,9 @@ _SEED = 1
 class DataSet:
     """Solved on first use, and split nine to one by trajectory."""
 
+    ghosts = None
+    """A recipe's layers keep their own padding."""
+
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe, self.stem = recipe, folder / recipe.key("data")
 

@@ -23,6 +23,7 @@ from atca.train import description, examples, sizes
 from atca.train.clips import Clips
 from atca.train.crop_bank import Crops, Cutter
 from atca.train.design import design
+from atca.train.ghosts import Ghosts
 from atca.train.kept import Kept, KeptClips
 from atca.train.on_crops import OnCrops
 from atca.train.pairs import Pairs
@@ -40,6 +41,7 @@ _MAX_CLIPS = 512
 class _Split:
     crops: Crops
     held_out_pieces: Sequence[Pairs]
+    ghosts: Ghosts | None
 
 
 def train(task: Task, kept: Kept | None, folder: Path) -> Summary:
@@ -56,6 +58,10 @@ def train(task: Task, kept: Kept | None, folder: Path) -> Summary:
 def _train(task: Task, file: DataFile, kept: Kept | None, folder: Path) -> Summary:
     problem = _problem(task, file, kept)
     source = design(task, problem, kept)
+    description.declared(file.field, task, file.channel_names)  # a wrong name is refused before any data is read
+    vector_axes = [channel.get("axis") for channel in file.field["channels"]]
+    # A kept network has a padding of its own.
+    ghosts = None if kept else Ghosts(description.boundary_rules(task, file), problem, vector_axes)
     training, held_out = _split(file, problem, kept)
     seen = training.some_pairs()
     pieces = held_out.some_pairs()
@@ -74,14 +80,17 @@ def _train(task: Task, file: DataFile, kept: Kept | None, folder: Path) -> Summa
         if objection := kept.objection(patches, [change / scale for change in changes]):
             ranks.on_first(lambda: print(objection, flush=True))
         training = KeptClips(file, problem, training.samples, training.steps, kept)
+    elif names := [file.channel_names[index] for index in conserved if file.channel_names[index] not in task.conserved]:
+        ranks.on_first(lambda: print(f"The data conserves sums that the engine can keep: give conserved={names}."))
 
     crops, clips = _counts(source, training)
     cutting = CropBankRecipe(**source["crop_bank"], per_clip=crops // clips)
-    bank = Cutter(cutting, problem.periodic, output_spreads, problem.history).bank(training.spread(clips))
+    bank = Cutter(cutting, problem.periodic, output_spreads, problem.history, ghosts).bank(training.spread(clips))
     source |= {"data": {"digest": digest([bank.frames, bank.params])}, "crop_bank": asdict(cutting)}
     made = task.recipe(source | {"scaling": _scaling(bank, problem, centres, spreads), "conserved": conserved})
-    course = OnCrops(made, _Split(bank, pieces), kept)
+    course = OnCrops(made, _Split(bank, pieces, ghosts), kept)
     field = description.described(file, problem.parameters, [stored, bank.frames.flatten(0, 1)])
+    field = description.declared(field, task, file.channel_names) | ({"boundaries": ghosts.rules} if ghosts else {})
 
     def write(pipeline: Pipeline, path: Path) -> None:
         manifest, weights = modelfile.describe(pipeline, made.name, made.description, made.source)
@@ -138,7 +147,10 @@ def _problem(task: Task, file: DataFile, kept: Kept | None) -> Problem:
     parameters = _parameters(task, file) if kept is None else kept.parameters
     if unknown := set(task.parameters) - {parameter.name for parameter in parameters}:
         raise ValueError(f"`refiner` has no parameter `{min(unknown)}`")
-    periodic = task.wraps(file.grid, (description.periodic_axes(file) or False) if kept is None else kept.periodic)
+    if kept is None:
+        periodic = [low == "periodic" for low, _ in description.boundary_rules(task, file)]
+    else:
+        periodic = task.wraps(file.grid, kept.periodic)
     return Problem(file.grid, periodic, channels, task.dt or file.dt, None, parameters, file.history, file.static)
 
 

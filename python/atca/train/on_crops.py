@@ -23,6 +23,7 @@ from atca.patches import PatchGrid
 from atca.pipeline import Refinement
 from atca.train import calibration, losses
 from atca.train.crop_bank import Crops
+from atca.train.ghosts import Ghosts
 from atca.train.pairs import Pairs, ranges
 from atca.train.recipe import Recipe, Source
 
@@ -46,6 +47,9 @@ class CropSplit(Protocol):
     @property
     def held_out_pieces(self) -> Sequence[Pairs]:
         """A few whole fields, from data that no crop was cut from."""
+
+    @property
+    def ghosts(self) -> Ghosts | None: ...
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class OnCrops:
 
     def calibrate(self) -> None:
         """Finds the forecast's margin and the efforts to suggest, on the held-out fields."""
-        found = calibration.measure(self.pipeline, self.data.held_out_pieces, self._channel_weights)
+        found = calibration.measure(self.pipeline, self.data.held_out_pieces, self._channel_weights, self.data.ghosts)
         self._refinement.margin = found.margin()
         self._suggested = found.suggested()
 

@@ -11,6 +11,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from atca._arguments import Boundaries
 from atca.datafile import DataFile, as_flags, is_data_file
 from atca.equations import Custom
 from atca.train import recipe
@@ -29,6 +30,9 @@ class Task:
     select: Mapping[str, Any]
     parameters: Mapping[str, ArrayLike] | Sequence[str]
     periodic: bool | Sequence[bool] | None
+    boundaries: Boundaries | None
+    bounds: Mapping[str, tuple[float | None, float | None]]
+    conserved: Sequence[str]
     patch: int | None
     max_depth: int | None
     width: int
@@ -51,6 +55,11 @@ class Task:
         for name in ("max_depth", "specialist"):
             if (getattr(self, name) or 0) > _MAX_DEPTH:
                 raise ValueError(f"`{name}` must be at most {_MAX_DEPTH}")
+        if self.boundaries is not None and self.periodic is not None:
+            raise ValueError("`boundaries` says which axes wrap, so leave out `periodic`")
+        for name, (least, most) in self.bounds.items():
+            if least is not None and most is not None and not least <= most:
+                raise ValueError(f"the `bounds` of `{name}` fall from {least} to {most}")
         if (self.static or 0) < 0:
             raise ValueError("`static` cannot be negative")
         if self.dt is not None and not 0 < self.dt < math.inf:
