@@ -21,6 +21,7 @@ mod profile;
 mod run;
 mod selftest;
 mod solve;
+mod solve_output;
 
 use std::ffi::OsString;
 

@@ -1,6 +1,5 @@
 //! `atca solve`: the classical solvers.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,12 +9,13 @@ use serde_json::json;
 
 use super::args::Shared;
 use super::print::{self, Report};
-use crate::data::result::{FIELDS, GridAxis, Labels, TARGETS, Times};
-use crate::data::{Archive, ArchivePath, DataSet, INPUT_AND_TARGET, Kind, Needs, SOLUTION, Selection};
+use super::solve_output::Solved;
+use crate::data::result::GridAxis;
+use crate::data::{ArchivePath, DataSet, INPUT_AND_TARGET, Kind, Needs, SOLUTION, Selection};
 use crate::domain::Array;
 use crate::error::{Result, ensure, fail};
 use crate::measure::solved::SEED as TEST_SEED;
-use crate::model::description::{Channel, Description};
+use crate::model::description::Description;
 use crate::model::equation::Signature;
 use crate::pde::{Domain, FAMILIES, Family, Problem};
 
@@ -125,94 +125,6 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         format!("wrote {output}: {name} {:?}, {frames}, solved in {} s", solution.shape(), print::significant(seconds)),
         json!({ "output": output, "shape": solution.shape(), "dt": dt, "seconds": seconds }),
     ))
-}
-
-/// What `solve` writes.
-struct Solved<'a> {
-    family: &'a Family,
-    /// They are kept apart where the solution is no frame like them.
-    inputs: Option<&'a Array>,
-    solution: &'a Array,
-    /// The equation's parameter in each problem.
-    values: &'a [f64],
-}
-
-impl Solved<'_> {
-    /// An axis has the input's coordinate if that has the length that was solved for.
-    fn labels(&self, domain: &Domain, mut given: Vec<GridAxis>, dt: Option<f64>) -> Labels {
-        let equation = self.family.equation;
-        let description = equation.description(&domain.grid);
-        let axis = |(axis, &cells): (usize, &usize)| {
-            let counted = if equation.length().is_some() { cells } else { domain.grid[0] };
-            let size = description.cell_size.as_ref().map(|_| domain.length / counted as f64);
-            let is_same =
-                |values: &Vec<f64>| size.is_some_and(|size| ((values[1] - values[0]) / size - 1.0).abs() < 0.01);
-            match given.get_mut(axis).filter(|own| own.values.as_ref().is_some_and(is_same)) {
-                Some(own) => {
-                    GridAxis { name: own.name.clone(), values: own.values.take(), unit: own.unit.take(), ..*own }
-                }
-                None => GridAxis::centred(axis, cells, size),
-            }
-        };
-        Labels {
-            samples: self.values.len(),
-            grid: domain.grid.iter().enumerate().map(axis).collect(),
-            knows_letters: true,
-            times: dt.map(|dt| Times { holds_input: true, ..Times::new(dt, None) }),
-            outputs: description.channels,
-            statics: Vec::new(),
-            parameters: Vec::new(),
-        }
-    }
-
-    fn write(&self, archive: &mut Archive, labels: &Labels) -> io::Result<()> {
-        let [input, target] = INPUT_AND_TARGET;
-        let (kind, shape) = (archive.kind(), self.solution.shape());
-        let frames = if self.inputs.is_some() { 1 } else { shape[1] };
-        let (outputs, given): (Vec<_>, Vec<_>) = labels.outputs.iter().cloned().partition(|one| one.role.is_written());
-        let parameter = self.family.equation.signature().parameter;
-        if kind == Kind::Npz {
-            labels.times.iter().try_for_each(|times| archive.add("dt", &[], &[times.dt]))?;
-        } else {
-            labels.write(archive, frames)?;
-        }
-        archive.add_along(
-            parameter,
-            if labels.leading(kind).contains(&"sample") { &["sample"] } else { &[] },
-            self.values,
-        )?;
-
-        if kind == Kind::NetCdf {
-            let cells: usize = labels.grid.iter().map(|axis| axis.cells).product();
-            // A steady solution of two frames has its input as the first.
-            let plane = |array: &Array, [sample, time, channel]: [usize; 3]| {
-                let row = array.rows().nth(sample).expect("there is such a sample");
-                Ok(row[(time * outputs.len() + channel) * cells..][..cells].to_vec())
-            };
-            if labels.times.is_some() {
-                return labels.write_channels(archive, (FIELDS, SOLUTION, &outputs), Some(frames), |at| {
-                    plane(self.solution, at)
-                });
-            }
-            labels.write_channels(archive, (FIELDS, input, &given), None, |at| {
-                plane(self.inputs.unwrap_or(self.solution), at)
-            })?;
-            let last = |[sample, _, channel]: [usize; 3]| plane(self.solution, [sample, frames - 1, channel]);
-            return labels.write_channels(archive, (TARGETS, target, &outputs), None, last);
-        }
-        let mut add = |name: &str, array: &Array, leading: &[&str], channels: (&str, &[Channel])| {
-            archive.add(name, array.shape(), array.values())?;
-            if kind == Kind::Npz { Ok(()) } else { labels.label_stacked(archive, name, leading, channels) }
-        };
-        match self.inputs {
-            Some(inputs) => {
-                add(input, inputs, &["sample"], ("input_channel", &given))?;
-                add(target, self.solution, &["sample"], ("target_channel", &outputs))
-            }
-            None if given.is_empty() => add(SOLUTION, self.solution, &["sample", "time"], ("channel", &outputs)),
-            None => add(SOLUTION, self.solution, &["sample", "time"], ("channel", &[Channel::default()])),
-        }
-    }
 }
 
 /// The problems in a file and its axes. Its grid becomes the domain's. An `overridden` parameter is not read.

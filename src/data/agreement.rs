@@ -166,7 +166,8 @@ impl Agreement<'_> {
                     found[0]
                 )),
                 false => self.findings.mismatches.push(format!(
-                    "the domain of {shown} has the sides {found:?}, but {model} takes a square one, or cells of the size {}",
+                    "the domain of {shown} has the sides {found:?}, but {model} takes a square one, or cells of the \
+                     size {}",
                     rounded(own / grid[0] as f64)
                 )),
             }
@@ -183,7 +184,10 @@ impl Agreement<'_> {
         let other = self.axes().map(|(_, found)| (&found.name, self.cell(found))).find(|&(_, size)| !same(size, cell));
         let mismatch = other.map(|(name, size)| {
             let [size, cell] = [size, cell].map(rounded);
-            format!("the cells of {shown} have the size {size} along `{name}` and {cell} along another axis, but those of {model} are square")
+            format!(
+                "the cells of {shown} have the size {size} along `{name}` and {cell} along another axis, but \
+                 those of {model} are square"
+            )
         });
         self.findings.mismatches.extend(mismatch);
         let (Some(dt), Some(own), false) = (self.data.dt(), self.needs.dt, self.is_given(DX_OVER_DT)) else {

@@ -45,7 +45,8 @@ impl Chooser<'_> {
         // A mask comes from the holes, and a truth has the diagnostics too.
         let count = |role| self.needs.map_or(0, |needs| needs.description.count(role));
         let diagnostics = if self.purpose == Purpose::Truth { count(Role::Diagnostic) } else { 0 };
-        let masks = if input_layout.statics > 0 { count(Role::Mask) } else { 0 };
+        let is_steady = self.needs.is_some_and(|needs| needs.steady);
+        let masks = if input_layout.statics > 0 || is_steady { count(Role::Mask) } else { 0 };
         let channels = channels.map(|channels| channels + diagnostics - masks);
         let mut fields = Vec::new();
         let mut shares = Vec::new();

@@ -102,10 +102,11 @@ impl DataSet {
     /// A warning, if the grid of a named array is read in another order than it is stored in.
     pub(crate) fn turned(&self) -> Option<String> {
         let is_named = |field: &&Field| !self.file.variables[field.variables[0]].dimensions.is_empty();
-        let Field { name, axes, .. } =
-            self.fields.iter().filter(is_named).find(|field| !field.axes.space().is_sorted())?;
+        let Field { name, .. } = self.fields.iter().filter(is_named).find(|field| !field.axes.space().is_sorted())?;
         let shown = self.path().display();
-        Some(format!("`{name}` in {shown} has the axes {axes}; the output has its grid's axes in the order x, y, z"))
+        let letters = self.letters().ok().flatten().unwrap_or_else(|| (0..self.grid.len()).collect());
+        let order = Vec::from_iter(letters.into_iter().map(|letter| LETTERS[letter])).join(", ");
+        Some(format!("`{name}` in {shown} is stored in another order than the output, whose grid has the axes {order}"))
     }
 
     /// The size of the cells along the first axis that has a coordinate.

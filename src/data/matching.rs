@@ -27,6 +27,9 @@ impl Matcher<'_> {
         labels: &[Label],
         findings: &mut Findings,
     ) -> Result<Option<Vec<Column>>> {
+        if wanted.is_empty() {
+            return Ok(None);
+        }
         let stored = Vec::from_iter(wanted.iter().filter(|channel| channel.role != Role::Mask));
         let mut sources = self.by_name(&stored, labels);
         let is_spare = |&index: &usize| sources.iter().flatten().all(|&(taken, _)| taken != index);

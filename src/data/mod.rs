@@ -7,6 +7,7 @@
 
 mod agreement;
 mod archive;
+mod arrange;
 mod axes;
 mod channels;
 mod choose_arrays;
@@ -15,6 +16,7 @@ mod describe;
 mod dimensions;
 mod field;
 mod findings;
+mod forcing;
 mod guess_axes;
 mod layout;
 mod matching;

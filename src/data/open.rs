@@ -5,16 +5,13 @@ use std::ops::Range;
 use super::SOLUTION;
 use super::agreement::Agreement;
 use super::axes::Axis;
-use super::channels::Column;
 use super::choose_arrays::Chooser;
 use super::field::Field;
 use super::findings::Findings;
 use super::guess_axes::counted;
 use super::layout::Layout;
-use super::matching::Matcher;
 use super::metadata::Metadata;
-use super::names::labels;
-use super::parameters::{ParameterReader, Parameters, for_each_sample};
+use super::parameters::{Numbers, ParameterReader, for_each_sample};
 use super::requirements::{Needs, Purpose};
 use super::samples::Samples;
 use super::selection::{Selection, Span};
@@ -23,7 +20,6 @@ use super::store::{DataFile, Format};
 use super::time_step::TimeStep;
 use crate::domain::InputLayout;
 use crate::error::{Error, Result, ensure, fail};
-use crate::model::description::Role;
 
 impl DataSet {
     /// Reads no field yet. `needs` settles axes that are otherwise asked for, and the file is held against it.
@@ -103,9 +99,8 @@ impl DataSet {
         match needs {
             Some(needs) => {
                 let assumed = needs.check(&data, purpose)?;
-                for (name, value) in
-                    (Agreement { needs, data: &data, findings: &mut findings }).check(purpose, &fixed)?
-                {
+                let scales = Agreement { needs, data: &data, findings: &mut findings }.check(purpose, &fixed)?;
+                for (name, value) in scales {
                     data.parameters.push((name.into(), for_each_sample(value as f32, &data.samples)?));
                 }
                 findings.warnings.extend(assumed);
@@ -116,69 +111,6 @@ impl DataSet {
         ensure!(data.stored_channels() > statics, Input, "{shown} gives {stored}, too few for {statics} to be static");
         data.warnings = findings.settle(selection.regardless)?;
         Ok(data)
-    }
-
-    /// Decides which of the arrays' channels are read, in what order, and in which roles.
-    fn arrange(
-        &mut self,
-        selection: &Selection,
-        needs: Option<&Needs>,
-        purpose: Purpose,
-        findings: &mut Findings,
-    ) -> Result<()> {
-        let shown = self.path().display().to_string();
-        let matcher = |listed: &[String]| Matcher {
-            model: needs.map_or("", |needs| &needs.name),
-            file: &shown,
-            is_built_in: needs.is_some_and(|needs| needs.equation.is_some()),
-            is_listed: !listed.is_empty(),
-        };
-        let [wanted, wanted_targets] = needs.map(|needs| needs.channels(purpose)).unwrap_or_default();
-        let found = labels(&mut self.file, &self.fields, self.grid.len())?;
-        let first_diagnostic = self.fields.len() - selection.diagnostic.len();
-        let forcings = first_diagnostic - selection.forcing.len()..first_diagnostic;
-        let is_declared = needs.is_some_and(|needs| needs.layout != InputLayout::ONE_FRAME);
-        if !is_declared {
-            self.statics += found.iter().filter(|label| forcings.contains(&label.field)).count();
-            self.input_layout.statics = self.input_layout.statics.max(self.statics);
-        }
-
-        let matched =
-            if wanted.is_empty() { None } else { matcher(&selection.variable).columns(&wanted, &found, findings)? };
-        let mut columns = matched.unwrap_or_else(|| {
-            let read = found.iter().filter(|label| label.field < first_diagnostic).count();
-            let role = |index: usize| match index {
-                _ if index >= read => Role::Diagnostic,
-                _ if self.is_steady() || index + self.statics >= read => Role::Static,
-                _ => Role::Predicted,
-            };
-            found.iter().enumerate().map(|(index, label)| Column::found(index, label, role(index))).collect()
-        });
-        for column in &mut columns {
-            let Some((field, _)) = column.place(&self.fields) else { continue };
-            self.fields[field].may_have_holes |= column.channel.fill.is_some();
-            if forcings.contains(&field) {
-                column.channel.role = Role::Forcing;
-            }
-        }
-        (self.other_columns, self.columns) =
-            columns.into_iter().partition(|column| column.channel.role == Role::Diagnostic);
-
-        if self.is_steady() {
-            let found = labels(&mut self.file, &self.targets, self.grid.len())?;
-            let is_needed = !wanted_targets.is_empty() && purpose == Purpose::Truth;
-            let matched =
-                if is_needed { matcher(&selection.target).columns(&wanted_targets, &found, findings)? } else { None };
-            let column = |(index, label)| Column::found(index, label, Role::Predicted);
-            self.other_columns = matched.unwrap_or_else(|| found.iter().enumerate().map(column).collect());
-            for column in self.other_columns.iter().filter(|column| column.channel.fill.is_some()) {
-                column
-                    .place(&self.targets)
-                    .into_iter()
-                    .for_each(|(field, _)| self.targets[field].may_have_holes = true);
-            }
-        }
-        Ok(())
     }
 
     /// Refuses too few frames. Of several trajectories, or of a forced one, only the first frames are an input.
@@ -196,54 +128,13 @@ impl DataSet {
             let first =
                 if history == 1 { "frame of each was".into() } else { format!("{history} frames of each were") };
             let chooser = if purpose == Purpose::Start { "`isel`" } else { "--frames" };
-            findings
-                .warnings
-                .push(format!("{shown} holds trajectories; only the first {first} read; {chooser} chooses others"));
+            let warning = format!("{shown} holds trajectories; only the first {first} read; {chooser} chooses others");
+            findings.warnings.push(warning);
         }
         if is_forced || self.has_samples || purpose == Purpose::Start {
             self.frames = history;
         }
         Ok(())
-    }
-}
-
-/// The named numbers of a file, with those that the user gives in their place.
-struct Numbers {
-    parameters: Parameters,
-    /// The parameters that change from frame to frame, and their arrays.
-    schedules: Vec<(String, usize)>,
-    /// Those that had one value in the model's training.
-    fixed: Parameters,
-}
-
-impl Numbers {
-    fn read(
-        file: &mut DataFile,
-        reader: &ParameterReader<'_>,
-        selection: &Selection,
-        needs: Option<&Needs>,
-        purpose: Purpose,
-    ) -> Result<Self> {
-        let is_open = |name: &&str| selection.param.iter().all(|given| given.name != *name);
-        let mut wanted =
-            needs.map(|needs| Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(is_open)));
-        let mut schedules = Vec::new();
-        if let Some(wanted) = wanted.as_mut().filter(|_| purpose != Purpose::Truth) {
-            schedules.extend(wanted.iter().filter_map(|&name| Some((name.to_owned(), reader.along_time(file, name)?))));
-            wanted.retain(|name| schedules.iter().all(|(scheduled, _)| scheduled != name));
-        }
-        let fixed = Vec::from_iter(needs.iter().flat_map(|needs| needs.description.fixed.keys()).map(String::as_str));
-        wanted.iter_mut().for_each(|wanted| wanted.extend(fixed.iter().copied().filter(is_open)));
-
-        let mut parameters = reader.read(file, wanted.as_deref())?;
-        parameters.retain(|(name, _)| name != "dt");
-        for assignment in &selection.param {
-            parameters.retain(|(name, _)| *name != assignment.name);
-            parameters
-                .push((assignment.name.clone(), for_each_sample(assignment.value as f32, &reader.samples.chosen)?));
-        }
-        let (fixed, parameters) = parameters.into_iter().partition(|(name, _)| fixed.contains(&name.as_str()));
-        Ok(Self { parameters, schedules, fixed })
     }
 }
 

@@ -6,12 +6,54 @@ use super::axes::Axis;
 use super::field::Field;
 use super::layout::{Layout, numbers};
 use super::metadata::Metadata;
+use super::requirements::{Needs, Purpose};
 use super::samples::Samples;
+use super::selection::Selection;
 use super::store::{DataFile, Variable};
 use crate::error::{Error, Result, ensure, fail};
 
 /// One value for each chosen sample, by name.
 pub type Parameters = Vec<(String, Vec<f32>)>;
+
+/// The named numbers of a file, with those that the user gives in their place.
+pub struct Numbers {
+    pub parameters: Parameters,
+    /// The parameters that change from frame to frame, and their arrays.
+    pub schedules: Vec<(String, usize)>,
+    /// Those that had one value in the model's training.
+    pub fixed: Parameters,
+}
+
+impl Numbers {
+    pub fn read(
+        file: &mut DataFile,
+        reader: &ParameterReader<'_>,
+        selection: &Selection,
+        needs: Option<&Needs>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let is_open = |name: &&str| selection.param.iter().all(|given| given.name != *name);
+        let mut wanted =
+            needs.map(|needs| Vec::from_iter(needs.parameters.iter().map(|(name, _)| name.as_str()).filter(is_open)));
+        let mut schedules = Vec::new();
+        if let Some(wanted) = wanted.as_mut().filter(|_| purpose != Purpose::Truth) {
+            schedules.extend(wanted.iter().filter_map(|&name| Some((name.to_owned(), reader.along_time(file, name)?))));
+            wanted.retain(|name| schedules.iter().all(|(scheduled, _)| scheduled != name));
+        }
+        let fixed = Vec::from_iter(needs.iter().flat_map(|needs| needs.description.fixed.keys()).map(String::as_str));
+        wanted.iter_mut().for_each(|wanted| wanted.extend(fixed.iter().copied().filter(is_open)));
+
+        let mut parameters = reader.read(file, wanted.as_deref())?;
+        parameters.retain(|(name, _)| name != "dt");
+        for assignment in &selection.param {
+            parameters.retain(|(name, _)| *name != assignment.name);
+            let values = for_each_sample(assignment.value as f32, &reader.samples.chosen)?;
+            parameters.push((assignment.name.clone(), values));
+        }
+        let (fixed, parameters) = parameters.into_iter().partition(|(name, _)| fixed.contains(&name.as_str()));
+        Ok(Self { parameters, schedules, fixed })
+    }
+}
 
 pub struct ParameterReader<'a> {
     pub layout: &'a Layout,
@@ -49,7 +91,7 @@ impl ParameterReader<'_> {
     }
 
     /// The array of this name, if it has one value for each frame.
-    pub fn along_time(&self, file: &DataFile, name: &str) -> Option<usize> {
+    fn along_time(&self, file: &DataFile, name: &str) -> Option<usize> {
         let field = self.fields.iter().find(|field| field.length(Axis::Time).is_some_and(|frames| frames > 1))?;
         let time = file.variables[field.variables[0]].dimensions.get(field.axes.position(Axis::Time)?)?;
         let mut arrays = self.metadata.groups().flat_map(|group| Metadata::arrays_in(file, group));

@@ -16,8 +16,9 @@ impl Engine {
         self.forced_rollout(request, frames, &[])
     }
 
-    /// A rollout in which each named forcing channel or parameter is given anew for each frame. Its values are `[time]`,
-    /// `[sample, time]`, or for a channel also either of those and the grid. The first takes the place of the request's.
+    /// A rollout in which each named forcing channel or parameter is given anew for each frame. Its values are
+    /// `[time]`, `[sample, time]`, or for a channel also either of those and the grid. The first takes the place of
+    /// the request's.
     ///
     /// With a forcing, a diagnostic or a mask, the input passes through the host between frames.
     pub fn forced_rollout(

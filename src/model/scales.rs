@@ -168,9 +168,9 @@ impl Model {
         let given = dx_over_dt.unwrap_or(self.own_dx_over_dt());
         (!(1.0 / NEAR_IN_SPEED..=NEAR_IN_SPEED).contains(&ratio)).then(|| {
             format!(
-                "the cell size over the time step is {}, but the energy of this gas needs about {:.2e} for its waves to \
-                 cross as many cells in a frame as {} was trained for; check its units, choose other strides, or set \
-                 the parameter {DX_OVER_DT}",
+                "the cell size over the time step is {}, but the energy of this gas needs about {:.2e} for its waves \
+                 to cross as many cells in a frame as {} was trained for; check its units, choose other strides, or \
+                 set the parameter {DX_OVER_DT}",
                 given as f32,
                 given * ratio,
                 self.name()

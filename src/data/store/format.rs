@@ -14,7 +14,8 @@ const HDF5_OFFSETS: [usize; 6] = [0, 512, 1024, 2048, 4096, 8192];
 const EXTENSIONS: [&str; 10] = ["npy", "npz", "h5", "hdf5", "hdf", "mat", "nc", "nc4", "zarr", "pkl"];
 /// A Zarr store has one of these at its top.
 pub const ZARR_MARKERS: [&str; 3] = ["zarr.json", ".zgroup", ".zarray"];
-pub const ZARR: &str = "it is a Zarr store, which atca does not read; in Python give xarray.open_zarr(..), or convert it with .to_netcdf(..)";
+pub const ZARR: &str = "it is a Zarr store, which atca does not read; \
+     in Python give xarray.open_zarr(..), or convert it with .to_netcdf(..)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub enum Format {
