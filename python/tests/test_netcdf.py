@@ -47,7 +47,7 @@ def test_space_is_reordered_only_for_a_model_with_an_equation(atca, write, plain
     assert np.array_equal(read(atca, plain, file), flat(U).swapaxes(2, 3))
     assert np.array_equal(read(atca, equation, file, "--axes=txsy"), flat(U).swapaxes(2, 3))
     (warning,) = atca.json("run", equation, file, "-o", "out.npz", "--frames=1")["warnings"]
-    assert "has the axes tysx; the output has its grid's axes in the order x, y, z" in warning
+    assert "is stored in another order than the output, whose grid has the axes x, y" in warning
     # The coordinate follows its dimension, and a dimension without one gives none.
     for model, names in ((equation, ["x", None]), (plain, [None, "x"])):
         reading = atca.json("inspect", file, "--model", model)["reading"]
