@@ -71,7 +71,7 @@ impl Field {
         let samples_at_once = if self.variables.len() > 1 { 1 } else { (room / span).max(1) };
         let (cells, channels) = (grid.iter().product::<usize>(), joined.shape()[2]);
 
-        let is_refused = |value: &f32| !value.is_finite() && !(self.may_have_holes && value.is_nan());
+        let is_refused = |value: &f32| !(value.is_finite() || self.may_have_holes && value.is_nan());
         for some_samples in pieces(samples.clone(), samples_at_once) {
             for some_frames in pieces(0..frames, frames_at_once) {
                 let [first, last] =

@@ -32,7 +32,9 @@ fn a_request_that_cannot_run_names_its_cause() {
         (request().policy(Policy::Oracle), "needs the truth"),
         (request().position(u32::MAX, 0), "numbered up to"),
     ] {
-        let Err(Error::Input(message)) = request.resolve(&model) else { panic!("{cause} was not refused") };
+        let Err(Error::Input(message)) = request.resolve_anywhere(&model, false) else {
+            panic!("{cause} was not refused")
+        };
         assert!(message.contains(cause), "{message}");
     }
 }
@@ -42,7 +44,7 @@ fn a_budget_becomes_whole_steps_for_each_sample_or_for_a_pooled_batch() {
     let model = Model::open("burgers").unwrap();
     let input = waves(3);
     for (pooled, steps) in [(false, 10), (true, 29)] {
-        let resolved = Request::new(&input).budget(0.3).pooled(pooled).resolve(&model).unwrap();
+        let resolved = Request::new(&input).budget(0.3).pooled(pooled).resolve_anywhere(&model, false).unwrap();
         assert_eq!((resolved.control.steps, resolved.is_divisible()), (steps, !pooled));
     }
 }
@@ -66,7 +68,7 @@ fn pieces_have_the_bits_and_the_noise_of_the_whole_batch() {
     let input = waves(5);
     let request = Request::new(&input).seed(9).position(3, 1).parameter("nu", &[0.002, 0.003, 0.004, 0.005, 0.006]);
     let whole = engine.predict(&request).unwrap();
-    let resolved = request.resolve(&engine.model).unwrap();
+    let resolved = engine.resolve(&request).unwrap();
     let mut field = whole.field.map(|_| f32::NAN);
     let pieces = engine.run_in_pieces(&resolved, 2, field.values_mut()).unwrap().with_field(field);
     assert_eq!((pieces.field, pieces.steps, pieces.difficulty), (whole.field, whole.steps, whole.difficulty));
