@@ -261,11 +261,13 @@ def test_times_far_from_zero_keep_their_step_and_show_their_gaps(tmp_path, write
     assert step(1.7e9 + 60.0 * np.array([0, 1, 2, 3, 5, 6, 7, 9, 10])) is None
 
 
-def test_the_wells_boundaries_and_vectors_are_part_of_its_description(tmp_path):
+def test_the_wells_boundaries_and_vectors_are_part_of_its_description(atca, tmp_path):
+    periodic = layouts.save_model(atca, [32, 32], 2, 1 / 9)
     write_dummy_data(tmp_path / "well.hdf5")
     field = DataFile(tmp_path / "well.hdf5").field
     assert field["boundaries"] == [["periodic"] * 2] * 2
     assert [(one["name"], one["axis"]) for one in field["channels"]] == [("field_x", 0), ("field_y", 1)]
+    atca.run(periodic, tmp_path / "well.hdf5")
     with h5py.File(tmp_path / "well.hdf5", "r+") as file:
         conditions = file["boundary_conditions"]
         conditions.copy("y_periodic", "y_open")
@@ -273,6 +275,8 @@ def test_the_wells_boundaries_and_vectors_are_part_of_its_description(tmp_path):
             conditions[name].attrs["bc_type"] = kind
             conditions[name]["mask"][:] = np.arange(32) == end
     assert DataFile(tmp_path / "well.hdf5").field["boundaries"] == [["periodic"] * 2, ["wall", "open"]]
+    message = atca.refuses("run", periodic, tmp_path / "well.hdf5", "-o", "out.npz")
+    assert "the sides of `y`" in message and "are [wall,open], but those of made are [periodic,periodic]" in message
 
 
 def test_inspect_shows_the_description(atca, model):

@@ -115,6 +115,20 @@ def test_what_is_carried_between_frames_is_the_same_where_the_input_passes_throu
     assert all(np.array_equal(forced[name], plain[name]) for name in plain)
 
 
+def test_a_steady_model_takes_its_mask_from_the_holes_too(atca):
+    given, solution = (DATA[name][:, 0].where(DATA.depth[0] < 1).values for name in ("heat", "flow"))
+    np.savez(atca.folder / "in.npz", input=given, target=solution)
+    file, path = DataFile(atca.folder / "in.npz", ["--axes=sxy"]), atca.folder / "steady.safetensors"
+    assert [channel["role"] for channel in file.field["channels"]] == ["predicted", "static", "mask"]
+    module = Coastal()
+    export(module, torch.randn(1, 2, *GRID), path)
+    modelfile.write(modelfile.manifest_of(path) | {"field": file.field}, modelfile.weights_of(path), path)
+    expected = module(torch.from_numpy(file.first_inputs(range(2)))).detach().numpy()[:, 0]
+    found = atca.run(path, "in.npz")["prediction"][:, 0, 0]
+    assert np.array_equal(np.isnan(found), np.isnan(solution))
+    assert_agrees(found[~np.isnan(found)], expected[~np.isnan(found)], 1e-5)
+
+
 def test_a_file_for_training_gives_its_roles_and_pairs_each_step_with_its_forcing():
     flags = ["--variable=heat,flow,depth", "--static=1", "--forcing=wind", "--diagnostic=rain", "--history=2"]
     file = DataFile(DATA.assign(seed=3, run_id=7), flags)

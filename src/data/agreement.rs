@@ -1,4 +1,4 @@
-//! Holds a file's cells, times and fixed numbers against those that a model was trained on.
+//! Holds a file's cells, sides, times and fixed numbers against those that a model was trained on.
 
 use super::findings::Findings;
 use super::metadata::Coordinate;
@@ -7,6 +7,7 @@ use super::requirements::{Needs, Purpose, SLACK, Scale};
 use super::set::DataSet;
 use super::units::{factor, quantity, rounded};
 use crate::error::{Result, fail};
+use crate::model::description::Boundary;
 use crate::model::scales::{DX_OVER_DT, LENGTH, LENGTHS};
 
 /// Lengths that differ by less than this share are the same. Coordinates are often stored with few digits.
@@ -22,6 +23,7 @@ impl Agreement<'_> {
     /// Returns the parameters that tell the engine of the file's own lengths and time step.
     pub fn check(&mut self, purpose: Purpose, stated: &Parameters) -> Result<Vec<(&'static str, f64)>> {
         self.directions();
+        self.sides();
         self.fixed_numbers(stated);
         let derived = match self.needs.scale {
             Scale::Gas => self.gas_speed(),
@@ -64,6 +66,34 @@ impl Agreement<'_> {
             }
         }
         self.findings.mismatches.extend(found);
+    }
+
+    /// A model without rules is held only to the axes that it wraps, since one that does not say so may still do it.
+    fn sides(&mut self) {
+        let needs = self.needs;
+        let Some(stated) = &self.data.layout.boundaries else { return };
+        let wraps = [Boundary::Periodic, Boundary::Periodic];
+        let own = |axis: usize| match &needs.description.boundaries {
+            Some(rules) => rules.get(axis),
+            None => needs.periodic.get(axis).filter(|periodic| **periodic).map(|_| &wraps),
+        };
+        // A file calls a side of fixed values a wall or an opening.
+        let agree = |(own, found): (&Boundary, &Boundary)| {
+            own == found || matches!(own, Boundary::Values(_)) && *found != Boundary::Periodic
+        };
+        let shown = |rules: &[Boundary; 2]| serde_json::json!(rules).to_string().replace('"', "");
+        let mismatch = stated.iter().zip(&self.data.layout.space).enumerate().find_map(|(axis, (found, name))| {
+            let own = own(axis).filter(|own| !own.iter().zip(found).all(agree))?;
+            Some(format!(
+                "the sides of `{name}` in {} are {}, but those of {} are {}; a local model takes others with \
+                 --boundaries",
+                self.data.path().display(),
+                shown(found),
+                needs.name,
+                shown(own)
+            ))
+        });
+        self.findings.mismatches.extend(mismatch);
     }
 
     fn fixed_numbers(&mut self, stated: &Parameters) {

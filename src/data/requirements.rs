@@ -64,6 +64,8 @@ pub struct Needs {
     /// Each has the value that is assumed unless it is given, if that is worth a warning.
     pub parameters: Vec<(String, Option<f64>)>,
     pub(crate) scale: Scale,
+    /// Whether each axis wraps. It is empty if that is not known.
+    pub(crate) periodic: Vec<bool>,
     pub(crate) equation: Option<Equation>,
     /// What is known of the field. It has no channels if nothing is.
     pub(crate) description: Arc<Description>,
@@ -86,6 +88,7 @@ impl Needs {
             unit_cells: false,
             parameters: Vec::new(),
             scale: Scale::Cells,
+            periodic: Vec::new(),
             equation: None,
             description: Arc::default(),
             usual_parameter: None,
@@ -115,6 +118,7 @@ impl Needs {
             unit_cells: manifest.equation.is_some_and(|equation| equation.length().is_none()),
             parameters: manifest.parameters.iter().map(|known| (known.name.clone(), assumed(known))).collect(),
             scale,
+            periodic: manifest.periodic.clone(),
             equation: manifest.equation,
             description: model.description.clone(),
             usual_parameter: manifest.parameters.first().map(|known| known.default),
