@@ -7,6 +7,7 @@ import argparse
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +39,11 @@ def test_pairs(folder: Path, side: int) -> Fields:
     return np.load(path)["solution"]
 
 
-def norm(fields: Fields) -> float:
-    return float(np.sqrt(np.square(fields / residual_network.SIZES.numpy()).sum(dtype=np.float64)))
+def norm_for(truth: Fields) -> Callable[[Fields], float]:
+    """As in the pooled error, each channel counts by its spread within the true frames."""
+    sizes = np.sqrt(truth.var((-2, -1), dtype=np.float64).reshape(-1, truth.shape[-3]).mean(0))
+    scale = sizes.astype(np.float32)[:, None, None]
+    return lambda fields: float(np.sqrt(np.square(fields / scale).sum(dtype=np.float64)))
 
 
 def compare(theirs: atca.Engine, mine: atca.Engine, pairs: Fields, rounds: int) -> None:
@@ -56,6 +60,7 @@ def compare(theirs: atca.Engine, mine: atca.Engine, pairs: Fields, rounds: int) 
                 start = time.perf_counter()
                 engine.predict(before[rows], out=predictions[place, rows])
                 seconds[place, index, turn] = time.perf_counter() - start
+    norm = norm_for(truth)
     errors = [norm(prediction - truth) / norm(before - truth) for prediction in predictions]
     times = np.median(seconds, 2).mean(1)
     for engine, error, mean in zip([theirs, mine], errors, times, strict=True):
@@ -66,6 +71,7 @@ def compare(theirs: atca.Engine, mine: atca.Engine, pairs: Fields, rounds: int) 
 
 def approach(theirs: atca.Engine, mine: atca.Engine, before: Fields) -> None:
     original = theirs.predict(before).prediction
+    norm = norm_for(original)
     assert mine.threshold is not None
     for factor in (1, 1e-2, 1e-4, 0):
         found = mine.predict(before, threshold=factor * mine.threshold).prediction
@@ -78,6 +84,7 @@ def roll_out(engines: list[atca.Engine], trajectories: Fields) -> None:
     """The error of a frame is relative to the truth's spread."""
     truth = trajectories[:, 1:]
     spread = truth - truth.mean((3, 4), keepdims=True)
+    norm = norm_for(truth)
     for engine in engines:
         found = engine.rollout(trajectories[:, 0], truth.shape[1]).prediction
         errors = {time + 1: norm((found - truth)[:, time]) / norm(spread[:, time]) for time in range(5, _ROLLOUT, 6)}

@@ -206,8 +206,8 @@ class Roughness(nn.Module):
         self.spread = Conv(filters, outputs, 3, periodic)
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
-        weight = self.filters.weight
-        weight = weight - weight.mean(list(range(2, a.dim())), keepdim=True)
+        taps = self.filters.weight
+        weight = taps - taps.mean(list(range(2, a.dim())), keepdim=True)
         responses = self.filters.convolved(self.inputs(a, a, None, params), weight, None)
         return self.spread((1 + responses.abs() / _SMOOTH).log())
 
