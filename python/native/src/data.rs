@@ -24,6 +24,9 @@ pub struct DataSet {
     facts: Facts,
 }
 
+/// One value for each sample, by name.
+type Parameters = Vec<(String, Vec<f32>)>;
+
 #[derive(Clone, IntoPyObject)]
 struct Facts {
     samples: usize,
@@ -34,7 +37,7 @@ struct Facts {
     grid: Vec<usize>,
     dt: Option<f64>,
     steady: bool,
-    parameters: Vec<(String, Vec<f32>)>,
+    parameters: Parameters,
     warnings: Vec<String>,
     /// A manifest's `field`, as JSON.
     field: String,
@@ -178,7 +181,7 @@ impl DataSet {
     }
 
     /// Each sample's input and parameters, and as JSON the labels of what follows from them.
-    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Vec<(String, Vec<f32>)>, String)> {
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Parameters, String)> {
         let needs = self.needs.as_ref().ok_or_else(|| PyValueError::new_err("the data was opened for no model"))?;
         let read = || {
             let mut data = self.lock();
