@@ -4,11 +4,13 @@ Each step keeps its files in the folder, so a second run only measures.
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import residual_network
@@ -47,26 +49,30 @@ def norm_for(truth: Fields) -> Callable[[Fields], float]:
 
 
 def compare(theirs: atca.Engine, mine: atca.Engine, pairs: Fields, rounds: int) -> None:
-    """The models take turns on each pair, and a pair's time is its median over the rounds."""
+    """The contenders take turns on each pair, and a pair's time is its median CPU time over the rounds."""
+    assert mine.threshold is not None
+    contenders: dict[str, tuple[atca.Engine, dict[str, Any]]] = {
+        "the original": (theirs, {}),
+        "at the stored threshold": (mine, {}),
+        "at twice that": (mine, {"threshold": 2 * mine.threshold}),
+    }
     before, truth = pairs[:, 0], pairs[:, 1]
-    predictions = np.empty((2, *truth.shape), np.float32)
-    seconds = np.empty((2, len(pairs), rounds))
-    depths = []
-    for index in range(len(pairs)):
-        rows = slice(index, index + 1)
-        depths.append(mine.predict(before[rows]).steps)
-        for turn in range(rounds):
-            for place, engine in enumerate([theirs, mine]):
-                start = time.perf_counter()
-                engine.predict(before[rows], out=predictions[place, rows])
-                seconds[place, index, turn] = time.perf_counter() - start
     norm = norm_for(truth)
-    errors = [norm(prediction - truth) / norm(before - truth) for prediction in predictions]
+    squares = np.empty((len(contenders), len(pairs)))
+    seconds = np.empty((len(contenders), len(pairs), rounds))
+    prediction = np.empty_like(truth[:1])
+    for index, turn in itertools.product(range(len(pairs)), range(rounds)):
+        for place, (engine, effort) in enumerate(contenders.values()):
+            if (index, turn) == (0, 0):
+                engine.predict(before[:1], out=prediction, **effort)  # the first call plans
+            start = time.process_time()
+            engine.predict(before[index : index + 1], out=prediction, **effort)
+            seconds[place, index, turn] = time.process_time() - start
+            squares[place, index] = norm(prediction - truth[index]) ** 2
+    errors = np.sqrt(squares.sum(1)) / norm(before - truth)
     times = np.median(seconds, 2).mean(1)
-    for engine, error, mean in zip([theirs, mine], errors, times, strict=True):
-        print(f"{engine.name}: {error:.2%} pooled error, {1000 * mean:.1f} ms a frame")
-    print(f"{times[0] / times[1]:.2f}x as fast, with {errors[1] / errors[0]:.3f} times the error")
-    print("patches at each depth:", np.bincount(np.ravel(depths)) / np.size(depths))
+    for name, error, mean in zip(contenders, errors, times, strict=True):
+        print(f"{name}: {error:.2%} pooled error, {1000 * mean:.0f} ms a frame, {times[0] / mean:.2f}x as fast")
 
 
 def approach(theirs: atca.Engine, mine: atca.Engine, before: Fields) -> None:
@@ -106,7 +112,7 @@ def main() -> None:
     if not adapted.exists():
         atca.adapt(None, data, adapted, refiner=original, work=folder / "work")
 
-    theirs, mine = atca.Engine(original, "cpu"), atca.Engine(adapted, "cpu")
+    theirs, mine = atca.Engine(original, "cpu", threads=1), atca.Engine(adapted, "cpu", threads=1)
     pairs = test_pairs(folder, arguments.grid)
     compare(theirs, mine, pairs, arguments.rounds)
     approach(theirs, mine, pairs[-1:, 0])
