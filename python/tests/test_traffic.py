@@ -49,7 +49,9 @@ def test_a_prediction_moves_few_spare_sectors_and_follows_its_plan(atca, flags):
         assert 0 < totals(part)["sectors"] <= 1.1 * totals(part)["ideal_sectors"]
     assert totals(pipelined(runs))["loop_conflicts"] == 0
     steps = convolutions[-16:]
-    assert {(run["name"], run["matrix_conflicts"]) for run in steps} == {("conv_tabled", 0)}
+    assert {(run["name"], run["matrix_conflicts"]) for run in steps} == {
+        ("conv_staged_f16" if flags else "conv_tabled", 0)
+    }
     assert max(run["shared"] for run in steps) <= 34 * 1024
 
     assert len(runs) == sum(kernel["launches"] for kernel in planned["kernels"])
