@@ -27,18 +27,21 @@ pub struct Args {
     /// A shipped model's name, or a model file
     model: PathBuf,
     /// Refine adaptively, with this many steps a patch on average [default: the model's own, or 1]
-    #[arg(long, group = "workload", allow_negative_numbers = true)]
+    #[arg(long, group = "effort", allow_negative_numbers = true)]
     budget: Option<f64>,
+    /// Refine adaptively, by every step whose priority is at least this [default: the model's own, if it has one]
+    #[arg(long, group = "effort", value_name = "PRIORITY", allow_negative_numbers = true)]
+    threshold: Option<f64>,
     /// Refine to this relative L2 error, or stop a recurrent-depth model at this change of its latent
-    #[arg(long, group = "workload", value_name = "E", allow_negative_numbers = true)]
+    #[arg(long, group = "effort", value_name = "E", allow_negative_numbers = true)]
     tolerance: Option<f64>,
     /// Refine the whole field for K steps; 0 is the base alone
-    #[arg(long, group = "workload", value_name = "K", allow_negative_numbers = true)]
+    #[arg(long, group = "effort", value_name = "K", allow_negative_numbers = true)]
     uniform: Option<usize>,
     /// Refine to the depths in this [sample, *patches] array, or in the `steps` of an earlier run
-    #[arg(long, group = "workload", value_name = "FILE")]
+    #[arg(long, group = "effort", value_name = "FILE")]
     depths: Option<PathBuf>,
-    /// What a budget is spent by: learned, gain, residual, gradient or random
+    /// What gives the steps their priorities: learned, gain, residual, gradient or random
     #[arg(long, default_value_t)]
     policy: Policy,
     /// A file whose first inputs fill the batch [default: the model's test set, or random fields]
@@ -122,6 +125,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
     let effort = depths.map(Effort::Depths).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Budget));
+    let effort = effort.or(args.threshold.map(Effort::Threshold));
     let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(Effort::usual(&model, args.policy, false));
     let strategy = Strategy { policy: args.policy, ..effort.into() };
 
