@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -125,6 +126,32 @@ def test_a_models_thresholds_are_swept_and_counted_over_every_pair(atca):
     assert "must be 0 or more" in atca.refuses("bench", *flags, "--threshold=-1")
 
 
+@pytest.mark.parametrize("rollout", [False, True])
+def test_a_row_whose_work_depends_on_the_data_is_timed_over_the_frames_that_were_scored(atca, rollout):
+    flags = ["--threshold=0.03", "--uniform=0", "--device=cuda", "--rounds=1", "--axes=stx"]
+
+    def ms(*inputs, frames=1):
+        data = atca.save("in.npy", np.repeat(np.stack(inputs)[:, None], frames + 1, 1))
+        more = ["eval", "--rollout=2", "--report=page.html"] if frames > 1 else ["bench", "--batch=1"]
+        return atca.json(*more, "burgers", "--data", data, *flags)["rows"][-1]["total_ms"]
+
+    # Viscosity soon damps the ripples, and the work falls with them.
+    x = np.linspace(-np.pi, np.pi, 256, endpoint=False)
+    rough = np.sin(x) + 0.05 * np.sin(40 * x)
+    other = atca.run("burgers", rough, "--threshold=0.03")["prediction"].ravel() if rollout else waves(1)[0]
+    each = [ms(rough), ms(other)]
+    assert each[0] != pytest.approx(each[1], rel=0.02)
+    assert (ms(rough, frames=2) if rollout else ms(rough, other)) == pytest.approx(np.mean(each), rel=0.005)
+
+
+@pytest.mark.parametrize("command", [["bench", "--batch=1"], ["eval", "--policy=learned"]], ids=lambda words: words[0])
+def test_a_copy_of_an_adaptive_model_is_as_fast_as_the_model(atca, command):
+    shutil.copy(TINY, atca.folder / "copy.safetensors")
+    flags = [TINY, "--against=copy.safetensors", "--data", atca.save("in.npy", noise(1, 7, 1, 32)), "--axes=stcx"]
+    (answer,) = atca.json(*command, *flags, "--budget=0.5", "--uniform=1,3", *ON_STANDIN)["answers"]
+    assert (answer["verdict"], answer["speed_up"]) == ("no_faster", pytest.approx(1, rel=1e-3))
+
+
 def test_a_speed_up_that_holds_is_claimed_with_its_interval(atca):
     class Scaled(nn.Module):
         def __init__(self, factor, layers):
@@ -168,6 +195,19 @@ def test_a_busy_core_withholds_the_verdict(atca, command):
     assert "the machine is busy" in done.stderr
     for answer in json.loads(done.stdout)["answers"]:
         assert answer["doubt"] == "busy_machine" and answer["verdict"] not in ("faster", "no_faster")
+
+
+def test_a_rollout_gives_the_drift_of_a_declared_sum_and_the_values_at_a_bound(atca):
+    u = noise(2, 4, 2, 16)
+    field = {"channels": [{"bounds": [-0.125, None]}, {}], "sums": [{"name": "charge", "weights": [0, -2]}]}
+    model = altered(atca, atca.folder / save_model(atca, [16], 2), "own.safetensors", field=field, periodic=[True])
+    command = ["eval", model, "--data", atca.save("in.npy", u)]
+    (row,) = atca.json(*command)["rows"]
+    charges = u[:, :, 1].astype(float)
+    drift = np.abs(charges[:, 1:].sum(2) - charges[:, :1].sum(2)) / np.abs(charges[:, 1:]).sum(2)
+    assert row["drifts"] == {"charge": pytest.approx(drift.max(), rel=1e-4)}
+    assert row["at_bounds"] == 3 * (u[:, 0, 0] <= -0.125).sum() > 0
+    assert "charge drift" in atca(*command).stdout
 
 
 class Masked(nn.Module):

@@ -1,12 +1,13 @@
 //! What `atca eval` prints.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::findings::Findings;
 use super::print::{self, Column, optional, percent, significant};
 use crate::measure::diagnosis::{Concentration, Diagnosis, MAX_USEFUL_RATIO};
 use crate::measure::figures::Block;
-use crate::measure::gas::GasHealth;
 use crate::measure::matching::Saving;
 use crate::measure::record::{Details, Row, Setting, Tolerance};
 use crate::measure::scores::Summary;
@@ -43,7 +44,7 @@ impl Record {
     pub fn blocks(&self) -> Vec<Block> {
         let method = Block::Text(format!("{}\n{}", print::heading(&self.setting, None), self.method()));
         let mut blocks = vec![method, self.table(), self.tolerances(), self.pdebench(), self.the_well()];
-        blocks.extend(self.gas());
+        blocks.extend(self.physical());
         blocks.extend(self.diagnosis.as_ref().map(|diagnosis| Block::Text(diagnosis.text())));
         blocks.extend(self.savings());
         blocks.extend(self.findings.frontier_table());
@@ -126,17 +127,26 @@ impl Record {
         print::columns(rows, &columns)
     }
 
-    fn gas(&self) -> Option<Block> {
-        let gas = |row: &Row| -> Option<GasHealth> { details(row).gas };
-        let columns: [Column<'_>; _] = [
+    fn physical(&self) -> Option<Block> {
+        let rows = self.findings.rows.iter();
+        let gas = |row: &Row| details(row).physical.gas;
+        let names = BTreeSet::from_iter(rows.clone().flat_map(|row| details(row).physical.drifts.keys()));
+        let drift = |name: &String| {
+            let own = name.clone();
+            (format!("{name} drift"), move |row: &Row| Some(format!("{:.1e}", details(row).physical.drifts.get(&own)?)))
+        };
+        let drifts = Vec::from_iter(names.into_iter().map(drift));
+        let fixed: [Column<'_>; _] = [
             ("worst of any frame", &|row| Some(row.label.clone())),
             ("density", &|row| Some(format!("{:.3}", gas(row)?.min_density))),
             ("pressure", &|row| Some(format!("{:.3}", gas(row)?.min_pressure))),
             ("mass drift", &|row| Some(format!("{:.1e}", gas(row)?.mass_drift))),
             ("energy drift", &|row| Some(format!("{:.1e}", gas(row)?.energy_drift))),
+            ("values at a bound, in all", &|row| Some(details(row).physical.at_bounds?.to_string())),
         ];
-        let rows = self.findings.rows.iter();
-        rows.clone().find_map(gas).map(|_| print::columns(rows, &columns))
+        let mut columns = fixed.to_vec();
+        columns.extend(drifts.iter().map(|(heading, cell)| -> Column<'_> { (heading, cell) }));
+        Some(print::columns(rows, &columns)).filter(|table| matches!(table, Block::Table(lines) if lines[0].len() > 1))
     }
 
     fn savings(&self) -> Vec<Block> {

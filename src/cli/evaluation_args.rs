@@ -15,6 +15,7 @@ use crate::measure::strategy::{Naming, Strategy};
 use crate::measure::study::Study;
 use crate::measure::test_set::TestSet;
 use crate::measure::timer::Timer;
+use crate::model::description::Boundary;
 use crate::model::shipped;
 use crate::model::validate::MAX_REPEATS;
 use crate::model::variation::Variation;
@@ -207,8 +208,10 @@ impl EvaluationArgs {
         }
         let pool = options.pool()?;
         let open = |set: Set| print::stage("reading", |_| pool.install(|| self.open(model, set, scope)));
-        let study = Study::new(engines, naming, seed, open(Set::Test)?);
-        Ok(Study { metric: self.metric, validation: if chooses { open(Set::Validation)? } else { None }, ..study })
+        let mut study = Study { metric: self.metric, ..Study::new(engines, naming, seed, open(Set::Test)?) };
+        study.validation = if chooses { open(Set::Validation)? } else { None };
+        study.warnings.extend(study.validation.iter().flat_map(|set| set.warnings.clone()));
+        Ok(study)
     }
 
     /// There is no set without a file or an equation.
@@ -218,6 +221,9 @@ impl EvaluationArgs {
             (Some(path), _) => self.read(model, path)?,
             (None, None) => return Ok(None),
             (None, Some(equation)) => {
+                let mut rules = model.description.boundaries.iter().flatten().flatten();
+                let is_periodic = rules.all(|rule| *rule == Boundary::Periodic);
+                ensure!(is_periodic, Input, "the built-in test set is periodic; give --data that has these boundaries");
                 let samples = self.selection.count_alone("give one with --data")?;
                 let whole = equation.family().frames.on(model.grid());
                 let (samples, frames) = match scope {

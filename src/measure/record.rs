@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::errors::{Metric, Pooling, Sums};
-use super::gas::GasHealth;
 use super::horizons::Horizon;
+use super::physical::Physical;
 use super::scores::Summary;
 use super::statistics::mean;
 use super::strategy::Strategy;
@@ -146,8 +146,8 @@ pub struct Details {
     pub mean_horizon: Option<f64>,
     pub worst_horizon: Option<f64>,
     pub horizons: Option<Vec<Horizon>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gas: Option<GasHealth>,
+    #[serde(flatten)]
+    pub physical: Physical,
     /// Each frame up to one that is not finite.
     #[serde(skip)]
     pub by_frame: Vec<(Sums, Work)>,
@@ -183,7 +183,7 @@ impl Details {
             mean_horizon: overall(|horizon| horizon.mean),
             worst_horizon: overall(|horizon| horizon.worst),
             horizons,
-            gas: tally.gas,
+            physical: tally.physical.clone(),
             by_frame,
             ..Self::default()
         }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::errors::{Metric, Sums};
-use super::gas::GasHealth;
 use super::horizons::{self, Horizon};
+use super::physical::Physical;
 use super::scores::Scores;
 use super::strategy::Strategy;
 use super::test_set::{Batch, TestSet};
@@ -12,7 +12,6 @@ use crate::compile::cost::Load;
 use crate::compile::program::Program;
 use crate::engine::Effort;
 use crate::error::{Result, ensure};
-use crate::model::equation::Equation;
 use crate::{Engine, Prediction};
 
 /// Sums over some predictions, each of one frame of one sample.
@@ -55,7 +54,7 @@ pub struct Tally {
     pub by_frame: Vec<(Sums, Work)>,
     pub scores: Scores,
     pub horizons: Vec<Horizon>,
-    pub gas: Option<GasHealth>,
+    pub physical: Physical,
     pub out_of_reach: usize,
     /// The predictions that were not out of reach, and met the tolerance.
     pub met: usize,
@@ -75,9 +74,7 @@ impl Tally {
         let samples = batch.origins.len();
         let cells = job.inputs.shape()[2..].iter().product();
         let program = strategy.with_request(&job, |request| engine.counted(&batch.with_truth(request)))?;
-        let is_gas = matches!(model.manifest.equation, Some(Equation::Euler {} | Equation::Euler3d {}));
-        let default_gamma = model.manifest.parameters.first().filter(|_| is_gas).map(|gamma| gamma.default);
-        let has_horizons = self.is_detailed && set.rollout.is_some();
+        let follows_time = self.is_detailed && set.rollout.is_some();
         self.by_frame.resize(if self.is_detailed { job.frames } else { 0 }, Default::default());
         let mut depths = vec![Vec::new(); job.frames];
         let mut correlations = vec![Vec::new(); samples];
@@ -109,17 +106,10 @@ impl Tally {
                     self.out_of_reach += usize::from(!is_promised);
                     self.met += usize::from(is_promised && error <= tolerance);
                 }
-                if has_horizons {
+                if follows_time {
                     correlations[row].push(horizons::correlation(found, truth, cells));
-                }
-                if let Some(default) = default_gamma.filter(|_| has_horizons) {
-                    let gamma = job
-                        .parameters
-                        .iter()
-                        .find(|(name, _)| name == "gamma")
-                        .map_or(default, |(_, values)| values[row].into());
-                    let health = GasHealth::of(found, truth, cells, gamma);
-                    self.gas = Some(self.gas.map_or(health, |so_far| so_far.worse(health)));
+                    let gamma = job.parameters.iter().find(|(name, _)| name == "gamma").map(|(_, values)| values[row]);
+                    self.physical.add(&model, [found, truth], cells, gamma);
                 }
             }
             depths[time].extend_from_slice(prediction.steps.values());
@@ -137,7 +127,7 @@ impl Tally {
         let outcome = engine.roll_out(&job, take)?;
         let failed_at_frame = outcome.failure.map(|_| outcome.frames + 1);
         self.failed_at_frame = failed_at_frame.into_iter().chain(self.failed_at_frame).min();
-        for correlations in correlations.iter().filter(|_| has_horizons) {
+        for correlations in correlations.iter().filter(|_| follows_time) {
             horizons::add(&mut self.horizons, correlations, model.dt().unwrap_or(1.0), set.count);
         }
         Ok(())

@@ -257,7 +257,7 @@ impl<'a> Series<'a> {
             outcome => outcome?,
         };
         prediction.note_warnings(warnings);
-        let (_, program) = self.strategy.with_request(&job, |request| engine.planned(request))?;
+        let program = self.strategy.with_request(&job, |request| engine.counted(request))?;
         self.work.add(&program, prediction.steps.values(), batch.inputs.shape()[0]);
         self.arena_bytes = self.arena_bytes.max(program.arena_bytes);
         self.latest = (batch.frames > 1).then_some(prediction.field);

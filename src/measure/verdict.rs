@@ -6,6 +6,8 @@ use super::errors::Metric;
 use super::matching::{Match, cheapest, least, most_accurate};
 use super::record::{Doubt, Row};
 
+/// Two engines of one model can differ by a few per cent throughout a run, which no interval shows.
+const MIN_SPEED_UP: f64 = 1.05;
 /// One export's times are too rough to show a smaller slowdown.
 const MIN_SLOWDOWN: f64 = 1.25;
 
@@ -14,7 +16,7 @@ const MIN_SLOWDOWN: f64 = 1.25;
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Faster,
-    /// The errors match, and the speed-up's interval reaches down to one or below.
+    /// The errors match, and the speed-up's interval reaches down to about one or below.
     NoFaster,
     MoreError,
     /// The row has no more error, but the interval does not bear that out.
@@ -64,7 +66,7 @@ impl SpeedUp {
     pub fn verdict(&self) -> Verdict {
         match self.doubt {
             Some(_) => Verdict::Withheld,
-            None if self.speed_up_interval[0] > self.rival_slowdown.unwrap_or(1.0) => Verdict::Faster,
+            None if self.speed_up_interval[0] > MIN_SPEED_UP * self.rival_slowdown.unwrap_or(1.0) => Verdict::Faster,
             None => Verdict::NoFaster,
         }
     }
@@ -94,8 +96,9 @@ pub fn answers(all: &[Row], metric: Metric) -> Vec<Answer> {
         let answer = |engine: usize| {
             // A rival has its greatest depth in each runtime. It may reach that error sooner by another effort.
             let theirs = Vec::from_iter(timed().filter(|row| row.strategy.engine == engine));
-            let deepest = least(theirs.iter().copied().filter(|row| row.stands_for_rival), Row::ms)?;
-            Answer::of(&own, cheapest(&theirs, deepest, metric, Row::ms).unwrap_or(deepest), metric, all)
+            let deepest = least(theirs.iter().copied().filter(|row| row.stands_for_rival), Row::ms);
+            let sooner = |&row: &&Row| cheapest(&theirs, row, metric, Row::ms).filter(|other| other.ms() < row.ms());
+            Answer::of(&own, std::iter::successors(deepest, sooner).last()?, metric, all)
         };
         return (1..=rivals).filter_map(answer).collect();
     }

@@ -11,6 +11,7 @@ use crate::domain::{Array, PatchGrid, extent_of, position_of};
 use crate::engine::Effort;
 use crate::engine::rollout::Job;
 use crate::error::Result;
+use crate::measure::physical::{drift, weights_of};
 use crate::measure::strategy::Strategy;
 use crate::measure::test_set::TestSet;
 
@@ -167,22 +168,16 @@ fn sharing_a_scale(scale: Scale, channel: Option<usize>, titled: Vec<(String, Ve
 /// Charts each sum that the model declares, or else the sum of the channel that the reader picks.
 fn drifts(engine: &Engine, recorders: &[&Recorder], truths: &[Array], channels: &[String]) -> Vec<Chart> {
     let chart = |name: &str, weights: &[f64], channel: Option<usize>| {
-        let total = |field: &Array, term: fn(f64) -> f64| {
-            let channels = field.values().chunks(field.shape()[2..].iter().product()).zip(weights);
-            channels.flat_map(|(values, weight)| values.iter().map(move |&x| term(weight * f64::from(x)))).sum::<f64>()
-        };
         let mut points = Vec::new();
         for recorder in recorders {
             points.extend(recorder.shots.iter().zip(truths).map(|(shot, truth)| {
-                let up = (total(&shot.field, |x| x) - total(truth, |x| x)).abs() / total(truth, f64::abs);
+                let up = drift(shot.field.values(), truth.values(), truth.shape()[2..].iter().product(), weights);
                 Point { series: recorder.label.clone(), tag: None, across: (shot.time + 1) as f64, up }
             }));
         }
         Chart { across: "frame".into(), up: format!("drift of {name}"), points, channel }
     };
-    let of_channel = |(channel, name): (usize, &String)| {
-        chart(name, &Vec::from_iter((0..=channel).map(|other| f64::from(other == channel))), Some(channel))
-    };
+    let of_channel = |(channel, name): (usize, &String)| chart(name, &weights_of(channel), Some(channel));
     match &engine.model().description.sums[..] {
         [] => channels.iter().enumerate().map(of_channel).collect(),
         declared => declared.iter().map(|sum| chart(&sum.name, &sum.weights, None)).collect(),
