@@ -134,7 +134,7 @@ def export(
             timed = rivalry.times(comparison)
             if set(map(str, lengths := comparison.safe_lengths())) != {"any"}:
                 graph = _guarded(graph, {"name": label, "op": {"check_grid": lengths}, "inputs": [0]})
-            modelfile.write(manifest | {"base": graph, "recipe": timed and {"export": timed}}, weights, draft)
+            modelfile.write(manifest | {"base": graph, "recipe": {"export": timed} if timed else None}, weights, draft)
             draft.replace(path)
     rivalry.Exported.note(module, path, signature, arguments)
     if warning := rivalry.slowdown_warning(label, timed):
