@@ -16,7 +16,7 @@ fn waves(samples: usize) -> Array {
 
 #[test]
 fn a_request_that_cannot_run_names_its_cause() {
-    let model = Model::open("burgers").unwrap();
+    let engine = engine("burgers");
     let input = waves(2);
     let holed = Array::new([256], [vec![0.0; 255], vec![f32::NAN]].concat()).unwrap();
     let few_depths = Array::new([2, 31], vec![1; 62]).unwrap();
@@ -32,19 +32,17 @@ fn a_request_that_cannot_run_names_its_cause() {
         (request().policy(Policy::Oracle), "needs the truth"),
         (request().position(u32::MAX, 0), "numbered up to"),
     ] {
-        let Err(Error::Input(message)) = request.resolve_anywhere(&model, false) else {
-            panic!("{cause} was not refused")
-        };
+        let Err(Error::Input(message)) = engine.resolve(&request) else { panic!("{cause} was not refused") };
         assert!(message.contains(cause), "{message}");
     }
 }
 
 #[test]
 fn a_budget_becomes_whole_steps_for_each_sample_or_for_a_pooled_batch() {
-    let model = Model::open("burgers").unwrap();
+    let engine = engine("burgers");
     let input = waves(3);
     for (pooled, steps) in [(false, 10), (true, 29)] {
-        let resolved = Request::new(&input).budget(0.3).pooled(pooled).resolve_anywhere(&model, false).unwrap();
+        let resolved = engine.resolve(&Request::new(&input).budget(0.3).pooled(pooled)).unwrap();
         assert_eq!((resolved.control.steps, resolved.is_divisible()), (steps, !pooled));
     }
 }
