@@ -30,7 +30,7 @@ use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
 /// With one for each shape of chain, these cases launch every kernel of a GPU. The first runs in every block shape.
-const BRIEF_CASES: [&str; 18] = [
+const BRIEF_CASES: [&str; 19] = [
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
@@ -40,6 +40,7 @@ const BRIEF_CASES: [&str; 18] = [
     "pooled head, 3D",
     "bounds, 3D",
     "exact stages",
+    "ghost cells, sums and bounds",
     "resizing",
     "selection and RMSNorm",
     "spectral 1D, every mode",
