@@ -106,6 +106,12 @@ class Atca:
             return dict(file)
 
 
+def gas_at_rest(*grid):
+    """`[channel, *space]`, with the density and the pressure 1."""
+    state = np.array([1, *[0] * len(grid), 2.5], np.float32)
+    return np.ascontiguousarray(np.broadcast_to(state.reshape(-1, *[1] * len(grid)), (len(state), *grid)))
+
+
 def assert_agrees(found, expected, tolerance):
     """Both the relative L2 error and the worst cell are under the tolerance. NaN fails."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)

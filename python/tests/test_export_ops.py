@@ -37,7 +37,7 @@ def refusal_of_step_with(atca, change):
         ({"select": []}, "must list channels of its input"),
         ({"select": [None, 9999]}, "must list channels of its input"),
         ({"rms_norm": {"epsilon": 0, "floor": 0}}, "must be positive"),
-        ({"unary": {"leaky_relu": 1e300}}, "number out of range"),
+        ({"unary": {"leaky_relu": 1e300}}, "its factor is out of range"),
         ({"ramp": {"weight": "encode.conv.bias", "closed": False}}, "has the shape"),
         ({"check_grid": []}, "one entry for each axis"),
         ({"check_grid": [{"range": {"least": 1, "step": 0, "most": None}}]}, "must be positive"),

@@ -15,7 +15,7 @@ import pytest
 from atca.gpu_check import __main__ as check_main
 from atca.gpu_check import runner
 from atca.gpu_check.commands import COMMANDS, STAGES, Command
-from harness import BINARY, ROOT, STANDIN
+from harness import BINARY, ROOT, STANDIN, gas_at_rest
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,7 @@ def test_the_engines_full_size_measurements_launch_within_an_a100s_limits(atca, 
     samples = ["--samples=2"] if words[0] == "bench" and "synthetic" not in line else []
     if words[1].startswith("euler"):
         grid = [int(words[words.index("--grid") + 1])] * (3 if words[1] == "euler-3d" else 2)
-        samples = ["--data", atca.save("gas.npy", np.ones((1, 2, len(grid) + 2, *grid), np.float32))]
+        samples = ["--data", atca.save("gas.npy", np.stack([gas_at_rest(*grid)] * 2)[None])]
     report = atca.json(*words, *samples, "--device=cuda", ATCA_STANDIN_DRY=1)
     assert report.get("rows") or report["kernels"]
 

@@ -46,7 +46,8 @@ def test_a_rollout_takes_batches_that_fit(atca):
         "run", TINY, "input.npz", "-o", "out.npz", *flags[:3], flags[4], ATCA_STANDIN_MEMORY=150_000
     )
     assert log.count("cuGraphLaunch") > 3
-    assert all(np.array_equal(array, whole[name]) for name, array in atca.load("out.npz").items())
+    found = atca.load("out.npz")
+    assert all(np.array_equal(array, found[name]) for name, array in whole.items())
 
 
 def test_a_plan_that_does_not_fit_is_refused_before_any_kernel(atca):

@@ -7,7 +7,7 @@ from torch import nn
 
 import atca as package
 from atca.patches import allocate
-from harness import CUDA_F16, MACHINE_CODE, assert_agrees, kernel_runs
+from harness import CUDA_F16, MACHINE_CODE, assert_agrees, gas_at_rest, kernel_runs
 
 
 class ResNet(nn.Module):
@@ -66,7 +66,7 @@ def test_an_exported_resnet_takes_the_best_kernels_that_fit(atca, width, blocks,
 
 @pytest.mark.parametrize(("model", "chain"), [("32", "chain_32_stride_2"), ("fine", "chain_24_stride_1")])
 def test_a_dense_rival_is_one_launch_before_its_bounds(atca, model, chain):
-    field = atca.save("in.npy", np.ones((1, 4, 64, 64), np.float32))
+    field = atca.save("in.npy", gas_at_rest(64, 64))
     log, _ = atca.driver_log("run", f"euler-dense-{model}", field, "-o", "out.npz", ATCA_STANDIN_DRY=1)
     assert launches(log) == [chain, "bound"]
 
