@@ -22,7 +22,8 @@ constexpr int kTransformTile = 32;
 constexpr int kBoundCells = 8;  // of a thread
 constexpr int kMaxTrials = 32;
 constexpr int kProductRows = 64, kProductColumns = 32, kProductDepth = 32, kProductStages = 3;
-constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and the widest head
+constexpr int kTokenChunkCells = 256, kTokenRows = 4;
+constexpr int kAttentionSide = 64;  // the queries of a block, the keys of a stage, and a part of a head
 
 enum Format : uint32_t {
   kPlanar,     // f32, with any strides
@@ -374,13 +375,23 @@ struct NormArgs {
   int unused;
 };
 
-struct LayerNormArgs {
+struct CellNormArgs {
   Tiles tiles;
   Epilogue epilogue;
   View source;
   float epsilon, floor;
   int centred;
-  int team;  // threads that share a cell: a power of two, up to a warp
+  int team;  // threads that share a group: a power of two, up to a warp
+  int groups, width;
+};
+
+struct TokenArgs {
+  Tiles tiles;
+  Epilogue epilogue;
+  View weights, values;
+  int tokens, width;  // of a head
+  int cells;          // of the weights
+  int unused;
 };
 
 // A matrix whose rows are contiguous, and padded with zeros to a multiple of eight.
@@ -411,11 +422,21 @@ struct AttentionArgs {
   Tiles tiles;
   Epilogue epilogue;
   View queries, context;
-  Extent items;                    // of a sample: one, the heads, and blocks of queries
-  int keys;                        // the cells of the context
+  Extent items;                    // of a sample: the windows, the parts of all heads, and blocks of queries
+  int keys;                        // that each query meets
   int key_channel, value_channel;  // where those of its first head begin
   float scale;                     // from scores to powers of two
   int unused;
+};
+
+struct WindowedArgs {
+  AttentionArgs attention;
+  const int* corners;  // the first cell of each window
+  const int* kinds;    // the table of the bias that serves each window
+  const int* offsets;  // from a window's corner to each of its cells
+  const float* bias;   // [kind][head][key][query], times the root of a head's width; or null
+  int heads;
+  int queries;  // of a window
 };
 
 struct Control {

@@ -1,64 +1,19 @@
-// Attention within a sample, with a running softmax (Dao et al., 2022). The scores never leave registers.
+// Attention among all of a sample's cells, for heads of up to 64 channels and no bias.
 //
 // Both sources are channels-last. One has the queries of every head, and the context has the keys and then the values,
 // on cells of its own. In self-attention they are one tensor. A block takes 64 queries of one head, and a warp 16 of
 // those. Keys and values arrive 64 at a time, the next while this lot is in use. Wide heads are bound by the tensor
 // cores, and narrow ones by the exponentials.
 
-#include "panels.cuh"
+#include "softmax.cuh"
 
 namespace attention {
-
-constexpr int kSide = kAttentionSide, kBlocks = kSide / 8;
-using Sums = float[kBlocks][4];
 
 // The queries of one head that a block takes at a time.
 struct Item {
   int sample, first_query;
   int first_channel, width;  // of the head
 };
-
-// For a thread's two queries. Its totals cover only its own columns.
-struct Softmax {
-  float greatest[2] = {-INFINITY, -INFINITY}, total[2] = {};
-
-  // Turns scores into weights, and rescales what earlier keys gave to the first `columns` of the sums.
-  ATCA_DEVICE void weigh(Sums& scores, float scale, Sums& sums, int columns) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float most = greatest[row];
-#pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) most = fmaxf(most, scores[i / 2][2 * row + i % 2]);
-      most = fmaxf(most, exchange(most, 1));
-      most = fmaxf(most, exchange(most, 2));
-      const float kept = quick_exp2((greatest[row] - most) * scale);
-      greatest[row] = most;
-      total[row] *= kept;
-#pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) {
-        float& score = scores[i / 2][2 * row + i % 2];
-        score = quick_exp2((score - most) * scale);
-        total[row] += score;
-        if (i / 2 * 8 < columns) sums[i / 2][2 * row + i % 2] *= kept;
-      }
-    }
-  }
-};
-
-// Gives no weight to any but the first `keys` keys.
-ATCA_DEVICE void hide_spare_keys(Sums& scores, int keys) {
-#pragma unroll
-  for (int i = 0; i < 4 * kBlocks; ++i) {
-    if (i / 4 * 8 + panels::lane() % 4 * 2 + i % 2 >= keys) scores[i / 4][i % 4] = -INFINITY;
-  }
-}
-
-// Shared memory holds the queries, and twice the keys and the values.
-template <Format kFormat>
-ATCA_DEVICE auto tile(int index) {
-  using Tile = panels::Tile<kFormat, kSide, kSide>;
-  return Tile{shared_memory() + index * Tile::kBytes};
-}
 
 // Starts the copy of a head's channels from `channel` on, in 64 of the source's `cells` from `first` on.
 template <class Tile>
@@ -115,17 +70,9 @@ ATCA_DEVICE void attend(const AttentionArgs& args) {
     }
 
     const int sample = item.sample;
-    const int query = item.first_query + panels::warp_row() + panels::lane() / 4;
+    const int query = item.first_query + own_query();
     const Site sites[2] = {{query < tokens ? sample : -1, query}, {query + 8 < tokens ? sample : -1, query + 8}};
-    const float shares[2] = {1 / team_sum(softmax.total[0], 4), 1 / team_sum(softmax.total[1], 4)};
-#pragma unroll 1
-    for (int first = 0; first < width; first += 4 * kVector) {
-      Vector values[2];
-      first == 0 ? panels::gather<0>(sums, values) : panels::gather<4>(sums, values);
-      transform(values, [&](float value, int row, int) { return value * shares[row]; });
-      const int column = first + panels::lane() % 4 * kVector;
-      if (column < width) run_epilogue(args.epilogue, sites, item.first_channel + column, values);
-    }
+    finish(args.epilogue, sites, item.first_channel, width, softmax, sums);
   }
 }
 

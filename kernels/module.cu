@@ -2,6 +2,7 @@
 
 #include "attention.cu"
 #include "bound.cu"
+#include "cell_norm.cu"
 #include "cellwise.cu"
 #include "chain.cu"
 #include "conserve.cu"
@@ -25,3 +26,5 @@
 #include "staged.cu"
 #include "state.cu"
 #include "tabled.cu"
+#include "tokens.cu"
+#include "windowed_attention.cu"

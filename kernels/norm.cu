@@ -1,8 +1,8 @@
-// LayerNorm and RMSNorm, and GroupNorm from moments of parts of the source.
+// GroupNorm, from moments of parts of the source.
 //
 // Where it can, the convolution that writes the source also writes its moments, and `normalise` is the only
 // launch. Otherwise `channel_moments` comes first. On a small field, a staged convolution that follows takes the place
-// of `normalise`. All three kernels are bound by memory.
+// of `normalise`. Both kernels are bound by memory.
 
 #include "epilogue.cuh"
 #include "statistics.cuh"
@@ -73,36 +73,4 @@ ATCA_KERNEL(normalise, NormArgs, kBlockThreads) {
     scales.apply(channel, values);
     run_epilogue(args.epilogue, sites, channel, values);
   }
-}
-
-// A team of lanes takes each cell, and reads it three times, the last two from L1.
-ATCA_KERNEL(layer_norm, LayerNormArgs, kBlockThreads) {
-  const int rows = row_count(args.tiles), channels = args.source.channels, team = args.team;
-  // Whole warps stay in the loop, since their lanes exchange sums.
-  for_each_index(divide_up(rows * team, 32) * 32, [&](int index) {
-    const Cell cell = index / team < rows ? locate(args.tiles, index / team) : Cell{-1};
-    const Site sites[1] = {site_in(args.tiles, cell)};
-    const auto for_each_vector = [&](auto body) {
-      for (int channel = index % team * kVector; channel < channels; channel += team * kVector) {
-        Vector values[1];
-        load_cells(args.source, sites, channel, values);
-        body(channel, values);
-      }
-    };
-    const auto mean_of = [&](auto function) {
-      float sum = 0;
-      for_each_vector([&](int channel, Vector(&values)[1]) {
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) sum += channel + i < channels ? function(values[0][i]) : 0;
-      });
-      return team_sum(sum, team) / channels;
-    };
-    const float mean = args.centred ? mean_of([](float value) { return value; }) : 0;
-    const float size = sqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + args.epsilon);
-    const float gain = 1 / (size < args.floor ? args.floor : size);
-    for_each_vector([&](int channel, Vector(&values)[1]) {
-      transform(values, [&](float value, int, int) { return (value - mean) * gain; });
-      run_epilogue(args.epilogue, sites, channel, values);
-    });
-  });
 }

@@ -25,7 +25,7 @@ fn unit(word: u32) -> f64 {
     (f64::from(word >> 9) + 0.5) / f64::from(1 << 23)
 }
 
-/// Where and when a denoiser's noise is drawn.
+/// Where and when noise is drawn.
 #[derive(Clone, Copy)]
 pub struct NoiseSite {
     pub sample: u32,

@@ -152,7 +152,7 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// Seeds a denoiser's noise, the random policy, and the depths that a synthetic preset is given.
+    /// Seeds a model's noise, the random policy, and the depths that a synthetic preset is given.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }

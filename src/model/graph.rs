@@ -35,15 +35,27 @@ pub enum Op {
         epsilon: f64,
         weight: String,
         bias: String,
+        /// The variance of n values is their squared deviations over n - 1.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        unbiased: bool,
     },
-    /// A norm over each cell's channels, with no weights.
+    /// A norm over each cell's channels, with no weights. This op and the next two may take the channels in `groups`,
+    /// such as the heads of attention.
     LayerNorm {
         epsilon: f64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        groups: Option<usize>,
     },
     /// Divides a cell's channels by √(their mean square + `epsilon`), or by `floor` if that is more.
     RmsNorm {
         epsilon: f64,
         floor: f64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        groups: Option<usize>,
+    },
+    Softmax {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        groups: Option<usize>,
     },
     Spectral(Spectral),
     /// Multiplies every line of cells along `axis` by `[out, in]` weights, which tie the axis to its length.
@@ -51,9 +63,14 @@ pub enum Op {
         axis: usize,
         weight: String,
     },
-    /// Attention within a sample. The channels of one input are the queries, the keys and the values. Of two inputs,
-    /// the first has the queries, and the second has the keys and the values on cells of its own.
-    Attention {
+    Attention(Attention),
+    /// Sums the cells into tokens, which lie along the last axis. The first input has a weight for each head and token,
+    /// and the second has the values of each head.
+    ToTokens {
+        heads: usize,
+    },
+    /// Gives each cell a sum of tokens. The first input has weights as for `ToTokens`, and the second has the tokens.
+    FromTokens {
         heads: usize,
     },
     /// Blocks that do not overlap. With `ceil`, a ragged last block is kept.
@@ -97,6 +114,12 @@ pub enum Op {
     },
     /// Its input, whose axes must have such lengths. The rule holds even if no node reads this one.
     CheckGrid(Vec<Length>),
+    /// Standard normal values on the cells of its input, or without an input on one cell. They follow from the seed,
+    /// the sample, the frame and the `stream`.
+    Noise {
+        channels: usize,
+        stream: u16,
+    },
     /// Adds the current step's row of a `[step, channel]` table. The last row serves all later steps.
     StepBias(String),
     /// Its input on active patches, and zero on resting ones.
@@ -179,6 +202,34 @@ impl Conv {
             mode: if wraps { PadMode::Circular } else { PadMode::Zeros },
         };
         self.folded_pads.clone().unwrap_or_else(|| self.padding.iter().zip(&self.periodic).map(own).collect())
+    }
+}
+
+/// Attention within a sample. The channels of one input are the queries, the keys and the values. Of two inputs, the
+/// first has the queries, and the second has the keys and the values on cells of its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attention {
+    pub heads: usize,
+    /// The sides of the windows that tile one input. A cell attends only to its own window. `None` is a whole axis.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub window: Option<Vec<Option<usize>>>,
+    /// A `[kind, head, key, query]` table that is added to the scores of a window. There is one kind, or else one for
+    /// each set of axes on which a window can be the last, which is where a shift's mask applies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bias: Option<String>,
+}
+
+impl Attention {
+    /// Every cell attends to every other.
+    pub fn global(heads: usize) -> Self {
+        Self { heads, window: None, bias: None }
+    }
+
+    /// The sides of a window, if the keys lie on a grid of these `sides`.
+    pub fn window_on(&self, sides: &[usize]) -> Vec<usize> {
+        let own = |axis: usize| self.window.as_ref().and_then(|window| window[axis]);
+        sides.iter().enumerate().map(|(axis, &side)| own(axis).unwrap_or(side)).collect()
     }
 }
 

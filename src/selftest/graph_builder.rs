@@ -5,7 +5,9 @@ use std::sync::Arc;
 use crate::domain::Array;
 use crate::error::Result;
 use crate::model::equation::Equation;
-use crate::model::graph::{self, Binary, Bins, Conv, Graph, Op, PadMode, ResizeMode, Source, Spectral, Unary};
+use crate::model::graph::{
+    self, Attention, Binary, Bins, Conv, Graph, Op, PadMode, ResizeMode, Source, Spectral, Unary,
+};
 use crate::model::manifest::{FORMAT, Manifest, Parameter, RecurrentDepth, Residual};
 use crate::model::refinement::Refinement;
 use crate::model::{Model, Weights};
@@ -125,7 +127,7 @@ impl GraphBuilder {
     }
 
     pub fn rms_norm(&mut self, x: Value, floor: f64) -> Value {
-        self.op(Op::RmsNorm { epsilon: 1e-6, floor }, &[x], x.channels)
+        self.op(Op::RmsNorm { epsilon: 1e-6, floor, groups: None }, &[x], x.channels)
     }
 
     /// `modes` has one count for each axis.
@@ -158,14 +160,23 @@ impl GraphBuilder {
 
     pub fn attention(&mut self, x: Value, heads: usize, width: usize) -> Value {
         let spread = self.conv(x, 3 * heads * width, 1);
-        self.op(Op::Attention { heads }, &[spread], heads * width)
+        self.op(Op::Attention(Attention::global(heads)), &[spread], heads * width)
+    }
+
+    /// A bias of no `kinds` is left out.
+    pub fn windowed_attention(&mut self, x: Value, [heads, width, kinds]: [usize; 3], window: &[usize]) -> Value {
+        let spread = self.conv(x, 3 * heads * width, 1);
+        let tokens = window.iter().product();
+        let bias = (kinds > 0).then(|| self.tensor(&[kinds, heads, tokens, tokens], 0.0, 3.0));
+        let window = Some(window.iter().copied().map(Some).collect());
+        self.op(Op::Attention(Attention { heads, window, bias }), &[spread], heads * width)
     }
 
     /// The cells of `x` attend to those of `context`.
     pub fn cross_attention(&mut self, x: Value, context: Value, heads: usize, width: usize) -> Value {
         let queries = self.conv(x, heads * width, 1);
         let keys_and_values = self.conv(context, 2 * heads * width, 1);
-        self.op(Op::Attention { heads }, &[queries, keys_and_values], heads * width)
+        self.op(Op::Attention(Attention::global(heads)), &[queries, keys_and_values], heads * width)
     }
 
     pub fn constant(&mut self, channels: usize, sides: &[usize]) -> Value {
@@ -174,12 +185,12 @@ impl GraphBuilder {
     }
 
     pub fn layer_norm(&mut self, x: Value) -> Value {
-        self.op(Op::LayerNorm { epsilon: 1e-5 }, &[x], x.channels)
+        self.op(Op::LayerNorm { epsilon: 1e-5, groups: None }, &[x], x.channels)
     }
 
     pub fn norm(&mut self, x: Value, groups: usize) -> Value {
         let (weight, bias) = (self.tensor(&[x.channels], 1.0, 0.5), self.tensor(&[x.channels], 0.0, 0.5));
-        self.op(Op::GroupNorm { groups, epsilon: 1e-5, weight, bias }, &[x], x.channels)
+        self.op(Op::GroupNorm { groups, epsilon: 1e-5, weight, bias, unbiased: false }, &[x], x.channels)
     }
 
     pub fn unary(&mut self, function: Unary, x: Value) -> Value {

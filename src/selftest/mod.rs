@@ -30,7 +30,7 @@ use crate::model::equation::Equation;
 use crate::options::{Device, Options};
 
 /// With one for each shape of chain, these cases launch every kernel of a GPU. The first runs in every block shape.
-const BRIEF_CASES: [&str; 19] = [
+const BRIEF_CASES: &[&str] = &[
     "conv 1D, stride 2",
     "conv 1D, depthwise, strided, dilated",
     "conv and GroupNorm",
@@ -45,6 +45,9 @@ const BRIEF_CASES: [&str; 19] = [
     "selection and RMSNorm",
     "spectral 1D, every mode",
     "attention, one token",
+    "windows, with masks",
+    "softmax",
+    "tokens, more than cells",
     "recurrence, transformer",
     "coupled, 1D, with a residual",
     "denoiser",

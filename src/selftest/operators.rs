@@ -51,6 +51,15 @@ fn perceiver(builder: &mut GraphBuilder, x: Value, [heads, width]: [usize; 2], t
     builder.cross_attention(x, latent, heads, width)
 }
 
+/// Sums the cells into tokens and spreads those again, as Transolver does.
+fn slices(builder: &mut GraphBuilder, x: Value, [heads, tokens, width]: [usize; 3]) -> Value {
+    let scores = builder.conv(x, heads * tokens, 1);
+    let weights = builder.op(Op::Softmax { groups: Some(heads) }, &[scores], scores.channels);
+    let values = builder.conv(x, heads * width, 1);
+    let sums = builder.op(Op::ToTokens { heads }, &[weights, values], values.channels);
+    builder.op(Op::FromTokens { heads }, &[weights, sums], values.channels)
+}
+
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, the modes, inputs and outputs, whether it has a bypass, and the samples.
     type Row = (&'static str, &'static [usize], &'static [usize], [usize; 2], bool, usize);
@@ -70,12 +79,25 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             (layer(&format!("attention, {name}"), on(&[tokens], 6), |builder, x| builder.attention(x, heads, width)), 2)
         },
     );
+    // The name, the grid, a window, and the heads, their width and the kinds of window in the bias.
+    type WindowRow = (&'static str, &'static [usize], &'static [usize], [usize; 3]);
+    let windowed: [WindowRow; 5] = [
+        ("windows, with masks", &[4, 9], &[2, 3], [2, 8, 4]),
+        ("windows, over a lot of keys", &[9, 16], &[9, 8], [3, 24, 1]),
+        ("windows 3D", &[4, 2, 6], &[2, 2, 3], [1, 16, 8]),
+        ("windows of one column", &[7, 3], &[7, 1], [2, 40, 0]),
+        ("windows, heads in parts", &[67], &[67], [2, 136, 0]),
+    ];
+    let windowed = windowed.map(|(name, grid, window, heads)| {
+        (layer(name, on(grid, 6), |builder, x| builder.windowed_attention(x, heads, window)), 2)
+    });
     // The name, the grid, the learned tokens, and the heads and their width.
     type CrossRow = (&'static str, &'static [usize], &'static [usize], [usize; 2]);
-    let cross: [CrossRow; 3] = [
+    let cross: [CrossRow; 4] = [
         ("cross-attention, ragged", &[131], &[37], [3, 24]),
         ("cross-attention, one token", &[9], &[1], [2, 8]),
         ("cross-attention 2D, more tokens than cells", &[3, 5], &[10, 7], [1, 64]),
+        ("cross-attention, a head in parts", &[3, 5], &[2, 3], [1, 72]),
     ];
     let cross = cross.map(|(name, grid, tokens, heads)| {
         (layer(name, on(grid, 6), |builder, x| perceiver(builder, x, heads, tokens)), 2)
@@ -87,6 +109,24 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             builder.layer_norm(placed)
         });
         (model, 3)
+    });
+    let of_heads = layer("norms of heads", on(&[3, 7], 6), |builder, x| {
+        let wide = builder.conv(x, 120, 1);
+        let centred = builder.op(Op::LayerNorm { epsilon: 1e-5, groups: Some(5) }, &[wide], 120);
+        let scaled = builder.op(Op::RmsNorm { epsilon: 0.0, floor: 1e-6, groups: Some(3) }, &[centred], 120);
+        builder.op(Op::Softmax { groups: Some(15) }, &[scaled], 120)
+    });
+    let softmax = layer("softmax", on(&[3, 7], 75), |builder, x| builder.op(Op::Softmax { groups: None }, &[x], 75));
+    // The name, the grid, and the heads, their tokens and their width.
+    let token_rows: [(&str, &[usize], [usize; 3]); 2] =
+        [("tokens, in two chunks", &[17, 19], [3, 8, 24]), ("tokens, more than cells", &[5], [2, 56, 8])];
+    let tokens =
+        token_rows.map(|(name, grid, sizes)| (layer(name, on(grid, 6), |builder, x| slices(builder, x, sizes)), 2));
+    let noise = layer("noise", on(&[5, 7], 3), |builder, x| {
+        let of_cells = builder.op(Op::Noise { channels: 3, stream: 70 }, &[x], 3);
+        let of_sample = builder.op(Op::Noise { channels: 3, stream: 71 }, &[], 3);
+        let noisy = builder.binary(Binary::Add, x, of_cells);
+        builder.binary(Binary::Mul, noisy, of_sample)
     });
     let recurrences = [
         recurrence("recurrence, Fourier", on(&[9, 12], 2), |builder, x| fourier_layer(builder, x, &[4, 3])),
@@ -101,7 +141,9 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             builder.norm(normalised, 4)
         }),
     ];
-    let all = spectral.chain(attention).chain(cross).chain(norms).chain(recurrences.map(|model| (model, 5)));
+    let layers = spectral.chain(attention).chain(windowed).chain(cross).chain(norms).chain(tokens);
+    let layers = layers.chain([(of_heads, 2), (softmax, 2), (noise, 3)]);
+    let all = layers.chain(recurrences.map(|model| (model, 5)));
     all.map(|(model, samples)| Ok(Case { model: model?, samples, for_every_variant: false })).collect()
 }
 

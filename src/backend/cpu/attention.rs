@@ -1,6 +1,9 @@
 //! Attention with a running softmax, so that only the scores of 48 queries and 64 keys exist at a time.
 //!
-//! Queries are the vectors. The softmax then needs no sums across lanes, and keys and values are read where they lie.
+//! Queries are the vectors, so the softmax needs no sums across lanes. Keys are read where they lie. Values are copied
+//! side by side first, since the cells of a window are not evenly spaced.
+
+use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
@@ -11,8 +14,7 @@ use super::simd::Isa;
 use super::tile::Tile;
 use super::walk::{Cell, sample_of, tile_count};
 use crate::compile::program::{Attention, FusedKernel};
-use crate::domain::cells;
-use crate::model::shape::MAX_HEAD_CHANNELS;
+use crate::domain::{cells, position_of};
 
 const KEYS: usize = 64;
 /// The register tile.
@@ -23,19 +25,21 @@ const VECTORS: usize = 3;
 type Lanes = [f32; BLOCK_CELLS];
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, attention: &Attention) {
-    let (tokens, channels) = (cells(fused.shape.extent), fused.shape.channels);
-    let (query_blocks, channel_blocks) = (tokens.div_ceil(BLOCK_CELLS), channels.div_ceil(BLOCK_CHANNELS));
+    let channels = fused.shape.channels;
+    let windows = cells(attention.windows());
+    let query_blocks = attention.queries_in_window().div_ceil(BLOCK_CELLS);
+    let counts = [windows, channels.div_ceil(BLOCK_CHANNELS), query_blocks];
     let cost = 3 * BLOCK_CELLS * attention.keys() * channels.min(BLOCK_CHANNELS);
-    parallel_for(tile_count(memory, fused.tiles) * channel_blocks * query_blocks, cost, &|item| {
-        let (first, rest) = (item % query_blocks * BLOCK_CELLS, item / query_blocks);
-        let (sample, channel_block) = (sample_of(memory, fused.tiles, rest / channel_blocks), rest % channel_blocks);
+    parallel_for(tile_count(memory, fused.tiles) * cells(counts), cost, &|item| {
+        let [window, channel_block, query_block] = position_of(item % cells(counts), counts);
         isa.dispatch(Item {
             memory,
             fused,
             attention,
             width: channels / attention.heads,
-            sample,
-            first,
+            sample: sample_of(memory, fused.tiles, item / cells(counts)),
+            window,
+            first_query: query_block * BLOCK_CELLS,
             channel_block,
         });
     });
@@ -48,9 +52,20 @@ struct Item<'a> {
     /// The channels of a head.
     width: usize,
     sample: usize,
-    /// The first query.
-    first: usize,
+    window: usize,
+    first_query: usize,
     channel_block: usize,
+}
+
+/// The buffers that the heads of an item use in turn.
+#[repr(align(64))]
+struct Buffers {
+    /// Up to a block of a head's channels, divided by the root of its width.
+    queries: [Lanes; BLOCK_CHANNELS],
+    scores: [Lanes; KEYS],
+    values: [[f32; BLOCK_CHANNELS]; KEYS],
+    /// The weighted sums of the values.
+    sums: [Lanes; BLOCK_CHANNELS],
 }
 
 impl WithSimd for Item<'_> {
@@ -59,18 +74,22 @@ impl WithSimd for Item<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let mut block = Block::new::<S>(self.channel_block, self.fused.shape.channels);
-        block.count = BLOCK_CELLS.min(cells(self.fused.shape.extent) - self.first);
-        for (cell, index) in block.cells.iter_mut().zip(self.first..) {
-            *cell = Cell { sample: self.sample, index, at: [0; 3] };
+        block.count = BLOCK_CELLS.min(self.attention.queries_in_window() - self.first_query);
+        let corner = self.attention.corner(self.window);
+        for (cell, query) in block.cells[..block.count].iter_mut().zip(self.first_query..) {
+            *cell = Cell { sample: self.sample, index: corner + self.attention.offset(query), at: [0; 3] };
         }
-        // A head that straddles two blocks of channels is computed for each.
+        let mut buffers =
+            Buffers { queries: [[0.0; _]; _], scores: [[0.0; _]; _], values: [[0.0; _]; _], sums: [[0.0; _]; _] };
+        // The weights of a head that straddles blocks of channels are computed for each.
         let wanted = block.channels.clone();
-        for start in (wanted.start / self.width * self.width..wanted.end).step_by(self.width) {
-            let (sums, totals) = self.head(simd, start, block.count);
+        for head in wanted.start / self.width..wanted.end.div_ceil(self.width) {
+            let own = wanted.start.max(head * self.width)..wanted.end.min((head + 1) * self.width);
+            let totals = self.attend(simd, head, own.clone(), &block.cells[..block.count], &mut buffers);
             for (query, (_, row)) in block.rows().enumerate() {
-                for channel in start.max(wanted.start)..(start + self.width).min(wanted.end) {
-                    row[channel - wanted.start] = sums[channel - start][query] / totals[query];
-                }
+                let share = totals[query].recip();
+                let outputs = row[own.start - wanted.start..own.end - wanted.start].iter_mut();
+                outputs.zip(&buffers.sums).for_each(|(output, sums)| *output = sums[query] * share);
             }
         }
         block.run(simd, self.memory, &self.fused.epilogue);
@@ -78,48 +97,92 @@ impl WithSimd for Item<'_> {
 }
 
 impl Item<'_> {
-    /// The weighted sums of the values, and the sums of the weights, of the head whose channels begin at `start`.
+    /// Sums the weighted values of some of a head's `channels`, and returns the sums of the weights.
     #[inline(always)]
-    fn head<S: Simd>(&self, simd: S, start: usize, count: usize) -> ([Lanes; MAX_HEAD_CHANNELS], Lanes) {
-        let source = self.memory.view(self.attention.queries());
+    fn attend<S: Simd>(
+        &self,
+        simd: S,
+        head: usize,
+        channels: Range<usize>,
+        queries: &[Cell],
+        buffers: &mut Buffers,
+    ) -> Lanes {
         let context = self.memory.view(self.attention.context());
-        let tokens = self.attention.keys();
-        let key_channel = self.attention.first_key_channel(self.fused.shape.channels) + start;
-        let value_channel = key_channel + self.fused.shape.channels;
-        let query_at = |cell: usize| &source.values.all()[source.offset(self.sample, cell, start)..];
-        let context_at =
-            |cell: usize, channel: usize| &context.values.all()[context.offset(self.sample, cell, channel)..];
-        let (mut queries, scale) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], (self.width as f32).sqrt().recip());
-        for query in 0..count {
-            let lines = queries[..self.width].iter_mut();
-            lines.zip(query_at(self.first + query)).for_each(|(line, value)| line[query] = value * scale);
-        }
-        let (mut sums, mut totals) = ([[0.0; BLOCK_CELLS]; MAX_HEAD_CHANNELS], [0.0; BLOCK_CELLS]);
+        let corner = self.attention.corner(self.window);
+        let key_channel = self.attention.first_key_channel(self.fused.shape.channels);
+        let value_channel = key_channel + self.fused.shape.channels + channels.start;
+        let sums = &mut buffers.sums[..channels.len()];
+        sums.fill([0.0; _]);
+        let mut totals = [0.0; BLOCK_CELLS];
         let mut greatest = [f32::MIN; BLOCK_CELLS];
-        for first in (0..tokens).step_by(KEYS) {
-            let (mut scores, keys) = ([[0.0; BLOCK_CELLS]; KEYS], KEYS.min(tokens - first));
-            let key = |key: usize| context_at((first + key).min(tokens - 1), key_channel);
-            add_product(simd, &mut scores[..keys.next_multiple_of(ROWS)], (key, 1), &queries[..self.width]);
+        for first_key in (0..self.attention.keys()).step_by(KEYS) {
+            let keys = KEYS.min(self.attention.keys() - first_key);
+            // The rows that only fill a register tile repeat the first key.
+            let mut rows = [context.offset(self.sample, corner, 0); KEYS];
+            for (row, key) in rows[..keys].iter_mut().zip(first_key..) {
+                *row = context.offset(self.sample, corner + self.attention.offset(key), 0);
+            }
+            let read = |key: usize, channel: usize| &context.values.all()[rows[key] + channel..];
 
-            let mut kept = greatest;
-            for line in &scores[..keys] {
-                greatest
-                    .iter_mut()
-                    .zip(line)
-                    .for_each(|(most, &score)| *most = if score > *most { score } else { *most });
+            let scores = &mut buffers.scores[..keys.next_multiple_of(ROWS)];
+            scores.fill([0.0; _]);
+            self.copy_bias(head, first_key, queries.len(), &mut scores[..keys]);
+            for start in (head * self.width..(head + 1) * self.width).step_by(BLOCK_CHANNELS) {
+                let lines = &mut buffers.queries[..BLOCK_CHANNELS.min((head + 1) * self.width - start)];
+                if first_key == 0 || self.width > BLOCK_CHANNELS {
+                    self.copy_queries(queries, start, lines);
+                }
+                add_product(simd, scores, (|key| read(key, key_channel + start), 1), lines);
             }
-            weigh(&mut kept, &greatest);
-            for line in sums[..self.width].iter_mut().chain([&mut totals]) {
-                line.iter_mut().zip(&kept).for_each(|(sum, share)| *sum *= share);
+            let weights = &mut scores[..keys];
+            advance_softmax(weights, &mut greatest, &mut totals, sums);
+
+            for (key, row) in buffers.values[..keys].iter_mut().enumerate() {
+                row[..channels.len()].copy_from_slice(&read(key, value_channel)[..channels.len()]);
             }
-            for line in &mut scores[..keys] {
-                weigh(line, &greatest);
-                totals.iter_mut().zip(&*line).for_each(|(total, weight)| *total += weight);
-            }
-            let value = |channel: usize| context_at(first, value_channel + channel);
-            add_product(simd, &mut sums[..self.width], (value, context.strides.cell), &scores[..keys]);
+            let values = buffers.values.as_flattened();
+            add_product(simd, sums, (|channel| &values[channel..], BLOCK_CHANNELS), weights);
         }
-        (sums, totals)
+        totals
+    }
+
+    /// Transposes the queries' channels from `start` on into `lines`.
+    #[inline(always)]
+    fn copy_queries(&self, queries: &[Cell], start: usize, lines: &mut [Lanes]) {
+        let source = self.memory.view(self.attention.queries());
+        let scale = (self.width as f32).sqrt().recip();
+        for (lane, query) in queries.iter().enumerate() {
+            let values = &source.values.all()[source.offset(self.sample, query.index, start)..];
+            lines.iter_mut().zip(values).for_each(|(line, value)| line[lane] = value * scale);
+        }
+    }
+
+    #[inline(always)]
+    fn copy_bias(&self, head: usize, first_key: usize, queries: usize, scores: &mut [Lanes]) {
+        let Some(bias) = &self.attention.bias else { return };
+        let tokens = self.attention.keys();
+        let table = self.attention.kind(self.window) * self.attention.heads + head;
+        let rows = bias.values()[(table * tokens + first_key) * tokens..].chunks(tokens);
+        for (line, row) in scores.iter_mut().zip(rows) {
+            line[..queries].copy_from_slice(&row[self.first_query..][..queries]);
+        }
+    }
+}
+
+/// Turns the scores of further keys into weights, and rescales what the earlier keys gave to `totals` and `sums`.
+#[inline(always)]
+fn advance_softmax(scores: &mut [Lanes], greatest: &mut Lanes, totals: &mut Lanes, sums: &mut [Lanes]) {
+    let mut kept = *greatest;
+    for line in &*scores {
+        greatest.iter_mut().zip(line).for_each(|(most, &score)| *most = if score > *most { score } else { *most });
+    }
+    weigh(&mut kept, greatest);
+    for line in sums.iter_mut().chain([&mut *totals]) {
+        line.iter_mut().zip(&kept).for_each(|(sum, share)| *sum *= share);
+    }
+    for line in scores {
+        weigh(line, greatest);
+        totals.iter_mut().zip(&*line).for_each(|(total, weight)| *total += weight);
     }
 }
 

@@ -10,7 +10,7 @@ use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, dot, vectors, vectors_mut};
 use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
-use super::{norm, parallel_for, runs_an_item};
+use super::{cell_norm, norm, parallel_for, runs_an_item};
 use crate::compile::program::{Depth, FusedKernel, Layout, MainOp, PerDepthDecoder, Resample, Tensor};
 use crate::domain::{AXES, Extent, cells, index_of, position_of};
 use crate::model::graph::PoolKind;
@@ -65,10 +65,15 @@ impl WithSimd for Item<'_> {
                 MainOp::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 MainOp::PerDepthDecoder(decoder) => decode(simd, memory, decoder, &mut block),
                 MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
-                MainOp::LayerNorm(norm) => norm::each_cell(simd, memory, norm, &mut block),
+                MainOp::CellNorm(norm) => cell_norm::apply(simd, memory, norm, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
                 MainOp::Resample(resampling) => resample(simd, memory, fused, resampling, &mut block),
-                MainOp::Conv(_) | MainOp::Axis(_) | MainOp::Mix(_) | MainOp::Attention(_) => {
+                MainOp::Conv(_)
+                | MainOp::Axis(_)
+                | MainOp::Mix(_)
+                | MainOp::Attention(_)
+                | MainOp::ToTokens(_)
+                | MainOp::FromTokens(_) => {
                     unreachable!("products have their own kernels")
                 }
             }
@@ -130,12 +135,23 @@ fn point_at(memory: &Memory<'_>, fused: &FusedKernel, source: &Tensor, own: &[Ce
     }
 }
 
+#[inline(always)]
 fn select(memory: &Memory<'_>, source: &Tensor, listed: &[Option<usize>], block: &mut Block) {
-    let (view, listed) = (memory.view(source), &listed[block.channels.clone()]);
-    for (cell, row) in block.rows() {
-        for (value, listed) in row.iter_mut().zip(listed) {
-            *value =
-                listed.map_or(0.0, |channel| view.values.read(view.offset(cell.sample, cell.index, channel), 1)[0]);
+    let view = memory.view(source);
+    let listed = &listed[block.channels.clone()];
+    let adjoin = |one: &Option<usize>, next: &Option<usize>| {
+        source.layout != Layout::Planar && one.is_some_and(|channel| *next == Some(channel + 1))
+    };
+    let mut start = 0;
+    for run in listed.chunk_by(adjoin) {
+        let places = start..start + run.len();
+        start = places.end;
+        let Some(channel) = run[0] else { continue };
+        for (cell, row) in block.rows() {
+            match view.values.read(view.offset(cell.sample, cell.index, channel), run.len()) {
+                &[value] => row[places.start] = value,
+                values => row[places.clone()].copy_from_slice(values),
+            }
         }
     }
 }

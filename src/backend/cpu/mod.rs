@@ -3,6 +3,7 @@
 mod arena;
 mod attention;
 mod bound;
+mod cell_norm;
 mod cellwise;
 mod conserve;
 mod conv;
@@ -32,6 +33,7 @@ mod slots;
 mod staged;
 mod taps;
 mod tile;
+mod tokens;
 mod walk;
 mod winograd;
 
@@ -352,10 +354,13 @@ impl Backend for Cpu {
                     let each = 2 * cells(Gemm::new(conv).taps) * inputs * outputs;
                     ("direct", Some(load.computed_cells(fused) as u64 * each as u64))
                 }
-                (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::LayerNorm(_), .. }), _) => ("norm", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::CellNorm(_), .. }), _) => ("norm", None),
                 (Work::Fused(FusedKernel { main_op: MainOp::Axis(_), .. }), _) => ("transform", None),
                 (Work::Fused(FusedKernel { main_op: MainOp::Mix(_), .. }), _) => ("mix", None),
                 (Work::Fused(FusedKernel { main_op: MainOp::Attention(_), .. }), _) => ("attention", None),
+                (Work::Fused(FusedKernel { main_op: MainOp::ToTokens(_) | MainOp::FromTokens(_), .. }), _) => {
+                    ("tokens", None)
+                }
                 (Work::Fused(_), _) => ("cell-wise", None),
                 _ => (kernel.name.as_str(), None),
             };
@@ -402,6 +407,12 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Fused(fused), Prepared::Matrices(matrices)) => product::run(isa, memory, fused, matrices),
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Attention(operands), .. }), _) => {
             attention::run(isa, memory, fused, operands);
+        }
+        (
+            Work::Fused(fused @ FusedKernel { main_op: MainOp::ToTokens(product) | MainOp::FromTokens(product), .. }),
+            _,
+        ) => {
+            tokens::run(isa, memory, fused, product);
         }
         (Work::Fused(fused), _) => match planes::pool_size(fused) {
             Some(size) => planes::run(isa, memory, fused, size),

@@ -1,4 +1,4 @@
-//! The norms. GroupNorm's statistics become a scale and a shift for each sample and channel.
+//! GroupNorm. Its statistics become a scale and a shift for each sample and channel.
 //! Sums are f64, over fixed chunks of cells, so their order does not depend on the threads.
 
 use pulp::{Simd, WithSimd};
@@ -8,7 +8,7 @@ use super::epilogue::Block;
 use super::parallel_for;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
-use crate::compile::program::{LayerNorm, NORM_CHUNK_CELLS, Norm, Program, Tiles};
+use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tiles};
 use crate::domain::cells;
 
 pub struct Statistics {
@@ -42,34 +42,6 @@ pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32],
             *value = simd.mul_add_e_f32s(source, scale, shift);
         }
     }
-}
-
-#[inline(always)]
-pub fn each_cell<S: Simd>(simd: S, memory: &Memory<'_>, norm: &LayerNorm, block: &mut Block) {
-    let (view, channels) = (memory.view(&norm.source), block.channels.clone());
-    let (epsilon, floor) = (norm.epsilon as f32, norm.floor as f32);
-    for (cell, row) in block.rows() {
-        let values = view.values.read(view.offset(cell.sample, cell.index, 0), view.channels);
-        let mean = if norm.centred { moments_about(simd, values, 0.0)[0] } else { 0.0 };
-        let size = (moments_about(simd, values, mean)[1] + epsilon).sqrt();
-        let gain = if size < floor { floor } else { size }.recip();
-        row.iter_mut().zip(&values[channels.clone()]).for_each(|(slot, value)| *slot = (value - mean) * gain);
-    }
-}
-
-/// The mean distance from `centre`, and the mean of its square.
-#[inline(always)]
-fn moments_about<S: Simd>(simd: S, values: &[f32], centre: f32) -> [f32; 2] {
-    let ((whole, rest), mut sum, mut square) = (S::as_simd_f32s(values), simd.splat_f32s(0.0), simd.splat_f32s(0.0));
-    for &value in whole {
-        let distance = simd.sub_f32s(value, simd.splat_f32s(centre));
-        (sum, square) = (simd.add_f32s(sum, distance), simd.mul_add_e_f32s(distance, distance, square));
-    }
-    let (mut sum, mut square) = (simd.reduce_sum_f32s(sum), simd.reduce_sum_f32s(square));
-    for value in rest {
-        (sum, square) = (sum + (value - centre), square + (value - centre) * (value - centre));
-    }
-    [sum / values.len() as f32, square / values.len() as f32]
 }
 
 pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {

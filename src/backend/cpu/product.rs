@@ -110,10 +110,11 @@ impl WithSimd for Item<'_> {
     }
 }
 
-/// `depth` values for each cell of a block, from `starts` on in `left`, times rows of `right`.
+/// `depth` values for each cell of a block, `stride` apart from `starts` on in `left`, times rows of `right`.
 pub struct Term<'a> {
     pub left: &'a [f32],
     pub starts: [usize; BLOCK_CELLS],
+    pub stride: usize,
     pub depth: usize,
     pub right: &'a [f32],
     pub pitch: usize,
@@ -121,7 +122,7 @@ pub struct Term<'a> {
 
 /// Starts a block with zeros, on cells that are given by their samples and indices.
 #[inline(always)]
-fn begin(block: &mut Block, cells: impl ExactSizeIterator<Item = (usize, usize)>) {
+pub fn begin(block: &mut Block, cells: impl ExactSizeIterator<Item = (usize, usize)>) {
     block.count = cells.len();
     block.values[..block.count.next_multiple_of(TILE_ROWS) * block.width].fill(0.0);
     block.cells.iter_mut().zip(cells).for_each(|(cell, (sample, index))| *cell = Cell { sample, index, at: [0; 3] });
@@ -129,7 +130,7 @@ fn begin(block: &mut Block, cells: impl ExactSizeIterator<Item = (usize, usize)>
 
 /// Spare rows repeat the last one, and their sums are never used.
 #[inline(always)]
-fn starts(block: &Block, start: impl Fn(usize) -> usize) -> [usize; BLOCK_CELLS] {
+pub fn starts(block: &Block, start: impl Fn(usize) -> usize) -> [usize; BLOCK_CELLS] {
     let mut starts = [start(block.count - 1); BLOCK_CELLS];
     starts[..block.count].iter_mut().enumerate().for_each(|(row, slot)| *slot = start(row));
     starts
@@ -141,7 +142,7 @@ impl<'a> Item<'a> {
     fn cells_times(&self, source: &Tensor, weights: &'a [f32], block: &Block) -> Term<'a> {
         let (view, right) = (self.memory.view(source), &weights[block.channels.start..]);
         let starts = starts(block, |row| view.offset(block.cells[row].sample, block.cells[row].index, 0));
-        Term { left: view.values.all(), starts, depth: view.channels, right, pitch: block.pitch }
+        Term { left: view.values.all(), starts, stride: 1, depth: view.channels, right, pitch: block.pitch }
     }
 
     #[inline(always)]
@@ -175,7 +176,7 @@ impl<'a> Item<'a> {
         begin(block, (first..rows.min(first + BLOCK_CELLS)).map(cell));
         let right = &view.values.all()[view.offset(sample, outer * source_stride + within, block.channels.start)..];
         let starts = starts(block, |row| (first + row) * depth);
-        Some(Term { left: &self.matrices[0], starts, depth, right, pitch: column_stride * block.pitch })
+        Some(Term { left: &self.matrices[0], starts, stride: 1, depth, right, pitch: column_stride * block.pitch })
     }
 
     /// The weights' imaginary parts come first, and meet the other part of each value.
@@ -201,7 +202,7 @@ impl<'a> Item<'a> {
         });
         let first_weight = (2 * mode + usize::from(second)) * view.channels * block.pitch + block.channels.start;
         let right = &self.matrices[0][first_weight..];
-        Term { left: view.values.all(), starts, depth: view.channels, right, pitch: block.pitch }
+        Term { left: view.values.all(), starts, stride: 1, depth: view.channels, right, pitch: block.pitch }
     }
 }
 
@@ -233,7 +234,7 @@ impl Term<'_> {
         let mut rows = [self.left; TILE_ROWS];
         rows.iter_mut().zip(&self.starts[row..]).for_each(|(row, &start)| *row = &row[start..]);
         let mut tile = Tile::<S, TILE_ROWS, VECTORS>::load(simd, sums, width);
-        tile.add_strided(simd, (rows, 1), self.depth, &self.right[first..], self.pitch);
+        tile.add_strided(simd, (rows, self.stride), self.depth, &self.right[first..], self.pitch);
         tile.store(sums, width);
     }
 }

@@ -7,7 +7,7 @@ use crate::compile::program::{
 };
 use crate::domain::{self, PatchGrid};
 use crate::model::graph::{PadMode, Unary};
-use crate::model::shape::{MAX_CONCAT_INPUTS, MAX_HEAD_CHANNELS};
+use crate::model::shape::MAX_CONCAT_INPUTS;
 
 pub const BLOCK_THREADS: usize = 256;
 /// The shared memory of a sum over a block.
@@ -31,8 +31,10 @@ pub const SUM_TOTALS: usize = 5;
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
 pub const PRODUCT_BLOCK: [usize; 4] = [64, 32, 32, 3];
-/// The queries of a block of attention, the keys of a stage, and the widest head.
-pub const ATTENTION_SIDE: usize = MAX_HEAD_CHANNELS;
+/// The queries of a block of attention, the keys of a stage, and the channels of a head that it takes at a time.
+pub const ATTENTION_SIDE: usize = 64;
+/// The tokens or cells that a thread computes in a product between the two.
+pub const TOKEN_ROWS: usize = 4;
 
 /// The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it takes.
 pub const SCHEDULE_THREADS: usize = 1024;
@@ -190,7 +192,13 @@ mirrored! {
     }
     MomentArgs { tiles: Tiles, source: View, table: MomentTable }
     NormArgs { tiles: Tiles, epilogue: Epilogue, source: View, norm: GroupNorm, slices: i32, unused: i32 }
-    LayerNormArgs { tiles: Tiles, epilogue: Epilogue, source: View, epsilon: f32, floor: f32, centred: i32, team: i32 }
+    CellNormArgs {
+        tiles: Tiles, epilogue: Epilogue, source: View, epsilon: f32, floor: f32, centred: i32, team: i32, groups: i32,
+        width: i32,
+    }
+    TokenArgs {
+        tiles: Tiles, epilogue: Epilogue, weights: View, values: View, tokens: i32, width: i32, cells: i32, unused: i32,
+    }
     Factor { data: u64, sample_stride: i32, batch_stride: i32, row_stride: i32, unused: i32 }
     Term { left: Factor, right: Factor, depth: i32, unused: i32 }
     ProductArgs {
@@ -200,6 +208,9 @@ mirrored! {
     AttentionArgs {
         tiles: Tiles, epilogue: Epilogue, queries: View, context: View, items: Extent, keys: i32, key_channel: i32,
         value_channel: i32, scale: f32, unused: i32,
+    }
+    WindowedArgs {
+        attention: AttentionArgs, corners: u64, kinds: u64, offsets: u64, bias: u64, heads: i32, queries: i32,
     }
     CarryArgs {
         fresh: u64, control: u64, difficulty: u64, allowances: u64, remaining: u64, totals: u64, patches: i32,
@@ -289,7 +300,7 @@ mod tests {
     use super::*;
     use crate::adapt::control::Control;
     use crate::adapt::windows::Cover;
-    use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status, Term};
+    use crate::compile::program::{NORM_CHUNK_CELLS, Share, Status, TOKEN_CHUNK_CELLS, Term};
     use crate::model::ghosts::Origin;
     use crate::physics::descent::MAX_TRIALS;
 
@@ -315,6 +326,7 @@ mod tests {
         let shared = vec![
             format!("kProductRows == {rows} && kProductColumns == {columns} && kProductDepth == {depth}"),
             format!("kProductStages == {stages} && kAttentionSide == {ATTENTION_SIDE}"),
+            format!("kTokenChunkCells == {TOKEN_CHUNK_CELLS} && kTokenRows == {TOKEN_ROWS}"),
             format!("offsetof(Control, frames) == {}", offset_of!(Control, frames)),
             format!("kBlockThreads == {BLOCK_THREADS} && kNormChunkCells == {NORM_CHUNK_CELLS}"),
             format!("kMomentRows == {MOMENT_ROWS} && kTransformTile == {TRANSFORM_TILE} && kMaxTrials == {MAX_TRIALS}"),

@@ -7,7 +7,7 @@ use super::blocks::PLANNED_MULTIPROCESSORS;
 use super::conv::ConvPlan;
 use super::encode::Encoder;
 use crate::compile::program::{
-    Combine, Depth, EpilogueOp, FusedKernel, Kernel, LayerNorm, Layout, MainOp, PerDepthDecoder, Resample,
+    Combine, Depth, EpilogueOp, FusedKernel, Kernel, Layout, MainOp, PerDepthDecoder, Resample,
 };
 use crate::domain::{NO_MARGIN, Precision, cells};
 use crate::error::{Result, ensure};
@@ -26,13 +26,7 @@ impl Encoder<'_> {
             MainOp::Conv(conv) if conv.geometry.is_depthwise() => self.depthwise(fused, conv, items)?,
             MainOp::Conv(conv) => return self.convolve(fused, conv, later).map(Some),
             MainOp::Norm(norm) => self.normalise(fused, norm)?,
-            &MainOp::LayerNorm(LayerNorm { ref source, centred, epsilon, floor }) => {
-                let team = 1 << fused.shape.channels.div_ceil(VECTOR).ilog2().min(5);
-                let (source, epsilon, floor) = (self.view(source), epsilon as f32, floor as f32);
-                let args =
-                    args::LayerNormArgs { tiles, epilogue, source, epsilon, floor, centred: centred.into(), team };
-                self.launch_grid_stride("layer_norm", capacity * area * team as usize, &args)?;
-            }
+            MainOp::CellNorm(norm) => self.normalise_cells(fused, norm)?,
             MainOp::Select { source, channels } => {
                 let mut listed = Vec::from_iter(channels.iter().map(|listed| listed.map_or(-1, |index| index as i32)));
                 listed.resize(channels.len().next_multiple_of(VECTOR), -1);
@@ -52,6 +46,8 @@ impl Encoder<'_> {
             MainOp::Axis(axis) => self.axis(fused, axis)?,
             MainOp::Mix(mix) => self.mix(fused, mix)?,
             MainOp::Attention(attention) => self.attention(fused, attention)?,
+            MainOp::ToTokens(product) => self.token_product("to_tokens", fused, product, items)?,
+            MainOp::FromTokens(product) => self.token_product("from_tokens", fused, product, items)?,
             MainOp::Concat(tensors) => {
                 let mut sources = [args::ConcatSource::zeroed(); _];
                 for (source, tensor) in sources.iter_mut().zip(tensors) {

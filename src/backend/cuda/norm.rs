@@ -1,11 +1,11 @@
-//! The launches of a GroupNorm, and the moments that convolutions gather for it.
+//! The launches of the norms, and the moments that convolutions gather for a GroupNorm.
 
 use bytemuck::Zeroable;
 
 use super::args::{self, BLOCK_THREADS, MOMENT_ROWS, MomentTable, Moments, VECTOR};
 use super::encode::Encoder;
 use crate::compile::program::{
-    EpilogueOp, FusedKernel, GroupNorm, Kernel, NORM_CHUNK_CELLS, Norm, Tensor, Tiles, Work,
+    CellNorm, CellNormKind, EpilogueOp, FusedKernel, GroupNorm, Kernel, NORM_CHUNK_CELLS, Norm, Tensor, Tiles, Work,
 };
 use crate::domain::cells;
 use crate::error::Result;
@@ -18,6 +18,31 @@ pub struct GatheredMoments {
 }
 
 impl Encoder<'_> {
+    pub(super) fn normalise_cells(&mut self, fused: &FusedKernel, norm: &CellNorm) -> Result<()> {
+        let (capacity, area) = self.extent_of(fused.tiles, fused.shape.extent);
+        let groups = fused.shape.channels / norm.width;
+        let team = 1 << norm.width.div_ceil(VECTOR).ilog2().min(5);
+        let mut args = args::CellNormArgs {
+            tiles: self.tiles(fused.tiles, fused.shape.extent),
+            epilogue: self.epilogue(fused)?,
+            source: self.view(&norm.source),
+            team: team as i32,
+            groups: groups as i32,
+            width: norm.width as i32,
+            ..Zeroable::zeroed()
+        };
+        let name = match norm.kind {
+            CellNormKind::Size { centred, epsilon, floor } => {
+                args.centred = centred.into();
+                args.epsilon = epsilon as f32;
+                args.floor = floor as f32;
+                "layer_norm"
+            }
+            CellNormKind::Softmax => "softmax",
+        };
+        self.launch_grid_stride(name, capacity * area * groups * team, &args)
+    }
+
     pub(super) fn normalise(&mut self, fused: &FusedKernel, Norm { source, layer }: &Norm) -> Result<()> {
         const CELLS_A_THREAD: usize = 4;
         let (samples, area) = self.extent_of(fused.tiles, fused.shape.extent);

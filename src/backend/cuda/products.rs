@@ -1,16 +1,19 @@
-//! The launches of spectral layers and of attention.
+//! The launches of spectral layers, of attention, and of products with tokens.
 
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::args::{ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, Term, VECTOR, triple};
+use super::args::{
+    ATTENTION_SIDE, AttentionArgs, Factor, PRODUCT_BLOCK, ProductArgs, TOKEN_ROWS, Term, TokenArgs, VECTOR,
+    WindowedArgs, triple,
+};
 use super::blocks::THREADS;
 use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
 use super::encode::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;
-use crate::compile::program::{Attention, Axis, FusedKernel, MatrixKey, Mix, Tensor};
+use crate::compile::program::{Attention, Axis, FusedKernel, MatrixKey, Mix, Tensor, TokenProduct};
 use crate::domain::cells;
 use crate::error::Result;
 
@@ -64,8 +67,11 @@ impl Encoder<'_> {
 
     pub(super) fn attention(&mut self, fused: &FusedKernel, attention: &Attention) -> Result<()> {
         let heads = attention.heads;
-        let (samples, tokens) = self.extent_of(fused.tiles, fused.shape.extent);
-        let items = [1, heads, tokens.div_ceil(ATTENTION_SIDE)];
+        let width = fused.shape.channels / heads;
+        let samples = self.extent_of(fused.tiles, fused.shape.extent).0;
+        let windows = cells(attention.windows());
+        let queries = attention.queries_in_window();
+        let items = [windows, heads * width.div_ceil(ATTENTION_SIDE), queries.div_ceil(ATTENTION_SIDE)];
         let key_channel = attention.first_key_channel(fused.shape.channels);
         let args = AttentionArgs {
             tiles: self.tiles(fused.tiles, fused.shape.extent),
@@ -76,10 +82,46 @@ impl Encoder<'_> {
             items: items.into(),
             key_channel: key_channel as i32,
             value_channel: (key_channel + fused.shape.channels) as i32,
-            scale: LOG2_E / ((fused.shape.channels / heads) as f32).sqrt(),
+            scale: LOG2_E / (width as f32).sqrt(),
             unused: 0,
         };
-        self.launch_panels("attention", samples * cells(items), 5 * ATTENTION_SIDE.pow(2), &args)
+        if windows == 1 && attention.bias.is_none() && width <= ATTENTION_SIDE {
+            return self.launch_panels("attention", samples * cells(items), 5 * ATTENTION_SIDE.pow(2), &args);
+        }
+        let mut table = |length: usize, entry: fn(&Attention, usize) -> usize| {
+            self.table(&Vec::from_iter((0..length).map(|index| entry(attention, index) as i32)))
+        };
+        let corners = table(windows, Attention::corner)?;
+        let kinds = table(windows, Attention::kind)?;
+        let offsets = table(queries.max(attention.keys()), Attention::offset)?;
+        let bias = match &attention.bias {
+            Some(bias) => self.table(bias.map(|value| value * (width as f32).sqrt()).values())?,
+            None => 0,
+        };
+        let (heads, queries) = (heads as i32, queries as i32);
+        let args = WindowedArgs { attention: args, corners, kinds, offsets, bias, heads, queries };
+        self.launch_panels("windowed_attention", samples * cells(items), 3 * ATTENTION_SIDE.pow(2), &args)
+    }
+
+    /// The result has this many `vectors` of channels in all.
+    pub(super) fn token_product(
+        &mut self,
+        kernel: &str,
+        fused: &FusedKernel,
+        product: &TokenProduct,
+        vectors: usize,
+    ) -> Result<()> {
+        let args = TokenArgs {
+            tiles: self.tiles(fused.tiles, fused.shape.extent),
+            epilogue: self.epilogue(fused)?,
+            weights: self.view(product.weights()),
+            values: self.view(product.values()),
+            tokens: product.tokens() as i32,
+            width: product.width() as i32,
+            cells: cells(product.weights().shape.extent) as i32,
+            unused: 0,
+        };
+        self.launch_grid_stride(kernel, vectors.div_ceil(TOKEN_ROWS), &args)
     }
 
     /// A tensor from its cell `first` on, with the cells that a batch and a row move by.

@@ -4,8 +4,8 @@ use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::{Memory, Site, pairs};
 use crate::compile::program::{
-    Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, LayerNorm, MainOp, Norm, PerDepthDecoder,
-    PlanarChannel, Tensor, Tiles,
+    CellNorm, CellNormKind, Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, MainOp, Norm,
+    PerDepthDecoder, PlanarChannel, Tensor, Tiles,
 };
 use crate::domain::{AXES, Extent, cells, index_of, position_of, positions};
 use crate::model::graph::{PoolKind, Unary};
@@ -72,12 +72,11 @@ impl Memory<'_> {
             MainOp::Axis(axis) => self.axis(axis, fused.shape, site),
             MainOp::Mix(mix) => self.mix(mix, channels, site),
             MainOp::Attention(attention) => self.attend(attention, fused.shape.channels, site),
-            MainOp::LayerNorm(LayerNorm { source, centred, epsilon, floor }) => {
+            MainOp::ToTokens(product) => self.sum_into_token(product, site),
+            MainOp::FromTokens(product) => self.sum_of_tokens(product, site),
+            MainOp::CellNorm(CellNorm { source, width, kind }) => {
                 let values = Vec::from_iter((0..channels).map(|channel| self.get(source, site, channel)));
-                let [mean, variance] = moments(&values);
-                let [centre, square] = if *centred { [mean, variance] } else { [0.0, variance + mean * mean] };
-                let size = (square + epsilon).sqrt();
-                values.iter().map(|value| (value - centre) / if size < *floor { *floor } else { size }).collect()
+                values.chunks(*width).flat_map(|group| normalised_group(*kind, group)).collect()
             }
             MainOp::Select { source, channels } => {
                 channels.iter().map(|listed| listed.map_or(0.0, |channel| self.get(source, site, channel))).collect()
@@ -224,6 +223,17 @@ impl Memory<'_> {
         };
         pairs(self.samples(tiles), norm.groups).map(of_group).collect()
     }
+}
+
+fn normalised_group(kind: CellNormKind, values: &[f64]) -> Vec<f64> {
+    let CellNormKind::Size { centred, epsilon, floor } = kind else {
+        let share = |own: &f64| values.iter().map(|other| (other - own).exp()).sum::<f64>().recip();
+        return values.iter().map(share).collect();
+    };
+    let [mean, variance] = moments(values);
+    let [centre, square] = if centred { [mean, variance] } else { [0.0, variance + mean * mean] };
+    let size = (square + epsilon).sqrt();
+    values.iter().map(|value| (value - centre) / if size < floor { floor } else { size }).collect()
 }
 
 fn normalised(norm: &GroupNorm, statistics: &[[f64; 2]], site: Site, channel: usize, value: f64) -> f64 {

@@ -1,8 +1,8 @@
 //! The reference's layers that read the whole field. Each gives every channel of one cell.
 
 use super::{Memory, Site};
-use crate::compile::program::{Attention, Axis, CellOrder, Mix, Tensor};
-use crate::domain::{Shape, index_of, position_of, positions};
+use crate::compile::program::{Attention, Axis, CellOrder, Mix, Tensor, TokenProduct};
+use crate::domain::{AXES, Shape, index_of, position_of, positions};
 
 impl Memory<'_> {
     /// A value of the cell with this row-major index.
@@ -47,19 +47,51 @@ impl Memory<'_> {
         (0..outputs).map(|output| (0..mix.source.shape.channels).map(|input| term(input, output)).sum()).collect()
     }
 
+    pub(super) fn sum_into_token(&self, product: &TokenProduct, site: Site) -> Vec<f64> {
+        let [_, chunk, token] = site.cell;
+        let term = |cell: usize, channel: usize| {
+            let head = channel / product.width();
+            let weight = self.at(product.weights(), site.sample, cell, head * product.tokens() + token);
+            weight * self.at(product.values(), site.sample, cell, channel)
+        };
+        let sum = |channel: usize| product.cells_of(chunk).map(|cell| term(cell, channel)).sum();
+        (0..product.values().shape.channels).map(sum).collect()
+    }
+
+    pub(super) fn sum_of_tokens(&self, product: &TokenProduct, site: Site) -> Vec<f64> {
+        let term = |token: usize, channel: usize| {
+            let head = channel / product.width();
+            let weight = self.get(product.weights(), site, head * product.tokens() + token);
+            weight * self.at(product.values(), site.sample, token, channel)
+        };
+        let sum = |channel: usize| (0..product.tokens()).map(|token| term(token, channel)).sum();
+        (0..product.values().shape.channels).map(sum).collect()
+    }
+
     pub(super) fn attend(&self, attention: &Attention, channels: usize, site: Site) -> Vec<f64> {
         let (queries, context) = (attention.queries(), attention.context());
         let heads = attention.heads;
         let first_key = attention.first_key_channel(channels);
         let first_value = first_key + channels;
         let mut result = Vec::new();
-        let others = || positions(context.shape.extent).map(|cell| Site { cell, ..site });
-        for own in (0..heads).map(|head| head * channels / heads..(head + 1) * channels / heads) {
-            let score = |other| {
+        let (window, extent) = (attention.window, context.shape.extent);
+        let corner = AXES.map(|axis| if window == extent { 0 } else { site.cell[axis] / window[axis] * window[axis] });
+        let others = || positions(window).map(|at| Site { cell: AXES.map(|axis| corner[axis] + at[axis]), ..site });
+        let bias = |head: usize, key: usize| {
+            let Some(table) = &attention.bias else { return 0.0 };
+            let &[kinds, _, keys, _] = table.shape() else { unreachable!("the shape is validated") };
+            let last_on = |axis: usize| usize::from(corner[axis] + window[axis] == extent[axis]);
+            let kind = (4 * last_on(0) + 2 * last_on(1) + last_on(2)) % kinds;
+            let query = index_of(AXES.map(|axis| site.cell[axis] - corner[axis]), window);
+            f64::from(table.values()[((kind * heads + head) * keys + key) * keys + query])
+        };
+        for head in 0..heads {
+            let own = head * channels / heads..(head + 1) * channels / heads;
+            let score = |(key, other)| {
                 let terms = own.clone().map(|c| self.get(queries, site, c) * self.get(context, other, first_key + c));
-                terms.sum::<f64>() / (own.len() as f64).sqrt()
+                terms.sum::<f64>() / (own.len() as f64).sqrt() + bias(head, key)
             };
-            let scores = Vec::from_iter(others().map(score));
+            let scores = Vec::from_iter(others().enumerate().map(score));
             let greatest = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights = Vec::from_iter(scores.iter().map(|score| (score - greatest).exp()));
             result.extend(own.map(|c| {

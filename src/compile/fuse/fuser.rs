@@ -3,14 +3,16 @@
 use super::joining::Join;
 use super::range::Ranges;
 use super::{Fusion, Scope};
+use crate::adapt::windows::Windows;
 use crate::compile::builder::Builder;
 use crate::compile::program::{
-    Attention, Axis, Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, LayerNorm, Layout,
-    MAX_EPILOGUE_OPS, MainOp, Matrix, Norm, PerDepthDecoder, PlanarInput, Resample, Tensor, Tiles, Work,
+    Attention, Axis, CellNorm, Combine, Conv, Depth, EpilogueOp, FusedKernel, GroupNorm, JoinedInput, Layout,
+    MAX_EPILOGUE_OPS, MainOp, Matrix, Noise, Norm, PerDepthDecoder, PlanarInput, Resample, Role, Tensor, Tiles,
+    TokenProduct, Work,
 };
-use crate::domain::{PatchGrid, Shape, Sparse, lift};
+use crate::domain::{PatchGrid, Shape, Sparse, extent_of, lift};
 use crate::error::{Result, fail};
-use crate::model::graph::{self, Binary, Node, Op, PadMode};
+use crate::model::graph::{self, Binary, Node, Op, PadMode, PoolKind};
 use crate::model::shape::ConvGeometry;
 
 pub struct Fuser<'a, 'model> {
@@ -96,6 +98,15 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 self.begin(index, MainOp::Concat(Vec::new()));
                 self.epilogue().push(values);
             }
+            &Op::Noise { stream, .. } => {
+                self.close();
+                let shape = self.shapes[index];
+                let target = self.builder.field(self.scope.capacity, shape, Role::Internal);
+                let windows = Windows::whole(shape.extent);
+                let noise = Noise { tiles: self.scope.tiles, windows, step: stream.into(), sigma: 1.0, target };
+                self.builder.push(name, Work::Noise(noise));
+                self.begin(index, MainOp::Concat(vec![target]));
+            }
             Op::Concat | Op::CheckGrid(_) => {
                 let sources = inputs.iter().map(|&input| self.place(input)).collect::<Result<_>>()?;
                 self.begin(index, MainOp::Concat(sources));
@@ -135,21 +146,25 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 self.begin(index, MainOp::Pool { source, kind: *kind, size: lift(size, 1) });
             }
             Op::GroupNorm { .. } => {
-                let layer = GroupNorm::of(op, weights).expect("the op is a GroupNorm");
+                let layer = GroupNorm::of(op, weights, self.shapes[index]).expect("the op is a GroupNorm");
                 let source = self.most_precise(inputs[0], self.storage(index))?;
                 self.begin(index, MainOp::Norm(Norm { source, layer }));
             }
-            &Op::LayerNorm { epsilon } => {
+            Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Softmax { .. } => {
                 let source = self.most_precise(inputs[0], self.storage(index))?;
-                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: true, epsilon, floor: 0.0 }));
+                self.begin(index, MainOp::CellNorm(CellNorm::of(op, source).expect("the op is such a norm")));
             }
-            &Op::RmsNorm { epsilon, floor } => {
-                let source = self.most_precise(inputs[0], self.storage(index))?;
-                self.begin(index, MainOp::LayerNorm(LayerNorm { source, centred: false, epsilon, floor }));
+            &Op::ToTokens { heads } => self.sum_into_tokens(index, heads)?,
+            &Op::FromTokens { heads } => {
+                let product = self.token_product(index, heads)?;
+                self.begin(index, MainOp::FromTokens(product));
             }
-            &Op::Attention { heads } => {
+            Op::Attention(layer) => {
                 let sources = inputs.iter().map(|&input| self.stored_as(input, None, true)).collect::<Result<_>>()?;
-                self.begin(index, MainOp::Attention(Attention { sources, heads }));
+                let context = self.shapes[inputs[inputs.len() - 1]];
+                let window = extent_of(&layer.window_on(context.sides(self.builder.grid.len())));
+                let bias = layer.bias.as_ref().map(|name| weights[name].clone());
+                self.begin(index, MainOp::Attention(Attention { sources, heads: layer.heads, window, bias }));
             }
             Op::Spectral(spectral) => {
                 let source = self.channels_last(index)?;
@@ -272,6 +287,29 @@ impl<'a, 'model> Fuser<'a, 'model> {
         self.epilogue().push(EpilogueOp::Store(tensor));
         self.close();
         Ok(tensor)
+    }
+
+    fn token_product(&mut self, index: usize, heads: usize) -> Result<TokenProduct> {
+        let inputs = &self.fusion.graph[index].inputs;
+        Ok(TokenProduct { sources: [self.most_precise(inputs[0], None)?, self.most_precise(inputs[1], None)?], heads })
+    }
+
+    /// One kernel sums each chunk of the cells, and a pool then adds the chunks.
+    fn sum_into_tokens(&mut self, index: usize, heads: usize) -> Result<()> {
+        let product = self.token_product(index, heads)?;
+        self.close();
+        let chunks = product.chunks();
+        let shape = Shape { extent: [1, chunks, product.tokens()], ..self.shapes[index] };
+        let sums = match self.builder.target.activation_bytes < size_of::<f32>() {
+            true => self.builder.unrounded(self.scope, shape, None),
+            false => self.builder.channels_last(self.scope.capacity, shape),
+        };
+        let epilogue = vec![EpilogueOp::Store(sums)];
+        let fused = FusedKernel { tiles: self.scope.tiles, shape, main_op: MainOp::ToTokens(product), epilogue };
+        self.builder.push(&self.fusion.graph[index].name, Work::Fused(fused));
+        self.begin(index, MainOp::Pool { source: sums, kind: PoolKind::Mean, size: [1, chunks, 1] });
+        self.multiply_channels(vec![chunks as f32; shape.channels]);
+        Ok(())
     }
 
     /// A hidden decoder whose cells all use one depth's weights is a plain convolution. A last one keeps f32 weights,

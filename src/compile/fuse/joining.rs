@@ -34,7 +34,8 @@ pub fn join_of(graph: &[Node], shapes: &[Shape], weights: &Weights, vector: usiz
         Op::Unary(function) => (Some(function), graph[input].inputs[0]),
         _ => (None, input),
     };
-    let norm = GroupNorm::of(&graph[activated].op, weights).filter(|_| cells(extent) <= MAX_NORMALISED_CELLS);
+    let norm = GroupNorm::of(&graph[activated].op, weights, shapes[activated])
+        .filter(|_| cells(extent) <= MAX_NORMALISED_CELLS);
     let source = if norm.is_some() { graph[activated].inputs[0] } else { input };
 
     let is_whole = |&part: &usize| shapes[part].extent == extent && shapes[part].channels.is_multiple_of(vector);

@@ -74,7 +74,7 @@ impl Ranges {
 fn is_product(op: &Op, weights: &Weights) -> bool {
     match op {
         Op::Conv(conv) => !ConvGeometry::of(conv, weights).is_depthwise(),
-        op => matches!(op, Op::Spectral(_) | Op::AxisMatrix { .. } | Op::Attention { .. } | Op::PerDepthDecoder { .. }),
+        op => matches!(op, Op::Spectral(_) | Op::AxisMatrix { .. } | Op::Attention(_) | Op::PerDepthDecoder { .. }),
     }
 }
 
@@ -96,7 +96,7 @@ fn size_of_op(op: &Op, operands: &[Size], weights: &Weights) -> Size {
     };
     let times = |name: &String| product(&[operands[0], size_of_constants(weights[name].values())]);
     match op {
-        Op::Input(Source::Features | Source::C | Source::Z) | Op::Zeros => Size::Ordinary,
+        Op::Input(Source::Features | Source::C | Source::Z) | Op::Zeros | Op::Noise { .. } => Size::Ordinary,
         Op::Input(_) => Size::Any,
         Op::Unary(function) if !function.is_activation() => Size::Any,
         Op::Constant(name) => shifted(Size::Tiny, weights[name].values()),
@@ -106,7 +106,9 @@ fn size_of_op(op: &Op, operands: &[Size], weights: &Weights) -> Size {
             Size::Any
         }
         Op::Binary(Binary::Add | Binary::Sub) => operands[0].max(operands[1]),
-        Op::GroupNorm { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } => Size::Ordinary,
+        Op::GroupNorm { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Softmax { .. } => Size::Ordinary,
+        // A sum over the cells grows with the grid.
+        Op::ToTokens { .. } => Size::Any,
         _ if is_product(op, weights) => Size::Ordinary,
         _ => product(operands),
     }

@@ -15,6 +15,7 @@ mod planar;
 mod remap;
 mod resample;
 mod spectral;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -29,7 +30,7 @@ pub use conserve::{Conserve, Spread, Term, Totals};
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
-pub use norm::{GroupNorm, LayerNorm, NORM_CHUNK_CELLS, Norm};
+pub use norm::{CellNorm, CellNormKind, GroupNorm, NORM_CHUNK_CELLS, Norm};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
 pub use remap::Remap;
@@ -37,6 +38,7 @@ pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
 pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
+pub use tokens::{TOKEN_CHUNK_CELLS, TokenProduct};
 
 use crate::adapt::rings::Enlistment;
 use crate::adapt::windows::Windows;
@@ -360,7 +362,7 @@ pub enum MainOp {
     },
     PerDepthDecoder(PerDepthDecoder),
     Norm(Norm),
-    LayerNorm(LayerNorm),
+    CellNorm(CellNorm),
     Resample(Resample),
     /// The listed channels of the source, and zeros where the list has none.
     Select {
@@ -368,6 +370,9 @@ pub enum MainOp {
         channels: Vec<Option<usize>>,
     },
     Attention(Attention),
+    /// Cell `[chunk, token]` of the result is the token's sum over one chunk of the cells.
+    ToTokens(TokenProduct),
+    FromTokens(TokenProduct),
     Axis(Axis),
     Mix(Mix),
 }
@@ -505,11 +510,12 @@ impl MainOp {
             Self::Concat(sources) | Self::Axis(Axis { sources, .. }) | Self::Attention(Attention { sources, .. }) => {
                 sources
             }
+            Self::ToTokens(product) | Self::FromTokens(product) => &product.sources,
             Self::Conv(Conv { planar: Some(input), .. }) => &input.fields,
             Self::Conv(Conv { joined: Some(input), .. }) => &input.parts,
             Self::Conv(Conv { source, .. })
             | Self::Pool { source, .. }
-            | Self::LayerNorm(LayerNorm { source, .. })
+            | Self::CellNorm(CellNorm { source, .. })
             | Self::Resample(Resample { source, .. })
             | Self::Select { source, .. }
             | Self::Mix(Mix { source, .. })

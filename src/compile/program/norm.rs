@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Conv, MainOp, Tensor};
-use crate::domain::Array;
+use crate::domain::{Array, Shape};
 use crate::model::Weights;
 use crate::model::graph::Op;
 
@@ -26,9 +26,16 @@ pub struct GroupNorm {
 }
 
 impl GroupNorm {
-    pub fn of(op: &Op, weights: &Weights) -> Option<Self> {
-        let &Op::GroupNorm { groups, epsilon, ref weight, ref bias } = op else { return None };
-        Some(Self { groups, epsilon, weight: weights[weight].clone(), bias: weights[bias].clone() })
+    /// The norm that `op` applies to a value of this `shape`. An unbiased one differs only in its constants.
+    pub fn of(op: &Op, weights: &Weights, shape: Shape) -> Option<Self> {
+        let &Op::GroupNorm { groups, epsilon, ref weight, ref bias, unbiased } = op else { return None };
+        let norm = Self { groups, epsilon, weight: weights[weight].clone(), bias: weights[bias].clone() };
+        if !unbiased {
+            return Some(norm);
+        }
+        let share = 1.0 - groups as f64 / shape.elements() as f64;
+        let weight = Arc::new(norm.weight.map(|&gain| (f64::from(gain) * share.sqrt()) as f32));
+        Some(Self { epsilon: epsilon * share, weight, ..norm })
     }
 
     /// The channels of a group.
@@ -37,14 +44,36 @@ impl GroupNorm {
     }
 }
 
-/// Divides a cell's channels by √(their mean square + `epsilon`), or by `floor` if that is more.
+/// Normalises each group of `width` channels of a cell by itself.
 #[derive(Clone, Copy)]
-pub struct LayerNorm {
+pub struct CellNorm {
     pub source: Tensor,
-    /// Their mean is taken away first.
-    pub centred: bool,
-    pub epsilon: f64,
-    pub floor: f64,
+    pub width: usize,
+    pub kind: CellNormKind,
+}
+
+#[derive(Clone, Copy)]
+pub enum CellNormKind {
+    /// Divides the values by √(their mean square + `epsilon`), or by `floor` if that is more. If they are to be
+    /// `centred`, their mean is taken away first.
+    Size {
+        centred: bool,
+        epsilon: f64,
+        floor: f64,
+    },
+    Softmax,
+}
+
+impl CellNorm {
+    pub fn of(op: &Op, source: Tensor) -> Option<Self> {
+        let (groups, kind) = match *op {
+            Op::LayerNorm { epsilon, groups } => (groups, CellNormKind::Size { centred: true, epsilon, floor: 0.0 }),
+            Op::RmsNorm { epsilon, floor, groups } => (groups, CellNormKind::Size { centred: false, epsilon, floor }),
+            Op::Softmax { groups } => (groups, CellNormKind::Softmax),
+            _ => return None,
+        };
+        Some(Self { source, width: source.shape.channels / groups.unwrap_or(1), kind })
+    }
 }
 
 impl MainOp {

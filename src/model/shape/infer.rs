@@ -9,7 +9,7 @@ use super::{
 use crate::domain::{ONE_CELL, Shape, cells, extent_of};
 use crate::error::{Error, Result, ensure, fail};
 use crate::model::Weights;
-use crate::model::graph::{Bins, Conv, Length, Node, Op, Source, Spectral, Unary};
+use crate::model::graph::{Attention, Bins, Conv, Length, Node, Op, Source, Spectral, Unary};
 
 /// The shape of each node of `graph`, in a prediction on `grid`.
 pub fn infer(graph: &[Node], weights: &Weights, grid: &[usize], inputs: &[(Source, Shape)]) -> Result<Vec<Shape>> {
@@ -58,6 +58,10 @@ impl Checker<'_> {
                 let shape = self.tensor(name, &vec![None; 1 + self.grid.len()])?;
                 Shape { channels: shape[0], extent: extent_of(&shape[1..]) }
             }
+            (&Op::Noise { channels, .. }, [] | [_]) => {
+                ensure!(channels > 0, Model, "it needs at least one channel");
+                Shape { channels, extent: operands.first().map_or(ONE_CELL, |input| input.extent) }
+            }
             (Op::Conv(conv), [input]) => self.conv(conv, input)?,
             (Op::PerDepthDecoder { weight, bias }, [input]) => {
                 let shape = self.tensor(weight, &[None, None, Some(input.channels)])?;
@@ -70,11 +74,13 @@ impl Checker<'_> {
                 let rows = self.tensor(weight, &[None, Some(self.sides(input)[*axis])])?[0];
                 self.with_sides(input, |other, side| if other == *axis { rows } else { side })
             }
-            (Op::Attention { heads }, [input]) => {
-                check_heads(*heads, input.channels, 3, "queries, keys and values")?;
+            (Op::Attention(attention), [input]) => {
+                check_heads(attention.heads, input.channels, 3, "queries, keys and values")?;
+                self.check_windows(attention, input)?;
                 with_channels(input, input.channels / 3)
             }
-            (Op::Attention { heads }, [queries, context]) => {
+            (Op::Attention(Attention { heads, window, bias }), [queries, context]) => {
+                ensure!(window.is_none() && bias.is_none(), Model, "with two inputs, it has no `window` or `bias`");
                 check_heads(*heads, queries.channels, 1, "queries")?;
                 ensure!(
                     context.channels == 2 * queries.channels,
@@ -84,6 +90,17 @@ impl Checker<'_> {
                     context.channels
                 );
                 **queries
+            }
+            (&Op::ToTokens { heads }, [weights, values]) => {
+                let tokens = tokens_of(heads, weights, values)?;
+                ensure!(weights.extent == values.extent, Model, "its weights and its values lie on different grids");
+                Shape { channels: values.channels, extent: extent_of(&[tokens]) }
+            }
+            (&Op::FromTokens { heads }, [weights, values]) => {
+                let tokens = tokens_of(heads, weights, values)?;
+                let given = cells(values.extent);
+                ensure!(tokens == given, Model, "it has weights for {tokens} tokens, and is given {given}");
+                with_channels(weights, values.channels)
             }
             (Op::Pool { size, ceil, .. }, [input]) => {
                 self.per_axis("size", size, 1, MAX_CELLS)?;
@@ -130,16 +147,20 @@ impl Checker<'_> {
         let sides = self.sides(input);
         let has = |name: &str, expected: &[Option<usize>]| self.tensor(name, expected).map(drop);
         match op {
-            Op::GroupNorm { groups, epsilon, weight, bias } => {
+            Op::GroupNorm { groups, epsilon, weight, bias, unbiased } => {
                 ensure!(channels.is_multiple_of(*groups), Model, "{groups} groups do not divide {channels} channels");
                 ensure!(*epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
+                ensure!(!unbiased || input.elements() > *groups, Model, "one value has no unbiased variance");
                 has(weight, &[Some(channels)])?;
                 has(bias, &[Some(channels)])?;
             }
-            Op::LayerNorm { epsilon } => {
-                ensure!(*epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
+            &Op::LayerNorm { epsilon, groups } => {
+                check_cell_groups(groups, channels)?;
+                ensure!(epsilon > 0.0, Model, "epsilon is {epsilon}; it must be positive");
             }
-            &Op::RmsNorm { epsilon, floor } => {
+            &Op::Softmax { groups } => check_cell_groups(groups, channels)?,
+            &Op::RmsNorm { epsilon, floor, groups } => {
+                check_cell_groups(groups, channels)?;
                 let valid = epsilon.min(floor) >= 0.0 && epsilon.max(floor) > 0.0;
                 ensure!(valid, Model, "`epsilon` or `floor` must be positive, and neither negative");
             }
@@ -155,14 +176,32 @@ impl Checker<'_> {
                 ensure!(factor.is_finite(), Model, "its factor is out of range");
             }
             Op::Unary(_) | Op::Mask | Op::Zeros => {}
-            Op::Input(_) | Op::Constant(_) | Op::Binary(_) => fail!(Model, "this op does not take 1 input"),
-            Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral(_) | Op::Attention { .. } | Op::Concat => {
+            Op::Input(_) | Op::Constant(_) | Op::Binary(_) | Op::ToTokens { .. } | Op::FromTokens { .. } => {
+                fail!(Model, "this op does not take 1 input")
+            }
+            Op::Conv(_) | Op::PerDepthDecoder { .. } | Op::Spectral(_) | Op::Attention(_) | Op::Concat => {
                 unreachable!("these change the shape")
             }
             Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::AxisMatrix { .. } | Op::Select(_) => {
                 unreachable!("so do these")
             }
+            Op::Noise { .. } => unreachable!("it has its own channels"),
         }
+        Ok(())
+    }
+
+    fn check_windows(&self, attention: &Attention, input: &Shape) -> Result<()> {
+        let sides = self.sides(input);
+        let has_each_axis = attention.window.as_ref().is_none_or(|window| window.len() == sides.len());
+        ensure!(has_each_axis, Model, "`window` needs one entry for each axis");
+        let window = attention.window_on(sides);
+        let tiles = sides.iter().zip(&window).all(|(side, &length)| side.is_multiple_of(length));
+        ensure!(tiles, Model, "its windows of {window:?} cells do not divide {sides:?}");
+        let Some(bias) = &attention.bias else { return Ok(()) };
+        let tokens = Some(window.iter().product());
+        let kinds = self.tensor(bias, &[None, Some(attention.heads), tokens, tokens])?[0];
+        let all_kinds = 1 << sides.len();
+        ensure!(kinds == 1 || kinds == all_kinds, Model, "its bias has {kinds} kinds of window, not 1 or {all_kinds}");
         Ok(())
     }
 
@@ -275,6 +314,20 @@ fn check_heads(heads: usize, channels: usize, parts: usize, what: &str) -> Resul
         "{channels} channels are not the {what} of {heads} heads; \
          a head's width must be a multiple of 8, up to {MAX_HEAD_CHANNELS}"
     );
+    Ok(())
+}
+
+/// The number of tokens that each head has weights for.
+fn tokens_of(heads: usize, weights: &Shape, values: &Shape) -> Result<usize> {
+    check_heads(heads, weights.channels, 1, "weights")?;
+    check_heads(heads, values.channels, 1, "values")?;
+    Ok(weights.channels / heads)
+}
+
+fn check_cell_groups(groups: Option<usize>, channels: usize) -> Result<()> {
+    let groups = groups.unwrap_or(1);
+    let fits = groups == 1 || channels.is_multiple_of(groups.saturating_mul(8));
+    ensure!(fits, Model, "{channels} channels are not {groups} groups whose width is a multiple of 8");
     Ok(())
 }
 

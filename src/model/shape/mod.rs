@@ -18,7 +18,7 @@ pub const MAX_TAPS: usize = 512;
 /// The greatest stride, padding or dilation.
 const MAX_SPACING: usize = 169;
 /// The channels of an attention head are a multiple of eight, up to this.
-pub const MAX_HEAD_CHANNELS: usize = 64;
+const MAX_HEAD_CHANNELS: usize = 1024;
 /// The cells of an axis times its kept modes, which is the size of a transform's matrix.
 const MAX_FACTORS: usize = 1 << 24;
 

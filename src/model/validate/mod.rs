@@ -177,14 +177,16 @@ impl Graphs<'_> {
     fn output(&self, graph: &[Node], inputs: &[(Source, Shape)], allowed: &[&str]) -> Result<Shape> {
         let (nodes, most) = (graph.len(), if allowed.is_empty() { MAX_NODES } else { MAX_STEP_NODES });
         ensure!(nodes <= most, Model, "a graph has {nodes} nodes, over the limit of {most}");
+        let is_base = std::ptr::eq(graph, self.manifest.base.as_slice());
         for node in graph {
-            let scheduled = match node.op {
+            let restricted = match node.op {
+                Op::Noise { .. } if !is_base => "noise",
                 Op::Mask => "mask",
                 Op::StepBias(_) => "step_bias",
                 Op::PerDepthDecoder { .. } => "depth_conv",
                 _ => continue,
             };
-            ensure!(allowed.contains(&scheduled), Model, "{}: this graph may not hold `{scheduled}`", node.name);
+            ensure!(allowed.contains(&restricted), Model, "{}: this graph may not hold `{restricted}`", node.name);
         }
         Ok(shape::infer(graph, self.weights, self.grid, inputs)?[graph.len() - 1])
     }
