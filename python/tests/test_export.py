@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,6 +68,18 @@ def filtered(function, **options):
 def in_blocks(x, project):
     blocks = project(x.movedim(1, -1)).unflatten(-1, (2, 3, -1))
     return blocks.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, 2 * x.shape[2], 3 * x.shape[3])
+
+
+def in_heads(x, project, linear, narrow_norm, wide_norm):
+    heads = project(x).movedim(1, -1).unflatten(-1, (6, 8))
+    own = [
+        narrow_norm(linear(heads)),
+        wide_norm(heads),
+        8 * heads.softmax(-1),
+        6 * heads.softmax(-2),
+        F.normalize(heads, dim=-1),
+    ]
+    return torch.cat(own, -1).flatten(3).movedim(-1, 1)
 
 
 FIELD = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
@@ -136,6 +149,21 @@ CASES = {
         filtered(lambda z: torch.fft.fftshift(z[..., :5, :3], 2), s=(6, 8)),
         lambda x: torch.fft.ifft(torch.fft.fft(x, n=9, dim=2), n=6, dim=2).imag,
         lambda x: torch.fft.irfft(torch.fft.rfft(x) * FIELD[..., :5] + torch.fft.rfft(x.sin())),
+    ),
+    "space to depth": lambda: side_by_side(
+        Lambda(lambda x: F.pixel_unshuffle(x, 2)),
+        Lambda(lambda x: torch.cat([x[..., i::2, j::2] for i in (1, 0) for j in (0, 1)], 1)),
+        Lambda(lambda x: x[..., 3:6, 1:7:2].repeat_interleave(2, 1)[..., :1].repeat_interleave(4, -1)),
+        Lambda(lambda x: x.unflatten(2, (3, 2)).unflatten(-1, (4, 2)).mean((3, 5))),
+        Lambda(
+            lambda x, layer: layer(x.unflatten(3, (4, 2)).movedim(1, -1).flatten(3)[:, ::2]).movedim(-1, 1),
+            nn.Linear(8, 3),
+        ),
+    ),
+    "heads": lambda: Lambda(in_heads, nn.Conv2d(4, 48, 1), nn.Linear(8, 5), nn.LayerNorm(5), nn.LayerNorm(8)),
+    "frames in the batch": lambda: Lambda(
+        lambda x, layers: layers(x.unflatten(1, (2, 2)).flatten(0, 1)).unflatten(0, (-1, 2)).flatten(1, 2),
+        nn.Sequential(nn.Conv2d(2, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.MaxPool2d(2), nn.BatchNorm2d(6)),
     ),
     "in place": lambda: Lambda(in_place, nn.Conv2d(4, 4, 1)),
     "attention": lambda: Lambda(attention, nn.Linear(4, 48)),
@@ -266,8 +294,8 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
 @pytest.mark.parametrize(
     ("module", "error", "message"),
     [
-        (nn.Sequential(nn.Tanh(), nn.Sequential(nn.Softmax(1))), UnsupportedError, "Sequential.1.0 uses aten.softmax"),
-        (Lambda(lambda x: x - x.mean(0)), UnsupportedError, "a sum or a mean over anything but"),
+        (nn.Sequential(nn.Tanh(), nn.Sequential(nn.Hardswish())), UnsupportedError, "Sequential.1.0 uses aten.hards"),
+        (Lambda(lambda x: x - x.mean(0)), UnsupportedError, "a sum or a mean over the batch"),
         (Lambda(lambda x: x + torch.arange(len(x))[:, None, None]), UnsupportedError, "from sample to sample"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), UnsupportedError, "torch.export cannot trace Lambda"),
         (
@@ -275,14 +303,24 @@ LINE = torch.linspace(-1, 1, 512).reshape(1, 2, 256)
             UnsupportedError,
             "flipping or repetition across space",
         ),
-        (Lambda(lambda x: (x, -x)), UnsupportedError, "must return one tensor"),
-        (Lambda(lambda x, conv: (conv(x), x), nn.Linear(256, 3)), UnsupportedError, "one tensor, and it returns 2"),
+        (
+            Lambda(lambda x: (x, -x)),
+            UnsupportedError,
+            r"returns 2 tensors, so `output` must choose one of \['0', '1'\]",
+        ),
+        (Lambda(lambda x: x + torch.rand_like(x)), UnsupportedError, "the random op aten.rand_like"),
+        (Lambda(lambda x: x * torch.bernoulli(torch.full([256], 0.5))), UnsupportedError, "random op aten.bernoulli"),
+        (Lambda(lambda x: x + float(np.random.rand())), MismatchError, "another result each time"),
         (Lambda(overwrites_a_view), UnsupportedError, "later read through another view"),
         (Lambda(clips_the_modes, Corners(2, 2, [5])), UnsupportedError, "weights for each cell or mode, other than in"),
         (Lambda(torch.fft.rfft), UnsupportedError, "complex numbers in its output"),
         (Lambda(lambda x: torch.fft.rfft(x).exp().real), UnsupportedError, "aten.exp.default on complex numbers"),
         (Lambda(lambda x: torch.fft.fft(x, dim=0).real), UnsupportedError, "along an axis that is not one of space"),
-        (Lambda(lambda x: x @ x.mT), UnsupportedError, "product of two tensors that both depend on the input"),
+        (
+            Lambda(lambda x, conv: (x.mT @ conv(x)).tanh() @ x.mT, nn.Conv1d(2, 2, 1)),
+            UnsupportedError,
+            "tanh.default of attention's scores",
+        ),
         (
             nn.Sequential(nn.Conv1d(2, 2, 513, padding=169)),
             UnsupportedError,
@@ -299,6 +337,76 @@ def test_a_failure_is_explained_and_keeps_the_earlier_file(path, module, error, 
     with pytest.raises(error, match=message):
         export(module, LINE, path)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"earlier")]
+
+
+def test_a_refusal_lists_all_that_is_missing_and_only_what_the_output_needs(path):
+    def forward(x, first, second, third, unused):
+        return third(second(first(x)).cumsum(1)[:, :1].erf()), unused(x)
+
+    module = Lambda(forward, nn.Hardswish(), nn.Hardswish(), nn.Softsign(), nn.Hardshrink())
+    with pytest.raises(UnsupportedError) as refusal:
+        export(module, LINE, path, output=0)
+    lines = str(refusal.value).splitlines()
+    assert [line.split(",")[0] for line in lines] == [
+        "Lambda.layers.0 uses aten.hardswish.default",
+        "Lambda uses aten.cumsum.default",
+        "Lambda uses aten.erf.default",
+    ]
+    assert lines[0].endswith("(also in Lambda.layers.1)")
+
+
+@pytest.mark.parametrize("output", ["next", "more.1"])
+def test_one_of_several_outputs_is_chosen_by_its_name(path, output):
+    export(Lambda(lambda x: {"loss": x.sum(), "next": 2 * x, "more": (None, 3 * x)}), LINE, path, output=output)
+    assert_agrees(Engine(path, "cpu").predict(LINE).prediction, (2 if output == "next" else 3) * LINE, 1e-6)
+
+
+def weather(side):
+    """A pressure in pascals, beside a faint tracer."""
+    return torch.cat([1e5 + 1e3 * torch.randn(2, 1, side, side), 1e-4 * torch.rand(2, 1, side, side)], 1)
+
+
+@pytest.mark.parametrize("wrong", [lambda x: x * torch.tensor([1, 1.01])[:, None, None], lambda x: x + (x > 1) * 5])
+def test_neither_a_large_channel_nor_a_large_value_hides_an_error(path, wrong):
+    with pytest.raises(MismatchError, match=r"in channel [01], or in that channel's increment"):
+        export(unless_traced(wrong), weather(8), path)
+
+
+def test_a_faint_channel_that_depends_on_the_grid_ties_the_file_to_it(path):
+    def diffuse(x):
+        tracer = x[:, 1:]
+        return torch.cat([x[:, :1], tracer + 1e-3 * x.shape[-1] ** 2 * (tracer.roll(1, -1) - tracer)], 1)
+
+    export(Lambda(diffuse), weather(16), path)
+    with pytest.raises(ValueError, match="only with 16 cells on axis 1"):
+        Engine(path, "cpu").predict(weather(32))
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: 2 * torch.randn_like(x),
+        lambda x: 2 * torch.randn(x.shape[1:]),
+        lambda x: torch.empty_like(x).normal_(0, 2),
+        lambda x: torch.normal(x, 2.0) - x,
+        lambda x: 2**0.5 * (torch.randn(len(x), 1, 1, 1) + torch.randn_like(x)),
+    ],
+)
+def test_normal_noise_follows_the_seed_and_gives_an_ensemble_its_spread(path, noise):
+    export(Lambda(lambda x: x + noise(x)), torch.randn(2, 1, 8, 8), path)
+    engine = Engine(path, "cpu")
+    still = np.zeros((400, 1, 6, 10))
+    first, again, other = (engine.predict(still, seed=seed).prediction for seed in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert (first != other).all()
+    assert first.std(0).mean() == pytest.approx(2, rel=0.1)
+
+
+def test_a_final_squeeze_and_a_large_grid_with_two_last_axes_of_channels_export(path):
+    export(Lambda(lambda x: (2 * x).squeeze()), torch.randn(2, 1, 8, 8), path)
+    module = Lambda(lambda x, layer: layer(x.flatten(3)).movedim(-1, 1), nn.Linear(6, 1))
+    export(module, torch.randn(1, 130, 130, 2, 3), path)
+    assert Engine(path, "cpu").channels == 6
 
 
 def test_the_error_is_that_of_the_layout_which_the_module_uses(path):

@@ -19,10 +19,11 @@ from atca.exporting import rivalry
 from atca.exporting.checking import Comparison, MismatchError
 from atca.exporting.field import Field
 from atca.exporting.folding import folded
-from atca.exporting.signature import Signature, signatures
+from atca.exporting.oracle import Oracle, tensors_in
+from atca.exporting.signature import signatures
 from atca.lowering import Graph, UnsupportedError
 from atca.lowering.builder import Builder
-from atca.lowering.layout import Value
+from atca.lowering.layout import RefusalError
 from atca.lowering.walk import walk
 
 __all__ = ["MismatchError", "UnsupportedError", "export"]
@@ -34,6 +35,7 @@ def export(
     path: str | PathLike[str],
     *,
     name: str | None = None,
+    output: int | str | None = None,
     dt: float | None = None,
     history: int = 1,
     static: int = 0,
@@ -57,6 +59,8 @@ def export(
     `example` is a typical batch: a tensor, or a tuple of the arguments of `forward`. Whatever their layout, the engine
     takes `[sample, channel, *space]`, with the channels of the fields in order. Tensors of `[sample]` or `[sample, k]`
     beside a field are the equation's parameters, and `parameters` gives the name and the trained range of each.
+
+    If the module returns several tensors, `output` chooses one by its position, its key or its field's name.
 
     A model that steps in time needs `dt` to roll out. Its channels are `history` frames, oldest first, and then
     `static` channels that never change, such as a mask. Its output is one frame.
@@ -95,16 +99,18 @@ def export(
         # Tracing, and runs on other grids, warn of nothing that the caller can act on.
         warnings.simplefilter("ignore")
         twin = twin_of(module)
-        signature, output, graph, weights = _lowered(twin, arguments, label)
+        oracle, graph, weights = _lowered(twin, arguments, label, output)
+        signature = oracle.signature
+        result = oracle.output
         field = signature.field(arguments)
-        static = static if dt is None else known.only_read(output.channels, static)
+        static = static if dt is None else known.only_read(result.channels, static)
         if (
             dt is not None
-            and (history * (output.channels - len(diagnostics)) + static, *output.sides) != field.shape[1:]
+            and (history * (result.channels - len(diagnostics)) + static, *result.sides) != field.shape[1:]
         ):
             raise ValueError(
                 f"with `dt`, a prediction is the next input's newest frame, but {label} turns the channels and grid "
-                f"{list(field.shape[1:])} into {[output.channels, *output.sides]}. The input must be `history` such "
+                f"{list(field.shape[1:])} into {[result.channels, *result.sides]}. The input must be `history` such "
                 f"frames (now {history}) and then `static` further channels (now {static})"
             )
         described = signature.parameters(arguments, twin, parameters)
@@ -113,10 +119,10 @@ def export(
             "name": path.stem if name is None else name,
             "description": f"{label}, exported from PyTorch",
             "grid": signature.grid,
-            "periodic": [periodic] * output.axes if isinstance(periodic, bool) else list(periodic),
+            "periodic": [periodic] * result.axes if isinstance(periodic, bool) else list(periodic),
             "channels": field.shape[1],
             **modelfile.input_layout(history, static),
-            **known.described(output.axes, field.shape[1], output.channels, None if dt is None else static),
+            **known.described(result.axes, field.shape[1], result.channels, None if dt is None else static),
             "arguments": signature.described(arguments),
             "dt": None if dt is None else float(dt),
             "equation": None,
@@ -129,7 +135,7 @@ def export(
         with tempfile.TemporaryDirectory(prefix=".atca-", dir=path.parent) as folder:
             draft = Path(folder, path.name)
             modelfile.write(manifest, weights, draft)
-            comparison = Comparison(twin, arguments, signature, output, described, draft)
+            comparison = Comparison(oracle, described, draft)
             comparison.check()
             timed = rivalry.times(comparison)
             if set(map(str, lengths := comparison.safe_lengths())) != {"any"}:
@@ -167,7 +173,23 @@ def twin_of(module: nn.Module) -> nn.Module:
     return twin.float() if any(p.dtype in (torch.float16, torch.bfloat16) for p in twin.parameters()) else twin
 
 
-def _lowered(twin: nn.Module, arguments: list[Any], label: str) -> tuple[Signature, Value, Graph, dict[str, Tensor]]:
+def _position(result: Any, output: int | str | None, label: str) -> int:
+    """Which of the tensors in a module's result is the output."""
+    names = [name for name, _ in tensors_in(result)]
+    if output is None and len(names) == 1:
+        return 0
+    if str(output) in names:
+        return names.index(str(output))
+    if not names:
+        raise UnsupportedError(f"{label} must return a tensor, and it returns {type(result).__name__}")
+    if output is None:
+        raise UnsupportedError(f"{label} returns {len(names)} tensors, so `output` must choose one of {names}")
+    raise ValueError(f"`output` is {output!r}, but {label} returns {names if any(names) else 'one tensor'}")
+
+
+def _lowered(
+    twin: nn.Module, arguments: list[Any], label: str, output: int | str | None
+) -> tuple[Oracle, Graph, dict[str, Tensor]]:
     """Tries each reading of the example's axes. If none fits, the one that got furthest has the telling error."""
     candidates, failures = signatures(arguments), list[UnsupportedError]()
 
@@ -176,23 +198,28 @@ def _lowered(twin: nn.Module, arguments: list[Any], label: str) -> tuple[Signatu
         return tuple(x[[0, -1]].contiguous() if isinstance(x, Tensor) else x for x in arguments)
 
     # A module that cannot run raises its own error here, and one that caches a tensor keeps a real one.
-    twin(*pair())
+    position = _position(twin(*pair()), output, label)
     try:
         program = torch.export.export(twin, pair())
     except Exception as cause:
         reason = str(cause).strip().partition("\n")[0]
         raise UnsupportedError(f"torch.export cannot trace {label}: {reason}") from cause
     for signature in candidates:
-        builder, weights = Builder(label, signature.grid), dict[str, Tensor]()
+        builder = Builder(label, signature.grid, allows_noise=True)
         try:
-            output = walk(program, signature.inputs(builder, arguments), builder)
+            result = walk(program, signature.inputs(builder, arguments), builder, position)
         except UnsupportedError as failure:
             failures.append(failure)
             continue
-        space = [part.role for part in output.parts if part.role >= 0]
+        except RefusalError as what:
+            failures.append(UnsupportedError(f"{label} takes {what}, which the engine does not support"))
+            continue
+        space = [part.role for part in result.parts if result.is_whole(part)]
         if space != sorted(space):
             raise UnsupportedError(f"{label} returns the axes of space in another order than it takes them")
-        return signature, output, *folded(builder.finish(output.node, weights), weights)
+        weights = dict[str, Tensor]()
+        oracle = Oracle(twin, arguments, signature, position, result, builder.noise or [])
+        return oracle, *folded(builder.finish(result.node, weights), weights)
     raise max(failures, key=lambda failure: failure.progress)
 
 

@@ -1,6 +1,6 @@
-"""Folds nodes into the layers before them: BatchNorm into a convolution, and a skip into a spectral layer."""
+"""Folds nodes into the layers before them: a selection, a scale or a shift, and a spectral layer's skip."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +9,8 @@ from atca.lowering.builder import Graph, named_weights, pruned
 
 # A factor outside this range stays apart, in f32, since it could take the weights out of f16's range.
 _FOLDED_FACTORS = (1e-2, 1e2)
+# A layer is split only into parts with this many outputs, since narrower ones would leave lanes empty.
+_FEWEST_ROWS = 32
 
 
 def folded(graph: Graph, weights: dict[str, Tensor]) -> tuple[Graph, dict[str, Tensor]]:
@@ -19,6 +21,7 @@ def folded(graph: Graph, weights: dict[str, Tensor]) -> tuple[Graph, dict[str, T
         places.append(folder.fold(index))
         if places[-1] != index:
             folder.uses[places[-1]] = folder.uses[index]
+            folder.selections[places[-1]] = folder.selections[index]
     graph = pruned(graph, places[-1])
     return graph, named_weights(graph, weights)
 
@@ -27,6 +30,11 @@ class _Folder:
     def __init__(self, graph: Graph, weights: dict[str, Tensor]) -> None:
         self.graph, self.weights = graph, weights
         self.uses = Counter(source for node in graph for source in node["inputs"])
+        self.selections = defaultdict[int, list[Any]](list)
+        """The channels that each selection takes from a node."""
+        for index, node in enumerate(graph):
+            if (listed := self.attributes(index, "select")) is not None:
+                self.selections[node["inputs"][0]].append(listed)
 
     def attributes(self, index: int, kind: str) -> Any:
         op = self.graph[index]["op"]
@@ -48,6 +56,11 @@ class _Folder:
         if self.attributes(index, "binary") == "add":
             joined = (self.join_bypass(index, *pair) for pair in (inputs, inputs[::-1]))
             return next((node for node in joined if node is not None), index)
+        if self.attributes(index, "select") is not None:
+            self.take_rows(index)
+            return index
+        if inputs and (norm := self.unshared(inputs[0], "group_norm")) is not None:
+            return inputs[0] if self.join_norm(index, norm) else index
         if not inputs or (conv := self.unshared(inputs[0], "conv")) is None:
             return index
         weight, bias = self.weights[conv["weight"]], self.weights.get(conv["bias"])
@@ -61,6 +74,38 @@ class _Folder:
         conv["weight"] = self.store(inputs[0], weight * scale.reshape(-1, *[1] * axes))
         conv["bias"] = None if bias is None else self.store(inputs[0], bias * scale)
         return inputs[0]
+
+    def take_rows(self, index: int) -> None:
+        """Makes a selection from a convolution a convolution itself, if no output is then computed twice."""
+        source = self.graph[index]["inputs"][0]
+        conv = self.attributes(source, "conv")
+        lists = self.selections[source]
+        if conv is None or "groups" in conv or conv["transposed"] or len(lists) < self.uses[source]:
+            return
+        weight = self.weights[conv["weight"]]
+        is_apart = sum(map(len, lists)) <= len(weight) and all(None not in listed for listed in lists)
+        if is_apart and (len(lists) == 1 or min(map(len, lists)) >= _FEWEST_ROWS):
+            rows = self.attributes(index, "select")
+            bias = None if conv["bias"] is None else self.store(source, self.weights[conv["bias"]][rows])
+            own = conv | {"weight": self.store(source, weight[rows]), "bias": bias}
+            self.graph[index] |= self.graph[source] | {"op": {"conv": own}}
+            self.uses[self.graph[source]["inputs"][0]] += len(lists) > 1
+
+    def join_norm(self, index: int, norm: dict[str, Any]) -> bool:
+        source = self.graph[index]["inputs"][0]
+        weight, bias = self.weights[norm["weight"]], self.weights[norm["bias"]]
+        scale, shift = (self.weights.get(self.attributes(index, kind)) for kind in ("scale", "shift"))
+        added = scale if shift is None else shift
+        if (
+            added is None
+            or added.abs().max() > _FOLDED_FACTORS[1]
+            or (shift is None and added.abs().max() < _FOLDED_FACTORS[0])
+        ):
+            return False
+        if shift is None:
+            norm["weight"] = self.store(source, weight * added)
+        norm["bias"] = self.store(source, bias * added if shift is None else bias + added)
+        return True
 
     def join_bypass(self, index: int, branch: int, skip: int) -> int | None:
         """Makes the 1×1 convolution `skip` the bypass of the spectral layer at `branch`, which may add a bias."""

@@ -41,12 +41,13 @@ def times(comparison: Comparison) -> dict[str, float] | None:
     field, values = comparison.field[:1], comparison.values[:1]
     engine = Engine(comparison.path, "cpu", threads=1)
     parameters = {one.name: column.numpy() for one, column in zip(comparison.parameters, values.T, strict=True)}
-    arguments = comparison.signature.arguments(field, values, comparison.example)
+    oracle = comparison.oracle
+    arguments = oracle.signature.arguments(field, values, oracle.example)
     with threads(1):
         engine_ms = _cpu_ms(lambda: engine.predict(field.numpy(), parameters=parameters), _LEAST_MS)
         if engine_ms < _LEAST_MS:
             return None
-        return {"engine_ms": engine_ms, "module_ms": _cpu_ms(lambda: comparison.module(*arguments), 0.0)}
+        return {"engine_ms": engine_ms, "module_ms": _cpu_ms(lambda: oracle.module(*arguments), 0.0)}
 
 
 def _cpu_ms(call: Callable[[], object], least_ms: float) -> float:

@@ -17,6 +17,8 @@ def lower(module: nn.Module, example: dict[str, Tensor], prefix: str, weights: d
     """
     # Export would take one tensor passed twice for one input.
     program = torch.export.export(module, (), {name: value.clone() for name, value in example.items()})
+    if len(outputs := program.graph.output_node().args[0]) != 1:
+        raise UnsupportedError(f"{prefix} must return one tensor, and it returns {len(outputs)} values")
     builder = Builder(prefix)
     inputs = [
         Schedule(name) if name in ("mask", "step", "depth") else Value.field(builder.input(name), tensor.shape)

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -27,6 +28,18 @@ class Aliases:
 
     def writers(self, node: fx.Node, before: fx.Node) -> list[fx.Node]:
         return [other for other in self.families[node] if writes(other) and other < before]
+
+    def sources(self, end: fx.Node, stops: Callable[[fx.Node], bool], before: fx.Node | None = None) -> set[fx.Node]:
+        """The nodes that `end` depends on, itself included. What is written in place counts up to `before`."""
+        found = set[fx.Node]()
+        queue = [end]
+        while queue:
+            node = queue.pop()
+            if node not in found:
+                found.add(node)
+                queue += [] if stops(node) else node.all_input_nodes
+                queue += self.writers(node, before or end)
+        return found
 
     def root(self, node: fx.Node) -> fx.Node:
         """The node that made the memory."""

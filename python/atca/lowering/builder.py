@@ -13,6 +13,13 @@ Graph = list[dict[str, Any]]
 
 MAX_CHANNELS, MAX_CONCAT_INPUTS = 1 << 14, 8
 
+VECTOR = 8
+"""The engine's heads and groups have a multiple of this many channels."""
+
+
+def in_vectors(width: int) -> int:
+    return -(-width // VECTOR) * VECTOR
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -63,12 +70,18 @@ class Call:
 
 
 class Builder:
-    def __init__(self, prefix: str, grid: Sequence[int] = ()) -> None:
+    def __init__(self, prefix: str, grid: Sequence[int] = (), allows_noise: bool = False) -> None:
         """On `grid`, a constant that is linear in the coordinates is kept as such, so that it suits other grids."""
         self.prefix, self.place, self.grid = prefix, prefix, list(grid)
         self.graph: Graph = []
         self.weights: dict[str, Tensor] = {}
         self.names: dict[Tensor, str] = {}
+        self.noise: list[Value] | None = [] if allows_noise else None
+        """The layout of each tensor of noise that the module draws, in order."""
+        self.widths: dict[int, int] = {}
+        """The channels of each node that a selection reads."""
+        self.unshuffled: dict[int, tuple[int, tuple[int, ...]]] = {}
+        """For each node that holds blocks of another's cells as channels: that node, and the sides of a block."""
 
     def emit(self, op: str | dict[str, Any], *inputs: int) -> int:
         self.graph.append({"name": self.place, "op": op, "inputs": list(inputs)})
@@ -98,20 +111,37 @@ class Builder:
         """The `listed` channels of a node that has `channels`. A negative number gives zeros."""
         require(listed.numel() <= MAX_CHANNELS, f"more than {MAX_CHANNELS} channels")
         wanted = [None if channel < 0 else channel for channel in listed.flatten().tolist()]
-        if wanted == list(range(channels)):
-            return node
         earlier, source = self.look_through(node, "select")
-        if earlier is not None:
+        if earlier is None:
+            self.widths[node] = channels
+        else:
             wanted = [None if channel is None else earlier[channel] for channel in wanted]
-        return self.emit({"select": wanted}, source)
+        return node if wanted == earlier else self._selection(source, wanted)
+
+    def _selection(self, source: int, wanted: list[int | None]) -> int:
+        return source if wanted == list(range(self.widths[source])) else self.emit({"select": wanted}, source)
 
     def concat(self, nodes: list[int]) -> int:
         lists, sources = zip(*(self.look_through(node, "select") for node in nodes), strict=True)
-        if len(set(sources)) == 1 and None not in lists:
-            return self.emit({"select": [channel for listed in lists for channel in listed]}, sources[0])
+        if len(nodes) > 1 and len(set(sources)) == 1 and None not in lists:
+            return self._selection(sources[0], [channel for listed in lists for channel in listed])
         while len(nodes) > MAX_CONCAT_INPUTS:
             nodes = [self.emit("concat", *nodes[:MAX_CONCAT_INPUTS]), *nodes[MAX_CONCAT_INPUTS:]]
         return nodes[0] if len(nodes) == 1 else self.emit("concat", *nodes)
+
+    def permuted(self, x: Value, order: Sequence[int]) -> Value:
+        return x.at(self.select(x.node, x.channels, x.numbered_channels().permute(*order)), [x.dims[i] for i in order])
+
+    def moved_last(self, x: Value, indices: Sequence[int], change: Callable[[Value], Value]) -> Value:
+        """Applies `change` with these axes of the tensor last, so that their channels are neighbours."""
+        last = [index % len(x.dims) for index in indices]
+        order = [index for index in range(len(x.dims)) if index not in last] + last
+        return self.permuted(change(self.permuted(x, order)), [order.index(index) for index in range(len(order))])
+
+    def padded_groups(self, node: int, groups: int, width: int, wider: int) -> int:
+        """Gives each group of a node's channels zeros up to a `wider` size, or crops it."""
+        listed = torch.arange(groups * width).reshape(groups, width)
+        return self.select(node, groups * width, torch.nn.functional.pad(listed, (0, wider - width), value=-1))
 
     def broadcast(self, x: Value, dims: Sequence[Dim]) -> int:
         """A node with the channels of `dims`."""
@@ -138,7 +168,7 @@ def pruned(graph: Graph, output: int) -> Graph:
     """The graph's inputs, and the nodes that `output` needs."""
     needed = {output}
     for index in range(output, -1, -1):
-        if index in needed or not graph[index]["inputs"]:
+        if index in needed or "input" in graph[index]["op"]:
             needed.update([index, *graph[index]["inputs"]])
     places = {old: new for new, old in enumerate(sorted(needed))}
     return [graph[old] | {"inputs": [places[source] for source in graph[old]["inputs"]]} for old in places]

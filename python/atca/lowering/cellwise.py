@@ -4,7 +4,7 @@ from math import pi
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from atca.lowering.builder import Builder, Call, Rules, Schedule
 from atca.lowering.constants import with_constant
@@ -150,9 +150,6 @@ def _binary(builder: Builder, call: Call) -> Value:
         masks = name == "mul" and schedule == Schedule("mask") and isinstance(x, Value)
         require(masks, f"the schedule as an operand of {name}")
         return builder.apply("mask", x)
-    if name == "div" and (floor := _normalising_floor(call)) is not None:
-        root = left.channels**0.5
-        return _scaled(builder, builder.apply({"rms_norm": {"epsilon": 0.0, "floor": floor / root}}, left), 1 / root)
     if name == "div":
         name, right = "mul", unary(builder, right, "reciprocal") if isinstance(right, Value) else 1 / _tensor(right)
     if isinstance(left, Value) and isinstance(right, Value):
@@ -163,20 +160,23 @@ def _binary(builder: Builder, call: Call) -> Value:
     return with_constant(builder, name, *operands)
 
 
+@RULES.add("addcmul", broadcasts=True)
+def _addcmul(builder: Builder, call: Call) -> Value:
+    def applied(name: str, left: Any, right: Any) -> Any:
+        if not isinstance(left, Value) and not isinstance(right, Value):
+            return getattr(torch, name)(left, right)
+        return _binary(builder, Call(name, {"self": left, "other": right}, call.node))
+
+    product = applied("mul", call["tensor1"], call["tensor2"])
+    return applied("add", call["self"], product if call["value"] == 1 else applied("mul", product, call["value"]))
+
+
+@RULES.add("outer", "ger")
+def _outer(builder: Builder, call: Call) -> Value:
+    column = call["self"].reshape(-1, 1) if isinstance(call["self"], Tensor) else call.x.reshaped([call.shape[0], 1])
+    return _binary(builder, Call("mul", {"self": column, "other": call["vec2"]}, call.node))
+
+
 def _tensor(constant: Tensor | float) -> Tensor:
     tensor = torch.as_tensor(constant)
     return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.float()
-
-
-def _normalising_floor(call: Call) -> float | None:
-    """The floor of a division by the length of each cell's channels, which is how `F.normalize` traces."""
-    source: Any = call.node.args[1]
-    steps: list[Any] = []
-    for name in ("expand_as", "clamp_min", "linalg_vector_norm"):
-        if not isinstance(source, fx.Node) or getattr(source.target, "_opname", "") != name:
-            return None
-        steps.append(source.args)
-        source = source.args[0]
-    floor, norm = steps[1][1], steps[2]
-    fits = source is call.node.args[0] and norm[1:2] == (2,) and norm[3:4] == (True,) and isinstance(floor, float)
-    return floor if fits and isinstance(norm[2], list) and call.x.are_the_channels(norm[2]) else None

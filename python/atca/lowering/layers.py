@@ -1,14 +1,15 @@
-"""Convolutions, pooling, resizing, attention, and the ops of `atca.nn.ops`."""
+"""Convolutions, pooling, resizing, and the ops of `atca.nn.ops`."""
 
 from math import gcd, isclose
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from atca.lowering.builder import Builder, Call, Rules
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, only_channels, require
+from atca.lowering.layout import CHANNEL, Value, dim_of, length_of, only_channels, require
+from atca.lowering.subcells import conv_op, linear_on_blocks, on_coarser_grid
 from atca.lowering.views import padded
 
 RULES = Rules()
@@ -21,33 +22,51 @@ def _field(call: Call, axes: int | None = None) -> Value:
     return x
 
 
+def frames_in_batch(x: Value) -> int:
+    """How many groups of channels, such as frames, the module has folded into the batch."""
+    return length_of(x.dims[0], CHANNEL)
+
+
+def _fields(call: Call, axes: int | None = None) -> Value:
+    """The same for an op that can take frames in the batch, which it gets as further channels."""
+    x = call.x
+    if frames_in_batch(x) > 1:
+        x = x.at(x.node, [tuple(part for part in x.dims[0] if part.role != CHANNEL), *x.dims[1:]])
+        require(only_channels(x.dims[1]), f"{call.name} on other axes than [sample, channel, *space]")
+        x = x.at(x.node, x.with_dim(1, dim_of(CHANNEL, call.x.channels)))
+    return _field(call.changed(**{next(iter(call.arguments)): x}), axes)
+
+
 def _layer(builder: Builder, call: Call, op: dict[str, Any], source: int) -> Value:
-    return Value.field(builder.emit(op, source), call.shape)
+    result = Value.field(builder.emit(op, source), call.shape)
+    return result.at(result.node, result.with_dim(0, call.x.dims[0]))
 
 
 def _per_axis(values: list[int], axes: int) -> list[int]:
     return list(values) * axes if len(values) == 1 else list(values)
 
 
-def conv_op(builder: Builder, weight: Tensor, bias: Any, groups: int, **given: Any) -> dict[str, Any]:
-    axes = weight.dim() - 2
-    attributes = {
-        "weight": builder.store(weight),
-        "bias": None if bias is None else builder.store(bias),
-        "stride": [1] * axes,
-        "padding": [0] * axes,
-        "periodic": [False] * axes,
-        "transposed": False,
-    }
-    return {"conv": attributes | given | ({"groups": groups} if groups > 1 else {})}
+def _for_each_group(tensor: Any, groups: int) -> Any:
+    """A layer's weights or bias, for a layer that does the same to several groups of channels."""
+    require(not isinstance(tensor, Value), "weights that depend on the input")
+    return tensor if tensor is None or groups == 1 else torch.cat([tensor] * groups)
 
 
 def pointwise(builder: Builder, x: Value, index: int, weight: Any, bias: Any = None, groups: int = 1) -> Value:
     """`[out, in]` weights times one axis, whatever the layout of the others."""
     require(isinstance(weight, Tensor), "weights that depend on the input")
-    require(x.are_the_channels([index]), "a linear layer across another axis than the channels")
-    op = conv_op(builder, weight.reshape(*weight.shape[:2], *[1] * x.axes), bias, groups)
-    return x.at(builder.emit(op, x.node), x.with_dim(index, dim_of(CHANNEL, len(weight))))
+    x = on_coarser_grid(builder, x, [index])
+    require(only_channels(x.dims[index]), "a linear layer across another axis than the channels")
+    heads = x.channels // x.shape[index]
+
+    def multiplied(x: Value) -> Value:
+        node = linear_on_blocks(builder, x, weight.flatten(1), bias) if heads == groups == 1 else None
+        if node is None:
+            kernel = _for_each_group(weight, heads).reshape(-1, weight.shape[1], *[1] * x.axes)
+            node = builder.emit(conv_op(builder, kernel, _for_each_group(bias, heads), heads * groups), x.node)
+        return x.at(node, x.with_dim(-1, dim_of(CHANNEL, len(weight))))
+
+    return builder.moved_last(x, [index], multiplied)
 
 
 @RULES.add(*(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
@@ -56,6 +75,7 @@ def _conv(builder: Builder, call: Call) -> Value:
     require(isinstance(weight, Tensor), "weights that depend on the input")
     kernel = weight.shape[2:]
     stride, dilation = (_per_axis(call[name], len(kernel)) for name in ("stride", "dilation"))
+    x = on_coarser_grid(builder, x, [-1 - len(kernel)])
     if isinstance(call["padding"], str):
         spans = [(call["padding"] == "same") * gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
         padding = [span // 2 for span in spans]
@@ -63,19 +83,41 @@ def _conv(builder: Builder, call: Call) -> Value:
     else:
         padding = _per_axis(call["padding"], len(kernel))
     extra = _per_axis(call.get("output_padding", [0]), len(kernel))
-    if {*kernel, *stride} == {1} and not any(padding + extra) and (transposed or not x.is_field):
+    is_pointwise = {*kernel, *stride} == {1} and not any(padding + extra)
+    if is_pointwise and (
+        transposed or not x.is_field or builder.look_through(x.node, "select")[1] in builder.unshuffled
+    ):
         if transposed:
             weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         return pointwise(builder, x, -1 - len(kernel), weight, call["bias"], groups)
 
-    _field(call, len(kernel))
+    call = call.changed(input=x, stride=stride, padding=padding, dilation=dilation)
+    if len(kernel) == x.axes + 1 == len(x.dims) - 2 and x.are_the_channels([1, 2]) and not transposed and groups == 1:
+        return _across_frames(builder, call)
+    _fields(call, len(kernel))
     require(not transposed or set(dilation) == {1}, "a dilated transposed convolution")
     if any(extra):
         weight = F.pad(weight, [taps for cells in reversed(extra) for taps in (0, cells)])
     source, padding, periodic = _absorb_pad(builder, x.node, padding, (weight, stride) if transposed else None)
     given = {"stride": stride, "padding": padding, "periodic": periodic, "transposed": transposed}
     spacing = {"dilation": dilation} if set(dilation) != {1} else {}
-    return _layer(builder, call, conv_op(builder, weight, call["bias"], groups, **given, **spacing), source)
+    frames = frames_in_batch(x)
+    weight, bias = (_for_each_group(tensor, frames) for tensor in (weight, call["bias"]))
+    return _layer(builder, call, conv_op(builder, weight, bias, frames * groups, **given, **spacing), source)
+
+
+def _across_frames(builder: Builder, call: Call) -> Value:
+    """A convolution whose first axis is not one of space, but a second axis of channels such as a history's frames."""
+    x, weight = call.x, call["weight"]
+    _, channels, frames, *sides = x.shape
+    first = {name: call[name][0] for name in ("stride", "padding", "dilation")}
+    taps = F.conv1d(torch.eye(frames)[:, None], torch.eye(weight.shape[2])[:, None], **first)
+    weight = torch.einsum("oik...,fkg->ogif...", weight, taps.to(weight)).flatten(2, 3).flatten(0, 1)
+    bias = None if call["bias"] is None else call["bias"].repeat_interleave(call.shape[2])
+    _field(call.changed(input=x.reshaped([x.shape[0], channels * frames, *sides])))
+    op = conv_op(builder, weight, bias, 1, **{name: call[name][1:] for name in first})
+    shape = [call.shape[0], len(weight), *call.shape[3:]]
+    return Value.field(builder.emit(op, x.node), shape).reshaped(call.shape)
 
 
 def _absorb_pad(
@@ -103,7 +145,7 @@ def _absorb_pad(
 
 @RULES.add(*(f"{kind}_pool{axes}d" for kind in ("avg", "max") for axes in (1, 2, 3)))
 def _pool(builder: Builder, call: Call) -> Value:
-    x = _field(call, int(call.name[-2]))
+    x = _fields(call, int(call.name[-2]))
     size = _per_axis(call["kernel_size"], x.axes)
     plain = not any(call["padding"]) and set(call.get("dilation", [1])) == {1} and not call.get("divisor_override")
     require(plain and _per_axis(call["stride"] or size, x.axes) == size, "overlapping, padded or dilated pooling")
@@ -113,7 +155,7 @@ def _pool(builder: Builder, call: Call) -> Value:
 
 @RULES.add("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def _adaptive_pool(builder: Builder, call: Call) -> Value:
-    x = _field(call, int(call.name[-2]))
+    x = _fields(call, int(call.name[-2]))
     size, rests = zip(*map(divmod, x.sides, call.shape[2:]), strict=True)
     require(not any(rests), "adaptive pooling into blocks that overlap")
     return _layer(builder, call, {"pool": {"kind": "mean", "size": list(size), "ceil": False}}, x.node)
@@ -124,7 +166,7 @@ def _adaptive_pool(builder: Builder, call: Call) -> Value:
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
 )
 def _resize(builder: Builder, call: Call) -> Value:
-    x, sides = _field(call), call.shape[2:]
+    x, sides = _fields(call), call.shape[2:]
     whole = (
         isclose(f * old, new) for f, old, new in zip(call.get("scale_factors") or [], x.sides, sides, strict=False)
     )
@@ -138,21 +180,6 @@ def _resize(builder: Builder, call: Call) -> Value:
         for pair in ((x.sides, sides), (sides, x.sides))
     )
     return _layer(builder, call, {"resize": {"from": old, "to": new, "mode": mode}}, x.node)
-
-
-@RULES.add("scaled_dot_product_attention")
-def _scaled_dot_product_attention(builder: Builder, call: Call) -> Value:
-    queries, keys, values = (call[name] for name in ("query", "key", "value"))
-    plain = call["attn_mask"] is None and not call["is_causal"] and not call["dropout_p"]
-    alike = all(isinstance(part, Value) and part.dims == call.x.dims for part in (keys, values))
-    *outer, tokens, width = queries.dims
-    among_cells = all(part.role in (SAMPLE, CHANNEL) for dim in outer for part in dim) and only_channels(width)
-    among_cells &= all(part.role >= 0 for part in tokens)
-    require(plain and alike and among_cells, "any attention but that of all of a sample's cells to one another")
-    if call["scale"] is not None:
-        queries = with_constant(builder, "mul", queries, call["scale"] * queries.shape[-1] ** 0.5)
-    joined = builder.concat([part.node for part in (queries, keys, values)])
-    return queries.at(builder.emit({"attention": {"heads": queries.channels // queries.shape[-1]}}, joined))
 
 
 @RULES.add("spectral")

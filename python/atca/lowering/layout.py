@@ -2,6 +2,9 @@
 
 A node is always `[sample, channel, *space]`. The module may permute, flatten or split those axes, and none of that
 needs a node: a value lists the parts that its elements run through, and each op checks that they suit it.
+
+An axis of space that is split has a part for each digit of its index. Windows of 8 cells on an axis of 32 are a part of
+length 4 and stride 8, which numbers the windows, and one of length 8 and stride 1, which is the place in a window.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SAMPLE, CHANNEL = -2, -1
+REPEAT, SAMPLE, CHANNEL = -3, -2, -1
 
 
 class RefusalError(Exception):
@@ -26,8 +29,20 @@ def require(condition: bool, what: str) -> None:
 
 class Part(NamedTuple):
     role: int
-    """`SAMPLE`, `CHANNEL`, or the number of a spatial axis."""
+    """`SAMPLE`, `CHANNEL`, the number of a spatial axis, or `REPEAT` for copies of one value."""
     length: int
+    stride: int = 1
+    """The cells that one step moves along an axis of space."""
+
+    def joined(self, inner: "Part") -> "Part | None":
+        """The one part that this and the next amount to, if there is one."""
+        adjoins = self.role == inner.role and (self.role < 0 or self.stride == inner.length * inner.stride)
+        return inner._replace(length=self.length * inner.length) if adjoins else None
+
+    def split(self, count: int) -> tuple["Part", "Part"]:
+        """An outer part of this length, and the rest."""
+        inner = self._replace(length=self.length // count)
+        return Part(self.role, count, inner.length * self.stride if self.role >= 0 else 1), inner
 
 
 Dim = tuple[Part, ...]
@@ -44,6 +59,21 @@ def length_of(parts: Iterable[Part], role: int | None = None) -> int:
 
 def only_channels(dim: Dim) -> bool:
     return all(part.role == CHANNEL for part in dim)
+
+
+def only_space(dim: Dim) -> bool:
+    return all(part.role >= 0 for part in dim)
+
+
+def merged(parts: Iterable[Part]) -> Dim:
+    """The same order of elements, in as few parts as can be."""
+    fewest: list[Part] = []
+    for part in parts:
+        if fewest and (both := fewest[-1].joined(part)):
+            fewest[-1] = both
+        else:
+            fewest.append(part)
+    return tuple(fewest)
 
 
 @dataclass(frozen=True)
@@ -93,26 +123,28 @@ class Value:
         return dims
 
     def reshaped(self, shape: Sequence[int]) -> "Value":
-        rest: list[Part] = []
-        for part in reversed(self.parts):
-            joins = rest and part.role == rest[-1].role == CHANNEL
-            rest.append(Part(CHANNEL, part.length * rest.pop().length) if joins else part)
+        rest = list(reversed(merged(self.parts)))
         dims = []
         for length in shape:
             dim: list[Part] = []
             while (left := length // length_of(dim)) > 1:
                 part = rest.pop()
                 if left % part.length:
-                    require(part.role == CHANNEL and part.length % left == 0, "a reshape that cuts space or the batch")
-                    rest.append(Part(CHANNEL, part.length // left))
-                dim.append(Part(part.role, min(left, part.length)))
+                    require(part.length % left == 0, "a reshape that cuts unevenly across space or the batch")
+                    part, inner = part.split(left)
+                    rest.append(inner)
+                dim.append(part)
             dims.append(tuple(dim))
         return self.at(self.node, dims)
+
+    def is_whole(self, part: Part) -> bool:
+        """Whether a part is all of an axis of space."""
+        return part.role >= 0 and part.length == self.sides[part.role]
 
     def axis(self, index: int) -> int | None:
         """The spatial axis that an axis of the tensor is, if it is exactly one."""
         dim, index = self.dims[index], index % len(self.dims)
-        if len(dim) == 1 and dim[0].role >= 0:
+        if len(dim) == 1 and self.is_whole(dim[0]):
             return dim[0].role
         if self.is_field:
             return index - 2 if index >= 2 else None
@@ -136,8 +168,20 @@ class Value:
         """The node's channel at each place, with an axis for each of the tensor's."""
         return torch.arange(self.channels).reshape([length_of(dim, CHANNEL) for dim in self.dims])
 
+    def on_grid(self, samples: int, sides: Sequence[int]) -> "Value":
+        """This layout for another batch and grid. On each axis, the outermost part takes up the difference."""
+
+        def resized(part: Part) -> Part:
+            if part.role == SAMPLE:
+                return part._replace(length=samples)
+            is_outermost = part.role >= 0 and part.length * part.stride == self.sides[part.role]
+            return part._replace(length=sides[part.role] // part.stride) if is_outermost else part
+
+        return self.at(self.node, [tuple(map(resized, dim)) for dim in self.dims])
+
     def _order(self) -> list[int]:
-        return sorted(range(len(self.parts)), key=lambda index: self.parts[index].role)
+        parts = self.parts
+        return sorted(range(len(parts)), key=lambda index: (parts[index].role, -parts[index].stride))
 
     def to_engine(self, tensor: Tensor) -> Tensor:
         """`[sample, channel, *space]` for any batch of tensors in this layout."""
@@ -146,19 +190,29 @@ class Value:
 
     def to_module(self, field: Tensor) -> Tensor:
         """This layout for `[sample, channel, *space]` of any batch and grid."""
-        lengths = {SAMPLE: len(field)} | dict(enumerate(field.shape[2:]))
-        dims = [[lengths.get(part.role, part.length) for part in dim] for dim in self.dims]
-        flat, order = [length for dim in dims for length in dim], self._order()
-        split = field.reshape([flat[index] for index in order]).movedim(list(range(len(order))), order)
-        return split.reshape([prod(dim) for dim in dims]).contiguous()
+        layout = self.on_grid(len(field), field.shape[2:])
+        order = layout._order()
+        split = field.reshape([layout.parts[index].length for index in order])
+        return split.movedim(list(range(len(order))), order).reshape(layout.shape).contiguous()
 
 
 def joint_dims(layouts: Sequence[Sequence[Dim]]) -> list[Dim]:
     """The axes that tensors of one rank broadcast to."""
-    choices = [set(filter(None, dims)) for dims in zip(*layouts, strict=True)]
+    choices = [_distinct(dims) for dims in zip(*layouts, strict=True)]
     joint = [next(iter(choice), ()) for choice in choices]
-    others = [part.role for dim in joint for part in dim if part.role != CHANNEL]
+    others = [(part.role, part.stride) for dim in joint for part in dim if part.role not in (CHANNEL, REPEAT)]
     grids = {frozenset(part for dim in dims for part in dim if part.role >= 0) for dims in layouts} - {frozenset()}
     alike = all(len(choice) <= 1 for choice in choices) and len(set(others)) == len(others) and len(grids) <= 1
     require(alike, "tensors whose axes do not correspond, or a broadcast along only some axes of space")
     return joint
+
+
+def _distinct(dims: Iterable[Dim]) -> set[Dim]:
+    """Leaves out each axis that is empty, or that only has copies where another has cells."""
+    given = set(filter(None, dims))
+    as_copies = {
+        merged(Part(REPEAT, part.length) if part.role >= 0 else part for part in dim)
+        for dim in given
+        if any(part.role >= 0 for part in dim)
+    }
+    return given - as_copies

@@ -1,4 +1,4 @@
-"""Products with a constant matrix: across the channels, and along an axis of space."""
+"""Matrix products: with a constant, across the channels or along an axis of space, and of two computed tensors."""
 
 from typing import Any
 
@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from atca.lowering.attention import Scores, product_of_two
 from atca.lowering.builder import Builder, Call, Rules
 from atca.lowering.constants import with_constant
 from atca.lowering.layers import pointwise
 from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, length_of, only_channels, require
+from atca.lowering.norms import summed
+from atca.lowering.terms import Term
 
 RULES = Rules()
-
-_TWO_VALUES = "a matrix product of two tensors that both depend on the input"
 
 
 def along_axis(builder: Builder, x: Value, index: int, matrix: Tensor) -> Value:
@@ -54,12 +55,13 @@ def _linear(builder: Builder, call: Call) -> Value:
     return pointwise(builder, call.x, -1, call["weight"], call["bias"])
 
 
-@RULES.add("matmul")
-def _matmul(builder: Builder, call: Call) -> Value:
-    matrix = call["other"]
-    require(not (isinstance(matrix, Value) and isinstance(call["self"], Value)), _TWO_VALUES)
-    require(isinstance(matrix, Tensor) and matrix.dim() == 2, "a product with anything but a constant matrix")
-    return pointwise(builder, call.x, -1, matrix.T)
+@RULES.add("matmul", "bmm", "mm")
+def _matmul(builder: Builder, call: Call) -> Value | Scores:
+    left, right = call.arguments.values()
+    if isinstance(right, Tensor) and right.dim() == 2 and isinstance(left, Value):
+        return pointwise(builder, left, -1, right.T)
+    require(min(len(left.shape), len(right.shape)) >= 2, "a product with a vector")
+    return _einsum(builder, call.changed(equation="...ij,...jk->...ik", tensors=[left, right]))
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -70,18 +72,23 @@ def _labels(term: str, rank: int) -> list[str]:
 
 
 @RULES.add("einsum")
-def _einsum(builder: Builder, call: Call) -> Value:
+def _einsum(builder: Builder, call: Call) -> Value | Scores:
     terms, arrow, result = call["equation"].replace(" ", "").partition("->")
-    operands = sorted(zip(terms.split(","), call["tensors"], strict=True), key=lambda pair: isinstance(pair[1], Tensor))
-    require(bool(arrow) and len(operands) == 2, "an einsum without two operands and a named result")
-    (term, x), (constant_term, constant) = operands
-    require(isinstance(constant, Tensor), _TWO_VALUES)
-    labels = _labels(term, len(x.dims))
-    constant_labels = _labels(constant_term, constant.dim())
+    operands = [(_labels(term, len(x.shape)), x) for term, x in zip(terms.split(","), call["tensors"], strict=True)]
+    require(bool(arrow) and len(operands) <= 2, "an einsum of over two operands, or without a named result")
+    require(all(len(set(labels)) == len(labels) for labels, _ in operands), "an einsum that takes a diagonal")
     result_labels = _labels(result, len(call.shape))
+    (labels, x), *others = sorted(operands, key=lambda operand: isinstance(operand[1], Tensor))
+    if others and not isinstance(others[0][1], Tensor):
+        return product_of_two(builder, *operands, result_labels)
+    require(isinstance(x, Value), "a product of attention's scores and a constant")
+    if not others:
+        lost = [index for index, label in enumerate(labels) if label not in result_labels]
+        return Term(labels, summed(builder, x, lost) if lost else x).as_value(builder, result_labels)
+    constant_labels, constant = others[0]
     kept = {label: dim for label, dim in zip(labels, x.dims, strict=True) if not only_channels(dim)}
-    apart = all(label in result_labels and labels.count(label) == 1 for label in kept)
-    require(apart and all(CHANNEL not in dict(dim) for dim in kept.values()), "an einsum across space or the batch")
+    apart = all(label in result_labels and length_of(dim, CHANNEL) == 1 for label, dim in kept.items())
+    require(apart, "a product with a constant across space or the batch")
     require(
         all(length == 1 for label, length in zip(constant_labels, constant.shape, strict=True) if label in kept),
         "weights for each cell or mode, other than in a spectral layer that is linear, along one axis or all",

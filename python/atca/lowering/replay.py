@@ -33,15 +33,7 @@ class Replay:
         self.end = end
         self.order = order
         self.shape = [start.meta["val"].shape[index] for index in order]
-        needed = set[fx.Node]()
-        queue = [end]
-        while queue:
-            node = queue.pop()
-            if node in needed or node is start:
-                continue
-            needed.add(node)
-            queue += [] if name_of(node) in FILLS else node.all_input_nodes
-            queue += aliases.writers(node, before or end)
+        needed = aliases.sources(end, lambda node: node is start or name_of(node) in FILLS, before) - {start}
         self.nodes = sorted(needed)
         self.stored = {node: _widened(stored[node]) for node in needed if node in stored}
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from atca.lowering.aliases import Aliases
 from atca.lowering.builder import Builder, name_of
-from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, require
+from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, length_of, require
 from atca.lowering.linearity import Region, is_inverse
 from atca.lowering.replay import Replay
 from atca.lowering.transforms import TRANSFORMS, Transform, twins
@@ -96,7 +96,7 @@ def spectral_layer(
 def _order(x: Value, transformed: set[int]) -> list[int] | None:
     """The tensor's axes as `[sample, channel, *other space, *transformed]`, if one axis or all are transformed."""
     axes = {index: axis for index in range(len(x.dims)) if (axis := x.axis(index)) is not None}
-    rest = sorted(set(range(len(x.dims))) - set(axes), key=lambda index: SAMPLE not in dict(x.dims[index]))
+    rest = sorted(set(range(len(x.dims))) - set(axes), key=lambda index: length_of(x.dims[index], SAMPLE) == 1)
     plain = len(axes) == x.axes and len(rest) == 2 and x.are_the_channels(rest[1:])
     if not (plain and transformed <= set(axes) and len(transformed) in (1, x.axes)):
         return None

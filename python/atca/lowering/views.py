@@ -8,17 +8,32 @@ from torch import Tensor, fx
 
 from atca.lowering.builder import Builder, Call, Rules, arguments_of, name_of
 from atca.lowering.constants import with_constant
-from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, joint_dims, length_of, only_channels, require
+from atca.lowering.layout import (
+    CHANNEL,
+    REPEAT,
+    Part,
+    RefusalError,
+    Value,
+    dim_of,
+    joint_dims,
+    length_of,
+    merged,
+    only_channels,
+    require,
+)
+from atca.lowering.subcells import as_channels
 
 RULES = Rules()
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 # These take only a shape or a type from their operand, so they give constants.
 FILLS = ("zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty")
+COPIES = ("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "resolve_conj")
+PERMUTATIONS = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT", "t")
 _NOT_CHANNELS = "indexing, flipping or repetition across space or the batch"
 
 
-@RULES.add("contiguous", "clone", "alias", "detach", "to", "_to_copy", "type_as", "resolve_conj", broadcasts=True)
+@RULES.add(*COPIES, broadcasts=True)
 def _unchanged(_builder: Builder, call: Call) -> Value:
     return call.x
 
@@ -61,13 +76,16 @@ def _reshape(_builder: Builder, call: Call) -> Any:
     return x.reshape(call.shape) if isinstance(x, Tensor) else call.x.reshaped(call.shape)
 
 
-@RULES.add("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "mT", "t", broadcasts=True)
+@RULES.add(*PERMUTATIONS, broadcasts=True)
 def _permute(builder: Builder, call: Call) -> Value:
-    # The op shows its own order when it permutes a tensor whose axis i has length i.
-    x, target = call.x, call.node.target
+    return builder.permuted(call.x, order_of(call))
+
+
+def order_of(call: Call) -> list[int]:
+    """The axes that one of `PERMUTATIONS` gives, which it shows on a tensor whose axis i has length i."""
+    target = call.node.target
     assert callable(target)
-    order = target(torch.empty(*range(len(x.dims))), *list(call.arguments.values())[1:]).shape
-    return x.at(builder.select(x.node, x.channels, x.numbered_channels().permute(order)), [x.dims[i] for i in order])
+    return list(target(torch.empty(*range(len(call.shape))), *list(call.arguments.values())[1:]).shape)
 
 
 def _along_channels(builder: Builder, x: Value, index: int, listed: Tensor) -> Value:
@@ -135,10 +153,16 @@ def sliced(builder: Builder, x: Value, index: int, cut: slice) -> Value:
     kept = range(x.shape[index])[cut]
     if len(kept) == x.shape[index]:
         return x
-    if x.axis(index) is None:
+    if (axis := x.axis(index)) is None:
         return _indexed(builder, x, index, torch.tensor(kept).long())
-    require(kept.step == 1, "a strided slice of space")
-    return padded(builder, x, {index: (-kept.start, kept.stop - x.shape[index])}, "zeros")
+    if kept.step == 1 or len(kept) <= 1:
+        return padded(builder, x, {index: (-kept.start, kept.start + len(kept) - x.shape[index])}, "zeros")
+    # A strided slice takes one place of each block of cells.
+    index %= len(x.dims)
+    start = kept.start // kept.step * kept.step
+    x = padded(builder, x, {index: (-start, start + len(kept) * kept.step - x.shape[index])}, "zeros")
+    blocks = x.reshaped([*x.shape[:index], len(kept), kept.step, *x.shape[index + 1 :]])
+    return selected(builder, as_channels(builder, blocks, {Part(axis, kept.step)}), index + 1, kept.start - start)
 
 
 def selected(builder: Builder, x: Value, index: int, position: int) -> Value:
@@ -197,6 +221,20 @@ def _repeat(builder: Builder, call: Call) -> Value:
         if times > 1 and x.dims[index]:
             x = _along_channels(builder, x, index, torch.cat([x.numbered_channels()] * times, index))
     return x
+
+
+@RULES.add("repeat_interleave")
+def _repeat_interleave(builder: Builder, call: Call) -> Value:
+    x, index, times = call.x, call["dim"], call["repeats"]
+    require(isinstance(times, int) and index is not None, "repeat_interleave without one count and one axis")
+    if (axis := x.axis(index)) is not None:
+        factors = [times if other == axis else 1 for other in range(x.axes)]
+        op = {"resize": {"from": [1] * x.axes, "to": factors, "mode": "nearest"}}
+        return x.at(builder.emit(op, x.node), x.with_dim(index, dim_of(axis, call.shape[index])))
+    if only_channels(x.dims[index]):
+        return _along_channels(builder, x, index, x.numbered_channels().repeat_interleave(times, index))
+    require(set(x.sides) == {1}, _NOT_CHANNELS)
+    return x.at(x.node, x.with_dim(index, merged(x.dims[index] + dim_of(REPEAT, times))))
 
 
 @RULES.add("cat", "concat", "concatenate", "stack", broadcasts=True)
