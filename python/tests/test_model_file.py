@@ -61,7 +61,7 @@ def normalise_over_space(manifest, weights):
         (lambda m, _: m.update(colour="red"), "unknown field `colour`"),
         (lambda m, _: m.update(grid=[]), "one to three axes"),
         (lambda m, _: m["base"][-1].update(inputs=[0, 9999]), "does not come before it"),
-        (lambda m, _: m["base"][-1].update(op="softmax"), "unknown variant `softmax`"),
+        (lambda m, _: m["base"][-1].update(op="cumsum"), "unknown variant `cumsum`"),
         (lambda m, _: activation_of(m).update(op={"unary": {"elu": 1e39}}), "out of range"),
         (lambda m, _: m["refinement"].update(patch=[0]), "the patch [0]"),
         (lambda m, _: m["refinement"].update(patch=[16]), "must give each patch a value"),

@@ -98,7 +98,7 @@ def test_an_op_agrees_with_pytorch(atca, backend, case):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.Softmax(1), "base.layers.0 uses aten.softmax"),
+        (nn.Hardswish(), "base.layers.0 uses aten.hardswish"),
         (nn.ConvTranspose1d(2, 2, 3, dilation=2), "base.layers.0 uses a dilated transposed convolution"),
         (nn.AvgPool1d(3, 1), "overlapping"),
     ],

@@ -178,7 +178,8 @@ def product_of_two(
             return _attended(builder, labels, one, Term(other_labels, other), result)
     left, right = Term(*first), Term(*second)
     if set(left.labels) <= set(right.labels) or set(right.labels) <= set(left.labels):
-        labels = list(dict.fromkeys(max(left.labels, right.labels, key=len)))
+        longer = max(left.labels, right.labels, key=len)
+        labels = list(dict.fromkeys(longer))
         terms = combined(builder, "mul", left.as_value(builder, labels), right.as_value(builder, labels))
         lost = [index for index, label in enumerate(labels) if label not in result]
         return Term(labels, summed(builder, terms, lost) if lost else terms).as_value(builder, result)

@@ -27,8 +27,17 @@ def _affine(builder: Builder, x: Value, weight: Any, bias: Any) -> Value:
     return x
 
 
-def _grouped(builder: Builder, x: Value, groups: int, epsilon: float, unbiased: bool = False) -> Value:
-    weight, bias = (builder.store(make(x.channels)) for make in (torch.ones, torch.zeros))
+def _grouped(
+    builder: Builder,
+    x: Value,
+    groups: int,
+    epsilon: float,
+    unbiased: bool = False,
+    weight: Any = None,
+    bias: Any = None,
+) -> Value:
+    weight = builder.store(torch.ones(x.channels) if weight is None else weight)
+    bias = builder.store(torch.zeros(x.channels) if bias is None else bias)
     op = {"groups": groups, "epsilon": epsilon, "weight": weight, "bias": bias}
     return builder.apply({"group_norm": op | ({"unbiased": True} if unbiased else {})}, x)
 
@@ -41,13 +50,11 @@ def _group_norm(builder: Builder, call: Call) -> Value:
         only_channels(x.dims[1]) and frames * x.shape[1] == x.channels, "groups along another axis than the channels"
     )
     require(length_of(x.dims[0], SAMPLE) * frames == x.shape[0], "a norm over other axes than those of one sample")
-    normalised = _grouped(builder, x, frames * call.get("num_groups", x.shape[1]), call["eps"])
-    weight, bias = (call[name] for name in ("weight", "bias"))
-    require(not isinstance(weight, Value) and not isinstance(bias, Value), "weights that depend on the input")
-    per_channel = (
-        None if tensor is None else tensor.reshape(-1, *[1] * (len(x.dims) - 2)) for tensor in (weight, bias)
-    )
-    return _affine(builder, normalised, *per_channel)
+    affine = {name: call[name] for name in ("weight", "bias") if call[name] is not None}
+    require(not any(isinstance(tensor, Value) for tensor in affine.values()), "weights that depend on the input")
+    if frames > 1:
+        affine = {name: tensor.repeat(frames) for name, tensor in affine.items()}
+    return _grouped(builder, x, frames * call.get("num_groups", x.shape[1]), call["eps"], **affine)
 
 
 @RULES.add("batch_norm", "instance_norm")

@@ -80,7 +80,7 @@ def _einsum(builder: Builder, call: Call) -> Value | Scores:
     result_labels = _labels(result, len(call.shape))
     (labels, x), *others = sorted(operands, key=lambda operand: isinstance(operand[1], Tensor))
     if others and not isinstance(others[0][1], Tensor):
-        return product_of_two(builder, *operands, result_labels)
+        return product_of_two(builder, operands[0], operands[1], result_labels)
     require(isinstance(x, Value), "a product of attention's scores and a constant")
     if not others:
         lost = [index for index, label in enumerate(labels) if label not in result_labels]

@@ -130,8 +130,8 @@ class _Walk:
         except RefusalError as what:
             self.refusals[node] = (self.builder.place, str(what))
         traced = node.meta.get("val")
-        is_real = isinstance(traced, torch.Tensor) and not traced.is_complex()
-        alike = (x for x in operands if is_real and isinstance(x, Value) and x.expanded == tuple(traced.shape))
+        shape = tuple(traced.shape) if isinstance(traced, torch.Tensor) and not traced.is_complex() else None
+        alike = (operand for operand in operands if isinstance(operand, Value) and operand.expanded == shape)
         self.values[node] = next(alike, _Unknown())
 
     def lower(self, node: fx.Node, operands: list[Any]) -> None:
@@ -141,6 +141,8 @@ class _Walk:
         varying = [operand for operand in operands if isinstance(operand, Value | Complex | Schedule | Scores)]
         if name in views.FILLS:
             self.values[node] = views.filled(node)
+        elif name == "type_as" and isinstance(operands[0], torch.Tensor):
+            self.values[node] = operands[0].to(node.meta["val"].dtype)
         elif not varying and not randomness.is_random(node.target):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
             self.values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
