@@ -564,6 +564,7 @@ struct NoiseArgs {
   float* target;
   float sigma;
   uint32_t step;
+  uint32_t origin[3], last[3];  // the grid's first cell in the whole field, and that field's last
 };
 
 struct Cover {
@@ -709,6 +710,18 @@ struct FiniteArgs {
   const uint32_t* values;  // the bits of floats
   uint32_t* verdicts;      // for each block, 1 if it met a value that is not finite
   uint32_t count;
+  int keeps;  // a verdict that is already 1 stays so
+};
+
+constexpr int kMaxRank = 5;
+
+struct RestrideArgs {
+  float* packed;  // in row-major order
+  float* strided;
+  uint64_t strides[kMaxRank];
+  int sides[kMaxRank];
+  int count;
+  int packs;  // from `strided` to `packed`, and otherwise back
   int unused;
 };
 

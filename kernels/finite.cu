@@ -12,5 +12,5 @@ ATCA_KERNEL(scan_finite, FiniteArgs, kBlockThreads) {
     found |= (args.values[at] & kExponent) == kExponent;
   }
   found = __syncthreads_or(found);
-  if (threadIdx.x == 0) args.verdicts[blockIdx.x] = found;
+  if (threadIdx.x == 0 && (found || !args.keeps)) args.verdicts[blockIdx.x] = found;
 }

@@ -18,6 +18,7 @@
 #include "pooled_head.cu"
 #include "remap.cu"
 #include "residual.cu"
+#include "restride.cu"
 #include "schedule.cu"
 #include "schedule_at_once.cu"
 #include "score.cu"

@@ -47,15 +47,23 @@ ATCA_KERNEL(gather, GatherArgs, kBlockThreads) {
   });
 }
 
-// The Box-Muller transform.
-ATCA_DEVICE float normal(const Control& control, uint32_t step, FieldElement at) {
-  const float2 drawn = draw_two(control, at.cell, step << 16 | at.channel, at.sample);
+// The Box-Muller transform, keyed by the cell's number in the whole field.
+ATCA_DEVICE float normal(const NoiseArgs& args, FieldElement at) {
+  const Cell cell = cell_at(args.windows.grid.extent, at.cell);
+  uint32_t number = 0;
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const uint32_t room = args.last[axis] - args.origin[axis], own = cell.at[axis];
+    const uint32_t position = own <= room ? args.origin[axis] + own : (own - room - 1) % (args.last[axis] + 1);
+    number = number * (args.last[axis] + 1) + position;
+  }
+  const float2 drawn = draw_two(*args.control, number, args.step << 16 | at.channel, at.sample);
   return sqrtf(-2 * logf(drawn.x)) * cospif(2 * drawn.y);
 }
 
 ATCA_KERNEL(noise, NoiseArgs, kBlockThreads) {
   for_each_window_element(args.windows, [&](int index, FieldElement at) {
-    args.target[index] = at.cell < 0 ? 0 : args.sigma * normal(*args.control, args.step, at);
+    args.target[index] = at.cell < 0 ? 0 : args.sigma * normal(args, at);
   });
 }
 

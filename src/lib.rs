@@ -69,6 +69,8 @@ pub mod internal {
     pub use crate::cli::main;
     pub use crate::data::{Attribute, DataFile, DataSet, ForeignArray, ForeignFile, Needs, Purpose, Selection};
     pub use crate::domain::{FieldKind, InputLayout};
+    pub use crate::engine::pieces::Reduction;
+    pub use crate::engine::pieces::rank::{Output, Slabs};
     pub use crate::measure::scores::{Scores, Summary};
     pub use crate::selftest::layers::single_convolution;
     pub use crate::selftest::operators::{single_attention, single_fourier_layer, single_perceiver};
@@ -101,6 +103,29 @@ pub mod internal {
     /// The cells that a model's base reads past each side of a part of the field, unless it sees the whole field.
     pub fn reach(model: &crate::Model) -> crate::Result<Vec<usize>> {
         model.reach()
+    }
+
+    /// The request, for an input that holds a rollout's own predictions.
+    pub fn following(request: crate::Request<'_>, follows: bool) -> crate::Request<'_> {
+        request.following(follows)
+    }
+
+    /// The input's channel that a forcing of this `shape` sets, unless it is a parameter, and that shape as
+    /// `[sample, step, cell]`.
+    pub fn forcing(
+        model: &crate::Model,
+        name: &str,
+        shape: &[usize],
+        input: &[usize],
+    ) -> crate::Result<(Option<usize>, [usize; 3])> {
+        use crate::engine::forcing::{Forcing, Target};
+        let (target, reading) = Forcing::reading(model, name, shape, input[0], &input[2..])?;
+        Ok((if let Target::Channel(channel) = target { Some(channel) } else { None }, reading))
+    }
+
+    /// Refuses a rollout in which a prediction would not fit into the next input.
+    pub fn check_rollout(model: &crate::Model, frames: usize, grid: &[usize]) -> crate::Result<()> {
+        model.check_rollout(frames, model.input_layout(), grid)
     }
 
     /// The device's time for one prediction.

@@ -38,6 +38,7 @@ pub struct Options {
     no_graph: bool,
     tune: bool,
     pub(crate) regardless: bool,
+    pub(crate) memory: Option<usize>,
 }
 
 /// A backend, with what its user should know about it.
@@ -86,6 +87,13 @@ impl Options {
     #[must_use]
     pub fn regardless(self, regardless: bool) -> Self {
         Self { regardless, ..self }
+    }
+
+    /// The most bytes that a prediction may take on its device. A batch that needs more runs a few samples at a time,
+    /// and a field that needs more runs in pieces. By default it is what the device has free.
+    #[must_use]
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: Some(bytes), ..self }
     }
 
     pub(crate) fn pool(&self) -> Result<rayon::ThreadPool> {

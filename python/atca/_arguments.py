@@ -2,15 +2,52 @@
 
 import math
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from types import UnionType
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Rule = str | Mapping[str, Sequence[float]]
 Boundaries = Rule | Sequence[Rule | Sequence[Rule]]
+
+
+_DLPACK_CUDA = 2
+
+
+class Options(TypedDict, total=False):
+    """These have the meaning that they have for `Engine.predict`."""
+
+    budget: float | None
+    threshold: float | None
+    uniform: int | None
+    tolerance: float | None
+    depths: ArrayLike | None
+    policy: str
+    pooled: bool
+    parameters: Mapping[str, ArrayLike] | None
+    seed: int
+    position: tuple[int, int]
+
+
+def on_cuda(array: Any) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
+def as_field(name: str, values: Any) -> Any:
+    """A float32 array of NumPy or, for a CUDA tensor of any library, one of PyTorch."""
+    if not on_cuda(values):
+        return real_array(name, values)
+    import torch
+
+    return (values if isinstance(values, torch.Tensor) else torch.utils.dlpack.from_dlpack(values)).detach().float()
+
+
+def library_of(array: Any) -> Any:
+    """NumPy or PyTorch."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def check_type(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
@@ -31,6 +68,8 @@ def whole(name: str, value: Any, *, bits: int) -> int:
 
 def real_array(name: str, values: ArrayLike) -> NDArray[np.float32]:
     """Converts to float32 in C order. A masked value becomes NaN, which the engine refuses by its index."""
+    if on_cuda(values):
+        values = as_field(name, values).cpu()
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         found = f"has the type {array.dtype}" if array.ndim else f"is of the type {type(values).__name__}"
@@ -56,16 +95,16 @@ def output_array(out: object, *inputs: NDArray[np.float32] | None) -> NDArray[np
 
 
 def settings(
-    budget: float | None,
-    threshold: float | None,
-    uniform: int | None,
-    tolerance: float | None,
-    depths: ArrayLike | None,
-    policy: str,
-    pooled: bool,
-    parameters: Mapping[str, ArrayLike] | None,
-    seed: int,
-    position: tuple[int, int],
+    budget: float | None = None,
+    threshold: float | None = None,
+    uniform: int | None = None,
+    tolerance: float | None = None,
+    depths: ArrayLike | None = None,
+    policy: str = "learned",
+    pooled: bool = False,
+    parameters: Mapping[str, ArrayLike] | None = None,
+    seed: int = 0,
+    position: tuple[int, int] = (0, 0),
 ) -> dict[str, Any]:
     """All of a prediction's request but its fields."""
     if sum(effort is not None for effort in (budget, threshold, uniform, tolerance, depths)) > 1:
@@ -85,6 +124,18 @@ def settings(
         "parameters": _parameters(parameters),
         "seed": whole("seed", seed, bits=64),
         "position": tuple(whole("position", number, bits=32) for number in position),
+        "every": 1,
+        "follows": False,
+    }
+
+
+def at_frame(settings: dict[str, Any], time: int, parameters: Mapping[str, ArrayLike]) -> dict[str, Any]:
+    """The settings so many frames into a rollout, with some `parameters` given anew."""
+    sample, first = settings["position"]
+    return settings | {
+        "position": (sample, whole("position", first + time, bits=32)),
+        "parameters": settings["parameters"] + _parameters(parameters),
+        "follows": time > 0,
     }
 
 

@@ -83,8 +83,8 @@ class Labels:
             if self._is_missing is not None and "fill" in channel:
                 field[:, index][self._is_missing] = np.nan
 
-    def dataset(self, result: Any, parameters: dict[str, NDArray[np.float32]]) -> "xarray.Dataset":
-        """`result` is a rollout's `Prediction`."""
+    def dataset(self, result: Any, parameters: dict[str, NDArray[np.float32]], every: int) -> "xarray.Dataset":
+        """`result` is the `Prediction` of a rollout that kept each `every`-th frame."""
         import xarray
 
         labels, field = self._labels, result.prediction
@@ -110,7 +110,7 @@ class Labels:
         if (times := labels["times"]) is None:
             dataset = dataset.isel(time=0)
         else:
-            steps = np.arange(1, field.shape[1] + 1)
+            steps = every * np.arange(1, field.shape[1] + 1)
             clock = {"axis": "T"} | _given(units=times["clock"], calendar=times["calendar"])
             dataset.coords["time"] = ("time", times["starts"][0] + steps * times["dt"], clock)
             dataset.coords["frame"] = ("time", steps + self.first_step)

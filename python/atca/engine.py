@@ -1,23 +1,47 @@
 """The engine, for NumPy arrays and for CUDA tensors. It needs no PyTorch."""
 
+import functools
+import itertools
 import json
 import os
+import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from atca import _arguments, _labelled, _module_arguments, _native
+from atca import _arguments, _labelled, _module_arguments, _native, _stepping
 
-_DLPACK_CUDA = 2
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _untraced(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Keeps `torch.compile` out of a method, which then runs between two graphs."""
+
+    @functools.wraps(method)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if "torch._dynamo" in sys.modules:
+            return sys.modules["torch"].compiler.disable(method)(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return call
+
+
+def _warn(message: str) -> None:
+    """The warning names the line that called the engine."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = itertools.takewhile(lambda module: module.startswith((__name__, "torch._dynamo")), modules)
+    warnings.warn(message, stacklevel=1 + len(list(own)))
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,7 @@ class Engine:
     On the CPU it goes on working in a forked process. A pickled engine holds its model, and opens the same device.
 
     An input that is far from what the model was trained on raises `ValueError`, or only warns if `regardless` is true.
+    A prediction takes at most `memory` bytes on its device. A field that needs more runs in pieces.
     """
 
     def __init__(
@@ -51,12 +76,14 @@ class Engine:
         precision: str | None = None,
         threads: int | None = None,
         regardless: bool = False,
+        memory: int | None = None,
     ) -> None:
         _arguments.check_type("model", model, str | PathLike, "a name or a path")
         _arguments.check_type("precision", precision, str | None, "a string, such as 'f32'")
         self._threads = None if threads is None else _arguments.whole("threads", threads, bits=32)
         self._regardless = bool(regardless)
-        self._engine = _native.Engine(model, str(device), precision, self._threads, self._regardless)
+        self._memory = None if memory is None else _arguments.whole("memory", memory, bits=63)
+        self._engine = _native.Engine(model, str(device), precision, self._threads, self._regardless, self._memory)
         # The engine of the last other boundaries that a call has asked for.
         self._bounded: dict[str, _native.Engine] = {}
         # Threads wait here and not in the extension, where Ctrl-C could not reach them.
@@ -88,8 +115,10 @@ class Engine:
             contents = Path(folder, "model").read_bytes()
         unshared = ("_engine", "_bounded", "_lock", "_process")
         own = {name: value for name, value in vars(self).items() if name not in unshared}
-        return _unpickled, (type(self), contents, self.device, self.precision, self._threads, self._regardless), own
+        options = (self.precision, self._threads, self._regardless, self._memory)
+        return _unpickled, (type(self), contents, self.device, *options), own
 
+    @_untraced
     def predict(
         self,
         x: Any,
@@ -134,8 +163,8 @@ class Engine:
         settings = _arguments.settings(
             budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
         )
-        on_cuda = _on_cuda(x)
-        if any(_on_cuda(other) != on_cuda for other in (initial, out) if other is not None):
+        on_cuda = _arguments.on_cuda(x)
+        if any(_arguments.on_cuda(other) != on_cuda for other in (initial, out) if other is not None):
             raise ValueError("`initial` and `out` must be on the input's device")
         if not on_cuda:
             x = _arguments.real_array("x", x)
@@ -152,11 +181,13 @@ class Engine:
             labels.restore_holes(result["prediction"])
         return _prediction(result if out is None else result | {"prediction": out})
 
+    @_untraced
     def rollout(
         self,
         x: Any,
         frames: int,
         *,
+        every: int = 1,
         budget: float | None = None,
         threshold: float | None = None,
         uniform: int | None = None,
@@ -172,8 +203,9 @@ class Engine:
     ) -> Any:
         """Predicts `frames` frames, each from those before it, as `[sample, time, channel, *space]`.
 
-        The arguments are those of `predict`, except that `x` must be on the host. It is copied to the device once. If
-        the model takes past frames, each prediction replaces the oldest there, and static channels stay as they are.
+        The arguments are those of `predict`. If the model takes past frames, each prediction replaces the oldest, and
+        static channels stay as they are. Only each `every`-th frame is kept, so that must divide `frames`. A CUDA
+        tensor stays on its GPU, and gives a tensor of PyTorch.
 
         `forcing` gives a forcing channel or a parameter anew for each frame, as `[time]` or `[sample, time]`, or for a
         channel as either of those and the grid. Its first frame takes the place of what `x` has.
@@ -186,13 +218,14 @@ class Engine:
         if _labelled.is_dataset(x):
             x, parameters, forcing, labels = self._from_dataset(x, frames, parameters, forcing or {})
             position = (0, labels.first_step) if position == (0, 0) else position
-        forced = [(name, _arguments.real_array(name, values)) for name, values in (forcing or {}).items()]
         x, parameters = self._unpacked(x, parameters)
         settings = _arguments.settings(
             budget, threshold, uniform, tolerance, depths, policy, pooled, parameters, seed, position
         )
-        if _on_cuda(x):
-            raise ValueError("`rollout` takes an array on the host; for CUDA tensors, call `predict` for each frame")
+        if _arguments.on_cuda(x):
+            return _stacked(list(self._frames(x, frames, every, forcing, boundaries, settings)))
+        settings["every"] = _arguments.whole("every", every, bits=32)
+        forced = [(name, _arguments.real_array(name, values)) for name, values in (forcing or {}).items()]
         x = _arguments.real_array("x", x)
         self._warn_if_transposed(x.shape)
         with self._own_lock():
@@ -201,9 +234,60 @@ class Engine:
         if labels is None:
             return prediction
         own = set(self._engine.facts["parameters"]) - set(forcing or {})
-        return labels.dataset(
-            prediction, {name: np.array(each, np.float32) for name, each in settings["parameters"] if name in own}
-        )
+        fixed = {name: np.array(each, np.float32) for name, each in settings["parameters"] if name in own}
+        return labels.dataset(prediction, fixed, every)
+
+    def frames(
+        self,
+        x: Any,
+        frames: int,
+        *,
+        every: int = 1,
+        forcing: Mapping[str, Any] | None = None,
+        boundaries: _arguments.Boundaries | None = None,
+        **options: Unpack[_arguments.Options],
+    ) -> Iterator[Prediction]:
+        """Yields the frames of `rollout` one by one, each as `predict` gives it, so that memory does not grow.
+
+        `x` is an array, a CUDA tensor or a tuple. The caller may keep or change a frame.
+        """
+        x, options["parameters"] = self._unpacked(x, options.get("parameters"))
+        return self._frames(x, frames, every, forcing, boundaries, _arguments.settings(**options))
+
+    def _frames(
+        self,
+        x: Any,
+        frames: int,
+        every: int,
+        forcing: Mapping[str, Any] | None,
+        boundaries: _arguments.Boundaries | None,
+        settings: dict[str, Any],
+    ) -> Iterator[Prediction]:
+        kept = _stepping.kept_frames(frames, every)
+        x = _arguments.as_field("x", x)
+        library = _arguments.library_of(x)
+        shape = self._engine.prediction_shape(x.shape)
+        grid = x.shape[-len(self.grid) :]
+        self._engine.check_rollout(frames, grid)
+        # The reshape makes the copy contiguous.
+        x = library.asarray(x.reshape(-1), copy=True).reshape(shape[0], self.channels, *grid)
+        forced = _stepping.Forcing(self._engine, forcing, x.shape, frames)
+        for time in range(frames):
+            for channel, values in forced.channels(time, x).items():
+                x[:, channel] = values
+            now = _arguments.at_frame(settings, time, forced.parameters(time))
+            out = library.empty(shape, dtype=x.dtype, device=x.device)
+            try:
+                with self._own_lock():
+                    engine = self._between(boundaries)
+                    result = (engine.predict if library is np else engine.predict_on_device)(x, None, out, now)
+            except FloatingPointError as cause:
+                raise FloatingPointError(f"at frame {time + 1}, {cause}") from None
+            prediction = _prediction(result | {"prediction": out})
+            if time + 1 < frames:
+                x = _stepping.advanced(self._engine, x, out)
+            if time in kept:
+                yield prediction
 
     def _from_dataset(
         self, dataset: Any, frames: int, parameters: Mapping[str, ArrayLike] | None, forcing: Mapping[str, ArrayLike]
@@ -218,7 +302,7 @@ class Engine:
         source = _labelled.described(dataset.assign(dict.fromkeys(channels, 0.0)))
         data = _native.DataSet.start(source, flags + ["--regardless"] * self._regardless, self._engine)
         for warning in data.facts["warnings"]:
-            warnings.warn(warning, stacklevel=3)
+            _warn(warning)
         inputs, found, text = data.inputs()
         masks = [index - len(read) for index, channel in enumerate(read) if channel["role"] == "mask"]
         labels = _labelled.Labels(text, inputs, masks[0] if masks else None)
@@ -230,8 +314,6 @@ class Engine:
         described = json.loads(self._engine.facts["arguments"]) if isinstance(x, tuple) else []
         if not _module_arguments.matches(x, described):
             return x, parameters
-        if any(map(_on_cuda, x)):
-            raise ValueError("a tuple of arguments must be on the host; join CUDA tensors as [sample, channel, *space]")
         field, values = _module_arguments.joined(x, described, len(self.grid), self._engine.facts["parameters"])
         if values and parameters:
             raise ValueError("`x` holds the parameters already, so leave out `parameters`")
@@ -262,30 +344,47 @@ class Engine:
             return
         # An array with every axis in its place may be a batch as large as a side, on another grid.
         if shape[1 : -len(self.grid)] != (self.channels,) or sorted(space) == sorted(self.grid):
-            warnings.warn(
+            _warn(
                 f"`x` has the shape {list(shape)}, which looks transposed: {self.name} was trained on the grid "
-                f"{list(self.grid)}, and takes [sample, channel, *space]",
-                stacklevel=3,
+                f"{list(self.grid)}, and takes [sample, channel, *space]"
             )
 
 
 def _prediction(result: dict[str, Any]) -> Prediction:
     for warning in result.pop("warnings"):
-        warnings.warn(warning, stacklevel=3)
+        _warn(warning)
     return Prediction(**result | {"steps": result["steps"].view(np.int32)})
 
 
+def _stacked(frames: list[Prediction]) -> Prediction:
+    difficulties = [frame.difficulty for frame in frames if frame.difficulty is not None]
+    return Prediction(
+        _arguments.library_of(frames[0].prediction).stack([frame.prediction for frame in frames], 1),
+        np.stack([frame.steps for frame in frames], 1),
+        np.stack(difficulties, 1) if difficulties else None,
+        sorted({sample for frame in frames for sample in frame.out_of_reach}),
+    )
+
+
 def _unpickled(
-    kind: type[Engine], contents: bytes, device: str, precision: str, threads: int | None, regardless: bool = False
+    kind: type[Engine],
+    contents: bytes,
+    device: str,
+    precision: str,
+    threads: int | None,
+    regardless: bool = False,
+    memory: int | None = None,
 ) -> Engine:
     engine = kind.__new__(kind)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model").write_bytes(contents)
         Engine.__init__(
-            engine, Path(folder, "model"), device, precision=precision, threads=threads, regardless=regardless
+            engine,
+            Path(folder, "model"),
+            device,
+            precision=precision,
+            threads=threads,
+            regardless=regardless,
+            memory=memory,
         )
     return engine
-
-
-def _on_cuda(array: Any) -> bool:
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == _DLPACK_CUDA

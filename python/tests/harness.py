@@ -112,6 +112,13 @@ def gas_at_rest(*grid):
     return np.ascontiguousarray(np.broadcast_to(state.reshape(-1, *[1] * len(grid)), (len(state), *grid)))
 
 
+def blast(*grid):
+    gas = gas_at_rest(*grid)[None].copy()
+    offsets = np.indices(grid) - np.reshape(grid, (-1, *[1] * len(grid))) * 0.45
+    gas[0, -1] += 2 * (np.linalg.norm(offsets, axis=0) < min(grid) / 3)
+    return gas
+
+
 def assert_agrees(found, expected, tolerance):
     """Both the relative L2 error and the worst cell are under the tolerance. NaN fails."""
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -157,3 +158,45 @@ def on_patches(results, depths, patch):
     for axis, side in enumerate(patch, 1):
         depths = depths.repeat_interleave(side, axis).narrow(axis, 0, results[0].shape[axis + 1])
     return sum(result * (depths == depth)[:, None] for depth, result in enumerate(results))
+
+
+class Leaky(nn.Module):
+    """A stable step that conserves nothing, and that overshoots."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = conv(2, CHANNELS, 4, 3, padding=1), conv(2, 4, CHANNELS, 3, padding=1)
+
+    def forward(self, a, u0):
+        return Base()(a) + 0.02 * self.last(self.first(a).tanh()).tanh()
+
+
+def conserving_model(atca, sums, bounds=(0, 1)):
+    channels = [{"bounds": bounds}, {"axis": 0}]
+    named = [{"name": f"sum {index}", "weights": weights} for index, weights in enumerate(sums)]
+    field = {"channels": channels, "boundaries": [["wall", "wall"], ["periodic", "periodic"]], "sums": named}
+    path = atca.folder / "m.safetensors"
+    return write_model(path, [Leaky()], [32, 32], [8, 8], periodic=[False, True], field=field)
+
+
+def step_profile():
+    x = np.zeros([2, CHANNELS, 32, 40], np.float32)
+    x[0, 0, 4:20, 8:16] = x[1, 0, :, 30:] = 1
+    x[:, 1] = 0.5
+    return x
+
+
+def drift(frames, start, weights):
+    totals = [np.tensordot(field.sum((-2, -1), np.float64), weights, (-1, 0)) for field in (frames, start[:, None])]
+    return np.abs(totals[0] / totals[1] - 1).max()
+
+
+def disc(side, radius):
+    y, x = np.indices([side, side]) - side / 2
+    return np.broadcast_to(np.tanh(radius - np.hypot(x, y)), [1, CHANNELS, side, side]).astype(np.float32)
+
+
+def rough(*grid):
+    """Noise whose size changes from place to place, so that patches differ in depth."""
+    sizes = F.interpolate(torch.rand(2, 1, *[3] * len(grid)) ** 3, grid)
+    return (sizes * torch.randn(2, CHANNELS, *grid)).numpy()

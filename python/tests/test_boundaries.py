@@ -3,11 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import atca as package
 from harness import CPU, CUDA_F16, CUDA_F32, REFERENCE, assert_agrees
-from stage_models import CHANNELS, Base, conv, dense_results, on_patches, random_model, write_model
+from stage_models import (
+    CHANNELS,
+    conserving_model,
+    dense_results,
+    drift,
+    on_patches,
+    random_model,
+    step_profile,
+)
 
 
 def mirrored(field, components):
@@ -112,37 +119,6 @@ def test_a_budget_is_spent_on_the_fields_own_patches_of_any_grid():
 )
 def test_rules_that_cannot_apply_are_refused(atca, model, rules, cause):
     assert cause in atca.refuses("inspect", model, "--boundaries", rules)
-
-
-class Leaky(nn.Module):
-    """A stable step that conserves nothing, and that overshoots."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = conv(2, CHANNELS, 4, 3, padding=1), conv(2, 4, CHANNELS, 3, padding=1)
-
-    def forward(self, a, u0):
-        return Base()(a) + 0.02 * self.last(self.first(a).tanh()).tanh()
-
-
-def conserving_model(atca, sums, bounds=(0, 1)):
-    channels = [{"bounds": bounds}, {"axis": 0}]
-    named = [{"name": f"sum {index}", "weights": weights} for index, weights in enumerate(sums)]
-    field = {"channels": channels, "boundaries": [["wall", "wall"], ["periodic", "periodic"]], "sums": named}
-    path = atca.folder / "m.safetensors"
-    return write_model(path, [Leaky()], [32, 32], [8, 8], periodic=[False, True], field=field)
-
-
-def step_profile():
-    x = np.zeros([2, CHANNELS, 32, 40], np.float32)
-    x[0, 0, 4:20, 8:16] = x[1, 0, :, 30:] = 1
-    x[:, 1] = 0.5
-    return x
-
-
-def drift(frames, start, weights):
-    totals = [np.tensordot(field.sum((-2, -1), np.float64), weights, (-1, 0)) for field in (frames, start[:, None])]
-    return np.abs(totals[0] / totals[1] - 1).max()
 
 
 @pytest.mark.parametrize("effort", [{"uniform": 0}, {"uniform": 1}, {"budget": 0.2}, {"threshold": 1e-3}], ids=str)

@@ -7,7 +7,7 @@ from torch import nn
 
 import atca as package
 from harness import CPU, CUDA_F16, CUDA_F32, REFERENCE, assert_agrees
-from stage_models import CHANNELS, Lambda, conv, dense_results, on_patches, random_model, write_model
+from stage_models import CHANNELS, Lambda, conv, dense_results, disc, on_patches, random_model, write_model
 
 # Patches divide none of these. The last has patches that its coarse levels do not divide, and so runs dense.
 GRIDS = [([94], [4]), ([26, 36], [4, 8]), ([34, 18], [8, 4]), ([6, 10, 14], [2, 4, 4]), ([16, 14], [3, 5])]
@@ -60,11 +60,6 @@ def model(tmp_path_factory):
     suggested = {"threshold": 1e-3, "budgets": [1], "batches": [1]}
     path = tmp_path_factory.mktemp("stages") / "m.safetensors"
     return write_model(path, [FourLayers(), FourLayers()], [32, 32], [8, 8], suggested=suggested)
-
-
-def disc(side, radius):
-    y, x = np.indices([side, side]) - side / 2
-    return np.broadcast_to(np.tanh(radius - np.hypot(x, y)), [1, CHANNELS, side, side]).astype(np.float32)
 
 
 def test_a_field_at_rest_takes_no_step_under_the_models_own_threshold(model):

@@ -14,7 +14,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Part, Program};
-use crate::domain::InputLayout;
+use crate::domain::{DeviceArray, InputLayout};
 use crate::error::Result;
 
 /// A backend serves one model, whose weights it prepares once and shares among that model's programs. All of
@@ -105,14 +105,19 @@ pub trait Resident {
 
     /// Waits for the outputs of the `program` that was last enqueued, and returns whether its prediction is finite.
     fn finish(&mut self, program: &Program, outputs: &mut Outputs<'_>) -> Result<bool>;
+
+    /// Has the device look whether that program's prediction and estimate are finite, and does not wait.
+    fn look_later(&mut self, program: &Program) -> Result<()>;
+
+    /// Whether all was finite that the device has looked at since this last said no.
+    fn were_finite(&mut self, waits: bool) -> Result<bool>;
 }
 
 pub struct Handover<'a> {
     pub inputs: &'a Inputs<'a>,
-    /// The ports that are filled from device addresses.
-    pub resident: &'a [(BufferId, u64)],
-    /// The address that gets the prediction.
-    pub output: u64,
+    /// The ports that are filled from the caller's arrays.
+    pub resident: &'a [(BufferId, &'a DeviceArray)],
+    pub output: &'a DeviceArray,
     /// The caller's `CUstream`.
     pub stream: *mut std::ffi::c_void,
 }

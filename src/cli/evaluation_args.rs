@@ -269,7 +269,7 @@ impl EvaluationArgs {
     fn read(&self, model: &Model, path: &Path) -> Result<DataSet> {
         let rivals: Vec<_> = self.named_rivals().map(Model::open).collect::<Result<_>>()?;
         let data = DataSet::open_for(path, &self.selection, Some(&Needs::of_all(model, &rivals)?))?;
-        [model].into_iter().chain(&rivals).try_for_each(|model| model.frame_shape(data.grid()).map(drop))?;
+        [model].into_iter().chain(&rivals).try_for_each(|model| model.output_shape(data.grid()).map(drop))?;
         let mut names = data.parameters().iter().map(|(name, _)| name);
         names.try_for_each(|name| match rivals.iter().any(|rival| rival.takes_parameter(name)) {
             true => Ok(()),

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::args::{Patching, Shared, open_depths};
+use super::args::{Patching, Shared, open, open_depths};
 use super::page;
 use super::print::{self, Report};
 use crate::data::{ArchivePath, DataSet, Kind, Needs, Rows, Selection};
 use crate::engine::Effort;
 use crate::engine::rollout::Job;
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result, ensure, fail};
 use crate::jobs::feed::Feed;
 use crate::jobs::frames::{Frames, Tally};
 use crate::measure::report::Recorder;
@@ -63,6 +63,9 @@ pub struct Args {
     /// Predict N frames, each from the one before
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rollout: u32,
+    /// The most memory to use on the device, such as 1GB; a field that needs more runs in pieces [default: what is free]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| parse_size::parse_size(text).map_err(|cause| cause.to_string()))]
+    memory: Option<u64>,
     #[command(flatten)]
     page: page::Flag,
     #[command(flatten)]
@@ -77,22 +80,45 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let (archive, model) = (ArchivePath::new(&args.output, &inputs)?, args.patching.open(&args.model)?);
     let page = args.page.destination(&[&inputs[..], &[&args.output]].concat())?;
     let (mut feed, mut job) = job(args, &model, shared.seed)?;
-    let mut engine = shared.engine(&model)?;
+    shared.check_one_precision()?;
+    let options = args.memory.into_iter().fold(shared.options(), |options, bytes| options.memory(bytes as usize));
+    let mut engine = open(&model, &options)?;
+    let grid = feed.data.grid().to_vec();
+    let in_pieces = feed.needs_pieces(&engine, &job)?;
+    let wants_whole = args.deadline.is_some() || page.is_some();
+    ensure!(
+        !(in_pieces && wants_whole),
+        Input,
+        "--deadline and --report need the whole field, and the grid {grid:?} runs in pieces"
+    );
+    if !in_pieces {
+        feed.start(&mut job)?;
+    }
     let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
 
     let (samples, name) = (feed.data.inputs(), model.name());
     let labels = feed.data.labels(&Needs::of(&model)?)?;
-    let mut frames = Frames::new(&archive.destination, &model, &job, labels)?;
+    let mut frames = Frames::new(&archive.destination, &model, &job, &grid, labels)?;
     let progress = print::progress("predicting", (samples * job.frames) as u64);
     let mut filmed = page.as_ref().map(|_| (Recorder::new(&job, &model), job.first_alone()));
-    let outcome = feed.roll_out(&mut engine, &mut job, |job, first, time, prediction| {
-        filmed.iter_mut().for_each(|(recorder, _)| recorder.take(first, time, &prediction));
-        progress.inc(prediction.steps.shape()[0] as u64);
-        frames.put(job, first, time, prediction).map_err(Error::io(&args.output))
-    })?;
+    let (outcome, pieces) = if in_pieces {
+        let output = (&mut frames, &archive.destination, args.output.as_path());
+        feed.roll_out_in_pieces(&mut engine, &mut job, output, || progress.inc(1))?
+    } else {
+        let outcome = feed.roll_out(&mut engine, &mut job, |job, first, time, prediction| {
+            filmed.iter_mut().for_each(|(recorder, _)| recorder.take(first, time, &prediction));
+            progress.inc(prediction.steps.shape()[0] as u64);
+            frames.put(job, first, time, prediction).map_err(Error::io(&args.output))
+        })?;
+        (outcome, 1)
+    };
     drop(progress);
+    let device = engine.device().to_string();
+    let precision = engine.precision().to_string();
+    // Writing the output takes memory too, so the engine gives up its own unless a page needs it.
+    let filmed = filmed.map(|filmed| (engine, filmed));
     let (output, Tally { mean_steps, out_of_reach }) = (args.output.display().to_string(), frames.tally());
-    let shape = [vec![samples, outcome.frames], model.frame_shape(&job.inputs.shape()[2..])?].concat();
+    let shape = [vec![samples, outcome.frames], model.frame_shape(&grid)?].concat();
     if outcome.frames > 0 {
         archive.write(|archive| frames.save(archive, outcome.frames))?;
     }
@@ -110,27 +136,28 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         format!("{name} {missed} the tolerance in {out_of_reach} of {all} predictions; `out_of_reach` marks them")
     }));
     warnings.iter().for_each(|warning| print::aside("warning", warning));
-    let (device, precision) = (engine.device().to_string(), engine.precision().to_string());
     let unit = if model.refinement().is_some() { "patch" } else { "sample" };
     let timed = measured_ms.map_or(String::new(), |ms| format!(", measured at {} ms", print::significant(ms)));
+    let cut = if pieces > 1 { format!(", in {pieces} pieces") } else { String::new() };
     let report = Report::new(
         format!(
-            "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}, on {device} in {precision}"
+            "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}{cut}, on {device} in {precision}"
         ),
         json!({
             "output": output, "shape": shape, "mean_steps": mean_steps, "out_of_reach": out_of_reach,
-            "measured_ms": measured_ms, "device": device, "precision": precision, "warnings": warnings,
+            "measured_ms": measured_ms, "pieces": pieces, "device": device, "precision": precision, "warnings": warnings,
         }),
     );
     Ok(report.with_page(page.as_ref(), || {
         // A plain stack of samples would pass for a trajectory, but has no times.
         let follows = |data: &DataSet| (data.dt().is_some() || data.is_steady()) && data.steps() >= job.frames;
         let truth = DataSet::open(&args.input, &args.selection, Some(&model)).ok().filter(follows);
-        page::of_run(engine, filmed.expect("a page was asked for"), truth, shared)
+        let (engine, filmed) = filmed.expect("a page was asked for");
+        page::of_run(engine, filmed, truth, shared)
     }))
 }
 
-/// The files, and a job of their first piece.
+/// The files, and a job that has no inputs yet.
 fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     model.check_steps_in_time(args.rollout as usize)?;
     let data = DataSet::open_inputs(&args.input, &args.selection, &Needs::of(model)?)?;

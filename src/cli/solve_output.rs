@@ -4,7 +4,7 @@ use std::io;
 
 use crate::data::result::{FIELDS, GridAxis, Labels, TARGETS, Times};
 use crate::data::{Archive, INPUT_AND_TARGET, Kind, SOLUTION};
-use crate::domain::Array;
+use crate::domain::{Array, Region, cells, extent_of};
 use crate::model::description::Channel;
 use crate::pde::{Domain, Family};
 
@@ -63,21 +63,23 @@ impl Solved<'_> {
         )?;
 
         if kind == Kind::NetCdf {
-            let cells: usize = labels.grid.iter().map(|axis| axis.cells).product();
+            let extent = extent_of(&Vec::from_iter(labels.grid.iter().map(|axis| axis.cells)));
+            let cells = cells(extent);
             // A steady solution of two frames has its input as the first.
-            let plane = |array: &Array, [sample, time, channel]: [usize; 3]| {
+            let plane = |array: &Array, [sample, time, channel]: [usize; 3], region: Region| {
                 let row = array.rows().nth(sample).expect("there is such a sample");
-                Ok(row[(time * outputs.len() + channel) * cells..][..cells].to_vec())
+                Ok(region.take(&row[(time * outputs.len() + channel) * cells..][..cells], extent))
             };
             if labels.times.is_some() {
-                return labels.write_channels(archive, (FIELDS, SOLUTION, &outputs), Some(frames), |at| {
-                    plane(self.solution, at)
+                return labels.write_channels(archive, (FIELDS, SOLUTION, &outputs), Some(frames), |at, region| {
+                    plane(self.solution, at, region)
                 });
             }
-            labels.write_channels(archive, (FIELDS, input, &given), None, |at| {
-                plane(self.inputs.unwrap_or(self.solution), at)
+            labels.write_channels(archive, (FIELDS, input, &given), None, |at, region| {
+                plane(self.inputs.unwrap_or(self.solution), at, region)
             })?;
-            let last = |[sample, _, channel]: [usize; 3]| plane(self.solution, [sample, frames - 1, channel]);
+            let last =
+                |[sample, _, channel]: [usize; 3], region| plane(self.solution, [sample, frames - 1, channel], region);
             return labels.write_channels(archive, (TARGETS, target, &outputs), None, last);
         }
         let mut add = |name: &str, array: &Array, leading: &[&str], channels: (&str, &[Channel])| {

@@ -2,8 +2,8 @@
 
 use super::Target;
 use super::fuse::Scope;
-use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Role, Schedule, Tensor, Work};
-use crate::domain::{Shape, Sparse, cells};
+use super::program::{Buffer, BufferId, Element, Kernel, Layout, Phase, Place, Role, Schedule, Tensor, Work};
+use crate::domain::{Shape, Sparse, cells, extent_of};
 use crate::error::Result;
 use crate::model::Model;
 use crate::model::graph::{Node, Source};
@@ -15,6 +15,8 @@ pub type Bindings = Vec<(Source, Tensor)>;
 pub struct Builder<'a> {
     pub model: &'a Model,
     pub grid: &'a [usize],
+    /// Where that lies in the whole field.
+    pub place: Place,
     pub target: Target,
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
@@ -31,6 +33,7 @@ impl<'a> Builder<'a> {
         Self {
             model,
             grid,
+            place: Place::whole(extent_of(grid)),
             target,
             buffers: Vec::new(),
             kernels: Vec::new(),

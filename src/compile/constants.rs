@@ -2,7 +2,7 @@
 
 use super::builder::Builder;
 use super::program::{Combine, EpilogueOp};
-use crate::domain::{Shape, cells};
+use crate::domain::{Shape, cells, position_of};
 
 impl Builder<'_> {
     /// One row of a table with a value for each channel. The last row stands for all later ones.
@@ -19,15 +19,15 @@ impl Builder<'_> {
     }
 
     pub fn ramp(&self, shape: Shape, name: &str, closed: bool) -> EpilogueOp {
-        let sides = shape.sides(self.grid.len());
+        let axes = self.grid.len();
+        let place = self.place_of(shape.extent);
         let slopes = self.model.weights[name].values();
-        self.field_of(shape, |mut cell, channel| {
-            let mut sum = 0.0;
-            for (&side, &slope) in sides.iter().zip(&slopes[channel * sides.len()..]).rev() {
-                sum += f64::from(slope) * (cell % side) as f64 / (side - usize::from(closed)).max(1) as f64;
-                cell /= side;
-            }
-            sum as f32
+        self.field_of(shape, |cell, channel| {
+            let at = place.of(position_of(cell, shape.extent));
+            let term = |(axis, &slope): (usize, &f32)| {
+                f64::from(slope) * at[axis] as f64 / (place.whole[axis] - usize::from(closed)).max(1) as f64
+            };
+            (3 - axes..3).zip(&slopes[channel * axes..][..axes]).rev().map(term).sum::<f64>() as f32
         })
     }
 

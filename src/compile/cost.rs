@@ -13,7 +13,7 @@ use super::program::{
     Axis, Depth, FusedKernel, Kernel, MainOp, PerDepthDecoder, Phase, Program, Resample, Tensor, Tiles, Transform,
     Trim, Work,
 };
-use super::{Batching, Mode, Specification, Target, compile};
+use super::{Mode, Specification, Target, compile};
 use crate::adapt::rings::for_each_box;
 use crate::domain::{AXES, Extent, PatchGrid, cells, index_of, position_of};
 use crate::error::Result;
@@ -37,31 +37,28 @@ pub struct Cost {
     pub bytes: u64,
 }
 
+/// Counts the FLOPs of a uniform prediction, for one sample of the model's grid.
+pub fn flops_at(model: &Model, depth: usize) -> Result<Flops> {
+    let mode = model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::RecurrentDepth { depth, settles: false });
+    let target = Target {
+        activation_bytes: 4,
+        channel_multiple: 1,
+        fuses: true,
+        reads_planar: false,
+        joins_inputs: false,
+        forms_chains: false,
+        keeps_narrow_planar: false,
+        trims_rings: true,
+        max_transform_points: usize::MAX,
+    };
+    let given_initial = model.manifest.initial_channels.is_some();
+    let program = compile(model, &Specification { given_initial, ..Specification::new(model.grid(), mode) }, target)?;
+    Ok(Load { program: &program, depths: &[] }.flops())
+}
+
 /// Counts the FLOPs of the base and of one uniform step (0 without a refiner), for one sample of the model's grid.
 pub fn uniform_flops(model: &Model) -> Result<(u64, u64)> {
-    let at = |depth| {
-        let mode =
-            model.recurrence().map_or(Mode::Uniform { depth }, |_| Mode::RecurrentDepth { depth, settles: false });
-        let (grid, batching) = (model.grid().to_vec(), Batching::default());
-        let target = Target {
-            activation_bytes: 4,
-            channel_multiple: 1,
-            fuses: true,
-            reads_planar: false,
-            joins_inputs: false,
-            forms_chains: false,
-            keeps_narrow_planar: false,
-            trims_rings: true,
-            max_transform_points: usize::MAX,
-        };
-        let given_initial = model.manifest.initial_channels.is_some();
-        let program = compile(
-            model,
-            &Specification { samples: 1, grid, mode, slots: Vec::new(), given_initial, batching, lengths: None },
-            target,
-        );
-        program.map(|program| Load { program: &program, depths: &[] }.flops())
-    };
+    let at = |depth| flops_at(model, depth);
     let Some(refinement) = model.refinement() else {
         let one = at(1)?;
         return Ok((one.base, at(2)?.refinement - one.refinement));

@@ -2,7 +2,7 @@
 
 use super::builder::Builder;
 use super::program::{Remap, Role, Tensor, Work};
-use crate::domain::Shape;
+use crate::domain::{AXES, Extent, Shape};
 use crate::model::description::{self, Boundary};
 use crate::model::ghosts::{Ghosts, Origin};
 
@@ -41,9 +41,11 @@ impl Builder<'_> {
         target
     }
 
-    /// Copies the cells of `source` that are no ghosts into `target`, and returns that.
-    pub fn crop(&mut self, source: Tensor, ghosts: &Ghosts, samples: usize, target: Tensor) -> Tensor {
-        self.remap("crop", [source, target], ghosts.own_origins(), samples);
+    /// Copies the cells of `source` from `start` on into `target`, and returns that.
+    pub fn crop(&mut self, source: Tensor, start: Extent, samples: usize, target: Tensor) -> Tensor {
+        let inside = |cell: usize| Origin { cell: cell as u32, turns: 0, side: -1 };
+        let origins = AXES.map(|axis| (start[axis]..).take(target.shape.extent[axis]).map(inside).collect());
+        self.remap("crop", [source, target], origins, samples);
         target
     }
 

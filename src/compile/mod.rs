@@ -11,6 +11,7 @@ mod latent_refiner;
 pub mod memory;
 mod network_stage;
 mod physics;
+pub mod pieces;
 mod pipeline;
 pub mod program;
 mod recurrent_depth;
@@ -25,6 +26,7 @@ mod verify;
 
 pub use pipeline::compile;
 
+use self::pieces::PieceSpecification;
 use crate::adapt::policy::Policy;
 
 /// What a backend asks of its programs.
@@ -62,6 +64,24 @@ pub struct Specification {
     pub batching: Batching,
     /// The length of the domain along each axis, where they are not those of the model's equation.
     pub lengths: Option<[f64; 3]>,
+    /// Set if the grid is a piece of a larger field, with its ghost cells.
+    pub piece: Option<PieceSpecification>,
+}
+
+impl Specification {
+    /// One sample of a whole field, with every other default.
+    pub fn new(grid: &[usize], mode: Mode) -> Self {
+        Self {
+            samples: 1,
+            grid: grid.to_vec(),
+            mode,
+            slots: Vec::new(),
+            given_initial: false,
+            batching: Batching::default(),
+            lengths: None,
+            piece: None,
+        }
+    }
 }
 
 /// How patches of different depths share launches. All three give the same result, and the slower two exist to be

@@ -2,13 +2,14 @@
 
 use super::builder::{Bindings, Builder};
 use super::fuse::Scope;
+use super::pieces::Pass;
 use super::program::{Element, Operands, Phase, Ports, Program, Role, Tensor};
 use super::recurrent_depth::RecurrentDepthPlan;
 use super::stages::{Stages, corrects_in_place};
 use super::{Allocation, Mode, Specification, Target, chains, memory};
 use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
-use crate::domain::{ONE_CELL, PatchGrid, Shape, extent_of, lift};
+use crate::domain::{AXES, NO_MARGIN, ONE_CELL, PatchGrid, Shape, extent_of, lift};
 use crate::error::Result;
 use crate::model::graph::{Source, pruned, reads};
 use crate::model::manifest::Residual;
@@ -16,18 +17,22 @@ use crate::model::{Model, padding};
 use crate::physics::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
-    let &Specification { samples, ref grid, mode, given_initial, .. } = specification;
+    let &Specification { samples, ref grid, mode, given_initial, ref piece, .. } = specification;
     let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
     let (Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } | Mode::RecurrentDepth { depth, .. }) = mode;
     let ghosts = model.ghosts(grid, depth);
     // The shape that the networks see.
     let larger = Shape { extent: ghosts.as_ref().map_or(field.extent, |ghosts| ghosts.extent), ..field };
     let mut builder = Builder::new(model, if ghosts.is_some() { larger.sides(grid.len()) } else { grid }, target);
+    let before = ghosts.as_ref().map_or(NO_MARGIN, |ghosts| ghosts.before);
+    piece.iter().for_each(|piece| builder.locate(piece, before, depth));
+    let result = Shape { extent: piece.map_or(field.extent, |piece| piece.owned.extent), ..field };
+    let is_cropped = ghosts.is_some() || piece.is_some();
 
     let input = builder.field(samples, Shape { channels: manifest.channels, extent: extent_of(grid) }, Role::Input);
     let parameters = Shape { channels: manifest.parameters.len(), extent: ONE_CELL };
     let parameters = (parameters.channels > 0).then(|| builder.field(samples, parameters, Role::Input));
-    let initial = given_initial.then(|| builder.field(samples, field, Role::Input));
+    let initial = given_initial.then(|| builder.field(samples, result, Role::Input));
     let mut ports = Ports {
         input: input.buffer,
         parameters: parameters.map(|tensor| tensor.buffer),
@@ -35,9 +40,20 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         truth: None,
         given_depths: None,
         control: builder.buffer(Element::U32, size_of::<Control>() / 4, Role::Input),
-        prediction: builder.field(samples, field, Role::Output),
+        prediction: builder.field(samples, result, Role::Output),
         estimate: None,
+        sizes: None,
+        totals: None,
     };
+    if let (Some(piece), Some(initial)) = (piece.filter(|piece| piece.pass == Pass::Finish), initial) {
+        let patches = model.patch_shape(&[&[samples, 0], &grid[..]].concat()).iter().product();
+        let is_adaptive = matches!(mode, Mode::Adaptive { .. });
+        ports.given_depths = is_adaptive.then(|| builder.buffer(Element::U32, patches, Role::Input));
+        builder.copy(initial, ports.prediction, samples);
+        builder.end_piece(&piece, (input, parameters), ports.given_depths, samples, &mut ports)?;
+        let end = builder.kernels.len();
+        return builder.into_program(ports, end);
+    }
 
     let mut reached = model.refinement().map_or(Vec::new(), |refinement| refinement.stages_within(depth));
     // On the whole field, a network that ignores `u0` leaves nothing of what comes before it.
@@ -60,8 +76,7 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
     }
 
     // The field after the base, and after each stage.
-    let mut fields =
-        vec![if ghosts.is_some() { builder.field(samples, larger, Role::Internal) } else { ports.prediction }];
+    let mut fields = vec![if is_cropped { builder.field(samples, larger, Role::Internal) } else { ports.prediction }];
     for (stage, _) in reached.iter().rev() {
         let in_place = corrects_in_place(stage, specification);
         fields.insert(0, if in_place { fields[0] } else { builder.field(samples, larger, Role::Internal) });
@@ -100,16 +115,20 @@ pub fn compile(model: &Model, specification: &Specification, target: Target) -> 
         };
         stages.run(&reached, &fields, &mut ports)?;
     }
-    if let Some(ghosts) = &ghosts {
+    if is_cropped {
+        let start = piece.map_or(NO_MARGIN, |piece| piece.start());
         builder.phase = Phase::Bounds;
-        builder.crop(fields[reached.len()], ghosts, samples, ports.prediction);
+        builder.crop(fields[reached.len()], AXES.map(|axis| before[axis] + start[axis]), samples, ports.prediction);
     }
-    builder.conserve(input, ports.prediction, samples);
-    builder.bound([Some(input), parameters], samples, ports.prediction)?;
-    let Builder { buffers, kernels, schedules, .. } = builder;
-    let refinement_start = if refinement.is_some() { base_kernels } else { kernels.len() };
-    let program = Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 };
-    memory::plan(if target.forms_chains { chains::form(program) } else { program })
+    let depths = builder.schedules.first().map(|schedule| (schedule.depths, schedule.grid));
+    if let Some(piece) = piece {
+        builder.end_piece(piece, (input, parameters), depths.map(|(depths, _)| depths), samples, &mut ports)?;
+    } else {
+        builder.conserve(input, ports.prediction, depths, samples, None);
+        builder.bound([Some(input), parameters], samples, ports.prediction)?;
+    }
+    let refinement_start = if refinement.is_some() { base_kernels } else { builder.kernels.len() };
+    builder.into_program(ports, refinement_start)
 }
 
 /// The operands of the base's residual, where the engine knows the equation.
@@ -136,6 +155,12 @@ fn operands(model: &Model, specification: &Specification, [before, after, parame
 }
 
 impl Builder<'_> {
+    fn into_program(self, ports: Ports, refinement_start: usize) -> Result<Program> {
+        let Self { buffers, kernels, schedules, target, .. } = self;
+        let program = Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 };
+        memory::plan(if target.forms_chains { chains::form(program) } else { program })
+    }
+
     /// Computes the first part of the base, if it has one.
     fn features(&mut self, bindings: &Bindings, samples: usize) -> Result<Option<Tensor>> {
         let Some(graph) = &self.model.manifest.features else { return Ok(None) };

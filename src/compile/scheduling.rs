@@ -5,13 +5,12 @@
 
 use super::fuse::Scope;
 use super::network_stage::{Needs, NetworkStage};
+use super::pieces::Pass;
 use super::program::{
-    Allocate, BufferId, Carry, Element, Estimate, Layout, Limit, Phase, Ports, Priorities, Role, Schedule, Score,
-    Tensor, Work,
+    Allocate, BufferId, Carry, Element, Estimate, Limit, Phase, Ports, Priorities, Role, Schedule, Score, Tensor, Work,
 };
 use super::stages::{Reached, Stages};
 use super::{Allocation, Batching};
-use crate::adapt::allocate::divisors;
 use crate::adapt::policy::Policy;
 use crate::adapt::rings::{Enlistment, Reader};
 use crate::adapt::score::Measure;
@@ -86,13 +85,7 @@ impl Stages<'_, '_> {
         };
         patches.rules = ghosts.rules.each_ref().map(|sides| sides.each_ref().map(rule_of));
         let depths = self.builder.buffer(Element::U32, samples.saturating_mul(self.grid.count()), Role::Internal);
-        let tensors = [(own, patches.own), (depths, patches.extent)].map(|(buffer, extent)| Tensor {
-            buffer,
-            shape: Shape { channels: 1, extent },
-            layout: Layout::Planar,
-            sparse: None,
-            skipped: [0; 2],
-        });
+        let tensors = [Tensor::of_words(own, patches.own), Tensor::of_words(depths, patches.extent)];
         self.builder.remap("ghost patches", tensors, patches.origins(), samples);
         let schedule = self.lists(self.grid, 0, slots, steps, depths, true);
         self.builder.schedule = 1;
@@ -181,15 +174,18 @@ impl Stages<'_, '_> {
         let mut fresh = self.difficulty(policy, if self.ghosts.is_some() { Role::Internal } else { role }, ports)?;
         if let Some(patches) = self.ghosts.map(|ghosts| ghosts.in_patches(self.grid.patch)) {
             let own = self.builder.field(samples, Shape { extent: patches.own, ..fresh.shape }, role);
-            fresh = self.builder.crop(fresh, &patches, samples, own);
+            fresh = self.builder.crop(fresh, patches.before, samples, own);
         }
         let (difficulty, allowances) = if carries { self.carry(fresh) } else { (fresh, None) };
         let lengths = [samples.saturating_mul(self.own_grid().count()), samples];
         let [depths, status] = lengths.map(|length| self.builder.buffer(Element::U32, length, Role::Output));
-        let priorities = match (policy, self.refinement.gamma) {
-            (Policy::Gain, _) | (Policy::Learned, None) => Priorities::Gains { costs: self.refinement.costs() },
-            (_, gamma) => Priorities::Averages { divisors: divisors(gamma.unwrap_or(1.0), steps) },
-        };
+        let priorities = Priorities::of(self.refinement, policy, steps);
+        if self.specification.piece.is_some_and(|piece| piece.pass == Pass::Survey { sizes: true }) {
+            let field = Some((Measure::Size, self.own_base()));
+            let target = self.builder.field(samples, Shape { channels: 1, ..fresh.shape }, Role::Output);
+            self.builder.push("sizes", Work::Score(Score { field, minus: None, periodic: [false; 3], target }));
+            ports.sizes = Some(target.buffer);
+        }
         let limit = match allocation {
             Allocation::Budget { pooled, .. } => Limit::Budget { samples: if pooled { samples } else { 1 } },
             Allocation::Threshold { .. } => Limit::Threshold,
@@ -205,7 +201,7 @@ impl Stages<'_, '_> {
         let Some(ghosts) = self.ghosts else { return base };
         let samples = self.specification.samples;
         let own = self.builder.field(samples, Shape { extent: ghosts.own, ..base.shape }, Role::Internal);
-        self.builder.crop(base, ghosts, samples, own)
+        self.builder.crop(base, ghosts.before, samples, own)
     }
 
     fn difficulty(&mut self, policy: Policy, role: Role, ports: &mut Ports) -> Result<Tensor> {

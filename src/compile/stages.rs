@@ -180,7 +180,9 @@ impl Stages<'_, '_> {
                     let noise = self.builder.field(scope.capacity, target.shape, Role::Internal);
                     let Scope { tiles, step, .. } = scope;
                     self.builder.begin_step(step);
-                    self.builder.push("noise", Work::Noise(Noise { tiles, windows, step, sigma, target: noise }));
+                    let place = self.builder.place;
+                    self.builder
+                        .push("noise", Work::Noise(Noise { tiles, windows, step, sigma, place, target: noise }));
                     let bindings = [inputs.as_slice(), &[(Source::U, current), (Source::Noise, noise)]].concat();
                     self.builder.run(graph, &bindings, scope, target)?;
                     current = target;

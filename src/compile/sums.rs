@@ -1,13 +1,28 @@
 //! Lays out the kernel that restores the sums which a model declares and its boundaries conserve.
 
 use super::builder::Builder;
-use super::program::{Conserve, Phase, Tensor, Term, Work};
+use super::program::{BufferId, Conserve, Phase, Sharing, Tensor, Term, Work};
+use crate::domain::PatchGrid;
+use crate::model::Model;
 use crate::model::description::{Channel, Role};
 
+impl Model {
+    pub(crate) fn orthonormal_sums(&self) -> Vec<Vec<f64>> {
+        orthonormal(self.conserved_sums().map(|sum| sum.weights.clone()))
+    }
+}
+
 impl Builder<'_> {
-    pub fn conserve(&mut self, input: Tensor, field: Tensor, samples: usize) {
+    pub fn conserve(
+        &mut self,
+        input: Tensor,
+        field: Tensor,
+        depths: Option<(BufferId, PatchGrid)>,
+        samples: usize,
+        sharing: Option<Sharing>,
+    ) {
         let description = &self.model.description;
-        let weights = orthonormal(self.model.conserved_sums().map(|sum| sum.weights.clone()));
+        let weights = self.model.orthonormal_sums();
         if weights.is_empty() {
             return;
         }
@@ -25,7 +40,8 @@ impl Builder<'_> {
             before: input.channel_run(frames_end - description.count(Role::Predicted)..frames_end),
             field,
             mask: mask.map(|place| input.channel_run(frames_end + place..frames_end + place + 1)),
-            has_depths: !self.schedules.is_empty(),
+            depths,
+            sharing,
             sums: weights.iter().map(terms).collect(),
         };
         self.phase = Phase::Bounds;

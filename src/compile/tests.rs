@@ -32,6 +32,7 @@ fn program_for(name: &str, mode: Mode, samples: usize, target: Target) -> crate:
             grid,
             mode,
             slots: vec![32],
+            piece: None,
             given_initial: false,
             batching: Batching::Packed,
             lengths: None,

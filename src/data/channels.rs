@@ -84,7 +84,7 @@ pub fn read(
         let sample = index / window.frames;
         if has_holes {
             let place = format_args!("{}, sample {}", file.path.display(), window.samples.start + sample);
-            fill_holes(frame, columns, cells).map_err(|cause| cause.within(place))?;
+            fill_holes(frame, columns, cells, window.first_row.is_none()).map_err(|cause| cause.within(place))?;
         }
         if is_primitive {
             conserve(frame, columns, cells, gammas.get(sample).copied());
@@ -114,13 +114,13 @@ fn picked(joined: Array, sources: &[Option<usize>]) -> Result<Array> {
 }
 
 /// Puts each channel's `fill` in its holes, and zero in the mask there. Such channels must all have the same holes.
-fn fill_holes(frame: &mut [f32], columns: &[Column], cells: usize) -> Result<()> {
+fn fill_holes(frame: &mut [f32], columns: &[Column], cells: usize, is_whole: bool) -> Result<()> {
     let first = columns.iter().position(|column| column.channel.fill.is_some());
     let holes = match first {
         Some(first) => Vec::from_iter(frame[first * cells..][..cells].iter().map(|value| value.is_nan())),
         None => vec![false; cells],
     };
-    ensure!(holes.contains(&false), Input, "every cell is missing");
+    ensure!(!is_whole || holes.contains(&false), Input, "every cell is missing");
     for (values, Column { label, channel, .. }) in frame.chunks_mut(cells).zip(columns) {
         let fill = if channel.role == Role::Mask { Some(0.0) } else { channel.fill };
         for (value, &is_hole) in values.iter_mut().zip(&holes) {

@@ -32,6 +32,8 @@ pub struct Window<'a> {
     /// The grid after the stride.
     pub grid: &'a [usize],
     pub space_stride: usize,
+    /// Set if the grid is only some rows of the first axis, from this one on.
+    pub first_row: Option<usize>,
 }
 
 impl Field {
@@ -62,7 +64,7 @@ impl Field {
 
     /// Fills this field's channels of `joined`, from `first_channel` on.
     fn gather(&self, file: &mut DataFile, window: &Window<'_>, joined: &mut Array, first_channel: usize) -> Result<()> {
-        let &Window { ref samples, first_frame, frames, time_stride, grid, space_stride } = window;
+        let &Window { ref samples, first_frame, frames, time_stride, grid, space_stride, first_row } = window;
         let lengths =
             self.axes.0.iter().zip(&self.shape).filter(|(axis, _)| !matches!(axis, Axis::Sample | Axis::Time));
         let room = lengths.fold(PIECE_VALUES, |room, (_, length)| room / length);
@@ -79,6 +81,9 @@ impl Field {
                 let range = |(axis, &length): (&Axis, &usize)| match axis {
                     Axis::Sample => some_samples.clone(),
                     Axis::Time => first..last + 1,
+                    Axis::Space(0) => {
+                        first_row.map_or(0..length, |row| row * space_stride..(row + grid[0] - 1) * space_stride + 1)
+                    }
                     _ => 0..length,
                 };
                 let ranges = Vec::from_iter(self.axes.0.iter().zip(&self.shape).map(range));

@@ -80,6 +80,7 @@ impl DataSet {
             targets,
             time_stride,
             space_stride,
+            first_row: None,
             history,
             statics,
             step,

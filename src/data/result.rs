@@ -6,13 +6,16 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::ops::Range;
 
 use serde::Serialize;
 
+use super::PIECE_VALUES;
 use super::archive::{Archive, Kind, RUN_VALUES};
 use super::parameters::Parameters;
 use super::store::{offsets, strides};
 use super::units::{factor, rounded};
+use crate::domain::{Region, extent_of, pieces};
 use crate::model::description::{Channel, LETTERS};
 
 pub const PREDICTION: &str = "prediction";
@@ -217,20 +220,26 @@ impl Labels {
     }
 
     /// Writes a NetCDF variable for each channel, and lists them in the `attribute`. They have a time axis if `frames`
-    /// is given. `plane` gives the cells of one `[sample, time, channel]`.
+    /// is given. `read` gives a region of one `[sample, time, channel]`.
     pub(crate) fn write_channels(
         &self,
         archive: &mut Archive,
         (attribute, stem, channels): (&str, &str, &[Channel]),
         frames: Option<usize>,
-        mut plane: impl FnMut([usize; 3]) -> io::Result<Vec<f32>>,
+        mut read: impl FnMut([usize; 3], Region) -> io::Result<Vec<f32>>,
     ) -> io::Result<()> {
         let mut order = Vec::from_iter(0..self.grid.len());
         if self.knows_letters {
             order.sort_by_key(|&axis| std::cmp::Reverse(self.grid[axis].letter));
         }
-        let steps = strides(&Vec::from_iter(self.grid.iter().map(|axis| axis.cells)));
-        let cells = offsets(order.iter().map(|&axis| (self.grid[axis].cells, steps[axis])));
+        // A large plane is turned a slab at a time, along the axis that comes first in the file.
+        let sides = Vec::from_iter(self.grid.iter().map(|axis| axis.cells));
+        let missing = 3 - sides.len();
+        let thickness = (PIECE_VALUES * sides[order[0]] / sides.iter().product::<usize>()).max(1);
+        let slab = |rows: Range<usize>| {
+            Region::whole(extent_of(&sides)).with_cells(missing + order[0], rows.start as isize..rows.end as isize)
+        };
+        let slabs = Vec::from_iter(pieces(0..sides[order[0]], thickness).map(slab));
         let leading = frames
             .map(|frames| ("time", frames))
             .into_iter()
@@ -245,10 +254,14 @@ impl Labels {
                 for (time, sample) in
                     (0..frames.unwrap_or(1)).flat_map(|time| (0..self.samples).map(move |sample| (time, sample)))
                 {
-                    let values = plane([sample, time, index])?;
-                    run.extend(cells.iter().map(|&cell| values[cell]));
-                    if run.len() >= RUN_VALUES {
-                        write(&std::mem::take(&mut run))?;
+                    for &slab in &slabs {
+                        let values = read([sample, time, index], slab)?;
+                        let steps = strides(&slab.extent[missing..]);
+                        let cells = offsets(order.iter().map(|&axis| (slab.extent[missing + axis], steps[axis])));
+                        run.extend(cells.into_iter().map(|cell| values[cell]));
+                        if run.len() >= RUN_VALUES {
+                            write(&std::mem::take(&mut run))?;
+                        }
                     }
                 }
                 write(&run)

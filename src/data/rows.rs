@@ -64,7 +64,15 @@ impl Rows {
 
     pub fn read(&mut self, rows: Range<usize>) -> Result<Array> {
         let shape = [&[rows.len()], &self.row[..]].concat();
-        let window = Window { samples: rows, first_frame: 0, frames: 1, time_stride: 1, grid: &[1], space_stride: 1 };
+        let window = Window {
+            samples: rows,
+            first_frame: 0,
+            frames: 1,
+            time_stride: 1,
+            grid: &[1],
+            space_stride: 1,
+            first_row: None,
+        };
         join(&mut self.file, &[&self.field], &window)?.reshaped(shape)
     }
 

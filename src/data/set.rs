@@ -44,6 +44,8 @@ pub struct DataSet {
     pub(super) is_one_frame: bool,
     pub(super) time_stride: usize,
     pub(super) space_stride: usize,
+    /// Set while only some rows of the first axis are read.
+    pub(super) first_row: Option<usize>,
     /// The file's frames that make up one input.
     pub(super) history: usize,
     /// The channels at the end of the fields that are no part of a frame.
@@ -179,6 +181,18 @@ impl DataSet {
         &self.warnings
     }
 
+    /// Lets `read` see only these rows of the grid's first axis.
+    pub fn within_rows<T>(&mut self, rows: Range<usize>, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let side = self.grid[0];
+        ensure!(!rows.is_empty() && rows.end <= side, Input, "{rows:?} is no range of the {side} rows");
+        self.first_row = Some(rows.start);
+        self.grid[0] = rows.len();
+        let outcome = read(self);
+        self.first_row = None;
+        self.grid[0] = side;
+        outcome
+    }
+
     /// `[sample, time, channel, *space]`.
     pub fn read(&mut self, samples: Range<usize>, frames: Range<usize>) -> Result<Array> {
         let stored = self.read_with_statics(samples, frames)?;
@@ -269,7 +283,7 @@ impl DataSet {
         for (range, count, what) in [(&samples, self.samples(), "samples"), (&frames, self.frames, "frames")] {
             ensure!(!range.is_empty() && range.end <= count, Input, "{range:?} is no range of the {count} {what}");
         }
-        let &Self { time_stride, space_stride, .. } = self;
+        let &Self { time_stride, space_stride, first_row, .. } = self;
         Ok(Window {
             samples: self.samples.start + samples.start..self.samples.start + samples.end,
             first_frame: self.first_frame + frames.start * time_stride + offset,
@@ -277,6 +291,7 @@ impl DataSet {
             time_stride,
             grid: &[],
             space_stride,
+            first_row,
         })
     }
 

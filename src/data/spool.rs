@@ -7,6 +7,10 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::archive::{Archive, RUN_VALUES, Stored};
+use crate::domain::{Region, cells, extent_of, pieces};
+
+/// A large frame is moved to its archive this many values at a time.
+const DRAINED_VALUES: usize = 1 << 18;
 
 pub struct Spool<T> {
     file: File,
@@ -37,13 +41,28 @@ impl<T: Pod + Stored> Spool<T> {
         Ok(())
     }
 
-    /// Reads one index of a frame's first axis.
-    pub fn plane(&mut self, [sample, time, channel]: [usize; 3]) -> io::Result<Vec<T>> {
-        let cells = self.length() / self.frame[0];
-        let first = (sample * self.frames + time) * self.length() + channel * cells;
-        let mut values = vec![T::zeroed(); cells];
-        self.file.seek(SeekFrom::Start((first * size_of::<T>()) as u64))?;
-        self.file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+    /// Moves to a value of one index of a frame's first axis.
+    fn seek(&mut self, [sample, time, channel]: [usize; 3], first: usize) -> io::Result<()> {
+        let plane = (sample * self.frames + time) * self.length() + channel * (self.length() / self.frame[0]);
+        self.file.seek(SeekFrom::Start(((plane + first) * size_of::<T>()) as u64)).map(drop)
+    }
+
+    /// Reads a run of the cells of one `[sample, time, channel]`.
+    pub fn read_run(&mut self, plane: [usize; 3], first: usize, values: &mut [T]) -> io::Result<()> {
+        self.seek(plane, first)?;
+        self.file.read_exact(bytemuck::cast_slice_mut(values))
+    }
+
+    pub fn write_run(&mut self, plane: [usize; 3], first: usize, values: &[T]) -> io::Result<()> {
+        self.seek(plane, first)?;
+        self.file.write_all(bytemuck::cast_slice(values))
+    }
+
+    pub fn read_region(&mut self, plane: [usize; 3], region: Region) -> io::Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); cells(region.extent)];
+        for run in region.runs(extent_of(&self.frame[1..])) {
+            self.read_run(plane, run.in_field.start, &mut values[run.in_region])?;
+        }
         Ok(values)
     }
 
@@ -65,9 +84,9 @@ impl<T: Pod + Stored> Spool<T> {
         let (length, mut run, mut reader) = (self.length(), Vec::new(), BufReader::new(&self.file));
         archive.add_in_pieces(name, &[leading, &self.frame].concat(), |write| {
             for _ in 0..samples {
-                for _ in 0..frames {
+                for part in pieces(0..frames * length, length.min(DRAINED_VALUES)) {
                     let filled = run.len();
-                    run.resize(filled + length, T::zeroed());
+                    run.resize(filled + part.len(), T::zeroed());
                     reader.read_exact(bytemuck::cast_slice_mut(&mut run[filled..]))?;
                     if run.len() >= RUN_VALUES {
                         write(&run)?;

@@ -1,7 +1,7 @@
 //! Rollouts whose input passes through the host between frames.
 //!
 //! A plain rollout stays on the device. That is not enough where a forcing enters, a diagnostic is left out, masked
-//! cells are filled again, or each frame is rescaled.
+//! cells are filled again, each frame is rescaled, or the field runs in pieces.
 
 use super::request::{Field, Rolling};
 use super::{Engine, Prediction, Request};
@@ -30,6 +30,18 @@ impl Forcing {
     /// The forcing of this `name`, for so many samples on a grid. `values` is `[sample, time, *space]`, less any of the
     /// samples and the space.
     pub(super) fn named(model: &Model, name: &str, values: &Array, samples: usize, grid: &[usize]) -> Result<Self> {
+        let (target, reading) = Self::reading(model, name, values.shape(), samples, grid)?;
+        Ok(Self { target, values: Array::new(reading, values.values().to_vec())? })
+    }
+
+    /// What a forcing of this `shape` sets, and that shape as `[sample, step, cell]`.
+    pub(crate) fn reading(
+        model: &Model,
+        name: &str,
+        shape: &[usize],
+        samples: usize,
+        grid: &[usize],
+    ) -> Result<(Target, [usize; 3])> {
         let channel =
             model.input_channels().position(|one| one.role == Role::Forcing && one.name.as_deref() == Some(name));
         let (target, grid) = match channel {
@@ -41,7 +53,6 @@ impl Forcing {
                 fail!(Input, "{} has no forcing or parameter `{name}`; it has {known:?}", model.name())
             }
         };
-        let shape = values.shape();
         let mut readings = Vec::new();
         for space in [&[][..], grid] {
             let cells = space.iter().product();
@@ -59,7 +70,7 @@ impl Forcing {
                  [time, *space] and [sample, time, *space], for {samples} sample(s) on the grid {grid:?}"
             )
         };
-        Ok(Self { target, values: Array::new(reading, values.values().to_vec())? })
+        Ok((target, reading))
     }
 
     /// The same for some of the samples.
@@ -68,7 +79,7 @@ impl Forcing {
         Self { target: self.target.clone(), values }
     }
 
-    fn at(&self, sample: usize, step: usize) -> &[f32] {
+    pub(crate) fn at(&self, sample: usize, step: usize) -> &[f32] {
         let &[samples, steps, cells] = self.values.shape() else { unreachable!("it has three axes") };
         &self.values.values()[(sample % samples * steps + step) * cells..][..cells]
     }
@@ -79,7 +90,9 @@ impl Engine {
     pub(super) fn stays_on_device(&self, request: &Request<'_>, forcing: &[Forcing]) -> Result<bool> {
         let is_plain =
             [Role::Forcing, Role::Mask, Role::Diagnostic].map(|role| self.model.description.count(role)) == [0; 3];
-        Ok(is_plain && forcing.is_empty() && self.resolve(request)?.validated.rescaling.inputs.is_empty())
+        let shape = self.model.field_kind().full_shape(request.input.shape(), &["sample"])?;
+        let is_whole = !self.needs_pieces(request, &[&[1], &shape[1..]].concat(), 0)?;
+        Ok(is_plain && is_whole && forcing.is_empty() && self.resolve(request)?.validated.rescaling.inputs.is_empty())
     }
 
     /// Gives `take` the result of each of so many `frames` in turn, and stops after an error.

@@ -1,10 +1,11 @@
 //! The engine: it compiles a request for its backend, keeps the program, and runs it.
 
 mod anytime;
+mod batches;
 mod deadline;
 mod effort;
 pub mod forcing;
-mod pieces;
+pub mod pieces;
 mod prediction;
 mod queue;
 mod request;
@@ -24,16 +25,18 @@ pub use anytime::Anytime;
 pub use effort::Effort;
 pub use prediction::{Prediction, Refinement};
 pub use request::Request;
-pub use resident::{DeviceArray, Enqueued};
+pub use resident::Enqueued;
 
 use self::queue::Queue;
 use self::validated::Resolved;
 use crate::backend::Backend;
 use crate::compile::program::Program;
 use crate::compile::{Specification, compile};
-use crate::domain::{Precision, element_count};
-use crate::error::{Error, Result, ensure};
+pub use crate::domain::DeviceArray;
+use crate::domain::{Array, Precision, element_count, extent_of};
+use crate::error::{Error, Result, ensure, fail};
 use crate::model::Model;
+use crate::model::description::Role;
 use crate::options::{Device, Opened, Options};
 
 /// Past this many programs, or bytes of their tables, an engine starts afresh, so that ever-changing batch sizes and
@@ -59,12 +62,14 @@ pub struct Engine {
     interrupted: fn() -> bool,
     /// An input that the model was not trained for is a warning, and no error.
     regardless: bool,
+    /// See [`Options::memory`].
+    memory: Option<usize>,
 }
 
 impl Engine {
     /// Opens the device.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
-        Ok(Self { regardless: options.regardless, ..Self::on(model, options.open()?) })
+        Ok(Self { regardless: options.regardless, memory: options.memory, ..Self::on(model, options.open()?) })
     }
 
     /// The device in use, which is never [`Device::Auto`].
@@ -84,23 +89,30 @@ impl Engine {
 
     /// Predicts one step for a batch. The same request gives the same bits each time.
     ///
-    /// A batch that is too large for the device runs in pieces, with the same depths and noise, unless its samples
-    /// share a budget.
+    /// A batch that is too large for the device runs a few samples at a time, with the same depths and noise, unless
+    /// they share a budget. A field that is too large runs in pieces, if the model is local.
     pub fn predict(&mut self, request: &Request<'_>) -> Result<Prediction> {
-        self.predict_resolved(&self.resolve(request)?)
+        let whole = self.resolve(request).and_then(|resolved| self.predict_resolved(&resolved));
+        whole.or_else(|failure| {
+            let pieces = self.pieces_instead(request, failure)?;
+            let mut field = Array::zeros(self.model.prediction_shape(request.input.shape())?)?;
+            Ok(self.predict_in_pieces(request, &pieces, field.values_mut())?.with_field(field))
+        })
     }
 
     /// As [`Self::predict`], with the field written to `output`, which must have as many values. With
     /// [`Request::borrowing`], the CPU then works on the caller's own memory from end to end.
     pub fn predict_into(&mut self, request: &Request<'_>, output: &mut [f32]) -> Result<Refinement> {
         let resolved = self.resolve(request)?;
-        let Specification { samples, grid, .. } = &resolved.validated.specification;
-        let shape = [vec![*samples], self.model.frame_shape(grid)?].concat();
+        let shape = self.model.prediction_shape(request.input.shape())?;
         let count = output.len();
         let fits = element_count(&shape) == Some(count);
         ensure!(fits, Input, "the output has {count} values, but the prediction has the shape {shape:?}");
-        let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;
-        self.run_in_pieces(&resolved, size, output)
+        let size = self.fitting(&resolved.validated.specification, resolved.is_divisible());
+        size.and_then(|size| self.run_in_batches(&resolved, size, output)).or_else(|failure| {
+            let pieces = self.pieces_instead(request, failure)?;
+            self.predict_in_pieces(request, &pieces, output)
+        })
     }
 
     fn predict_resolved(&mut self, resolved: &Resolved<'_>) -> Result<Prediction> {
@@ -108,7 +120,7 @@ impl Engine {
         let size = self.fitting(specification, resolved.is_divisible())?;
         let (_, program) = self.program(&Specification { samples: size, ..specification.clone() })?;
         let mut field = resolved.validated.blank_field(&program)?;
-        Ok(self.run_in_pieces(resolved, size, field.values_mut())?.with_field(field))
+        Ok(self.run_in_batches(resolved, size, field.values_mut())?.with_field(field))
     }
 
     fn run(&mut self, resolved: &Resolved<'_>, field: &mut [f32]) -> Result<Refinement> {
@@ -122,15 +134,20 @@ impl Engine {
             })
         });
         let specification = &resolved.validated.specification;
-        if matches!(outcome, Err(Error::Memory(_))) && resolved.is_divisible() && !resolved.is_kept {
+        if matches!(outcome, Err(Error::Memory(_)))
+            && resolved.is_divisible()
+            && !resolved.is_kept
+            && specification.piece.is_none()
+        {
             // The batch has fitted the device only in a plan that it overflowed.
             let size = self.fitting(specification, true)?;
             if size < specification.samples {
-                return self.run_in_pieces(resolved, size, field);
+                return self.run_in_batches(resolved, size, field);
             }
         }
-        if let Some(inputs) = resolved.input.on_host() {
-            self.model.fill_masked(inputs, field, specification.samples);
+        if let Some(inputs) = resolved.input.on_host().filter(|_| self.model.description.count(Role::Mask) > 0) {
+            let owned = specification.piece.map(|piece| piece.owned.take(inputs, extent_of(&specification.grid)));
+            self.model.fill_masked(owned.as_deref().unwrap_or(inputs), field, specification.samples);
         }
         outcome
     }
@@ -146,6 +163,7 @@ impl Engine {
             queue,
             interrupted: || false,
             regardless: false,
+            memory: None,
         }
     }
 
@@ -199,6 +217,10 @@ impl Engine {
     fn check_room(&self, program: &Program, samples: usize) -> Result<()> {
         let arena = if program.arena_bytes > self.arena_bytes { program.arena_bytes } else { 0 };
         let tables = program.table_bytes(self.opened.backend.target());
+        if let Some(memory) = self.memory.filter(|&memory| program.arena_bytes + tables > memory) {
+            let [needed, allowed] = [program.arena_bytes + tables, memory].map(|bytes| bytes as f64 / MIB);
+            fail!(Memory, "a batch of {samples} needs {needed:.2} MiB, and `memory` allows {allowed:.2} MiB");
+        }
         if arena + tables == 0 {
             return Ok(());
         }

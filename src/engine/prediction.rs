@@ -2,7 +2,8 @@
 
 use super::validated::ValidatedRequest;
 use crate::backend::Outputs;
-use crate::compile::program::{Program, Status};
+use crate::compile::pieces::Pass;
+use crate::compile::program::{BufferId, Conserve, Program, Sharing, Status};
 use crate::compile::{Mode, Specification};
 use crate::domain::{Array, Precision, first_not_finite};
 use crate::error::{Result, fail};
@@ -49,11 +50,28 @@ pub struct Refinement {
     pub out_of_reach: Vec<usize>,
     /// See [`Prediction::warnings`].
     pub warnings: Vec<String>,
+    pub(super) findings: Findings,
+}
+
+/// What a piece finds for the other pieces of its field.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Findings {
+    /// A survey's estimate, as `[sample, depth, patch]`, and any norms of the base's prediction, as `[sample, patch]`.
+    pub forecast: Vec<f32>,
+    pub sizes: Vec<f32>,
+    /// `[sum, total, sample]`.
+    pub totals: Vec<f64>,
 }
 
 impl Refinement {
+    /// One without any steps yet.
+    pub(super) fn blank(patch_shape: Vec<usize>, warnings: Vec<String>) -> Result<Self> {
+        let steps = Array::zeros(patch_shape)?;
+        Ok(Self { steps, difficulty: None, out_of_reach: Vec::new(), warnings, findings: Findings::default() })
+    }
+
     pub(super) fn with_field(self, field: Array) -> Prediction {
-        let Self { steps, difficulty, out_of_reach, warnings } = self;
+        let Self { steps, difficulty, out_of_reach, warnings, .. } = self;
         Prediction { field, steps, difficulty, out_of_reach, warnings }
     }
 }
@@ -108,6 +126,12 @@ impl ValidatedRequest {
             outputs.push((estimate.difficulty.buffer, bytemuck::cast_slice_mut(forecast)));
             outputs.extend([(estimate.depths, steps.values_mut()), (estimate.status, &mut status)]);
         }
+        let length = |buffer: Option<BufferId>| buffer.map_or(0, |buffer| program.buffers[buffer.0].length);
+        let found_totals = ports.totals.filter(|sharing| !sharing.is_given).map(|sharing| sharing.buffer);
+        let mut sizes = vec![0.0_f32; length(ports.sizes)];
+        let mut totals = vec![0; length(found_totals)];
+        outputs.extend(ports.sizes.zip(Some(bytemuck::cast_slice_mut(&mut sizes))));
+        outputs.extend(found_totals.zip(Some(&mut totals[..])));
         let finite = fetch(&mut outputs)?;
 
         match mode {
@@ -118,17 +142,21 @@ impl ValidatedRequest {
             Mode::Adaptive { .. } | Mode::RecurrentDepth { .. } => {}
         }
         check(finite, &status, precision)?;
-        let first_channels = |forecast: Vec<f32>| {
+        let first_channels = |forecast: &Vec<f32>| {
             let rows = forecast.chunks(forecast.len() / samples).flat_map(|row| &row[..steps.values().len() / samples]);
             Array::new(steps.shape(), rows.copied().collect())
         };
-        let difficulty = forecast.map(first_channels).transpose()?;
+        let difficulty = forecast.as_ref().map(first_channels).transpose()?;
         let out_of_reach = (0..samples).filter(|&sample| status[sample] == Status::OutOfReach as u32).collect();
-        Ok(Refinement { steps, difficulty, out_of_reach, warnings: self.warnings.clone() })
+        let slices = totals.chunks(Sharing::WORDS * Conserve::slices(ports.prediction.shape.extent));
+        let is_survey = self.specification.piece.is_some_and(|piece| matches!(piece.pass, Pass::Survey { .. }));
+        let forecast = forecast.filter(|_| is_survey).unwrap_or_default();
+        let findings = Findings { forecast, sizes, totals: slices.map(Sharing::total_of).collect() };
+        Ok(Refinement { steps, difficulty, out_of_reach, warnings: self.warnings.clone(), findings })
     }
 }
 
-fn check(finite: bool, status: &[u32], precision: Precision) -> Result<()> {
+pub(super) fn check(finite: bool, status: &[u32], precision: Precision) -> Result<()> {
     let remedy = match precision {
         Precision::F16 => "f16 may have overflowed: check the input's scale, or use bf16 or f32",
         Precision::Bf16 | Precision::F32 => "check that the input has the scale that the model was trained on",

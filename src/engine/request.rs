@@ -3,8 +3,10 @@
 use super::{DeviceArray, Effort};
 use crate::adapt::policy::Policy;
 use crate::compile::Batching;
+use crate::compile::pieces::PieceSpecification;
 use crate::domain::{Array, Borrowed, InputLayout};
 use crate::error::Result;
+use crate::model::magnitude::Summary;
 
 /// One batch to predict. Unless told otherwise, it is refined at the budget that the model suggests, or else at one
 /// step a patch, and a recurrent-depth model takes its own default depth.
@@ -20,8 +22,21 @@ pub struct Request<'a> {
     pub(super) seed: u64,
     pub(super) time_index: u32,
     pub(super) first_sample: u32,
+    pub(super) every: usize,
     pub(super) batching: Batching,
     pub(super) rolling: Rolling,
+    pub(super) piece: Option<OfPiece<'a>>,
+}
+
+/// What a request for one piece knows of the whole field.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct OfPiece<'a> {
+    pub specification: PieceSpecification,
+    pub grid: &'a [usize],
+    /// Those of each sample's channels, unless the field is on a GPU.
+    pub summaries: Option<&'a [Summary]>,
+    /// `[sum, total, sample]`, for the pass that restores the sums.
+    pub totals: &'a [f64],
 }
 
 /// How a request follows from the frames before it in a rollout.
@@ -72,8 +87,10 @@ impl<'a> Request<'a> {
             seed: 0,
             time_index: 0,
             first_sample: 0,
+            every: 1,
             batching: Batching::default(),
             rolling: Rolling::default(),
+            piece: None,
         }
     }
 
@@ -165,8 +182,19 @@ impl<'a> Request<'a> {
         Self { first_sample, time_index, ..self }
     }
 
+    /// Has a rollout keep only each `every`-th frame. That must divide its frames, so the last one is kept.
+    #[must_use]
+    pub fn every(self, every: usize) -> Self {
+        Self { every, ..self }
+    }
+
     pub(crate) fn batching(self, batching: Batching) -> Self {
         Self { batching, ..self }
+    }
+
+    /// Says whether the input holds a rollout's own predictions.
+    pub(crate) fn following(self, follows: bool) -> Self {
+        Self { rolling: Rolling { follows, ..self.rolling }, ..self }
     }
 
     pub(crate) fn rolling(self, rolling: Rolling) -> Self {

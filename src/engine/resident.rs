@@ -4,39 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::validated::ValidatedRequest;
-use super::{Engine, Refinement, Request};
+use super::{DeviceArray, Engine, Refinement, Request, prediction};
 use crate::backend::{Handover, Resident};
 use crate::compile::program::Program;
 use crate::domain::check_shape;
-use crate::error::{Result, ensure, fail};
-
-/// Describes f32 values in row-major order in a GPU's memory. It neither owns nor touches them.
-#[derive(Clone, Debug)]
-pub struct DeviceArray {
-    pub(super) address: u64,
-    shape: Vec<usize>,
-}
-
-impl DeviceArray {
-    /// `address` is a `CUdeviceptr`.
-    pub fn new(address: u64, shape: impl Into<Vec<usize>>) -> Self {
-        Self { address, shape: shape.into() }
-    }
-
-    /// Describes a buffer of the `cust` crate, which must have as many values as `shape` describes.
-    #[cfg(feature = "cust")]
-    pub fn from_cust(buffer: &cust::memory::DeviceSlice<f32>, shape: impl Into<Vec<usize>>) -> Result<Self> {
-        let (shape, count) = (shape.into(), buffer.len());
-        let fills = crate::domain::element_count(&shape) == Some(count);
-        ensure!(fills, Input, "{count} values do not fill the shape {shape:?}");
-        Ok(Self::new(buffer.as_device_ptr().as_raw(), shape))
-    }
-
-    /// The length of each axis.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-}
+use crate::error::{Error, Result, ensure, fail};
 
 /// A prediction that [`Engine::enqueue`] has started. Dropping this does not wait for it, and does not stop it.
 pub struct Enqueued<'a> {
@@ -63,19 +35,33 @@ impl Engine {
         output: &DeviceArray,
         stream: *mut c_void,
     ) -> Result<Enqueued<'_>> {
-        self.resident()?;
+        self.check_detached(false)?;
         let resolved = request.resolve_anywhere(&self.model, self.regardless)?;
         let specification = &resolved.validated.specification;
-        let shape = [vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat();
-        check_shape("the output", &output.shape, &shape)?;
+        let mut shape = [vec![specification.samples], self.model.frame_shape(&specification.grid)?].concat();
+        if let Some(piece) = &specification.piece {
+            shape.splice(2.., piece.owned.extent[3 - specification.grid.len()..].iter().copied());
+        }
+        check_shape("the output", output.shape(), &shape)?;
         let (slot, program) = self.program_without_overflow(specification)?;
         let (inputs, resident) = (resolved.inputs(&program.ports), resolved.resident(&program.ports));
-        let given = resident.iter().all(|port| port.1 != 0) && output.address != 0;
+        let given = resident.iter().all(|(_, array)| array.address != 0) && output.address != 0;
         ensure!(given, Input, "an array on the device has a null address");
-        let handover = Handover { inputs: &inputs, resident: &resident, output: output.address, stream };
+        let handover = Handover { inputs: &inputs, resident: &resident, output, stream };
         // SAFETY: the shapes are those of the program's ports, and the caller vouches for the rest.
         unsafe { self.resident()?.enqueue(slot, &handover) }?;
         Ok(Enqueued { engine: self, program, validated: resolved.validated })
+    }
+
+    /// Waits for every prediction that was [detached](Enqueued::detach), and reports one that was not finite.
+    pub fn synchronize(&mut self) -> Result<()> {
+        if self.opened.backend.resident().is_some() { self.check_detached(true) } else { Ok(()) }
+    }
+
+    fn check_detached(&mut self, waits: bool) -> Result<()> {
+        let is_finite = self.resident()?.were_finite(waits)?;
+        prediction::check(is_finite, &[], self.precision())
+            .map_err(|cause| Error::Numerical(format!("in an earlier call, {cause}")))
     }
 
     pub(crate) fn resident(&mut self) -> Result<&mut dyn Resident> {
@@ -88,7 +74,14 @@ impl Engine {
 }
 
 impl Enqueued<'_> {
-    /// Waits for the prediction. Only this reports one that is not finite.
+    /// Goes on without waiting, and returns the request's warnings. The GPU still looks at the prediction. One that is
+    /// not finite is the error of the first [`Engine::enqueue`] after the GPU has done so, or of [`Engine::synchronize`].
+    pub fn detach(self) -> Result<Vec<String>> {
+        self.engine.resident()?.look_later(&self.program)?;
+        Ok(self.validated.warnings)
+    }
+
+    /// Waits for the prediction, and reports one that is not finite.
     pub fn wait(self) -> Result<Refinement> {
         let (precision, resident) = (self.engine.precision(), self.engine.resident()?);
         self.validated.refinement(&self.program, precision, |outputs| resident.finish(&self.program, outputs))

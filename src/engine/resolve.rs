@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::request::{Field, Request};
+use super::request::{Field, OfPiece, Request};
 use super::slots::{self, USUAL_SPARSITY};
 use super::validated::{Place, Resolved, ValidatedRequest};
 use super::{Effort, Engine};
@@ -10,6 +10,7 @@ use crate::adapt::allocate::steps_for;
 use crate::adapt::control::Control;
 use crate::adapt::policy::Policy;
 use crate::adapt::synthetic;
+use crate::compile::program::{Conserve, Sharing};
 use crate::compile::{Allocation, Mode, Specification};
 use crate::domain::{Array, check_shape};
 use crate::error::{Result, ensure, fail, overridable};
@@ -46,8 +47,17 @@ impl<'a> Field<'a> {
     fn place(self, changes: &[Change]) -> Place<'a> {
         match self {
             Self::Host(array) => Place::Host(rescaled(array.values, changes)),
-            Self::Device(array) => Place::Device(array.address),
+            Self::Device(array) => Place::Device(array),
         }
+    }
+}
+
+impl OfPiece<'_> {
+    /// Each total is the first of its slices.
+    fn total_words(self) -> Vec<u32> {
+        let length = Sharing::WORDS * Conserve::slices(self.specification.owned.extent);
+        let slices = |&total: &f64| Sharing::words_of(total).into_iter().chain(std::iter::repeat(0)).take(length);
+        self.totals.iter().flat_map(slices).collect()
     }
 }
 
@@ -81,12 +91,14 @@ impl<'a> Request<'a> {
         let Examined { rescaling, mismatch } = self.examine(model, grid.iter().product())?;
         let mismatch = mismatch.or_else(|| self.other_fixed_parameter(model));
         warnings.extend(mismatch.map(|mismatch| overridable(mismatch, regardless)).transpose()?);
-        if grid != model.grid() && !model.manifest.local {
-            warnings.push(format!("the grid is {grid:?}, but {name} was trained on {:?}", model.grid()));
+        let whole = self.piece.map_or(&grid[..], |piece| piece.grid);
+        if whole != model.grid() && !model.manifest.local {
+            warnings.push(format!("the grid is {whole:?}, but {name} was trained on {:?}", model.grid()));
         }
         let parameters = self.parameter_table(model, samples, &mut warnings)?;
         let truth = self.truth.map(|truth| Field::Host(truth.borrowed()));
-        for (what, field) in [("the initial prediction", self.initial), ("the truth", truth)] {
+        let initial = self.initial.filter(|_| self.piece.is_none());
+        for (what, field) in [("the initial prediction", initial), ("the truth", truth)] {
             let Some(field) = field else { continue };
             check_shape(what, field.shape(), &model.prediction_shape(&shape)?)?;
             if let Field::Host(array) = field {
@@ -102,15 +114,22 @@ impl<'a> Request<'a> {
         {
             warnings.push(model.depth_warning());
         }
-        let (given_initial, batching) = (self.initial.is_some(), self.batching);
-        let specification =
-            Specification { samples, grid, mode, slots, given_initial, batching, lengths: self.lengths(model)? };
+        let specification = Specification {
+            samples,
+            slots,
+            given_initial: self.initial.is_some(),
+            batching: self.batching,
+            lengths: self.lengths(model)?,
+            piece: self.piece.map(|piece| piece.specification),
+            ..Specification::new(&grid, mode)
+        };
         Ok(Resolved {
             input: self.input.place(&rescaling.inputs),
             initial: self.initial.map_or(Place::Host(Cow::default()), |initial| initial.place(&rescaling.outputs)),
             truth: rescaled(self.truth.map_or(&[], Array::values), &rescaling.outputs),
             validated: ValidatedRequest { specification, patch_shape, depths, warnings, rescaling },
             parameters,
+            totals: self.piece.map_or(Vec::new(), OfPiece::total_words),
             feeds_back: self.rolling.feeds_back,
             is_kept: self.rolling.is_kept,
             control: Control {
@@ -132,14 +151,14 @@ impl<'a> Request<'a> {
     }
 
     /// The request's own effort, or else the model's.
-    fn effort_for(&self, model: &Model) -> Effort<&'a Array<u32>> {
+    pub(super) fn effort_for(&self, model: &Model) -> Effort<&'a Array<u32>> {
         match self.effort {
             Effort::Default => Effort::usual(model, self.policy, self.pooled || self.carries()),
             effort => effort,
         }
     }
 
-    fn carries(&self) -> bool {
+    pub(super) fn carries(&self) -> bool {
         self.rolling.carry > 0.0 || self.rolling.frames > 0
     }
 
@@ -226,6 +245,9 @@ impl<'a> Request<'a> {
     /// An input that is on the device already is taken as it is.
     fn examine(&self, model: &Model, cells: usize) -> Result<Examined> {
         let dx_over_dt = self.scale(model, DX_OVER_DT)?;
+        if let Some(summaries) = self.piece.and_then(|piece| piece.summaries) {
+            return model.examine_summaries(summaries, dx_over_dt, !self.rolling.follows);
+        }
         match (self.input, self.initial) {
             _ if self.rolling.feeds_back.is_some() => Ok(Examined::default()),
             (Field::Host(input), None | Some(Field::Host(_))) => {

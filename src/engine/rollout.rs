@@ -49,6 +49,23 @@ pub struct Outcome {
     pub warnings: Vec<String>,
 }
 
+impl Outcome {
+    /// Notes that one of so many `frames` is not finite.
+    pub fn stop(&mut self, time: usize, frames: usize, cause: &str) {
+        let place = if frames > 1 { format!("at frame {}, ", time + 1) } else { String::new() };
+        self.frames = time;
+        self.failure = Some(Error::Numerical(format!("{place}{cause}")));
+    }
+
+    pub fn note(&mut self, warnings: &[String]) {
+        for warning in warnings {
+            if !self.warnings.contains(warning) {
+                self.warnings.push(warning.clone());
+            }
+        }
+    }
+}
+
 impl Engine {
     /// Gives `take` each prediction, with the number of its first sample and of its frame. Where one is not finite,
     /// the other batches still run up to that frame.
@@ -66,12 +83,11 @@ impl Engine {
             |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
                 _ if time >= outcome.frames => Ok(()),
                 Err(Error::Numerical(cause)) => {
-                    let place = if job.frames > 1 { format!("at frame {}, ", time + 1) } else { String::new() };
-                    (outcome.frames, outcome.failure) = (time, Some(Error::Numerical(format!("{place}{cause}"))));
+                    outcome.stop(time, job.frames, &cause);
                     Ok(())
                 }
                 result => result.and_then(|prediction| {
-                    prediction.note_warnings(&mut outcome.warnings);
+                    outcome.note(&prediction.warnings);
                     take(job.first_sample + first, time, prediction)
                 }),
             };
@@ -137,7 +153,7 @@ impl Model {
     }
 
     /// Refuses a job in which a prediction would not fit into the next input.
-    pub(super) fn check_rollout(&self, frames: usize, layout: InputLayout, grid: &[usize]) -> Result<()> {
+    pub(crate) fn check_rollout(&self, frames: usize, layout: InputLayout, grid: &[usize]) -> Result<()> {
         self.check_steps_in_time(frames)?;
         if frames == 1 && layout == InputLayout::ONE_FRAME {
             return Ok(());

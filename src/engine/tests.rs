@@ -68,7 +68,7 @@ fn pieces_have_the_bits_and_the_noise_of_the_whole_batch() {
     let whole = engine.predict(&request).unwrap();
     let resolved = engine.resolve(&request).unwrap();
     let mut field = whole.field.map(|_| f32::NAN);
-    let pieces = engine.run_in_pieces(&resolved, 2, field.values_mut()).unwrap().with_field(field);
+    let pieces = engine.run_in_batches(&resolved, 2, field.values_mut()).unwrap().with_field(field);
     assert_eq!((pieces.field, pieces.steps, pieces.difficulty), (whole.field, whole.steps, whole.difficulty));
 }
 

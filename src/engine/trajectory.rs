@@ -40,6 +40,8 @@ impl Engine {
         forcing: &[Forcing],
     ) -> Result<Prediction> {
         ensure!(frames > 0, Input, "a rollout needs at least one frame");
+        let every = request.every;
+        ensure!(frames.is_multiple_of(every), Input, "`every` is {every}, which does not divide the {frames} frames");
         let numbered = u32::try_from(frames).is_ok_and(|frames| request.time_index.checked_add(frames).is_some());
         ensure!(numbered, Input, "a rollout's frames are numbered up to {}, and this one passes that", u32::MAX);
         let first_frame_alone = request.initial.is_some() || request.truth.is_some();
@@ -53,7 +55,7 @@ impl Engine {
         let layout = self.model.input_layout();
         self.model.check_rollout(frames, layout, &validated.specification.grid)?;
         let frame_shape = self.model.frame_shape(&validated.specification.grid)?;
-        let over_time = |shape: &[usize]| [&[samples, frames], shape].concat();
+        let over_time = |shape: &[usize]| [&[samples, frames / every], shape].concat();
         let mut whole = Prediction {
             field: Array::zeros(over_time(&frame_shape))?,
             steps: Array::zeros(over_time(&validated.patch_shape[1..]))?,
@@ -64,24 +66,24 @@ impl Engine {
 
         if self.stays_on_device(request, forcing)? {
             for rows in pieces(0..samples, self.fitting(&validated.specification, resolved.is_divisible())?) {
-                let mut piece = resolved.piece(rows.clone());
+                let mut batch = resolved.batch(rows.clone());
                 let mut field = Array::zeros([&[rows.len()], &frame_shape[..]].concat())?;
-                piece.is_kept = frames > 1;
+                batch.is_kept = frames > 1;
                 for time in 0..frames {
                     if (self.interrupted)() {
                         return Err(Error::interrupted());
                     }
-                    let frame = self.run(&piece, field.values_mut()).map_err(|error| at_frame(error, time))?;
+                    let frame = self.run(&batch, field.values_mut()).map_err(|error| at_frame(error, time))?;
                     let frame = frame.with_field(field);
-                    whole.place(rows.start, time, &frame);
+                    whole.place(rows.start, (time, every), &frame);
                     field = frame.field;
-                    piece.feeds_back = Some(layout);
-                    piece.control.time += 1;
+                    batch.feeds_back = Some(layout);
+                    batch.control.time += 1;
                 }
             }
         } else {
             self.step_on_host(request, (frames, layout), forcing, |time, frame| {
-                frame.map(|frame| whole.place(0, time, &frame)).map_err(|error| at_frame(error, time))
+                frame.map(|frame| whole.place(0, (time, every), &frame)).map_err(|error| at_frame(error, time))
             })?;
         }
         whole.out_of_reach.sort_unstable();
@@ -91,15 +93,19 @@ impl Engine {
 }
 
 impl Prediction {
-    /// Takes one frame of the samples from `first` on.
-    fn place(&mut self, first: usize, time: usize, frame: &Self) {
+    /// Takes one frame of the samples from `first` on, if it is one of those that are kept.
+    fn place(&mut self, first: usize, (time, every): (usize, usize), frame: &Self) {
+        self.out_of_reach.extend(frame.out_of_reach.iter().map(|sample| first + sample));
+        frame.note_warnings(&mut self.warnings);
+        if !(time + 1).is_multiple_of(every) {
+            return;
+        }
+        let time = time / every;
         place(&mut self.field, first, time, &frame.field);
         place(&mut self.steps, first, time, &frame.steps);
         if let Some(difficulty) = &frame.difficulty {
             place(self.difficulty.get_or_insert_with(|| self.steps.map(|_| 0.0)), first, time, difficulty);
         }
-        self.out_of_reach.extend(frame.out_of_reach.iter().map(|sample| first + sample));
-        frame.note_warnings(&mut self.warnings);
     }
 }
 

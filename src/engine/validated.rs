@@ -1,8 +1,9 @@
-//! A request that has been checked, and the pieces that it can be cut into.
+//! A request that has been checked, and the smaller batches that it can be cut into.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::DeviceArray;
 use crate::adapt::control::Control;
 use crate::backend::Inputs;
 use crate::compile::program::{BufferId, Ports};
@@ -25,7 +26,7 @@ pub(super) struct ValidatedRequest {
 /// Where a field's values are.
 pub(super) enum Place<'a> {
     Host(Cow<'a, [f32]>),
-    Device(u64),
+    Device(&'a DeviceArray),
 }
 
 pub(super) struct Resolved<'a> {
@@ -34,6 +35,8 @@ pub(super) struct Resolved<'a> {
     pub initial: Place<'a>,
     pub truth: Cow<'a, [f32]>,
     pub parameters: Vec<f32>,
+    /// The words of a piece's given totals.
+    pub totals: Vec<u32>,
     pub control: Control,
     pub feeds_back: Option<InputLayout>,
     pub is_kept: bool,
@@ -65,13 +68,14 @@ impl Resolved<'_> {
         let on_host = |port: Option<BufferId>, values: Option<&'b [f32]>| {
             values.map_or((None, &[][..]), |values| (port, bytemuck::cast_slice(values)))
         };
-        let all: [(_, &[u32]); 6] = [
+        let all: [(_, &[u32]); 7] = [
             on_host(Some(ports.input), input),
             (Some(ports.control), bytemuck::cast_slice(std::slice::from_ref(&self.control))),
             (ports.parameters, bytemuck::cast_slice(&self.parameters)),
             on_host(ports.initial, self.initial.on_host()),
             (ports.truth, bytemuck::cast_slice(&self.truth)),
             (ports.given_depths, &self.validated.depths),
+            (ports.totals.filter(|sharing| sharing.is_given).map(|sharing| sharing.buffer), &self.totals),
         ];
         let changing = all.into_iter().filter(|(port, _)| feeds_back.is_none() || *port == Some(ports.control));
         Inputs {
@@ -81,13 +85,12 @@ impl Resolved<'_> {
         }
     }
 
-    /// The ports whose values are on the device, with their addresses.
-    pub fn resident(&self, ports: &Ports) -> Vec<(BufferId, u64)> {
-        let on_device = |(port, place): (Option<BufferId>, &Place<'_>)| match *place {
-            Place::Device(address) => Some((port?, address)),
-            Place::Host(_) => None,
-        };
-        [(Some(ports.input), &self.input), (ports.initial, &self.initial)].into_iter().filter_map(on_device).collect()
+    /// The ports whose values are on the device, with their arrays.
+    pub fn resident(&self, ports: &Ports) -> Vec<(BufferId, &DeviceArray)> {
+        let places = [(Some(ports.input), &self.input), (ports.initial, &self.initial)];
+        let arrays =
+            places.map(|(port, place)| if let Place::Device(array) = place { port.zip(Some(*array)) } else { None });
+        arrays.into_iter().flatten().collect()
     }
 
     /// Whether a run changes what the device keeps for the next frame.
@@ -106,7 +109,7 @@ impl Resolved<'_> {
     }
 
     /// Some samples of a divisible request. They keep their numbers, and so their noise.
-    pub fn piece(&self, samples: Range<usize>) -> Resolved<'_> {
+    pub fn batch(&self, samples: Range<usize>) -> Resolved<'_> {
         let ValidatedRequest { specification, patch_shape, depths, rescaling, .. } = &self.validated;
         let span = |length: usize| {
             length / specification.samples * samples.start..length / specification.samples * samples.end
@@ -128,6 +131,7 @@ impl Resolved<'_> {
             initial: Place::Host(cut(self.initial.on_host())),
             truth: cut(Some(&self.truth)),
             parameters: self.parameters[span(self.parameters.len())].to_vec(),
+            totals: Vec::new(),
             control: Control { first_sample: self.control.first_sample + samples.start as u32, ..self.control },
             feeds_back: None,
             is_kept: false,

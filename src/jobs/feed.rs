@@ -1,4 +1,4 @@
-//! A job whose inputs come from files a piece at a time, so that memory does not grow with them.
+//! A job whose inputs come from files a few at a time, so that memory does not grow with them.
 
 use std::ops::Range;
 
@@ -17,23 +17,27 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// Whole batches, so that a result does not depend on the pieces.
-    fn pieces(&self, frames: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// Whole batches, so that a result does not depend on the groups.
+    fn groups(&self, frames: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let (data, batch) = (&self.data, Engine::comfortable_batch(self.data.grid()));
         let channels = data.input_channels() + data.forcing_channels().saturating_mul(frames);
         let values = batch * channels * data.grid().iter().product::<usize>();
         pieces(0..data.inputs(), batch * (PIECE_VALUES / values).max(1))
     }
 
-    /// A job of the first piece, with every other setting at its default.
+    /// A job without inputs yet, with every other setting at its default.
     pub fn job(&mut self, frames: usize) -> Result<Job> {
-        let mut job = Job {
-            layout: self.data.input_layout(),
-            first_step: self.data.first_step()?,
-            ..Job::new(Array::zeros(vec![0])?, frames)
-        };
-        self.load(&mut job, self.pieces(frames).next().expect("there is an input"))?;
+        let (layout, first_step) = (self.data.input_layout(), self.data.first_step()?);
+        let mut job = Job { layout, first_step, ..Job::new(Array::zeros(vec![0])?, frames) };
+        if let Some(depths) = &mut self.depths {
+            job.effort = Effort::Depths(depths.read_depths(0..1)?);
+        }
         Ok(job)
+    }
+
+    /// Gives a job its first inputs.
+    pub fn start(&mut self, job: &mut Job) -> Result<()> {
+        self.load(job, self.groups(job.frames).next().expect("there is an input"))
     }
 
     fn load(&mut self, job: &mut Job, rows: Range<usize>) -> Result<()> {
@@ -47,7 +51,7 @@ impl Feed {
         Ok(())
     }
 
-    /// [`Engine::roll_out`] for every piece. `job` holds the first, and `take` is shown each in turn.
+    /// [`Engine::roll_out`] for every group of inputs. `job` holds the first, and `take` is shown each in turn.
     pub fn roll_out(
         &mut self,
         engine: &mut Engine,
@@ -55,7 +59,7 @@ impl Feed {
         mut take: impl FnMut(&Job, usize, usize, Prediction) -> Result<()>,
     ) -> Result<Outcome> {
         let mut all = engine.roll_out(job, |first, time, prediction| take(job, first, time, prediction))?;
-        for rows in self.pieces(job.frames).skip(1) {
+        for rows in self.groups(job.frames).skip(1) {
             if all.frames == 0 {
                 break;
             }

@@ -4,6 +4,7 @@ use std::io;
 
 use crate::data::result::{FIELDS, Labels, PREDICTION, REFINEMENT, STATIC, STATIC_FIELDS};
 use crate::data::{Archive, Kind, Spool, Stored};
+use crate::domain::Array;
 use crate::engine::Effort;
 use crate::engine::Prediction;
 use crate::engine::rollout::Job;
@@ -14,10 +15,10 @@ use crate::output::Destination;
 
 pub struct Frames {
     model: Model,
-    labels: Labels,
-    prediction: Spool<f32>,
+    pub(super) labels: Labels,
+    pub(super) prediction: Spool<f32>,
     /// The static channels of each input, which a run needs to go on from the result.
-    statics: Spool<f32>,
+    pub(super) statics: Spool<f32>,
     steps: Spool<i32>,
     /// Zero where no policy ran.
     difficulty: Spool<f32>,
@@ -33,11 +34,18 @@ pub struct Tally {
 }
 
 impl Frames {
-    pub fn new(destination: &Destination, model: &Model, job: &Job, mut labels: Labels) -> Result<Self> {
-        let (shape, tolerant) = (job.inputs.shape(), matches!(job.effort, Effort::Tolerance(_)));
-        let (field, patches) = (model.frame_shape(&shape[2..])?, &model.patch_shape(shape)[1..]);
+    pub fn new(
+        destination: &Destination,
+        model: &Model,
+        job: &Job,
+        grid: &[usize],
+        mut labels: Labels,
+    ) -> Result<Self> {
+        let tolerant = matches!(job.effort, Effort::Tolerance(_));
+        let field = model.frame_shape(grid)?;
+        let patches = &model.patch_shape(&[&[1, model.channels()], grid].concat())[1..];
         labels.resize(&field[1..]);
-        let statics = [&[labels.statics.len()], &shape[2..]].concat();
+        let statics = [&[labels.statics.len()], grid].concat();
         Ok(Self {
             model: model.clone(),
             labels,
@@ -69,6 +77,17 @@ impl Frames {
             self.model.set_masked(inputs, &mut statics, &holes, samples);
             self.statics.put(first, 0, &statics)?;
         }
+        self.put_refinement([first, time], &steps, difficulty, &out_of_reach)
+    }
+
+    /// Takes all of a frame but its field.
+    pub(super) fn put_refinement(
+        &mut self,
+        [first, time]: [usize; 2],
+        steps: &Array<u32>,
+        difficulty: Option<Array>,
+        out_of_reach: &[usize],
+    ) -> io::Result<()> {
         self.steps.put(first, time, bytemuck::cast_slice(steps.values()))?;
         match difficulty {
             Some(difficulty) => self.difficulty.put(first, time, difficulty.values())?,
@@ -100,10 +119,12 @@ impl Frames {
         labels.write(archive, frames)?;
         if archive.kind() == Kind::NetCdf {
             let times = labels.times.as_ref().map(|_| frames);
-            labels.write_channels(archive, (FIELDS, PREDICTION, &labels.outputs), times, |at| {
-                self.prediction.plane(at)
+            labels.write_channels(archive, (FIELDS, PREDICTION, &labels.outputs), times, |at, region| {
+                self.prediction.read_region(at, region)
             })?;
-            labels.write_channels(archive, (STATIC_FIELDS, STATIC, &statics), None, |at| self.statics.plane(at))?;
+            labels.write_channels(archive, (STATIC_FIELDS, STATIC, &statics), None, |at, region| {
+                self.statics.read_region(at, region)
+            })?;
         } else {
             self.prediction.drain(archive, PREDICTION, [labels.samples, frames], &[labels.samples, frames])?;
             labels.label_stacked(archive, PREDICTION, &["sample", "time"], ("channel", &labels.outputs))?;

@@ -45,12 +45,6 @@ impl Ghosts {
         })
     }
 
-    /// The origin of each of the grid's own positions in the larger one.
-    pub fn own_origins(&self) -> [Vec<Origin>; 3] {
-        let inside = |cell: usize| Origin { cell: cell as u32, turns: 0, side: -1 };
-        AXES.map(|axis| (self.before[axis]..).take(self.own[axis]).map(inside).collect())
-    }
-
     /// The same, with each patch as one cell.
     pub fn in_patches(&self, patch: Extent) -> Self {
         let count = |cells: Extent| AXES.map(|axis| cells[axis].div_ceil(patch[axis]));
@@ -132,7 +126,7 @@ impl Model {
         ensure!(keeps_grid, Model, "{name} takes no boundary rules, since it changes the grid");
         let estimator = self.refinement().map(|refinement| refinement.estimator.as_slice());
         for Node { name, op, .. } in self.networks().chain(estimator).flatten() {
-            let knows_place = matches!(op, Op::Ramp { .. } | Op::CellShift(_));
+            let knows_place = matches!(op, Op::Ramp { .. } | Op::CellShift(_) | Op::Noise { .. });
             let is_local = !knows_place && reach::of_inputs(op, &self.weights, NO_MARGIN).is_some();
             ensure!(is_local, Model, "{name}: `{}` needs the whole field, so it takes no boundary rules", op.name());
         }
@@ -147,7 +141,7 @@ impl Model {
         let own = extent_of(grid);
         let level = self.coarsest_level();
         let patch = self.refinement().map_or(ONE_CELL, |refinement| lift(&refinement.patch, 1));
-        let reach = self.whole_reach(depth);
+        let reach = self.whole_reach(depth, false);
         let mut ghosts = Ghosts { own, before: NO_MARGIN, extent: own, rules };
         for axis in AXES {
             if ghosts.rules[axis] == periodic && self.wraps(axis) && own[axis].is_multiple_of(level[axis]) {
@@ -178,7 +172,7 @@ impl Model {
     }
 
     /// The graphs that make a prediction's field.
-    fn networks(&self) -> impl Iterator<Item = &[Node]> {
+    pub(super) fn networks(&self) -> impl Iterator<Item = &[Node]> {
         let stages = self.refinement().into_iter().flat_map(|refinement| &refinement.stages);
         let refiners = stages.flat_map(|stage| match &stage.refiner {
             Refiner::Network { graph } | Refiner::Denoising { step: graph, .. } => vec![graph],
@@ -189,7 +183,7 @@ impl Model {
     }
 
     /// Whether every layer that reads past an end of the axis wraps round it by itself.
-    fn wraps(&self, axis: usize) -> bool {
+    pub(super) fn wraps(&self, axis: usize) -> bool {
         let estimator = self.refinement().map(|refinement| refinement.estimator.as_slice());
         self.networks().chain(estimator).flatten().all(|Node { op, .. }| match op {
             _ if reach::of_inputs(op, &self.weights, NO_MARGIN).is_some_and(|reach| reach[axis] == 0) => true,
@@ -200,7 +194,7 @@ impl Model {
     }
 
     /// The cells that a side must be a multiple of, for every level to divide it.
-    fn coarsest_level(&self) -> Extent {
+    pub(super) fn coarsest_level(&self) -> Extent {
         let mut coarsest = ONE_CELL;
         let mut of_features = ONE_CELL;
         for (number, graph) in self.networks().enumerate() {
@@ -226,14 +220,21 @@ impl Model {
         coarsest
     }
 
-    /// How far past the field a prediction of this `depth` reads its input.
-    fn whole_reach(&self, depth: usize) -> Extent {
+    /// How far past the field a prediction of this `depth` reads its input. A stage that is not exact also depends on
+    /// the depths of the patches that it reads, and the reach may be asked to `cover_depths` too.
+    pub(super) fn whole_reach(&self, depth: usize, cover_depths: bool) -> Extent {
         let mut wanted = Wanted { model: self, a: NO_MARGIN, features: NO_MARGIN, u0: NO_MARGIN };
         if let Some(refinement) = self.refinement().filter(|_| depth > 0) {
-            for (stage, steps) in refinement.stages_within(depth).into_iter().rev() {
-                wanted.through_stage(stage, steps.len(), lift(&refinement.patch, 1));
+            let patch = lift(&refinement.patch, 1);
+            let stages = refinement.stages_within(depth);
+            for (stage, steps) in stages.iter().rev() {
+                wanted.through_stage(stage, steps.len(), patch);
             }
-            wanted.through(&refinement.estimator, NO_MARGIN);
+            let level = self.coarsest_level();
+            let read = |axis: usize| wanted.a[axis].max(wanted.u0[axis]).max(wanted.features[axis] * level[axis]);
+            let reads_depths = cover_depths && stages.iter().any(|(stage, _)| !stage.is_exact());
+            let patches = if reads_depths { AXES.map(|axis| read(axis).div_ceil(patch[axis])) } else { NO_MARGIN };
+            wanted.through(&refinement.estimator, patches);
         }
         for (graph, is_base) in [(Some(&self.manifest.base), true), (self.manifest.features.as_ref(), false)] {
             if let Some(graph) = graph.filter(|graph| !graph.is_empty()) {
@@ -288,7 +289,7 @@ impl Wanted<'_> {
     }
 }
 
-fn least_common_multiple(one: usize, other: usize) -> usize {
+pub(super) fn least_common_multiple(one: usize, other: usize) -> usize {
     let [mut divisor, mut rest] = [one, other];
     while rest > 0 {
         [divisor, rest] = [rest, divisor % rest];

@@ -1,6 +1,7 @@
 //! Models: the file format, the op graph and its validation.
 
 pub mod coupling;
+pub mod cutting;
 pub mod description;
 pub mod equation;
 mod file;
@@ -245,6 +246,12 @@ impl Model {
 
     /// `[channel, *space]` of a prediction on `grid`.
     pub(crate) fn frame_shape(&self, grid: &[usize]) -> Result<Vec<usize>> {
+        if Self::is_too_large(grid) {
+            let limit =
+                format_args!("a grid of over {} cells must run in pieces, and {grid:?} cannot", shape::MAX_CELLS);
+            self.cutting(grid, 0).map_err(|cause| cause.within(limit))?;
+            return Ok([&[self.output_shape(self.grid())?.channels], grid].concat());
+        }
         self.output_shape(grid).map(|shape| [vec![shape.channels], shape.sides(grid.len()).to_vec()].concat())
     }
 

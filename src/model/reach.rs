@@ -41,12 +41,10 @@ pub fn of_inputs(op: &Op, weights: &Weights, reach: Extent) -> Option<Extent> {
         }),
         Op::GroupNorm { .. } | Op::Spectral(_) | Op::Attention(_) | Op::AxisMatrix { .. } => return None,
         Op::ToTokens { .. } | Op::FromTokens { .. } => return None,
-        // Noise follows a cell's place in the whole field.
-        Op::Noise { .. } => return None,
         Op::Input(_) | Op::Constant(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => reach,
         Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => reach,
         Op::Softmax { .. } | Op::Scale(_) | Op::Shift(_) | Op::AtLeast(_) | Op::AtMost(_) => reach,
-        Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) => reach,
+        Op::CellShift(_) | Op::Ramp { .. } | Op::StepBias(_) | Op::Noise { .. } => reach,
     })
 }
 

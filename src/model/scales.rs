@@ -104,6 +104,16 @@ impl Model {
         if summaries.iter().any(|summary| !summary.mean.is_finite()) {
             input.check_finite("the input")?;
         }
+        self.examine_summaries(&summaries, dx_over_dt, given)
+    }
+
+    /// The same, from a summary of each channel of each sample.
+    pub(crate) fn examine_summaries(
+        &self,
+        summaries: &[Summary],
+        dx_over_dt: Option<f64>,
+        given: bool,
+    ) -> Result<Examined> {
         let channels = Vec::from_iter(self.input_channels());
         let mut examined = Examined::default();
         for (sample, summaries) in summaries.chunks(self.channels()).enumerate() {

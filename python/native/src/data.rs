@@ -181,24 +181,34 @@ impl DataSet {
     }
 
     /// Each sample's input and parameters, and as JSON the labels of what follows from them.
-    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Parameters, String)> {
+    /// With `rows`, only those of the first axis are read.
+    #[pyo3(signature = (rows = None))]
+    fn inputs<'py>(
+        &self,
+        py: Python<'py>,
+        rows: Option<[usize; 2]>,
+    ) -> PyResult<(Bound<'py, PyAny>, Parameters, String)> {
         let needs = self.needs.as_ref().ok_or_else(|| PyValueError::new_err("the data was opened for no model"))?;
         let read = || {
             let mut data = self.lock();
-            Ok((data.read_inputs(0..self.facts.samples)?, data.labels(needs)?))
+            Ok((within(&mut data, rows, |data| data.read_inputs(0..self.facts.samples))?, data.labels(needs)?))
         };
         let ((inputs, parameters), labels) = py.detach(read).map_err(raised)?;
         Ok((to_numpy(py, inputs)?, parameters, labels.to_json()))
     }
 
     /// The name and the `[sample, time]` or `[sample, time, *space]` values of each forcing but those `given`.
+    #[pyo3(signature = (steps, given, rows = None))]
     fn forcing<'py>(
         &self,
         py: Python<'py>,
         steps: usize,
         given: Vec<String>,
+        rows: Option<[usize; 2]>,
     ) -> PyResult<Vec<(String, Bound<'py, PyAny>)>> {
-        let read = py.detach(|| self.lock().read_named_forcing(steps, &given)).map_err(raised)?;
+        let read = py
+            .detach(|| within(&mut self.lock(), rows, |data| data.read_named_forcing(steps, &given)))
+            .map_err(raised)?;
         read.into_iter().map(|(name, values)| Ok((name, to_numpy(py, values)?))).collect()
     }
 
@@ -210,6 +220,17 @@ impl DataSet {
     fn read_truth<'py>(&self, py: Python<'py>, samples: [usize; 2], steps: [usize; 2]) -> PyResult<Bound<'py, PyAny>> {
         let read = || self.lock().read_truth(samples[0]..samples[1], steps[0]..steps[1]);
         to_numpy(py, py.detach(read).map_err(raised)?)
+    }
+}
+
+fn within<T>(
+    data: &mut internal::DataSet,
+    rows: Option<[usize; 2]>,
+    read: impl FnOnce(&mut internal::DataSet) -> atca::Result<T>,
+) -> atca::Result<T> {
+    match rows {
+        Some([start, end]) => data.within_rows(start..end, read),
+        None => read(data),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use atca::{Array, Device, Model, Options, Prediction, Refinement, Request, internal};
+use atca::{Array, Device, DeviceArray, Model, Options, Prediction, Refinement, Request, internal};
 use numpy::{Element, PyArray, PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -57,17 +57,21 @@ pub struct Settings {
     parameters: Vec<(String, Vec<f32>)>,
     seed: u64,
     position: (u32, u32),
+    every: usize,
+    /// The input holds a rollout's own predictions.
+    follows: bool,
 }
 
 impl Settings {
-    fn depths(&self) -> PyResult<Option<Array<u32>>> {
+    pub fn depths(&self) -> PyResult<Option<Array<u32>>> {
         self.depths.clone().map(|(shape, values)| Array::new(shape, values)).transpose().map_err(raised)
     }
 
-    fn apply<'a>(&'a self, request: Request<'a>, depths: Option<&'a Array<u32>>) -> PyResult<Request<'a>> {
+    pub fn apply<'a>(&'a self, request: Request<'a>, depths: Option<&'a Array<u32>>) -> PyResult<Request<'a>> {
         let policy = self.policy.parse().map_err(raised)?;
         let (sample, time) = self.position;
         let request = request.policy(policy).pooled(self.pooled).seed(self.seed).position(sample, time);
+        let request = internal::following(request.every(self.every), self.follows);
         let request = depths.into_iter().fold(request, Request::depths);
         let request = self.budget.into_iter().fold(request, Request::budget);
         let request = self.threshold.into_iter().fold(request, Request::threshold);
@@ -77,8 +81,20 @@ impl Settings {
     }
 }
 
+/// A tensor that its caller keeps alive on the engine's GPU: its address, its shape, and its strides unless it is
+/// contiguous.
+#[derive(FromPyObject)]
+pub struct RawTensor(u64, Vec<usize>, Option<Vec<usize>>);
+
+impl RawTensor {
+    pub fn described(self) -> PyResult<DeviceArray> {
+        let Self(address, shape, strides) = self;
+        strides.into_iter().try_fold(DeviceArray::new(address, shape), DeviceArray::strided).map_err(raised)
+    }
+}
+
 #[derive(IntoPyObject)]
-struct Predicted<'py> {
+pub struct Predicted<'py> {
     prediction: Bound<'py, PyAny>,
     steps: Bound<'py, PyAny>,
     difficulty: Option<Bound<'py, PyAny>>,
@@ -98,7 +114,7 @@ impl<'py> Predicted<'py> {
     }
 
     /// The field has gone to `prediction` already.
-    fn beside(prediction: Bound<'py, PyAny>, result: Refinement) -> PyResult<Self> {
+    pub fn beside(prediction: Bound<'py, PyAny>, result: Refinement) -> PyResult<Self> {
         let py = prediction.py();
         Ok(Self {
             prediction,
@@ -130,11 +146,12 @@ impl Engine {
         precision: Option<&str>,
         threads: Option<usize>,
         regardless: bool,
+        memory: Option<usize>,
     ) -> PyResult<Self> {
         let open = || {
             let options = threads.into_iter().fold(Options::default().device(device.parse()?), Options::threads);
             let options = precision.map(str::parse).transpose()?.into_iter().fold(options, Options::precision);
-            Self::open(Model::open(model)?, options.regardless(regardless))
+            Self::open(Model::open(model)?, memory.into_iter().fold(options.regardless(regardless), Options::memory))
         };
         py.detach(open).map_err(raised)
     }
@@ -150,6 +167,52 @@ impl Engine {
     /// Another engine like this one, between other boundaries.
     fn with_boundaries(&self, py: Python<'_>, rules: &str) -> PyResult<Self> {
         py.detach(|| Self::open(self.model.with_boundaries(rules)?, self.options.clone())).map_err(raised)
+    }
+
+    /// Another engine like this one, on a GPU.
+    fn on_gpu(&self, py: Python<'_>, ordinal: usize, precision: Option<&str>) -> PyResult<Self> {
+        let open = || {
+            let options = self.options.clone().device(Device::Cuda(ordinal));
+            Self::open(
+                self.model.clone(),
+                precision.map(str::parse).transpose()?.into_iter().fold(options, Options::precision),
+            )
+        };
+        py.detach(open).map_err(raised)
+    }
+
+    fn prediction_shape(&self, input: Vec<usize>) -> PyResult<Vec<usize>> {
+        self.model.prediction_shape(&input).map_err(raised)
+    }
+
+    fn check_rollout(&self, frames: usize, grid: Vec<usize>) -> PyResult<()> {
+        internal::check_rollout(&self.model, frames, &grid).map_err(raised)
+    }
+
+    /// The channel that a forcing sets, unless it is a parameter, and its shape as `[sample, step, cell]`.
+    fn forcing(&self, name: &str, shape: Vec<usize>, input: Vec<usize>) -> PyResult<(Option<usize>, [usize; 3])> {
+        internal::forcing(&self.model, name, &shape, &input).map_err(raised)
+    }
+
+    /// Queues a prediction on a caller's `stream`, and returns its warnings without waiting.
+    fn enqueue(
+        &self,
+        py: Python<'_>,
+        input: RawTensor,
+        output: RawTensor,
+        stream: usize,
+        settings: Settings,
+    ) -> PyResult<Vec<String>> {
+        let input = input.described()?;
+        let output = output.described()?;
+        let depths = settings.depths()?;
+        let request = settings.apply(Request::on_device(&input), depths.as_ref())?;
+        // SAFETY: the package passes only live tensors of this GPU, whose library orders their release on that stream.
+        self.compute(py, |engine| unsafe { engine.enqueue(&request, &output, stream as *mut _) }?.detach())
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.compute(py, atca::Engine::synchronize)
     }
 
     fn save_model(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
@@ -274,7 +337,7 @@ impl Engine {
     }
 
     /// Runs `work` without the GIL.
-    fn compute<T: Send>(
+    pub fn compute<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut atca::Engine) -> atca::Result<T> + Send,

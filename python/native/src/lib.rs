@@ -3,6 +3,7 @@
 mod data;
 mod dlpack;
 mod engine;
+mod slabs;
 mod stream;
 
 use std::ffi::OsString;
@@ -50,5 +51,6 @@ mod _native {
     #[pymodule_export]
     use super::{
         command, data::DataSet, data::Scores, dlpack::CudaArray, engine::Engine, gpu_count, reach, read_model,
+        slabs::Slabs,
     };
 }

@@ -9,7 +9,7 @@ use pulp::{Simd, WithSimd};
 use super::arena::{Memory, Shared, View};
 use super::parallel_for;
 use super::simd::{Isa, dot};
-use crate::compile::program::{Conserve, Spread, Term, Totals};
+use crate::compile::program::{Conserve, Sharing, Spread, Term, Totals};
 use crate::domain::{cells, position_of};
 
 const PIECE: usize = 512;
@@ -32,26 +32,50 @@ pub fn run(isa: Isa, memory: &Memory<'_>, conserve: &Conserve, totals: &mut [Tot
     let items = items(conserve);
     let sums = conserve.sums.len();
     let cost = PIECE * PIECES * VALUE_COST * conserve.sums.iter().map(Vec::len).sum::<usize>();
-    for is_second in [false, true] {
+    let run_item = |item: usize, pass: Pass<'_>| {
+        isa.dispatch(Item { memory, conserve, sample: item / items, first: item % items * PIECE * PIECES, pass });
+    };
+    if conserve.sharing.is_none_or(|sharing| !sharing.is_given) {
         let shared = Shared::new(totals);
         parallel_for(conserve.samples * items, cost, &|item| {
-            let pass = match is_second {
-                // SAFETY: each item writes its own totals.
-                false => Pass::Add(unsafe { shared.write(item * sums, sums) }),
-                true => Pass::Spread(shared.read(item / items * items * sums, sums)),
-            };
-            isa.dispatch(Item { memory, conserve, sample: item / items, first: item % items * PIECE * PIECES, pass });
+            // SAFETY: each item writes its own totals.
+            run_item(item, Pass::Add(unsafe { shared.write(item * sums, sums) }))
         });
-        if is_second {
-            return;
-        }
         // A sample's first item gets the totals of them all.
         for (whole, later) in totals.chunks_mut(items * sums).map(|sample| sample.split_at_mut(sums)) {
-            for (index, part) in later.iter().enumerate() {
-                let whole = &mut whole[index % sums];
-                whole.defect += part.defect;
-                let rooms = whole.rooms.as_flattened_mut().iter_mut().zip(part.rooms.as_flattened());
-                rooms.for_each(|(whole, part)| *whole += part);
+            for (index, part) in later.iter_mut().enumerate() {
+                whole[index % sums].numbers().iter_mut().zip(part.numbers()).for_each(|(whole, part)| *whole += *part);
+            }
+        }
+    }
+    if let Some(sharing) = conserve.sharing {
+        share(memory, conserve, sharing, totals.chunks_mut(items * sums));
+    }
+    if conserve.sharing.is_none_or(|sharing| sharing.is_given) {
+        let whole = |item: usize| &totals[item / items * items * sums..][..sums];
+        parallel_for(conserve.samples * items, cost, &|item| run_item(item, Pass::Spread(whole(item))));
+    }
+}
+
+/// Reads each sample's totals from the port, or writes them there.
+fn share<'a>(
+    memory: &Memory<'_>,
+    conserve: &Conserve,
+    sharing: Sharing,
+    samples: impl Iterator<Item = &'a mut [Totals]>,
+) {
+    // SAFETY: only this thread uses the buffer now.
+    let words = unsafe { memory.buffer::<u32>(sharing.buffer).write_all() };
+    for (sample, totals) in samples.enumerate() {
+        for (sum, totals) in totals[..conserve.sums.len()].iter_mut().enumerate() {
+            for (number, slices) in totals.numbers().iter_mut().zip(conserve.shared_words(sample, sum)) {
+                let slices = &mut words[slices];
+                if sharing.is_given {
+                    *number = Sharing::total_of(slices);
+                } else {
+                    slices.fill(0);
+                    slices[..Sharing::WORDS].copy_from_slice(&Sharing::words_of(*number));
+                }
             }
         }
     }
@@ -113,9 +137,8 @@ impl<'a> Piece<'a> {
             let mask = piece.channel(&memory.view(mask), 0);
             piece.counted[0][..count].copy_from_slice(mask);
         }
-        let Some(schedule) = memory.program.schedules.first().filter(|_| conserve.has_depths) else { return piece };
-        let grid = schedule.grid;
-        let depths = &memory.buffer::<u32>(schedule.depths).all()[sample * grid.count()..];
+        let Some((depths, grid)) = conserve.depths else { return piece };
+        let depths = &memory.buffer::<u32>(depths).all()[sample * grid.count()..];
         let [all, refined] = &mut piece.counted;
         let mut done = 0;
         while done < count {

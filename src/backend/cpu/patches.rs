@@ -7,7 +7,7 @@ use super::slots::Slots;
 use super::walk::tile_count;
 use crate::adapt::windows::{Cover, Windows};
 use crate::compile::program::{Blend, Gather, Noise, Scatter, Tensor, Tiles};
-use crate::domain::{AXES, ONE_CELL, cells, index_of, positions};
+use crate::domain::{AXES, ONE_CELL, cells, index_of, position_of, positions};
 use crate::random::{NoiseSite, normal};
 
 /// [`Windows::covers`] of each axis.
@@ -63,12 +63,12 @@ pub fn gather(memory: &Memory<'_>, Gather { windows, source, target }: &Gather) 
     }
 }
 
-pub fn noise(memory: &Memory<'_>, Noise { tiles, windows, step, sigma, target }: &Noise) {
+pub fn noise(memory: &Memory<'_>, Noise { tiles, windows, step, sigma, place, target }: &Noise) {
     let control = memory.control();
     fill_windows(memory, (windows, *tiles), target, 2048, |sample, channel, cell| {
         let sample = control.first_sample.wrapping_add(sample as u32);
-        let site =
-            NoiseSite { sample, time: control.time, step: *step as u32, channel: channel as u32, cell: cell as u32 };
+        let cell = place.number(position_of(cell, windows.grid.extent));
+        let site = NoiseSite { sample, time: control.time, step: *step as u32, channel: channel as u32, cell };
         (sigma * normal(control.seed(), site)) as f32
     });
 }

@@ -5,7 +5,7 @@ use super::parallel_for;
 use crate::adapt::carry::{self, Ledger};
 use crate::adapt::order::Packing;
 use crate::adapt::{allocate, forecast, order, score};
-use crate::compile::program::{Allocate, Carry, Limit, Priorities, Program, Score, Status, Tensor};
+use crate::compile::program::{Allocate, Carry, Limit, Program, Score, Status, Tensor};
 use crate::random::random_difficulty;
 
 /// Room for every candidate step of the samples that share a limit.
@@ -71,12 +71,7 @@ pub fn allocate(
     let groups = memory.buffer::<f32>(estimate.difficulty.buffer).all().chunks(samples * each);
     for (group, (errors, depths)) in groups.zip(depths.chunks_mut(samples * patches)).enumerate() {
         room.priorities.clear();
-        errors.chunks(each).for_each(|errors| match priorities {
-            Priorities::Averages { divisors } => allocate::averages(&errors[..patches], divisors, &mut room.priorities),
-            Priorities::Gains { costs } => {
-                forecast::gains(errors, costs, patches, schedule.steps, &mut room.priorities)
-            }
-        });
+        errors.chunks(each).for_each(|errors| priorities.append(errors, patches, schedule.steps, &mut room.priorities));
         let met = match *limit {
             Limit::Tolerance(field) => {
                 let size: f64 = sample_of(memory, field, group).iter().map(|&value| f64::from(value).powi(2)).sum();

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::compile::program::{
     MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, MAX_EPILOGUE_OPS, MAX_JOINED_INPUTS, MAX_PLANAR_INPUTS,
 };
-use crate::domain::{self, PatchGrid};
+use crate::domain::{self, MAX_RANK, PatchGrid};
 use crate::model::graph::{PadMode, Unary};
 use crate::model::shape::MAX_CONCAT_INPUTS;
 
@@ -26,7 +26,7 @@ pub const MAX_SINGLE_CELL_OPS: usize = 64;
 /// The cells that a thread takes through a prediction's bounds.
 pub const BOUND_CELLS: usize = 8;
 /// The totals that each block finds for a conserved sum.
-pub const SUM_TOTALS: usize = 5;
+pub const SUM_TOTALS: usize = crate::compile::program::Conserve::TOTALS;
 /// The side of a block of a transform's result.
 pub const TRANSFORM_TILE: usize = 32;
 /// A block of a product: its rows and columns, the elements of K in a stage, and its stages.
@@ -238,7 +238,7 @@ mirrored! {
         channels: i32,
     }
     GatherArgs { windows: Windows, source: u64, target: u64, one_cell: i32, unused: i32 }
-    NoiseArgs { windows: Windows, control: u64, target: u64, sigma: f32, step: u32 }
+    NoiseArgs { windows: Windows, control: u64, target: u64, sigma: f32, step: u32, origin: [u32; 3], last: [u32; 3] }
     BlendArgs {
         windows: Windows, covers: [u64; 3], rows: u64, base: u64, refined: u64, target: u64,
         samples: i32, holds_fields: i32,
@@ -269,7 +269,10 @@ mirrored! {
     }
     ScheduleAtOnceArgs { schedule: ScheduleArgs, enlist: EnlistArgs }
     FeedbackArgs { input: u64, prediction: u64, samples: u32, history: u32, frame_values: u32, input_values: u32 }
-    FiniteArgs { values: u64, verdicts: u64, count: u32, unused: i32 }
+    FiniteArgs { values: u64, verdicts: u64, count: u32, keeps: i32 }
+    RestrideArgs {
+        packed: u64, strided: u64, strides: [u64; MAX_RANK], sides: [i32; MAX_RANK], count: i32, packs: i32, unused: i32,
+    }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }
 

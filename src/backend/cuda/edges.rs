@@ -2,14 +2,11 @@
 
 use bytemuck::Zeroable;
 
-use super::args::{BLOCK_SUM_BYTES, BLOCK_THREADS, ConserveArgs, RemapArgs, RemapChannel, SUM_TOTALS, triple};
+use super::args::{BLOCK_SUM_BYTES, ConserveArgs, RemapArgs, RemapChannel, SUM_TOTALS, triple};
 use super::encode::Encoder;
 use crate::compile::program::{Conserve, Remap};
-use crate::domain::{PatchGrid, cells};
+use crate::domain::PatchGrid;
 use crate::error::Result;
-
-/// The fewest cells that a thread adds to a sum, unless the sample has fewer.
-const THREAD_CELLS: usize = 8;
 
 impl Encoder<'_> {
     pub(super) fn remap(&mut self, remap: &Remap) -> Result<()> {
@@ -37,27 +34,34 @@ impl Encoder<'_> {
 
     pub(super) fn conserve(&mut self, conserve: &Conserve) -> Result<()> {
         let extent = conserve.field.shape.extent;
-        // Slices change the order of the sums, so their number does not depend on the device.
-        let slices = cells(extent).div_ceil(THREAD_CELLS * BLOCK_THREADS).min(BLOCK_THREADS);
+        let slices = Conserve::slices(extent);
         let blocks = conserve.samples * slices;
         let sums = conserve.sums.len();
         let starts =
             Vec::from_iter((0..=sums).map(|sum| conserve.sums[..sum].iter().map(Vec::len).sum::<usize>() as i32));
-        let schedule = self.program.schedules.first().filter(|_| conserve.has_depths);
+        let totals = match conserve.sharing {
+            Some(sharing) => self.at(sharing.buffer),
+            None => self.workspace(sums * SUM_TOTALS * blocks * size_of::<f64>())?,
+        };
         let args = ConserveArgs {
             before: self.view(&conserve.before),
             field: self.view(&conserve.field),
             mask: conserve.mask.map_or(Zeroable::zeroed(), |mask| self.view(&mask)),
-            depths: schedule.map_or(0, |schedule| self.at(schedule.depths)),
+            depths: conserve.depths.map_or(0, |(depths, _)| self.at(depths)),
             terms: self.table(&conserve.sums.concat())?,
             starts: self.table(&starts)?,
-            totals: self.workspace(sums * SUM_TOTALS * blocks * size_of::<f64>())?,
-            grid: schedule.map_or(PatchGrid::whole(extent), |schedule| schedule.grid).into(),
+            totals,
+            grid: conserve.depths.map_or(PatchGrid::whole(extent), |(_, grid)| grid).into(),
             sums: sums as i32,
             slices: slices as i32,
             unused: 0,
         };
-        self.launch("total_sums", blocks, BLOCK_SUM_BYTES, &args)?;
-        self.launch("spread_sums", blocks, BLOCK_SUM_BYTES, &args)
+        if conserve.sharing.is_none_or(|sharing| !sharing.is_given) {
+            self.launch("total_sums", blocks, BLOCK_SUM_BYTES, &args)?;
+        }
+        if conserve.sharing.is_none_or(|sharing| sharing.is_given) {
+            self.launch("spread_sums", blocks, BLOCK_SUM_BYTES, &args)?;
+        }
+        Ok(())
     }
 }

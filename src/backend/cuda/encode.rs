@@ -144,13 +144,15 @@ impl<'a> Encoder<'a> {
         self.launch_grid_stride("gather", self.length(target), &args)
     }
 
-    fn noise(&mut self, Noise { tiles, windows, step, sigma, target }: &Noise) -> Result<()> {
+    fn noise(&mut self, Noise { tiles, windows, step, sigma, place, target }: &Noise) -> Result<()> {
         let args = args::NoiseArgs {
             windows: self.windows(windows, *tiles, target),
             control: self.at(self.program.ports.control),
             target: self.at(target.buffer),
             sigma: *sigma as f32,
             step: *step as u32,
+            origin: place.origin.map(|cell| cell as u32),
+            last: place.whole.map(|side| (side - 1) as u32),
         };
         self.launch_grid_stride("noise", self.length(target), &args)
     }

@@ -93,6 +93,8 @@ pub struct Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         self.restored_last = self.gpu.enter().ok();
+        // A copy to the host's memory may still be in flight. If the wait fails, the GPU has stopped.
+        let _ = self.were_finite(true);
     }
 }
 

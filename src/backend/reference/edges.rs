@@ -1,8 +1,10 @@
 //! The reference's ghost cells and conserved sums.
 
+use std::ops::Range;
+
 use super::{Memory, Site};
-use crate::compile::program::{Conserve, Remap, Spread, Term, Tiles, Totals};
-use crate::domain::positions;
+use crate::compile::program::{Conserve, Remap, Sharing, Spread, Term, Tiles, Totals};
+use crate::domain::{PatchGrid, positions};
 
 impl Memory<'_> {
     pub(super) fn remap(&mut self, remap @ Remap { samples, source, target, .. }: &Remap) {
@@ -19,7 +21,7 @@ impl Memory<'_> {
         for sample in 0..*samples {
             let sites = Vec::from_iter(positions(field.shape.extent).map(|cell| Site { sample, cell }));
             let mut spreads = Vec::new();
-            for terms in sums {
+            for (sum, terms) in sums.iter().enumerate() {
                 let mut totals = Totals::default();
                 for &site in &sites {
                     let lost = |term: &Term| {
@@ -34,7 +36,10 @@ impl Memory<'_> {
                         }
                     }
                 }
-                spreads.push(totals.spread(terms));
+                if let Some(sharing) = conserve.sharing {
+                    self.share(sharing, conserve.shared_words(sample, sum), &mut totals);
+                }
+                spreads.extend(conserve.sharing.is_none_or(|sharing| sharing.is_given).then(|| totals.spread(terms)));
             }
             for (terms, Spread { rises, only_refined, rate }) in sums.iter().zip(spreads) {
                 for &site in &sites {
@@ -49,13 +54,27 @@ impl Memory<'_> {
         }
     }
 
+    fn share(&mut self, sharing: Sharing, places: [Range<usize>; Conserve::TOTALS], totals: &mut Totals) {
+        for (number, slices) in totals.numbers().iter_mut().zip(places) {
+            if sharing.is_given {
+                *number = Sharing::total_of(&Vec::from_iter(slices.map(|at| self.word(sharing.buffer, at) as u32)));
+            } else {
+                let words = Sharing::words_of(*number).into_iter().chain(std::iter::repeat(0));
+                slices.zip(words).for_each(|(at, word)| self.put(sharing.buffer, at, word.into()));
+            }
+        }
+    }
+
     fn bounded(&self, conserve: &Conserve, term: &Term, site: Site) -> f64 {
         let value = self.get(&conserve.field, site, term.channel as usize);
         if value.is_finite() { value.clamp(term.least.into(), term.most.into()) } else { value }
     }
 
     fn counted(&self, conserve: &Conserve, site: Site, only_refined: bool) -> f64 {
-        let is_taken = !only_refined || conserve.has_depths && self.depth_at(self.schedule().grid, site) > 0;
+        let is_refined = |(depths, grid): (_, PatchGrid)| {
+            self.word(depths, site.sample * grid.count() + grid.patch_of(site.cell)) > 0
+        };
+        let is_taken = !only_refined || conserve.depths.is_some_and(is_refined);
         f64::from(u8::from(is_taken)) * conserve.mask.map_or(1.0, |mask| self.get(&mask, site, 0))
     }
 

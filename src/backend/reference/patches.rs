@@ -34,7 +34,7 @@ impl Memory<'_> {
         }
     }
 
-    pub(super) fn noise(&mut self, Noise { tiles, windows, step, sigma, target }: &Noise) {
+    pub(super) fn noise(&mut self, Noise { tiles, windows, step, sigma, place, target }: &Noise) {
         let control = self.control();
         for site in self.sites(*tiles, target.shape.extent) {
             for channel in 0..target.shape.channels {
@@ -43,7 +43,7 @@ impl Memory<'_> {
                     time: control.time,
                     step: *step as u32,
                     channel: channel as u32,
-                    cell: index_of(cell, windows.grid.extent) as u32,
+                    cell: place.number(cell),
                 });
                 self.set(target, site, channel, key.map_or(0.0, |key| sigma * normal(control.seed(), key)));
             }

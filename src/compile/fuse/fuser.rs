@@ -103,7 +103,8 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 let shape = self.shapes[index];
                 let target = self.builder.field(self.scope.capacity, shape, Role::Internal);
                 let windows = Windows::whole(shape.extent);
-                let noise = Noise { tiles: self.scope.tiles, windows, step: stream.into(), sigma: 1.0, target };
+                let place = self.builder.place_of(shape.extent);
+                let noise = Noise { tiles: self.scope.tiles, windows, step: stream.into(), sigma: 1.0, place, target };
                 self.builder.push(name, Work::Noise(noise));
                 self.begin(index, MainOp::Concat(vec![target]));
             }

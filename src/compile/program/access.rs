@@ -1,10 +1,8 @@
 //! What each kernel reads and writes.
 
 use super::{
-    Allocate, BufferId, Descend, EpilogueOp, Estimate, FusedKernel, Kernel, Layout, Limit, Program, Settle, Tensor,
-    Work,
+    Allocate, BufferId, Descend, EpilogueOp, Estimate, FusedKernel, Kernel, Limit, Program, Settle, Tensor, Work,
 };
-use crate::domain::Shape;
 
 impl Program {
     /// The tensors whose earlier values a kernel needs. The control block and the packed schedule are left out, and
@@ -17,8 +15,10 @@ impl Program {
             Work::Descend(Descend(operands)) => operands.tensors().collect(),
             Work::Bound(bound) => bound.reads(),
             Work::Conserve(conserve) => {
-                let depths = conserve.has_depths.then(|| self.words(self.schedule().depths));
-                [conserve.before, conserve.field].into_iter().chain(conserve.mask).chain(depths).collect()
+                let given = conserve.sharing.filter(|sharing| sharing.is_given).map(|sharing| sharing.buffer);
+                let lists = conserve.depths.map(|(depths, _)| depths).into_iter().chain(given);
+                let fields = [conserve.before, conserve.field].into_iter().chain(conserve.mask);
+                fields.chain(lists.map(|buffer| self.words(buffer))).collect()
             }
             Work::Remap(remap) => vec![remap.source],
             Work::Transform(transform) => vec![transform.source],
@@ -55,7 +55,10 @@ impl Program {
             Work::Stencil(stencil) => vec![stencil.target],
             Work::Descend(Descend(operands)) => vec![operands.after],
             Work::Bound(bound) => vec![bound.field],
-            Work::Conserve(conserve) => vec![conserve.field],
+            Work::Conserve(conserve) => match conserve.sharing {
+                Some(sharing) if !sharing.is_given => vec![words(sharing.buffer)],
+                _ => vec![conserve.field],
+            },
             Work::Remap(remap) => vec![remap.target],
             Work::Transform(transform) => vec![transform.target],
             Work::Score(score) => vec![score.target],
@@ -83,8 +86,7 @@ impl Program {
 
     /// A buffer of 32-bit words, as a tensor of one row.
     fn words(&self, buffer: BufferId) -> Tensor {
-        let shape = Shape { channels: 1, extent: [1, 1, self.buffers[buffer.0].length] };
-        Tensor { buffer, shape, layout: Layout::Planar, sparse: None, skipped: [0; 2] }
+        Tensor::of_words(buffer, [1, 1, self.buffers[buffer.0].length])
     }
 }
 

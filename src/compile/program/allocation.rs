@@ -1,8 +1,11 @@
 //! The kernels that decide the depths.
 
 use super::{BufferId, Tensor};
-use crate::adapt::allocate::is_valid;
+use crate::adapt::allocate::{averages, divisors, is_valid};
+use crate::adapt::forecast::gains;
+use crate::adapt::policy::Policy;
 use crate::adapt::score::Measure;
+use crate::model::refinement::Refinement;
 
 /// What a policy and the allocation produce.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +58,23 @@ pub enum Priorities {
     Averages { divisors: Vec<f32> },
     /// The forecast's gains over their cost, given the cost of each depth.
     Gains { costs: Vec<f32> },
+}
+
+impl Priorities {
+    pub fn of(refinement: &Refinement, policy: Policy, steps: usize) -> Self {
+        match (policy, refinement.gamma) {
+            (Policy::Gain, _) | (Policy::Learned, None) => Self::Gains { costs: refinement.costs() },
+            (_, gamma) => Self::Averages { divisors: divisors(gamma.unwrap_or(1.0), steps) },
+        }
+    }
+
+    /// Appends those of one sample's first `steps` as `[step, patch]`, given its estimate for so many `patches`.
+    pub fn append(&self, errors: &[f32], patches: usize, steps: usize, priorities: &mut Vec<f32>) {
+        match self {
+            Self::Averages { divisors } => averages(&errors[..patches], divisors, priorities),
+            Self::Gains { costs } => gains(errors, costs, patches, steps, priorities),
+        }
+    }
 }
 
 /// What one frame of a rollout takes from those before it. See [`crate::adapt::carry`].

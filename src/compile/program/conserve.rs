@@ -3,7 +3,8 @@
 //! A sum's defect is spread over the refined cells or, if those cannot take it, over all. Where a bound lies in the
 //! way, each cell takes a share in proportion to its room, so that the sum and the bound both hold.
 
-use super::Tensor;
+use super::{BufferId, Tensor};
+use crate::domain::{Extent, PatchGrid, cells};
 
 pub struct Conserve {
     pub samples: usize,
@@ -12,10 +13,51 @@ pub struct Conserve {
     pub field: Tensor,
     /// One channel that is 1 on the cells that count, if only some do.
     pub mask: Option<Tensor>,
-    /// Whether the first schedule's depths say which cells are refined. Otherwise none is.
-    pub has_depths: bool,
+    /// The depths that say which cells are refined, and their patches. Without them none is.
+    pub depths: Option<(BufferId, PatchGrid)>,
+    pub sharing: Option<Sharing>,
     /// The weights of the sums are orthonormal, so restoring one leaves the others as they are.
     pub sums: Vec<Vec<Term>>,
+}
+
+/// The totals of a field that is in pieces. A piece either finds its own and leaves its cells as they are, or is given
+/// the whole field's and spreads them.
+#[derive(Clone, Copy, Debug)]
+pub struct Sharing {
+    /// It holds f64 values as `[sum, total, sample, slice]`. A total is the sum of its slices.
+    pub buffer: BufferId,
+    pub is_given: bool,
+}
+
+impl Sharing {
+    /// The words of one value.
+    pub const WORDS: usize = 2;
+
+    pub fn words_of(value: f64) -> [u32; Self::WORDS] {
+        bytemuck::cast(value)
+    }
+
+    /// Adds up the slices of one total.
+    pub fn total_of(words: &[u32]) -> f64 {
+        words.as_chunks::<{ Self::WORDS }>().0.iter().map(|&words| bytemuck::cast::<_, f64>(words)).sum()
+    }
+}
+
+impl Conserve {
+    /// The numbers in a [`Totals`].
+    pub const TOTALS: usize = 5;
+
+    /// The parts of a sample that a GPU sums apart. They fix the order of its sums, so they depend on no device.
+    pub fn slices(extent: Extent) -> usize {
+        cells(extent).div_ceil(2048).min(256)
+    }
+
+    /// Where a [`Sharing`] has the slices of each of one sum's totals.
+    pub fn shared_words(&self, sample: usize, sum: usize) -> [std::ops::Range<usize>; Self::TOTALS] {
+        let length = Sharing::WORDS * Self::slices(self.field.shape.extent);
+        let first = |total: usize| ((sum * Self::TOTALS + total) * self.samples + sample) * length;
+        std::array::from_fn(|total| first(total)..first(total) + length)
+    }
 }
 
 /// One channel of a sum. A missing bound is infinite.
@@ -48,7 +90,8 @@ impl Term {
 }
 
 /// What one sum of one sample comes to.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub struct Totals {
     /// The input's sum, less the prediction's.
     pub defect: f64,
@@ -66,6 +109,10 @@ pub struct Spread {
 }
 
 impl Totals {
+    pub fn numbers(&mut self) -> &mut [f64; Conserve::TOTALS] {
+        bytemuck::cast_mut(self)
+    }
+
     pub fn spread(&self, terms: &[Term]) -> Spread {
         let rises = self.defect > 0.0;
         let is_limited = Term::limit(terms, rises);

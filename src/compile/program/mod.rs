@@ -26,7 +26,7 @@ pub use chain::{
     AffineLayer, Chain, ChainForm, HiddenLayer, MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, Network, NetworkShape,
     PooledHead, Residual, TanhForm,
 };
-pub use conserve::{Conserve, Spread, Term, Totals};
+pub use conserve::{Conserve, Sharing, Spread, Term, Totals};
 pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
@@ -42,7 +42,7 @@ pub use tokens::{TOKEN_CHUNK_CELLS, TokenProduct};
 
 use crate::adapt::rings::Enlistment;
 use crate::adapt::windows::Windows;
-use crate::domain::{Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells};
+use crate::domain::{AXES, Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells, index_of};
 use crate::model::ghosts::Origin;
 use crate::model::graph::{Binary, PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
@@ -118,6 +118,9 @@ pub struct Ports {
     pub control: BufferId,
     pub prediction: Tensor,
     pub estimate: Option<Estimate>,
+    /// A piece's survey may give the norm of the base's prediction on each patch.
+    pub sizes: Option<BufferId>,
+    pub totals: Option<Sharing>,
 }
 
 /// A batch of values in a buffer. A tensor of one cell reads the same at every position.
@@ -150,6 +153,11 @@ pub struct Strides {
 }
 
 impl Tensor {
+    /// A buffer with one 32-bit word for each cell of each sample.
+    pub fn of_words(buffer: BufferId, extent: Extent) -> Self {
+        Self { buffer, shape: Shape { channels: 1, extent }, layout: Layout::Planar, sparse: None, skipped: [0; 2] }
+    }
+
     /// The shape of the field that it holds, or holds some patches of.
     pub fn field_shape(&self) -> Shape {
         Shape { extent: self.sparse.map_or(self.shape.extent, |sparse| sparse.grid.extent), ..self.shape }
@@ -446,7 +454,31 @@ pub struct Noise {
     pub windows: Windows,
     pub step: usize,
     pub sigma: f64,
+    pub place: Place,
     pub target: Tensor,
+}
+
+/// Where a grid lies in the whole field, round which it may wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub origin: Extent,
+    pub whole: Extent,
+}
+
+impl Place {
+    pub fn whole(extent: Extent) -> Self {
+        Self { origin: [0; 3], whole: extent }
+    }
+
+    /// The position in the whole field of one of the grid's cells.
+    pub fn of(&self, cell: Extent) -> Extent {
+        AXES.map(|axis| (self.origin[axis] + cell[axis]) % self.whole[axis])
+    }
+
+    /// The number that keys that cell's noise.
+    pub fn number(&self, cell: Extent) -> u32 {
+        index_of(self.of(cell), self.whole) as u32
+    }
 }
 
 /// `base`, plus the weighted corrections of the active windows over each cell.

@@ -21,7 +21,7 @@ impl Engine {
     }
 
     /// Predicts `size` samples at a time into `field`.
-    pub(super) fn run_in_pieces(
+    pub(super) fn run_in_batches(
         &mut self,
         resolved: &Resolved<'_>,
         size: usize,
@@ -32,28 +32,23 @@ impl Engine {
         if size == samples {
             return self.run(resolved, field);
         }
-        let mut whole = Refinement {
-            steps: Array::zeros(validated.patch_shape.clone())?,
-            difficulty: None,
-            out_of_reach: Vec::new(),
-            warnings: validated.warnings.clone(),
-        };
+        let mut whole = Refinement::blank(validated.patch_shape.clone(), validated.warnings.clone())?;
         for (first, field) in (0..samples).step_by(size).zip(field.chunks_mut(field.len() / samples * size)) {
             if (self.interrupted)() {
                 return Err(Error::interrupted());
             }
-            let piece = self.run(&resolved.piece(first..samples.min(first + size)), field)?;
-            place(&mut whole.steps, first, &piece.steps);
-            if let Some(difficulty) = &piece.difficulty {
+            let batch = self.run(&resolved.batch(first..samples.min(first + size)), field)?;
+            place(&mut whole.steps, first, &batch.steps);
+            if let Some(difficulty) = &batch.difficulty {
                 place(whole.difficulty.get_or_insert_with(|| whole.steps.map(|_| 0.0)), first, difficulty);
             }
-            whole.out_of_reach.extend(piece.out_of_reach.iter().map(|sample| first + sample));
+            whole.out_of_reach.extend(batch.out_of_reach.iter().map(|sample| first + sample));
         }
         Ok(whole)
     }
 }
 
-fn place<T: Copy>(whole: &mut Array<T>, first: usize, piece: &Array<T>) {
-    let start = first * (piece.values().len() / piece.shape()[0]);
-    whole.values_mut()[start..][..piece.values().len()].copy_from_slice(piece.values());
+fn place<T: Copy>(whole: &mut Array<T>, first: usize, batch: &Array<T>) {
+    let start = first * (batch.values().len() / batch.shape()[0]);
+    whole.values_mut()[start..][..batch.values().len()].copy_from_slice(batch.values());
 }
