@@ -120,6 +120,10 @@ def main() -> None:
     cases = [on_the_default_stream, on_a_side_stream, into_a_given_tensor, dropped_before_it_is_read, from_two_threads]
     if _native.gpu_count() > 1:
         cases.append(on_two_devices_in_turn)
+    if not args.rehearse:
+        from atca.gpu_check.modules import CASES
+
+        cases += CASES
     checks = []
     for case in cases:
         checks.append(_check(case, library, engine))
