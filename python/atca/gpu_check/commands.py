@@ -79,6 +79,12 @@ COMMANDS = [
         f"{_PEERS} synthetic-small --batch 1,16 --halo 4 --peers eager,graphs",
         f"{_PEERS} --grid 32 --halo 4 {_TINY_PEERS}",
     ),
+    Command(
+        "peers",
+        240,
+        f"{_PEERS} models --only scot avit transolver --size large --peers eager,graphs",
+        f"{_PEERS} models --only narrow-unet --size small {_TINY_PEERS}",
+    ),
     # These use torch.compile, which takes longest.
     Command("peers", 90, f"{_PEERS} fno --batch 1,16", f"{_PEERS} fno --grid 32 {_TINY_PEERS}"),
     Command("peers", 240, f"{_PEERS} euler --grid 1024 --batch 4 --pairs 4 --peers compile", preparation=_SOLVE_2D),

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from atca.peers import forms, frontier, layers, operators, pipelines
+from atca.peers import forms, frontier, layers, models, operators, pipelines
 from atca.peers.engine import Engine, PeerError
 from atca.peers.race import race
 from atca.peers.runtimes import PEERS, Runtime, write_onnx
@@ -40,11 +41,13 @@ def arguments(words: Sequence[str]) -> argparse.Namespace:
         "subject",
         nargs="?",
         default="synthetic-small",
-        choices=[*_SEEDED, *frontier.GRIDS, "layers", *operators.OPERATORS],
-        help="a preset, a trained model against its dense rivals, single layers, an FNO, or a RecurrUPT",
+        choices=[*_SEEDED, *frontier.GRIDS, "layers", "models", *operators.OPERATORS],
+        help="a preset, a trained model against its rivals, single layers, exported models, an FNO or a RecurrUPT",
     )
     add("--device", choices=list(PEERS), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", type=lambda text: text.split(","), metavar="NAME,..", help=f"default: all of {PEERS}")
+    add("--only", nargs="+", choices=models.NAMES, default=models.NAMES, metavar="NAME", help=f"of {models.NAMES}")
+    add("--size", nargs="+", choices=models.SIZES, default=models.SIZES, help="the grids of exported models")
     add("--batch", type=positives, default=[1], metavar="N,..")
     add("--halo", type=positives, default=[], metavar="CELLS,..", help="also time isolated patches with these halos")
     add("--grid", type=positive, metavar="CELLS", help="the grid's side; default: a trained model's own, or 128")
@@ -98,6 +101,11 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
             rows += race(contenders, args.rounds, "layer_ms", pauses)
         ratios = layers.ratios(rows)
         summary = layers.summary(ratios)
+    elif args.subject == "models":
+        for name, grid, batch in itertools.product(args.only, args.size, args.batch):
+            timed = race(list(models.contenders(engine, runtimes, name, grid, batch)), args.rounds, "total_ms", pauses)
+            rows += timed
+            ratios.append(models.ratio(timed))
     elif args.subject in operators.OPERATORS:
         for batch in args.batch:
             contenders = list(operators.contenders(engine, runtimes, args.subject, args.grid, batch))
