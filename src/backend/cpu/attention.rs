@@ -1,47 +1,36 @@
-//! Attention with a running softmax, so that only the scores of 48 queries and 64 keys exist at a time.
+//! Attention with a running softmax, so that only the scores of 48 queries and 48 keys exist at a time.
 //!
-//! Queries are the vectors, so the softmax needs no sums across lanes. Keys are read where they lie. Values are copied
-//! side by side first, since the cells of a window are not evenly spaced.
+//! In the scores, queries are the vectors, so the softmax needs no sums across lanes. Keys are read where they lie. In
+//! the weighted sums, the values' channels are the vectors. Values are copied side by side first, since the cells of a
+//! window are not evenly spaced.
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
+use super::elementary::softmax_weight;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
-use super::parallel_for;
-use super::simd::Isa;
-use super::tile::Tile;
-use super::walk::{Cell, sample_of, tile_count};
+use super::product::{Term, begin, starts};
+use super::simd::{Isa, update, vectors, vectors_mut};
+use super::walk::{sample_of, tile_count};
+use super::{parallel_for, runs_an_item};
 use crate::compile::program::{Attention, FusedKernel};
 use crate::domain::{cells, position_of};
-
-const KEYS: usize = 64;
-/// The register tile.
-const ROWS: usize = 4;
-const VECTORS: usize = 3;
 
 /// One value for each query of a block.
 type Lanes = [f32; BLOCK_CELLS];
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, attention: &Attention) {
     let channels = fused.shape.channels;
-    let windows = cells(attention.windows());
-    let query_blocks = attention.queries_in_window().div_ceil(BLOCK_CELLS);
-    let counts = [windows, channels.div_ceil(BLOCK_CHANNELS), query_blocks];
-    let cost = 3 * BLOCK_CELLS * attention.keys() * channels.min(BLOCK_CHANNELS);
-    parallel_for(tile_count(memory, fused.tiles) * cells(counts), cost, &|item| {
-        let [window, channel_block, query_block] = position_of(item % cells(counts), counts);
-        isa.dispatch(Item {
-            memory,
-            fused,
-            attention,
-            width: channels / attention.heads,
-            sample: sample_of(memory, fused.tiles, item / cells(counts)),
-            window,
-            first_query: query_block * BLOCK_CELLS,
-            channel_block,
-        });
+    let queries = attention.queries_in_window();
+    let counts = [cells(attention.windows()), channels.div_ceil(BLOCK_CHANNELS), queries.div_ceil(BLOCK_CELLS)];
+    let blocks = tile_count(memory, fused.tiles) * cells(counts);
+    // The copies cost about as much as 32 more keys.
+    let cost = 3 * queries.min(BLOCK_CELLS) * (attention.keys() + 32) * channels.min(BLOCK_CHANNELS);
+    let each = runs_an_item(cost);
+    parallel_for(blocks.div_ceil(each), cost * each, &|item| {
+        isa.dispatch(Item { memory, fused, attention, counts, blocks: item * each..blocks.min((item + 1) * each) });
     });
 }
 
@@ -49,23 +38,35 @@ struct Item<'a> {
     memory: &'a Memory<'a>,
     fused: &'a FusedKernel,
     attention: &'a Attention,
-    /// The channels of a head.
-    width: usize,
+    /// A sample's windows, its blocks of channels, and a window's blocks of queries.
+    counts: [usize; 3],
+    blocks: Range<usize>,
+}
+
+/// Some channels of one head, for a block of queries.
+struct Head {
+    index: usize,
+    /// All of the head's channels, and those that are wanted.
+    channels: Range<usize>,
+    wanted: Range<usize>,
     sample: usize,
     window: usize,
     first_query: usize,
-    channel_block: usize,
 }
 
 /// The buffers that the heads of an item use in turn.
-#[repr(align(64))]
+#[repr(C)]
 struct Buffers {
+    /// `[key][query]`.
+    scores: Block,
+    /// The weighted sums of the values, as `[query][channel]`.
+    sums: Block,
     /// Up to a block of a head's channels, divided by the root of its width.
     queries: [Lanes; BLOCK_CHANNELS],
-    scores: [Lanes; KEYS],
-    values: [[f32; BLOCK_CHANNELS]; KEYS],
-    /// The weighted sums of the values.
-    sums: [Lanes; BLOCK_CHANNELS],
+    values: [[f32; BLOCK_CHANNELS]; BLOCK_CELLS],
+    /// Each query's greatest score so far, and the sum of its weights.
+    greatest: Lanes,
+    totals: Lanes,
 }
 
 impl WithSimd for Item<'_> {
@@ -73,171 +74,145 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let mut block = Block::new::<S>(self.channel_block, self.fused.shape.channels);
-        block.count = BLOCK_CELLS.min(self.attention.queries_in_window() - self.first_query);
-        let corner = self.attention.corner(self.window);
-        for (cell, query) in block.cells[..block.count].iter_mut().zip(self.first_query..) {
-            *cell = Cell { sample: self.sample, index: corner + self.attention.offset(query), at: [0; 3] };
-        }
-        let mut buffers =
-            Buffers { queries: [[0.0; _]; _], scores: [[0.0; _]; _], values: [[0.0; _]; _], sums: [[0.0; _]; _] };
-        // The weights of a head that straddles blocks of channels are computed for each.
-        let wanted = block.channels.clone();
-        for head in wanted.start / self.width..wanted.end.div_ceil(self.width) {
-            let own = wanted.start.max(head * self.width)..wanted.end.min((head + 1) * self.width);
-            let totals = self.attend(simd, head, own.clone(), &block.cells[..block.count], &mut buffers);
-            for (query, (_, row)) in block.rows().enumerate() {
-                let share = totals[query].recip();
-                let outputs = row[own.start - wanted.start..own.end - wanted.start].iter_mut();
-                outputs.zip(&buffers.sums).for_each(|(output, sums)| *output = sums[query] * share);
+        let Self { memory, fused, attention, counts, .. } = self;
+        let width = fused.shape.channels / attention.heads;
+        let mut block = Block::new::<S>(0, fused.shape.channels);
+        let mut buffers = Buffers {
+            scores: Block::new::<S>(0, 0),
+            sums: Block::new::<S>(0, 0),
+            queries: [[0.0; _]; _],
+            values: [[0.0; _]; _],
+            greatest: [0.0; _],
+            totals: [0.0; _],
+        };
+        for number in self.blocks.clone() {
+            let [window, channel_block, query_block] = position_of(number % cells(counts), counts);
+            let sample = sample_of(memory, fused.tiles, number / cells(counts));
+            let corner = attention.corner(window);
+            let first_query = query_block * BLOCK_CELLS;
+            let queries = first_query..attention.queries_in_window().min(first_query + BLOCK_CELLS);
+            block.take_channels::<S>(channel_block, fused.shape.channels);
+            begin(&mut block, queries.map(|query| (sample, corner + attention.offset(query))));
+            // The weights of a head that straddles blocks of channels are computed for each.
+            let Range { start, end } = block.channels.clone();
+            for index in start / width..end.div_ceil(width) {
+                let channels = index * width..(index + 1) * width;
+                let wanted = start.max(channels.start)..end.min(channels.end);
+                let places = wanted.start - start..wanted.end - start;
+                self.attend(simd, &Head { index, channels, wanted, sample, window, first_query }, &block, &mut buffers);
+                for (((_, row), (_, sums)), total) in block.rows().zip(buffers.sums.rows()).zip(buffers.totals) {
+                    let share = total.recip();
+                    update(&mut row[places.clone()], sums, |_, sum| sum * share);
+                }
             }
+            block.run(simd, memory, &fused.epilogue);
         }
-        block.run(simd, self.memory, &self.fused.epilogue);
     }
 }
 
 impl Item<'_> {
-    /// Sums the weighted values of some of a head's `channels`, and returns the sums of the weights.
+    /// Finds the weighted sums of the values for the queries of a `block`, and the sums of their weights.
     #[inline(always)]
-    fn attend<S: Simd>(
-        &self,
-        simd: S,
-        head: usize,
-        channels: Range<usize>,
-        queries: &[Cell],
-        buffers: &mut Buffers,
-    ) -> Lanes {
+    fn attend<S: Simd>(&self, simd: S, head: &Head, block: &Block, buffers: &mut Buffers) {
         let context = self.memory.view(self.attention.context());
-        let corner = self.attention.corner(self.window);
+        let all = context.values.all();
+        let corner = self.attention.corner(head.window);
         let key_channel = self.attention.first_key_channel(self.fused.shape.channels);
-        let value_channel = key_channel + self.fused.shape.channels + channels.start;
-        let sums = &mut buffers.sums[..channels.len()];
-        sums.fill([0.0; _]);
-        let mut totals = [0.0; BLOCK_CELLS];
-        let mut greatest = [f32::MIN; BLOCK_CELLS];
-        for first_key in (0..self.attention.keys()).step_by(KEYS) {
-            let keys = KEYS.min(self.attention.keys() - first_key);
-            // The rows that only fill a register tile repeat the first key.
-            let mut rows = [context.offset(self.sample, corner, 0); KEYS];
-            for (row, key) in rows[..keys].iter_mut().zip(first_key..) {
-                *row = context.offset(self.sample, corner + self.attention.offset(key), 0);
-            }
-            let read = |key: usize, channel: usize| &context.values.all()[rows[key] + channel..];
-
-            let scores = &mut buffers.scores[..keys.next_multiple_of(ROWS)];
-            scores.fill([0.0; _]);
-            self.copy_bias(head, first_key, queries.len(), &mut scores[..keys]);
-            for start in (head * self.width..(head + 1) * self.width).step_by(BLOCK_CHANNELS) {
-                let lines = &mut buffers.queries[..BLOCK_CHANNELS.min((head + 1) * self.width - start)];
-                if first_key == 0 || self.width > BLOCK_CHANNELS {
-                    self.copy_queries(queries, start, lines);
+        let value_channel = key_channel + self.fused.shape.channels + head.wanted.start;
+        buffers.scores.width = block.count.next_multiple_of(S::F32_LANES);
+        buffers.sums.width = head.wanted.len().next_multiple_of(S::F32_LANES);
+        begin(&mut buffers.sums, (0..block.count).map(|query| (0, query)));
+        buffers.greatest = [f32::MIN; _];
+        buffers.totals = [0.0; _];
+        for first_key in (0..self.attention.keys()).step_by(BLOCK_CELLS) {
+            let keys = first_key..self.attention.keys().min(first_key + BLOCK_CELLS);
+            begin(&mut buffers.scores, keys.clone().map(|key| (head.sample, corner + self.attention.offset(key))));
+            let rows = starts(&buffers.scores, |key| context.offset(head.sample, buffers.scores.cells[key].index, 0));
+            self.copy_bias(head, first_key, block.count, &mut buffers.scores);
+            for start in head.channels.clone().step_by(BLOCK_CHANNELS) {
+                let depth = BLOCK_CHANNELS.min(head.channels.end - start);
+                if first_key == 0 || head.channels.len() > BLOCK_CHANNELS {
+                    self.copy_queries(head, block, start, &mut buffers.queries[..depth]);
                 }
-                add_product(simd, scores, (|key| read(key, key_channel + start), 1), lines);
+                let left = &all[key_channel + start..];
+                let right = buffers.queries.as_flattened();
+                Term { left, starts: rows, stride: 1, depth, right, pitch: BLOCK_CELLS }
+                    .add_to(simd, &mut buffers.scores);
             }
-            let weights = &mut scores[..keys];
-            advance_softmax(weights, &mut greatest, &mut totals, sums);
+            buffers.advance_softmax(simd, first_key == 0);
 
-            for (key, row) in buffers.values[..keys].iter_mut().enumerate() {
-                row[..channels.len()].copy_from_slice(&read(key, value_channel)[..channels.len()]);
+            for (values, row) in buffers.values[..keys.len()].iter_mut().zip(rows) {
+                update(&mut values[..head.wanted.len()], &all[row + value_channel..], |_, value| value);
             }
-            let values = buffers.values.as_flattened();
-            add_product(simd, sums, (|channel| &values[channel..], BLOCK_CHANNELS), weights);
+            let Buffers { scores, sums, values, .. } = buffers;
+            Term {
+                left: &scores.values,
+                starts: starts(sums, |query| query),
+                stride: scores.width,
+                depth: keys.len(),
+                right: values.as_flattened(),
+                pitch: BLOCK_CHANNELS,
+            }
+            .add_to(simd, sums);
         }
-        totals
     }
 
     /// Transposes the queries' channels from `start` on into `lines`.
     #[inline(always)]
-    fn copy_queries(&self, queries: &[Cell], start: usize, lines: &mut [Lanes]) {
+    fn copy_queries(&self, head: &Head, block: &Block, start: usize, lines: &mut [Lanes]) {
         let source = self.memory.view(self.attention.queries());
-        let scale = (self.width as f32).sqrt().recip();
-        for (lane, query) in queries.iter().enumerate() {
-            let values = &source.values.all()[source.offset(self.sample, query.index, start)..];
+        let scale = (head.channels.len() as f32).sqrt().recip();
+        for (lane, query) in block.cells[..block.count].iter().enumerate() {
+            let values = &source.values.all()[source.offset(head.sample, query.index, start)..];
             lines.iter_mut().zip(values).for_each(|(line, value)| line[lane] = value * scale);
         }
     }
 
     #[inline(always)]
-    fn copy_bias(&self, head: usize, first_key: usize, queries: usize, scores: &mut [Lanes]) {
+    fn copy_bias(&self, head: &Head, first_key: usize, queries: usize, scores: &mut Block) {
         let Some(bias) = &self.attention.bias else { return };
         let tokens = self.attention.keys();
-        let table = self.attention.kind(self.window) * self.attention.heads + head;
+        let table = self.attention.kind(head.window) * self.attention.heads + head.index;
         let rows = bias.values()[(table * tokens + first_key) * tokens..].chunks(tokens);
-        for (line, row) in scores.iter_mut().zip(rows) {
-            line[..queries].copy_from_slice(&row[self.first_query..][..queries]);
+        for ((_, line), row) in scores.rows().zip(rows) {
+            update(&mut line[..queries], &row[head.first_query..], |_, bias| bias);
         }
     }
 }
 
-/// Turns the scores of further keys into weights, and rescales what the earlier keys gave to `totals` and `sums`.
-#[inline(always)]
-fn advance_softmax(scores: &mut [Lanes], greatest: &mut Lanes, totals: &mut Lanes, sums: &mut [Lanes]) {
-    let mut kept = *greatest;
-    for line in &*scores {
-        greatest.iter_mut().zip(line).for_each(|(most, &score)| *most = if score > *most { score } else { *most });
-    }
-    weigh(&mut kept, greatest);
-    for line in sums.iter_mut().chain([&mut *totals]) {
-        line.iter_mut().zip(&kept).for_each(|(sum, share)| *sum *= share);
-    }
-    for line in scores {
-        weigh(line, greatest);
-        totals.iter_mut().zip(&*line).for_each(|(total, weight)| *total += weight);
-    }
-}
-
-/// sums[row] += Σ left(row)[k · stride] · right[k].
-#[inline(always)]
-fn add_product<'a, S: Simd>(
-    simd: S,
-    sums: &mut [Lanes],
-    (left, stride): (impl Fn(usize) -> &'a [f32], usize),
-    right: &[Lanes],
-) {
-    for (sums, row) in sums.chunks_mut(ROWS).zip((0..).step_by(ROWS)) {
-        let rows = [left(row), left(row + 1), left(row + 2), left(row + 3)];
-        for first in (0..BLOCK_CELLS).step_by(VECTORS * S::F32_LANES) {
-            let sums = &mut sums.as_flattened_mut()[first..];
-            let mut tile = Tile::<S, ROWS, VECTORS>::load(simd, sums, BLOCK_CELLS);
-            tile.add_strided(simd, (rows, stride), right.len(), &right.as_flattened()[first..], BLOCK_CELLS);
-            tile.store(sums, BLOCK_CELLS);
+impl Buffers {
+    /// Turns the scores of further keys into weights, and rescales what the earlier keys gave.
+    #[inline(always)]
+    fn advance_softmax<S: Simd>(&mut self, simd: S, is_first: bool) {
+        let Block { values, count, width, .. } = &mut self.scores;
+        let scores = vectors_mut::<S>(&mut values[..*count * *width]);
+        let pitch = *width / S::F32_LANES;
+        let mut shares: Lanes = [0.0; _];
+        for column in 0..pitch {
+            let earlier = vectors::<S>(&self.greatest)[column];
+            // The maximum may pass over a NaN, which its weight then keeps.
+            let mut greatest = earlier;
+            for key in 0..*count {
+                greatest = simd.max_f32s(greatest, scores[key * pitch + column]);
+            }
+            let share = softmax_weight(simd, earlier, greatest);
+            let mut total = simd.mul_f32s(share, vectors::<S>(&self.totals)[column]);
+            for key in 0..*count {
+                let score = &mut scores[key * pitch + column];
+                *score = softmax_weight(simd, *score, greatest);
+                total = simd.add_f32s(total, *score);
+            }
+            vectors_mut::<S>(&mut self.greatest)[column] = greatest;
+            vectors_mut::<S>(&mut self.totals)[column] = total;
+            vectors_mut::<S>(&mut shares)[column] = share;
         }
-    }
-}
-
-/// Replaces each score by the exponential of its distance below the greatest.
-#[inline(always)]
-fn weigh(scores: &mut Lanes, greatest: &Lanes) {
-    for (score, greatest) in scores.iter_mut().zip(greatest) {
-        *score = exp(*score - greatest);
-    }
-}
-
-/// Computes eˣ for x ≤ 0, in a form that the compiler vectorises: 2ⁿ times Taylor's series for the rest.
-#[inline(always)]
-fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest whole number in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    // The first part has few enough bits for its product with n to be exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    // Smaller weights make no difference, and their products would be subnormal, which is slow.
-    let x = if x < -60.0 { -60.0 } else { x };
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
-    let rest = x - (shifted - ROUNDER) * LN_2[0] - (shifted - ROUNDER) * LN_2[1];
-    let mut series = 1.0 / 5040.0;
-    for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series * rest + coefficient;
-    }
-    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_exponential_is_within_a_few_roundings_and_keeps_nan() {
-        for x in (0..=600_000).map(|step| step as f32 * -1e-4) {
-            assert!((f64::from(super::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "at {x}");
+        if is_first {
+            return;
         }
-        assert!(super::exp(f32::NAN).is_nan() && super::exp(f32::NEG_INFINITY) < 1e-26);
+        for ((_, sums), share) in self.sums.rows().zip(shares) {
+            for sum in vectors_mut::<S>(sums) {
+                *sum = simd.mul_f32s(*sum, simd.splat_f32s(share));
+            }
+        }
     }
 }

@@ -7,10 +7,10 @@ use pulp::{Simd, WithSimd};
 
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
-use super::simd::{Isa, dot, vectors, vectors_mut};
+use super::simd::{Isa, dot, update, vectors, vectors_mut};
 use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
-use super::{cell_norm, norm, parallel_for, runs_an_item};
+use super::{cell_norm, for_each_item, norm, runs_an_item};
 use crate::compile::program::{Depth, FusedKernel, Layout, MainOp, PerDepthDecoder, Resample, Tensor};
 use crate::domain::{AXES, Extent, cells, index_of, position_of};
 use crate::model::graph::PoolKind;
@@ -28,17 +28,9 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, scales: &[f32]) {
     };
     let read = fused.main_op.sources().iter().map(per_cell).sum::<usize>();
     let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
-    let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
-    parallel_for(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
-        let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
-        isa.dispatch(Item {
-            memory,
-            fused,
-            scales,
-            walk: &walk,
-            row_blocks: first..runs.min(first + each),
-            channel_block,
-        });
+    let blocks = [walk.rows().div_ceil(BLOCK_CELLS), channel_blocks];
+    for_each_item(blocks, runs_an_item(cost * channel_blocks), cost, &|row_blocks, channel_blocks| {
+        isa.dispatch(Item { memory, fused, scales, walk: &walk, row_blocks, channel_blocks });
     });
 }
 
@@ -48,7 +40,7 @@ struct Item<'a> {
     scales: &'a [f32],
     walk: &'a Walk<'a>,
     row_blocks: Range<usize>,
-    channel_block: usize,
+    channel_blocks: Range<usize>,
 }
 
 impl WithSimd for Item<'_> {
@@ -56,16 +48,24 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, fused, scales, walk, row_blocks, channel_block } = self;
-        let mut block = Block::new::<S>(channel_block, fused.shape.channels);
-        for row_block in row_blocks {
-            block.move_to(walk, row_block);
+        let Self { memory, fused, scales, walk, row_blocks, channel_blocks } = self;
+        let mut block = Block::new::<S>(0, fused.shape.channels);
+        let mut statistics = cell_norm::Statistics::UNKNOWN;
+        for (row_block, channel_block) in row_blocks.flat_map(|run| std::iter::repeat(run).zip(channel_blocks.clone()))
+        {
+            block.take_channels::<S>(channel_block, fused.shape.channels);
+            if channel_block == channel_blocks.start {
+                block.move_to(walk, row_block);
+                statistics = cell_norm::Statistics::UNKNOWN;
+            } else {
+                block.clear();
+            }
             match &fused.main_op {
                 MainOp::Concat(sources) => concatenate::<S>(memory, fused, sources, &mut block),
                 MainOp::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 MainOp::PerDepthDecoder(decoder) => decode(simd, memory, decoder, &mut block),
                 MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
-                MainOp::CellNorm(norm) => cell_norm::apply(simd, memory, norm, &mut block),
+                MainOp::CellNorm(norm) => cell_norm::apply(simd, memory, norm, &mut statistics, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
                 MainOp::Resample(resampling) => resample(simd, memory, fused, resampling, &mut block),
                 MainOp::Conv(_)
@@ -139,18 +139,21 @@ fn point_at(memory: &Memory<'_>, fused: &FusedKernel, source: &Tensor, own: &[Ce
 fn select(memory: &Memory<'_>, source: &Tensor, listed: &[Option<usize>], block: &mut Block) {
     let view = memory.view(source);
     let listed = &listed[block.channels.clone()];
-    let adjoin = |one: &Option<usize>, next: &Option<usize>| {
-        source.layout != Layout::Planar && one.is_some_and(|channel| *next == Some(channel + 1))
-    };
-    let mut start = 0;
-    for run in listed.chunk_by(adjoin) {
-        let places = start..start + run.len();
-        start = places.end;
-        let Some(channel) = run[0] else { continue };
-        for (cell, row) in block.rows() {
-            match view.values.read(view.offset(cell.sample, cell.index, channel), run.len()) {
-                &[value] => row[places.start] = value,
-                values => row[places.clone()].copy_from_slice(values),
+    let is_run = listed
+        .iter()
+        .zip(0..)
+        .all(|(&channel, place)| channel.is_some() && channel == listed[0].map(|first| first + place));
+    // In a planar tensor, the channels of a cell are far apart.
+    let stride = view.strides.channel;
+    let span = (view.channels - 1) * stride + 1;
+    for (cell, row) in block.rows() {
+        let values = view.values.read(view.offset(cell.sample, cell.index, 0), span);
+        match listed[0].filter(|_| is_run && stride == 1) {
+            Some(first) => update(&mut row[..listed.len()], &values[first..], |_, value| value),
+            None => {
+                for (slot, channel) in row.iter_mut().zip(listed) {
+                    *slot = channel.map_or(0.0, |channel| values[channel * stride]);
+                }
             }
         }
     }

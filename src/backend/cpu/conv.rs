@@ -14,12 +14,13 @@ use rayon::prelude::*;
 
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
+use super::fetch::Fetcher;
 use super::pages::Pages;
 use super::simd::{Isa, tile_vectors};
 use super::taps::{Cursor, Source, Taps};
 use super::tile::{TILE_ROWS, Tile};
 use super::walk::{Cell, Walk};
-use super::{fetch, parallel_for, runs_an_item};
+use super::{fetch, for_each_item, runs_an_item};
 use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
@@ -30,6 +31,9 @@ use crate::model::shape::ConvGeometry;
 const FEW_INPUTS: usize = 4;
 /// Taps are taken in groups whose weights fit in half of a small L2 cache.
 const CACHED_WEIGHTS: usize = 256 * 1024 / size_of::<f32>();
+/// The floats of an item's inputs, and its runs of cells.
+const CACHED_INPUTS: usize = 192 * 1024 / size_of::<f32>();
+const MAX_RUNS: usize = 8;
 /// The most taps of a group, whose sources are listed on the stack.
 const GROUP_TAPS: usize = 81;
 
@@ -98,6 +102,12 @@ impl PackedWeights {
         Ok(Self { panels, values, depth, padded_outputs })
     }
 
+    /// All that a block of outputs reads.
+    fn of_block(&self, phase: usize, block: usize) -> &[f32] {
+        let first = block * BLOCK_CHANNELS;
+        self.panel(phase, first, BLOCK_CHANNELS.min(self.padded_outputs - first), 0..self.depth)
+    }
+
     /// Rows `ks` of the panel of `width` outputs that starts at `first_output`.
     #[inline(always)]
     fn panel(&self, phase: usize, first_output: usize, width: usize, ks: Range<usize>) -> &[f32] {
@@ -115,12 +125,12 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
         (kernel.walk.rows().div_ceil(BLOCK_CELLS), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
     // The epilogue and the lookups cost about as much as 32 more rows of weights.
     let cost = BLOCK_CELLS * (weights.depth + 32) * weights.padded_outputs.min(BLOCK_CHANNELS);
-    // Consecutive items share their weights, which then stay in the cache of the thread that takes them.
-    let (each, items) = (runs_an_item(cost), row_blocks.div_ceil(runs_an_item(cost)));
-    parallel_for(items * channel_blocks * cells(phases), cost * each, &|item| {
-        let (first, rest) = (item % items * each, item / items);
-        let (row_blocks, channel_block) = (first..row_blocks.min(first + each), rest % channel_blocks);
-        isa.dispatch(Item { kernel: &kernel, row_blocks, channel_block, phase: rest / channel_blocks });
+    // An item's inputs stay in L2 while it takes its blocks of channels in turn.
+    let cached_runs = (CACHED_INPUTS / (BLOCK_CELLS * conv.geometry.inputs)).clamp(1, MAX_RUNS);
+    let blocks = channel_blocks * cells(phases);
+    let most_runs = if blocks == 1 { runs_an_item(cost) } else { cached_runs };
+    for_each_item([row_blocks, blocks], most_runs, cost, &|row_blocks, blocks| {
+        isa.dispatch(Item { kernel: &kernel, row_blocks, blocks });
     });
 }
 
@@ -165,8 +175,8 @@ impl<'a> Convolution<'a> {
 struct Item<'a> {
     kernel: &'a Convolution<'a>,
     row_blocks: Range<usize>,
-    channel_block: usize,
-    phase: usize,
+    /// Numbered by phase, and then by block of channels.
+    blocks: Range<usize>,
 }
 
 impl WithSimd for Item<'_> {
@@ -174,8 +184,28 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        let channels = self.kernel.fused.shape.channels;
+        let in_phase = channels.div_ceil(BLOCK_CHANNELS);
+        let mut block = Block::new::<S>(0, channels);
+        let mut fetcher = Fetcher::new();
+        for index in self.blocks.clone() {
+            block.take_channels::<S>(index % in_phase, channels);
+            fetcher.clear();
+            if index + 1 < self.blocks.end {
+                let next = self.kernel.weights.of_block((index + 1) / in_phase, (index + 1) % in_phase);
+                fetcher.add(next.as_ptr(), next.len().min(CACHED_WEIGHTS / 2));
+                fetcher.spread_over(self.row_blocks.len() * BLOCK_CELLS / TILE_ROWS * 2);
+            }
+            self.convolve(simd, index / in_phase, &mut block, &mut fetcher);
+        }
+    }
+}
+
+impl Item<'_> {
+    /// Computes the block's channels of each run of cells. The `fetcher` has the next block's weights.
+    #[inline(always)]
+    fn convolve<S: Simd>(&self, simd: S, phase: usize, block: &mut Block, fetcher: &mut Fetcher) {
         let &Convolution { memory, fused, ref source, ref walk, phases, taps, inputs, .. } = self.kernel;
-        let mut block = Block::new::<S>(self.channel_block, fused.shape.channels);
         let (taps, width, first_output) = (cells(taps), block.width, block.channels.start);
         let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
@@ -187,7 +217,7 @@ impl WithSimd for Item<'_> {
         for row_block in self.row_blocks.clone() {
             block.move_to(walk, row_block);
             if phases != ONE_CELL {
-                self.kernel.place_phase(&mut block, self.phase);
+                self.kernel.place_phase(block, phase);
             }
             for first_tap in (0..taps).step_by(group) {
                 let group = first_tap..taps.min(first_tap + group);
@@ -210,7 +240,8 @@ impl WithSimd for Item<'_> {
                     let panel = panels.width;
                     for first in (0..width).step_by(panel) {
                         let (span, sums) = (panel.min(width - first), &mut sums[first..]);
-                        let weights = self.kernel.weights.panel(self.phase, first_output + first, span, ks.clone());
+                        let weights = self.kernel.weights.panel(phase, first_output + first, span, ks.clone());
+                        fetcher.turn();
                         let read = [panels.first_inputs[(first_output + first) / panel], length];
                         match span / S::F32_LANES {
                             1 => multiply::<S, 1>(simd, sources, read, weights, sums, width),

@@ -5,6 +5,8 @@
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 use std::f64::consts::{FRAC_1_PI, FRAC_PI_2, PI};
 
+use pulp::Simd;
+
 /// ln 2 in two parts. The first has so few bits that its multiples are exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// Adding this rounds to a whole number, and leaves that number in the lowest bits.
@@ -41,6 +43,28 @@ fn bounded_exp(x: f32) -> f32 {
 pub fn exp(x: f32) -> f32 {
     let root = bounded_exp(0.5 * x);
     root * root
+}
+
+/// The exponential of each score's distance below the greatest. This one is written on vectors, for its fused products.
+#[inline(always)]
+pub fn softmax_weight<S: Simd>(simd: S, score: S::f32s, greatest: S::f32s) -> S::f32s {
+    // Smaller weights make no difference, and their products would be subnormal, which is slow.
+    let least = simd.splat_f32s(-60.0);
+    let x = simd.sub_f32s(score, greatest);
+    let x = simd.select_f32s(simd.less_than_f32s(x, least), least, x);
+    // The low bits of this are the exponent's field of the nearest power of two.
+    let rounded = simd.mul_add_e_f32s(x, simd.splat_f32s(LOG2_E), simd.splat_f32s(ROUNDER + 127.0));
+    let exponent = simd.sub_f32s(rounded, simd.splat_f32s(ROUNDER + 127.0));
+    let mut remainder = x;
+    for part in LN_2 {
+        remainder = simd.mul_add_e_f32s(exponent, simd.splat_f32s(-part), remainder);
+    }
+    let mut sum = simd.splat_f32s(1.0 / 5040.0);
+    for denominator in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        sum = simd.mul_add_e_f32s(sum, remainder, simd.splat_f32s(1.0 / denominator));
+    }
+    let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded), simd.splat_u32s(23));
+    simd.mul_f32s(sum, simd.transmute_f32s_u32s(power))
 }
 
 /// eˣ − 1, for x ≤ 0.
@@ -123,6 +147,15 @@ mod tests {
             is_close || found == f64::from(exact as f32) || found.is_nan() && exact.is_nan(),
             "{name}({x}) = {found}"
         );
+    }
+
+    #[test]
+    fn a_softmax_weight_is_within_a_few_roundings_and_keeps_nan() {
+        let weight = |x: f32| softmax_weight(pulp::Scalar, x, 0.0);
+        for x in (0..=600_000).map(|step| step as f32 * -1e-4) {
+            assert!((f64::from(weight(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "at {x}");
+        }
+        assert!(weight(f32::NAN).is_nan() && weight(f32::NEG_INFINITY) < 1e-26);
     }
 
     #[test]

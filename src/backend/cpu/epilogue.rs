@@ -54,6 +54,11 @@ impl Block {
     #[inline(always)]
     pub fn move_to(&mut self, walk: &Walk<'_>, row_block: usize) {
         self.count = walk.locate(row_block * BLOCK_CELLS..(row_block + 1) * BLOCK_CELLS, &mut self.cells);
+        self.clear();
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
         self.values[..BLOCK_CELLS * self.width].fill(0.0);
     }
 

@@ -40,6 +40,7 @@ mod winograd;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
@@ -72,6 +73,9 @@ use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
 const MIN_SHARED_WORK: usize = 1 << 18;
+
+/// With fewer items, a thread that finishes early waits too long.
+const ITEMS_A_THREAD: usize = 4;
 
 pub struct Cpu {
     isa: Isa,
@@ -461,4 +465,21 @@ fn parallel_for(items: usize, cost: usize, task: &(dyn Fn(usize) + Sync)) {
 /// about as long as a narrow run does.
 fn runs_an_item(cost: usize) -> usize {
     (MIN_SHARED_WORK / cost.max(1)).clamp(1, 16)
+}
+
+/// Cuts a kernel's blocks into items, and calls `task` with each item's runs of rows and its blocks of channels. An item
+/// has at most `most_runs` runs, and all of their channels unless the threads would then have too few items to share.
+fn for_each_item(
+    [runs, channel_blocks]: [usize; 2],
+    most_runs: usize,
+    cost: usize,
+    task: &(dyn Fn(Range<usize>, Range<usize>) + Sync),
+) {
+    let enough = ITEMS_A_THREAD * rayon::current_num_threads();
+    let parts = enough.div_ceil(runs.div_ceil(most_runs).max(1)).min(channel_blocks);
+    let groups = runs.div_ceil(most_runs).max(enough.div_ceil(parts).min(runs));
+    let share = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
+    parallel_for(groups * parts, cost * runs * channel_blocks / (groups * parts).max(1), &|item| {
+        task(share(runs, item / parts, groups), share(channel_blocks, item % parts, parts));
+    });
 }
