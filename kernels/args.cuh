@@ -319,6 +319,14 @@ struct SelectArgs {
   const int* listed;  // the source's channel for each padded one of the result; -1 for zeros
 };
 
+struct ReshapeArgs {
+  Tiles tiles;
+  Epilogue epilogue;
+  View source;
+  int source_channels;
+  int channels;
+};
+
 // One axis's part of a source cell's index, and of its weight.
 struct alignas(8) Share {
   int cell;

@@ -62,6 +62,21 @@ ATCA_KERNEL(select_channels, SelectArgs, kBlockThreads) {
   });
 }
 
+ATCA_KERNEL(reshape, ReshapeArgs, kBlockThreads) {
+  run_on_cells(args.tiles, args.epilogue, [&](Cell, Site site, int channel, Vector& values) {
+    const int first = site.cell * args.channels + channel;
+    Site from = {site.sample, first / args.source_channels};
+    int place = first % args.source_channels;
+    if ((args.channels | args.source_channels) % kVector == 0) return load(args.source, from, place, values);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      if (channel + i < args.channels) values[i] = load_one(args.source, from, place);
+      place = (place + 1) % args.source_channels;
+      from.cell += place == 0;
+    }
+  });
+}
+
 // A pad or a crop has one share with any weight on each axis, so it reads one cell.
 ATCA_KERNEL(resample, ResampleArgs, kBlockThreads) {
   run_on_cells(args.tiles, args.epilogue, [&](Cell cell, Site, int channel, Vector& values) {

@@ -297,7 +297,9 @@ fn weights_and_products(fused: &FusedKernel) -> (usize, usize) {
         MainOp::ToTokens(product) => (0, product.values().shape.elements() / product.chunks()),
         MainOp::FromTokens(product) => (0, product.tokens() * channels),
         MainOp::Attention(attention) => (0, 2 * attention.keys() * channels),
-        MainOp::Concat(_) | MainOp::Select { .. } | MainOp::Pool { .. } | MainOp::Resample(_) => (0, 0),
+        MainOp::Concat(_) | MainOp::Select { .. } | MainOp::Reshape(_) | MainOp::Pool { .. } | MainOp::Resample(_) => {
+            (0, 0)
+        }
         MainOp::Norm(_) | MainOp::CellNorm(_) => (0, 0),
     }
 }

@@ -95,6 +95,8 @@ pub enum Op {
     Concat,
     /// The listed channels of its input. `None` gives zeros.
     Select(Vec<Option<usize>>),
+    /// Deals the values of each line of the last axis, cell after cell, into cells of this many channels.
+    Reshape(usize),
     Unary(Unary),
     Binary(Binary),
     /// Multiplies each channel by a constant.

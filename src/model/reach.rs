@@ -40,7 +40,7 @@ pub fn of_inputs(op: &Op, weights: &Weights, reach: Extent) -> Option<Extent> {
             reach[axis].saturating_mul(from).div_ceil(to) + neighbours
         }),
         Op::GroupNorm { .. } | Op::Spectral(_) | Op::Attention(_) | Op::AxisMatrix { .. } => return None,
-        Op::ToTokens { .. } | Op::FromTokens { .. } => return None,
+        Op::ToTokens { .. } | Op::FromTokens { .. } | Op::Reshape(_) => return None,
         Op::Input(_) | Op::Constant(_) | Op::Zeros | Op::Mask | Op::CheckGrid(_) | Op::Concat | Op::Select(_) => reach,
         Op::PerDepthDecoder { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Unary(_) | Op::Binary(_) => reach,
         Op::Softmax { .. } | Op::Scale(_) | Op::Shift(_) | Op::AtLeast(_) | Op::AtMost(_) => reach,

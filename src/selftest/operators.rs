@@ -128,6 +128,10 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         let noisy = builder.binary(Binary::Add, x, of_cells);
         builder.binary(Binary::Mul, noisy, of_sample)
     });
+    let reshapes = layer("reshapes", on(&[3, 5], 6), |builder, x| {
+        let wide = builder.conv(x, 144, 1);
+        [48, 72, 9, 20, 144].into_iter().fold(wide, |x, channels| builder.op(Op::Reshape(channels), &[x], channels))
+    });
     let recurrences = [
         recurrence("recurrence, Fourier", on(&[9, 12], 2), |builder, x| fourier_layer(builder, x, &[4, 3])),
         recurrence("recurrence, transformer", on(&[21], 2), |builder, x| {
@@ -142,7 +146,7 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         }),
     ];
     let layers = spectral.chain(attention).chain(windowed).chain(cross).chain(norms).chain(tokens);
-    let layers = layers.chain([(of_heads, 2), (softmax, 2), (noise, 3)]);
+    let layers = layers.chain([(of_heads, 2), (softmax, 2), (noise, 3), (reshapes, 2)]);
     let all = layers.chain(recurrences.map(|model| (model, 5)));
     all.map(|(model, samples)| Ok(Case { model: model?, samples, for_every_variant: false })).collect()
 }

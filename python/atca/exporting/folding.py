@@ -22,8 +22,21 @@ def folded(graph: Graph, weights: dict[str, Tensor]) -> tuple[Graph, dict[str, T
         if places[-1] != index:
             folder.uses[places[-1]] = folder.uses[index]
             folder.selections[places[-1]] = folder.selections[index]
-    graph = pruned(graph, places[-1])
+    graph = _with_early_activations(pruned(graph, places[-1]))
     return graph, named_weights(graph, weights)
+
+
+def _with_early_activations(graph: Graph) -> Graph:
+    """Moves an activation up to a convolution that only it reads, so that the engine can fuse the two."""
+    uses = Counter(source for node in graph for source in node["inputs"])
+
+    def turn(index: int) -> tuple[int, int]:
+        sources = graph[index]["inputs"]
+        follows = "unary" in graph[index]["op"] and "conv" in graph[sources[0]]["op"] and uses[sources[0]] == 1
+        return (sources[0] if follows and index + 1 < len(graph) else index), index
+
+    places = {index: place for place, index in enumerate(sorted(range(len(graph)), key=turn))}
+    return [graph[index] | {"inputs": [places[source] for source in graph[index]["inputs"]]} for index in places]
 
 
 class _Folder:

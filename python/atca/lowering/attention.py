@@ -27,7 +27,7 @@ from atca.lowering.layout import (
     require,
 )
 from atca.lowering.norms import HIDDEN, summed
-from atca.lowering.subcells import as_cells, as_channels
+from atca.lowering.subcells import as_cells, from_cells
 from atca.lowering.terms import Term
 from atca.lowering.views import COPIES, PERMUTATIONS, RESHAPES, order_of
 
@@ -238,7 +238,7 @@ def _attended(builder: Builder, pairs: list[str], scores: Scores, values: Term, 
     dims = [*weights.dims([*labels.shared, *labels.left]), *values.dims(labels.right)]
     attended = ordered.at(_attention(builder, scores, ordered), dims)
     if scores.is_within_cells:
-        attended = as_channels(builder, attended, set(weights.dim(labels.left)))
+        attended = from_cells(builder, attended, len(labels.shared))
     return Term([*labels.shared, *labels.left, *labels.right], attended).as_value(builder, result)
 
 

@@ -68,14 +68,29 @@ def as_cells(builder: Builder, x: Value, index: int) -> Value:
     """Makes the channels along one axis of the tensor the innermost part of the last axis of space."""
     count = x.shape[index]
     last = x.axes - 1
-    listed = x.numbered_channels().movedim(index, -1).reshape(-1, *[1] * last, count)
+    ordered = builder.select(x.node, x.channels, x.numbered_channels().movedim(index, 0))
 
     def finer(part: Part) -> Part:
         return part._replace(stride=part.stride * count) if part.role == last else part
 
     dims = [tuple(map(finer, dim)) for dim in x.dims]
     dims[index] = dim_of(last, count)
-    return x.at(_scattered(builder, x, listed), dims)
+    return x.at(builder.emit({"reshape": x.channels // count}, ordered), dims)
+
+
+def from_cells(builder: Builder, x: Value, index: int) -> Value:
+    """The inverse of `as_cells`."""
+    count = x.shape[index]
+
+    def coarser(part: Part) -> Part:
+        return part._replace(stride=part.stride // count) if part.role == x.axes - 1 else part
+
+    dims = [tuple(map(coarser, dim)) for dim in x.dims]
+    del dims[index]
+    joined = x.at(builder.emit({"reshape": x.channels * count}, x.node), [dim_of(CHANNEL, count), *dims])
+    order = list(range(1, len(x.dims)))
+    order.insert(index, 0)
+    return builder.permuted(joined, order)
 
 
 @RULES.add("pixel_shuffle")

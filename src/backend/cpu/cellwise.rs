@@ -67,6 +67,7 @@ impl WithSimd for Item<'_> {
                 MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
                 MainOp::CellNorm(norm) => cell_norm::apply(simd, memory, norm, &mut statistics, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
+                MainOp::Reshape(source) => reshape(memory, source, fused.shape.channels, &mut block),
                 MainOp::Resample(resampling) => resample(simd, memory, fused, resampling, &mut block),
                 MainOp::Conv(_)
                 | MainOp::Axis(_)
@@ -155,6 +156,23 @@ fn select(memory: &Memory<'_>, source: &Tensor, listed: &[Option<usize>], block:
                     *slot = channel.map_or(0.0, |channel| values[channel * stride]);
                 }
             }
+        }
+    }
+}
+
+#[inline(always)]
+fn reshape(memory: &Memory<'_>, source: &Tensor, channels: usize, block: &mut Block) {
+    let view = memory.view(source);
+    let wanted = block.channels.clone();
+    for (cell, row) in block.rows() {
+        let mut done = 0;
+        while done < wanted.len() {
+            let place = cell.index * channels + wanted.start + done;
+            let channel = place % view.channels;
+            let count = if view.strides.channel == 1 { (wanted.len() - done).min(view.channels - channel) } else { 1 };
+            let values = view.values.read(view.offset(cell.sample, place / view.channels, channel), count);
+            update(&mut row[done..done + count], values, |_, value| value);
+            done += count;
         }
     }
 }

@@ -180,6 +180,7 @@ mirrored! {
         team_shift: i32,
     }
     SelectArgs { tiles: Tiles, epilogue: Epilogue, source: View, listed: u64 }
+    ReshapeArgs { tiles: Tiles, epilogue: Epilogue, source: View, source_channels: i32, channels: i32 }
     ResampleArgs { tiles: Tiles, epilogue: Epilogue, source: ConvSource, shares: u64 }
     PerDepthDecoderArgs {
         tiles: Tiles, epilogue: Epilogue, source: View, weights: u64, depths: u64, order: u64, grid: Patches,

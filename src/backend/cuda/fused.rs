@@ -34,6 +34,16 @@ impl Encoder<'_> {
                     args::SelectArgs { tiles, epilogue, source: self.view(source), listed: self.table(&listed)? };
                 self.launch_grid_stride("select_channels", items, &args)?;
             }
+            MainOp::Reshape(source) => {
+                let args = args::ReshapeArgs {
+                    tiles,
+                    epilogue,
+                    source: self.view(source),
+                    source_channels: source.shape.channels as i32,
+                    channels: fused.shape.channels as i32,
+                };
+                self.launch_grid_stride("reshape", items, &args)?;
+            }
             MainOp::Resample(Resample { source, source_step, shares }) => {
                 let args = args::ResampleArgs {
                     tiles,

@@ -81,6 +81,13 @@ impl Memory<'_> {
             MainOp::Select { source, channels } => {
                 channels.iter().map(|listed| listed.map_or(0.0, |channel| self.get(source, site, channel))).collect()
             }
+            MainOp::Reshape(source) => {
+                let [z, y, x] = site.cell;
+                let width = source.shape.channels;
+                let value =
+                    |place: usize| self.get(source, Site { cell: [z, y, place / width], ..site }, place % width);
+                (x * channels..(x + 1) * channels).map(value).collect()
+            }
             MainOp::Resample(resample) => {
                 let mut sums = vec![0.0; channels];
                 let own = fused.tiles.storage().map_or(site, |storage| {

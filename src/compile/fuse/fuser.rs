@@ -116,6 +116,10 @@ impl<'a, 'model> Fuser<'a, 'model> {
                 let source = self.stored_as(inputs[0], self.storage(index), false)?;
                 self.begin(index, MainOp::Select { source, channels: channels.clone() });
             }
+            Op::Reshape(_) => {
+                let source = self.stored_as(inputs[0], None, false)?;
+                self.begin(index, MainOp::Reshape(source));
+            }
             Op::Pad { before, mode, .. } => {
                 // A window is no torus, for a pad as for a convolution.
                 let walled = *mode == PadMode::Circular && matches!(self.scope.tiles, Tiles::Windows { .. });

@@ -377,6 +377,8 @@ pub enum MainOp {
         source: Tensor,
         channels: Vec<Option<usize>>,
     },
+    /// The source's values in their order, which is cell after cell, on other cells.
+    Reshape(Tensor),
     Attention(Attention),
     /// Cell `[chunk, token]` of the result is the token's sum over one chunk of the cells.
     ToTokens(TokenProduct),
@@ -550,6 +552,7 @@ impl MainOp {
             | Self::CellNorm(CellNorm { source, .. })
             | Self::Resample(Resample { source, .. })
             | Self::Select { source, .. }
+            | Self::Reshape(source)
             | Self::Mix(Mix { source, .. })
             | Self::PerDepthDecoder(PerDepthDecoder { source, .. })
             | Self::Norm(Norm { source, .. }) => std::slice::from_ref(source),

@@ -132,6 +132,11 @@ impl Checker<'_> {
                 ensure!(exist, Model, "it must list channels of its input, which has {}", input.channels);
                 with_channels(input, listed.len())
             }
+            (&Op::Reshape(channels), [input]) => {
+                let values = input.extent[2] * input.channels;
+                ensure!(values.is_multiple_of(channels), Model, "a line's {values} values are no cells of {channels}");
+                Shape { channels, extent: [input.extent[0], input.extent[1], values / channels] }
+            }
             (Op::Binary(_), [left, right]) => {
                 let (one, other) = (left.channels, right.channels);
                 ensure!(one == other, Model, "its operands have {one} and {other} channels");
@@ -185,7 +190,7 @@ impl Checker<'_> {
             Op::Pool { .. } | Op::Pad { .. } | Op::Resize { .. } | Op::AxisMatrix { .. } | Op::Select(_) => {
                 unreachable!("so do these")
             }
-            Op::Noise { .. } => unreachable!("it has its own channels"),
+            Op::Noise { .. } | Op::Reshape(_) => unreachable!("these have their own channels"),
         }
         Ok(())
     }
