@@ -115,6 +115,7 @@ class Engine:
         slabs = self._slabs(engine, settings, grid, axis, peers.count)
         engine.check_rollout(frames, grid)
         forced = _stepping.Forcing(engine, forcing, state.shape, frames)
+        is_one_frame = self.engine.history == 1 and self.engine.static == 0
         rows = given
         working = cuts.aligned([own.start for own in given[1:]], grid[axis], slabs.unit)
 
@@ -137,7 +138,9 @@ class Engine:
             work = peers.reduce(self._work_of(found["steps"], axis, own, grid[axis]))
             rows = working
             if time + 1 < frames:
-                state = _stepping.advanced(engine, owned, prediction)
+                # The caller may change a frame that it gets, and any other needs no copy.
+                is_next_input = time not in kept and prediction.shape == owned.shape and is_one_frame
+                state = prediction if is_next_input else _stepping.advanced(engine, owned, prediction)
                 working = cuts.balanced(work, working, slabs.unit) if balance else working
             if time in kept:
                 shown = rows if balance and not isinstance(x, DTensor) else given
