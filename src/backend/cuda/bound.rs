@@ -3,8 +3,8 @@
 use bytemuck::Zeroable;
 
 use super::args::{self, BLOCK_THREADS, BOUND_CELLS, BoundArgs, EpilogueOp, Operation, View};
-use super::encode::{BLOCKS_A_MULTIPROCESSOR, Encoder};
-use super::fused::{activation, combine};
+use super::encoder::{BLOCKS_A_MULTIPROCESSOR, Encoder};
+use super::operations::{activation, combine};
 use crate::compile::program::{Bound, Instruction};
 use crate::domain::cells;
 use crate::error::Result;

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use half::f16;
 
 use super::args::{Activation, ChainArgs, ChainLayer, PooledHeadArgs, VECTOR};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::LaunchShape;
 use crate::backend::Execution;
 use crate::compile::program::{AffineLayer, Chain, ChainForm, Network, PooledHead, Residual, TanhForm, Tensor};

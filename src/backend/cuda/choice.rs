@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::args::ConvArgs;
 use super::blocks::{BlockShape, Problem, THREADS};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::{Allocation, Gpu, Launch, LaunchShape};
 use super::tune::{self, Setting};
 use crate::error::{Result, ensure};

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::args::{self, ConvArgs, Format, Operation, VECTOR, triple};
 use super::blocks::{BlockShape, Problem};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::Allocation;
 use super::staged::{Cut, StagedPlan};
 use super::weights;

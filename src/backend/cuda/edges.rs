@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::args::{BLOCK_SUM_BYTES, ConserveArgs, RemapArgs, RemapChannel, SUM_TOTALS, triple};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use crate::compile::program::{Conserve, Remap};
 use crate::domain::PatchGrid;
 use crate::error::Result;

@@ -5,13 +5,12 @@ use bytemuck::Zeroable;
 use super::args::{self, Format, Operation, VECTOR, triple};
 use super::blocks::PLANNED_MULTIPROCESSORS;
 use super::conv::ConvPlan;
-use super::encode::Encoder;
-use crate::compile::program::{
-    Combine, Depth, EpilogueOp, FusedKernel, Kernel, Layout, MainOp, PerDepthDecoder, Resample,
-};
+use super::encoder::Encoder;
+use super::operations::{activation, combine};
+use crate::compile::program::{Depth, EpilogueOp, FusedKernel, Kernel, Layout, MainOp, PerDepthDecoder, Resample};
 use crate::domain::{NO_MARGIN, Precision, cells};
 use crate::error::{Result, ensure};
-use crate::model::graph::{PoolKind, Unary};
+use crate::model::graph::PoolKind;
 
 /// As many as an A100 runs at once. Teams change the order of a sum, so they do not depend on the device.
 const FULL_LAUNCH_THREADS: usize = 2048 * PLANNED_MULTIPROCESSORS;
@@ -159,24 +158,4 @@ impl Encoder<'_> {
         let (data, format, cell_stride) = (self.table(values)?, Format::PackedF32 as u32, cell_stride as i32);
         Ok(args::View { data, cell_stride, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
     }
-}
-
-/// The op that applies a function to values which `is_rounded` to 16 bits next, or not.
-pub fn activation(function: Unary, is_rounded: bool) -> args::EpilogueOp {
-    let is_quick = function == Unary::Gelu && is_rounded;
-    let operation = if is_quick { Operation::QuickGelu as u32 } else { args::operation_of(function) };
-    let operand = if let Unary::LeakyRelu(factor) | Unary::Elu(factor) = function { factor.to_bits() } else { 0 };
-    args::EpilogueOp { view: args::View::zeroed(), operation, operand }
-}
-
-pub fn combine(how: Combine) -> u32 {
-    let operation = match how {
-        Combine::Add => Operation::Add,
-        Combine::Subtract => Operation::Subtract,
-        Combine::SubtractFrom => Operation::SubtractFrom,
-        Combine::Multiply => Operation::Multiply,
-        Combine::Min => Operation::Min,
-        Combine::Max => Operation::Max,
-    };
-    operation as u32
 }

@@ -3,19 +3,12 @@
 use bytemuck::Zeroable;
 
 use super::args::{self, BLOCK_THREADS, MOMENT_ROWS, MomentTable, Moments, VECTOR};
-use super::encode::Encoder;
+use super::encoder::{Encoder, GatheredMoments};
 use crate::compile::program::{
     CellNorm, CellNormKind, EpilogueOp, FusedKernel, GroupNorm, Kernel, NORM_CHUNK_CELLS, Norm, Tensor, Tiles, Work,
 };
 use crate::domain::cells;
 use crate::error::Result;
-
-/// The moments of each 32 cells and vector of channels of a tensor, which the convolution that wrote it has left.
-pub struct GatheredMoments {
-    pub tensor: Tensor,
-    tiles: Tiles,
-    address: u64,
-}
 
 impl Encoder<'_> {
     pub(super) fn normalise_cells(&mut self, fused: &FusedKernel, norm: &CellNorm) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The launches that evaluate an equation.
 
 use super::args::{self, BLOCK_SUM_BYTES, StencilArgs, TRANSFORM_TILE, TransformArgs};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use crate::compile::program::{Descend, Operands, Stencil, Tensor, Transform};
 use crate::domain::{PatchGrid, cells, positions};
 use crate::error::Result;

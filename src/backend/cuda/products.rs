@@ -10,7 +10,7 @@ use super::args::{
 };
 use super::blocks::THREADS;
 use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use super::weights;
 use crate::compile::program::{Attention, Axis, FusedKernel, MatrixKey, Mix, Tensor, TokenProduct};

@@ -7,7 +7,7 @@ use super::args::{
     SCHEDULE_BYTES, SCHEDULE_THREADS, ScheduleArgs, ScheduleAtOnceArgs, SchedulePass, ScoreArgs, Search, SettleArgs,
     TOLERANCE_ROUNDS,
 };
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::{Allocation, LaunchShape};
 use crate::adapt::score::Measure;
 use crate::compile::program::{Allocate, Carry, Limit, Priorities, Score, Settle};

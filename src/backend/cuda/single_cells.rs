@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::args::{MAX_SINGLE_CELL_LAYERS, MAX_SINGLE_CELL_OPS, SingleCellArgs, SingleCellLayer};
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::weights;
 use crate::compile::program::{Conv, EpilogueOp, FusedKernel, Kernel, MainOp, Tensor, Tiles, Work};
 use crate::domain::ONE_CELL;

@@ -5,10 +5,10 @@ use bytemuck::Zeroable;
 use super::args::{self, BRICK_BYTES, Column, MAX_BRICKS, STAGED_ROWS, StagedArgs, VECTOR, triple};
 use super::blocks::PLANNED_MULTIPROCESSORS;
 use super::choice::MAX_BLOCKS_A_MULTIPROCESSOR;
-use super::encode::Encoder;
-use super::fused::activation;
+use super::encoder::Encoder;
 use super::gpu::{Allocation, LaunchShape};
-use super::weights;
+use super::operations::activation;
+use super::weights::{self, TILE_DEPTH, WARP_COLUMNS};
 use crate::backend::Execution;
 use crate::backend::bundles::{self, Bundles};
 use crate::compile::program::{
@@ -23,9 +23,6 @@ const MAX_REACH: usize = 1024;
 /// Two blocks of this size fit on a multiprocessor of an A100, and four of half of it.
 const MAX_SHARED_BYTES: usize = 80 << 10;
 const WARP: usize = 32;
-/// The columns of a warp, and the elements of K in a tile.
-pub const WARP_COLUMNS: usize = 32;
-pub const TILE_DEPTH: usize = 32;
 const CHUNK_BYTES: usize = 16;
 
 /// All of this follows from the shapes of one sample, and so does the order of each sum.

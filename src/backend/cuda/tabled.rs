@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::args::{FieldWrite, HalfOp, Operation, STAGED_ROWS, StagedArgs, TabledArgs, TabledCell, VECTOR, triple};
 use super::chain::activation;
-use super::encode::Encoder;
+use super::encoder::Encoder;
 use super::gpu::LaunchShape;
 use super::staged::Cut;
 use crate::compile::program::{

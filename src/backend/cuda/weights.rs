@@ -7,12 +7,15 @@ use rayon::prelude::*;
 
 use super::args::VECTOR;
 use super::blocks::ROW_BYTES;
-use super::staged::{TILE_DEPTH, WARP_COLUMNS};
 use crate::backend::bundles::Bundles;
 use crate::backend::gemm::Gemm;
 use crate::compile::program::Conv;
 use crate::domain::{Extent, Precision, cells, position_of};
 use crate::model::shape::ConvGeometry;
+
+/// In a staged convolution, the columns of a warp and the elements of K in a tile.
+pub const WARP_COLUMNS: usize = 32;
+pub const TILE_DEPTH: usize = 32;
 
 /// How many 64-byte tiles K has.
 pub fn k_tiles(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> usize {
