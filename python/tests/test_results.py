@@ -1,4 +1,4 @@
-"""The studies behind docs/results.md, at a tiny size."""
+"""The studies behind docs/papers.md, at a tiny size."""
 
 import re
 import sys
@@ -64,7 +64,7 @@ def test_one_command_fills_the_marked_tables_with_the_engines_errors(atca, monke
 
 
 def test_the_page_has_every_table_of_every_study():
-    page = (ROOT / "docs/results.md").read_text()
+    page = (ROOT / "docs/papers.md").read_text()
     assert sorted(re.findall(r"<!-- table: (.+) -->", page)) == sorted(results.ALL_TABLES)
     for study in load_studies(ROOT / "python/recipes/studies.toml"):
         assert f"\n| {study.main.name} | " in page

@@ -1,1 +1,1 @@
-"""The studies behind docs/results.md: `python -m atca.results`."""
+"""The studies behind docs/papers.md: `python -m atca.results`."""

@@ -1,4 +1,4 @@
-"""Trains every model of the studies, measures them in the engine, and rewrites the tables of the results page."""
+"""Trains every model of the studies, measures them in the engine, and rewrites the tables of their page."""
 
 import argparse
 import re
@@ -29,7 +29,7 @@ def _markdown(table: Table, bench: Bench, studies: list[AnyStudy]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m atca.results", description=__doc__)
     parser.add_argument("--studies", type=Path, default=Path("python/recipes/studies.toml"))
-    parser.add_argument("--page", type=Path, default=Path("docs/results.md"), help="its marked tables are replaced")
+    parser.add_argument("--page", type=Path, default=Path("docs/papers.md"), help="its marked tables are replaced")
     parser.add_argument("--work", type=Path, default=Path("runs"), help="the folder for data, checkpoints and models")
     parser.add_argument("--engine", default="atca", help="the atca binary")
     parser.add_argument("--prepare", metavar="NAME", help="only train one study and find its errors; time nothing")

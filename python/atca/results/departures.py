@@ -1,4 +1,4 @@
-"""The table of docs/results.md on why our ordering differs from RecurrSim's. PyTorch measures its small models."""
+"""The table of docs/papers.md on why our ordering differs from RecurrSim's. PyTorch measures its small models."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md on recurrent depth."""
+"""The tables of docs/papers.md on recurrent depth."""
 
 from atca.results.frontier import by_label
 from atca.results.measure import Bench, Report

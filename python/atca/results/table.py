@@ -1,4 +1,4 @@
-"""What a table of docs/results.md is made of."""
+"""What a table of docs/papers.md is made of."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md on patches. Each function gives one study's lines of one table."""
+"""The tables of docs/papers.md on patches. Each function gives one study's lines of one table."""
 
 from functools import partial
 
