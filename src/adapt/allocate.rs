@@ -27,10 +27,13 @@ pub fn averages(difficulty: &[f32], divisors: &[f32], priorities: &mut Vec<f32>)
 /// Fills `depths` so that they sum to `steps`, or to the most that the patches can take. `priorities` is
 /// `[sample, step, patch]` for the samples that share the budget, each of `patches`. `keys` is scratch.
 pub fn allocate(priorities: &[f32], patches: usize, steps: usize, keys: &mut Vec<u64>, depths: &mut [u32]) {
-    let levels = priorities.len() / depths.len();
+    let max_depth = priorities.len() / depths.len();
     keys.clear();
     for (line, priorities) in priorities.chunks(patches).enumerate() {
-        let first = (line % levels * depths.len() + line / levels * patches) as u64;
+        let sample = line / max_depth;
+        let step = line % max_depth;
+        // Ties go to the earlier step, and then to the lower sample and patch.
+        let first = (step * depths.len() + sample * patches) as u64;
         // The bits of a non-negative float order as it does. Inverting them puts the winners first.
         keys.extend(
             priorities.iter().zip(first..).map(|(priority, index)| u64::from(!priority.to_bits()) << 32 | index),

@@ -24,7 +24,7 @@ pub trait Backend: Send {
 
     fn target(&self) -> Target;
 
-    /// That the device could still allocate.
+    /// The bytes that the device could still allocate.
     fn free_bytes(&self) -> Result<usize> {
         let host =
             System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));

@@ -40,7 +40,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// With the first precision, if any is named.
+    /// The engine's options. If several precisions are named, they have the first.
     pub fn options(&self) -> Options {
         let options = Options::default().device(self.device).graph(!self.no_graph).tune(self.tune);
         let options = options.regardless(self.regardless);

@@ -31,7 +31,7 @@ pub struct Flops {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
     pub flops: u64,
-    /// Those on the active patches' own cells.
+    /// The FLOPs on the active patches' own cells.
     pub useful_flops: u64,
     /// The least that it must move: each value and weight that it uses, once.
     pub bytes: u64,

@@ -21,7 +21,7 @@ pub struct NetworkStage {
 
 /// How many rings of patches round its seeds a stage needs.
 pub struct Needs {
-    /// Those that it computes on.
+    /// The rings that it computes on.
     pub rings: usize,
     /// Those in which it reads `u0`, unless it reads all of that.
     pub read_rings: Option<usize>,

@@ -16,7 +16,7 @@ use crate::model::description::Role;
 pub struct Unread<'a> {
     pub field: &'a Field,
     pub given: Option<&'a Axes>,
-    /// That the array must have, if that is known.
+    /// The number of channels that the array must have, if that is known.
     pub channels: Option<usize>,
     /// It is an input or a target of a steady problem.
     pub paired: bool,

@@ -185,7 +185,7 @@ impl Metadata {
         time.filter(|&index| points(&file.variables[index]).checked_sub(frames).is_some_and(|extra| extra < 2))
     }
 
-    /// That of the first chosen sample, if the file has one of this many points.
+    /// The coordinate of the first chosen sample, if the file has one of this many points.
     pub fn coordinate(
         &self,
         file: &mut DataFile,

@@ -20,7 +20,7 @@ pub struct Numbers {
     pub parameters: Parameters,
     /// The parameters that change from frame to frame, and their arrays.
     pub schedules: Vec<(String, usize)>,
-    /// Those that had one value in the model's training.
+    /// The parameters that had one value in the model's training.
     pub fixed: Parameters,
 }
 

@@ -112,7 +112,7 @@ impl DataSet {
         self.stored_channels() - self.statics
     }
 
-    /// Those of a frame and the static ones.
+    /// The number of a frame's channels and the static ones together.
     pub(super) fn stored_channels(&self) -> usize {
         self.columns.len()
     }

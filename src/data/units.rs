@@ -78,7 +78,7 @@ pub fn quantity(value: f64, unit: Option<&str>) -> String {
     unit.map_or(value.clone(), |unit| format!("{value} {unit}"))
 }
 
-/// To six digits, so that the f32 nearest to 0.05 gives 0.05.
+/// Rounds to six digits, so that the f32 nearest to 0.05 gives 0.05.
 pub fn rounded(value: f64) -> f64 {
     format!("{value:.5e}").parse().expect("a printed number")
 }

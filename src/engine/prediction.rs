@@ -21,7 +21,7 @@ pub struct Prediction {
     /// error before refinement. Under a tolerance, a recurrent-depth model gives its latent's last relative change.
     pub difficulty: Option<Array>,
     /// The samples that, by the forecast, cannot meet the tolerance. They took every step that should help.
-    /// For a recurrent-depth model, those whose latents had not settled.
+    /// A recurrent-depth model lists the samples whose latents had not settled.
     pub out_of_reach: Vec<usize>,
     /// Where the request lies outside what the model was trained on.
     pub warnings: Vec<String>,

@@ -42,7 +42,7 @@ pub struct Job {
 }
 
 pub struct Outcome {
-    /// That every sample reached.
+    /// The number of frames that every sample reached.
     pub frames: usize,
     /// Why that is short of the job's.
     pub failure: Option<Error>,

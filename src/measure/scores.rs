@@ -47,11 +47,11 @@ struct Channel {
 pub struct Summary {
     /// The mean relative L2 error of a frame, with its channels together.
     pub relative_l2: Option<f64>,
-    /// The same for each predicted frame.
+    /// The relative L2 error of each predicted frame.
     pub relative_l2_by_frame: Vec<Option<f64>>,
     /// The root mean square error.
     pub rmse: f64,
-    /// That over the truth's root mean square.
+    /// The root mean square error over the truth's root mean square.
     pub nrmse: Option<f64>,
     /// The error of the conserved mean.
     pub crmse: f64,

@@ -76,7 +76,7 @@ impl<'a> Solving<'a> {
     }
 }
 
-/// At most `most` of the trajectories, each of `steps` steps.
+/// Solves at most `most` of a set's trajectories, each for `steps` steps.
 pub fn trajectories(model: &Model, equation: Equation, set: Set, most: usize, steps: usize) -> Result<DataSet> {
     let solving = Solving::new(model, equation)?;
     let problems = solving.problems(set, set.share(solving.family.test_trajectories.min(most)));

@@ -31,7 +31,7 @@ pub struct Cutting {
 #[derive(Clone, Copy, Debug)]
 pub struct Piece {
     pub owned: Region,
-    /// Those and its ghost cells.
+    /// The owned cells and the ghost cells round them.
     pub held: Region,
 }
 

@@ -27,7 +27,7 @@ pub fn single_fourier_layer(channels: usize, modes: usize, grid: &[usize]) -> Re
     })
 }
 
-/// The same for a LayerNorm and attention.
+/// A model of one LayerNorm and one attention.
 pub fn single_attention(heads: usize, width: usize, tokens: usize) -> Result<Model> {
     layer("attention", on(&[tokens], 1), |builder, x| {
         let lifted = builder.conv(x, heads * width, 1);

@@ -122,7 +122,7 @@ enum Reader {
         statics: usize,
         dt: Option<f64>,
         parameters: Vec<(String, Option<f64>)>,
-        /// Of each side of the domain, if the model will have an equation.
+        /// The length of each side of the domain, if the model will have an equation.
         #[pyo3(default)]
         length: Option<f64>,
     },

@@ -17,7 +17,7 @@ pub struct Engine {
     engine: Mutex<atca::Engine>,
     model: Model,
     options: Options,
-    /// On a GPU, where callers' tensors are handed over.
+    /// On a GPU, callers' tensors are handed over on these streams.
     streams: Option<Streams>,
     #[pyo3(get)]
     facts: Facts,
@@ -30,7 +30,7 @@ struct Facts {
     channels: usize,
     history: usize,
     statics: usize,
-    /// Those of the exported module, as JSON.
+    /// The exported module's arguments, as JSON.
     arguments: String,
     /// The description of the field, as JSON.
     field: String,

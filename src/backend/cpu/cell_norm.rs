@@ -7,7 +7,7 @@ use super::elementary::softmax_weight;
 use super::epilogue::{BLOCK_CELLS, Block};
 use crate::compile::program::{CellNorm, CellNormKind};
 
-/// Those of one group of a block's cells, which the next block of channels may share.
+/// The statistics of one group of a block's cells, which the next block of channels may share.
 pub struct Statistics {
     group: Option<usize>,
     /// For each cell, the mean or the greatest value, and the factor of the results.

@@ -49,7 +49,7 @@ pub struct Panels {
 }
 
 impl Panels {
-    /// Those of a layer whose groups let each panel skip most inputs.
+    /// The panels of a layer whose groups let each one skip most inputs.
     pub fn of_groups(geometry: ConvGeometry, isa: Isa) -> Option<Self> {
         let width = isa.lanes();
         let reads = geometry.inputs / geometry.groups;
@@ -142,7 +142,7 @@ struct Convolution<'a> {
     walk: Walk<'a>,
     phases: Extent,
     taps: Extent,
-    /// Those of one panel.
+    /// The input channels that one panel reads.
     inputs: usize,
 }
 

@@ -17,11 +17,11 @@ impl Pages {
         let bytes = floats * size_of::<f32>();
         let refuse =
             |_| Error::Memory(format!("this batch needs {} MiB, which is not free; use a smaller one", bytes >> 20));
-        let fused = MmapMut::map_anon(bytes).map_err(refuse)?;
+        let mapping = MmapMut::map_anon(bytes).map_err(refuse)?;
         // Each row of a patch lies in another small page. This is only advice, and a system may decline it.
         #[cfg(target_os = "linux")]
-        let _ = fused.advise(memmap2::Advice::HugePage);
-        Ok(Self(Some(fused)))
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Ok(Self(Some(mapping)))
     }
 }
 
@@ -29,12 +29,12 @@ impl Deref for Pages {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        self.0.as_ref().map_or(&[], |fused| bytemuck::cast_slice(fused))
+        self.0.as_ref().map_or(&[], |mapping| bytemuck::cast_slice(mapping))
     }
 }
 
 impl DerefMut for Pages {
     fn deref_mut(&mut self) -> &mut [f32] {
-        self.0.as_mut().map_or(&mut [], |fused| bytemuck::cast_slice_mut(fused))
+        self.0.as_mut().map_or(&mut [], |mapping| bytemuck::cast_slice_mut(mapping))
     }
 }

@@ -23,7 +23,7 @@ impl Scratch {
         self.0.len()
     }
 
-    /// That of the calling thread.
+    /// The calling thread's scratch memory.
     pub fn own(&self) -> MutexGuard<'_, Pages> {
         self.0[rayon::current_thread_index().unwrap_or(0)].lock().unwrap_or_else(PoisonError::into_inner)
     }

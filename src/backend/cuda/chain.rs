@@ -86,7 +86,7 @@ impl Rolling {
         (self.column_taps * self.planes).div_ceil(2)
     }
 
-    /// For one row of 16 cells.
+    /// The matrix products that one row of 16 cells takes.
     fn products(&self) -> usize {
         self.groups * self.row_taps * self.steps() * self.tiles
     }
@@ -112,7 +112,7 @@ impl Rolling {
 }
 
 impl Network {
-    /// Those between the stem and the head.
+    /// The number of layers between the stem and the head.
     fn layers(&self) -> usize {
         self.hidden.len() - 1
     }

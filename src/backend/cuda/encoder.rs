@@ -23,7 +23,7 @@ pub const BLOCKS_A_MULTIPROCESSOR: usize = 8;
 /// What a model's programs share: the weights and small tables on the device, and the timed block shapes.
 pub struct Constants {
     pub weights: HashMap<WeightKey, Allocation>,
-    /// Those of staged convolutions, which also depend on the bundle.
+    /// The weights of staged convolutions, whose layout also depends on the bundle.
     pub fragments: HashMap<(String, ConvGeometry, Extent), Allocation>,
     pub matrices: HashMap<MatrixKey, Allocation>,
     pub tables: HashMap<Vec<u8>, Allocation>,

@@ -26,7 +26,7 @@ use crate::error::Result;
 #[derive(Default)]
 pub struct Reference {
     programs: Vec<Arc<Program>>,
-    /// Those of the program that was last written to.
+    /// The buffers belong to the program that was last written to.
     buffers: Vec<Vec<f64>>,
 }
 

@@ -26,7 +26,7 @@ pub enum ChainForm {
 pub struct Network {
     pub shape: NetworkShape,
     pub samples: usize,
-    /// Of the hidden grid.
+    /// The extent of the hidden grid.
     pub extent: Extent,
     /// The stem, and then the others.
     pub hidden: Vec<HiddenLayer>,

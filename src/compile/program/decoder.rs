@@ -37,7 +37,7 @@ impl PerDepthDecoder {
         }
     }
 
-    /// That of one row of the weights, without its bias.
+    /// The convolution that one row of the weights makes, without its bias.
     pub fn convolution(&self, weight_name: &str, level: usize) -> Conv {
         let &[_, outputs, inputs] = self.weight.shape() else { unreachable!("the shape is validated") };
         let values = self.weight.values()[level * outputs * inputs..][..outputs * inputs].to_vec();

@@ -308,9 +308,9 @@ pub enum Phase {
     Schedule,
     Gather,
     Encode,
-    /// Counted from 0, and shown from 1.
+    /// Steps are counted from 0, and shown from 1.
     Step(usize),
-    /// Those that the program repeats.
+    /// The steps that the program repeats.
     Steps,
     Decode,
     Blend,

@@ -9,7 +9,7 @@ pub struct Remap {
     pub samples: usize,
     pub source: Tensor,
     pub target: Tensor,
-    /// For each position of the target.
+    /// Each position of the target has an origin on each axis.
     pub origins: [Vec<Origin>; 3],
     /// The axis that each channel points along, if it is a vector's component.
     pub axes: Vec<Option<usize>>,

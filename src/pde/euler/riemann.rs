@@ -11,7 +11,7 @@ pub type State<S, const C: usize> = [Lanes<S>; C];
 /// A face keeps at least this share of its cell's density and pressure, which so stay positive beside a near vacuum.
 const MIN_SHARE: f32 = 0.01;
 
-/// From the density, the momenta and the energy.
+/// Converts the density, the momenta and the energy to the density, the velocities and the pressure.
 #[inline(always)]
 pub fn primitive<S: Simd, const C: usize>(conserved: State<S, C>, gamma: f32) -> State<S, C> {
     let volume = 1.0 / conserved[0];

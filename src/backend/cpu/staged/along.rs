@@ -85,7 +85,7 @@ impl Product<'_> {
     }
 }
 
-/// Those of one register tile.
+/// What one register tile reads.
 struct Operands<'a, const VECTORS: usize> {
     vectors: [&'a [f32]; VECTORS],
     distances: &'a Distances,

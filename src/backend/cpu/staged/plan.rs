@@ -47,7 +47,7 @@ pub struct Cut {
     pub bricks: Extent,
     /// The input cells that a brick reaches.
     pub staged: Extent,
-    /// In floats between the staged inputs, which are laid out as the source is.
+    /// These count the floats between staged inputs, which are laid out as the source is.
     pub cell_stride: usize,
     pub channel_stride: usize,
     /// The padded columns of the product, and those in each of its panels but the last.
