@@ -53,6 +53,7 @@ const BRIEF_CASES: &[&str] = &[
     "denoiser",
     "residual-guided, burgers",
     "coupled, navier-stokes",
+    "reshapes",
 ];
 
 struct Case {
