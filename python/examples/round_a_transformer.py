@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import atca
 from atca.__main__ import COMMAND
 from atca.peers import published
+from atca.train.losses import norms
 
 _SIDE = 64
 _DT = 0.5
@@ -27,11 +28,10 @@ class Stepper(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.scot = published.scot(_SIDE, 1, **_SIZES)
+        self.scot = published.Poseidon(_SIDE, channels=1, lead_time=1.0, **_SIZES)
 
     def forward(self, field: Tensor) -> Tensor:
-        result = self.scot(field, field.new_ones(len(field)))
-        return field + 0.3 * (result if isinstance(result, Tensor) else result[0])
+        return field + 0.3 * self.scot(field)
 
 
 def solved(path: Path, *arguments: str) -> Path:
@@ -51,7 +51,7 @@ def trained(data: Path, iterations: int) -> nn.Module:
     for rows in torch.randint(len(pairs), (iterations, 8)):
         # The domain is periodic, so a shifted pair is as true as the original.
         before, after = pairs[rows].roll(torch.randint(_SIDE, [2]).tolist(), [-2, -1]).unbind(1)
-        loss = ((module(before) - after).flatten(1).norm(dim=1) / after.flatten(1).norm(dim=1)).mean()
+        loss = (norms(module(before) - after) / norms(after)).mean()
         optimiser.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(module.parameters(), 1)
@@ -63,8 +63,8 @@ def trained(data: Path, iterations: int) -> nn.Module:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--iterations", type=int, default=4000, help="those of scOT")
-    parser.add_argument("--steps", type=int, default=1200, help="those of each refiner")
+    parser.add_argument("--iterations", type=int, default=4000, help="the training iterations of scOT")
+    parser.add_argument("--steps", type=int, default=1200, help="the training iterations of each refiner")
     arguments = parser.parse_args()
     folder = arguments.folder
     folder.mkdir(exist_ok=True)
@@ -73,16 +73,17 @@ def main() -> None:
     if not base.exists():
         atca.export(trained(data, arguments.iterations), torch.randn(1, 1, _SIDE, _SIDE), base, dt=_DT, periodic=True)
 
-    models = {depth: folder / f"{f'k{depth}' if depth else 'adaptive'}.safetensors" for depth in (None, 1, _DEPTH)}
-    for depth, path in models.items():
+    adaptive = folder / "adaptive.safetensors"
+    specialists = {depth: folder / f"k{depth}.safetensors" for depth in (1, _DEPTH)}
+    for depth, path in [(None, adaptive), *specialists.items()]:
         if not path.exists():
             atca.adapt(base, data, path, max_depth=_DEPTH, steps=arguments.steps, batch=8, specialist=depth)
 
     test = solved(folder / "test.npz", "--test-set", "--samples=32")
     validation = solved(folder / "validation.npz", "--samples=16", "--seed=2")
     flags = ["--data", str(test), "--validation", str(validation), "--budget=0.125,0.25,0.375,0.5,0.75,1,1.25,1.5"]
-    rivals = f"{models[1]},{models[_DEPTH]}"
-    subprocess.run([*COMMAND, "eval", models[None], *flags, "--policy=learned", "--against", rivals], check=True)
+    rivals = ",".join(map(str, specialists.values()))
+    subprocess.run([*COMMAND, "eval", adaptive, *flags, "--policy=learned", "--against", rivals], check=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def pde_transformer_module(name: str) -> ModuleType:
@@ -26,6 +26,19 @@ def scot(side: int, channels: int, **changes: Any) -> nn.Module:
     package = pde_transformer_module("scot")
     sizes = {"image_size": side, "num_channels": channels, "num_out_channels": channels}
     return package.ScOT(package.ScOTConfig(**package.MODEL_MAP["T"] | sizes | changes))
+
+
+class Poseidon(nn.Module):
+    """scOT at one lead time, so that it takes a field and gives a field."""
+
+    def __init__(self, side: int, channels: int, lead_time: float, **changes: Any) -> None:
+        super().__init__()
+        self.module = scot(side, channels, **changes)
+        self.lead_time = lead_time
+
+    def forward(self, field: Tensor) -> Tensor:
+        result = self.module(field, field.new_full([len(field)], self.lead_time))
+        return result if isinstance(result, Tensor) else result[0]
 
 
 def avit(grid: list[int], channels: int, **changes: Any) -> nn.Module:

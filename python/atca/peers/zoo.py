@@ -29,16 +29,6 @@ class _ChannelsLast(nn.Module):
         return self.module(field.movedim(1, -1)).movedim(-1, 1)
 
 
-class _Poseidon(nn.Module):
-    def __init__(self, grid: list[int]) -> None:
-        super().__init__()
-        self.module = published.scot(grid[0], CHANNELS)
-
-    def forward(self, field: Tensor) -> Tensor:
-        result = self.module(field, field.new_full([len(field)], 0.5))
-        return result if isinstance(result, Tensor) else result[0]
-
-
 class _NarrowUNet(nn.Module):
     """It has 12, 24 and 32 channels, and replicates its edges."""
 
@@ -97,7 +87,7 @@ KINDS = {
     "neuralop-fno": Kind(_fno, [32, 32], [256, 256]),
     "afno": Kind(_last(_of_the_well("AFNO", hidden_dim=128, n_blocks=4, patch_size=2)), [32, 32], [256, 256]),
     # These have their published widths: Poseidon-T, the smallest AViT of its paper, and Transolver for Navier-Stokes.
-    "scot": Kind(_Poseidon, [128, 128], [256, 256]),
+    "scot": Kind(lambda grid: published.Poseidon(grid[0], CHANNELS, lead_time=0.5), [128, 128], [256, 256]),
     "avit": Kind(_last(_of_the_well("AViT", hidden_dim=192, num_heads=3, processor_blocks=12)), [128, 128], [256, 256]),
     "transolver": Kind(_last(lambda grid: published.transolver(grid, CHANNELS)), [64, 64], [128, 128]),
 }
