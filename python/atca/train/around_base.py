@@ -40,8 +40,9 @@ def train(task: Task, frozen: Exported | InPytorch, folder: Path) -> Summary:
     residuals = [] if task.equation is None else [_residuals(task.equation, pairs)]
 
     level = task.level or 1
-    fits_eight_times = max((side for side in (8, 16) if 8 * side <= min(grid)), default=4)
-    side = task.patch or min(16, max(level, fits_eight_times))
+    # A patch is as wide as can be, while eight still fit the shortest axis.
+    usual_side = max((cells for cells in (8, 16) if 8 * cells <= min(grid)), default=4)
+    side = task.patch or min(16, max(level, usual_side))
     max_depth = task.max_depth or _MAX_DEPTH
     steps = task.steps or _STEPS
     schedule = {"steps": (steps + 1) // 2, "batch": task.batch or _BATCH, "learning_rate": 6e-3}
