@@ -158,8 +158,8 @@ int32_t atca_describe(const struct atca_engine *engine, struct atca_facts *facts
 
 // Predicts one frame from `input` into `output`, which may be the same memory. `request` may be null.
 //
-// In the host's memory the prediction is complete on return, and a failure leaves the input as it was. In device memory
-// it is only queued on the request's stream. One that is not finite is then the error of a later call, or of
+// In the host's memory the prediction is complete on return, and a failure leaves the input as it was. In device
+// memory it is only queued on the request's stream. One that is not finite is then the error of a later call, or of
 // `atca_synchronize`.
 //
 // # Safety

@@ -1,7 +1,8 @@
 //! Allocation from forecasts: each patch's error after 0, 1, 2, ... steps, as `[depth, patch]`.
 //!
-//! A step's priority is the squared error that it removes, over its cost. A step that only prepares for a better one shares that
-//! one's gain, so priorities never rise with depth. No sum follows a product, so every backend gets the same bits.
+//! A step's priority is the squared error that it removes, over its cost. A step that only prepares for a better one
+//! shares that one's gain, so priorities never rise with depth. No sum follows a product, so every backend gets the
+//! same bits.
 
 /// Appends the priority of each of the first `steps` steps, as `[step, patch]`. `costs` has that of each depth.
 pub fn gains(errors: &[f32], costs: &[f32], patches: usize, steps: usize, priorities: &mut Vec<f32>) {

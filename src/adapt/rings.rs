@@ -1,9 +1,9 @@
 //! The patches and the cells that one stage computes.
 //!
 //! A stage's result is wanted on its *seeds*: the patches that keep it, and those where the next stage reads it. An
-//! earlier layer is wanted on a ring round them too, as wide as that layer's reach. Each patch gets a depth in the stage's
-//! own schedule, so that the packing makes every one of these nested sets a prefix. From the outside in, its lists are
-//! the rings, one for each patch of their width, then the seeds, and then the stage's steps.
+//! earlier layer is wanted on a ring round them too, as wide as that layer's reach. Each patch gets a depth in the
+//! stage's own schedule, so that the packing makes every one of these nested sets a prefix. From the outside in, its
+//! lists are the rings, one for each patch of their width, then the seeds, and then the stage's steps.
 //!
 //! Rings always wrap round the field, since only the layer that reads them knows where the walls are.
 
@@ -187,7 +187,8 @@ mod tests {
         #[test]
         fn the_boxes_of_the_listed_patches_hold_each_cell_within_reach_once(
             extent in [1..4_usize, 1..9_usize, 1..14_usize], patch in [1..4_usize, 1..5_usize, 1..6_usize],
-            reach in [0..3_usize, 0..6_usize, 0..9_usize], picks in prop::collection::vec(any::<prop::sample::Index>(), 0..3),
+            reach in [0..3_usize, 0..6_usize, 0..9_usize],
+            picks in prop::collection::vec(any::<prop::sample::Index>(), 0..3),
         ) {
             let grid = PatchGrid { extent, patch };
             let mut depths = vec![0; grid.count()];

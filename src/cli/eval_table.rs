@@ -63,8 +63,8 @@ impl Record {
             ),
         };
         format!(
-            "The errors are over {over}: pooled, and as the mean relative L2. Intervals are 95%, and costs are those of \
-             one prediction.{horizon}"
+            "The errors are over {over}: pooled, and as the mean relative L2. Intervals are 95%, and costs are \
+             those of one prediction.{horizon}"
         )
     }
 

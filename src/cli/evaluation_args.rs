@@ -172,8 +172,8 @@ impl EvaluationArgs {
         lists.flat_map(|list| list.splitn(if Path::new(list).is_file() { 1 } else { usize::MAX }, ',')).map(Path::new)
     }
 
-    /// Each rival runs at its greatest depth. Unless it was trained for that alone, it may reach that error sooner, so it
-    /// also tries the other efforts.
+    /// Each rival runs at its greatest depth. Unless it was trained for that alone, it may reach that error sooner, so
+    /// it also tries the other efforts.
     pub fn rival_strategies(&self, rivals: &[Model]) -> Result<Vec<Strategy>> {
         let mut strategies = Vec::new();
         for (engine, rival) in (1..).zip(rivals) {

@@ -177,7 +177,8 @@ impl Findings {
         let scope = &self.scope;
         let Some(frontier::Answer { verdict, row, is_default, time, disputed_by }) = &frontier.answer else {
             return format!(
-                "{scope}, no adaptive row has an error between those of two dense networks, so their frontier gives no speed-up."
+                "{scope}, no adaptive row has an error between those of two dense networks, so their frontier \
+                 gives no speed-up."
             );
         };
         let saving = frontier.savings.iter().find(|saving| saving.adaptive == *row).expect("the row has a saving");

@@ -63,8 +63,9 @@ pub struct Args {
     /// Predict N frames, each from the one before
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     rollout: u32,
-    /// The most memory to use on the device, such as 1GB; a field that needs more runs in pieces [default: what is free]
-    #[arg(long, value_name = "BYTES", value_parser = |text: &str| parse_size::parse_size(text).map_err(|cause| cause.to_string()))]
+    /// The most memory to use on the device, such as 1GB; a field that needs more runs in pieces
+    /// [default: what is free]
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory: Option<u64>,
     #[command(flatten)]
     page: page::Flag,
@@ -141,11 +142,13 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let cut = if pieces > 1 { format!(", in {pieces} pieces") } else { String::new() };
     let report = Report::new(
         format!(
-            "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}{cut}, on {device} in {precision}"
+            "wrote {output}: prediction {shape:?}, {mean_steps:.2} steps a {unit}{timed}{cut}, \
+             on {device} in {precision}"
         ),
         json!({
             "output": output, "shape": shape, "mean_steps": mean_steps, "out_of_reach": out_of_reach,
-            "measured_ms": measured_ms, "pieces": pieces, "device": device, "precision": precision, "warnings": warnings,
+            "measured_ms": measured_ms, "pieces": pieces, "device": device, "precision": precision,
+            "warnings": warnings,
         }),
     );
     Ok(report.with_page(page.as_ref(), || {
@@ -179,4 +182,8 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
         usual
     });
     Ok((feed, Job { effort, policy, pooled, carry, over_rollout, seed, ..job }))
+}
+
+fn parse_bytes(text: &str) -> std::result::Result<u64, String> {
+    parse_size::parse_size(text).map_err(|cause| cause.to_string())
 }

@@ -1,4 +1,5 @@
-//! Compiles a model's `bounds` graph and its channels' own bounds into one kernel, which works out each cell in registers.
+//! Compiles a model's `bounds` graph and its channels' own bounds into one kernel, which works out each cell in
+//! registers.
 //!
 //! Each channel of each node becomes a scalar. Selections and concatenations then cost nothing, and a channel that the
 //! graph leaves alone is neither read nor written.

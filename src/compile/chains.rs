@@ -1,7 +1,7 @@
 //! Finds the runs of a program's kernels that can be one chain.
 //!
-//! It looks at kernels and not at graphs, so a network is found whoever wrote it, and wherever one graph hands on to the
-//! next. A run must lie within one phase, so that each phase's time stays its own.
+//! It looks at kernels and not at graphs, so a network is found whoever wrote it, and wherever one graph hands on to
+//! the next. A run must lie within one phase, so that each phase's time stays its own.
 
 use super::program::{
     AffineLayer, Chain, ChainForm, Combine, EpilogueOp, FusedKernel, HiddenLayer, Kernel, Layout, MAX_CHAIN_CHANNELS,

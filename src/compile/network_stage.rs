@@ -1,7 +1,8 @@
 //! Compiles a stage that is one pass of a local network.
 //!
 //! On slots, each value is computed on the stage's seeds and within its own reach of them (see
-//! [`crate::adapt::rings`]). So a patch gets just what the network gives on the whole field, and no cell is computed twice.
+//! [`crate::adapt::rings`]). So a patch gets just what the network gives on the whole field, and no cell is computed
+//! twice.
 
 use super::builder::{Bindings, Builder};
 use super::fuse::{Fusion, Rings, Scope, place_channel_runs};
@@ -23,7 +24,7 @@ pub struct NetworkStage {
 pub struct Needs {
     /// The rings that it computes on.
     pub rings: usize,
-    /// Those in which it reads `u0`, unless it reads all of that.
+    /// The rings in which it reads `u0`, unless it reads all of that.
     pub read_rings: Option<usize>,
 }
 

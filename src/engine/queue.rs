@@ -26,7 +26,8 @@ impl Engine {
     /// Starts a prediction, which [`Self::receive`] later returns. The request's arrays are free again at once.
     ///
     /// Submit the next batch before receiving this one, and a GPU copies one while it computes the other. A CPU
-    /// finishes the prediction here, and so does a GPU under a threshold or with exact stages. A request that gives an error here is not queued.
+    /// finishes the prediction here, and so does a GPU under a threshold or with exact stages. A request that gives an
+    /// error here is not queued.
     pub fn submit(&mut self, request: &Request<'_>) -> Result<()> {
         let resolved = self.resolve(request)?;
         let size = self.fitting(&resolved.validated.specification, resolved.is_divisible())?;

@@ -107,7 +107,8 @@ impl<'a> Request<'a> {
         Self { effort: Effort::Threshold(threshold), ..self }
     }
 
-    /// Chooses what gives the steps of a budget or a threshold their priorities. It has no effect on the other ways of refining.
+    /// Chooses what gives the steps of a budget or a threshold their priorities. It has no effect on the other ways of
+    /// refining.
     #[must_use]
     pub fn policy(self, policy: Policy) -> Self {
         Self { policy, ..self }

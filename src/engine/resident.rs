@@ -75,7 +75,8 @@ impl Engine {
 
 impl Enqueued<'_> {
     /// Goes on without waiting, and returns the request's warnings. The GPU still looks at the prediction. One that is
-    /// not finite is the error of the first [`Engine::enqueue`] after the GPU has done so, or of [`Engine::synchronize`].
+    /// not finite is the error of the first [`Engine::enqueue`] after the GPU has done so, or of
+    /// [`Engine::synchronize`].
     pub fn detach(self) -> Result<Vec<String>> {
         self.engine.resident()?.look_later(&self.program)?;
         Ok(self.validated.warnings)

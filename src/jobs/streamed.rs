@@ -1,5 +1,5 @@
-//! A job whose fields do not fit in memory. Each input is copied to a scratch file, and is predicted from there piece by
-//! piece. Later frames read the predictions that wait for the output file.
+//! A job whose fields do not fit in memory. Each input is copied to a scratch file, and is predicted from there piece
+//! by piece. Later frames read the predictions that wait for the output file.
 
 use std::io;
 use std::path::Path;

@@ -21,8 +21,8 @@ pub fn correlation(found: &[f32], truth: &[f32], cells: usize) -> Option<f64> {
     (!each.is_empty()).then(|| mean(&each))
 }
 
-/// Adds one of `count` rollouts, by the correlation of each of its frames. One that never falls under a threshold counts
-/// as its whole length.
+/// Adds one of `count` rollouts, by the correlation of each of its frames. One that never falls under a threshold
+/// counts as its whole length.
 pub fn add(horizons: &mut Vec<Horizon>, correlations: &[Option<f64>], dt: f64, count: usize) {
     if horizons.is_empty() {
         let empty = |hundredths| Horizon { threshold: f64::from(hundredths) / 100.0, mean: 0.0, worst: f64::MAX };

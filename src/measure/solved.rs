@@ -1,4 +1,5 @@
-//! The fixed, seeded test and validation sets of a model's equation. A large one is solved once, and then read from a cache.
+//! The fixed, seeded test and validation sets of a model's equation. A large one is solved once, and then read from a
+//! cache.
 
 use std::path::{Path, PathBuf};
 

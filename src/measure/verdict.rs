@@ -41,8 +41,8 @@ pub struct SpeedUp {
 }
 
 impl SpeedUp {
-    /// The baseline's time is the geometric mean of some of `all` the rows', each with its weight. `other_width` is what
-    /// else the logarithm may be off by.
+    /// The baseline's time is the geometric mean of some of `all` the rows', each with its weight. `other_width` is
+    /// what else the logarithm may be off by.
     pub fn of(row: &Row, baseline: &[(f64, &Row)], other_width: f64, all: &[Row]) -> Option<Self> {
         let mut speed_up = 1.0;
         let mut squared_width = other_width.powi(2);

@@ -1,4 +1,5 @@
-//! Networks that a GPU runs as chains in f16: each of its shapes, with walls, ragged grids and widths that need padding.
+//! Networks that a GPU runs as chains in f16: each of its shapes, with walls, ragged grids and widths that need
+//! padding.
 
 use super::Case;
 use super::graph_builder::{GraphBuilder, Value};

@@ -73,7 +73,8 @@ impl Setup {
 /// The graph comes last, since a fault inside one does not name its kernel.
 fn variants(precision: Precision) -> Vec<(String, Variant)> {
     let watched = Variant { separate_buffers: true, submission: Submission::Synchronous, ..Variant::default() };
-    // The scheduler's passes run whole and in slices, and so does its one launch. Only f32 is compared under a tolerance.
+    // The scheduler's passes run whole and in slices, and so does its one launch. Only f32 is compared under a
+    // tolerance.
     let schedule_slices = match precision {
         Precision::F16 => Some(3),
         Precision::Bf16 => Some(1),

@@ -467,8 +467,9 @@ fn runs_an_item(cost: usize) -> usize {
     (MIN_SHARED_WORK / cost.max(1)).clamp(1, 16)
 }
 
-/// Cuts a kernel's blocks into items, and calls `task` with each item's runs of rows and its blocks of channels. An item
-/// has at most `most_runs` runs, and all of their channels unless the threads would then have too few items to share.
+/// Cuts a kernel's blocks into items, and calls `task` with each item's runs of rows and its blocks of channels. An
+/// item has at most `most_runs` runs, and all of their channels unless the threads would then have too few items to
+/// share.
 fn for_each_item(
     [runs, channel_blocks]: [usize; 2],
     most_runs: usize,

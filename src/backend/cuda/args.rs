@@ -36,7 +36,8 @@ pub const ATTENTION_SIDE: usize = 64;
 /// The tokens or cells that a thread computes in a product between the two.
 pub const TOKEN_ROWS: usize = 4;
 
-/// The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it takes.
+/// The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it
+/// takes.
 pub const SCHEDULE_THREADS: usize = 1024;
 pub const SCHEDULE_BYTES: usize = 9216;
 pub const MAX_PATCHES_AT_ONCE: usize = 16384;
@@ -167,8 +168,8 @@ mirrored! {
         field_lag: i32, head_lag: i32,
     }
     PooledHeadArgs {
-        epilogue: Epilogue, features: u64, weights: u64, grid: Patches, activation: Activation, patches: i32, pitch: i32,
-        hidden: i32, cell_share: f32, unused: i32,
+        epilogue: Epilogue, features: u64, weights: u64, grid: Patches, activation: Activation, patches: i32,
+        pitch: i32, hidden: i32, cell_share: f32, unused: i32,
     }
     AddSplitsArgs { tiles: Tiles, epilogue: Epilogue, source: View, splits: i32, unused: i32 }
     ConcatSource { view: View, margin: Triple, has_slots: i32 }
@@ -272,7 +273,8 @@ mirrored! {
     FeedbackArgs { input: u64, prediction: u64, samples: u32, history: u32, frame_values: u32, input_values: u32 }
     FiniteArgs { values: u64, verdicts: u64, count: u32, keeps: i32 }
     RestrideArgs {
-        packed: u64, strided: u64, strides: [u64; MAX_RANK], sides: [i32; MAX_RANK], count: i32, packs: i32, unused: i32,
+        packed: u64, strided: u64, strides: [u64; MAX_RANK], sides: [i32; MAX_RANK], count: i32, packs: i32,
+        unused: i32,
     }
     PeakArgs { sink: u64, rounds: i32, unused: i32 }
 }
