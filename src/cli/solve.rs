@@ -40,6 +40,9 @@ pub struct Args {
     /// Draw the problems that `bench` and `eval` test on, whatever the seed
     #[arg(long, conflicts_with = "input")]
     test_set: bool,
+    /// For euler and euler-3d, draw blasts of any shape, Riemann problems, contacts and shear
+    #[arg(long, conflicts_with = "input")]
+    varied: bool,
     /// The time between frames [default: the family's]
     #[arg(long, allow_negative_numbers = true)]
     dt: Option<f64>,
@@ -62,6 +65,10 @@ fn families() -> impl TypedValueParser<Value = &'static Family> {
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let mut family = args.equation;
     let Signature { name, parameter, channels, .. } = family.equation.signature();
+    if args.varied {
+        let Some(varied) = family.varied() else { fail!(Input, "only euler and euler-3d take --varied") };
+        family = varied;
+    }
     let archive = ArchivePath::new(&args.output, args.input.as_deref().as_slice())?;
     let steps_in_time = args.dt.is_some() || args.rollout > 1;
     ensure!(family.dt.is_some() || !steps_in_time, Input, "{name} is steady, so it takes neither --dt nor --rollout");
@@ -73,7 +80,7 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
             "length" => length = Some(assignment.value),
-            "balls" if args.equation.without_balls().is_some() => {
+            "balls" if args.equation.without_balls().is_some() && !args.varied => {
                 ensure!(
                     args.input.is_none(),
                     Input,

@@ -8,6 +8,7 @@ mod riemann;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod varied;
 
 use rayon::prelude::*;
 
@@ -36,14 +37,23 @@ pub const SPACE: Family = Family {
     ..PLANE
 };
 
-const SMOOTH_PLANE: Family = Family { draw: family::draw::<4, false>, ..PLANE };
-const SMOOTH_SPACE: Family = Family { draw: family::draw::<5, false>, ..SPACE };
+const SMOOTH: [Family; 2] =
+    [Family { draw: family::draw::<4, false>, ..PLANE }, Family { draw: family::draw::<5, false>, ..SPACE }];
+const VARIED: [Family; 2] = [Family { draw: varied::draw::<4>, ..PLANE }, Family { draw: varied::draw::<5>, ..SPACE }];
 
 impl Family {
     /// The same problems with only their smooth background, if they have balls of compressed gas.
     pub fn without_balls(&self) -> Option<&'static Self> {
-        let name = self.equation.signature().name;
-        [&SMOOTH_PLANE, &SMOOTH_SPACE].into_iter().find(|smooth| smooth.equation.signature().name == name)
+        self.among(&SMOOTH)
+    }
+
+    /// A wider family of the same equation, if it has one.
+    pub fn varied(&self) -> Option<&'static Self> {
+        self.among(&VARIED)
+    }
+
+    fn among(&self, others: &'static [Self]) -> Option<&'static Self> {
+        others.iter().find(|other| other.equation.signature().name == self.equation.signature().name)
     }
 }
 
