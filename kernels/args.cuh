@@ -643,6 +643,7 @@ struct SumTerm {
 };
 
 constexpr int kSumTotals = 5;
+constexpr int kMaxSumSlices = 256;
 
 struct ConserveArgs {
   View before, field;

@@ -1,32 +1,76 @@
 // Restores conserved sums. src/compile/program/conserve.rs defines the result.
 //
-// A block takes one slice of a sample's cells. `total_sums` writes its totals of each sum. In `spread_sums`, every
-// block adds up those of its sample in a fixed order, and moves its own cells. Both are bound by memory. Shared memory:
-// a double for each warp.
+// A block takes one slice of a sample's cells. `total_sums` writes its totals of one sum. In `spread_sums`, every block
+// adds up those of its sample in a fixed order, and moves its own cells. Both are bound by memory, so a thread has the
+// loads of several cells in flight. Shared memory: `kSumTotals` doubles for each warp.
 
 #include "sums.cuh"
 #include "values.cuh"
 
+namespace conserve {
+
+constexpr int kAtOnce = 8;
+using Values = float[kAtOnce];
+
+ATCA_DEVICE double* shared_totals() { return reinterpret_cast<double*>(shared_memory()); }
+
+// Some cells of a thread, a block's width apart.
+struct Cells {
+  Site first;
+  bool counts[kAtOnce];
+  bool is_refined[kAtOnce];
+
+  ATCA_DEVICE Cells(const ConserveArgs& args, Site first) : first(first) {
+    const int cells = cells_in(args.grid.extent);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int cell = first.cell + i * kBlockThreads;
+      Cell place = cell_at(args.grid.extent, min(cell, cells - 1));
+      place.sample = first.sample;
+      counts[i] = cell < cells;
+      is_refined[i] = args.depths && args.depths[patch_of(args.grid, place)] > 0;
+    }
+    if (!args.mask.data) return;
+    Values mask;
+    load(args.mask, 0, mask);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) counts[i] &= mask[i] != 0;
+  }
+
+  ATCA_DEVICE float* in(const View& view, int channel) const {
+    return static_cast<float*>(view.data) + offset_of(view, first, channel);
+  }
+
+  // A cell that does not count reads as zero.
+  ATCA_DEVICE void load(const View& view, int channel, Values& values) const {
+    const float* start = in(view, channel);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      float one[1] = {};
+      load_if(counts[i], one, start + i * kBlockThreads);
+      values[i] = one[0];
+    }
+  }
+};
+
 // One sum, as the threads of a block see it.
-struct ConservedSum {
+struct Sum {
   const ConserveArgs& args;
-  int sample;
+  int sample, slice;
   const SumTerm *first, *end;
 
-  ATCA_DEVICE ConservedSum(const ConserveArgs& args, int index)
+  ATCA_DEVICE Sum(const ConserveArgs& args, int index, int block)
       : args(args),
-        sample(blockIdx.x / args.slices),
+        sample(block / args.slices),
+        slice(block % args.slices),
         first(args.terms + args.starts[index]),
         end(args.terms + args.starts[index + 1]) {}
 
-  ATCA_DEVICE float& value(const View& view, int cell, int channel) const {
-    return static_cast<float*>(view.data)[offset_of(view, {sample, cell}, channel)];
-  }
-
   // A value that is not finite stays, so that the engine still reports it.
-  ATCA_DEVICE float bounded(const SumTerm& term, int cell) const {
-    const float own = value(args.field, cell, term.channel);
-    return fabsf(own) < INFINITY ? fminf(fmaxf(own, term.least), term.most) : own;
+  ATCA_DEVICE void load_bounded(const Cells& cells, const SumTerm& term, Values& values) const {
+    cells.load(args.field, term.channel, values);
+#pragma unroll
+    for (float& value : values) value = fabsf(value) < INFINITY ? fminf(fmaxf(value, term.least), term.most) : value;
   }
 
   ATCA_DEVICE static float bound(const SumTerm& term, bool rises) {
@@ -35,85 +79,127 @@ struct ConservedSum {
 
   ATCA_DEVICE bool is_limited(bool rises) const {
     bool found = false;
+#pragma unroll 1
     for (const SumTerm* term = first; term < end; ++term) found |= fabsf(bound(*term, rises)) < INFINITY;
     return found;
   }
 
-  // How far a cell can move the sum.
-  ATCA_DEVICE float room(int cell, bool rises, bool is_limited) const {
-    if (!is_limited) return 1;
-    float least = INFINITY;
+  // How far each cell can move the sum.
+  ATCA_DEVICE void find_rooms(const Cells& cells, bool rises, bool is_limited, Values& rooms) const {
+#pragma unroll
+    for (float& room : rooms) room = is_limited ? INFINITY : 1;
 #pragma unroll 1
-    for (const SumTerm* term = first; term < end; ++term) {
-      least = fminf(least, fabsf(__fdividef(bound(*term, rises) - bounded(*term, cell), term->weight)));
+    for (const SumTerm* term = first; is_limited && term < end; ++term) {
+      Values values;
+      load_bounded(cells, *term, values);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        rooms[i] = fminf(rooms[i], fabsf(__fdividef(bound(*term, rises) - values[i], term->weight)));
+      }
     }
-    return least;
   }
 
-  // Calls `visit` with each of the block's cells that counts, and whether it is refined.
   template <class Visit>
-  ATCA_DEVICE void for_each_cell(Visit visit) const {
-    const int cells = cells_in(args.grid.extent);
+  ATCA_DEVICE void for_each_cells(Visit visit) const {
+    constexpr int kBlockCells = kAtOnce * kBlockThreads;
 #pragma unroll 1
-    for (int cell = blockIdx.x % args.slices * kBlockThreads + threadIdx.x; cell < cells;
-         cell += args.slices * kBlockThreads) {
-      if (args.mask.data && value(args.mask, cell, 0) == 0) continue;
-      Cell place = cell_at(args.grid.extent, cell);
-      place.sample = sample;
-      visit(cell, args.depths && args.depths[patch_of(args.grid, place)] > 0);
+    for (int cell = slice * kBlockCells + threadIdx.x; cell < cells_in(args.grid.extent);
+         cell += args.slices * kBlockCells) {
+      Cells cells(args, {sample, cell});
+      visit(cells);
     }
   }
 };
 
-ATCA_KERNEL(total_sums, ConserveArgs, kBlockThreads) {
+}  // namespace conserve
+
+ATCA_KERNEL_WITH_ROOM(total_sums, ConserveArgs, kBlockThreads, 4) {
+  using namespace conserve;
+  const int blocks = gridDim.x / args.sums;
+  const int index = blockIdx.x / blocks;
+  const Sum sum(args, index, blockIdx.x % blocks);
+  const bool is_limited[2] = {sum.is_limited(false), sum.is_limited(true)};
+  // The defect, the room to fall and to rise in all cells, and that in the refined ones.
+  double totals[kSumTotals] = {};
+  sum.for_each_cells([&](const Cells& cells) {
+    float parts[kSumTotals] = {};
 #pragma unroll 1
-  for (int index = 0; index < args.sums; ++index) {
-    const ConservedSum sum(args, index);
-    const bool is_limited[2] = {sum.is_limited(false), sum.is_limited(true)};
-    // The defect, the room to fall and to rise in all cells, and that in the refined ones.
-    double totals[kSumTotals] = {};
-    sum.for_each_cell([&](int cell, bool is_refined) {
-#pragma unroll 1
-      for (const SumTerm* term = sum.first; term < sum.end; ++term) {
-        totals[0] += term->weight * (sum.value(args.before, cell, term->channel) - sum.bounded(*term, cell));
-      }
+    for (const SumTerm* term = sum.first; term < sum.end; ++term) {
+      Values before, after;
+      cells.load(args.before, term->channel, before);
+      sum.load_bounded(cells, *term, after);
 #pragma unroll
-      for (int rises = 0; rises < 2; ++rises) {
-        const float room = sum.room(cell, rises, is_limited[rises]);
-        totals[1 + rises] += room;
-        totals[3 + rises] += is_refined ? room : 0;
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < kSumTotals; ++i) {
-      const double total = block_sum(totals[i]);
-      if (threadIdx.x == 0) args.totals[(index * kSumTotals + i) * gridDim.x + blockIdx.x] = total;
+      for (int i = 0; i < kAtOnce; ++i) parts[0] += cells.counts[i] ? term->weight * (before[i] - after[i]) : 0;
     }
+#pragma unroll
+    for (int rises = 0; rises < 2; ++rises) {
+      Values rooms;
+      sum.find_rooms(cells, rises, is_limited[rises], rooms);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        parts[1 + rises] += cells.counts[i] ? rooms[i] : 0;
+        parts[3 + rises] += cells.counts[i] && cells.is_refined[i] ? rooms[i] : 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSumTotals; ++i) totals[i] += parts[i];
+  });
+#pragma unroll
+  for (int i = 0; i < kSumTotals; ++i) {
+    const double of_warp = warp_sum(totals[i]);
+    if (threadIdx.x % 32 == 0) shared_totals()[threadIdx.x / 32 * kSumTotals + i] = of_warp;
   }
+  __syncthreads();
+  if (threadIdx.x >= kSumTotals) return;
+  double total = 0;
+  for (int warp = 0; warp < kBlockThreads / 32; ++warp) total += shared_totals()[warp * kSumTotals + threadIdx.x];
+  args.totals[(index * kSumTotals + threadIdx.x) * blocks + blockIdx.x % blocks] = total;
 }
 
 ATCA_KERNEL(spread_sums, ConserveArgs, kBlockThreads) {
+  using namespace conserve;
+  const int warp = threadIdx.x / 32;
 #pragma unroll 1
   for (int index = 0; index < args.sums; ++index) {
-    const ConservedSum sum(args, index);
-    const auto total = [&](int i) {
-      const double* slices = args.totals + (index * kSumTotals + i) * gridDim.x + sum.sample * args.slices;
-      return float(block_sum(int(threadIdx.x) < args.slices ? slices[threadIdx.x] : 0));
-    };
-    const float defect = total(0);
+    const Sum sum(args, index, blockIdx.x);
+    const bool limits[2] = {sum.is_limited(false), sum.is_limited(true)};
+    // The sums take turns with two places, so that one barrier serves each.
+    double* const totals = shared_totals() + index % 2 * kSumTotals;
+    if (warp < kSumTotals) {
+      const double* slices = args.totals + (index * kSumTotals + warp) * gridDim.x + sum.sample * args.slices;
+      double own = 0;
+#pragma unroll
+      for (int i = 0; i < kMaxSumSlices / 32; ++i) {
+        const int slice = 32 * i + threadIdx.x % 32;
+        own += slice < args.slices ? slices[slice] : 0;
+      }
+      own = warp_sum(own);
+      if (threadIdx.x % 32 == 0) totals[warp] = own;
+    }
+    __syncthreads();
+    const float defect = totals[0];
     const bool rises = defect > 0;
-    const bool is_limited = sum.is_limited(rises);
+    const bool is_limited = rises ? limits[1] : limits[0];
     const float least_room = is_limited ? fabsf(defect) : 0;
-    const float all = total(1 + rises), refined = total(3 + rises);
+    const float all = totals[1 + rises];
+    const float refined = totals[3 + rises];
     const bool only_refined = refined > least_room;
     const float rate = __fdividef(defect, fmaxf(only_refined ? refined : all, least_room));
     if (!(fabsf(rate) < INFINITY)) continue;
-    sum.for_each_cell([&](int cell, bool is_refined) {
-      if (only_refined && !is_refined) return;
-      const float change = rate * sum.room(cell, rises, is_limited);
+    sum.for_each_cells([&](Cells& cells) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) cells.counts[i] &= cells.is_refined[i] || !only_refined;
+      Values rooms;
+      sum.find_rooms(cells, rises, is_limited, rooms);
 #pragma unroll 1
       for (const SumTerm* term = sum.first; term < sum.end; ++term) {
-        sum.value(args.field, cell, term->channel) = sum.bounded(*term, cell) + change * term->weight;
+        Values values;
+        sum.load_bounded(cells, *term, values);
+        float* const target = cells.in(args.field, term->channel);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          store_if(cells.counts[i], target + i * kBlockThreads, {values[i] + rate * rooms[i] * term->weight});
+        }
       }
     });
   }

@@ -71,7 +71,11 @@ impl WithSimd for Item<'_> {
                     Instruction::Store { from, channel } => {
                         // SAFETY: each item has its own cells.
                         let values = unsafe { field.values.write(field.offset(sample, first, channel), count) };
-                        update(values, &registers[from][..count], |old, new| if old.is_finite() { new } else { old });
+                        let results = &registers[from][..count];
+                        // Bounds seldom change anything, and a line that is not written need not go back to memory.
+                        if values.iter().zip(results).fold(false, |differs, (old, new)| differs | (old != new)) {
+                            update(values, results, |old, new| if old.is_finite() { new } else { old });
+                        }
                     }
                 }
             }

@@ -8,9 +8,9 @@ use pulp::{Simd, WithSimd};
 
 use super::arena::{Memory, Shared, View};
 use super::parallel_for;
-use super::simd::{Isa, dot};
+use super::simd::{Isa, dot, update};
 use crate::compile::program::{Conserve, Sharing, Spread, Term, Totals};
-use crate::domain::{cells, position_of};
+use crate::domain::{PatchGrid, cells, pieces, position_of};
 
 const PIECE: usize = 512;
 /// The pieces of a work item.
@@ -103,112 +103,144 @@ impl WithSimd for Item<'_> {
         if let Pass::Add(totals) = &mut pass {
             totals.fill(Totals::default());
         }
+        let sample = Sample {
+            before: memory.view(&conserve.before),
+            field: memory.view(&conserve.field),
+            mask: conserve.mask.map(|mask| memory.view(&mask)),
+            index: sample,
+        };
+        let depths =
+            conserve.depths.map(|(depths, grid)| (&memory.buffer(depths).all()[sample.index * grid.count()..], grid));
+        let mut scratch = [0.0; PIECE];
         let end = cells(conserve.field.shape.extent).min(first + PIECE * PIECES);
-        for first in (first..end).step_by(PIECE) {
-            let piece = Piece::new(memory, conserve, sample, first..end.min(first + PIECE));
+        for piece in pieces(first..end, PIECE) {
             for (index, terms) in conserve.sums.iter().enumerate() {
                 match &mut pass {
-                    Pass::Add(totals) => piece.add(simd, terms, &mut totals[index]),
-                    Pass::Spread(totals) => piece.spread(terms, totals[index].spread(terms)),
+                    Pass::Add(totals) => {
+                        let Totals { defect, rooms: [all, refined] } = &mut totals[index];
+                        *defect += sample.defect(simd, terms, piece.clone(), &mut scratch);
+                        sample.add_rooms(simd, terms, piece.clone(), &mut scratch, all);
+                        for run in refined_runs(depths, piece.clone()) {
+                            sample.add_rooms(simd, terms, run, &mut scratch, refined);
+                        }
+                    }
+                    Pass::Spread(totals) => {
+                        let spread = totals[index].spread(terms);
+                        if !spread.only_refined {
+                            sample.spread(terms, spread, piece.clone(), &mut scratch);
+                            continue;
+                        }
+                        for run in refined_runs(depths, piece.clone()) {
+                            sample.spread(terms, spread, run, &mut scratch);
+                        }
+                    }
                 }
             }
         }
     }
 }
 
-/// Some cells of a sample that follow each other.
-struct Piece<'a> {
+/// The runs of some cells that lie in refined patches, given one sample's depths.
+#[inline(always)]
+fn refined_runs(depths: Option<(&[u32], PatchGrid)>, mut cells: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let (depths, grid) = depths?;
+        let side = grid.patch[2];
+        while !cells.is_empty() {
+            let start = position_of(cells.start, grid.extent);
+            let line_end = cells.end.min(cells.start + grid.extent[2] - start[2]);
+            let corner = cells.start - start[2] % side;
+            let line = &depths[grid.patch_of(start)..][..(line_end - corner).div_ceil(side)];
+            let resting = line.iter().take_while(|&&depth| depth == 0).count();
+            let refined = line[resting..].iter().take_while(|&&depth| depth > 0).count();
+            let run = cells.start.max(corner + resting * side)..line_end.min(corner + (resting + refined) * side);
+            cells.start = run.end;
+            if refined > 0 {
+                return Some(run);
+            }
+        }
+        None
+    })
+}
+
+/// Each method takes at most a piece of its cells, and has a piece of `scratch` memory.
+struct Sample<'a> {
     before: View<'a>,
     field: View<'a>,
-    sample: usize,
-    cells: Range<usize>,
-    /// It is 1 on the cells that count, and then on those of them that are refined.
-    counted: [[f32; PIECE]; 2],
-    is_refined: bool,
+    mask: Option<View<'a>>,
+    index: usize,
 }
 
-impl<'a> Piece<'a> {
+impl<'a> Sample<'a> {
     #[inline(always)]
-    fn new(memory: &'a Memory<'a>, conserve: &Conserve, sample: usize, cells: Range<usize>) -> Self {
-        let [before, field] = [&conserve.before, &conserve.field].map(|tensor| memory.view(tensor));
-        let mut piece = Self { before, field, sample, cells, counted: [[1.0; PIECE], [0.0; PIECE]], is_refined: false };
-        let count = piece.cells.len();
-        if let Some(mask) = &conserve.mask {
-            let mask = piece.channel(&memory.view(mask), 0);
-            piece.counted[0][..count].copy_from_slice(mask);
-        }
-        let Some((depths, grid)) = conserve.depths else { return piece };
-        let depths = &memory.buffer::<u32>(depths).all()[sample * grid.count()..];
-        let [all, refined] = &mut piece.counted;
-        let mut done = 0;
-        while done < count {
-            let start = position_of(piece.cells.start + done, grid.extent);
-            let line_end = count.min(done + grid.extent[2] - start[2]);
-            let mut length = grid.patch[2] - start[2] % grid.patch[2];
-            for &depth in &depths[grid.patch_of(start)..] {
-                let run = done..line_end.min(done + length);
-                if depth > 0 {
-                    refined[run.clone()].copy_from_slice(&all[run.clone()]);
-                    piece.is_refined = true;
-                }
-                (done, length) = (run.end, grid.patch[2]);
-                if done == line_end {
-                    break;
-                }
+    fn channel(&self, view: &View<'a>, channel: u32, cells: &Range<usize>) -> &'a [f32] {
+        view.values.read(view.offset(self.index, cells.start, channel as usize), cells.len())
+    }
+
+    /// It is 1 on the cells that count.
+    #[inline(always)]
+    fn counted(&self, cells: &Range<usize>) -> &'a [f32] {
+        static ALL: [f32; PIECE] = [1.0; PIECE];
+        self.mask.as_ref().map_or(&ALL[..cells.len()], |mask| self.channel(mask, 0, cells))
+    }
+
+    #[inline(always)]
+    fn defect<S: Simd>(&self, simd: S, terms: &[Term], cells: Range<usize>, scratch: &mut [f32]) -> f64 {
+        let lost = &mut scratch[..cells.len()];
+        let mut defect = 0.0;
+        for term in terms {
+            let before = self.channel(&self.before, term.channel, &cells);
+            let after = self.channel(&self.field, term.channel, &cells);
+            for (lost, (&before, &after)) in lost.iter_mut().zip(before.iter().zip(after)) {
+                *lost = before - term.bounded(after);
             }
+            defect += f64::from(term.weight * dot(simd, lost, self.counted(&cells)));
         }
-        piece
+        defect
     }
 
+    /// Finds how far each cell can move the sum.
     #[inline(always)]
-    fn channel(&self, view: &View<'a>, channel: u32) -> &'a [f32] {
-        view.values.read(view.offset(self.sample, self.cells.start, channel as usize), self.cells.len())
-    }
-
-    /// How far each cell can move the sum.
-    #[inline(always)]
-    fn room(&self, terms: &[Term], rises: bool) -> [f32; PIECE] {
-        let mut room = [if Term::limit(terms, rises) { f32::INFINITY } else { 1.0 }; PIECE];
+    fn find_rooms(&self, terms: &[Term], rises: bool, cells: &Range<usize>, rooms: &mut [f32]) {
+        rooms.fill(if Term::limit(terms, rises) { f32::INFINITY } else { 1.0 });
         for term in terms.iter().filter(|term| term.bound(rises).is_finite()) {
-            for (room, &value) in room.iter_mut().zip(self.channel(&self.field, term.channel)) {
+            for (room, &value) in rooms.iter_mut().zip(self.channel(&self.field, term.channel, cells)) {
                 *room = room.min(((term.bound(rises) - term.bounded(value)) / term.weight).abs());
             }
         }
-        room
+    }
+
+    /// Adds the cells' room for the sum to fall and to rise.
+    #[inline(always)]
+    fn add_rooms<S: Simd>(
+        &self,
+        simd: S,
+        terms: &[Term],
+        cells: Range<usize>,
+        scratch: &mut [f32],
+        totals: &mut [f64; 2],
+    ) {
+        for (total, rises) in totals.iter_mut().zip([false, true]) {
+            if self.mask.is_none() && !Term::limit(terms, rises) {
+                *total += cells.len() as f64;
+                continue;
+            }
+            let rooms = &mut scratch[..cells.len()];
+            self.find_rooms(terms, rises, &cells, rooms);
+            *total += f64::from(dot(simd, rooms, self.counted(&cells)));
+        }
     }
 
     #[inline(always)]
-    fn add<S: Simd>(&self, simd: S, terms: &[Term], totals: &mut Totals) {
-        let count = self.cells.len();
-        let mut lost = [0.0; PIECE];
+    fn spread(&self, terms: &[Term], Spread { rises, rate, .. }: Spread, cells: Range<usize>, scratch: &mut [f32]) {
+        let rooms = &mut scratch[..cells.len()];
+        self.find_rooms(terms, rises, &cells, rooms);
+        update(rooms, self.counted(&cells), |room, counted| room * counted);
         for term in terms {
-            let pairs = self.channel(&self.before, term.channel).iter().zip(self.channel(&self.field, term.channel));
-            for (lost, (&before, &after)) in lost.iter_mut().zip(pairs) {
-                *lost += term.weight * (before - term.bounded(after));
-            }
-        }
-        totals.defect += f64::from(dot(simd, &lost[..count], &self.counted[0][..count]));
-        for rises in [false, true] {
-            let room = self.room(terms, rises);
-            for (total, counted) in totals.rooms.iter_mut().zip(&self.counted) {
-                total[usize::from(rises)] += f64::from(dot(simd, &room[..count], &counted[..count]));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn spread(&self, terms: &[Term], Spread { rises, only_refined, rate }: Spread) {
-        if only_refined && !self.is_refined {
-            return;
-        }
-        let room = self.room(terms, rises);
-        for term in terms {
-            let start = self.field.offset(self.sample, self.cells.start, term.channel as usize);
+            let start = self.field.offset(self.index, cells.start, term.channel as usize);
             // SAFETY: each item has its own cells.
-            let values = unsafe { self.field.values.write(start, self.cells.len()) };
-            for ((value, room), counted) in values.iter_mut().zip(&room).zip(&self.counted[usize::from(only_refined)]) {
-                *value = term.bounded(*value) + rate as f32 * term.weight * room * counted;
-            }
+            let values = unsafe { self.field.values.write(start, cells.len()) };
+            update(values, rooms, |value, room| term.bounded(value) + rate as f32 * term.weight * room);
         }
     }
 }

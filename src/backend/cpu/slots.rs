@@ -71,10 +71,10 @@ impl Trimming {
             let [listed, seeds] = [step, seeds].map(|list| Slots::new(&memory, storage, list));
             let is_seed = |patch: usize| (seeds.rows[patch] as usize) < seeds.active;
             self.boxes.clear();
-            for (slot, &patch) in listed.order[..listed.active].iter().enumerate() {
-                for_each_box(storage.grid, patch as usize, reach, is_seed, |cells| {
-                    self.boxes.push(Trimmed { slot, cells })
-                });
+            // In the field's order, a box finds in the cache much of what its neighbour has read.
+            let slots = listed.rows.iter().map(|&slot| slot as usize).enumerate();
+            for (patch, slot) in slots.filter(|&(_, slot)| slot < listed.active) {
+                for_each_box(storage.grid, patch, reach, is_seed, |cells| self.boxes.push(Trimmed { slot, cells }));
             }
         }
         &self.boxes

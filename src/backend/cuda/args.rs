@@ -341,6 +341,7 @@ mod tests {
             format!("kScheduleThreads == {SCHEDULE_THREADS} && kScheduleBytes == {SCHEDULE_BYTES}"),
             format!("kMaxPatchesAtOnce == {MAX_PATCHES_AT_ONCE} && kMaxDepthAtOnce == {MAX_DEPTH_AT_ONCE}"),
             format!("kToleranceRounds == {TOLERANCE_ROUNDS} && kBoundCells == {BOUND_CELLS}"),
+            format!("kMaxSumSlices == {}", crate::compile::program::Conserve::MAX_SLICES),
             format!("kSumTotals == {SUM_TOTALS} && offsetof(SumTerm, most) == {}", offset_of!(Term, most)),
             format!(
                 "sizeof(Origin) == {} && offsetof(Origin, side) == {}",

@@ -57,10 +57,10 @@ impl Encoder<'_> {
             unused: 0,
         };
         if conserve.sharing.is_none_or(|sharing| !sharing.is_given) {
-            self.launch("total_sums", blocks, BLOCK_SUM_BYTES, &args)?;
+            self.launch("total_sums", sums * blocks, SUM_TOTALS * BLOCK_SUM_BYTES, &args)?;
         }
         if conserve.sharing.is_none_or(|sharing| sharing.is_given) {
-            self.launch("spread_sums", blocks, BLOCK_SUM_BYTES, &args)?;
+            self.launch("spread_sums", blocks, SUM_TOTALS * BLOCK_SUM_BYTES, &args)?;
         }
         Ok(())
     }

@@ -46,10 +46,11 @@ impl Sharing {
 impl Conserve {
     /// The numbers in a [`Totals`].
     pub const TOTALS: usize = 5;
+    pub const MAX_SLICES: usize = 256;
 
     /// The parts of a sample that a GPU sums apart. They fix the order of its sums, so they depend on no device.
     pub fn slices(extent: Extent) -> usize {
-        cells(extent).div_ceil(2048).min(256)
+        cells(extent).div_ceil(2048).min(Self::MAX_SLICES)
     }
 
     /// Where a [`Sharing`] has the slices of each of one sum's totals.
