@@ -176,3 +176,10 @@ def test_each_command_reports_the_grid_of_the_data_that_it_ran_on(atca):
     assert {tuple(row["grid"]) for row in atca.json("bench", *flags, "--rounds=1")["rows"]} == {(32, 32)}
     for command, *more in (["eval", "--against"], ["eval", "--rollout=2", "--against"], ["profile", "--rounds=1"]):
         assert atca(command, *flags, *more).stdout.startswith("euler, 32x32 cells")
+
+
+def test_given_depths_are_those_of_the_datas_grid_and_not_of_the_models(atca):
+    solved(atca, "--grid=32", "--rollout=1")
+    flags = ["euler", "--data=data.npz", "--rounds=1", "--depths", atca.save("k.npy", np.eye(4, dtype=int)[None])]
+    assert atca.json("profile", *flags)["depth_histogram"][:2] == [12, 4]
+    assert atca.json("bench", *flags, "--against")["rows"][-1]["budget"] == 0.25

@@ -121,8 +121,8 @@ pub fn open_depths(path: &Path, model: &Model, grid: &[usize], samples: Option<u
     Rows::open(path, "steps", samples, &model.patch_shape(&[&[1, 1], grid].concat())[1..])
 }
 
-/// All of them, for the model's own grid.
-pub fn read_depths(path: &Path, model: &Model) -> Result<Array<u32>> {
-    let mut depths = open_depths(path, model, model.grid(), None)?;
+/// Reads all of them.
+pub fn read_depths(path: &Path, model: &Model, grid: &[usize]) -> Result<Array<u32>> {
+    let mut depths = open_depths(path, model, grid, None)?;
     depths.read_depths(0..depths.count)
 }

@@ -147,13 +147,17 @@ fn measure(
     (model, rivals): (&Model, &[Model]),
     options: &Options,
 ) -> Result<(Table, Study)> {
-    let mut own = strategies(args, model)?;
+    let mut own = strategies(args, model);
     own.iter().try_for_each(|strategy| evaluation_args::check(model, strategy))?;
     let adds_base = model.recurrence().is_none() && !own.iter().any(Strategy::is_base);
     own.splice(0..0, adds_base.then(|| Effort::Uniform(0).into()));
-    let chooses = own.len() + rivals.len() > 1;
+    let chooses = own.len() + rivals.len() > 1 || args.depths.is_some();
     let mut study =
         args.evaluation.study((model, rivals), (options, shared.seed), (Naming::Bench, Scope::Pairs), chooses)?;
+    if let Some(path) = &args.depths {
+        let grid = study.test.as_ref().map_or(model.grid(), |test| test.data().grid());
+        own.push(Strategy { policy: args.policy, ..Effort::Depths(read_depths(path, model, grid)?).into() });
+    }
 
     let coupled = model.refinement().is_none_or(|refinement| refinement.halo().is_none());
     let graphs = matches!(study.engines[0].device(), Device::Cuda(_)) && !shared.no_graph;
@@ -188,7 +192,7 @@ fn measure(
     Ok((Table { setting, is_synthetic, ceilings, test_samples, adds_base, batches, classical }, study))
 }
 
-fn strategies(args: &Args, model: &Model) -> Result<Vec<Strategy>> {
+fn strategies(args: &Args, model: &Model) -> Vec<Strategy> {
     let efforts = &args.evaluation.efforts;
     let mut depths = efforts.depths(model, REFERENCE_DEPTH);
     // A base alone is measured by itself.
@@ -197,8 +201,7 @@ fn strategies(args: &Args, model: &Model) -> Result<Vec<Strategy>> {
         |on_windows| depths.iter().map(move |&depth| Strategy { on_windows, ..Effort::Uniform(depth).into() });
     let has_windows =
         !model.manifest.synthetic && model.refinement().is_some_and(|refinement| refinement.halo().is_some());
-    let given = args.depths.as_ref().map(|path| read_depths(path, model)).transpose()?.map(Effort::Depths);
-    let adaptive = efforts.adaptive(model, args.policy).into_iter().chain(given);
+    let adaptive = efforts.adaptive(model, args.policy).into_iter();
     let adaptive = adaptive.map(|effort| Strategy { policy: args.policy, ..effort.into() });
-    Ok(uniform(false).chain(uniform(true).filter(|_| has_windows)).chain(adaptive).collect())
+    uniform(false).chain(uniform(true).filter(|_| has_windows)).chain(adaptive).collect()
 }

@@ -123,14 +123,15 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let inputs = Vec::from_iter(args.depths.iter().chain(&args.data).chain([&args.model]).map(PathBuf::as_path));
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
     let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
-    let depths = args.depths.as_ref().map(|path| read_depths(path, &model)).transpose()?;
+    let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
+    let grid = &fields.inputs.shape()[2..];
+    let depths = args.depths.as_ref().map(|path| read_depths(path, &model, grid)).transpose()?;
     let effort = depths.map(Effort::Depths).or(args.uniform.map(Effort::Uniform)).or(args.budget.map(Effort::Budget));
     let effort = effort.or(args.threshold.map(Effort::Threshold));
     let effort = effort.or(args.tolerance.map(Effort::Tolerance)).unwrap_or(Effort::usual(&model, args.policy, false));
     let strategy = Strategy { policy: args.policy, ..effort.into() };
 
     let mut engine = shared.engine(&model)?;
-    let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
     let job = Job { seed: shared.seed, ..strategy.job(&model, &fields)? };
     strategy.with_request(&job, |request| engine.planned(request))?;
     let setting = Setting::of(&mut engine);
