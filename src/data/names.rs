@@ -142,13 +142,23 @@ pub fn labels(file: &mut DataFile, fields: &[Field], dimensions: usize) -> Resul
     Ok(labels)
 }
 
-/// Channels that the file itself names alike but for a last x, y or z, such as `Vx` and `Vy`, are those of a vector.
+/// What a name has besides a first or a last x, y or z, and that letter. A lone `u` or `v` may be a species.
+fn component_of(name: &str) -> Option<(String, usize)> {
+    let short = key(name);
+    let known = SYNONYMS.iter().find(|(_, synonyms)| short.len() > 1 && synonyms.contains(&short.as_str()));
+    let name = known.filter(|_| !short.ends_with(['x', 'y', 'z'])).map_or(name, |known| known.0).to_lowercase();
+    let split = |letter: usize| {
+        let after = name.strip_prefix(LETTERS[letter]).filter(|rest| rest.starts_with(['-', '_', ' ']));
+        Some((after.or(name.strip_suffix(LETTERS[letter]))?.to_owned(), letter))
+    };
+    (0..3).find_map(split).filter(|(stem, _)| !stem.is_empty())
+}
+
+/// Channels that the file itself names alike but for an x, y or z, such as `Vx` and `Vy`, are those of a vector.
 fn find_components(labels: &mut [Label], fields: &[Field]) {
     let split = |label: &Label| {
         let is_own_name = label.origin == Origin::Coordinate || fields[label.field].channels() == 1;
-        let name = label.name.to_lowercase();
-        let split = |letter: usize| Some((name.strip_suffix(LETTERS[letter])?.to_owned(), letter));
-        (0..3).find_map(split).filter(|(stem, _)| is_own_name && !stem.is_empty())
+        component_of(&label.name).filter(|_| is_own_name)
     };
     let parts = Vec::from_iter(labels.iter().map(split));
     for (label, part) in labels.iter_mut().zip(&parts) {
@@ -179,4 +189,20 @@ fn coordinate(file: &mut DataFile, field: &Field) -> Result<Option<(Vec<String>,
         }
     }
     Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::component_of;
+
+    #[test]
+    fn the_usual_names_of_a_vectors_components_share_a_stem() {
+        for names in [["x-momentum", "y-momentum"], ["hu", "hv"], ["Vx", "Vy"], ["x_flux", "y_flux"], ["xvel", "yvel"]]
+        {
+            let [along_x, along_y] = names.map(|name| component_of(name).unwrap());
+            assert_eq!((along_x.1, along_y.1), (0, 1));
+            assert_eq!(along_x.0, along_y.0);
+        }
+        assert_eq!(["u", "v", "x", "yield", "rho"].map(component_of), [const { None }; 5]);
+    }
 }
