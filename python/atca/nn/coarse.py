@@ -51,10 +51,17 @@ class ConservingConv(Conv):
         super().__init__(inputs, outputs, 3, periodic)
         self.register_buffer("conserved", _indicator(conserved, outputs))
 
+    def means(self, weight: Tensor) -> Tensor:
+        """The mean of the taps that reach one output cell, or zero for an output that is not conserved."""
+        means = weight.mean(list(range(2, weight.dim())), keepdim=True)
+        return means * per_channel(self.conserved, weight).unsqueeze(1)
+
+    def first_taps(self) -> tuple[slice, ...]:
+        """One of the taps that reach each output cell."""
+        return (slice(None),) * 2 + (slice(1),) * len(self.periodic)
+
     def forward(self, x: Tensor) -> Tensor:
-        means = self.weight.mean(list(range(2, x.dim())), keepdim=True)
-        weight = self.weight - means * per_channel(self.conserved, x).unsqueeze(1)
-        return self.convolved(x, weight, self.bias * (1 - self.conserved))
+        return self.convolved(x, self.weight - self.means(self.weight), self.bias * (1 - self.conserved))
 
 
 class ConservingUpsample(Upsample):
@@ -68,12 +75,16 @@ class ConservingUpsample(Upsample):
         super().__init__(inputs, periodic, outputs, factor)
         self.register_buffer("conserved", _indicator(conserved, outputs))
 
+    def means(self, weight: Tensor) -> Tensor:
+        for axis in range(2, weight.dim()):
+            weight = (weight + weight.roll(self.factor, axis)) / 2
+        return weight * per_channel(self.conserved, weight)
+
+    def first_taps(self) -> tuple[slice, ...]:
+        return (slice(None),) * 2 + (slice(self.factor),) * len(self.periodic)
+
     def forward(self, x: Tensor, gain: Tensor | None = None) -> Tensor:
-        means: Tensor = self.weight
-        for axis in range(2, x.dim()):
-            means = (means + means.roll(self.factor, axis)) / 2
-        weight = self.weight - means * per_channel(self.conserved, x)
-        return self.convolved(x, weight, self.bias * (1 - self.conserved))
+        return self.convolved(x, self.weight - self.means(self.weight), self.bias * (1 - self.conserved))
 
 
 def _indicator(channels: Sequence[int], count: int) -> Tensor:

@@ -1,11 +1,13 @@
 """Prepares a network for f16. An accurate base's error is otherwise so small that rounding adds a visible share."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from atca.nn.coarse import ConservingConv, ConservingUpsample
 from atca.nn.layers import Conv, Upsample
 
 
@@ -31,4 +33,18 @@ def rounding_noise(module: nn.Module, size: float) -> Iterator[None]:
 def round_weights(module: nn.Module) -> None:
     """Gives the convolutions weights that f16 holds exactly."""
     for layer in _convolutions(module):
+        if isinstance(layer, ConservingConv | ConservingUpsample):
+            _round_to_a_sum_of_zero(layer)
         layer.weight.copy_(layer.weight.half())
+
+
+def _round_to_a_sum_of_zero(layer: ConservingConv | ConservingUpsample) -> None:
+    """Rounding each tap alone would stir a gas at rest. Multiples of one quantum add up exactly."""
+    weight = layer.weight - layer.means(layer.weight)
+    # An f16 holds every multiple up to 2048, and the first tap takes up the others' rounding.
+    quantum = 2.0 ** math.ceil(math.log2(float(weight.abs().max()) / 2000))
+    multiples = (weight / quantum).round()
+    first = layer.first_taps()
+    taps = multiples.numel() // multiples[first].numel()
+    multiples[first] -= (taps * layer.means(multiples)[first]).round()
+    layer.weight.copy_(multiples * quantum)
