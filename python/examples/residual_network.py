@@ -72,14 +72,14 @@ def train(data: Path, checkpoint: Path) -> ResidualNetwork:
     on_crops = ResidualNetwork("zeros").to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     inside = (..., slice(_REACH, -_REACH), slice(_REACH, -_REACH))
 
-    def loss() -> Tensor:
+    def loss(_step: Tensor) -> Tensor:
         earlier, before, truth = crops[torch.randint(len(crops), (_BATCH,))].unbind(1)
         with torch.no_grad():
             before[:_PUSHED][inside] = on_crops(earlier[:_PUSHED])[inside]
         prediction = on_crops(before.contiguous(memory_format=torch.channels_last))
         return 100 * ((prediction - truth)[inside] / SIZES).square().mean().sqrt()
 
-    fit(on_crops, loss, Schedule(_STEPS, _BATCH, 4e-3, "soap"), checkpoint)
+    fit(on_crops, lambda: loss, Schedule(_STEPS, _BATCH, 4e-3, "soap"), checkpoint)
     network = ResidualNetwork()
     network.load_state_dict(on_crops.state_dict())
     return network

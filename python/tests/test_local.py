@@ -1,16 +1,22 @@
 """Local models: training on crops, and the engine's agreement with PyTorch on any grid."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from atca import modelfile
 from atca.nn import CoarseBase, Scaling
 from atca.train import optimiser, recipe, sizes
+from atca.train.batches import Batches, Symmetries
 from atca.train.calibration import Measured
 from atca.train.clips import Clip
-from atca.train.crop_bank import Cutter, joined
+from atca.train.crop_bank import Cutter
 from atca.train.recipe import CropBankRecipe
+from atca.train.rounding import round_weights
 from atca.train.run_directory import RunDirectory
 from atca.train.soap import Soap
 from harness import CPU, CUDA_F16, CUDA_F32, ROOT, assert_agrees
@@ -33,7 +39,7 @@ def tiny(**changes):
 
 def cut(frames, periodic, count, scales):
     cutter = Cutter(CropBankRecipe(side=12, margin=2, per_clip=count), periodic, scales)
-    return joined(cutter.cut(Clip(frames, torch.zeros(0)), torch.Generator().manual_seed(0)))
+    return cutter.cut(Clip(frames, torch.zeros(0)), torch.Generator().manual_seed(0))
 
 
 def test_the_crops_areas_give_the_squared_error_of_the_whole_field():
@@ -98,11 +104,12 @@ def test_a_turned_crop_keeps_its_vector_pointing_up_the_slope(axes):
     frame = torch.stack([height, *(torch.full_like(height, slope) for slope in slopes)])
     crops = cut(torch.stack([frame, 2 * frame]), [False] * axes, 1, [1.0] * (1 + axes))
     seen = set()
-    for _ in range(60):
-        height, *vector = crops.turned(range(1, 1 + axes)).frames[0, 0]
+    symmetries = Symmetries(crops, range(1, 1 + axes))
+    for number in range(len(symmetries)):
+        height, *vector = symmetries.applied(crops, torch.tensor([number])).frames[0, 0]
         assert all((height.diff(dim=axis) == vector[axis].flatten()[0]).all() for axis in range(axes))
         seen.add(tuple(part.flatten()[0].item() for part in vector))
-    assert len(seen) >= 8
+    assert len(seen) == {2: 8, 3: 48}[axes]
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 9), (4, 50, 9)])
@@ -120,6 +127,8 @@ def test_soap_fits_an_ill_conditioned_layer_far_better_than_adam(shape):
             loss = (inputs @ weight.flatten(1).T - targets).square().mean()
             loss.backward()
             chosen.step()
+            if kind is Soap and step % 20 == 19:
+                chosen.update_bases()
         return loss.item()
 
     assert final_loss(Soap) < 0.2 * final_loss(torch.optim.Adam)
@@ -187,3 +196,55 @@ def test_interrupted_training_on_crops_resumes_to_the_same_weights(tmp_path, mon
             directory.training(made).run()
     resumed = directory.training(made).run().state_dict()
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+
+
+@pytest.mark.parametrize(("axes", "level"), [(2, 1), (2, 4), (3, 1), (3, 2)])
+def test_a_conserving_layer_still_sums_to_zero_with_weights_in_f16(axes, level):
+    network = CoarseBase(Scaling([1.0] * 3, [1.0] * 3), 6, 1, [True] * axes, level, conserved=[0, 2])
+    a = torch.randn(2, 3, *[8] * axes)
+    expected = network(a) - a
+    round_weights(network)
+    weight = network.head.weight
+    assert torch.equal(weight.half().float(), weight) and not network.head.means(weight).any()
+    assert_agrees((network(a) - a).detach(), expected.detach(), 1e-2)
+
+
+def test_a_rollout_keeps_its_crop_and_symmetry_and_walks_through_its_pairs():
+    bank = cut(torch.randn(5, 1, 20, 20), [True, True], 50, [1.0])
+    chances = (torch.arange(50) % 2).float()
+    batches = Batches(bank, chances, recipe.Schedule(8, 6, 0.1), history=1, rollouts=2)
+    rows, times, turns = map(torch.stack, zip(*(batches.at(step) for step in torch.arange(8)), strict=True))
+    assert (rows % 2 == 1).all() and set(times[:, 2:].flatten().tolist()) == {0, 1, 2, 3}
+    assert times[:, :2].T.tolist() == [[0, 1, 2, 3] * 2] * 2
+    assert [len(turns[:, crop].unique()) for crop in range(6)] == [2, 2, 8, 8, 8, 8]
+    assert torch.equal(rows[:4, :2], rows[:1, :2].expand(4, 2))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        plain = tree_map_only(torch.Tensor, lambda tensor: tensor.shape, (args, kwargs))
+        self.calls.append(f"{function}{plain}" if "profiler" not in str(function) else "")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.full
+def test_every_step_on_crops_makes_the_same_calls_and_none_that_a_cuda_graph_cannot_hold(tmp_path, monkeypatch):
+    descend, steps = optimiser._Descent.__call__, []
+
+    def recorded(descent):
+        with Recorder() as recorder:
+            descend(descent)
+        steps.append(recorder.calls)
+
+    monkeypatch.setattr(optimiser._Descent, "__call__", recorded)
+    RunDirectory(tmp_path).training(
+        tiny(schedules={key: {"steps": 6} for key in ["base", "refiner", "forecast"]})
+    ).run()
+    assert len(steps) == 24
+    for first in range(0, 24, 6):
+        assert steps[first + 2 : first + 6] == [steps[first + 2]] * 4
+        assert not [call for call in steps[first + 2] if re.search("_local_scalar|nonzero|lift_fresh|rand", call)]

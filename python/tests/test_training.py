@@ -129,11 +129,11 @@ def test_an_interrupted_stage_resumes_to_the_same_weights(tmp_path, monkeypatch)
         torch.manual_seed(0)
         module, allowed = nn.Conv1d(8, 8, 3), iter(range(losses))
 
-        def loss():
+        def loss(_step):
             next(allowed)
             return module(torch.randn(2, 8, 5)).square().mean()
 
-        optimiser.fit(module, loss, recipe.Schedule(10, 2, 0.1), tmp_path / name)
+        optimiser.fit(module, lambda: loss, recipe.Schedule(10, 2, 0.1), tmp_path / name)
         return module.weight
 
     with pytest.raises(StopIteration):

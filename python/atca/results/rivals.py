@@ -52,11 +52,11 @@ def trained(bench: Bench, recipe: Recipe, key: str, untrained: Callable[[], Riva
     torch.manual_seed(recipe.seed)
     model = untrained()
 
-    def loss() -> Tensor:
+    def loss(_step: Tensor) -> Tensor:
         pairs = data.training.draw(schedule.batch)
         return model.loss(pairs.before, pairs.params.unsqueeze(2), pairs.after)
 
-    fit(model, loss, schedule, bench.directory.folder / f"{key}.pt")
+    fit(model, lambda: loss, schedule, bench.directory.folder / f"{key}.pt")
     return model
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from atca.pipeline import Problem
 from atca.train import examples
 from atca.train.pairs import Pairs
 
-# The most pairs in a clip. The number divides the iterations between checkpoints, so that none cuts a rollout.
-PAIRS = (4, 2, 1)
+# The pairs that a clip may have. Each divides the iterations between checkpoints, so that none cuts a rollout.
+PAIRS = (20, 10, 5, 4, 2, 1)
+USUAL_PAIRS = 4
 # A sample of whole fields has at most so many values, from at most so many clips.
 _SAMPLED_VALUES = 1 << 25
 _MAX_SAMPLED_CLIPS = 32
@@ -36,10 +37,11 @@ class Clips:
     problem: Problem
     samples: range
     steps: range
+    most_pairs: int = field(default=USUAL_PAIRS, kw_only=True)
 
     @property
     def pairs(self) -> int:
-        return next(pairs for pairs in PAIRS if pairs <= len(self.steps))
+        return next(pairs for pairs in PAIRS if pairs <= min(len(self.steps), self.most_pairs))
 
     @property
     def values_a_cell(self) -> int:

@@ -1,6 +1,6 @@
 """Short runs of frames on small crops, cut once from large trajectories. A local network trains on these alone."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,36 +31,13 @@ class Crops:
     def __len__(self) -> int:
         return len(self.frames)
 
-    def __getitem__(self, rows: Tensor) -> "Crops":
-        return Crops(*(part[rows] for part in vars(self).values()))
-
-    def __add__(self, other: "Crops") -> "Crops":
-        return joined([self, other])
-
     def to(self, device: torch.device) -> "Crops":
         return Crops(*(part.to(device) for part in vars(self).values()))
 
-    def pair(self, first: Tensor, history: int) -> "Crops":
-        """Keeps one pair of each crop: the frames of an input from `first` on, and the next."""
-        rows = torch.arange(len(first)).unsqueeze(1)
-        times = first.unsqueeze(1) + torch.arange(history + 1)
-        return Crops(self.frames[rows, times], self.inside, self.areas, self.params)
-
-    def turned(self, vector: Sequence[int]) -> "Crops":
-        """Applies a random one of the square's or the cube's symmetries. The channels `vector` turn with the axes."""
-        order = torch.randperm(len(vector)).tolist()
-        mirrored = [axis for axis in range(len(vector)) if torch.rand(()) < 0.5]
-
-        def moved(field: Tensor) -> Tensor:
-            leading = field.dim() - len(vector)
-            return field.permute(*range(leading), *(leading + axis for axis in order)).flip(
-                [leading + axis for axis in mirrored]
-            )
-
-        frames = moved(self.frames)
-        frames[:, :, list(vector)] = frames[:, :, [vector[axis] for axis in order]]
-        frames[:, :, [vector[axis] for axis in mirrored]] *= -1
-        return Crops(frames, moved(self.inside), self.areas, self.params)
+    def pairs(self, rows: Tensor, first: Tensor, history: int) -> "Crops":
+        """One pair of each of these crops: the frames of an input from `first` on, and the next."""
+        times = first.unsqueeze(1) + torch.arange(history + 1, device=first.device)
+        return Crops(self.frames[rows.unsqueeze(1), times], self.inside[rows], self.areas[rows], self.params[rows])
 
 
 def joined(parts: Iterable[Crops]) -> Crops:
@@ -77,11 +54,11 @@ class Cutter:
     ghosts: Ghosts | None = None
     """Without them, the layers' own padding lies past a side that does not wrap."""
 
-    def bank(self, clips: Iterable[Clip]) -> Crops:
-        generator = torch.Generator().manual_seed(0)
-        return joined(joined(self.cut(clip, generator)) for clip in clips)
+    def bank(self, clips: Iterable[Clip], seed: int = 0) -> Crops:
+        generator = torch.Generator().manual_seed(seed)
+        return joined(self.cut(clip, generator) for clip in clips)
 
-    def cut(self, clip: Clip, generator: torch.Generator) -> Iterator[Crops]:
+    def cut(self, clip: Clip, generator: torch.Generator) -> Crops:
         if self.ghosts is not None:
             clip = Clip(self.ghosts.around_frames(clip.frames, self.recipe.margin), clip.params)
         grid = clip.frames.shape[2:]
@@ -92,10 +69,10 @@ class Cutter:
         chances = (1 - _EVEN_SHARE) * (chances / chances.sum()).nan_to_num() + _EVEN_SHARE / len(chances)
         chances /= chances.sum()
         draws = torch.rand(self.recipe.per_clip, generator=generator, dtype=torch.float64)
-        for cell in torch.searchsorted(chances.cumsum(0), draws).clamp(max=len(chances) - 1):
-            frames, inside = self._crop(clip.frames, [int(index) for index in torch.unravel_index(cell, grid)])
-            area = 1 / (chances[cell].float() * inside.sum())
-            yield Crops(frames[None], inside[None, None], area[None], clip.params[None])
+        cells = torch.searchsorted(chances.cumsum(0), draws).clamp(max=len(chances) - 1)
+        frames, inside = self._crops(clip.frames, torch.unravel_index(cells, grid))
+        areas = 1 / (chances[cells].float() * inside.flatten(1).sum(1))
+        return Crops(frames, inside.unsqueeze(1), areas, clip.params.expand(len(cells), -1))
 
     def _interior_sums(self, field: Tensor) -> Tensor:
         """For each cell, the sum over the interior of the crop that starts there."""
@@ -105,30 +82,34 @@ class Cutter:
             field = sums.narrow(axis, side - 2 * margin, cells) - sums.narrow(axis, 0, cells)
         return field
 
-    def _crop(self, frames: Tensor, start: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _crops(self, frames: Tensor, starts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """A crop that would cross a wall is moved to lie against it, and only ghost cells are a margin there."""
-        side, margin = self.recipe.side, self.recipe.margin
-        inside, cells = torch.tensor(True), list[Tensor]()
-        for first, length, wraps in zip(start, frames.shape[2:], self.periodic, strict=True):
-            if not wraps and first > length - side:
-                first = length - side if first < length - side // 2 else 0
+        side = self.recipe.side
+        margin = self.recipe.margin
+        grid = frames.shape[2:]
+        inside = torch.tensor(True)
+        cells = torch.tensor(0)
+        for axis, (start, length, wraps) in enumerate(zip(starts, grid, self.periodic, strict=True)):
+            first = start.reshape(-1, *[1] * len(grid))
+            place = torch.arange(side).reshape(side, *[1] * (len(grid) - 1 - axis))
+            if not wraps:
+                first = torch.where(first < length - side // 2, first.clamp(max=length - side), 0)
             has_margins = wraps or self.ghosts is not None
-            low = margin if has_margins or first > 0 else 0
-            high = side - margin if has_margins or first < length - side else side
-            place = torch.arange(side)
-            inside = inside.unsqueeze(-1) & (place >= low) & (place < high)
-            cells.append((first + place) % length)
-        crop: tuple[slice | Tensor, ...] = (slice(None), slice(None), *torch.meshgrid(cells, indexing="ij"))
-        return frames[crop], inside
+            low = margin * ((first > 0) | has_margins)
+            high = side - margin * ((first < length - side) | has_margins)
+            inside = inside & (place >= low) & (place < high)
+            cells = cells * length + (first + place) % length
+        cut = frames.flatten(2).index_select(2, cells.flatten()).unflatten(2, cells.shape)
+        return cut.movedim(2, 0).contiguous(), inside
 
 
-def bank(path: Path, clips: Iterable[Clip], cutter: Cutter) -> Crops:
-    """The crops of `clips`, which are read only if `path` does not yet hold them. They stay on disk."""
+def bank(path: Path, cut: Callable[[], Crops]) -> Crops:
+    """The crops that `path` holds. They are cut first if it does not exist, and stay on disk."""
 
     def write() -> None:
         if path.exists():
             return
-        torch.save(vars(cutter.bank(clips)), path.with_suffix(".draft"))
+        torch.save(vars(cut()), path.with_suffix(".draft"))
         path.with_suffix(".draft").replace(path)
 
     ranks.on_first(write)

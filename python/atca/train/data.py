@@ -1,8 +1,9 @@
 """A recipe's data: the trajectories that `atca solve` draws, or a user's file."""
 
+import itertools
 import subprocess
 import warnings
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from atca import ranks
 from atca.__main__ import COMMAND
 from atca.datafile import DataFile, as_flags
 from atca.train import crop_bank, examples
-from atca.train.clips import Clip, Clips
+from atca.train.clips import Clips
 from atca.train.crop_bank import Crops, Cutter
 from atca.train.pairs import Pairs
 from atca.train.recipe import Recipe
@@ -55,10 +56,18 @@ class DataSet:
 
     @cached_property
     def crops(self) -> Crops:
-        recipe = self.recipe
-        assert recipe.crop_bank is not None
-        cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.error_sizes, recipe.problem.history)
-        return crop_bank.bank(Path(f"{self.stem}-bank.pt"), self._clips(), cutter)
+        return crop_bank.bank(Path(f"{self.stem}-bank.pt"), self.cut)
+
+    def cut(self) -> Crops:
+        """Large trajectories would fill the disk, so each is solved when a core is free, and removed once it is cut."""
+        if self.recipe.data.file is not None:
+            samples = examples.split(self._file.samples)[0]
+            return crop_bank.joined(self._crops_of(self._file, sample, seed=sample) for sample in samples)
+        data = self.recipe.data
+        flags = [[self._grid_flag] for _ in examples.split(data.samples)[0]]
+        flags += [["--varied", f"--grid={data.varied_grid or self.recipe.problem.grid[0]}"]] * data.varied_samples
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return crop_bank.joined(pool.map(self._solved_crops, itertools.count(_SEED + 1), flags))
 
     @cached_property
     def held_out_pieces(self) -> list[Pairs]:
@@ -70,21 +79,20 @@ class DataSet:
             samples = examples.split(file.samples)[1]
         return Clips(file, self.recipe.problem, samples, range(file.steps)).some_pairs()
 
-    def _clips(self) -> Iterator[Clip]:
-        for file, sample in self._trajectories():
-            clips = Clips(file, self.recipe.problem, range(sample, sample + 1), range(file.steps))
-            yield from (clips[index] for index in range(len(clips)))
+    def _crops_of(self, file: DataFile, sample: int, seed: int) -> Crops:
+        recipe = self.recipe
+        assert recipe.crop_bank is not None
+        cutter = Cutter(recipe.crop_bank, recipe.problem.periodic, recipe.scaling.error_sizes, recipe.problem.history)
+        samples = range(sample, sample + 1)
+        clips = Clips(file, recipe.problem, samples, range(file.steps), most_pairs=recipe.crop_bank.pairs)
+        return cutter.bank(clips.spread(len(clips)), seed)
 
-    def _trajectories(self) -> Iterator[tuple[DataFile, int]]:
-        """Those to train on. Large ones would fill the disk, so each is solved when it is needed, and then removed."""
-        if self.recipe.data.file is not None:
-            yield from ((self._file, sample) for sample in examples.split(self._file.samples)[0])
-            return
-        for sample in examples.split(self.recipe.data.samples)[0]:
-            path = self._path("trajectory")
-            subprocess.run(self._solve_command(path, self._grid_flag, f"--seed={_SEED + 1 + sample}"), check=True)
-            yield self._open(path, {}), 0
-            path.unlink()
+    def _solved_crops(self, seed: int, flags: list[str]) -> Crops:
+        path = self._path(f"trajectory-{seed}")
+        subprocess.run(self._solve_command(path, *flags, f"--seed={seed}", "--threads=1"), check=True)
+        crops = self._crops_of(self._open(path, {}), 0, seed)
+        path.unlink()
+        return crops
 
     def validation(self) -> Path:
         """A file of the held-out samples, which `atca eval` reads without flags."""

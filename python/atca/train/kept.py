@@ -16,7 +16,7 @@ from atca.__main__ import COMMAND
 from atca.modelfile import StoredNetwork
 from atca.patches import PatchGrid
 from atca.pipeline import Parameter
-from atca.train.clips import PAIRS, Clips
+from atca.train.clips import Clips
 from atca.train.description import knows_its_field
 
 # The network is expected to run on the patches that hold this share of the squared change.
@@ -94,7 +94,7 @@ class KeptClips(Clips):
 
     @property
     def pairs(self) -> int:
-        return PAIRS[0]
+        return self.most_pairs
 
     def _frames(self, sample: int, start: int, params: Tensor) -> Tensor:
         given = self.file.frames(range(sample, sample + 1), range(start, start + self.problem.history))

@@ -8,7 +8,7 @@ than its size.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -22,22 +22,29 @@ from atca.nn.ops import per_channel
 from atca.patches import PatchGrid
 from atca.pipeline import Refinement
 from atca.train import calibration, losses
+from atca.train.batches import Batches, Symmetries
 from atca.train.crop_bank import Crops
 from atca.train.ghosts import Ghosts
+from atca.train.optimiser import Loss
 from atca.train.pairs import Pairs, ranges
-from atca.train.recipe import Recipe, Source
+from atca.train.recipe import Recipe, Schedule, Source
 
 # A base that has stages after it minimises this power of each patch's squared error, so it ignores the fronts.
 _ROBUST_POWER = 0.25
 # It gains nothing from a patch's error below this share of the typical change.
 _GOOD_ENOUGH = 1e-3
+# It also learns to show its own error in its features, which counts so much, down to this share of the typical change.
+_SELF_KNOWLEDGE = 0.1
+_UNNOTICED = 5e-3
 # In a rollout, later stages will mend any error of the base that passes this share of the increment's size.
 _MENDED = 0.05
 # A stage gives a crop its full weight once the error before it passes this share of that on a typical drawn crop.
 _WORTH_A_STEP = 0.25
 # Errors far under this share of what the best network leaves are never refined, so a forecast need not tell them apart.
 _NEGLIGIBLE = 0.1
-_CHUNK_CELLS = 1 << 16
+# A rollout's error builds up, and little of it can be taken back, so its square is divided by this power of its age.
+_AGE_POWER = 1.0
+_CHUNK_CELLS = {"cpu": 1 << 16, "cuda": 1 << 22}
 
 
 class CropSplit(Protocol):
@@ -72,40 +79,64 @@ class OnCrops:
         self._suggested: Source = {}
         self._vector = recipe.crop_bank.vector
         self._patch_errors_by_depth: dict[int, Tensor] = {}
-        self._draws: dict[int, _Draw] = {}
-        self._rollouts: dict[int, tuple[Tensor, Crops, int]] = {}
 
     @property
     def learned_stages(self) -> list[Network]:
         stages = self._refinement.stages
         return [stage for stage in stages if isinstance(stage, Network) and isinstance(stage.body, nn.Module)]
 
-    def base_loss(self, batch: int) -> Tensor:
-        return self._network_loss(0, batch)
+    def network_loss(self, depth: int, schedule: Schedule) -> Loss:
+        """The loss of the network that gives the result after `depth` steps."""
+        problem = self.recipe.problem
+        draw = self._draw(depth)
+        batches = Batches(self._bank, draw.chances, schedule, problem.history, self.recipe.rollouts)
+        symmetries = Symmetries(self._bank, self._vector)
+        sides = self._bank.frames.shape[3:]
+        # How far each rollout's input lies from the truth. A margin has no error, as if the rest of the field had none.
+        errors = self._bank.frames.new_zeros(
+            int(batches.is_rolled.sum()), problem.history, problem.frame_channels, *sides
+        )
+        mended = _MENDED * per_channel(errors.new_tensor(self.recipe.scaling.increment), errors[:, 0])
+        mean_change = (self._bank.areas * self._changes).sum() / self._bank.areas.sum() / math.prod(sides)
+        unnoticed = _UNNOTICED**2 * mean_change * math.prod(self.recipe.patching.patch if self.recipe.patching else [])
 
-    def stage_loss(self, depth: int) -> Callable[[int], Tensor]:
-        return partial(self._network_loss, depth)
+        def loss(step: Tensor) -> Tensor:
+            rows, times, turns = batches.at(step)
+            crops = symmetries.applied(batches.crops(rows, times), (turns * len(symmetries)).long())
+            errors.mul_(step % batches.pairs > 0)
+            crops.frames[: len(errors), :-1, : problem.frame_channels] += errors
+            inputs = self._predicted(crops, depth)
+            prediction = inputs["u0"]
 
-    def forecaster(self) -> nn.Module:
-        return self._refinement.estimator
+            newest = ((prediction.detach() - problem.pair_of(crops.frames)[1]) * crops.inside)[: len(errors)]
+            newest = newest.clamp(-mended, mended) if self._is_robust(depth) else newest
+            errors.copy_(torch.cat([errors[:, 1:], newest.unsqueeze(1)], 1))
 
-    def forecast_loss(self, batch: int) -> Tensor:
-        estimator = self._refinement.estimator
-        assert isinstance(estimator, FeatureEstimator)
-        rows = ranks.share(torch.randint(len(self._bank), (batch,)))
-        times = ranks.share(torch.randint(self._pairs, (batch,)))
-        crops = self._bank[rows].pair(times, self.recipe.problem.history).to(ranks.device())
-        with torch.no_grad():
-            inputs = self._predicted(crops, 0)
-        # A cut looks like a front, so only the scored cells speak for a patch.
-        cells = PatchGrid(crops.inside.shape[2:], estimator.coarse_cell, self.recipe.problem.periodic)
-        scored = cells.sums(crops.inside * 1.0) / math.prod(estimator.coarse_cell)
-        patches = PatchGrid(cells.counts, estimator.coarse_patch, cells.periodic)
-        with on_windows(estimator):
-            squares = estimator.cell_squares(inputs["a"], inputs["features"], inputs.get("params"))
-        forecast = patches.sums(squares * scored) * estimator.typical_error**2
-        errors = self._forecast_targets[rows, times].to(ranks.device())
-        return losses.deviance(forecast + self._negligible, errors + self._negligible)
+            weights = draw.weights[rows] / (1 + batches.ages(step)) ** _AGE_POWER
+            squares = self._squares(crops, prediction)
+            weighted = squares * per_channel(weights.unsqueeze(1), prediction)
+            if not self._is_robust(depth):
+                return 100 * weighted.flatten(1).sum(1).mean().sqrt()
+            error = self._robust_error(crops, weighted)
+            forecast = self._forecast(crops, inputs)[:, 0] + unnoticed
+            surprise = (forecast / (self._on_patches(squares.detach()) + unnoticed)).log().square().mean()
+            return error + _SELF_KNOWLEDGE * error.detach() * surprise
+
+        return loss
+
+    def forecast_loss(self, schedule: Schedule) -> Loss:
+        batches = Batches(self._bank, torch.ones_like(self._bank.areas), schedule, self.recipe.problem.history)
+        targets = self._forecast_targets()
+        negligible = self._negligible()
+
+        def loss(step: Tensor) -> Tensor:
+            rows, times, _ = batches.at(step)
+            crops = batches.crops(rows, times)
+            with torch.no_grad():
+                inputs = self._predicted(crops, 0)
+            return losses.deviance(self._forecast(crops, inputs) + negligible, targets[rows, times] + negligible)
+
+        return loss
 
     def calibrate(self) -> None:
         """Finds the forecast's margin and the efforts to suggest, on the held-out fields."""
@@ -116,6 +147,12 @@ class OnCrops:
     def manifest_keys(self) -> Source:
         """What a model file says of its training, besides the recipe."""
         keys = {"local": True, "input_ranges": self.recipe.problem.for_input(ranges(self._bank.frames.flatten(0, 1)))}
+        channels = range(self.recipe.problem.frame_channels)
+        sums = [
+            {"name": name, "weights": [float(channel == summed) for channel in channels]}
+            for name, summed in self.recipe.sums.items()
+        ]
+        keys |= {"field": {"sums": sums}} if sums else {}
         given = self.recipe.suggested or {}
         # A threshold would take the place of a budget that the recipe names as the default.
         chosen = {key: value for key, value in self._suggested.items() if key != "threshold" or "budget" not in given}
@@ -126,9 +163,9 @@ class OnCrops:
         assert self.pipeline.refinement is not None
         return self.pipeline.refinement
 
-    @property
+    @cached_property
     def _bank(self) -> Crops:
-        return self.data.crops
+        return self.data.crops.to(ranks.device())
 
     @property
     def _pairs(self) -> int:
@@ -155,6 +192,18 @@ class OnCrops:
             inputs |= self.pipeline.base_inputs(before, params)
             return inputs | {"u0": stage(inputs)}
 
+    def _forecast(self, crops: Crops, inputs: dict[str, Tensor]) -> Tensor:
+        """The squared errors that the estimator expects, as `[crop, depth, *patches]`."""
+        estimator = self._refinement.estimator
+        assert isinstance(estimator, FeatureEstimator)
+        cells = PatchGrid(crops.inside.shape[2:], estimator.coarse_cell, self.recipe.problem.periodic)
+        patches = PatchGrid(cells.counts, estimator.coarse_patch, cells.periodic)
+        # A cut looks like a front, so only the scored cells speak for a patch.
+        scored = cells.sums(crops.inside * 1.0) / math.prod(estimator.coarse_cell)
+        with on_windows(estimator):
+            squares = estimator.cell_squares(inputs["a"], inputs["features"], inputs.get("params"))
+        return patches.sums(squares * scored) * estimator.typical_error**2
+
     def _squares(self, crops: Crops, field: Tensor) -> Tensor:
         """The squared error of a field on each scored cell."""
         _, truth = self.recipe.problem.pair_of(crops.frames)
@@ -162,16 +211,14 @@ class OnCrops:
 
     @torch.no_grad()
     def _over_bank(self, function: Callable[[Crops], Tensor]) -> Tensor:
-        """Applies a function to every pair, and returns `[crop, pair, ...]` on the CPU."""
-        chunks = torch.arange(len(self._bank)).split(max(1, _CHUNK_CELLS // self._bank.inside[0].numel()))
-        results = []
-        for rows in chunks:
-            crops = self._bank[rows].to(ranks.device())
-            pairs = (
-                crops.pair(torch.full_like(rows, time), self.recipe.problem.history) for time in range(self._pairs)
-            )
-            results.append(torch.stack([function(pair).cpu() for pair in pairs], 1))
-        return torch.cat(results)
+        """Applies a function to every pair, and returns `[crop, pair, ...]`."""
+        crops_at_once = max(1, _CHUNK_CELLS[ranks.device().type] // self._bank.inside[0].numel())
+        pairs = torch.arange(len(self._bank) * self._pairs, device=ranks.device())
+        results = [
+            function(self._bank.pairs(chunk // self._pairs, chunk % self._pairs, self.recipe.problem.history))
+            for chunk in pairs.split(crops_at_once)
+        ]
+        return torch.cat(results).unflatten(0, (-1, self._pairs))
 
     @cached_property
     def _changes(self) -> Tensor:
@@ -196,14 +243,12 @@ class OnCrops:
     def _on_patches(self, values: Tensor) -> Tensor:
         return self._refinement.patches(values).sums(values)[:, 0]
 
-    @cached_property
     def _forecast_targets(self) -> Tensor:
         """`[crop, pair, depth, *patches]`. A kept network has given the bank its frames, so it leaves no error."""
         errors = [self._patch_errors(depth) for depth in range(1 + len(self.learned_stages))]
         kept = [torch.zeros_like(errors[0])] * (self._refinement.max_depth - len(self.learned_stages))
         return torch.stack(errors + kept, 2)
 
-    @cached_property
     def _negligible(self) -> float:
         """A squared error on a patch."""
         best = self._patch_errors(len(self.learned_stages)).flatten(1).mean(1)
@@ -215,64 +260,26 @@ class OnCrops:
     def _draw(self, depth: int) -> _Draw:
         """A base is drawn evenly over the field, and a stage by the error that it finds there.
 
-        A network that runs everywhere takes the crops as they were cut, and its weights undo their bias.
+        A network that runs everywhere is drawn by the field's change, and its weights undo that bias.
         """
-        if depth in self._draws:
-            return self._draws[depth]
         areas = self._bank.areas
         if self._is_robust(depth):
             chances = areas
             weights = torch.ones_like(areas)
         elif depth == 0 or self.recipe.specialist:
-            chances = torch.ones_like(areas)
-            weights = areas
+            changes = self._changes.sqrt()
+            sizes = changes + (areas * changes).sum() / areas.sum()
+            chances = areas * sizes
+            weights = 1 / sizes
         else:
             errors = self._patch_errors(depth - 1).flatten(1).mean(1).sqrt()
             chances = areas * errors
             weights = 1 / errors.clamp(min=_WORTH_A_STEP * float((chances * errors).sum() / chances.sum()))
         mean_change = (chances * weights * self._changes).sum() / chances.sum()
-        self._draws[depth] = _Draw(chances, weights / mean_change)
-        return self._draws[depth]
+        return _Draw(chances, weights / mean_change)
 
-    def _drawn(self, draw: _Draw, count: int) -> tuple[Tensor, Crops]:
-        """This rank's share of some crops, with their weights."""
-        totals = draw.chances.double().cumsum(0)
-        rows = torch.searchsorted(totals, totals[-1] * torch.rand(count)).clamp(max=len(totals) - 1)
-        rows = ranks.share(rows)
-        crops = self._bank[rows].to(ranks.device())
-        return draw.weights[rows].to(ranks.device()), crops.turned(self._vector) if self._vector else crops
-
-    def _network_loss(self, depth: int, batch: int) -> Tensor:
-        """The loss of the network that gives the result after `depth` steps."""
-        draw = self._draw(depth)
-        history = self.recipe.problem.history
-        if depth not in self._rollouts:
-            self._rollouts[depth] = (*self._drawn(draw, self.recipe.rollouts), 0)
-        rolled_weights, rolled, time = self._rollouts.pop(depth)
-        fresh_weights, fresh = self._drawn(draw, batch - self.recipe.rollouts)
-        fresh_times = ranks.share(torch.randint(self._pairs, [batch - self.recipe.rollouts]))
-        crops = rolled.pair(torch.full([len(rolled)], time), history) + fresh.pair(fresh_times, history)
-        prediction = self._predicted(crops, depth)["u0"]
-
-        if time + 1 < self._pairs:
-            newest = self._as_next_input(crops, prediction.detach(), depth)[: len(rolled)]
-            rolled.frames[:, time + history, : newest.shape[1]] = newest
-            self._rollouts[depth] = (rolled_weights, rolled, time + 1)
-
-        weights = per_channel(torch.cat([rolled_weights, fresh_weights]).unsqueeze(1), prediction)
-        squares = self._squares(crops, prediction) * weights
-        if not self._is_robust(depth):
-            return 100 * squares.flatten(1).sum(1).mean().sqrt()
+    def _robust_error(self, crops: Crops, squares: Tensor) -> Tensor:
         scored = self._on_patches(crops.inside * 1.0)
         relative = self._on_patches(squares) / scored.clamp(min=1) * scored.sum() / len(crops)
         powers = (relative + _GOOD_ENOUGH**2) ** _ROBUST_POWER
         return 100 * ((powers * scored).sum() / scored.sum()) ** (0.5 / _ROBUST_POWER)
-
-    def _as_next_input(self, crops: Crops, prediction: Tensor, depth: int) -> Tensor:
-        """The margin is taken from the truth, as if the rest of the field were exact."""
-        _, truth = self.recipe.problem.pair_of(crops.frames)
-        error = (prediction - truth) * crops.inside
-        if self._is_robust(depth):
-            most = _MENDED * per_channel(truth.new_tensor(self.recipe.scaling.increment), truth)
-            error = error.clamp(-most, most)
-        return truth + error

@@ -38,6 +38,7 @@ from atca.nn.stack import Stack
 from atca.nn.transformer import vit
 from atca.nn.upt import upt
 from atca.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Refinement
+from atca.train.clips import USUAL_PAIRS
 
 Source = dict[str, Any]
 
@@ -52,9 +53,9 @@ _READS = {
 }
 _CROP_READS = {
     "data": [*_READS["data"], "crop_bank", "scaling.field"],
-    "base": [*_READS["base"], "rollouts", "conserved", "patching.patch"],
+    "base": [*_READS["base"], "rollouts", "conserved", "patching.patch", "estimator"],
     "refiner": ["scaling", "stages", "specialist"],
-    "forecast": ["estimator"],
+    "forecast": [],
 }
 
 
@@ -68,6 +69,10 @@ class Data:
     rollout: int = 1
     closed_samples: int = 0
     """How many training trajectories are solved again on a grid whose last point repeats its first."""
+    varied_samples: int = 0
+    """How many more trajectories a crop bank takes from `atca solve --varied`."""
+    varied_grid: int | None = None
+    """The side of their grid; by default the problem's."""
     param: dict[str, float] = field(default_factory=dict)
     """The values of `--param`, by name."""
     select: dict[str, Any] = field(default_factory=dict)
@@ -89,6 +94,8 @@ class CropBankRecipe:
     """The cells next to a cut that are not scored. It is the farthest that a wave travels in one frame."""
     per_clip: int
     """The crops that are cut from each clip."""
+    pairs: int = USUAL_PAIRS
+    """The most pairs in a clip, and so the length of a rollout in training."""
     vector: Sequence[int] = ()
     """The channels of a velocity or momentum, axis by axis. With them, crops are turned and mirrored at random."""
 
@@ -141,6 +148,8 @@ class Recipe:
     """The sizes of each exact stage. These train dense, on a crop bank."""
     conserved: Sequence[int] = ()
     """The channels whose sums a coarse base and the exact stages keep."""
+    sums: dict[str, int] = field(default_factory=dict)
+    """The channels whose sums the engine restores after the last stage, by the name of each sum."""
     pooled: bool = False
     """The loss on whole fields sums the samples' squared errors, as that on crops always does."""
     budgets: Sequence[float] = (1.0,)
@@ -188,6 +197,7 @@ class Recipe:
             "periodic": self.problem.periodic,
             "forecast_depth": len(stages),
         } | self.estimator
+        torch.manual_seed(self.seed)
         estimator = FeatureEstimator(self.scaling, self.patching.patch, base.width, base.level, **sizes)
         refinement = Refinement(self.problem, replace(self.patching, gamma=None), estimator, *stages)
         return Pipeline(self.problem, base, refinement, bounds)
@@ -247,14 +257,18 @@ class Recipe:
         learned: dict[str, Callable[..., Refiner]] = {"recurrent": RecurrentRefiner, "denoising": Denoiser}
         return learned[kind](self.scaling, periodic=self.problem.periodic, **sizes)
 
-    def key(self, phase: str) -> str:
-        """A name for a phase's result, which is the same for all recipes that would make the same one."""
+    def key(self, phase: str, stages: int | None = None) -> str:
+        """A name for a phase's result, which is the same for all recipes that would make the same one.
+
+        The result depends only on the first so many `stages`.
+        """
+        source = self.source | ({"stages": self.stages[:stages]} if self.stages else {})
         reads = _CROP_READS if self.crop_bank else _READS
         phases, read = list(reads), list[Any]()
         if phase != "data" and set(self.scaling.error_weights) != {1.0}:
             read.append(self.scaling.error_weights)
         if phase != "data" and (self.pooled or self.stages):
-            read.append("pooled")
+            read.append(["pooled", len(self.stages)])
         if phase not in ("data", "base") and self.residual_order != 2:
             read.append(self.residual_order)
         if self.data.file is not None:
@@ -263,7 +277,7 @@ class Recipe:
         for earlier in phases[: phases.index(phase) + 1]:
             for path in [*reads[earlier], f"schedules.{earlier}"]:
                 table, _, entry = path.partition(".")
-                read.append(self.source.get(table, {}).get(entry) if entry else self.source.get(table))
+                read.append(source.get(table, {}).get(entry) if entry else source.get(table))
         return f"{phase}-{hashlib.sha256(json.dumps(read, sort_keys=True).encode()).hexdigest()[:10]}"
 
     def varied(self, changes: Source) -> "Recipe":
@@ -308,6 +322,8 @@ def _check_crops(recipe: Recipe, crops: CropBankRecipe) -> None:
     for block in [*blocks, *(recipe.patching.patch if recipe.patching and recipe.stages else [])]:
         if crops.side % block:
             raise ValueError(f"the crops' `side` must be a multiple of {block}")
+    if crops.pairs < 1:
+        raise ValueError("a clip needs at least one of its `pairs`")
     if len(crops.vector) not in (0, len(grid)):
         raise ValueError("`vector` needs one channel for each axis")
     if not 0 <= recipe.rollouts < min(schedules.base.batch, (schedules.refiner or schedules.base).batch):
@@ -367,8 +383,8 @@ def parse(source: Source) -> Recipe:
         recipe = Recipe(**plain | parsed, source=source)
         if recipe.crop_bank:
             _check_crops(recipe, recipe.crop_bank)
-        elif recipe.stages or recipe.conserved:
-            raise ValueError("`stages` and `conserved` are for networks that train on a `crop_bank`")
+        elif recipe.stages or recipe.conserved or recipe.sums:
+            raise ValueError("`stages`, `conserved` and `sums` are for networks that train on a `crop_bank`")
         recipe.pipeline()
         if recipe.gas_floors and (data.equation not in ("euler", "euler-3d") or "recurrence" in recipe.base):
             raise ValueError("`gas_floors` needs the Euler equations, and a base without a recurrence")
@@ -403,6 +419,7 @@ def specialist(recipe: Recipe, depth: int) -> Recipe:
         "description": f"The refiner of {recipe.name}, trained for uniform K = {depth} alone",
         "specialist": True,
         "suggested": False,
+        "sums": False,
     }
     if not recipe.stages:
         # It allocates nothing, so models that differ only in `gamma` share it.

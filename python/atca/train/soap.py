@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 _MOMENTUM = 0.95
 _MEMORY = 0.99
-_ITERATIONS_A_BASIS = 20
 # A kernel's inputs and taps share one basis up to this size. Past it, that would cost more than the network does.
 _MAX_SIDE = 400
 
@@ -26,7 +25,16 @@ class Soap(torch.optim.Optimizer):
         for parameter in group["params"]:
             if parameter.grad is not None:
                 update = _update(parameter.grad.reshape(_axes_of(parameter)), self.state[parameter])
-                parameter.add_(update.reshape_as(parameter), alpha=-group["lr"])
+                parameter.sub_(update.reshape_as(parameter) * group["lr"])
+
+    def update_bases(self) -> None:
+        """One round of power iteration follows the eigenvectors, and each keeps its variance. Call it now and then."""
+        for state in self.state.values():
+            for axis, (gram, basis) in enumerate(zip(state["grams"], state["bases"], strict=True)):
+                stretched = gram @ basis
+                order = (basis * stretched).sum(0).argsort(descending=True)
+                basis.copy_(torch.linalg.qr(stretched[:, order]).Q)
+                state["variance"].copy_(state["variance"].index_select(axis, order))
 
 
 def _axes_of(parameter: Tensor) -> list[int]:
@@ -46,9 +54,9 @@ def _update(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     unfolded = [gradient.movedim(axis, 0).flatten(1) for axis in range(gradient.dim())]
     if not state:
         grams = [rows @ rows.T for rows in unfolded]
-        bases = [torch.linalg.eigh(gram.double()).eigenvectors.flip(1).float() for gram in grams]
+        bases = [torch.linalg.eigh(gram.double().cpu()).eigenvectors.flip(1).to(gram) for gram in grams]
         zeros = torch.zeros_like(gradient)
-        state.update(count=0, grams=grams, bases=bases, momentum=zeros, variance=zeros.clone())
+        state.update(count=zeros.new_zeros(()), grams=grams, bases=bases, momentum=zeros, variance=zeros.clone())
     state["count"] += 1
     momentum = _rotated(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), state["bases"])
     variance = state["variance"].lerp_(_rotated(gradient, state["bases"]).square(), 1 - _MEMORY)
@@ -57,11 +65,4 @@ def _update(gradient: Tensor, state: dict[str, Any]) -> Tensor:
 
     for gram, rows in zip(state["grams"], unfolded, strict=True):
         gram.addmm_(rows, rows.T, beta=_MEMORY, alpha=1 - _MEMORY)
-    if state["count"] % _ITERATIONS_A_BASIS == 0:
-        for axis, (gram, basis) in enumerate(zip(state["grams"], state["bases"], strict=True)):
-            # One round of power iteration follows the eigenvectors, and each keeps its variance.
-            stretched = gram @ basis
-            order = (basis * stretched).sum(0).argsort(descending=True)
-            state["bases"][axis] = torch.linalg.qr(stretched[:, order]).Q
-            state["variance"] = state["variance"].index_select(axis, order)
     return update

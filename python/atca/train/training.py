@@ -1,17 +1,18 @@
 """The trainer. Each phase keeps a checkpoint, which every recipe that agrees up to that phase shares."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from atca import ranks
-from atca.pipeline import Pipeline, Refinement
+from atca.pipeline import Pipeline
 from atca.train.layout import channels_last
 from atca.train.on_crops import OnCrops
 from atca.train.on_fields import OnFields
-from atca.train.optimiser import fit
+from atca.train.optimiser import Loss, fit
 from atca.train.recipe import Recipe, Schedule
 from atca.train.rounding import round_weights, rounding_noise
 
@@ -27,38 +28,56 @@ class Training:
 
     def run(self) -> Pipeline:
         """Runs the phases that the folder does not already hold."""
-        base = self.pipeline.base
-        with rounding_noise(base, self.recipe.rounding_noise):
-            self._fit("base", base, self.course.base_loss)
-        round_weights(base)
-        if self.pipeline.refinement is not None:
-            self._train_refinement(self.pipeline.refinement)
+        if isinstance(self.course, OnFields):
+            self._run_on_fields(self.course)
+        else:
+            self._run_on_crops(self.course)
         return self.pipeline.cpu().eval()
 
-    def _train_refinement(self, refinement: Refinement) -> None:
-        course = self.course
-        if isinstance(course, OnFields):
-            self._fit("estimator", refinement.estimator, course.estimator_loss)
-            self._fit("refiner", refinement.stages[0], course.refiner_loss)
-            if self._fit("joint", self.pipeline, course.joint_loss):
-                round_weights(self.pipeline.base)
-                course.forget_predictions()
-        else:
-            for depth, stage in enumerate(course.learned_stages, start=1):
-                self._fit("refiner", stage, course.stage_loss(depth), suffix=f"-{depth}")
-                round_weights(stage)
+    def _run_on_fields(self, course: OnFields) -> None:
+        def each_step(loss: Callable[[int], Tensor]) -> Callable[[Schedule], Loss]:
+            return lambda schedule: lambda _step: loss(schedule.batch)
+
+        self._fit_base(self.pipeline.base, each_step(course.base_loss))
+        refinement = self.pipeline.refinement
+        if refinement is None:
+            return
+        self._fit("estimator", refinement.estimator, each_step(course.estimator_loss))
+        self._fit("refiner", refinement.stages[0], each_step(course.refiner_loss))
+        if self._fit("joint", self.pipeline, each_step(course.joint_loss)):
+            round_weights(self.pipeline.base)
+            course.forget_predictions()
         if self.recipe.schedules.forecast:
             refinement.estimator = course.forecaster()
-            self._fit("forecast", refinement.estimator, course.forecast_loss)
+            self._fit("forecast", refinement.estimator, each_step(course.forecast_loss))
             course.calibrate()
 
-    def _fit(self, phase: str, module: nn.Module, loss: Callable[[int], Tensor], suffix: str = "") -> bool:
-        """Returns whether the recipe has a schedule for the phase. `loss` takes the size of a batch."""
+    def _run_on_crops(self, course: OnCrops) -> None:
+        refinement = self.pipeline.refinement
+        first = [self.pipeline.base] if refinement is None else [self.pipeline.base, refinement.estimator]
+        self._fit_base(nn.ModuleList(first), partial(course.network_loss, 0))
+        if refinement is None:
+            return
+        for depth, stage in enumerate(course.learned_stages, start=1):
+            self._fit("refiner", stage, partial(course.network_loss, depth), depth)
+            round_weights(stage)
+        self._fit("forecast", refinement.estimator, course.forecast_loss)
+        course.calibrate()
+
+    def _fit_base(self, trained: nn.Module, new_loss: Callable[[Schedule], Loss]) -> None:
+        with rounding_noise(self.pipeline.base, self.recipe.rounding_noise):
+            self._fit("base", trained, new_loss)
+        round_weights(self.pipeline.base)
+
+    def _fit(
+        self, phase: str, module: nn.Module, new_loss: Callable[[Schedule], Loss], depth: int | None = None
+    ) -> bool:
+        """Returns whether the recipe has a schedule for the phase. An exact stage has a `depth`."""
         schedule: Schedule | None = getattr(self.recipe.schedules, phase)
         if schedule is None:
             return False
         torch.manual_seed(self.recipe.seed)
-        checkpoint = self.folder / f"{self.recipe.key(phase)}{suffix}.pt"
+        checkpoint = self.folder / f"{self.recipe.key(phase, depth)}.pt"
         with channels_last(self.pipeline):
-            fit(module, lambda: loss(schedule.batch), schedule, checkpoint)
+            fit(module, partial(new_loss, schedule), schedule, checkpoint, replays=isinstance(self.course, OnCrops))
         return True
