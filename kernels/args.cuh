@@ -14,6 +14,7 @@ constexpr int kMomentRows = 32;  // the cells that a convolution sums for a Grou
 constexpr int kStagedRows = 128, kMaxBricks = 32, kBrickBytes = 48;  // of a block of a staged convolution
 constexpr int kMaxPlanarInputs = 16, kMaxJoinedInputs = 2;
 constexpr int kMaxSingleCellLayers = 24, kMaxSingleCellOps = 64;
+constexpr int kMaxFieldOutputs = 2;
 constexpr int kChainChannels = 4;
 constexpr int kMaxChainLayers = 4;  // between the stem and the head
 // The scheduler's one launch: its threads and shared memory, and the most patches and the greatest depth that it takes.
@@ -201,10 +202,15 @@ struct HalfOp {
   int unused;
 };
 
+struct FieldOutput {
+  float* data;            // null for none
+  const uint32_t* tiles;  // the head of the kernel's list that it takes; null for all of it
+};
+
 // Each channel of a planar output is added + sum * gain + offset.
 struct FieldWrite {
-  const float* added;  // null for none
-  float* output;       // null where the epilogue is in halves
+  const float* added;                     // null for none
+  FieldOutput outputs[kMaxFieldOutputs];  // there are none where the epilogue is in halves
   float gains[8], offsets[8];
   int added_stride, output_stride;  // between samples
   int channels;

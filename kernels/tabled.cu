@@ -174,9 +174,10 @@ ATCA_DEVICE void finish_in_halves(const TabledArgs& args, const Site (&sites)[kT
   }
 }
 
-// The field has at most eight channels, so a thread holds all of them.
-ATCA_DEVICE void finish_in_field(const TabledArgs& args, const Site (&sites)[kThreadRows],
-                                 Vector (&values)[kThreadRows]) {
+// The field has at most eight channels, so a thread holds all of them. Its rows are eight apart, and each output takes
+// those before its own end.
+ATCA_DEVICE void finish_in_field(const TabledArgs& args, const Site (&sites)[kThreadRows], int first_row,
+                                 const int (&ends)[kMaxFieldOutputs], Vector (&values)[kThreadRows]) {
   const FieldWrite& field = args.field;
   float added[kVector][kThreadRows][1] = {};
 #pragma unroll
@@ -196,7 +197,10 @@ ATCA_DEVICE void finish_in_field(const TabledArgs& args, const Site (&sites)[kTh
       const float result[1] = {added[channel][row][0] +
                                fmaf(values[row][channel], field.gains[channel], field.offsets[channel])};
       const int offset = sites[row].sample * field.output_stride + sites[row].cell + channel * args.target_cells;
-      store_if(sites[row].sample >= 0, field.output + offset, result);
+#pragma unroll
+      for (int i = 0; i < kMaxFieldOutputs; ++i) {
+        store_if(sites[row].sample >= 0 && first_row + 8 * row < ends[i], field.outputs[i].data + offset, result);
+      }
     }
   }
 }
@@ -249,7 +253,17 @@ ATCA_DEVICE void convolve(const TabledArgs& args) {
       sums.take_first(values);
       Site sites[kThreadRows];
       find_sites(first_row + 32 * part, column, sites);
-      args.field.output ? finish_in_field(args, sites, values) : finish_in_halves(args, sites, column.channel, values);
+      if (!args.field.outputs[0].data) {
+        finish_in_halves(args, sites, column.channel, values);
+        continue;
+      }
+      int ends[kMaxFieldOutputs];
+#pragma unroll
+      for (int i = 0; i < kMaxFieldOutputs; ++i) {
+        const FieldOutput& output = args.field.outputs[i];
+        ends[i] = output.data ? ((output.tiles ? *output.tiles : tiles) - first_tile) * cells_in(own.brick) : 0;
+      }
+      finish_in_field(args, sites, first_row + 32 * part + lane / 4, ends, values);
     }
   }
 }

@@ -85,13 +85,16 @@ fn lives(program: &Program) -> Vec<Option<RangeInclusive<usize>>> {
         }
     }
     let replayed = [program.refinement_start, program.repeated.as_ref().map_or(end, |steps| steps.kernels.start)];
+    let mut start = 0;
     for (index, kernel) in program.kernels.iter().enumerate() {
+        // A GPU may scatter in the launch that computes the values.
+        start = if matches!(kernel.work, Work::Scatter(_)) { start } else { index };
         for Tensor { buffer, shape, sparse, .. } in [program.reads(kernel), program.writes(kernel)].concat() {
             // A GPU takes each sample through a run of single-cell layers at its own pace, so those share no memory.
             if shape.extent == ONE_CELL && sparse.is_none() {
                 lives[buffer.0] = Some(0..=end);
             }
-            let (first, last) = lives[buffer.0].take().map_or((index, index), RangeInclusive::into_inner);
+            let (first, last) = lives[buffer.0].take().map_or((start, index), RangeInclusive::into_inner);
             // What the refinement or a repeated step is handed is kept to the end, so that each can be replayed.
             let handed_over = replayed.iter().any(|&start| first < start && index >= start);
             lives[buffer.0] = Some(first..=if handed_over { end } else { last.max(index) });

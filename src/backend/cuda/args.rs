@@ -20,6 +20,8 @@ pub const MOMENT_ROWS: usize = 32;
 pub const STAGED_ROWS: usize = 128;
 pub const MAX_BRICKS: usize = 32;
 pub const BRICK_BYTES: usize = 48;
+/// The fields that one tabled convolution may write.
+pub const MAX_FIELD_OUTPUTS: usize = 2;
 /// The most single-cell layers in one launch, and the most ops in their epilogues. They fill its 4 KiB of arguments.
 pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
 pub const MAX_SINGLE_CELL_OPS: usize = 64;
@@ -145,9 +147,10 @@ mirrored! {
     Activation { linear: u32, cubic: u32 }
     TabledCell { origin: u16, in_ring: u16, distance: i32 }
     HalfOp { data: u64, activation: Activation, operation: u32, unused: i32 }
+    FieldOutput { data: u64, tiles: u64 }
     FieldWrite {
-        added: u64, output: u64, gains: [f32; VECTOR], offsets: [f32; VECTOR], added_stride: i32, output_stride: i32,
-        channels: i32, unused: i32,
+        added: u64, outputs: [FieldOutput; MAX_FIELD_OUTPUTS], gains: [f32; VECTOR], offsets: [f32; VECTOR],
+        added_stride: i32, output_stride: i32, channels: i32, unused: i32,
     }
     TabledArgs {
         staged: StagedArgs, ops: [HalfOp; MAX_EPILOGUE_OPS], field: FieldWrite, cells: u64, counts: Extent,

@@ -41,7 +41,7 @@ impl Encoder<'_> {
                     0 => self.kernel(first, later).map_err(|cause| cause.within(&first.name))?,
                     _ => None,
                 };
-                let taken = single_cell_layers.saturating_sub(1) + usize::from(std::mem::take(&mut self.next_is_taken));
+                let taken = single_cell_layers.saturating_sub(1) + std::mem::take(&mut self.taken_kernels);
                 let launches = std::mem::take(&mut self.launches);
                 let method = launches.last().map(|launch| launch.kernel.clone()).unwrap_or_default();
                 encoded.push(Encoded { launches, plan });

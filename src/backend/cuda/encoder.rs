@@ -57,8 +57,8 @@ pub struct Encoder<'a> {
     pub moments: Vec<GatheredMoments>,
     /// The launches of the kernel that is being encoded.
     pub launches: Vec<Launch>,
-    /// Whether those launches do the work of the next kernel too.
-    pub next_is_taken: bool,
+    /// How many of the next kernels those launches do the work of too.
+    pub taken_kernels: usize,
 }
 
 impl<'a> Encoder<'a> {

@@ -171,7 +171,7 @@ impl Cuda {
             workspace: (0, 0),
             moments: Vec::new(),
             launches: Vec::new(),
-            next_is_taken: false,
+            taken_kernels: 0,
         };
         let kernels = encoder.encode()?;
         self.constants.tuning.save()?;

@@ -93,7 +93,7 @@ impl Encoder<'_> {
         if !self.packs_at_once() {
             return self.launch_grid_stride("enlist", schedule.patches(), &args);
         }
-        self.next_is_taken = true;
+        self.taken_kernels = 1;
         let packing = self.schedule_args(None)?;
         let blocks = self.variant.schedule_slices.unwrap_or(schedule.patches().div_ceil(SCHEDULE_THREADS));
         self.schedule_at_once(ScheduleAtOnceArgs { schedule: packing, enlist: args }, blocks)

@@ -1,8 +1,13 @@
 //! The tables with which a staged convolution on whole patches runs in `kernels/tabled.cu`.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
-use super::args::{FieldWrite, HalfOp, Operation, STAGED_ROWS, StagedArgs, TabledArgs, TabledCell, VECTOR, triple};
+use super::args::{
+    FieldOutput, FieldWrite, HalfOp, MAX_FIELD_OUTPUTS, Operation, STAGED_ROWS, StagedArgs, TabledArgs, TabledCell,
+    VECTOR, triple,
+};
 use super::chain::activation;
 use super::encoder::Encoder;
 use super::gpu::LaunchShape;
@@ -124,7 +129,8 @@ struct Ending {
     target: Tensor,
     ops: Vec<HalfOp>,
     field: FieldWrite,
-    takes_scatter: bool,
+    /// The scatters after the kernel whose work it does.
+    scatters: usize,
 }
 
 impl Encoder<'_> {
@@ -186,7 +192,7 @@ impl Encoder<'_> {
             LaunchShape { blocks, threads: STAGED_ROWS, shared_bytes },
             &args,
         )?);
-        self.next_is_taken = ending.takes_scatter;
+        self.taken_kernels = ending.scatters;
         Ok(Some(blocks))
     }
 
@@ -213,7 +219,7 @@ impl Encoder<'_> {
             target: fused.stores().next()?,
             ops: ops.collect::<Option<_>>()?,
             field: Zeroable::zeroed(),
-            takes_scatter: false,
+            scatters: 0,
         })
     }
 
@@ -229,13 +235,18 @@ impl Encoder<'_> {
         if fused.shape.channels > VECTOR || !added.iter().chain([&target]).all(is_field) {
             return None;
         }
-        let scatter = self.scatter_of(fused, target, later).filter(|_| added.is_none());
-        if let Some(scatter) = scatter {
-            (added, target) = (scatter.onto, scatter.target);
+        let scatters = if added.is_none() { self.scatters_of(fused, target, later) } else { Vec::new() };
+        let mut outputs = [FieldOutput::zeroed(); MAX_FIELD_OUTPUTS];
+        outputs[0].data = self.view(&target).data;
+        for (output, scatter) in outputs.iter_mut().zip(&scatters) {
+            *output =
+                FieldOutput { data: self.view(&scatter.target).data, tiles: self.count_deeper_than(scatter.step) };
+            added = scatter.onto;
+            target = scatter.target;
         }
         let mut field = FieldWrite {
             added: added.map_or(0, |added| self.view(&added).data),
-            output: self.view(&target).data,
+            outputs,
             added_stride: added.map_or(0, |added| added.strides().sample as i32),
             output_stride: target.strides().sample as i32,
             channels: fused.shape.channels as i32,
@@ -243,27 +254,33 @@ impl Encoder<'_> {
         };
         field.gains[..scales.len()].copy_from_slice(&scales);
         field.offsets[..shifts.len()].copy_from_slice(&shifts);
-        Some(Ending { target, ops: Vec::new(), field, takes_scatter: scatter.is_some() })
+        Some(Ending { target, ops: Vec::new(), field, scatters: scatters.len() })
     }
 
-    /// The next kernel, if it scatters these `values` and nothing else reads them.
-    fn scatter_of<'a>(&self, fused: &FusedKernel, values: Tensor, later: &'a [Kernel]) -> Option<&'a Scatter> {
-        let next = later.first()?;
-        let Work::Scatter(scatter) = &next.work else { return None };
-        let readers = self.program.kernels.iter().filter(|kernel| self.program.reads(kernel).contains(&values)).count();
-        // The target is now written while the source is read, which the plan of the memory did not expect.
+    /// The next kernels, if they scatter these `values` on heads of the kernel's list, and nothing else reads them.
+    fn scatters_of<'a>(&self, fused: &FusedKernel, values: Tensor, later: &'a [Kernel]) -> Vec<&'a Scatter> {
+        let Tiles::Patches { step, .. } = fused.tiles else { return Vec::new() };
+        // The targets are now written while the source is read, which the plan of the memory did not expect.
         let span = |tensor: &Tensor| {
             self.at(tensor.buffer)..self.at(tensor.buffer) + self.program.buffers[tensor.buffer.0].bytes as u64
         };
-        let target = span(&scatter.target);
-        let is_apart = fused
-            .main_op
-            .sources()
-            .iter()
-            .map(span)
-            .all(|source| source.end <= target.start || target.end <= source.start);
-        let has_same_list =
-            scatter.tiles() == fused.tiles && std::ptr::eq(&self.program.schedules[next.schedule], self.schedule());
-        (scatter.values == values && readers == 1 && is_apart && has_same_list).then_some(scatter)
+        let is_apart = |target: Range<u64>| {
+            fused
+                .main_op
+                .sources()
+                .iter()
+                .map(span)
+                .all(|source| source.end <= target.start || target.end <= source.start)
+        };
+        let suitable = |kernel: &'a Kernel| {
+            let Work::Scatter(scatter) = &kernel.work else { return None };
+            let is_within_list = kernel.schedule == self.schedule && scatter.step >= step;
+            (scatter.values == values && is_within_list && is_apart(span(&scatter.target))).then_some(scatter)
+        };
+        let scatters = Vec::from_iter(later.iter().map_while(suitable).take(MAX_FIELD_OUTPUTS));
+        let readers = self.program.kernels.iter().filter(|kernel| self.program.reads(kernel).contains(&values)).count();
+        let are_alike =
+            |pair: &[&Scatter]| pair[0].onto == pair[1].onto && pair[0].target.skipped == pair[1].target.skipped;
+        if readers == scatters.len() && scatters.windows(2).all(are_alike) { scatters } else { Vec::new() }
     }
 }
