@@ -1,5 +1,5 @@
 //! Philox 4x32-10 (Salmon et al., SC 2011). A value depends only on its key and counter, so noise is the
-//! same however patches are packed. `kernels/patches.cu` and `atca.noise` compute the same function.
+//! same however patches are packed. `kernels/patches.cu` and `atca.nn.noise` compute the same function.
 
 use std::f64::consts::TAU;
 

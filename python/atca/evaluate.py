@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from atca import _native, ranks
-from atca.datafile import DataFile
+from atca import _native
+from atca._datafile import DataFile
+from atca.distributed import ranks
 from atca.engine import Engine
 
 Effort = dict[str, Any]

@@ -8,7 +8,7 @@ import argparse
 import re
 from pathlib import Path
 
-from atca import modelfile
+from atca.exporting import modelfile
 
 
 def ship(path: Path, folder: Path) -> None:

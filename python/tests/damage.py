@@ -24,7 +24,7 @@ import xarray
 from the_well.utils.dummy_data import write_dummy_data
 
 import layouts
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import BINARY, FIXTURES, ROOT, Atca, waves
 
 SECONDS, KIB = 10, 2 * 1024**2

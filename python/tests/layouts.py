@@ -5,9 +5,9 @@ import hdf5plugin
 import numpy as np
 from torch import nn
 
-from atca import modelfile
-from atca.equations import Custom
-from atca.pipeline import Pipeline, Problem
+from atca.exporting import modelfile
+from atca.nn.equations import Custom
+from atca.nn.pipeline import Pipeline, Problem
 
 # Once netCDF4 is imported, h5py would take that package's filters, which are built for another copy of HDF5.
 hdf5plugin.register(force=True)

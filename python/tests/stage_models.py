@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from atca import modelfile
-from atca.lowering import lower
+from atca.exporting import modelfile
+from atca.exporting.lowering import lower
 
 CHANNELS = 2
 

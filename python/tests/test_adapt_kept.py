@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from atca import Engine, adapt, export, modelfile
+from atca import Engine, adapt, export
+from atca.exporting import modelfile
 from harness import ROOT, assert_agrees
 from surrogates import DT, TwoFrames, by_hand, drifting_discs, pulses, scaled, write_well
 

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 import xarray
 
-from atca import Engine, adapt, export, modelfile
-from atca.datafile import DataFile
+from atca import Engine, adapt, export
+from atca._datafile import DataFile
+from atca.exporting import modelfile
 from atca.nn import CoarseBase, Scaling
-from atca.pipeline import Pipeline, Problem
+from atca.nn.pipeline import Pipeline, Problem
 from atca.train.ghosts import Ghosts, parsed
 from harness import CUDA_F16, assert_agrees
 from surrogates import DT, NAMES, TwoFrames, drifting_discs, pulses, scaled, write_well

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from atca.baselines.diffusion import Acdm, PdeRefiner
-from atca.baselines.equilibrium import anderson
 from atca.nn import Scaling
+from atca.results.baselines.diffusion import Acdm, PdeRefiner
+from atca.results.baselines.equilibrium import anderson
 from harness import assert_agrees
 
 SCALING = Scaling(field=[2.0], increment=[0.5])

@@ -9,7 +9,7 @@ import pytest
 import safetensors
 import safetensors.torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import ROOT, mean_error, waves
 
 QUICK = ["--uniform=1", "--budget=1", "--batch=1", "--rounds=1", "--samples=1"]

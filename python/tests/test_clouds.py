@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Recurrence, Scaling
+from atca.nn.pipeline import Pipeline, Problem
 from atca.nn.recurrsim import repeating_the_middle
 from atca.nn.upt import upt
-from atca.pipeline import Pipeline, Problem
 from atca.train.recipe import load
 from atca.train.run_directory import RunDirectory
 from harness import CPU, CUDA_F16, CUDA_F32, REFERENCE, ROOT, assert_agrees, mean_error

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from atca import modelfile
-from atca.equations import EQUATIONS, at_order
+from atca.exporting import modelfile
 from atca.nn import Estimator, ResidualGuided, Scaling
-from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
+from atca.nn.equations import EQUATIONS, at_order
+from atca.nn.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 from harness import CPU, CUDA_F32, REFERENCE, assert_agrees, mean_error
 
 SAMPLES, MAX_DEPTH = 2, 3

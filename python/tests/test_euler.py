@@ -8,8 +8,8 @@ import pytest
 import torch
 import xarray
 
-from atca import modelfile
-from atca.lowering import lower
+from atca.exporting import modelfile
+from atca.exporting.lowering import lower
 from atca.nn import GasFloors
 from harness import CPU, CUDA_F16, REFERENCE, ROOT, assert_agrees
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from atca import Engine
 from atca.exporting import MismatchError, UnsupportedError, export
-from atca.modelfile import manifest_of
+from atca.exporting.modelfile import manifest_of
 from foreign import Corners, Lambda, trained
 from harness import assert_agrees
 

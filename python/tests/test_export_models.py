@@ -7,7 +7,7 @@ from torch import nn
 
 from atca import Engine
 from atca.exporting import export
-from atca.modelfile import manifest_of
+from atca.exporting.modelfile import manifest_of
 from foreign import (
     ChannelsLastFno,
     Corners,

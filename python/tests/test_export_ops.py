@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from atca import modelfile
-from atca.exporting import export
+from atca.exporting import export, modelfile
 from foreign import Corners, Lambda
 from harness import ROOT
 

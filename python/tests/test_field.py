@@ -14,7 +14,7 @@ from torch import nn
 
 import layouts
 from atca import Engine, export
-from atca.datafile import DataFile
+from atca._datafile import DataFile
 from harness import assert_agrees, waves
 from oceans import Ocean, export_ocean, ocean
 

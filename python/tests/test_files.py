@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import waves
 from layouts import noise, save_model
 

@@ -11,8 +11,9 @@ import xarray as xr
 from torch import nn
 
 import atca as package
-from atca import Engine, export, modelfile
-from atca.datafile import DataFile
+from atca import Engine, export
+from atca._datafile import DataFile
+from atca.exporting import modelfile
 from harness import CPU, CUDA_F32, assert_agrees, mean_error, waves
 from oceans import GRID, by_hand, export_ocean, ocean, stacked
 

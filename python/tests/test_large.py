@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Estimator, RecurrentRefiner, Scaling
-from atca.patches import allocate
-from atca.pipeline import GivenBase, Patching, Pipeline, Problem, Refinement
+from atca.nn.patches import allocate
+from atca.nn.pipeline import GivenBase, Patching, Pipeline, Problem, Refinement
 from harness import CUDA_F16, kernel_runs
 
 pytestmark = pytest.mark.full

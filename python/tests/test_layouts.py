@@ -9,7 +9,7 @@ from the_well.utils.dummy_data import write_dummy_data
 from torch import nn
 
 import layouts
-from atca.pipeline import Parameter
+from atca.nn.pipeline import Parameter
 from harness import assert_agrees, mean_error, waves
 from layouts import flat, noise, read, save_model, write_hdf5, write_matlab_73
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from atca import Engine, modelfile
+from atca import Engine
+from atca.exporting import modelfile
 from harness import FIXTURES, kernel_runs, waves
 
 TINY = FIXTURES / "format-1/model.safetensors"

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import CoarseBase, Scaling
 from atca.train import optimiser, recipe, sizes
 from atca.train.batches import Batches, Symmetries

@@ -5,7 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from atca import modelfile, presets
+from atca.exporting import modelfile
+from atca.peers import presets
 from harness import ROOT, waves
 
 SHIPPED = ROOT / "models/burgers.safetensors"

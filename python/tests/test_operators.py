@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Scaling, ops
 from atca.nn.fourier import fno
+from atca.nn.pipeline import Pipeline, Problem
 from atca.nn.stack import Stack
 from atca.nn.transformer import TransformerBlock, vit
-from atca.pipeline import Pipeline, Problem
 from harness import BACKENDS, CPU, assert_agrees
 
 SCALING = Scaling(field=[1.0, 1.0], increment=[1.0, 1.0], steady=True)

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from atca import modelfile
-from atca.lowering import UnsupportedError
+from atca.exporting import modelfile
+from atca.exporting.lowering import UnsupportedError
 from atca.nn import UNet
 from atca.nn.layers import Conv, Upsample
-from atca.pipeline import Pipeline, Problem
+from atca.nn.pipeline import Pipeline, Problem
 from harness import assert_agrees
 
 

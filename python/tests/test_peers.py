@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from atca.peers.engine import PeerError
+from atca.peers.presets import PRESETS
 from atca.peers.race import Contender, race, require_agreement
-from atca.presets import PRESETS
 from harness import BINARY, assert_agrees
 
 pytestmark = pytest.mark.full

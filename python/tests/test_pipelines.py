@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from atca import modelfile
-from atca.equations import Burgers
+from atca.exporting import modelfile
 from atca.nn import (
     CoarseBase,
     Corrector,
@@ -20,10 +19,11 @@ from atca.nn import (
     Scaling,
     UNetBase,
 )
+from atca.nn.equations import Burgers
 from atca.nn.layers import Conv
-from atca.noise import field_noise
-from atca.patches import allocate
-from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
+from atca.nn.noise import field_noise
+from atca.nn.patches import allocate
+from atca.nn.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 from harness import CPU, assert_agrees
 
 SAMPLES, MAX_DEPTH, SEED = 3, 4, 2**40 + 5

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Estimator, RecurrentRefiner, Scaling, UNetBase
-from atca.patches import allocate, allocate_by_gain
-from atca.pipeline import Patching, Pipeline, Problem, Refinement
+from atca.nn.patches import allocate, allocate_by_gain
+from atca.nn.pipeline import Patching, Pipeline, Problem, Refinement
 from harness import CPU, CUDA_F32, REFERENCE, assert_agrees
 
 SAMPLES, PATCHES, MAX_DEPTH, MARGIN = 3, 12, 3, 1.25

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import FIXTURES, assert_agrees
 
 VERSIONS = sorted(FIXTURES.glob("format-*"))

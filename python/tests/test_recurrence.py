@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Recurrence, Scaling
 from atca.nn.fourier import fno
+from atca.nn.pipeline import Parameter, Pipeline, Problem
 from atca.nn.recurrsim import repeating_the_middle
 from atca.nn.transformer import vit
-from atca.pipeline import Parameter, Pipeline, Problem
 from harness import CPU, CUDA_F32, REFERENCE, assert_agrees, kernel_runs, waves
 
 SCALING = Scaling(field=[1.0], increment=[1.0], parameters=[(0.1, 1.0)], steady=True)

@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 from PIL import Image
 
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import FIXTURES, waves
 from layouts import noise, save_model
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from atca import Engine, modelfile
-from atca.equations import Custom
+from atca import Engine
+from atca.exporting import modelfile
 from atca.nn import Estimator, RecurrentRefiner, Scaling, UNetBase
-from atca.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
+from atca.nn.equations import Custom
+from atca.nn.pipeline import Parameter, Patching, Pipeline, Problem, Refinement
 from harness import CPU, CUDA_F32, assert_agrees, mean_error
 
 

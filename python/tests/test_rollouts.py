@@ -7,9 +7,9 @@ import scipy.io
 import torch
 from torch import nn
 
-from atca import modelfile
-from atca.patches import allocate
-from atca.pipeline import Pipeline, Problem
+from atca.exporting import modelfile
+from atca.nn.patches import allocate
+from atca.nn.pipeline import Pipeline, Problem
 from atca.results.rivals import scores
 from harness import CPU, CUDA_F32, assert_agrees, waves
 

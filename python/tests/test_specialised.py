@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import atca as package
-from atca.patches import allocate
+from atca.nn.patches import allocate
 from harness import CUDA_F16, MACHINE_CODE, assert_agrees, gas_at_rest, kernel_runs
 
 

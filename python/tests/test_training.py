@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-from atca import ranks
-from atca.equations import Custom
+from atca.distributed import ranks
+from atca.nn.equations import Custom
 from atca.nn.layers import wrap
-from atca.patches import PatchGrid
-from atca.pipeline import Pipeline, Problem
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Pipeline, Problem
 from atca.train import losses, optimiser, recipe
 from atca.train.layout import wrap_channels_last
 from atca.train.predicted import Crop

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import atca as package
-from atca import modelfile
+from atca.exporting import modelfile
 from harness import BINARY, FIXTURES, ROOT, waves
 from layouts import noise, save_model
 

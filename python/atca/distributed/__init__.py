@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 import atca
-from atca import _arguments, _native, _stepping, ranks
-from atca.distributed import cuts
+from atca import _arguments, _native, _stepping
+from atca.distributed import cuts, ranks
 from atca.distributed.exchange import Ranks
 from atca.module import raw
 

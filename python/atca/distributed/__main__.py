@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from atca import _native, ranks
-from atca.distributed import Engine
+from atca import _native
+from atca.distributed import Engine, ranks
 from atca.distributed.exchange import Ranks
 
 _Result = TypeVar("_Result")

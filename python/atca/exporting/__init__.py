@@ -14,17 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca import modelfile
-from atca.exporting import rivalry
+from atca.exporting import modelfile, rivalry
 from atca.exporting.checking import Comparison, MismatchError
 from atca.exporting.field import Field
 from atca.exporting.folding import folded
+from atca.exporting.lowering import Graph, UnsupportedError
+from atca.exporting.lowering.builder import Builder
+from atca.exporting.lowering.layout import RefusalError
+from atca.exporting.lowering.walk import walk
 from atca.exporting.oracle import Oracle, tensors_in
 from atca.exporting.signature import signatures
-from atca.lowering import Graph, UnsupportedError
-from atca.lowering.builder import Builder
-from atca.lowering.layout import RefusalError
-from atca.lowering.walk import walk
 
 __all__ = ["MismatchError", "UnsupportedError", "export"]
 

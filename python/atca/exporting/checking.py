@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from atca.engine import Engine
 from atca.exporting.grids import mode_test, safe_lengths
+from atca.exporting.lowering import UnsupportedError
 from atca.exporting.oracle import Oracle
-from atca.lowering import UnsupportedError
-from atca.pipeline import Parameter
+from atca.nn.pipeline import Parameter
 
 TOLERANCE = 1e-4
 # An increment counts as at least this share of its channel, since the channel's own rounding is in it.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from atca.lowering.builder import Graph, named_weights, pruned
+from atca.exporting.lowering.builder import Graph, named_weights, pruned
 
 # A factor outside this range stays apart, in f32, since it could take the weights out of f16's range.
 _FOLDED_FACTORS = (1e-2, 1e2)

@@ -13,7 +13,7 @@ from typing import Any
 
 import safetensors
 
-from atca.modelfile import manifest_of
+from atca.exporting.modelfile import manifest_of
 
 Agrees = Callable[[list[int]], bool | None]
 """Whether the module and the engine agree on a grid, or None if the engine refuses it anyway."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from atca.exporting.lowering.layout import Value
+from atca.exporting.lowering.randomness import FIRST_STREAM, is_random, mean_and_deviation
 from atca.exporting.signature import Signature
-from atca.lowering.layout import Value
-from atca.lowering.randomness import FIRST_STREAM, is_random, mean_and_deviation
-from atca.noise import field_noise
+from atca.nn.noise import field_noise
 
 
 def tensors_in(result: Any, name: str = "") -> list[tuple[str, Tensor]]:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca.lowering.builder import Builder
-from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of
-from atca.pipeline import Parameter
+from atca.exporting.lowering.builder import Builder
+from atca.exporting.lowering.layout import CHANNEL, SAMPLE, Value, dim_of
+from atca.nn.pipeline import Parameter
 
 # How many axes of channels come before and after those of space, likeliest first.
 _CONVENTIONS = [(1, 0), (0, 1), (2, 0), (0, 2), (0, 0)]

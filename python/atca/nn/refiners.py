@@ -183,7 +183,7 @@ class Denoiser(nn.Module):
 
 
 class ResidualGuided(nn.Module):
-    """Descends the equation's residual. It has no weights and no graph; see `atca.descent`."""
+    """Descends the equation's residual. It has no weights and no graph; see `atca.nn.descent`."""
 
     def __init__(self, max_depth: int) -> None:
         super().__init__()

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from atca.nn import RecurrentRefiner
 from atca.nn.layers import Conv, Upsample
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Refinement
 from atca.nn.refiners import StepBlock
-from atca.patches import PatchGrid
-from atca.pipeline import Refinement
 
 
 def wrap_by_joining(x: Tensor, cells: int, periodic: Sequence[bool]) -> Tensor:

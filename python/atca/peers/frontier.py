@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from atca import modelfile
+from atca.exporting import modelfile
+from atca.measuring.records import record
 from atca.peers.engine import Engine, PeerError
 from atca.peers.forms import for_speed
 from atca.peers.race import require_agreement
 from atca.peers.runtimes import Call, Runtime, result_of
-from atca.records import record
 from atca.train import recipe
 
 Row = dict[str, Any]

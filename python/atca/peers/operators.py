@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.nn import Recurrence, Scaling
 from atca.nn.fourier import fno
+from atca.nn.pipeline import Pipeline, Problem
 from atca.nn.recurrsim import repeating_the_middle
 from atca.nn.stack import Stack
 from atca.nn.upt import upt
 from atca.peers.engine import Engine
 from atca.peers.race import Contender, require_agreement
 from atca.peers.runtimes import Runtime, result_of
-from atca.pipeline import Pipeline, Problem
 
 _UPT_DEPTH = 6
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca import modelfile
+from atca.exporting import modelfile
+from atca.nn.pipeline import Pipeline
 from atca.peers import forms
 from atca.peers.engine import Engine
 from atca.peers.race import Contender, require_agreement
 from atca.peers.runtimes import Call, Runtime, result_of
-from atca.pipeline import Pipeline
 
 DEPTH = 4
 UNIFORM, COUPLED = f"uniform K={DEPTH}", "adaptive b=1"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from atca.measuring.records import PAUSE_SECONDS, QUICK_MS
 from atca.peers.engine import PeerError
-from atca.records import PAUSE_SECONDS, QUICK_MS
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from statistics import mean, stdev
 import torch
 from torch import Tensor
 
-from atca.baselines.diffusion import Acdm
+from atca.results.baselines.diffusion import Acdm
 from atca.results.measure import Bench, Report
 from atca.results.rivals import trained
 from atca.results.study import DepartureStudy

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from atca import modelfile
+from atca.exporting import modelfile
 from atca.train.losses import relative_error
 from atca.train.recipe import Recipe
 from atca.train.run_directory import RunDirectory

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from atca.pipeline import Pipeline
+from atca.nn.pipeline import Pipeline
 from atca.train.losses import relative_error
 from atca.train.pairs import Pairs
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from atca.baselines.diffusion import Acdm, PdeRefiner
-from atca.baselines.equilibrium import Equilibrium
 from atca.nn.fourier import fno
+from atca.results.baselines.diffusion import Acdm, PdeRefiner
+from atca.results.baselines.equilibrium import Equilibrium
 from atca.results.measure import Bench, Report
 from atca.results.study import DepthStudy
 from atca.train.optimiser import fit

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from atca import ranks
 from atca.__main__ import COMMAND
+from atca.distributed import ranks
 from atca.train.recipe import load, specialist
 from atca.train.run_directory import RunDirectory
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from atca import ranks
 from atca._arguments import Boundaries
-from atca.equations import Custom
+from atca.distributed import ranks
+from atca.nn.equations import Custom
 from atca.train import around_base, from_scratch
 from atca.train.frozen import Exported, InPytorch
 from atca.train.kept import Kept
@@ -73,8 +73,8 @@ def adapt(
     Under `torchrun`, the ranks share each batch. With `specialist`, the same networks train for that many uniform steps
     alone, which makes the fair baseline. docs/tutorial.md has the defaults.
 
-    `residual` is the equation's residual as a module (see `atca.equations.Custom`), on a domain whose sides have this
-    `length`. The estimator and the refiner round a base then read it.
+    `residual` is the equation's residual as a module (see docs/equations.md), on a domain whose sides have this `length`.
+    The estimator and the refiner round a base then read it.
     """
     if base is not None and refiner is not None:
         raise ValueError("`refiner` gets a new base that suits it, so `base` must be None")

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from atca import modelfile, ranks
-from atca.datafile import DataFile, is_data_file
+from atca._datafile import DataFile, is_data_file
+from atca.distributed import ranks
 from atca.engine import Engine
-from atca.equations import Custom
-from atca.patches import PatchGrid
+from atca.exporting import modelfile
+from atca.nn.equations import Custom
+from atca.nn.patches import PatchGrid
 from atca.train import description, examples, sizes
 from atca.train.examples import Examples
 from atca.train.frozen import Exported, InPytorch

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.train.crop_bank import Crops
 from atca.train.recipe import Schedule
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atca import ranks
-from atca.modelfile import StoredNetwork
+from atca.distributed import ranks
+from atca.exporting.modelfile import StoredNetwork
 from atca.nn import Network
 from atca.nn.ops import per_channel
-from atca.patches import priorities
-from atca.pipeline import Pipeline
+from atca.nn.patches import priorities
+from atca.nn.pipeline import Pipeline
 from atca.train import losses
 from atca.train.ghosts import Ghosts
 from atca.train.pairs import Pairs

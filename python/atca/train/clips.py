@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from atca.datafile import DataFile
-from atca.pipeline import Problem
+from atca._datafile import DataFile
+from atca.nn.pipeline import Problem
 from atca.train import examples
 from atca.train.pairs import Pairs
 

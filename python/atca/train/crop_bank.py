@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.train.clips import Clip
 from atca.train.ghosts import Ghosts
 from atca.train.recipe import CropBankRecipe

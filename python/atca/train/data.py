@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from atca import ranks
 from atca.__main__ import COMMAND
-from atca.datafile import DataFile, as_flags
+from atca._datafile import DataFile, as_flags
+from atca.distributed import ranks
 from atca.train import crop_bank, examples
 from atca.train.clips import Clips
 from atca.train.crop_bank import Crops, Cutter

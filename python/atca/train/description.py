@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atca.datafile import DataFile
-from atca.pipeline import Parameter
+from atca._datafile import DataFile
+from atca.nn.pipeline import Parameter
 from atca.train import sizes
 from atca.train.ghosts import Rules, parsed
 from atca.train.pairs import ranges

@@ -3,9 +3,9 @@
 import math
 from dataclasses import asdict, dataclass
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.nn.layers import check_level
-from atca.pipeline import Problem
+from atca.nn.pipeline import Problem
 from atca.train.kept import Kept
 from atca.train.recipe import Source
 from atca.train.task import Task

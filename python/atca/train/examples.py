@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from atca.datafile import DataFile
-from atca.pipeline import Parameter
+from atca._datafile import DataFile
+from atca.nn.pipeline import Parameter
 from atca.train.pairs import Pairs
 
 

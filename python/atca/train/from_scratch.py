@@ -13,12 +13,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 
-from atca import modelfile, ranks
-from atca.datafile import DataFile, is_data_file
+from atca._datafile import DataFile, is_data_file
+from atca.distributed import ranks
 from atca.engine import Engine
+from atca.exporting import modelfile
 from atca.nn.ops import per_channel
-from atca.patches import PatchGrid
-from atca.pipeline import Parameter, Pipeline, Problem
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Parameter, Pipeline, Problem
 from atca.train import description, examples, sizes
 from atca.train.clips import Clips
 from atca.train.crop_bank import Crops, Cutter

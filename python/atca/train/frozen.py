@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca import modelfile
 from atca.engine import Engine
-from atca.pipeline import Parameter
+from atca.exporting import modelfile
+from atca.nn.pipeline import Parameter
 from atca.train.pairs import Pairs
 
 Manifest = dict[str, Any]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from atca import _arguments
 from atca.nn.ops import per_channel
-from atca.pipeline import Problem
+from atca.nn.pipeline import Problem
 
 Rule = str | dict[str, list[float]]
 Rules = list[list[Rule]]

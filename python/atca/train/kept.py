@@ -13,9 +13,9 @@ from torch import Tensor
 
 from atca import _native
 from atca.__main__ import COMMAND
-from atca.modelfile import StoredNetwork
-from atca.patches import PatchGrid
-from atca.pipeline import Parameter
+from atca.exporting.modelfile import StoredNetwork
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Parameter
 from atca.train.clips import Clips
 from atca.train.description import knows_its_field
 

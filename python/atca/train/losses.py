@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atca.pipeline import Refinement
+from atca.nn.pipeline import Refinement
 
 _MIN_ERROR = 1e-7
 # The share of held-out samples whose error a margin covers.

@@ -14,13 +14,13 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from atca import ranks
-from atca.modelfile import StoredNetwork
+from atca.distributed import ranks
+from atca.exporting.modelfile import StoredNetwork
 from atca.nn import FeatureEstimator, Network
 from atca.nn.layers import on_windows
 from atca.nn.ops import per_channel
-from atca.patches import PatchGrid
-from atca.pipeline import Refinement
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Refinement
 from atca.train import calibration, losses
 from atca.train.batches import Batches, Symmetries
 from atca.train.crop_bank import Crops

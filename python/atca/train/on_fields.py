@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.nn import Estimator
 from atca.nn.layers import Conv, on_windows
 from atca.nn.ops import per_channel
-from atca.patches import allocate, allocate_by_gain
-from atca.pipeline import Refinement
+from atca.nn.patches import allocate, allocate_by_gain
+from atca.nn.pipeline import Refinement
 from atca.train import losses
 from atca.train.pairs import Pairs, Split, ranges
 from atca.train.predicted import Crop, Predicted

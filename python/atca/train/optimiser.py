@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.train.recipe import Schedule
 from atca.train.replay import Replayed
 from atca.train.soap import Soap

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from atca import ranks
+from atca.distributed import ranks
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from atca.patches import PatchGrid
-from atca.pipeline import Pipeline
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Pipeline
 from atca.train.pairs import Pairs
 
 _CHUNK_VALUES = 1 << 16

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca.equations import EQUATIONS, at_order
-from atca.modelfile import StoredNetwork
+from atca.exporting.modelfile import StoredNetwork
 from atca.nn import (
     CoarseBase,
     Corrector,
@@ -31,13 +30,14 @@ from atca.nn import (
     UNetBase,
 )
 from atca.nn.coarse import kiloflops
+from atca.nn.equations import EQUATIONS, at_order
 from atca.nn.fourier import fno
 from atca.nn.layers import check_level
+from atca.nn.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Refinement
 from atca.nn.recurrsim import Recurrence, repeating_the_middle
 from atca.nn.stack import Stack
 from atca.nn.transformer import vit
 from atca.nn.upt import upt
-from atca.pipeline import GivenBase, Parameter, Patching, Pipeline, Problem, Refinement
 from atca.train.clips import USUAL_PAIRS
 
 Source = dict[str, Any]

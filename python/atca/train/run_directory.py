@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from atca import modelfile, ranks
+from atca.distributed import ranks
+from atca.exporting import modelfile
 from atca.train.data import DataSet
 from atca.train.on_crops import OnCrops
 from atca.train.on_fields import OnFields

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atca import ranks
+from atca.distributed import ranks
 from atca.engine import Engine, Prediction
 from atca.nn.ops import per_channel
-from atca.patches import PatchGrid
-from atca.pipeline import Parameter
+from atca.nn.patches import PatchGrid
+from atca.nn.pipeline import Parameter
 from atca.train.pairs import Pairs
 
 _WORST_PATCHES = 0.1

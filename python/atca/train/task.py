@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from atca._arguments import Boundaries
-from atca.datafile import DataFile, as_flags, is_data_file
-from atca.equations import Custom
+from atca._datafile import DataFile, as_flags, is_data_file
+from atca.nn.equations import Custom
 from atca.train import recipe
 from atca.train.recipe import Recipe, Source
 

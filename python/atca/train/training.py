@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from atca import ranks
-from atca.pipeline import Pipeline
+from atca.distributed import ranks
+from atca.nn.pipeline import Pipeline
 from atca.train.layout import channels_last
 from atca.train.on_crops import OnCrops
 from atca.train.on_fields import OnFields

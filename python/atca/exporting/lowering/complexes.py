@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atca.lowering.builder import Builder, Call, Lower, Rules
-from atca.lowering.cellwise import combined, unary
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import Value, require
-from atca.lowering.products import along_axis
-from atca.lowering.transforms import TRANSFORMS, Transform, twins
-from atca.lowering.views import concatenated, selected, zeros_like
+from atca.exporting.lowering.builder import Builder, Call, Lower, Rules
+from atca.exporting.lowering.cellwise import combined, unary
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layout import Value, require
+from atca.exporting.lowering.products import along_axis
+from atca.exporting.lowering.transforms import TRANSFORMS, Transform, twins
+from atca.exporting.lowering.views import concatenated, selected, zeros_like
 
 RULES = Rules()
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atca.lowering.builder import Builder
-from atca.lowering.cellwise import combined
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, length_of, only_channels, require
+from atca.exporting.lowering.builder import Builder
+from atca.exporting.lowering.cellwise import combined
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layout import CHANNEL, RefusalError, Value, dim_of, length_of, only_channels, require
 
 NORMAL = ("randn", "randn_like", "normal")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from atca import _labelled
 from atca.__main__ import COMMAND
-from atca.datafile import as_flags
-from atca.records import record
+from atca._datafile import as_flags
+from atca.measuring.records import record
 
 
 def bench(model: str | PathLike[str], **flags: Any) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _record(command: str, model: str | PathLike[str], flags: dict[str, Any]) -> 
             flags[name].to_netcdf(copy)
             flags = flags | {name: copy}
         for number, module in enumerate(modules):
-            from atca.module_rival import module_rival
+            from atca.measuring.module_rival import module_rival
 
             path, peers[number, "PyTorch"] = stack.enter_context(module_rival(module, model, flags))
             files.append(path)

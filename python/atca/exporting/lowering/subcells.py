@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atca.lowering.builder import Builder, Call, Rules
-from atca.lowering.layout import CHANNEL, Dim, Part, Value, dim_of, length_of, merged, require
+from atca.exporting.lowering.builder import Builder, Call, Rules
+from atca.exporting.lowering.layout import CHANNEL, Dim, Part, Value, dim_of, length_of, merged, require
 
 RULES = Rules()
 

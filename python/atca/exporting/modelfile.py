@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from atca import _native
 from atca.engine import Engine
-from atca.equations import Custom, WithResidual
-from atca.lowering import Graph, lower
+from atca.exporting.lowering import Graph, lower
 from atca.nn import CoarseBase, Denoiser, Network, RecurrSim, Refiner, ResidualGuided
-from atca.pipeline import GivenBase, Pipeline, Refinement, cost_of
+from atca.nn.equations import Custom, WithResidual
+from atca.nn.pipeline import GivenBase, Pipeline, Refinement, cost_of
 
 FORMAT = 3
 

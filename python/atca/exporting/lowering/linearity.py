@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from atca.lowering.aliases import Aliases
-from atca.lowering.builder import name_of
-from atca.lowering.transforms import TRANSFORMS, Transform
-from atca.lowering.views import FILLS
+from atca.exporting.lowering.aliases import Aliases
+from atca.exporting.lowering.builder import name_of
+from atca.exporting.lowering.transforms import TRANSFORMS, Transform
+from atca.exporting.lowering.views import FILLS
 
 # These are affine in all of their floating-point operands together.
 _SUMS = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from atca.lowering.aliases import Aliases
-from atca.lowering.builder import arguments_of, name_of
+from atca.exporting.lowering.aliases import Aliases
+from atca.exporting.lowering.builder import arguments_of, name_of
 
 
 @dataclass(frozen=True)

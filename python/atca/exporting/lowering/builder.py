@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.layout import CHANNEL, Dim, Value, dim_of, length_of, require
+from atca.exporting.lowering.layout import CHANNEL, Dim, Value, dim_of, length_of, require
 
 Graph = list[dict[str, Any]]
 

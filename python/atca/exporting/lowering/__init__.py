@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from atca.lowering.builder import Builder, Graph, Schedule
-from atca.lowering.layout import Value
-from atca.lowering.walk import UnsupportedError, walk
+from atca.exporting.lowering.builder import Builder, Graph, Schedule
+from atca.exporting.lowering.layout import Value
+from atca.exporting.lowering.walk import UnsupportedError, walk
 
 __all__ = ["Graph", "UnsupportedError", "lower"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.builder import Builder, Call, Rules, arguments_of, name_of
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import (
+from atca.exporting.lowering.builder import Builder, Call, Rules, arguments_of, name_of
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layout import (
     CHANNEL,
     REPEAT,
     Part,
@@ -21,7 +21,7 @@ from atca.lowering.layout import (
     only_channels,
     require,
 )
-from atca.lowering.subcells import as_channels
+from atca.exporting.lowering.subcells import as_channels
 
 RULES = Rules()
 

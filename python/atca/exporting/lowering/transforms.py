@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.builder import arguments_of, name_of
+from atca.exporting.lowering.builder import arguments_of, name_of
 
 TRANSFORMS = [f"fft_{kind}{axes}" for kind in ("fft", "ifft", "rfft", "irfft") for axes in ("", "2", "n")]
 

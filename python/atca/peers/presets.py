@@ -1,4 +1,4 @@
-"""The synthetic presets. `python -m atca.presets FOLDER` writes their manifests; the engine seeds the weights."""
+"""The synthetic presets. `python -m atca.peers.presets FOLDER` writes their manifests; the engine seeds the weights."""
 
 import argparse
 import json
@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from atca.modelfile import describe
+from atca.exporting.modelfile import describe
 from atca.nn import CoarseBase, Corrector, Estimator, FeatureEstimator, Network, RecurrentRefiner, Scaling, UNetBase
 from atca.nn.coarse import kiloflops
-from atca.pipeline import Patching, Pipeline, Problem, Refinement
+from atca.nn.pipeline import Patching, Pipeline, Problem, Refinement
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def render(name: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m atca.presets", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m atca.peers.presets", description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     for name in PRESETS:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from atca.lowering.builder import VECTOR, Builder, Call, Rules, in_vectors
-from atca.lowering.cellwise import combined, unary
-from atca.lowering.constants import with_constant
-from atca.lowering.layers import frames_in_batch, pointwise
-from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, length_of, merged, only_channels, require
-from atca.lowering.norm_forms import Norm
-from atca.lowering.subcells import on_coarser_grid
+from atca.exporting.lowering.builder import VECTOR, Builder, Call, Rules, in_vectors
+from atca.exporting.lowering.cellwise import combined, unary
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layers import frames_in_batch, pointwise
+from atca.exporting.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, length_of, merged, only_channels, require
+from atca.exporting.lowering.norm_forms import Norm
+from atca.exporting.lowering.subcells import on_coarser_grid
 
 RULES = Rules()
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.aliases import Aliases
-from atca.lowering.builder import Builder, Call, Rules, arguments_of, name_of
-from atca.lowering.cellwise import combined
-from atca.lowering.complexes import Complex, joined, parts_of
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import Value, require
-from atca.lowering.views import concatenated, padded, sliced, with_rank, zeros_like
+from atca.exporting.lowering.aliases import Aliases
+from atca.exporting.lowering.builder import Builder, Call, Rules, arguments_of, name_of
+from atca.exporting.lowering.cellwise import combined
+from atca.exporting.lowering.complexes import Complex, joined, parts_of
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layout import Value, require
+from atca.exporting.lowering.views import concatenated, padded, sliced, with_rank, zeros_like
 
 RULES = Rules()
 

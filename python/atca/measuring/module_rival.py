@@ -16,8 +16,8 @@ from atca import _native
 from atca.engine import Engine
 from atca.exporting import export, twin_of
 from atca.exporting.rivalry import Exported, threads
+from atca.measuring.records import Peer
 from atca.peers.runtimes import Runtime
-from atca.records import Peer
 
 
 @contextlib.contextmanager

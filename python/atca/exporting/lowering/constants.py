@@ -5,8 +5,8 @@ from math import pi
 import torch
 from torch import Tensor
 
-from atca.lowering.builder import Builder
-from atca.lowering.layout import Value, require
+from atca.exporting.lowering.builder import Builder
+from atca.exporting.lowering.layout import Value, require
 
 _CHANNELWISE = {"add": "shift", "mul": "scale", "max": "at_least", "min": "at_most"}
 

@@ -8,11 +8,11 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from atca.descent import descend, with_ring
-from atca.equations import Custom, Equation, WithResidual
 from atca.nn import CoarseBase, Denoiser, Network, RecurrentRefiner, Refiner, ResidualGuided
+from atca.nn.descent import descend, with_ring
+from atca.nn.equations import Custom, Equation, WithResidual
 from atca.nn.layers import on_windows
-from atca.patches import PatchGrid
+from atca.nn.patches import PatchGrid
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from atca.lowering import (
+from atca.exporting.lowering import (
     assignment,
     attention,
     cellwise,
@@ -20,15 +20,15 @@ from atca.lowering import (
     subcells,
     views,
 )
-from atca.lowering.aliases import Aliases, writes
-from atca.lowering.attention import Scores
-from atca.lowering.builder import Builder, Call, Rules, Schedule, arguments_of, name_of
-from atca.lowering.complexes import Complex
-from atca.lowering.layout import REPEAT, RefusalError, Value, length_of, require
-from atca.lowering.linearity import affine_region
-from atca.lowering.norm_forms import spelled_norm
-from atca.lowering.spectral import spectral_layer
-from atca.lowering.transforms import TRANSFORMS
+from atca.exporting.lowering.aliases import Aliases, writes
+from atca.exporting.lowering.attention import Scores
+from atca.exporting.lowering.builder import Builder, Call, Rules, Schedule, arguments_of, name_of
+from atca.exporting.lowering.complexes import Complex
+from atca.exporting.lowering.layout import REPEAT, RefusalError, Value, length_of, require
+from atca.exporting.lowering.linearity import affine_region
+from atca.exporting.lowering.norm_forms import spelled_norm
+from atca.exporting.lowering.spectral import spectral_layer
+from atca.exporting.lowering.transforms import TRANSFORMS
 
 _RULES = Rules(
     (name, rule)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.aliases import Aliases
-from atca.lowering.builder import name_of
-from atca.lowering.views import FILLS, filled
+from atca.exporting.lowering.aliases import Aliases
+from atca.exporting.lowering.builder import name_of
+from atca.exporting.lowering.views import FILLS, filled
 
 
 def _widened(item: Any) -> Any:

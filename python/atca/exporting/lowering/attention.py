@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atca.lowering.builder import Builder, Call, Rules, in_vectors
-from atca.lowering.cellwise import combined
-from atca.lowering.layout import (
+from atca.exporting.lowering.builder import Builder, Call, Rules, in_vectors
+from atca.exporting.lowering.cellwise import combined
+from atca.exporting.lowering.layout import (
     CHANNEL,
     Dim,
     RefusalError,
@@ -26,10 +26,10 @@ from atca.lowering.layout import (
     only_space,
     require,
 )
-from atca.lowering.norms import HIDDEN, summed
-from atca.lowering.subcells import as_cells, from_cells
-from atca.lowering.terms import Term
-from atca.lowering.views import COPIES, PERMUTATIONS, RESHAPES, order_of
+from atca.exporting.lowering.norms import HIDDEN, summed
+from atca.exporting.lowering.subcells import as_cells, from_cells
+from atca.exporting.lowering.terms import Term
+from atca.exporting.lowering.views import COPIES, PERMUTATIONS, RESHAPES, order_of
 
 RULES = Rules()
 

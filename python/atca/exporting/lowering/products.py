@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atca.lowering.attention import Scores, product_of_two
-from atca.lowering.builder import Builder, Call, Rules
-from atca.lowering.constants import with_constant
-from atca.lowering.layers import pointwise
-from atca.lowering.layout import CHANNEL, RefusalError, Value, dim_of, length_of, only_channels, require
-from atca.lowering.norms import summed
-from atca.lowering.terms import Term
+from atca.exporting.lowering.attention import Scores, product_of_two
+from atca.exporting.lowering.builder import Builder, Call, Rules
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layers import pointwise
+from atca.exporting.lowering.layout import CHANNEL, RefusalError, Value, dim_of, length_of, only_channels, require
+from atca.exporting.lowering.norms import summed
+from atca.exporting.lowering.terms import Term
 
 RULES = Rules()
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from atca.lowering.builder import Builder
-from atca.lowering.layout import Dim, Value, merged, require
+from atca.exporting.lowering.builder import Builder
+from atca.exporting.lowering.layout import Dim, Value, merged, require
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atca.lowering.builder import Builder, Call, Rules, Schedule
-from atca.lowering.constants import with_constant
-from atca.lowering.layout import Value, joint_dims, require
-from atca.lowering.views import with_rank
+from atca.exporting.lowering.builder import Builder, Call, Rules, Schedule
+from atca.exporting.lowering.constants import with_constant
+from atca.exporting.lowering.layout import Value, joint_dims, require
+from atca.exporting.lowering.views import with_rank
 
 RULES = Rules()
 

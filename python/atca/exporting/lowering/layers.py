@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atca.lowering.builder import Builder, Call, Rules
-from atca.lowering.layout import CHANNEL, Value, dim_of, length_of, only_channels, require
-from atca.lowering.subcells import conv_op, linear_on_blocks, on_coarser_grid
-from atca.lowering.views import padded
+from atca.exporting.lowering.builder import Builder, Call, Rules
+from atca.exporting.lowering.layout import CHANNEL, Value, dim_of, length_of, only_channels, require
+from atca.exporting.lowering.subcells import conv_op, linear_on_blocks, on_coarser_grid
+from atca.exporting.lowering.views import padded
 
 RULES = Rules()
 

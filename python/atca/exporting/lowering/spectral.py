@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from atca.lowering.aliases import Aliases
-from atca.lowering.builder import Builder, name_of
-from atca.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, length_of, require
-from atca.lowering.linearity import Region, is_inverse
-from atca.lowering.replay import Replay
-from atca.lowering.transforms import TRANSFORMS, Transform, twins
+from atca.exporting.lowering.aliases import Aliases
+from atca.exporting.lowering.builder import Builder, name_of
+from atca.exporting.lowering.layout import CHANNEL, SAMPLE, Value, dim_of, length_of, require
+from atca.exporting.lowering.linearity import Region, is_inverse
+from atca.exporting.lowering.replay import Replay
+from atca.exporting.lowering.transforms import TRANSFORMS, Transform, twins
 
 # Rounding in double precision stays far below this, and single precision cannot see what hides under it.
 _AGREEMENT = 1e-11
