@@ -55,7 +55,8 @@ fn compile_if_changed(nvcc: &Path, release: &str, fatbin: &Path) {
     let mut hasher = DefaultHasher::new();
     (nvcc, release, include_str!("build.rs")).hash(&mut hasher);
     files.iter().for_each(|file| fs::read(file).ok().hash(&mut hasher));
-    let (stamp, hash) = (fatbin.with_extension("hash"), hasher.finish().to_string());
+    let stamp = fatbin.with_extension("hash");
+    let hash = hasher.finish().to_string();
     let current = fs::read_to_string(&stamp).is_ok_and(|last| last == hash);
     if !(current && fs::metadata(fatbin).is_ok_and(|file| file.len() > 0)) && compile(nvcc, fatbin) {
         fs::write(stamp, hash).expect("OUT_DIR is writable");

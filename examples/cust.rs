@@ -17,7 +17,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // SAFETY: both buffers and both vectors outlive the wait for the stream.
     // The output is written before it is read.
     let refinement = unsafe {
-        let (mut source, target) = (DeviceBuffer::uninitialized(256)?, DeviceBuffer::uninitialized(256)?);
+        let mut source = DeviceBuffer::uninitialized(256)?;
+        let target = DeviceBuffer::uninitialized(256)?;
         source.async_copy_from(&wave, &stream)?;
         let input = DeviceArray::from_cust(&source, [256])?;
         let output = DeviceArray::from_cust(&target, model.prediction_shape(input.shape())?)?;

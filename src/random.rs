@@ -66,7 +66,8 @@ impl Stream {
     }
 
     pub fn uniform(&mut self, low: f64, high: f64) -> f64 {
-        let (block, word) = (self.drawn / 4, self.drawn % 4);
+        let block = self.drawn / 4;
+        let word = self.drawn % 4;
         if word == 0 {
             let counter = [block as u32, (block >> 32) as u32, self.stream as u32, (self.stream >> 32) as u32];
             self.words = philox(self.seed, counter);

@@ -21,7 +21,8 @@ def described(dataset: "xarray.Dataset") -> dict[str, Any]:
     """Its arrays as a NetCDF file would list them, and a function that reads a block. A lazy array stays lazy."""
     import xarray
 
-    dates, durations = xarray.coders.CFDatetimeCoder(), xarray.coders.CFTimedeltaCoder()
+    dates = xarray.coders.CFDatetimeCoder()
+    durations = xarray.coders.CFTimedeltaCoder()
     names = [str(name) for name in dataset.variables]
     variables = [durations.encode(dates.encode(variable)) for variable in dataset.variables.values()]
 
@@ -87,7 +88,8 @@ class Labels:
         """`result` is the `Prediction` of a rollout that kept each `every`-th frame."""
         import xarray
 
-        labels, field = self._labels, result.prediction
+        labels = self._labels
+        field = result.prediction
         arrays: dict[str, Any] = {}
         for index, (name, channel) in enumerate(zip(self._names, labels["outputs"], strict=True)):
             arrays[name] = self._array(["sample", "time"], field[:, :, index], channel)

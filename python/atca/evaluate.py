@@ -33,7 +33,8 @@ def _forcing(engine: Engine, file: DataFile, samples: range, steps: int) -> dict
 
 def _score(engine: Engine, file: DataFile, shard: range, effort: Effort, rollout: int | None, seed: int) -> str:
     """The sums of one shard. Without a `rollout`, each step starts from the truth, and all count as the first frame."""
-    scores, size = _native.Scores(), max(1, _BATCH_CELLS // math.prod(file.grid))
+    scores = _native.Scores()
+    size = max(1, _BATCH_CELLS // math.prod(file.grid))
     for samples in (shard[first : first + size] for first in range(0, len(shard), size)):
         settings: Effort = effort | {
             "parameters": {name: each[samples] for name, each in file.parameters.items()},
@@ -120,7 +121,8 @@ def main() -> None:
     try:
         # Only small sums travel, so gloo serves on GPUs too.
         with ranks.joined("gloo"):
-            report, prints = evaluate(args, flags), ranks.rank() == 0
+            report = evaluate(args, flags)
+            prints = ranks.rank() == 0
     except (OSError, ValueError, RuntimeError, MemoryError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     if prints:

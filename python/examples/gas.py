@@ -55,7 +55,8 @@ def simulate(samples: int, frames: int, grid: int, seed: int) -> tuple[Field, Fi
 
 def write_well(path: str, states: Field, mask: Field) -> None:
     samples, frames, _, grid, _ = states.shape
-    density, energy = states[:, :, 0], states[:, :, 3]
+    density = states[:, :, 0]
+    energy = states[:, :, 3]
     velocity = np.moveaxis(states[:, :, 1:3], 2, -1) / density[..., None]
     pressure = (GAMMA - 1) * (energy - density * np.square(velocity).sum(-1) / 2)
     groups = {

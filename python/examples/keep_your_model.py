@@ -56,7 +56,8 @@ def compare(theirs: atca.Engine, mine: atca.Engine, pairs: Fields, rounds: int) 
         "at the stored threshold": (mine, {}),
         "at twice that": (mine, {"threshold": 2 * mine.threshold}),
     }
-    before, truth = pairs[:, 0], pairs[:, 1]
+    before = pairs[:, 0]
+    truth = pairs[:, 1]
     norm = norm_for(truth)
     squares = np.empty((len(contenders), len(pairs)))
     seconds = np.empty((len(contenders), len(pairs), rounds))
@@ -105,14 +106,16 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = arguments.folder
     folder.mkdir(exist_ok=True)
-    original, adapted = folder / "theirs.safetensors", folder / "mine.safetensors"
+    original = folder / "theirs.safetensors"
+    adapted = folder / "mine.safetensors"
     data = solved(folder / "train.h5", *_TRAINING_DATA)
     if not original.exists():
         residual_network.make(data, original)
     if not adapted.exists():
         atca.adapt(None, data, adapted, refiner=original, work=folder / "work")
 
-    theirs, mine = atca.Engine(original, "cpu", threads=1), atca.Engine(adapted, "cpu", threads=1)
+    theirs = atca.Engine(original, "cpu", threads=1)
+    mine = atca.Engine(adapted, "cpu", threads=1)
     pairs = test_pairs(folder, arguments.grid)
     compare(theirs, mine, pairs, arguments.rounds)
     approach(theirs, mine, pairs[-1:, 0])

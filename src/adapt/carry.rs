@@ -28,8 +28,10 @@ impl Ledger {
         if control.time == 0 {
             *self = Self { remaining: control.steps * control.frames, total: 0.0 };
         }
-        let (total, remaining) = (f64::from(self.total) + weight, f64::from(self.remaining));
-        let (later, most) = (f64::from(control.frames - control.time - 1), most as f64);
+        let total = f64::from(self.total) + weight;
+        let remaining = f64::from(self.remaining);
+        let later = f64::from(control.frames - control.time - 1);
+        let most = most as f64;
         let expected = weight + later * total / f64::from(control.time + 1);
         let share = if expected > 0.0 { weight / expected } else { 1.0 / (later + 1.0) };
         let steps =
@@ -46,8 +48,8 @@ mod tests {
     use super::*;
 
     fn spent(weights: &[f64], steps: u32) -> Vec<u32> {
-        let (mut ledger, control) =
-            (Ledger::default(), Control { steps, frames: weights.len() as u32, ..Control::default() });
+        let mut ledger = Ledger::default();
+        let control = Control { steps, frames: weights.len() as u32, ..Control::default() };
         (0..).zip(weights).map(|(time, &weight)| ledger.spend(&Control { time, ..control }, weight, 40)).collect()
     }
 

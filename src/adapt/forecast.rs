@@ -6,10 +6,12 @@
 
 /// Appends the priority of each of the first `steps` steps, as `[step, patch]`. `costs` has that of each depth.
 pub fn gains(errors: &[f32], costs: &[f32], patches: usize, steps: usize, priorities: &mut Vec<f32>) {
-    let (first, levels) = (priorities.len(), errors.len() / patches);
+    let first = priorities.len();
+    let levels = errors.len() / patches;
     for index in 0..steps * patches {
         let mean_gain = |further: usize| {
-            let (now, then) = (errors[index], errors[index + further * patches]);
+            let now = errors[index];
+            let then = errors[index + further * patches];
             (now - then) * (now + then) / (costs[index / patches + further] - costs[index / patches])
         };
         let best =

@@ -41,7 +41,9 @@ impl Windows {
 
     /// Gives each position of an axis its own window and then the neighbour's, whose weight may be zero.
     pub fn covers(&self, axis: usize) -> Vec<[Cover; 2]> {
-        let (size, halo, count) = (self.grid.patch[axis], self.halo[axis], self.grid.counts()[axis]);
+        let size = self.grid.patch[axis];
+        let halo = self.halo[axis];
+        let count = self.grid.counts()[axis];
         let length = |place: usize| self.grid.length(axis, place);
         // A ramp reaches at most half way into either patch, so two ramps never meet.
         let reach = |left: usize, right: usize| {
@@ -50,8 +52,11 @@ impl Windows {
         };
         let cover = |place: usize, local: usize, weight| Cover { place: place as u32, local: local as u32, weight };
         let at = |position: usize| {
-            let (own, offset) = (position / size, position % size);
-            let (before, after, remaining) = ((own + count - 1) % count, (own + 1) % count, length(own) - 1 - offset);
+            let own = position / size;
+            let offset = position % size;
+            let before = (own + count - 1) % count;
+            let after = (own + 1) % count;
+            let remaining = length(own) - 1 - offset;
             let neighbour = if offset < reach(before, own) {
                 cover(before, halo + length(before) + offset, fade(offset, reach(before, own)))
             } else if remaining < reach(own, after) {

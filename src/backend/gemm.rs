@@ -82,7 +82,8 @@ impl<'a> Gemm<'a> {
     /// One output's weights for one tap: the first input that has any, and those of the inputs from there on.
     pub fn filter(&self, kernel_tap: Option<usize>, output: usize) -> (usize, impl Iterator<Item = f32>) {
         let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = self.conv.geometry;
-        let (reads, writes) = (inputs / groups, outputs / groups);
+        let reads = inputs / groups;
+        let writes = outputs / groups;
         let first = output / writes * reads;
         let (pair, step) = if transposed { (first * writes + output % writes, writes) } else { (output * reads, 1) };
         let start = kernel_tap.filter(|_| output < outputs).map(|tap| pair * cells(kernel) + tap);

@@ -98,7 +98,9 @@ impl Patching {
         }
         let halos = if self.isolated && self.halo.is_empty() { &[4] } else { self.halo.as_slice() };
         let halos = self.coupled.then_some(None).into_iter().chain(halos.iter().copied().map(Some));
-        let (halos, model, mut models) = (or_as_it_is(halos.collect()), Model::open(name_or_path)?, Vec::new());
+        let halos = or_as_it_is(halos.collect());
+        let model = Model::open(name_or_path)?;
+        let mut models = Vec::new();
         for grid in or_as_it_is(self.grid.clone()) {
             for patch in or_as_it_is(self.patch.clone()) {
                 models.extend(halos.iter().map(|&halo| model.varied(Variation { grid, patch, halo })));

@@ -70,7 +70,9 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
         files.extend(path.as_deref());
         destination
     });
-    let (csv, markdown, page) = (csv?, markdown?, page?);
+    let csv = csv?;
+    let markdown = markdown?;
+    let page = page?;
 
     let models = args.patching.sweep(&args.model)?;
     let rivals: Vec<_> =

@@ -73,7 +73,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let options = (&shared.options(), shared.seed);
     let mut study = args.evaluation.study((&model, &rivals), options, (Naming::Eval, scope), chooses)?;
     let test = study.test.as_mut().expect("there is a truth");
-    let (test_samples, frames) = (test.count, test.rollout);
+    let test_samples = test.count;
+    let frames = test.rollout;
     let mut ranked = policies.clone();
     ranked.retain(|policy| matches!(policy, Policy::Learned | Policy::Residual | Policy::Gradient));
     let diagnose = || print::stage("diagnosing", |_| Diagnosis::of(&mut study.engines[0], test, &ranked, shared.seed));

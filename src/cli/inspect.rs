@@ -57,7 +57,8 @@ pub fn run(args: &Args) -> Result<Report> {
 }
 
 fn overview() -> Result<Report> {
-    let (mut lines, mut models) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut models = Vec::new();
     for shipped in SHIPPED {
         let manifest = shipped.manifest()?;
         lines.push(vec![format!("  {}", shipped.name), manifest.description.clone()]);

@@ -14,7 +14,8 @@ use crate::model::manifest::Parameter;
 const MAX_ARRAYS_SHOWN: usize = 24;
 
 pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Result<Report> {
-    let (file, needs) = (DataFile::open(path)?, model.map(Needs::of).transpose()?);
+    let file = DataFile::open(path)?;
+    let needs = model.map(Needs::of).transpose()?;
     let mut json = json!({ "format": file.format, "arrays": file.variables, "reading": null, "refusal": null });
     let arrays = file.variables.iter().take(MAX_ARRAYS_SHOWN);
     let arrays = arrays.map(|one| {
@@ -33,7 +34,8 @@ pub fn describe(path: &Path, selection: &Selection, model: Option<&Model>) -> Re
         Ok(data) => (Some(data), "It is read as".to_owned()),
         Err(refusal) => {
             json["refusal"] = refusal.to_string().into();
-            let (refusal, data) = (print::plain(&refusal.to_string()), as_inputs().ok());
+            let refusal = print::plain(&refusal.to_string());
+            let data = as_inputs().ok();
             let hint = if model.is_none() { "\nA model may settle it; name one with --model." } else { "" };
             match data {
                 Some(_) => (data, format!("`eval` cannot read it: {refusal}\n`run` reads it as")),

@@ -122,7 +122,8 @@ struct Output<'a> {
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let inputs = Vec::from_iter(args.depths.iter().chain(&args.data).chain([&args.model]).map(PathBuf::as_path));
     let trace = args.trace.as_ref().map(|path| Destination::new(path, &inputs)).transpose()?;
-    let (model, batch) = (args.patching.open(&args.model)?, args.batch as usize);
+    let model = args.patching.open(&args.model)?;
+    let batch = args.batch as usize;
     let (fields, input) = shared.options().pool()?.install(|| args.input(&model, batch))?;
     let grid = &fields.inputs.shape()[2..];
     let depths = args.depths.as_ref().map(|path| read_depths(path, &model, grid)).transpose()?;
@@ -160,7 +161,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 
 fn text(profile: &Profile) -> String {
     let (unit, scale) = print::flop_unit(profile.stages.iter().map(|line| line.flops).max().unwrap_or(0));
-    let (useful, executed) = (format!("useful {unit}"), format!("executed {unit}"));
+    let useful = format!("useful {unit}");
+    let executed = format!("executed {unit}");
     let figures = ["ms", "share", "launches", &useful, "with halo", &executed, "GFLOP/s", "of peak", "GB/s", "of peak"];
     let cells = |line: &Line| {
         let names = line

@@ -78,7 +78,8 @@ pub struct Args {
 pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let files = [Some(&args.model), Some(&args.input), args.depths.as_ref(), args.initial.as_ref()];
     let inputs = Vec::from_iter(files.into_iter().flatten().map(PathBuf::as_path));
-    let (archive, model) = (ArchivePath::new(&args.output, &inputs)?, args.patching.open(&args.model)?);
+    let archive = ArchivePath::new(&args.output, &inputs)?;
+    let model = args.patching.open(&args.model)?;
     let page = args.page.destination(&[&inputs[..], &[&args.output]].concat())?;
     let (mut feed, mut job) = job(args, &model, shared.seed)?;
     shared.check_one_precision()?;
@@ -97,7 +98,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     }
     let measured_ms = args.deadline.map(|ms| engine.meet_deadline(&mut job, ms)).transpose()?;
 
-    let (samples, name) = (feed.data.inputs(), model.name());
+    let samples = feed.data.inputs();
+    let name = model.name();
     let labels = feed.data.labels(&Needs::of(&model)?)?;
     let mut frames = Frames::new(&archive.destination, &model, &job, &grid, labels)?;
     let progress = print::progress("predicting", (samples * job.frames) as u64);
@@ -118,7 +120,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let precision = engine.precision().to_string();
     // Writing the output takes memory too, so the engine gives up its own unless a page needs it.
     let filmed = filmed.map(|filmed| (engine, filmed));
-    let (output, Tally { mean_steps, out_of_reach }) = (args.output.display().to_string(), frames.tally());
+    let output = args.output.display().to_string();
+    let Tally { mean_steps, out_of_reach } = frames.tally();
     let shape = [vec![samples, outcome.frames], model.frame_shape(&grid)?].concat();
     if outcome.frames > 0 {
         archive.write(|archive| frames.save(archive, outcome.frames))?;
@@ -164,7 +167,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
 fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     model.check_steps_in_time(args.rollout as usize)?;
     let data = DataSet::open_inputs(&args.input, &args.selection, &Needs::of(model)?)?;
-    let (samples, field) = (Some(data.inputs()), model.frame_shape(data.grid())?);
+    let samples = Some(data.inputs());
+    let field = model.frame_shape(data.grid())?;
     if args.policy != Policy::default() || args.pooled || args.carry != 0.0 || args.over_rollout {
         model.check_patches()?;
     }
@@ -172,7 +176,8 @@ fn job(args: &Args, model: &Model, seed: u64) -> Result<(Feed, Job)> {
     let initial = args.initial.as_ref().map(|path| Rows::open(path, "prediction", samples, &field)).transpose()?;
     depths.iter().chain(&initial).try_for_each(|rows| rows.check_order(&data))?;
     let mut feed = Feed { data, depths, initial };
-    let (job, &Args { policy, pooled, carry, over_rollout, .. }) = (feed.job(args.rollout as usize)?, args);
+    let job = feed.job(args.rollout as usize)?;
+    let &Args { policy, pooled, carry, over_rollout, .. } = args;
     let effort = args.budget.map(Effort::Budget).or(args.uniform.map(Effort::Uniform));
     let effort = effort.or(args.threshold.map(Effort::Threshold));
     let usual = Effort::usual(model, args.policy, args.pooled || args.over_rollout || args.carry > 0.0);

@@ -76,7 +76,8 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     let refinement = args.refine.map(|factor| factor as usize);
     let mut domain = Domain { length: family.equation.length_on(&grid), grid, refinement };
     let mut length = family.equation.length();
-    let (mut given, mut selection) = (None, args.selection.clone());
+    let mut given = None;
+    let mut selection = args.selection.clone();
     for assignment in std::mem::take(&mut selection.param) {
         match assignment.name.as_str() {
             "length" => length = Some(assignment.value),
@@ -108,9 +109,11 @@ pub fn run(args: &Args, shared: &Shared) -> Result<Report> {
     };
     problems.iter_mut().for_each(|problem| problem.parameter = given.unwrap_or(problem.parameter));
 
-    let (dt, pool) = (args.dt.or(family.dt), shared.options().pool()?);
+    let dt = args.dt.or(family.dt);
+    let pool = shared.options().pool()?;
     let progress = print::progress("solving", problems.len() as u64 * u64::from(args.rollout));
-    let (steps, start) = ((dt.unwrap_or(1.0), args.rollout as usize), Instant::now());
+    let steps = (dt.unwrap_or(1.0), args.rollout as usize);
+    let start = Instant::now();
     let tick = || progress.inc(1);
     let (inputs, name, solution) = if family.target_channels().is_some() {
         let [inputs, targets] = pool.install(|| family.solve_targets(&problems, &domain, &tick))?;
@@ -159,7 +162,8 @@ fn read(
     let mut data = DataSet::open_inputs(path, selection, &needs)?;
     let turned = data.turned().filter(|_| output != Kind::NetCdf);
     data.warnings().iter().chain(&turned).for_each(|warning| print::aside("warning", warning));
-    let (samples, (fields, mut parameters)) = (data.inputs(), data.read_inputs(0..data.inputs())?);
+    let samples = data.inputs();
+    let (fields, mut parameters) = data.read_inputs(0..data.inputs())?;
     domain.grid = data.grid().to_vec();
     domain.length = length.unwrap_or(family.equation.length_on(&domain.grid));
     let stored =

@@ -47,7 +47,8 @@ impl Solved<'_> {
 
     pub fn write(&self, archive: &mut Archive, labels: &Labels) -> io::Result<()> {
         let [input, target] = INPUT_AND_TARGET;
-        let (kind, shape) = (archive.kind(), self.solution.shape());
+        let kind = archive.kind();
+        let shape = self.solution.shape();
         let frames = if self.inputs.is_some() { 1 } else { shape[1] };
         let (outputs, given): (Vec<_>, Vec<_>) = labels.outputs.iter().cloned().partition(|one| one.role.is_written());
         let parameter = self.family.equation.signature().parameter;

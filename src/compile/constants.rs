@@ -14,7 +14,8 @@ impl Builder<'_> {
     }
 
     pub fn constant_field(&self, shape: Shape, name: &str) -> EpilogueOp {
-        let (planes, cells) = (self.model.weights[name].values(), cells(shape.extent));
+        let planes = self.model.weights[name].values();
+        let cells = cells(shape.extent);
         self.field_of(shape, |cell, channel| planes[channel * cells + cell])
     }
 

@@ -283,12 +283,14 @@ fn share_read(fused: &FusedKernel) -> f64 {
 
 /// The constants that a kernel reads, and its multiply-adds for one cell.
 fn weights_and_products(fused: &FusedKernel) -> (usize, usize) {
-    let (channels, each_once) = (fused.shape.channels, |weights| (weights, weights));
+    let channels = fused.shape.channels;
+    let each_once = |weights| (weights, weights);
     match &fused.main_op {
         MainOp::Conv(conv) => each_once(conv.weight.values().len()),
         MainOp::PerDepthDecoder(decoder) => each_once(decoder.source.shape.channels * channels),
         MainOp::Axis(Axis { matrix, bypass, .. }) => {
-            let ([rows, columns], bypass) = (matrix.shape(), bypass.as_ref().map_or(0, |named| named.1.values().len()));
+            let [rows, columns] = matrix.shape();
+            let bypass = bypass.as_ref().map_or(0, |named| named.1.values().len());
             (rows * columns + bypass, columns * channels + bypass)
         }
         MainOp::Mix(mix) => {

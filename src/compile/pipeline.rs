@@ -18,7 +18,8 @@ use crate::physics::residual::Discrete;
 
 pub fn compile(model: &Model, specification: &Specification, target: Target) -> Result<Program> {
     let &Specification { samples, ref grid, mode, given_initial, ref piece, .. } = specification;
-    let (manifest, field) = (&model.manifest, model.output_shape(grid)?);
+    let manifest = &model.manifest;
+    let field = model.output_shape(grid)?;
     let (Mode::Uniform { depth } | Mode::Adaptive { steps: depth, .. } | Mode::RecurrentDepth { depth, .. }) = mode;
     let ghosts = model.ghosts(grid, depth);
     // The shape that the networks see.

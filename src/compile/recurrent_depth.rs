@@ -21,7 +21,9 @@ pub struct RecurrentDepthPlan<'a> {
 
 impl RecurrentDepthPlan<'_> {
     pub fn program(&self, mut builder: Builder<'_>, mut bindings: Bindings, mut ports: Ports) -> Result<Program> {
-        let (samples, dense, encode) = (self.samples, Scope::dense(self.samples), &builder.model.manifest.base);
+        let samples = self.samples;
+        let dense = Scope::dense(self.samples);
+        let encode = &builder.model.manifest.base;
         let shape = builder.shapes(encode, &bindings)?[encode.len() - 1];
         let [encoding, latent] = [(); 2].map(|()| builder.channels_last(samples, shape));
         builder.run(encode, &bindings, dense, encoding)?;
@@ -29,7 +31,8 @@ impl RecurrentDepthPlan<'_> {
 
         let refinement_start = builder.kernels.len();
         builder.phase = Phase::Encode;
-        let (main_op, epilogue) = (MainOp::Concat(Vec::new()), vec![EpilogueOp::Store(latent)]);
+        let main_op = MainOp::Concat(Vec::new());
+        let epilogue = vec![EpilogueOp::Store(latent)];
         builder.push("zeros", Work::Fused(FusedKernel { tiles: dense.tiles, shape, main_op, epilogue }));
         let schedules = Vec::from_iter(self.settles.then(|| self.schedule(&mut builder, &mut ports)));
         let settle = |builder: &mut Builder<'_>, latents| {

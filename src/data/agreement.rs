@@ -51,11 +51,13 @@ impl Agreement<'_> {
     }
 
     fn directions(&mut self) {
-        let (needs, shown) = (self.needs, self.data.path().display());
+        let needs = self.needs;
+        let shown = self.data.path().display();
         let mut found = Vec::new();
         for (axis, coordinate) in self.axes() {
             let stated = needs.description.axes.as_ref().map(|axes| axes[axis].starts_with('-'));
-            let (name, model) = (&coordinate.name, &needs.name);
+            let name = &coordinate.name;
+            let model = &needs.name;
             if stated.or(needs.knows_x().then_some(false)).is_some_and(|fell| fell != coordinate.falls()) {
                 let (does, should) = if coordinate.falls() { ("falls", "rise") } else { ("rises", "fall") };
                 found.push(format!(
@@ -97,7 +99,8 @@ impl Agreement<'_> {
     }
 
     fn fixed_numbers(&mut self, stated: &Parameters) {
-        let (model, shown) = (&self.needs.name, self.data.path().display());
+        let model = &self.needs.name;
+        let shown = self.data.path().display();
         for (name, values) in stated {
             let own = self.needs.description.fixed[name];
             let differs = |value: &&f32| (f64::from(**value) - own).abs() > SLACK * own.abs();
@@ -109,8 +112,10 @@ impl Agreement<'_> {
 
     /// A model that counts in cells needs their size. One that counts in waves across the domain needs its length.
     fn cells(&mut self) {
-        let (needs, shown) = (self.needs, self.data.path().display());
-        let (model, own_unit) = (&needs.name, needs.description.length_unit.as_deref());
+        let needs = self.needs;
+        let shown = self.data.path().display();
+        let model = &needs.name;
+        let own_unit = needs.description.length_unit.as_deref();
         let (Some(sizes), Some(grid)) = (&needs.description.cell_size, &needs.grid) else {
             return self.unexpected_length();
         };
@@ -145,11 +150,14 @@ impl Agreement<'_> {
 
     /// A solver, or a model that is still to be trained, takes the domain that it is told to.
     fn unexpected_length(&mut self) {
-        let (needs, shown) = (self.needs, self.data.path().display());
+        let needs = self.needs;
+        let shown = self.data.path().display();
         let warning = self.axes().find_map(|(axis, coordinate)| {
             let length = needs.length.or(needs.unit_cells.then_some(self.data.grid()[axis] as f64))?;
             let Coordinate { name, first, last, .. } = Some(coordinate).filter(|one| !has_length(one, length))?;
-            let (first, last, model) = (*first as f32, *last as f32, &needs.name);
+            let first = *first as f32;
+            let last = *last as f32;
+            let model = &needs.name;
             Some(format!(
                 "`{name}` in {shown} runs from {first} to {last}, but the domain of {model} has the length {length}"
             ))
@@ -180,7 +188,8 @@ impl Agreement<'_> {
         let all_have = |length: &dyn Fn(usize) -> f64| self.axes().all(|(axis, found)| has_length(found, length(axis)));
         let in_own_cells = |axis: usize| own / grid[axis] as f64 * self.data.grid()[axis] as f64;
         let Some((_, first)) = self.axes().next() else { return Ok(Vec::new()) };
-        let (model, shown) = (&self.needs.name, self.data.path().display());
+        let model = &self.needs.name;
+        let shown = self.data.path().display();
         let lengths = if all_have(&in_own_cells) {
             Vec::from_iter((0..grid.len()).map(in_own_cells))
         } else if all_have(&|_| own) {
@@ -209,7 +218,8 @@ impl Agreement<'_> {
 
     /// The Euler equations have no scale of their own, so only the ratio of the cell's size to the time step counts.
     fn gas_speed(&mut self) -> Vec<(&'static str, f64)> {
-        let (model, shown) = (&self.needs.name, self.data.path().display());
+        let model = &self.needs.name;
+        let shown = self.data.path().display();
         let cell = self.data.cell_size_or_one();
         let other = self.axes().map(|(_, found)| (&found.name, self.cell(found))).find(|&(_, size)| !same(size, cell));
         let mismatch = other.map(|(name, size)| {
@@ -227,7 +237,8 @@ impl Agreement<'_> {
     }
 
     fn time_step(&mut self, purpose: Purpose) -> Result<()> {
-        let (needs, data) = (self.needs, self.data);
+        let needs = self.needs;
+        let data = self.data;
         let Some(own) = needs.dt else { return Ok(()) };
         let reads_several = purpose == Purpose::Truth || data.history() > 1 || data.is_forced();
         match &data.step.uneven {
@@ -238,7 +249,8 @@ impl Agreement<'_> {
         else {
             return Ok(());
         };
-        let (unit, own_unit) = (data.step.unit(), needs.description.time_unit.as_deref());
+        let unit = data.step.unit();
+        let own_unit = needs.description.time_unit.as_deref();
         let wanted = data.in_own_time_unit(own, own_unit).unwrap_or(f64::NAN);
         if (found / wanted - 1.0).abs() < SLACK {
             return Ok(());

@@ -95,7 +95,8 @@ pub fn read(
 
 /// The listed channels of `[sample, time, channel, *space]`. `None` gives ones.
 fn picked(joined: Array, sources: &[Option<usize>]) -> Result<Array> {
-    let (shape, stored) = (joined.shape(), joined.shape()[2]);
+    let shape = joined.shape();
+    let stored = joined.shape()[2];
     if sources.iter().copied().eq((0..stored).map(Some)) {
         return Ok(joined);
     }
@@ -143,7 +144,8 @@ fn conserve(frame: &mut [f32], columns: &[Column], cells: usize, gamma: Option<f
     let mut kinetic = vec![0.0; cells];
     for (values, column) in rest.chunks_mut(cells).zip(&columns[1..]) {
         for ((value, &density), kinetic) in values.iter_mut().zip(&*density).zip(&mut kinetic) {
-            let (stored, density) = (f64::from(*value), f64::from(density));
+            let stored = f64::from(*value);
+            let density = f64::from(density);
             let conserved = match (column.form, gamma) {
                 (Form::Velocity, _) => stored * density,
                 (Form::Pressure, Some(gamma)) => stored / (f64::from(gamma) - 1.0) + *kinetic,

@@ -188,7 +188,8 @@ impl Chooser<'_> {
 
     /// Finds an array by its whole name, or by the last part if no other array or field of the layout ends so.
     fn find(&self, name: &str) -> Result<usize> {
-        let (name, variables) = (name.trim_start_matches('/'), &self.file.variables);
+        let name = name.trim_start_matches('/');
+        let variables = &self.file.variables;
         let mut ending = Vec::from_iter((0..variables.len()).filter(|&index| variables[index].leaf() == name));
         if ending.len() > 1 {
             ending.retain(|&index| self.layout.fields.iter().any(|field| field.variables == [index]));

@@ -167,7 +167,8 @@ impl DataSet {
         let dimensions = &self.file.variables[field.variables[0]].dimensions;
         let letters = self.letters()?.or(needs.letters()).unwrap_or(vec![0, 1, 2]);
         let axis = |axis: usize| {
-            let (letter, cells) = (letters[axis], self.grid[axis]);
+            let letter = letters[axis];
+            let cells = self.grid[axis];
             let stored = field.axes.position(Axis::Space(axis)).and_then(|position| dimensions.get(position));
             let name = stored.filter(|name| role_of(name) == Some(Axis::Space(letter)));
             let name = name.map_or(LETTERS[letter], String::as_str).to_owned();

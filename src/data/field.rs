@@ -71,7 +71,8 @@ impl Field {
         let frames_at_once = (room / time_stride).clamp(1, frames);
         let span = (frames_at_once - 1) * time_stride + 1;
         let samples_at_once = if self.variables.len() > 1 { 1 } else { (room / span).max(1) };
-        let (cells, channels) = (grid.iter().product::<usize>(), joined.shape()[2]);
+        let cells = grid.iter().product::<usize>();
+        let channels = joined.shape()[2];
 
         let is_refused = |value: &f32| !(value.is_finite() || self.may_have_holes && value.is_nan());
         for some_samples in pieces(samples.clone(), samples_at_once) {
@@ -128,7 +129,8 @@ pub fn join(file: &mut DataFile, fields: &[&Field], window: &Window<'_>) -> Resu
 
 fn not_finite(file: &DataFile, variable: usize, ranges: &[Range<usize>], block: &Block, position: usize) -> Result<()> {
     let index = ranges.iter().zip(&block.strides).map(|(range, stride)| range.start + position / stride % range.len());
-    let (stored, value) = (&file.variables[variable], block.values[position]);
+    let stored = &file.variables[variable];
+    let value = block.values[position];
     let found = if value.is_nan() && stored.packing.has_holes() { "a missing value".into() } else { value.to_string() };
     fail!(
         Input,

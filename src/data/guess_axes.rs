@@ -31,7 +31,8 @@ pub struct Clues<'a> {
 impl Clues<'_> {
     pub fn axes(&self, shape: &[usize]) -> Result<Axes> {
         ensure!(!shape.contains(&0), Input, "the shape {shape:?} holds no values");
-        let (documented, mut readings) = (self.documented(shape), self.readings(shape));
+        let documented = self.documented(shape);
+        let mut readings = self.readings(shape);
         let on_grid = |axes: &Axes| self.grid.is_some_and(|grid| axes.grid(shape) == grid);
         if readings.iter().any(on_grid) {
             readings.retain(on_grid);
@@ -90,7 +91,8 @@ impl Clues<'_> {
     }
 
     fn fits(&self, axes: &Axes, shape: &[usize]) -> bool {
-        let (space, long) = (axes.space(), Vec::from_iter(axes.0.iter().filter(|&&axis| axis != Axis::Unit)));
+        let space = axes.space();
+        let long = Vec::from_iter(axes.0.iter().filter(|&&axis| axis != Axis::Unit));
         let is_space = |axis: &&Axis| matches!(axis, Axis::Space(_));
         let together = long.chunk_by(|a, b| is_space(a) == is_space(b)).filter(|run| is_space(&run[0])).count() == 1;
         let from_x = (0..space.len()).all(|dimension| axes.position(Axis::Space(dimension)).is_some());
@@ -216,8 +218,10 @@ mod tests {
 
         #[test]
         fn without_coordinates_no_other_grid_passes_for_the_models((truth, shape) in arrays()) {
-            let (grid, in_time) = (truth.grid(&shape), truth.position(Axis::Time).is_some());
-            let (channels, dimensions) = (Some(truth.channels(&shape)), Some(grid.len()));
+            let grid = truth.grid(&shape);
+            let in_time = truth.position(Axis::Time).is_some();
+            let channels = Some(truth.channels(&shape));
+            let dimensions = Some(grid.len());
             let clues = Clues { channels, dimensions, grid: Some(&grid), in_time, ..Clues::default() };
             match clues.axes(&shape) {
                 // An array with all of the documented axes may be on any grid.

@@ -43,7 +43,8 @@ impl Matcher<'_> {
             self.check_positions(&stored, labels, &spare, findings);
             unmatched.iter().zip(&spare).for_each(|(&channel, &index)| sources[channel] = Some((index, Form::Same)));
         } else {
-            let (model, file) = (self.model, self.file);
+            let model = self.model;
+            let file = self.file;
             let lacking = names(unmatched.iter().map(|&channel| stored[channel]));
             let found = Vec::from_iter(labels.iter().map(|label| &label.name));
             ensure!(
@@ -93,7 +94,8 @@ impl Matcher<'_> {
         if !spare.iter().any(is_named) || stored.iter().any(|channel| channel.name.is_none()) {
             return;
         }
-        let (model, file) = (self.model, self.file);
+        let model = self.model;
+        let file = self.file;
         let found = Vec::from_iter(labels.iter().map(|label| &label.name));
         let differs =
             format!("{file} gives the channels {found:?}, but {model} takes {:?}", names(stored.iter().copied()));

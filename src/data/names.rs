@@ -112,7 +112,8 @@ fn key(name: &str) -> String {
 pub fn labels(file: &mut DataFile, fields: &[Field], dimensions: usize) -> Result<Vec<Label>> {
     let mut labels = Vec::new();
     for (index, field) in fields.iter().enumerate() {
-        let (leaf, count) = (field.leaf(), field.channels());
+        let leaf = field.leaf();
+        let count = field.channels();
         let unit = file.unit(field.variables[0])?;
         let label = |name: String, origin| Label { name, origin, unit: unit.clone(), letter: None, field: index };
         if let Some((names, units)) = coordinate(file, field)? {

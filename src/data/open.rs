@@ -108,7 +108,8 @@ impl DataSet {
             }
             None => findings.warnings.extend(data.step.uneven.clone()),
         }
-        let (stored, statics) = (counted(data.stored_channels(), "channel"), data.statics);
+        let stored = counted(data.stored_channels(), "channel");
+        let statics = data.statics;
         ensure!(data.stored_channels() > statics, Input, "{shown} gives {stored}, too few for {statics} to be static");
         data.warnings = findings.settle(selection.regardless)?;
         Ok(data)
@@ -116,7 +117,8 @@ impl DataSet {
 
     /// Refuses too few frames. Of several trajectories, or of a forced one, only the first frames are an input.
     fn choose_frames(&mut self, selection: &Selection, purpose: Purpose, findings: &mut Findings) -> Result<()> {
-        let (shown, history) = (self.path().display().to_string(), self.history);
+        let shown = self.path().display().to_string();
+        let history = self.history;
         let least = history + usize::from(purpose == Purpose::Truth && !self.is_steady());
         let need = if least > history { "an input and its truth need" } else { "the history needs" };
         let found = counted(self.frames, "frame");

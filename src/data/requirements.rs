@@ -215,7 +215,9 @@ impl Needs {
 
     /// Refuses data whose shape the model cannot take or be scored on. Returns warnings of what was assumed.
     pub(super) fn check(&self, data: &DataSet, purpose: Purpose) -> Result<Vec<String>> {
-        let (name, shown, dimensions) = (&self.name, data.path().display(), self.kind.dimensions);
+        let name = &self.name;
+        let shown = data.path().display();
+        let dimensions = self.kind.dimensions;
         let grid = data.grid();
         let statics = data.statics();
         let channels = self.stored_channels(InputLayout { history: data.history(), statics })?;
@@ -238,7 +240,8 @@ impl Needs {
     }
 
     fn truth(&self, data: &DataSet) -> Result<Option<String>> {
-        let (name, shown) = (&self.name, data.path().display());
+        let name = &self.name;
+        let shown = data.path().display();
         ensure!(
             !self.steady || data.is_steady(),
             Input,

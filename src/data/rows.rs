@@ -23,7 +23,8 @@ pub struct Rows {
 impl Rows {
     /// The array called `preferred`, or else the only one. Without a `count` it may have any number of rows.
     pub fn open(path: &Path, preferred: &str, count: Option<usize>, row: &[usize]) -> Result<Self> {
-        let (file, shown) = (DataFile::open(path)?, path.display());
+        let file = DataFile::open(path)?;
+        let shown = path.display();
         let is_dimension = |found: &Variable| found.dimensions == [found.leaf()];
         let arrays = Vec::from_iter((0..file.variables.len()).filter(|&index| !is_dimension(&file.variables[index])));
         let named = file.find(preferred).or(file.find(&format!("{REFINEMENT}/{preferred}")));

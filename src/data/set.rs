@@ -324,7 +324,8 @@ impl DataSet {
 
     /// `[input, channel, *space]`, and each input's parameters.
     pub fn read_inputs(&mut self, inputs: Range<usize>) -> Result<(Array, Parameters)> {
-        let (each, history) = (self.inputs_each(), self.history);
+        let each = self.inputs_each();
+        let history = self.history;
         let shape = [&[inputs.len(), self.input_channels()], self.grid()].concat();
         let parameters = self.parameters_at(inputs.clone())?;
         if each == 1 {

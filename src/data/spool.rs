@@ -81,7 +81,9 @@ impl<T: Pod + Stored> Spool<T> {
         leading: &[usize],
     ) -> io::Result<()> {
         self.file.rewind()?;
-        let (length, mut run, mut reader) = (self.length(), Vec::new(), BufReader::new(&self.file));
+        let length = self.length();
+        let mut run = Vec::new();
+        let mut reader = BufReader::new(&self.file);
         archive.add_in_pieces(name, &[leading, &self.frame].concat(), |write| {
             for _ in 0..samples {
                 for part in pieces(0..frames * length, length.min(DRAINED_VALUES)) {

@@ -77,7 +77,8 @@ impl TimeStep {
 
 /// The step between evenly rising values, of each of which the share `rounding` may have been lost.
 pub fn even_step(values: &[f64], rounding: f64) -> Option<f64> {
-    let (&first, &last) = (values.first()?, values.last()?);
+    let &first = values.first()?;
+    let &last = values.last()?;
     let step = (last - first) / (values.len() - 1) as f64;
     let slack = 0.01 * step + 2.0 * rounding * first.abs().max(last.abs());
     let even = values.iter().zip(0..).all(|(value, index)| (value - first - f64::from(index) * step).abs() <= slack);

@@ -17,7 +17,8 @@ impl FieldKind {
     pub fn full_shape(self, shape: &[usize], leading: &[&str]) -> Result<Vec<usize>> {
         let refuse = || {
             let space = ["x", "y", "z"][..self.dimensions].join(", ");
-            let (leading, channels) = (leading.join(", "), self.channels);
+            let leading = leading.join(", ");
+            let channels = self.channels;
             crate::Error::Input(format!(
                 "the shape {shape:?} is not [{leading}, channel, {space}] with {channels} channel{}; \
                  only axes of length one may be left out",

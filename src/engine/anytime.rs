@@ -47,7 +47,8 @@ impl Engine {
 impl Anytime<'_> {
     /// Takes more steps, and decodes the latent. The result has the bits that [`Engine::predict`] gives at that depth.
     pub fn advance(&mut self, steps: usize) -> Result<Prediction> {
-        let (depth, precision) = (self.depth.saturating_add(steps), self.engine.precision());
+        let depth = self.depth.saturating_add(steps);
+        let precision = self.engine.precision();
         self.engine.model.check_depth(depth)?;
         (self.depth, self.validated.specification.mode) = (depth, Mode::RecurrentDepth { depth, settles: false });
         let backend = self.engine.backend();

@@ -13,8 +13,8 @@ impl Engine {
     /// of one batch, with its copies. Returns the time that it measured for that choice.
     pub(crate) fn meet_deadline(&mut self, job: &mut Job, ms: f64) -> Result<f64> {
         ensure!(ms > 0.0 && ms.is_finite(), Input, "the deadline is {ms} ms; it must be positive");
-        let (model, rows) =
-            (self.model.clone(), 0..Self::comfortable_batch(&job.inputs.shape()[2..]).min(job.inputs.shape()[0]));
+        let model = self.model.clone();
+        let rows = 0..Self::comfortable_batch(&job.inputs.shape()[2..]).min(job.inputs.shape()[0]);
         let patches: usize = model.patch_shape(job.inputs.shape())[1..].iter().product();
         // A level is the steps of one sample. At none, the estimator need not run either.
         let effort = |level: usize| match level > 0 && model.refinement().is_some() {
@@ -33,8 +33,11 @@ impl Engine {
             Ok::<_, crate::Error>(times[ROUNDS / 2])
         };
 
-        let (mut fits, mut misses) = (usize::from(model.recurrence().is_some()), model.max_depth() * patches + 1);
-        let (mut measured, name, samples) = (time(fits)?, model.name(), rows.len());
+        let mut fits = usize::from(model.recurrence().is_some());
+        let mut misses = model.max_depth() * patches + 1;
+        let mut measured = time(fits)?;
+        let name = model.name();
+        let samples = rows.len();
         ensure!(
             measured <= ms,
             Input,

@@ -105,7 +105,8 @@ impl Engine {
     ) -> Result<()> {
         let Field::Host(given) = request.input else { fail!(Input, "a rollout starts from a field on the host") };
         let shape = self.model.field_kind().full_shape(given.shape, &["sample"])?;
-        let (samples, cells) = (shape[0], shape[2..].iter().product::<usize>());
+        let samples = shape[0];
+        let cells = shape[2..].iter().product::<usize>();
         let mut input = Array::new(shape, given.values.to_vec())?;
         let warnings = self.check_forcing(forcing, frames)?;
         for time in 0..frames {
@@ -147,7 +148,8 @@ impl Engine {
         let label = |index: usize| channels[index].name.clone().unwrap_or(format!("channel {index}"));
         for index in (0..channels.len()).filter(|&index| channels[index].role == Role::Forcing) {
             let is_given = frames == 1 || forcing.iter().any(|one| one.target == Target::Channel(index));
-            let (model, name) = (self.model.name(), label(index));
+            let model = self.model.name();
+            let name = label(index);
             ensure!(is_given, Input, "{model} needs the forcing `{name}` for each frame; give it as `forcing`");
         }
         let mut warnings = Vec::new();

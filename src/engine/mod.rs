@@ -153,7 +153,8 @@ impl Engine {
     }
 
     pub(crate) fn on(model: &Model, opened: Opened) -> Self {
-        let (programs, queue) = (Vec::new(), Queue::default());
+        let programs = Vec::new();
+        let queue = Queue::default();
         Self {
             model: model.clone(),
             opened,

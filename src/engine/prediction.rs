@@ -118,7 +118,8 @@ impl ValidatedRequest {
         precision: Precision,
         fetch: impl FnOnce(&mut Outputs<'_>) -> Result<bool>,
     ) -> Result<Refinement> {
-        let (&Specification { samples, mode, .. }, ports) = (&self.specification, &program.ports);
+        let &Specification { samples, mode, .. } = &self.specification;
+        let ports = &program.ports;
         let mut steps: Array<u32> = Array::zeros(self.patch_shape.clone())?;
         let mut forecast = ports.estimate.map(|estimate| vec![0.0_f32; samples * estimate.difficulty.shape.elements()]);
         let (mut status, mut outputs) = (vec![0; samples], Vec::new());

@@ -44,7 +44,8 @@ impl Engine {
         if self.queue.in_flight.len() == TRANSFER_SLOTS {
             self.complete();
         }
-        let (inputs, precision) = (resolved.inputs(&program.ports), self.precision());
+        let inputs = resolved.inputs(&program.ports);
+        let precision = self.precision();
         let backend = &mut self.opened.backend;
         let Some(transfer_slots) = backend.transfer_slots() else {
             let prediction =

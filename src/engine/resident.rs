@@ -44,7 +44,8 @@ impl Engine {
         }
         check_shape("the output", output.shape(), &shape)?;
         let (slot, program) = self.program_without_overflow(specification)?;
-        let (inputs, resident) = (resolved.inputs(&program.ports), resolved.resident(&program.ports));
+        let inputs = resolved.inputs(&program.ports);
+        let resident = resolved.resident(&program.ports);
         let given = resident.iter().all(|(_, array)| array.address != 0) && output.address != 0;
         ensure!(given, Input, "an array on the device has a null address");
         let handover = Handover { inputs: &inputs, resident: &resident, output, stream };
@@ -84,7 +85,8 @@ impl Enqueued<'_> {
 
     /// Waits for the prediction, and reports one that is not finite.
     pub fn wait(self) -> Result<Refinement> {
-        let (precision, resident) = (self.engine.precision(), self.engine.resident()?);
+        let precision = self.engine.precision();
+        let resident = self.engine.resident()?;
         self.validated.refinement(&self.program, precision, |outputs| resident.finish(&self.program, outputs))
     }
 }

@@ -78,7 +78,9 @@ impl Engine {
 impl<'a> Request<'a> {
     pub(super) fn resolve_anywhere(&self, model: &Model, regardless: bool) -> Result<Resolved<'a>> {
         let shape = model.field_kind().full_shape(self.input.shape(), &["sample"])?;
-        let (samples, grid, name) = (shape[0], shape[2..].to_vec(), model.name());
+        let samples = shape[0];
+        let grid = shape[2..].to_vec();
+        let name = model.name();
         ensure!(samples <= MAX_SAMPLES, Input, "the batch has {samples} samples, over the limit of {MAX_SAMPLES}");
         let numbered = self.first_sample.checked_add(samples as u32).is_some();
         ensure!(numbered, Input, "a job's samples are numbered up to {}, and this batch passes that", u32::MAX);
@@ -170,8 +172,11 @@ impl<'a> Request<'a> {
     }
 
     fn plan(&self, effort: Effort<&Array<u32>>, model: &Model, patch_shape: &[usize]) -> Result<Plan> {
-        let (name, most, patches) = (model.name(), model.max_depth(), patch_shape[1..].iter().product::<usize>());
-        let (carries, repeats) = (self.carries(), model.recurrence().is_some());
+        let name = model.name();
+        let most = model.max_depth();
+        let patches = patch_shape[1..].iter().product::<usize>();
+        let carries = self.carries();
+        let repeats = model.recurrence().is_some();
         ensure!(!repeats || self.initial.is_none(), Input, "{name} has no patches, and refines no given prediction");
         // A patch that takes a step has taken all those before it.
         let slots_for = |steps: usize| slots::guess(model, patch_shape, |step| steps / (step + 1));
@@ -221,7 +226,8 @@ impl<'a> Request<'a> {
                 Ok(Plan { slots: slots_for(patches / USUAL_SPARSITY), ..mode.into() })
             }
             Effort::Budget(budget) => {
-                let (&Self { policy, pooled, .. }, given_depths) = (self, model.manifest.synthetic);
+                let &Self { policy, pooled, .. } = self;
+                let given_depths = model.manifest.synthetic;
                 model.check_budget(budget)?;
                 self.check_policy(model)?;
                 ensure!(
@@ -299,7 +305,8 @@ impl<'a> Request<'a> {
             let Some(column) = known.iter().position(|parameter| parameter.name == name) else { continue };
             let count = values.len();
             ensure!(count == 1 || count == samples, Input, "`{name}` has {count} values for {samples} samples");
-            let (min, max) = (known[column].min as f32, known[column].max as f32);
+            let min = known[column].min as f32;
+            let max = known[column].max as f32;
             if let Some(bad) = values.iter().find(|&&value| !value.is_finite() || min > 0.0 && value <= 0.0) {
                 fail!(Input, "{name} is {bad}; it must be finite{}", if min > 0.0 { " and positive" } else { "" });
             }

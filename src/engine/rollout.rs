@@ -74,11 +74,13 @@ impl Engine {
         job: &Job,
         mut take: impl FnMut(usize, usize, Prediction) -> Result<()>,
     ) -> Result<Outcome> {
-        let (shape, carry) = (job.inputs.shape(), job.carry);
+        let shape = job.inputs.shape();
+        let carry = job.carry;
         self.model.check_rollout(job.frames, job.layout, &shape[2..])?;
         ensure!((0.0..1.0).contains(&carry), Input, "the carried share is {carry}; it must be from 0 to under 1");
         let mut outcome = Outcome { frames: job.frames, failure: None, warnings: Vec::new() };
-        let (samples, size) = (shape[0], Self::comfortable_batch(&shape[2..]));
+        let samples = shape[0];
+        let size = Self::comfortable_batch(&shape[2..]);
         let mut complete =
             |outcome: &mut Outcome, (first, time): (usize, usize), result: Result<Prediction>| match result {
                 _ if time >= outcome.frames => Ok(()),
@@ -143,7 +145,8 @@ impl Engine {
 
 impl Model {
     pub(crate) fn check_steps_in_time(&self, frames: usize) -> Result<()> {
-        let (name, steps_in_time) = (self.name(), self.dt().is_some() || self.manifest.synthetic);
+        let name = self.name();
+        let steps_in_time = self.dt().is_some() || self.manifest.synthetic;
         ensure!(
             frames == 1 || steps_in_time,
             Input,
@@ -158,7 +161,9 @@ impl Model {
         if frames == 1 && layout == InputLayout::ONE_FRAME {
             return Ok(());
         }
-        let (name, frame, channels) = (self.name(), self.frame_shape(grid)?, self.channels());
+        let name = self.name();
+        let frame = self.frame_shape(grid)?;
+        let channels = self.channels();
         ensure!(
             layout.channels(frame[0] - self.description.count(Role::Diagnostic)) == Some(channels)
                 && frame[1..] == *grid,

@@ -19,7 +19,8 @@ pub struct Feed {
 impl Feed {
     /// Whole batches, so that a result does not depend on the groups.
     fn groups(&self, frames: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (data, batch) = (&self.data, Engine::comfortable_batch(self.data.grid()));
+        let data = &self.data;
+        let batch = Engine::comfortable_batch(self.data.grid());
         let channels = data.input_channels() + data.forcing_channels().saturating_mul(frames);
         let values = batch * channels * data.grid().iter().product::<usize>();
         pieces(0..data.inputs(), batch * (PIECE_VALUES / values).max(1))
@@ -27,7 +28,8 @@ impl Feed {
 
     /// A job without inputs yet, with every other setting at its default.
     pub fn job(&mut self, frames: usize) -> Result<Job> {
-        let (layout, first_step) = (self.data.input_layout(), self.data.first_step()?);
+        let layout = self.data.input_layout();
+        let first_step = self.data.first_step()?;
         let mut job = Job { layout, first_step, ..Job::new(Array::zeros(vec![0])?, frames) };
         if let Some(depths) = &mut self.depths {
             job.effort = Effort::Depths(depths.read_depths(0..1)?);

@@ -95,7 +95,8 @@ fn read(path: &Path) -> Result<Vec<Stored>> {
 
 /// `threshold` is the share by which a median may change without being called a change.
 pub fn compare(old_path: &Path, new_path: &Path, threshold: f64) -> Result<Comparison> {
-    let (old, new) = (read(old_path)?, read(new_path)?);
+    let old = read(old_path)?;
+    let new = read(new_path)?;
     let models = own_model(&old).zip(own_model(&new)).filter(|(old, new)| old != new);
     let is_counterpart = |old: &Stored, new: &Stored| {
         let Key { model, patch, halo, .. } = new.key.clone();
@@ -104,7 +105,8 @@ pub fn compare(old_path: &Path, new_path: &Path, threshold: f64) -> Result<Compa
     };
     let counterpart = |new: &Stored| old.iter().find(|old| is_counterpart(old, new));
     let pairs = Vec::from_iter(new.iter().filter_map(|new| Some((counterpart(new)?, new))));
-    let (old_name, new_name) = (old_path.display(), new_path.display());
+    let old_name = old_path.display();
+    let new_name = new_path.display();
     ensure!(!pairs.is_empty(), Input, "{old_name} and {new_name} have no row in common; give both runs the same flags");
 
     let mut warnings = Vec::from_iter(models.map(|(old, new)| format!("the models differ: {old} against {new}")));

@@ -79,7 +79,8 @@ impl Line {
 
     fn with_rates(self, ceilings: Option<Ceilings>) -> Self {
         let rate = |amount: u64| if self.ms > 0.0 { amount as f64 / (self.ms * 1e-3) } else { 0.0 };
-        let (flops_per_s, bytes_per_s) = (rate(self.executed_flops), rate(self.bytes));
+        let flops_per_s = rate(self.executed_flops);
+        let bytes_per_s = rate(self.bytes);
         Self {
             flops_per_s,
             bytes_per_s,
@@ -110,8 +111,10 @@ impl Profile {
     ) -> Result<Self> {
         // A batch that does not fit is refused here, where a prediction would run it in pieces.
         let (slot, program) = engine.planned(request)?;
-        let (ceilings, prediction) = (engine.backend().ceilings()?, engine.predict(request)?);
-        let (mut totals, mut series) = (Vec::new(), Vec::new());
+        let ceilings = engine.backend().ceilings()?;
+        let prediction = engine.predict(request)?;
+        let mut totals = Vec::new();
+        let mut series = Vec::new();
         repeat(rounds, tick, || {
             totals.push(engine.time(request, Conditions::default())?.total_ms);
             series.push(engine.time_kernels(request)?);
@@ -123,12 +126,14 @@ impl Profile {
         let dimensions = prediction.field.shape().len() - 2;
 
         let depths = prediction.steps.values();
-        let (load, weight_bytes) = (Load { program: &program, depths }, engine.precision().bytes());
+        let load = Load { program: &program, depths };
+        let weight_bytes = engine.precision().bytes();
         let mut kernels = Vec::new();
         for (index, execution) in engine.backend().executions(slot, load).into_iter().enumerate() {
             let kernel = &program.kernels[index];
             let ms = times[index];
-            let (cost, repeats) = (load.cost(kernel, weight_bytes), load.repeats(kernel));
+            let cost = load.cost(kernel, weight_bytes);
+            let repeats = load.repeats(kernel);
             let passes =
                 if kernel.phase == Phase::Steps { depths.iter().max().map_or(0, |&most| most as usize) } else { 1 };
             let name = KernelName {
@@ -186,8 +191,8 @@ impl Profile {
             // Whole nanoseconds with one between, so that rounding cannot make neighbours overlap.
             let mut start = 0.0;
             for line in lines {
-                let (name, length) =
-                    (line.kernel.as_ref().map_or(&line.stage, |kernel| &kernel.name), (line.ms * 1e6).round());
+                let name = line.kernel.as_ref().map_or(&line.stage, |kernel| &kernel.name);
+                let length = (line.ms * 1e6).round();
                 events.push(json!({
                     "ph": "X", "name": name, "cat": line.stage, "pid": 1, "tid": track,
                     "ts": start / 1e3, "dur": (length - 1.0).max(0.0) / 1e3, "args": line,

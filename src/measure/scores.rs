@@ -212,7 +212,10 @@ mod tests {
     #[test]
     fn shards_that_travel_as_json_merge_into_the_scores_of_the_whole() {
         let field = |stream| Array::new([15, 2, 30, 28], Stream::new(1, stream).around(0.0, 1.0, 25_200)).unwrap();
-        let (found, truth, mut whole, mut merged) = (field(0), field(1), Scores::default(), Scores::default());
+        let found = field(0);
+        let truth = field(1);
+        let mut whole = Scores::default();
+        let mut merged = Scores::default();
         whole.add_frame(0, &found, &truth).unwrap();
         for rows in [0..1, 1..15] {
             let mut shard = Scores::default();

@@ -106,7 +106,9 @@ impl SpreadPairs {
         let count = set.share(wanted.unwrap_or(PAIRS_A_TRAJECTORY * most).min(most * frames));
         let trajectories = set.share(most).min(count);
 
-        let (name, side, dt) = (equation.signature().name, model.grid(), solving.dt());
+        let name = equation.signature().name;
+        let side = model.grid();
+        let dt = solving.dt();
         let sides = Vec::from_iter(side.iter().map(usize::to_string)).join("x");
         let folder = if set == Set::Test { "test-sets" } else { "validation-sets" };
         let file = format!("{folder}/{name}-{sides}-dt{dt}-pairs{count}-r{REVISION}.npz");

@@ -38,7 +38,8 @@ pub fn concentration(patch_errors: &Array, share: f64) -> f64 {
     let of_sample = |errors: &[f32]| {
         let mut squares = squares(errors);
         squares.sort_by(|a, b| b.total_cmp(a));
-        let (worst, rest) = (share * squares.len() as f64, &squares);
+        let worst = share * squares.len() as f64;
+        let rest = &squares;
         let held = total(&rest[..worst as usize]) + worst.fract() * f64::from(rest[worst as usize]);
         Some(held / total(&squares)).filter(|share| share.is_finite())
     };

@@ -39,7 +39,8 @@ impl FromIterator<f64> for Times {
 impl Times {
     pub fn quantile(&self, share: f64) -> f64 {
         let position = share.clamp(0.0, 1.0) * (self.0.len() - 1) as f64;
-        let (below, above) = (self.0[position.floor() as usize], self.0[position.ceil() as usize]);
+        let below = self.0[position.floor() as usize];
+        let above = self.0[position.ceil() as usize];
         below + (above - below) * position.fract()
     }
 

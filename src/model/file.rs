@@ -31,7 +31,8 @@ fn checksum(manifest: &str, tensors: &BTreeMap<String, TensorView<'_>>) -> Strin
 
 /// Looks at the header's length first, so that a large file of another kind is not read.
 pub fn open(path: &Path) -> Result<(Manifest, Weights)> {
-    let (mut file, mut bytes) = (File::open(path).map_err(Error::io(path))?, Vec::new());
+    let mut file = File::open(path).map_err(Error::io(path))?;
+    let mut bytes = Vec::new();
     file.by_ref().take(9).read_to_end(&mut bytes).map_err(Error::io(path))?;
     let Some((&length, b"{")) = bytes.split_first_chunk() else {
         let is_pickle = matches!(bytes[..], [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 1..=255, ..]);

@@ -117,7 +117,8 @@ impl Model {
     }
 
     pub(super) fn check_takes_boundaries(&self) -> Result<()> {
-        let (name, manifest) = (self.name(), &self.manifest);
+        let name = self.name();
+        let manifest = &self.manifest;
         let is_local = manifest.local && manifest.recurrence.is_none();
         ensure!(is_local, Model, "{name} keeps its own padding; only a local model takes boundary rules");
         ensure!(!manifest.has_residual(), Model, "{name} takes no boundary rules, since its residual has its own");

@@ -158,7 +158,8 @@ impl Model {
             (None, Some(_)) => (0, MAX_DEPTH),
             (None, None) => (0, 0),
         };
-        let (name, possible) = (self.name(), (least..=most).contains(&depth));
+        let name = self.name();
+        let possible = (least..=most).contains(&depth);
         ensure!(possible, Input, "the depth {depth} is impossible: {name} goes from {least} to {most} steps");
         Ok(())
     }
@@ -172,7 +173,8 @@ impl Model {
 
     pub(crate) fn check_budget(&self, budget: f64) -> Result<()> {
         self.check_patches()?;
-        let (name, most) = (self.name(), self.max_depth());
+        let name = self.name();
+        let most = self.max_depth();
         let possible = (0.0..=most as f64).contains(&budget);
         ensure!(possible, Input, "the budget {budget} is impossible: {name} takes from 0 to {most} steps a patch");
         Ok(())
@@ -186,8 +188,8 @@ impl Model {
     }
 
     pub(crate) fn check_policy(&self, policy: Policy) -> Result<()> {
-        let (name, forecasts) =
-            (self.name(), self.refinement().is_some_and(|refinement| refinement.forecast.is_some()));
+        let name = self.name();
+        let forecasts = self.refinement().is_some_and(|refinement| refinement.forecast.is_some());
         let lacks = match policy {
             Policy::Learned => return Ok(()),
             _ if self.manifest.synthetic => "is a preset, whose depths are given",
@@ -264,7 +266,8 @@ impl Model {
             return Ok(Shape { extent: ghosts.own, ..shape });
         }
         validate::output_shape(&self.manifest, &self.weights, grid).map_err(|cause| {
-            let (name, trained) = (self.name(), self.grid());
+            let name = self.name();
+            let trained = self.grid();
             let remedy = self
                 .multiple_near(grid)
                 .map_or(String::new(), |cells| format!(" or any whose sides are multiples of {cells}"));

@@ -18,7 +18,9 @@ pub struct Variation {
 
 impl Model {
     pub(crate) fn varied(&self, variation: Variation) -> Result<Self> {
-        let (name, axes, mut manifest) = (self.name(), self.grid().len(), Manifest::clone(&self.manifest));
+        let name = self.name();
+        let axes = self.grid().len();
+        let mut manifest = Manifest::clone(&self.manifest);
         let halo = variation.halo.filter(|&halo| halo != self.refinement().and_then(Refinement::halo));
         if (Variation { halo, ..variation }) == Variation::default() {
             return Ok(self.clone());

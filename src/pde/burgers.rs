@@ -37,7 +37,8 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let mut field = vec![0.0; grid[0]];
     for _ in 0..=random.below(3) {
         let waves = (1 + random.below(3)) as f64;
-        let (weight, phase) = (random.uniform(0.2, 1.0) / waves, random.uniform(0.0, 2.0 * PI));
+        let weight = random.uniform(0.2, 1.0) / waves;
+        let phase = random.uniform(0.0, 2.0 * PI);
         for (cell, value) in field.iter_mut().enumerate() {
             *value += weight * (2.0 * PI * waves * (cell as f64 + 0.5) / grid[0] as f64 + phase).sin();
         }
@@ -65,7 +66,8 @@ impl Solver for Viscous {
         let Self { nu, line, modes } = self;
         let finest = line.fundamental * modes.len() as f64;
         let steps = steps_over(duration, peak(line.synthesise(modes)) * finest / COURANT)?;
-        let (dt, mut stepper) = (duration / steps, RungeKutta::default());
+        let dt = duration / steps;
+        let mut stepper = RungeKutta::default();
         let half_decay = |mode: usize| (-0.5 * dt * *nu * (line.fundamental * mode as f64).powi(2)).exp();
         let decay: Vec<f64> = (0..modes.len()).map(half_decay).collect();
         for _ in 0..steps as usize {

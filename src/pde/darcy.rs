@@ -41,7 +41,8 @@ fn start(Problem { initial, parameter }: &Problem, domain: &Domain) -> Result<Bo
     if let Some(value) = initial.iter().find(|&&value| value <= 0.0) {
         fail!(Input, "darcy's coefficient must be positive, and the input holds {value}");
     }
-    let (grid, refinement) = (domain.grid.clone(), domain.refinement.unwrap_or(1));
+    let grid = domain.grid.clone();
+    let refinement = domain.refinement.unwrap_or(1);
     let coefficient = |x: usize, y: usize| initial[x / refinement * grid[1] + y / refinement].into();
     let matrix = Matrix::new([grid[0] * refinement, grid[1] * refinement], domain.length, coefficient);
     Ok(Box::new(Steady { matrix, beta: *parameter, grid, refinement }))
@@ -65,11 +66,13 @@ impl Matrix {
     fn new(extent: [usize; 2], length: f64, a: impl Fn(usize, usize) -> f64) -> Self {
         let mut diagonal = vec![0.0; extent[0] * extent[1]];
         let links = [0, 1].map(|axis| {
-            let (stride, scale) = ([extent[1], 1][axis], (extent[axis] as f64 / length).powi(2));
+            let stride = [extent[1], 1][axis];
+            let scale = (extent[axis] as f64 / length).powi(2);
             let mut conductances = vec![0.0; diagonal.len()];
             for (cell, conductance) in conductances.iter_mut().enumerate() {
                 let place = [cell / extent[1], cell % extent[1]];
-                let (own, last) = (a(place[0], place[1]), place[axis] + 1 == extent[axis]);
+                let own = a(place[0], place[1]);
+                let last = place[axis] + 1 == extent[axis];
                 // A wall is half a cell away.
                 diagonal[cell] += 2.0 * scale * own * f64::from(u8::from(place[axis] == 0) + u8::from(last));
                 if !last {
@@ -100,7 +103,8 @@ impl Matrix {
         for cell in 0..pivots.len() {
             pivots[cell] = pivots[cell].recip();
             for (axis, (stride, conductances)) in self.links.iter().enumerate() {
-                let (own, other) = (conductances[cell], self.links[1 - axis].1[cell]);
+                let own = conductances[cell];
+                let other = self.links[1 - axis].1[cell];
                 if own > 0.0 {
                     pivots[cell + stride] -= own * (own + RELAXATION * other) * pivots[cell];
                 }
@@ -125,9 +129,11 @@ impl Matrix {
 
     fn solve(&self, mut residual: Vec<f64>) -> Result<Vec<f64>> {
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-        let (pivots, goal) = (self.factorise(), TOLERANCE * TOLERANCE * dot(&residual, &residual));
+        let pivots = self.factorise();
+        let goal = TOLERANCE * TOLERANCE * dot(&residual, &residual);
         let [mut u, mut z, mut direction, mut product] = [(); 4].map(|()| vec![0.0; residual.len()]);
-        let (mut previous, most) = (f64::INFINITY, 100 * residual.len().isqrt());
+        let mut previous = f64::INFINITY;
+        let most = 100 * residual.len().isqrt();
         let mut iterations = 0;
         while dot(&residual, &residual) > goal {
             iterations += 1;

@@ -22,7 +22,8 @@ impl Line {
     /// The initial values are at equally spaced points, with no repeated end point. This also returns their modes: the
     /// lowest two thirds of the fine grid's, whose products do not alias.
     pub fn new(initial: &[f32], length: f64, refinement: usize) -> (Self, Vec<Complex64>) {
-        let (cells, mut planner) = (initial.len(), RealFftPlanner::new());
+        let cells = initial.len();
+        let mut planner = RealFftPlanner::new();
         let mut coarse = Vec::from_iter(initial.iter().map(|&value| f64::from(value)));
         let mut modes = vec![Complex64::ZERO; cells / 2 + 1];
         planner.plan_fft_forward(cells).process(&mut coarse, &mut modes).expect("the lengths match the plan");
@@ -33,9 +34,11 @@ impl Line {
         }
         let fine_cells = cells * refinement;
         modes.resize(fine_cells.div_ceil(3), Complex64::ZERO);
-        let (forward, inverse) = (planner.plan_fft_forward(fine_cells), planner.plan_fft_inverse(fine_cells));
+        let forward = planner.plan_fft_forward(fine_cells);
+        let inverse = planner.plan_fft_inverse(fine_cells);
         let scratch = vec![Complex64::ZERO; forward.get_scratch_len().max(inverse.get_scratch_len())];
-        let (fine, spectrum) = (forward.make_input_vec(), forward.make_output_vec());
+        let fine = forward.make_input_vec();
+        let spectrum = forward.make_output_vec();
         (Self { refinement, fundamental: TAU / length, fine, spectrum, scratch, forward, inverse }, modes)
     }
 

@@ -152,7 +152,8 @@ impl Family {
         ensure!(dt > 0.0 && dt.is_finite(), Input, "dt is {dt}; it must be positive");
         let shape =
             [&[problems.len(), frames.saturating_add(1), self.field_kind().channels], domain.grid.as_slice()].concat();
-        let (size, mut solution) = (shape[2..].iter().product(), Array::zeros(shape)?);
+        let size = shape[2..].iter().product();
+        let mut solution = Array::zeros(shape)?;
         solution.values_mut().par_chunks_mut((frames + 1) * size).zip(problems).try_for_each(
             |(trajectory, problem)| {
                 self.solve_frames(problem, domain, dt, trajectory.chunks_mut(size).enumerate().collect(), tick)
@@ -170,7 +171,8 @@ impl Family {
         wanted: Vec<(usize, &mut [f32])>,
         tick: &(dyn Fn() + Sync),
     ) -> Result<()> {
-        let (name, value) = (self.equation.signature().parameter, problem.parameter);
+        let name = self.equation.signature().parameter;
+        let value = problem.parameter;
         ensure!(value > 0.0 && value.is_finite(), Input, "{name} is {value}; it must be positive");
         let mut solver = (self.start)(problem, domain)?;
         let mut latest = Cow::from(&problem.initial);
@@ -233,7 +235,8 @@ fn coarsened(fine: impl Iterator<Item = f64>, grid: &[usize], factor: usize) -> 
 
 /// The centre of each cell of a 2D grid over the unit square.
 fn centres(grid: &[usize]) -> impl Iterator<Item = [f64; 2]> + Clone + use<> {
-    let (rows, columns) = (grid[0], grid[1]);
+    let rows = grid[0];
+    let columns = grid[1];
     let centre = |index: usize, count: usize| (index as f64 + 0.5) / count as f64;
     (0..rows * columns).map(move |cell| [centre(cell / columns, rows), centre(cell % columns, columns)])
 }

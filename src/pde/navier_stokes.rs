@@ -39,7 +39,8 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let (middle, mut field) = ([(); 2].map(|()| random.uniform(0.0, TAU)), vec![0.0; grid[0] * grid[1]]);
     for _ in 0..2 + random.below(5) {
         let centre = middle.map(|middle| middle + random.uniform(-1.0, 1.0));
-        let (radius, height) = (random.uniform(0.2, 0.35), random.uniform(3.0, 6.0) * [1.0, -1.0][random.below(2)]);
+        let radius = random.uniform(0.2, 0.35);
+        let height = random.uniform(3.0, 6.0) * [1.0, -1.0][random.below(2)];
         for (value, point) in field.iter_mut().zip(centres(grid)) {
             let [x, y] = [0, 1].map(|axis| point[axis] - centre[axis] / TAU).map(|turns| TAU * (turns - turns.round()));
             *value += height * (-(x * x + y * y) / (2.0 * radius * radius)).exp();
@@ -85,7 +86,8 @@ impl Plane {
 
     /// Replaces `modes` by those of the field that `change` makes of theirs. It is given each y and the points there.
     fn through_space(&mut self, modes: &mut [Complex64], mut change: impl FnMut(usize, &mut [Complex64])) {
-        let (width, kept) = (self.extent[1], 2 * self.highest[1] + 1);
+        let width = self.extent[1];
+        let kept = 2 * self.highest[1] + 1;
         self.rows.fill(Complex64::ZERO);
         for (row, line) in modes.chunks(kept).enumerate() {
             self.bins(1).zip(line).for_each(|(bin, &mode)| self.rows[row * width + bin] = mode);
@@ -119,7 +121,8 @@ struct Spectral {
 }
 
 fn start(&Problem { ref initial, parameter: re }: &Problem, domain: &Domain) -> Result<Box<dyn Solver>> {
-    let (extent, fundamental) = ([domain.grid[0], domain.grid[1]], TAU / domain.length);
+    let extent = [domain.grid[0], domain.grid[1]];
+    let fundamental = TAU / domain.length;
     let coarse = Vec::from_iter(initial.iter().map(|&value| f64::from(value)));
     let needed = 3.0 * RESOLUTION * (re * peak(&coarse)).sqrt() / fundamental / extent[0].min(extent[1]) as f64;
     let refinement = domain.refinement_or(needed.max(2.0), "lower re, which widens the filaments")?;
@@ -149,7 +152,8 @@ fn start(&Problem { ref initial, parameter: re }: &Problem, domain: &Domain) -> 
 impl Spectral {
     /// Replaces `modes` by those of -dt·v·grad ω. Returns the most radians that any mode turns in a unit of time.
     fn advection(&mut self, modes: &mut [Complex64], dt: f64) -> f64 {
-        let (finest, mut rate) = (-self.waves[0], 0.0_f64);
+        let finest = -self.waves[0];
+        let mut rate = 0.0_f64;
         modes.iter_mut().zip(&self.to_velocity).for_each(|(mode, factor)| *mode *= factor);
         self.plane.through_space(modes, |_, column| {
             for w in column {
@@ -158,7 +162,8 @@ impl Spectral {
             }
         });
         for (index, wave) in self.waves.iter().enumerate().take(modes.len().div_ceil(2)) {
-            let (twin, squared) = (modes.len() - 1 - index, wave * wave);
+            let twin = modes.len() - 1 - index;
+            let squared = wave * wave;
             modes[index] =
                 (squared.conj() * modes[index] - squared * modes[twin].conj()) * Complex64::new(0.0, -dt / 4.0);
             modes[twin] = modes[index].conj();
@@ -169,9 +174,12 @@ impl Spectral {
 
 impl Solver for Spectral {
     fn advance(&mut self, duration: f64) -> Result<Vec<f32>> {
-        let (mut modes, mut stepper) = (std::mem::take(&mut self.modes), RungeKutta::default());
-        let (mut left, mut rate) = (duration, self.advection(&mut modes.clone(), 0.0));
-        let (mut decay, mut dt) = (Vec::new(), 0.0);
+        let mut modes = std::mem::take(&mut self.modes);
+        let mut stepper = RungeKutta::default();
+        let mut left = duration;
+        let mut rate = self.advection(&mut modes.clone(), 0.0);
+        let mut decay = Vec::new();
+        let mut dt = 0.0;
         while left > 1e-9 * duration {
             let allowed = left / steps_over(left, rate / COURANT)?;
             if (allowed - dt).abs() > 1e-9 * allowed {
@@ -181,7 +189,8 @@ impl Solver for Spectral {
             stepper.step(&mut modes, &decay, |stage| rate = self.advection(stage, dt));
             left -= dt;
         }
-        let (factor, [rows, columns]) = (self.refinement, self.plane.extent.map(|side| side / self.refinement));
+        let factor = self.refinement;
+        let [rows, columns] = self.plane.extent.map(|side| side / self.refinement);
         let mut frame = vec![0.0; rows * columns];
         self.plane.through_space(&mut modes.clone(), |y, column| {
             for x in (0..rows).filter(|_| y.is_multiple_of(factor)) {
@@ -215,7 +224,8 @@ mod tests {
     /// Taylor-Green has no advection, so it says nothing of that term. Here v = (sin 2y / -2, sin x).
     #[test]
     fn two_shear_flows_advect_each_other_at_the_exact_rate() {
-        let (grid, dt) = ([16, 20], 1e-3);
+        let grid = [16, 20];
+        let dt = 1e-3;
         let initial = sampled(&grid, |x, y| x.cos() + (2.0 * y).cos());
         let problem = Problem { initial: initial.clone(), parameter: 1e9 };
         let found = frame_after(&FAMILY, &problem, &grid, Some(2), dt);

@@ -31,7 +31,8 @@ fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let bed = random_field::draw(random, grid, 10, |squared| 0.2 * (-squared / 200.0).exp());
     let bed = Vec::from_iter(bed.iter().map(|height| 0.4 * height.tanh()));
     let centre = [(); 2].map(|()| random.uniform(0.3, 0.7));
-    let (radius, raised) = (random.uniform(0.3, 0.7) / LENGTH, random.uniform(0.5, 1.0));
+    let radius = random.uniform(0.3, 0.7) / LENGTH;
+    let raised = random.uniform(0.5, 1.0);
     let depth = |(point, bed): ([f64; 2], &f64)| {
         let inside = radius - (point[0] - centre[0]).hypot(point[1] - centre[1]);
         1.0 + raised * (0.5 + inside * grid[0] as f64).clamp(0.0, 1.0) - bed
@@ -54,7 +55,8 @@ struct Volumes {
 }
 
 fn start(Problem { initial, parameter }: &Problem, domain: &Domain) -> Result<Box<dyn Solver>> {
-    let (grid, area) = (&domain.grid, initial.len() / FAMILY.field_kind().channels);
+    let grid = &domain.grid;
+    let area = initial.len() / FAMILY.field_kind().channels;
     if let Some(depth) = initial[..area].iter().find(|&&depth| depth < 0.0) {
         fail!(Input, "the first channel is the water's depth, which cannot be {depth}");
     }
@@ -68,7 +70,8 @@ fn start(Problem { initial, parameter }: &Problem, domain: &Domain) -> Result<Bo
     let fine = |cell: usize| {
         let place = [cell / extent[1], cell % extent[1]];
         let parent @ [x, y] = place.map(|index| index / refinement);
-        let (own, before) = (given(parent), [[x.saturating_sub(1), y], [x, y.saturating_sub(1)]].map(given));
+        let own = given(parent);
+        let before = [[x.saturating_sub(1), y], [x, y.saturating_sub(1)]].map(given);
         let after = [[(x + 1).min(grid[0] - 1), y], [x, (y + 1).min(grid[1] - 1)]].map(given);
         let slopes = [0, 1].map(|axis| limited_slopes(before[axis], own, after[axis]));
         let stays_wet = own[0] - own[3] > slopes.iter().map(|slope| (slope[0] - slope[3]).abs() / 2.0).sum();
@@ -86,7 +89,8 @@ fn start(Problem { initial, parameter }: &Problem, domain: &Domain) -> Result<Bo
 /// Van Leer's limiter: the harmonic mean of the two differences, or zero at an extremum.
 fn limited_slopes(before: [f64; 4], own: [f64; 4], after: [f64; 4]) -> [f64; 4] {
     std::array::from_fn(|i| {
-        let (left, right) = (own[i] - before[i], after[i] - own[i]);
+        let left = own[i] - before[i];
+        let right = after[i] - own[i];
         if left * right > 0.0 { 2.0 * left * right / (left + right) } else { 0.0 }
     })
 }
@@ -104,7 +108,8 @@ impl Volumes {
         let bed = (left[1] - left[0]).max(right[1] - right[0]);
         let [(hl, ul), (hr, ur)] = [left, right].map(|face| ((face[1] - bed).max(0.0), face[2]));
         let [(cl, pl), (cr, pr)] = [hl, hr].map(|h| ((self.g * h).sqrt(), 0.5 * self.g * h * h));
-        let (slow, fast) = ((ul - cl).min(ur - cr).min(0.0), (ul + cl).max(ur + cr).max(0.0));
+        let slow = (ul - cl).min(ur - cr).min(0.0);
+        let fast = (ul + cl).max(ur + cr).max(0.0);
         let scale = 1.0 / (fast - slow).max(DRY);
         let hll = |left: f64, right: f64, jump: f64| (fast * left - slow * right + slow * fast * jump) * scale;
         let mass = hll(hl * ul, hr * ur, hr - hl);
@@ -115,10 +120,13 @@ impl Volumes {
     /// One Euler step from `water` into `next`.
     fn euler(&self, water: &[Water], dt: f64, next: &mut [Water]) {
         next.copy_from_slice(water);
-        let (mut line, mut faces) = (Vec::new(), Vec::new());
+        let mut line = Vec::new();
+        let mut faces = Vec::new();
         for axis in 0..2 {
-            let (cells, strides) = (self.extent[axis], [self.extent[1], 1]);
-            let (ratio, channels) = (dt * cells as f64 / self.domain.length, [0, 1 + axis, 2 - axis]);
+            let cells = self.extent[axis];
+            let strides = [self.extent[1], 1];
+            let ratio = dt * cells as f64 / self.domain.length;
+            let channels = [0, 1 + axis, 2 - axis];
             for first in (0..self.extent[1 - axis]).map(|index| index * strides[1 - axis]) {
                 let cell = |index: usize| first + index * strides[axis];
                 let state = |index: usize| {
@@ -162,7 +170,9 @@ impl Volumes {
 
 impl Solver for Volumes {
     fn advance(&mut self, duration: f64) -> Result<Vec<f32>> {
-        let (mut left, mut once, mut twice) = (duration, self.water.clone(), self.water.clone());
+        let mut left = duration;
+        let mut once = self.water.clone();
+        let mut twice = self.water.clone();
         while left > 0.0 {
             let dt = left / steps_over(left, self.rate() / COURANT)?;
             self.euler(&self.water, dt, &mut once);
@@ -206,7 +216,8 @@ mod tests {
     /// Stoker's depth for a dam between depths 2 and 1, at `speed` = distance from the dam over time.
     fn stoker(speed: f64) -> f64 {
         let root = 2.0_f64.sqrt();
-        let (mut low, mut high) = (1.0_f64, 2.0);
+        let mut low = 1.0_f64;
+        let mut high = 2.0;
         for _ in 0..60 {
             let h = 0.5 * (low + high);
             // The velocity behind the rarefaction must equal that behind the bore.

@@ -42,7 +42,9 @@ const MAX_STEPS_A_CHECK: f64 = 500.0;
 fn draw(random: &mut Stream, grid: &[usize]) -> (Vec<f32>, f64) {
     let mut field = vec![0.0; grid[0]];
     for _ in 0..10 {
-        let (weight, waves, phase) = (random.uniform(-0.5, 0.5), 1 + random.below(2), random.uniform(0.0, TAU));
+        let weight = random.uniform(-0.5, 0.5);
+        let waves = 1 + random.below(2);
+        let phase = random.uniform(0.0, TAU);
         for (cell, value) in field.iter_mut().enumerate() {
             *value += weight * (TAU * (waves * cell) as f64 / grid[0] as f64 + phase).sin();
         }
@@ -70,7 +72,8 @@ fn start(problem: &Problem, domain: &Domain, rate: impl Fn(f64) -> Complex64) ->
 
 impl Waves {
     fn after(&mut self, duration: f64, steps: f64) -> Vec<Complex64> {
-        let (mut modes, dt) = (self.modes.clone(), duration / steps);
+        let mut modes = self.modes.clone();
+        let dt = duration / steps;
         let mut stepper = Exponential::new(self.rates.iter().map(|rate| rate * dt));
         (0..steps as usize).for_each(|_| stepper.step(&mut modes, |stage| self.line.advection(stage, dt)));
         modes
@@ -127,7 +130,8 @@ mod tests {
 
     #[test]
     fn a_soliton_keeps_its_shape_and_speed() {
-        let (speed, delta) = (0.5_f64, 2.0);
+        let speed = 0.5_f64;
+        let delta = 2.0;
         let soliton =
             |x: f64, t: f64| 3.0 * speed / ((speed / delta).sqrt() / 2.0 * (x - 55.0 - speed * t)).cosh().powi(2);
         assert!(worst_error(&KDV, delta, 30.0, soliton) < 1e-6);

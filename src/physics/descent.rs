@@ -15,12 +15,14 @@ pub const MAX_TRIALS: usize = 32;
 pub fn search<T: Float>(discrete: &Discrete, fields: Fields<'_, T>, region: &Region<'_>) -> Option<T> {
     let square = |value: T| (value * value).to_f64().expect("any float converts to another");
     let norm_at = |trial: Option<T>| {
-        let (stencil, mut sum) = (Stencil::new(discrete, fields, trial), 0.0);
+        let stencil = Stencil::new(discrete, fields, trial);
+        let mut sum = 0.0;
         let rows = 0..discrete.extent[1];
         region.for_each(rows, |site| stencil.evaluate(Pass::Residual, [site], |_, value| sum += square(value)));
         sum
     };
-    let (start, slope) = (norm_at(None), fields.gradient.iter().copied().map(square).sum::<f64>());
+    let start = norm_at(None);
+    let slope = fields.gradient.iter().copied().map(square).sum::<f64>();
     let lengths =
         (1..=MAX_TRIALS).map(|trial| start / slope / (1_u64 << trial) as f64).filter(|length| length.is_finite());
     lengths.into_iter().find(|&length| norm_at(Some(real(length))) <= start - length * slope).map(real)

@@ -114,7 +114,9 @@ mod tests {
             extent in [1..2_usize, 1..9, 1..9], patch in [1..2_usize, 1..5, 1..5], periodic: [bool; 2],
             ring in 0..5_usize, depths in prop::collection::vec(0..3_u32, 64),
         ) {
-            let (grid, mut expected, mut found) = (PatchGrid { extent, patch }, Vec::new(), Vec::new());
+            let grid = PatchGrid { extent, patch };
+            let mut expected = Vec::new();
+            let mut found = Vec::new();
             let active = |cell: usize| depths[grid.patch_of([0, cell / extent[2], cell % extent[2]])] > 1;
             Region::whole(extent, periodic).for_each(0..extent[1], |site| {
                 let place = |cell: usize| [cell / extent[2], cell % extent[2]];

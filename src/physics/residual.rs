@@ -100,7 +100,9 @@ impl<'a, T: Float> Stencil<'a, T> {
     #[inline(always)]
     pub fn evaluate(&self, pass: Pass, sites: impl IntoIterator<Item = Site>, mut emit: impl FnMut(usize, T)) {
         let Fields { residual, parameter, potential, .. } = self.fields;
-        let (middle, r, stream) = (|cell| self.middle(cell), |cell: usize| residual[cell], |cell| self.stream(cell));
+        let middle = |cell| self.middle(cell);
+        let r = |cell: usize| residual[cell];
+        let stream = |cell| self.stream(cell);
         macro_rules! each {
             (|$site:pat_param, $cell:pat_param| $value:expr) => {
                 for site in sites {
@@ -193,8 +195,8 @@ impl<'a, T: Float> Stencil<'a, T> {
     /// The values on each side. A wall mirrors a field, and changes its sign if it is `odd`.
     #[inline(always)]
     fn sides(site: Site, axis: usize, odd: bool, field: impl Fn(usize) -> T) -> [T; 2] {
-        let ([low, high], sign) =
-            (site.along(axis), |cell| if odd && cell == site.cell() { -T::one() } else { T::one() });
+        let [low, high] = site.along(axis);
+        let sign = |cell| if odd && cell == site.cell() { -T::one() } else { T::one() };
         [sign(low) * field(low), sign(high) * field(high)]
     }
 
@@ -208,14 +210,17 @@ impl<'a, T: Float> Stencil<'a, T> {
     #[inline(always)]
     fn curvature(&self, site: Site, axis: usize, field: impl Fn(usize) -> T) -> T {
         let [low, high] = site.along(axis);
-        let (own, low, high) = (field(site.cell()), field(low), field(high));
+        let own = field(site.cell());
+        let low = field(low);
+        let high = field(high);
         ((high - own) - (own - low)) * self.density[axis] * self.density[axis]
     }
 
     /// Sums a `term` of the two cells at each distance along a periodic line, by that distance's weight.
     #[inline(always)]
     fn wide_sum(&self, cell: usize, weights: [f64; 4], term: impl Fn(usize, usize) -> T) -> T {
-        let (mut low, mut high) = (cell, cell);
+        let mut low = cell;
+        let mut high = cell;
         let mut sum = T::zero();
         for weight in weights {
             low = if low == 0 { self.area - 1 } else { low - 1 };
@@ -264,7 +269,8 @@ impl<'a, T: Float> Stencil<'a, T> {
     #[inline(always)]
     fn darcy(&self, site: Site, pressure: impl Fn(usize) -> T + Copy, source: T) -> T {
         let a = |cell: usize| self.fields.before[cell].max(real(MIN_COEFFICIENT));
-        let (own, mut sum) = (site.cell(), -source);
+        let own = site.cell();
+        let mut sum = -source;
         for axis in 0..2 {
             for (cell, other) in site.along(axis).into_iter().zip(Self::sides(site, axis, true, pressure)) {
                 let conductance = a(own) * a(cell) / (a(own) + a(cell)) * real(2.0);
@@ -305,7 +311,8 @@ impl<'a, T: Float> Stencil<'a, T> {
     fn water_adjoint(&self, site: Site) -> [T; 3] {
         let (own, r) = (site.cell(), |channel: usize, cell: usize| self.fields.residual[channel * self.area + cell]);
         let strain = |i: usize, axis: usize| self.slope(site, axis, axis == i, |cell| r(1 + i, cell));
-        let (velocity, shear) = ([0, 1].map(|axis| self.velocity(axis, own)), strain(0, 1) + strain(1, 0));
+        let velocity = [0, 1].map(|axis| self.velocity(axis, own));
+        let shear = strain(0, 1) + strain(1, 0);
         let carried = [0, 1].map(|i| velocity[i] * strain(i, i) * real(2.0) + velocity[1 - i] * shear);
         let weight = |i: usize| {
             r(1 + i, own) * self.surface_slope(site, i)

@@ -113,8 +113,10 @@ impl Stored<'_> {
         let extent = self.tensor.shape.extent;
         let strides = self.tensor.strides();
         (0..samples * channels * cells(extent)).map(move |index| {
-            let (volume, cell) = (index / cells(extent), index % cells(extent));
-            let (sample, channel) = (volume / channels, volume % channels);
+            let volume = index / cells(extent);
+            let cell = index % cells(extent);
+            let sample = volume / channels;
+            let channel = volume % channels;
             let [plane, row, column] = position_of(cell, extent);
             (
                 [sample, channel, plane, row, column],

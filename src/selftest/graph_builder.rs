@@ -36,7 +36,8 @@ pub struct GraphBuilder {
 
 impl GraphBuilder {
     pub fn new(grid: &[usize], periodic: &[bool], channels: usize) -> Self {
-        let (grid, periodic) = (grid.to_vec(), periodic.to_vec());
+        let grid = grid.to_vec();
+        let periodic = periodic.to_vec();
         Self {
             grid,
             periodic,
@@ -60,8 +61,8 @@ impl GraphBuilder {
     }
 
     pub fn op(&mut self, op: Op, inputs: &[Value], channels: usize) -> Value {
-        let (name, nodes) =
-            (format!("node {}", self.graph.len()), Vec::from_iter(inputs.iter().map(|value| value.node)));
+        let name = format!("node {}", self.graph.len());
+        let nodes = Vec::from_iter(inputs.iter().map(|value| value.node));
         Value { node: graph::push(&mut self.graph, &name, op, &nodes), channels }
     }
 
@@ -189,7 +190,8 @@ impl GraphBuilder {
     }
 
     pub fn norm(&mut self, x: Value, groups: usize) -> Value {
-        let (weight, bias) = (self.tensor(&[x.channels], 1.0, 0.5), self.tensor(&[x.channels], 0.0, 0.5));
+        let weight = self.tensor(&[x.channels], 1.0, 0.5);
+        let bias = self.tensor(&[x.channels], 0.0, 0.5);
         self.op(Op::GroupNorm { groups, epsilon: 1e-5, weight, bias, unbiased: false }, &[x], x.channels)
     }
 

@@ -179,7 +179,8 @@ fn residual_graph(builder: &mut GraphBuilder) -> Residual {
 
 /// `field` stacked with the input, the parameter and any residual.
 pub(super) fn features(builder: &mut GraphBuilder, field: Value) -> Value {
-    let (parameter, unit) = (builder.input(Source::Params, 1), 0.6 / builder.parameter());
+    let parameter = builder.input(Source::Params, 1);
+    let unit = 0.6 / builder.parameter();
     let mut parts =
         vec![field, builder.input(Source::A, field.channels), builder.channelwise(Op::Scale, parameter, unit)];
     if builder.has_residual() {

@@ -12,8 +12,8 @@ pub fn check(engine: &mut Engine, input: &Array) -> Result<()> {
     let expected = engine.predict(&Request::new(input))?;
     let _callers = CallersContext::note()?;
     let stream = CudaContext::new(ordinal)?.new_stream()?;
-    let (source, target) =
-        (stream.clone_htod(input.values())?, stream.alloc_zeros::<f32>(expected.field.values().len())?);
+    let source = stream.clone_htod(input.values())?;
+    let target = stream.alloc_zeros::<f32>(expected.field.values().len())?;
     let field = DeviceArray::new(source.device_ptr(&stream).0, input.shape());
     let output = DeviceArray::new(target.device_ptr(&stream).0, expected.field.shape());
     // SAFETY: both buffers have these shapes, and are freed on the same stream.

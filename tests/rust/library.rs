@@ -12,7 +12,8 @@ fn waves(samples: usize) -> Array {
 
 #[test]
 fn a_budget_is_spent_exactly_and_its_depths_give_the_same_field() {
-    let (mut engine, input) = (engine(), waves(3));
+    let mut engine = engine();
+    let input = waves(3);
     let adaptive = engine.predict(&Request::new(&input).budget(1.5)).unwrap();
     assert_eq!(adaptive.steps.shape(), [3, 32]);
     assert!(adaptive.steps.values().chunks(32).all(|depths| depths.iter().sum::<u32>() == 48));
@@ -23,7 +24,8 @@ fn a_budget_is_spent_exactly_and_its_depths_give_the_same_field() {
 
 #[test]
 fn the_extreme_budgets_are_the_base_and_uniform_refinement() {
-    let (mut engine, input) = (engine(), waves(2));
+    let mut engine = engine();
+    let input = waves(2);
     for depth in [0, 4] {
         let adaptive = engine.predict(&Request::new(&input).budget(depth as f64)).unwrap();
         let uniform = engine.predict(&Request::new(&input).uniform(depth)).unwrap();
@@ -33,7 +35,8 @@ fn the_extreme_budgets_are_the_base_and_uniform_refinement() {
 
 #[test]
 fn results_survive_errors_other_batches_and_another_thread() {
-    let (mut engine, input) = (engine(), waves(1));
+    let mut engine = engine();
+    let input = waves(1);
     let first = engine.predict(&Request::new(&input)).unwrap();
     assert!(matches!(engine.predict(&Request::new(&input).budget(9.0)), Err(Error::Input(_))));
     // More batch sizes than an engine keeps plans for.

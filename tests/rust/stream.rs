@@ -30,7 +30,8 @@ fn results_come_back_in_order_with_the_bits_of_single_predictions() {
     received.extend(std::iter::from_fn(|| engine.receive()));
     assert_eq!(received.len(), inputs.len());
     for (found, input) in received.into_iter().zip(&inputs) {
-        let (found, expected) = (found.unwrap(), engine.predict(&Request::new(input)).unwrap());
+        let found = found.unwrap();
+        let expected = engine.predict(&Request::new(input)).unwrap();
         assert_eq!((found.field.values(), found.steps.values()), (expected.field.values(), expected.steps.values()));
     }
 }
@@ -49,7 +50,8 @@ fn a_refused_request_is_not_queued_and_a_failed_one_keeps_its_place() {
 
 #[test]
 fn an_anytime_prediction_resumes_and_has_the_bits_of_each_fixed_depth() {
-    let (mut engine, input) = (engine("ks"), waves(3, 0));
+    let mut engine = engine("ks");
+    let input = waves(3, 0);
     let mut anytime = engine.begin(&Request::new(&input)).unwrap();
     assert!(matches!(anytime.advance(0), Err(Error::Input(_))));
     let stages = [1, 2, 0, 4].map(|steps| anytime.advance(steps).unwrap());

@@ -78,7 +78,8 @@ def export(
             f"export takes a live torch.nn.Module, not {type(module).__name__}. It opens no checkpoint, since "
             "unpickling one can run code: build the module, load its weights yourself, and pass the module"
         )
-    path, label = Path(path), type(module).__name__
+    path = Path(path)
+    label = type(module).__name__
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of the model file")
     if not path.parent.is_dir():
@@ -190,7 +191,8 @@ def _lowered(
     twin: nn.Module, arguments: list[Any], label: str, output: int | str | None
 ) -> tuple[Oracle, Graph, dict[str, Tensor]]:
     """Tries each reading of the example's axes. If none fits, the one that got furthest has the telling error."""
-    candidates, failures = signatures(arguments), list[UnsupportedError]()
+    candidates = signatures(arguments)
+    failures = list[UnsupportedError]()
 
     def pair() -> tuple[Any, ...]:
         # An axis of one sample could not be told from one that broadcasts.

@@ -28,7 +28,8 @@ def differences(found: Tensor, expected: Tensor, least: float = 0.0) -> tuple[fl
 
     The expected values count as no smaller than `least`.
     """
-    found, expected = found.double(), expected.double()
+    found = found.double()
+    expected = expected.double()
     if found.shape != expected.shape or not (found.isfinite().all() and expected.isfinite().all()):
         return torch.nan, torch.nan
     if torch.equal(found, expected):

@@ -78,7 +78,8 @@ class Field:
         if self.outputs is not None:
             raise ValueError("`outputs` is for a steady model; with `dt`, give `channels` and `diagnostics`")
         names = list(self.channels or [])
-        frame, rest = names[: len(names) - only_read], names[len(names) - only_read :]
+        frame = names[: len(names) - only_read]
+        rest = names[len(names) - only_read :]
         if misplaced := set(self.forcing) - set(rest):
             raise ValueError(f"`forcing` has {sorted(misplaced)}, but only {rest} follow the frames in `channels`")
         return [

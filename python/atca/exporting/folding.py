@@ -41,7 +41,8 @@ def _with_early_activations(graph: Graph) -> Graph:
 
 class _Folder:
     def __init__(self, graph: Graph, weights: dict[str, Tensor]) -> None:
-        self.graph, self.weights = graph, weights
+        self.graph = graph
+        self.weights = weights
         self.uses = Counter(source for node in graph for source in node["inputs"])
         self.selections = defaultdict[int, list[Any]](list)
         """The channels that each selection takes from a node."""
@@ -76,11 +77,13 @@ class _Folder:
             return inputs[0] if self.join_norm(index, norm) else index
         if not inputs or (conv := self.unshared(inputs[0], "conv")) is None:
             return index
-        weight, bias = self.weights[conv["weight"]], self.weights.get(conv["bias"])
+        weight = self.weights[conv["weight"]]
+        bias = self.weights.get(conv["bias"])
         if (shift := self.weights.get(self.attributes(index, "shift"))) is not None:
             conv["bias"] = self.store(inputs[0], shift if bias is None else bias + shift)
             return inputs[0]
-        scale, (least, most) = self.weights.get(self.attributes(index, "scale")), _FOLDED_FACTORS
+        scale = self.weights.get(self.attributes(index, "scale"))
+        (least, most) = _FOLDED_FACTORS
         if scale is None or (conv["transposed"] and "groups" in conv) or not least <= scale.abs().max() <= most:
             return index
         axes = weight.dim() - 1 - conv["transposed"]
@@ -106,7 +109,8 @@ class _Folder:
 
     def join_norm(self, index: int, norm: dict[str, Any]) -> bool:
         source = self.graph[index]["inputs"][0]
-        weight, bias = self.weights[norm["weight"]], self.weights[norm["bias"]]
+        weight = self.weights[norm["weight"]]
+        bias = self.weights[norm["bias"]]
         scale, shift = (self.weights.get(self.attributes(index, kind)) for kind in ("scale", "shift"))
         added = scale if shift is None else shift
         if (
@@ -123,7 +127,8 @@ class _Folder:
     def join_bypass(self, index: int, branch: int, skip: int) -> int | None:
         """Makes the 1×1 convolution `skip` the bypass of the spectral layer at `branch`, which may add a bias."""
         layer = branch if self.unshared(branch, "shift") is None else self.graph[branch]["inputs"][0]
-        spectral, conv = self.unshared(layer, "spectral"), self.unshared(skip, "conv")
+        spectral = self.unshared(layer, "spectral")
+        conv = self.unshared(skip, "conv")
         if spectral is None or conv is None or spectral["bypass"] or "groups" in conv or conv["transposed"]:
             return None
         if "axis" in spectral or "bins" in spectral:

@@ -31,11 +31,14 @@ def describe(
     pipeline: Pipeline, name: str, description: str = "", recipe: dict[str, Any] | None = None
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The manifest of a pipeline, and the weights that it names."""
-    problem, weights = pipeline.problem, dict[str, Tensor]()
+    problem = pipeline.problem
+    weights = dict[str, Tensor]()
     # Two samples, since export treats an axis of length one as broadcast.
     a = torch.ones(2, problem.channels, *problem.grid)
     params = torch.tensor([[p.default for p in problem.parameters]] * 2) if problem.parameters else None
-    equation, base, inputs = problem.equation, pipeline.base, pipeline.base_inputs(a, params)
+    equation = problem.equation
+    base = pipeline.base
+    inputs = pipeline.base_inputs(a, params)
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "name": name,

@@ -38,7 +38,8 @@ def times(comparison: Comparison) -> dict[str, float] | None:
 
     Each has one thread, and the CPU's time counts, so other work on the machine changes little.
     """
-    field, values = comparison.field[:1], comparison.values[:1]
+    field = comparison.field[:1]
+    values = comparison.values[:1]
     engine = Engine(comparison.path, "cpu", threads=1)
     parameters = {one.name: column.numpy() for one, column in zip(comparison.parameters, values.T, strict=True)}
     oracle = comparison.oracle
@@ -53,7 +54,8 @@ def times(comparison: Comparison) -> dict[str, float] | None:
 def _cpu_ms(call: Callable[[], object], least_ms: float) -> float:
     """A call that is plainly quicker than `least_ms` is timed once, by the wall's clock."""
     call()
-    wall_start, cpu_start = time.perf_counter(), time.process_time()
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
     call()
     if (wall_ms := 1e3 * (time.perf_counter() - wall_start)) < least_ms:
         return wall_ms

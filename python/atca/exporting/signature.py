@@ -30,7 +30,8 @@ class Signature:
         for source, layouts in (("a", self.fields), ("params", self.scalars)):
             if not layouts:
                 continue
-            node, widths = builder.input(source), [layout.channels for layout in layouts.values()]
+            node = builder.input(source)
+            widths = [layout.channels for layout in layouts.values()]
             for (index, layout), own in zip(layouts.items(), torch.arange(sum(widths)).split(widths), strict=True):
                 inputs[index] = layout.at(builder.select(node, sum(widths), own))
         return inputs
@@ -110,7 +111,8 @@ def signatures(arguments: list[Any]) -> list[Signature]:
 
 
 def _reading(shapes: dict[int, tuple[int, ...]], grid: list[int], channels_last: bool) -> Signature | None:
-    fields, scalars = dict[int, Value](), dict[int, Value]()
+    fields = dict[int, Value]()
+    scalars = dict[int, Value]()
     for index, shape in shapes.items():
         starts = [start for start in (len(shape) - len(grid), 1) if start > 0]
         starts = [start for start in starts if list(shape[start : start + len(grid)]) == grid]

@@ -40,7 +40,8 @@ def _record(command: str, model: str | PathLike[str], flags: dict[str, Any]) -> 
     rivals = list(given) if isinstance(given, list | tuple) else [given]
     # The modules go first, since a text may name any number of rivals, and a peer goes by its rival's number.
     modules = [rival for rival in rivals if callable(rival)]
-    files, peers = [], {}
+    files = []
+    peers = {}
     with contextlib.ExitStack() as stack:
         # The command has a process of its own, so a Dataset reaches it as a file.
         for name in [name for name, value in flags.items() if _labelled.is_dataset(value)]:

@@ -27,13 +27,16 @@ def descend(residual: Callable[[Tensor], Tensor], u: Tensor, active: Tensor, aff
         return field.square().sum(list(range(1, field.dim())), keepdim=True)
 
     gradient = torch.func.grad(lambda field: residual(field).square().sum() / 2)(u) * active
-    start, slope = summed(residual(u) * affected), summed(gradient)
-    moved, searching = u, slope > 0
+    start = summed(residual(u) * affected)
+    slope = summed(gradient)
+    moved = u
+    searching = slope > 0
     for trial in range(1, _MAX_TRIALS + 1):
         length = start / slope / 2**trial
         candidate = u - length * gradient
         accepted = searching & (summed(residual(candidate) * affected) <= start - length * slope)
-        moved, searching = torch.where(accepted, candidate, moved), searching & ~accepted
+        moved = torch.where(accepted, candidate, moved)
+        searching = searching & ~accepted
         if not searching.any():
             break
     return moved

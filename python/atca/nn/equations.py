@@ -111,7 +111,8 @@ class Burgers(WithResidual):
         for cells in range(1, reach + 1):
             # Richardson's extrapolation of the second-order differences over 1 to `reach` cells.
             weight = 2 * (-1) ** (cells + 1) * math.comb(2 * reach, reach - cells) / math.comb(2 * reach, reach)
-            low, high = u.roll(cells, 2), u.roll(-cells, 2)
+            low = u.roll(cells, 2)
+            high = u.roll(-cells, 2)
             spacing = cells * self._spacing(u, 2)
             total = total + weight * ((high**2 - low**2) / (4 * spacing) - params * (high - 2 * u + low) / spacing**2)
         return total
@@ -150,7 +151,8 @@ class NavierStokes(WithResidual):
         stream = torch.fft.ifft2(torch.fft.fft2(u) * inverse).real
         (u_x, u_y), (stream_x, stream_y) = ([self._slope(field, axis) for axis in (2, 3)] for field in (u, stream))
         # Arakawa's Jacobian is the mean of three forms of the same term.
-        along_x, along_y = u * stream_y - stream * u_y, stream * u_x - u * stream_x
+        along_x = u * stream_y - stream * u_y
+        along_y = stream * u_x - u * stream_x
         advection = (u_x * stream_y - u_y * stream_x + self._slope(along_x, 2) + self._slope(along_y, 3)) / 3
         return advection - (self._curvature(u, 2) + self._curvature(u, 3)) / params
 
@@ -164,7 +166,8 @@ class ShallowWater(WithResidual):
 
     def _operator(self, a: Tensor, u: Tensor, params: Tensor) -> Tensor:
         h, hu, hv, bed = u.split(1, 1)
-        depth, surface = h.clamp(min=1e-3), h + a[:, 3:]
+        depth = h.clamp(min=1e-3)
+        surface = h + a[:, 3:]
         mass = self._slope(hu, 2, -1) + self._slope(hv, 3, -1)
         x, y = (
             self._slope(momentum**2 / depth, axis, 1)

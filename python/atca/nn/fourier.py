@@ -15,7 +15,8 @@ class FourierLayer(nn.Module):
     def __init__(self, width: int, modes: int, dimensions: int) -> None:
         super().__init__()
         self.weight = uniform_parameter([width, width, *[2 * modes] * (dimensions - 1), modes, 2], 4 * width)
-        self.bypass, self.bias = uniform_parameter([width, width], width), nn.Parameter(torch.zeros(width))
+        self.bypass = uniform_parameter([width, width], width)
+        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(spectral(x, self.weight, self.bypass) + per_channel(self.bias, x))

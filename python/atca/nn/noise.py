@@ -16,7 +16,8 @@ def field_noise(shape: Sequence[int], seed: int, time: int, step: int) -> Tensor
     words = [cell, step << 16 | channel, np.full_like(cell, time), sample]
     key = [seed & _WORD, seed >> 32]
     for _ in range(10):
-        first, second = 0xD251_1F53 * words[0], 0xCD9E_8D57 * words[2]
+        first = 0xD251_1F53 * words[0]
+        second = 0xCD9E_8D57 * words[2]
         words = [second >> 32 ^ words[1] ^ key[0], second & _WORD, first >> 32 ^ words[3] ^ key[1], first & _WORD]
         key = [(key[0] + 0x9E37_79B9) & _WORD, (key[1] + 0xBB67_AE85) & _WORD]
     radial, angular = (((word >> 9) + 0.5) / 2**23 for word in words[:2])

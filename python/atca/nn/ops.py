@@ -35,13 +35,18 @@ def _depth_conv(x: Tensor, weight: Tensor, bias: Tensor, depth: Tensor) -> Tenso
 def fourier_convolution(x: Tensor, weight: Tensor, bypass: Tensor | None) -> Tensor:
     """The definition of `spectral`. Each axis is cut to its kept modes before the next is transformed."""
     wide = torch.promote_types(x.dtype, torch.float32)  # half precision has transforms only for powers of two
-    factors, spectrum = torch.view_as_complex(weight.to(wide).contiguous()), torch.fft.rfft(x.to(wide))
+    factors = torch.view_as_complex(weight.to(wide).contiguous())
+    spectrum = torch.fft.rfft(x.to(wide))
     kept = min(factors.shape[-1], spectrum.shape[-1])
-    factors, spectrum, signed = factors[..., :kept], spectrum[..., :kept], {}
+    factors = factors[..., :kept]
+    spectrum = spectrum[..., :kept]
+    signed = {}
     for axis in range(2, x.dim() - 1):
-        points, zero = x.shape[axis], factors.shape[axis] // 2
+        points = x.shape[axis]
+        zero = factors.shape[axis] // 2
         negative, others = signed[axis] = min(zero, points // 2), min(factors.shape[axis] - zero, (points + 1) // 2)
-        factors, spectrum = factors.narrow(axis, zero - negative, negative + others), torch.fft.fft(spectrum, dim=axis)
+        factors = factors.narrow(axis, zero - negative, negative + others)
+        spectrum = torch.fft.fft(spectrum, dim=axis)
         spectrum = torch.cat(
             [spectrum.narrow(axis, points - negative, negative), spectrum.narrow(axis, 0, others)], axis
         )

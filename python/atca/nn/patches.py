@@ -87,7 +87,9 @@ class PatchGrid:
     def _windows(self, halo: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gives each window cell's field cell, whether that exists, and its weight, as `[*patches, *window]`."""
         dimensions = len(self.grid)
-        cell, inside, weight = torch.tensor(0), torch.tensor(True), torch.tensor(1.0, dtype=torch.float64)
+        cell = torch.tensor(0)
+        inside = torch.tensor(True)
+        weight = torch.tensor(1.0, dtype=torch.float64)
         for axis, (cells, size, wraps) in enumerate(zip(self.grid, self.patch, self.periodic, strict=True)):
             starts = torch.arange(0, cells, size).unsqueeze(1)
             ends = (starts + size).clamp(max=cells)

@@ -197,7 +197,8 @@ class Refinement(nn.Module):
         return correction if stage.level == 1 else correction * (depth > 0)
 
     def _descended(self, inputs: dict[str, Tensor], depth: Tensor) -> Tensor:
-        equation, u = self.problem.equation, inputs["u0"]
+        equation = self.problem.equation
+        u = inputs["u0"]
         assert isinstance(equation, WithResidual)
         residual = partial(equation.residual, inputs["a"], params=inputs["params"], dt=self.problem.dt)
         for step in range(int(depth.max())):

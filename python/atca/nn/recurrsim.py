@@ -48,7 +48,8 @@ class _Encode(nn.Module):
 
     def __init__(self, encoder: nn.Module, width: int, weighted: bool) -> None:
         super().__init__()
-        self.encoder, self.alpha = encoder, nn.Parameter(torch.ones(width)) if weighted else None
+        self.encoder = encoder
+        self.alpha = nn.Parameter(torch.ones(width)) if weighted else None
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
         c = self.encoder(a, params)
@@ -58,7 +59,8 @@ class _Encode(nn.Module):
 class _Step(nn.Module):
     def __init__(self, block: nn.Module, width: int, dimensions: int, weighted: bool) -> None:
         super().__init__()
-        self.block, self.beta = block, nn.Parameter(torch.full([width], 0.5)) if weighted else None
+        self.block = block
+        self.beta = nn.Parameter(torch.full([width], 0.5)) if weighted else None
         self.merge = None if weighted else Conv(2 * width, width, 1, [False] * dimensions)
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
@@ -90,8 +92,10 @@ class RecurrSim(nn.Module):
         recurrence: Recurrence,
     ) -> None:
         super().__init__()
-        self.recurrence, weighted = recurrence, recurrence.merge == "weighted"
-        self.encode, self.decode = _Encode(encoder, width, weighted), _Decode(decoder)
+        self.recurrence = recurrence
+        weighted = recurrence.merge == "weighted"
+        self.encode = _Encode(encoder, width, weighted)
+        self.decode = _Decode(decoder)
         self.step = _Step(block, width, dimensions, weighted)
 
     def forward(self, a: Tensor, params: Tensor | None = None, depth: int | None = None) -> Tensor:
@@ -120,7 +124,8 @@ class RecurrSim(nn.Module):
 class _Front(nn.Module):
     def __init__(self, lift: nn.Module, blocks: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.lift, self.blocks = lift, nn.Sequential(*blocks)
+        self.lift = lift
+        self.blocks = nn.Sequential(*blocks)
 
     def forward(self, a: Tensor, params: Tensor | None) -> Tensor:
         return self.blocks(self.lift(a, params))
@@ -129,7 +134,8 @@ class _Front(nn.Module):
 class _Back(nn.Module):
     def __init__(self, blocks: Sequence[nn.Module], projection: nn.Module) -> None:
         super().__init__()
-        self.blocks, self.projection = nn.Sequential(*blocks), projection
+        self.blocks = nn.Sequential(*blocks)
+        self.projection = projection
 
     def forward(self, z: Tensor, a: Tensor) -> Tensor:
         return self.projection(self.blocks(z), a)
@@ -137,5 +143,6 @@ class _Back(nn.Module):
 
 def repeating_the_middle(parts: Parts, dimensions: int, recurrence: Recurrence) -> RecurrSim:
     middle = len(parts.blocks) // 2
-    front, back = _Front(parts.lift, parts.blocks[:middle]), _Back(parts.blocks[middle + 1 :], parts.projection)
+    front = _Front(parts.lift, parts.blocks[:middle])
+    back = _Back(parts.blocks[middle + 1 :], parts.projection)
     return RecurrSim(front, parts.blocks[middle], back, parts.width, dimensions, recurrence)

@@ -53,7 +53,8 @@ class StepBlock(nn.Module):
 
     def __init__(self, width: int, max_depth: int, periodic: Sequence[bool]) -> None:
         super().__init__()
-        self.conv1, self.conv2 = Conv(width, width, 3, periodic), Conv(width, width, 3, periodic)
+        self.conv1 = Conv(width, width, 3, periodic)
+        self.conv2 = Conv(width, width, 3, periodic)
         self.embedding = uniform_parameter([max_depth, width], width)
 
     def forward(self, x: Tensor, step: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -19,7 +19,9 @@ class Parts:
 class Stack(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.lift, self.blocks, self.projection = parts.lift, nn.Sequential(*parts.blocks), parts.projection
+        self.lift = parts.lift
+        self.blocks = nn.Sequential(*parts.blocks)
+        self.projection = parts.projection
 
     def forward(self, a: Tensor, params: Tensor | None = None) -> Tensor:
         return self.projection(self.blocks(self.lift(a, params)), a)

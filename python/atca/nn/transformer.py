@@ -14,7 +14,8 @@ from atca.nn.stack import Parts
 class LayerNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
         return channel_norm(x) * per_channel(self.weight, x) + per_channel(self.bias, x)
@@ -25,7 +26,9 @@ class TransformerBlock(nn.Module):
         super().__init__()
         sizes = [(width, 3 * width), (width, width), (width, hidden), (hidden, width)]
         self.spread, self.join, self.hidden, self.output = (Conv(*pair, 1, [False] * dimensions) for pair in sizes)
-        self.norm1, self.norm2, self.heads = LayerNorm(width), LayerNorm(width), heads
+        self.norm1 = LayerNorm(width)
+        self.norm2 = LayerNorm(width)
+        self.heads = heads
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.join(attention(self.spread(self.norm1(x)), self.heads))
@@ -48,7 +51,8 @@ class Embedding(nn.Module):
 class Unembedding(nn.Module):
     def __init__(self, scaling: Scaling, dimensions: int, width: int, patch: int) -> None:
         super().__init__()
-        self.norm, self.increment = LayerNorm(width), Increment(scaling)
+        self.norm = LayerNorm(width)
+        self.increment = Increment(scaling)
         transposed = nn.ConvTranspose1d if dimensions == 1 else nn.ConvTranspose2d
         self.conv = transposed(width, len(scaling.increment), patch, patch)
 

@@ -40,8 +40,10 @@ class Block(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, embedding: int, periodic: Sequence[bool], plain: bool) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(1, inputs, plain), Conv(inputs, outputs, 3, periodic)
-        self.norm2, self.conv2 = _norm(1, outputs, plain), Conv(outputs, outputs, 3, periodic)
+        self.norm1 = _norm(1, inputs, plain)
+        self.conv1 = Conv(inputs, outputs, 3, periodic)
+        self.norm2 = _norm(1, outputs, plain)
+        self.conv2 = Conv(outputs, outputs, 3, periodic)
         self.project = Conv(embedding, outputs, 1, periodic) if embedding else None
         self.shortcut = Conv(inputs, outputs, 1, periodic) if inputs != outputs else nn.Identity()
 
@@ -131,7 +133,8 @@ class UNetBase(nn.Module):
         self.scaling = scaling
         self.normalise = Rescale([1 / size for size in scaling.field], scaling.centre)
         self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
-        inputs, outputs = len(scaling.field), len(scaling.increment)
+        inputs = len(scaling.field)
+        outputs = len(scaling.increment)
         self.unet = UNet(inputs, widths, blocks, periodic, len(scaling.parameters), halved, plain, outputs)
         self.restore = Rescale(scaling.increment)
 

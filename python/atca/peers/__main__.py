@@ -94,7 +94,10 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
 def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
     device = torch.device("cpu" if args.rehearse else args.device)
     runtimes = [Runtime(peer, device) for peer in args.peers or PEERS[args.device]]
-    rows, ratios, summary, pauses = [], [], {}, args.device == "cpu"
+    rows = []
+    ratios = []
+    summary = {}
+    pauses = args.device == "cpu"
     if args.subject == "layers":
         for size in [(16, 8)] if args.rehearse else layers.SIZES:
             contenders = list(layers.contenders(engine, runtimes, size, args.batch, args.epilogue))
@@ -110,7 +113,8 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
         for batch in args.batch:
             contenders = list(operators.contenders(engine, runtimes, args.subject, args.grid, batch))
             timed = race(contenders, args.rounds, "total_ms", pauses)
-            rows, ratios = rows + timed, [*ratios, operators.ratio(timed)]
+            rows = rows + timed
+            ratios = [*ratios, operators.ratio(timed)]
     elif args.subject in frontier.GRIDS:
         flags = [f"--pairs={args.pairs}", f"--rounds={args.rounds}", *(f"--batch={batch}" for batch in args.batch)]
         rows, ratios = frontier.measure(engine, runtimes, args.subject, args.grid, flags)
@@ -118,7 +122,8 @@ def _measure(args: argparse.Namespace, engine: Engine) -> dict[str, Any]:
         comparison = pipelines.Comparison(engine, runtimes, _pipeline(args), args.halo)
         for batch in args.batch:
             timed = race(list(comparison.contenders(batch)), args.rounds, "refine_ms", pauses)
-            rows, ratios = rows + timed, ratios + pipelines.ratios(timed)
+            rows = rows + timed
+            ratios = ratios + pipelines.ratios(timed)
     setting = {name: value for name, value in engine.setting.items() if name not in ("model", "grid", "patch", "halo")}
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None}
     return {"subject": args.subject, **setting, **versions, **summary, "rows": rows, "ratios": ratios}

@@ -63,7 +63,8 @@ class Uniform(_Form):
         for step in range(self.depth):
             for block in self.blocks:
                 first = block.conv1
-                state, padding = F.gelu(c if z is None else z + c), [int(not wraps) for wraps in first.periodic]
+                state = F.gelu(c if z is None else z + c)
+                padding = [int(not wraps) for wraps in first.periodic]
                 bias = first.bias + block.embedding[step]
                 hidden = F.conv2d(first.wrap(state, 1, first.periodic), first.weight, bias, padding=padding)
                 change = block.conv2(F.gelu(hidden))
@@ -80,7 +81,8 @@ class _Packed(_Form):
 
     def __init__(self, refinement: Refinement, depths: Tensor) -> None:
         super().__init__(refinement)
-        self.estimator, self.samples = refinement.estimator, len(depths)
+        self.estimator = refinement.estimator
+        self.samples = len(depths)
         self.patches = PatchGrid(refinement.problem.grid, refinement.patching.patch, refinement.problem.periodic)
         self.order = depths.flatten().argsort(descending=True, stable=True)[: int((depths > 0).sum())]
         self.counts = [int((depths > step).sum()) for step in range(int(depths.max()))]
@@ -151,7 +153,8 @@ class Coupled(_Packed):
 
     def forward(self, u0: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
         encoding = _rows(self.refiner.encode(u0, a))
-        state, c = F.pad(F.gelu(encoding), [0, 0, 0, 1]), _take(encoding, self.inner)
+        state = F.pad(F.gelu(encoding), [0, 0, 0, 1])
+        c = _take(encoding, self.inner)
         z = torch.zeros_like(c)
         for step, (count, rows) in enumerate(zip(self.counts, self.packed_rows.split(self.counts), strict=True)):
             for block in self.blocks:
@@ -169,7 +172,8 @@ class Whole(nn.Module):
 
     def __init__(self, base: nn.Module, uniform: Uniform) -> None:
         super().__init__()
-        self.base, self.uniform = base, uniform
+        self.base = base
+        self.uniform = uniform
 
     def forward(self, a: Tensor) -> Tensor:
         u0 = self.base(a)

@@ -27,7 +27,10 @@ class _Rival:
     """One network in one runtime. Its first call for each batch size checks that it agrees with the engine."""
 
     def __init__(self, engine: Engine, runtime: Runtime, name: str, frame: Tensor) -> None:
-        self.engine, self.runtime, self.name, self.frame = engine, runtime, name, frame
+        self.engine = engine
+        self.runtime = runtime
+        self.name = name
+        self.frame = frame
         self.differences: dict[int, float] = {}
         self.prepared = functools.lru_cache(maxsize=1)(self._prepare)
 

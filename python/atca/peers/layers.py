@@ -30,8 +30,10 @@ _LENGTHS = (1, 9)
 class Stack(nn.Module):
     def __init__(self, channels: int, epilogue: bool) -> None:
         super().__init__()
-        self.lift, self.project = nn.Conv2d(1, channels, 1), nn.Conv2d(channels, 1, 1, bias=False)
-        self.layer, self.length = nn.Conv2d(channels, channels, 3, padding=1, bias=epilogue), 1
+        self.lift = nn.Conv2d(1, channels, 1)
+        self.project = nn.Conv2d(channels, 1, 1, bias=False)
+        self.layer = nn.Conv2d(channels, channels, 3, padding=1, bias=epilogue)
+        self.length = 1
         # Values keep their size, so that they neither overflow f16 nor decay to zeros.
         nn.init.kaiming_uniform_(self.layer.weight, nonlinearity="linear")
 
@@ -48,9 +50,11 @@ def contenders(
 ) -> Iterator[Contender]:
     channels, side = size
     weights = Stack(channels, epilogue).state_dict()
-    stacks, models = [], []
+    stacks = []
+    models = []
     for length in _LENGTHS:
-        stack, model = Stack(channels, epilogue), engine.folder / f"stack-{channels}-{side}-{length}.safetensors"
+        stack = Stack(channels, epilogue)
+        model = engine.folder / f"stack-{channels}-{side}-{length}.safetensors"
         stack.load_state_dict(weights)
         stack.length = length
         modelfile.save(Pipeline(Problem([side, side], [False, False]), stack), model, "stack")
@@ -58,7 +62,8 @@ def contenders(
         models.append(str(model))
 
     for batch in batches:
-        a, record = 2 * torch.rand(batch, 1, side, side) - 1, {"batch": batch, "channels": channels, "side": side}
+        a = 2 * torch.rand(batch, 1, side, side) - 1
+        record = {"batch": batch, "channels": channels, "side": side}
         turns = [{"model": model, "input": engine.save_input(a), "uniform": 0} for model in models]
         expected = engine.predict(turns[-1])[0]
         tolerance = 1e-4 if engine.setting["precision"] == "f32" else 1e-2

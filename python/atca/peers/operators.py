@@ -61,5 +61,6 @@ def contenders(engine: Engine, runtimes: Sequence[Runtime], name: str, side: int
 
 def ratio(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The fastest peer's time over the engine's."""
-    ours, peer = rows[0], min(rows[1:], key=lambda row: row["total_ms"])
+    ours = rows[0]
+    peer = min(rows[1:], key=lambda row: row["total_ms"])
     return {"batch": ours["batch"], "peer": peer["contender"], "speedup": peer["total_ms"] / ours["total_ms"]}

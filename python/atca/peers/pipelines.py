@@ -16,7 +16,8 @@ from atca.peers.race import Contender, require_agreement
 from atca.peers.runtimes import Call, Runtime, result_of
 
 DEPTH = 4
-UNIFORM, COUPLED = f"uniform K={DEPTH}", "adaptive b=1"
+UNIFORM = f"uniform K={DEPTH}"
+COUPLED = "adaptive b=1"
 
 
 @dataclass
@@ -64,7 +65,8 @@ class Comparison:
 
 
 def _time(runtime: Runtime, base: Call, refine: Call | None) -> tuple[float, float]:
-    base_ms, refine_ms = runtime.time(base), runtime.time(refine) if refine else 0.0
+    base_ms = runtime.time(base)
+    refine_ms = runtime.time(refine) if refine else 0.0
     return refine_ms, base_ms + refine_ms
 
 

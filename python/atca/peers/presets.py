@@ -25,7 +25,8 @@ class Preset:
     blocks: int
 
     def pipeline(self, side: int = 128, periodic: bool = True) -> Pipeline:
-        problem, patching = Problem(grid=[side, side], periodic=[periodic] * 2), Patching(patch=[16, 16])
+        problem = Problem(grid=[side, side], periodic=[periodic] * 2)
+        patching = Patching(patch=[16, 16])
         scaling = Scaling(field=[1.0], increment=[0.1], correction=[0.1])
         base = UNetBase(scaling, self.base_widths, self.base_blocks, problem.periodic)
         estimator = Estimator(scaling, patching.patch, 8, self.estimator_widths, problem.periodic)

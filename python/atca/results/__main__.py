@@ -35,7 +35,8 @@ def main() -> None:
     parser.add_argument("--prepare", metavar="NAME", help="only train one study and find its errors; time nothing")
     args = parser.parse_args()
     try:
-        bench, page = Bench(RunDirectory(args.work), args.engine), args.page.read_text(encoding="utf-8")
+        bench = Bench(RunDirectory(args.work), args.engine)
+        page = args.page.read_text(encoding="utf-8")
         studies = [study for study in load_studies(args.studies) if args.prepare in (None, study.main.name)]
         if not studies:
             raise ValueError(f"{args.studies} has no study named {args.prepare}")

@@ -26,7 +26,8 @@ def depths(bench: Bench, study: DepthStudy) -> Lines:
 
 
 def baselines(bench: Bench, study: DepthStudy) -> Lines:
-    rows, kind = _rollouts(bench, study), {"fno": "FNO", "vit": "ViT"}[study.main.base["kind"]]
+    rows = _rollouts(bench, study)
+    kind = {"fno": "FNO", "vit": "ViT"}[study.main.base["kind"]]
     recurrent = rows[_DEPTHS.index(study.main.base["recurrence"]["depth"])]
     named = {
         f"Recurr{kind}": recurrent | {"weights": bench.weights(study.main)},

@@ -75,7 +75,8 @@ class Frontier:
 
     def at_matched_cost(self, kind: Baselines) -> Pair | None:
         """The largest fall in error with no more FLOPs."""
-        savings, errors = self._savings(kind, "at_equal_cost"), self.validation_errors
+        savings = self._savings(kind, "at_equal_cost")
+        errors = self.validation_errors
         best = max(savings, key=lambda one: errors[one["baseline"]] / errors[one["at_equal_cost"]], default=None)
         return Pair(self.test[best["baseline"]], self.test[best["at_equal_cost"]]) if best else None
 

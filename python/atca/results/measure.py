@@ -61,7 +61,8 @@ class Bench:
 
     def with_gamma(self, recipe: Recipe, gamma: float) -> Path:
         """A copy of a model that allocates with another exponent."""
-        source, copy = self.directory.model(recipe), self.directory.folder / f"{recipe.name}-gamma-{gamma}.safetensors"
+        source = self.directory.model(recipe)
+        copy = self.directory.folder / f"{recipe.name}-gamma-{gamma}.safetensors"
         manifest = modelfile.manifest_of(source)
         manifest["refinement"]["gamma"] = gamma
         modelfile.write(manifest, safetensors.torch.load_file(source), copy)
@@ -81,11 +82,11 @@ class Bench:
 
     def classical(self, recipe: Recipe, error: float) -> tuple[int, float, float] | None:
         """The least `--refine` at which the solver reaches `error` on the test pairs, its error, and its ms a pair."""
-        data, folder, dt = self.directory.data(recipe), self.directory.folder, recipe.problem.dt
-        pairs, (starts, solved) = (
-            data.pairs(self.test(recipe)),
-            (folder / f"{name}.npz" for name in ("starts", "solved")),
-        )
+        data = self.directory.data(recipe)
+        folder = self.directory.folder
+        dt = recipe.problem.dt
+        pairs = data.pairs(self.test(recipe))
+        (starts, solved) = (folder / f"{name}.npz" for name in ("starts", "solved"))
         arrays: dict[str, Any] = {"input": pairs.before, recipe.problem.parameters[0].name: pairs.params[:, 0]}
         np.savez(starts, **arrays)
         for factor in _SOLVER_REFINEMENTS:

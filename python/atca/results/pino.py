@@ -13,7 +13,8 @@ _TUNING_PAIRS = 32
 
 
 def _error(pipeline: Pipeline, pairs: Pairs, steps: int, rate: float) -> float:
-    tuned, errors = Pipeline(pipeline.problem, copy.deepcopy(pipeline.base)), []
+    tuned = Pipeline(pipeline.problem, copy.deepcopy(pipeline.base))
+    errors = []
     for row in range(len(pairs)):
         one = pairs[row : row + 1]
         tuned.base.load_state_dict(pipeline.base.state_dict())

@@ -32,7 +32,8 @@ def scores(found: Tensor, truth: Tensor, dt: float) -> Report:
     """Scores `[sample, time, ...]` frames. A rollout that is not finite has no figures."""
     if not found.isfinite().all():
         return dict.fromkeys(["error", "mse", "mean_horizon", "worst_horizon"])
-    found, truth = found.flatten(2).double(), truth.flatten(2).double()
+    found = found.flatten(2).double()
+    truth = truth.flatten(2).double()
     correlation = torch.cosine_similarity(found - found.mean(2, True), truth - truth.mean(2, True), 2)
     holding = (correlation >= torch.arange(70, 100).double().reshape(-1, 1, 1) / 100).cumprod(2).sum(2)
     horizons = dt * (holding + 1).clamp(max=truth.shape[1]).double()
@@ -61,13 +62,16 @@ def trained(bench: Bench, recipe: Recipe, key: str, untrained: Callable[[], Riva
 
 
 def rival_row(bench: Bench, study: DepthStudy, name: str) -> Report:
-    recipe, data = study.main, bench.directory.data(study.main)
+    recipe = study.main
+    data = bench.directory.data(study.main)
     key = "-".join([name, *map(str, study.unet_widths), recipe.key("base")])
 
     def measure() -> Report:
         model = trained(bench, recipe, key, lambda: RIVALS[name](study))
-        test, steps = data.pairs(bench.test(recipe)), recipe.data.rollout
-        frames, params = [test.before[::steps]], test.params[::steps].unsqueeze(2)
+        test = data.pairs(bench.test(recipe))
+        steps = recipe.data.rollout
+        frames = [test.before[::steps]]
+        params = test.params[::steps].unsqueeze(2)
         torch.manual_seed(recipe.seed)
         with torch.no_grad():
             for _ in range(steps):

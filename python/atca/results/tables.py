@@ -62,7 +62,8 @@ def frontier(bench: Bench, study: Study) -> Lines:
 def seeds(bench: Bench, study: Study) -> Lines:
     for recipe in [study.main, *map(study.seeded, study.seeds)] if study.seeds else []:
         found = Frontier.of(bench, recipe, deepest=SEEDED_DEPTH)
-        same_error, same_cost = found.at_matched_error(is_specialist), found.at_matched_cost(is_specialist)
+        same_error = found.at_matched_error(is_specialist)
+        same_cost = found.at_matched_cost(is_specialist)
         errors = [error(found.test[label]) for label in ("base", "learned b=1")]
         saving = _saving(same_error)[::2] if same_error else ["–", "–"]
         yield [str(recipe.seed), *errors, *saving, _fall(same_cost) if same_cost else "–"]
@@ -75,7 +76,8 @@ def _at(bench: Bench, recipe: Recipe, budget: int) -> Report:
 def _pino(bench: Bench, recipe: Recipe, steps: int) -> str:
     def measure() -> float:
         data = bench.directory.data(recipe)
-        validation, test = data.pairs(bench.validation(recipe)), data.pairs(bench.test(recipe))
+        validation = data.pairs(bench.validation(recipe))
+        test = data.pairs(bench.test(recipe))
         return pino_error(bench.directory.training(recipe).run(), validation, test, steps)
 
     return digits(100 * bench.kept(["pino", recipe.key("base"), str(steps)], measure))
@@ -129,7 +131,9 @@ def ablations(bench: Bench, study: Study) -> Lines:
         errors = [error(rows[name]) for name in ("base", "uniform K=1", "learned b=0.5", "learned b=1")]
         return [label, _rho(report), *errors, digits(rows["learned b=1"]["total_flops"] / 1e6)]
 
-    main, test, flags = study.main, bench.test(study.main), ("--uniform=1", "--budget=0.5,1", "--policy=learned")
+    main = study.main
+    test = bench.test(study.main)
+    flags = ("--uniform=1", "--budget=0.5,1", "--policy=learned")
     if study.ablations or study.graded:
         yield line("as above", bench.evaluate(main, test, *flags))
     for graded in study.regraded:
@@ -151,10 +155,8 @@ def ablations(bench: Bench, study: Study) -> Lines:
 def unseen(bench: Bench, study: Study) -> Lines:
     if study.unseen is None:
         return
-    rivals, flags = (
-        [specialist(study.main, k) for k in (1, 2, 3)],
-        ("--uniform=1,2,3", "--budget=1,2,3", "--policy=learned"),
-    )
+    rivals = [specialist(study.main, k) for k in (1, 2, 3)]
+    flags = ("--uniform=1,2,3", "--budget=1,2,3", "--policy=learned")
     report = bench.evaluate(study.main, bench.test(study.main, study.unseen), *flags, against=rivals)
     rows = by_label(report)
     for depth, rival in enumerate(filter(is_specialist, report["rows"]), start=1):
@@ -165,10 +167,14 @@ def unseen(bench: Bench, study: Study) -> Lines:
 def rollouts(bench: Bench, study: Study) -> Lines:
     if study.main.problem.dt is None:
         return
-    frames, rivals = study.main.data.rollout, [specialist(study.main, depth) for depth in (1, 2)]
+    frames = study.main.data.rollout
+    rivals = [specialist(study.main, depth) for depth in (1, 2)]
     flags = [f"--rollout={frames}", "--uniform=1,2", "--budget=0.5,1", "--carry=0.5", "--over-rollout"]
     base, *rows = bench.evaluate(study.main, bench.test(study.main), *flags, against=rivals)["rows"]
-    uniform, half, one, special = rows[:2], rows[2:5], rows[5:8], rows[8:]
+    uniform = rows[:2]
+    half = rows[2:5]
+    one = rows[5:8]
+    special = rows[8:]
     lines = {
         "0.5": [None, None, *half],
         "1": [uniform[0], special[0], *one],

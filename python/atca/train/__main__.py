@@ -21,12 +21,14 @@ def main() -> None:
     )
     args = parser.parse_args()
     try:
-        recipe, directory = load(args.recipe), RunDirectory(args.work)
+        recipe = load(args.recipe)
+        directory = RunDirectory(args.work)
         recipe = specialist(recipe, args.specialist) if args.specialist else recipe
         if args.seed is not None:
             recipe = recipe.varied({"seed": args.seed, "name": f"{recipe.name}-seed-{args.seed}"})
         with ranks.joined():
-            path, reports = directory.model(recipe), ranks.rank() == 0
+            path = directory.model(recipe)
+            reports = ranks.rank() == 0
         if reports:
             print(f"wrote {path}; on the validation data:", flush=True)
             subprocess.run([*COMMAND, "eval", path, "--data", directory.data(recipe).validation()], check=True)

@@ -99,13 +99,17 @@ def train(task: Task, frozen: Exported | InPytorch, folder: Path) -> Summary:
 def _read(task: Task, frozen: Exported | InPytorch, file: DataFile | None) -> tuple[Examples, Source, list[str]]:
     """The pairs, the problem's `dt`, `history` and `static`, and the names of the predicted channels."""
     known = task.agreeing_with(frozen.manifest, frozen.name)
-    history, static, dt = known.history or 1, known.static or 0, known.dt
+    history = known.history or 1
+    static = known.static or 0
+    dt = known.dt
     if file is not None:
         if task.parameters:
             raise ValueError("round a base, the parameters are the base's own, so leave out `parameters`")
         given = examples.of_file(file, frozen.parameters)
         channels = file.channel_names
-        history, static, dt = max(history, file.history), max(static, file.static), dt or file.dt
+        history = max(history, file.history)
+        static = max(static, file.static)
+        dt = dt or file.dt
     else:
         if not isinstance(task.data, tuple | list):
             raise ValueError("`data` needs the inputs and their truths")

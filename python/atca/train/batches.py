@@ -22,7 +22,9 @@ class Symmetries:
         channel_count, *sides = like.frames.shape[2:]
         axes = range(len(vector))
         numbers = torch.arange(like.inside[0].numel()).reshape(sides)
-        cells, channels, signs = [], [], []
+        cells = []
+        channels = []
+        signs = []
         for order, directions in itertools.product(
             itertools.permutations(axes), itertools.product([1.0, -1.0], repeat=len(axes))
         ):

@@ -97,7 +97,9 @@ def measure(pipeline: Pipeline, pieces: Sequence[Pairs], channel_weights: Tensor
     assert refinement is not None
     last = refinement.stages[-1]
     is_kept = isinstance(last, Network) and isinstance(last.body, StoredNetwork)
-    forecast, errors, plain_errors = [], [], []
+    forecast = []
+    errors = []
+    plain_errors = []
     change = 0.0
     side = refinement.patching.patch[0]
     depths = [0 if ghosts is None or wraps else _GHOST_PATCHES for wraps in pipeline.problem.periodic]

@@ -76,7 +76,8 @@ class Cutter:
 
     def _interior_sums(self, field: Tensor) -> Tensor:
         """For each cell, the sum over the interior of the crop that starts there."""
-        side, margin = self.recipe.side, self.recipe.margin
+        side = self.recipe.side
+        margin = self.recipe.margin
         for axis, cells in enumerate(field.shape):
             sums = field.index_select(axis, torch.arange(margin - 1, cells + side - margin - 1) % cells).cumsum(axis)
             field = sums.narrow(axis, side - 2 * margin, cells) - sums.narrow(axis, 0, cells)

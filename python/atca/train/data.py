@@ -31,7 +31,8 @@ class DataSet:
     """A recipe's layers keep their own padding."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self.recipe, self.stem = recipe, folder / recipe.key("data")
+        self.recipe = recipe
+        self.stem = folder / recipe.key("data")
 
     @cached_property
     def training(self) -> Pairs:
@@ -44,7 +45,8 @@ class DataSet:
     @cached_property
     def closed(self) -> Pairs | None:
         """1D trajectories that are solved on one point fewer, and then repeat their first point."""
-        starts, samples = self._path("starts"), range(min(self.recipe.data.closed_samples, self._file.samples))
+        starts = self._path("starts")
+        samples = range(min(self.recipe.data.closed_samples, self._file.samples))
         if not samples:
             return None
         spectrum = np.fft.rfft(self._file.first_inputs(samples), norm="forward")
@@ -99,7 +101,9 @@ class DataSet:
         if self.recipe.crop_bank and self.recipe.data.file is None:
             held_out = examples.split(self.recipe.data.samples)[1]
             return self.solve("validation", f"--samples={len(held_out)}", self._grid_flag, f"--seed={_SEED}")
-        file, path, dt = self._file, self._path("validation"), self.recipe.problem.dt
+        file = self._file
+        path = self._path("validation")
+        dt = self.recipe.problem.dt
         samples = examples.split(file.samples)[1]
         arrays: dict[str, Any] = self._parameters(samples) | ({} if dt is None else {"dt": dt})
         if file.steady:
@@ -121,7 +125,8 @@ class DataSet:
         return f"--grid={self.recipe.problem.grid[0]}"
 
     def _solve_command(self, path: Path, *arguments: str | Path) -> list[str]:
-        data, dt = self.recipe.data, self.recipe.problem.dt
+        data = self.recipe.data
+        dt = self.recipe.problem.dt
         if data.equation is None:
             raise ValueError(f"{self.recipe.name} names no equation to solve")
         steps = [] if dt is None else [f"--rollout={data.rollout}", f"--dt={dt}"]
@@ -135,7 +140,8 @@ class DataSet:
 
     @cached_property
     def _file(self) -> DataFile:
-        data, grid = self.recipe.data, list(self.recipe.problem.grid)
+        data = self.recipe.data
+        grid = list(self.recipe.problem.grid)
         if data.file is None:
             return self._open(self.solve("drawn", f"--samples={data.samples}", self._grid_flag, f"--seed={_SEED}"), {})
         file = self._open(Path(data.file), data.select)

@@ -38,7 +38,8 @@ def split_steps(samples: int, steps: int) -> list[tuple[range, range]]:
 def read(file: DataFile, samples: range, parameters: Sequence[Parameter]) -> Pairs:
     """Every pair of these samples, in order. `parameters` that the file lacks keep their defaults."""
     if file.steady:
-        before, after = torch.from_numpy(file.first_inputs(samples)), torch.from_numpy(file.truths(samples, range(1)))
+        before = torch.from_numpy(file.first_inputs(samples))
+        after = torch.from_numpy(file.truths(samples, range(1)))
     else:
         frames = file.frames(samples, range(file.history + file.steps))
         before = torch.from_numpy(file.inputs(frames[:, :-1])).flatten(0, 1)

@@ -68,7 +68,8 @@ def _train(task: Task, file: DataFile, kept: Kept | None, folder: Path) -> Summa
     pieces = held_out.some_pairs()
     before = torch.cat([pairs.before for pairs in seen])
     stored = before[:, problem.newest.start :]
-    centres, spreads = sizes.means(stored), sizes.spreads(stored)
+    centres = sizes.means(stored)
+    spreads = sizes.spreads(stored)
     output_spreads = spreads[: problem.frame_channels]
     conserved = sizes.conserved(before[:, problem.newest], torch.cat([pairs.after for pairs in seen]))
 
@@ -119,7 +120,8 @@ def _as_file(task: Task, path: Path, kept: Kept | None) -> DataFile:
     if truths is None and kept is None:
         raise ValueError("`data` needs the inputs and their truths, unless a `refiner` can give those")
     before, after = examples.tensors(inputs, inputs if truths is None else truths)
-    history, static = task.history or 1, task.static or 0
+    history = task.history or 1
+    static = task.static or 0
     outputs = (before.shape[1] - static) // history if truths is None else after.shape[1]
     if before.shape[1] != history * outputs + static:
         raise ValueError(

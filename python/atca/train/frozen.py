@@ -35,8 +35,10 @@ class Exported:
 
     def __init__(self, path: Path) -> None:
         # Every rank must find the same predictions, whatever its GPU.
-        self.path, self.engine = path, Engine(path, "cpu")
-        self.manifest, self.name = modelfile.manifest_of(path), self.engine.name
+        self.path = path
+        self.engine = Engine(path, "cpu")
+        self.manifest = modelfile.manifest_of(path)
+        self.name = self.engine.name
         self.parameters = [Parameter(**entry) for entry in self.manifest["parameters"]]
         if self.manifest.get("recurrence") or not self.manifest["base"]:
             raise ValueError(f"{path} has no base that gives a prediction by itself")
@@ -65,7 +67,8 @@ class InPytorch:
     path = None
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
         self.manifest: Manifest = {}
         self.parameters: list[Parameter] = []
 
@@ -73,10 +76,8 @@ class InPytorch:
     def predict(self, pairs: Pairs) -> Tensor:
         """A module runs where its weights are, in evaluation mode, and is left as it was."""
         module = self.function if isinstance(self.function, nn.Module) else nn.Module()
-        device, modes = (
-            next(module.parameters(), pairs.before).device,
-            {part: part.training for part in module.modules()},
-        )
+        device = next(module.parameters(), pairs.before).device
+        modes = {part: part.training for part in module.modules()}
         module.eval()
         try:
             # A copy, since a base may work in place.

@@ -76,7 +76,8 @@ class Kept(StoredNetwork):
         for axis, cells in enumerate(self.reach, start=2):
             for _ in range(min(cells // 2, covered.shape[axis])):
                 covered = covered | covered.roll(1, axis) | covered.roll(-1, axis)
-        share, with_rings = float(fronts.float().mean()), float(covered.float().mean())
+        share = float(fronts.float().mean())
+        with_rings = float(covered.float().mean())
         if with_rings <= max(_TOO_WIDE, 2 * share):
             return None
         return (

@@ -25,7 +25,8 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, padded: Tensor) -> tuple[Tensor, None]:
-        n, padded = context.cells, padded.clone()
+        n = context.cells
+        padded = padded.clone()
         for view in (padded.mT, padded[:, :, n:-n]):
             view[..., -2 * n : -n] += view[..., :n]
             view[..., n : 2 * n] += view[..., -n:]
@@ -45,7 +46,8 @@ def channels_last(module: nn.Module) -> Iterator[None]:
 
     def arrange(layout: torch.memory_format, padding: Callable[..., Tensor]) -> None:
         for layer in layers:
-            layer.weight.data, layer.wrap = layer.weight.data.contiguous(memory_format=layout), padding
+            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
+            layer.wrap = padding
 
     arrange(torch.channels_last, wrap_channels_last)
     try:

@@ -89,7 +89,9 @@ class OnFields:
         return (budgets * math.prod(difficulty.shape[1:]) + 0.5).floor()
 
     def _depths(self, difficulty: Tensor) -> Tensor:
-        recipe, most, batch = self.recipe, self._refinement.max_depth, len(difficulty)
+        recipe = self.recipe
+        most = self._refinement.max_depth
+        batch = len(difficulty)
         if recipe.specialist:
             return torch.full_like(difficulty, most, dtype=torch.long)
         gamma = self._refinement.patching.gamma
@@ -101,7 +103,8 @@ class OnFields:
         return depths
 
     def base_loss(self, batch: int) -> Tensor:
-        pairs, schedule = self._pairs.draw(batch), self.recipe.schedules.base
+        pairs = self._pairs.draw(batch)
+        schedule = self.recipe.schedules.base
         if schedule and schedule.points:
             pairs = pairs.at_random_points(schedule.points)
         with self._in_bf16():
@@ -113,8 +116,10 @@ class OnFields:
         return losses.log_error(self._refinement.difficulty(self._predicted[rows].inputs), self._base_errors[rows])
 
     def refiner_loss(self, batch: int) -> Tensor:
-        refinement, rows = self._refinement, self._predicted.some_rows(batch)
-        depths, rows = ranks.share(self._depths(self._difficulty[rows])), ranks.share(rows)
+        refinement = self._refinement
+        rows = self._predicted.some_rows(batch)
+        depths = ranks.share(self._depths(self._difficulty[rows]))
+        rows = ranks.share(rows)
         part = self._predicted[rows]
         if self.recipe.crop is None:
             with self._in_bf16():
@@ -129,7 +134,8 @@ class OnFields:
 
     def joint_loss(self, batch: int) -> Tensor:
         """All three networks together. The estimator keeps its own loss, so that it still estimates an error."""
-        pairs, refinement = self._pairs.draw(batch), self._refinement
+        pairs = self._pairs.draw(batch)
+        refinement = self._refinement
         inputs = self.pipeline(pairs.before, pairs.params)
         difficulty = refinement.difficulty({name: value.detach() for name, value in inputs.items()})
         refined = losses.straight_through(refinement, inputs, difficulty, self._depths(difficulty.detach()))

@@ -61,7 +61,8 @@ class _Objective(nn.Module):
 
     def __init__(self, module: nn.Module, loss: Loss) -> None:
         super().__init__()
-        self.trained, self.loss = module, loss
+        self.trained = module
+        self.loss = loss
 
     def forward(self, step: Tensor) -> Tensor:
         return self.loss(step)

@@ -51,14 +51,17 @@ class Crop:
 
     def __init__(self, patches: PatchGrid, side: int, weights: Tensor, margin: int) -> None:
         chosen = torch.unravel_index(torch.multinomial(weights.flatten(1).cpu(), 1), weights.shape[1:])
-        self.patches, self.cells, inside = [], [], []
+        self.patches = []
+        self.cells = []
+        inside = []
         for centre, count, size, wraps in zip(chosen, patches.counts, patches.patch, patches.periodic, strict=True):
             first = centre - torch.randint((side - 1) // 2, side // 2 + 1, centre.shape)
             first = first if wraps else first.clamp(0, count - side)
             cell = torch.arange(side * size)
             self.patches.append((first + torch.arange(side)) % count)
             self.cells.append((first * size + cell) % (count * size))
-            at_start, at_end = (first == 0) & (not wraps), (first == count - side) & (not wraps)
+            at_start = (first == 0) & (not wraps)
+            at_end = (first == count - side) & (not wraps)
             inside.append((at_start | (cell >= margin)) & (at_end | (cell < side * size - margin)))
         self.inside = reduce(torch.logical_and, _crossed(inside)).unsqueeze(1).to(weights.device)
         """The cells that are not next to a cut."""

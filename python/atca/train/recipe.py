@@ -221,7 +221,8 @@ class Recipe:
 
     def _new_base(self) -> nn.Module:
         torch.manual_seed(self.seed)
-        sizes, grid = dict(self.base), self.problem.grid
+        sizes = dict(self.base)
+        grid = self.problem.grid
         kind = sizes.pop("kind", "unet")
         if (kind == "given") != (self.schedules.base is None):
             raise ValueError("the base needs a schedule, `schedules.base`")
@@ -243,7 +244,8 @@ class Recipe:
     def new_estimator(self, forecast_depth: int = 0) -> Estimator:
         assert self.patching is not None
         torch.manual_seed(self.seed)
-        periodic, patch = self.problem.periodic, self.patching.patch
+        periodic = self.problem.periodic
+        patch = self.patching.patch
         return Estimator(self.scaling, patch, periodic=periodic, forecast_depth=forecast_depth, **self.estimator)
 
     def _new_refiner(self) -> Refiner:
@@ -264,7 +266,8 @@ class Recipe:
         """
         source = self.source | ({"stages": self.stages[:stages]} if self.stages else {})
         reads = _CROP_READS if self.crop_bank else _READS
-        phases, read = list(reads), list[Any]()
+        phases = list(reads)
+        read = list[Any]()
         if phase != "data" and set(self.scaling.error_weights) != {1.0}:
             read.append(self.scaling.error_weights)
         if phase != "data" and (self.pooled or self.stages):
@@ -311,7 +314,8 @@ def _check_keys(
 
 
 def _check_crops(recipe: Recipe, crops: CropBankRecipe) -> None:
-    schedules, grid = recipe.schedules, recipe.problem.grid
+    schedules = recipe.schedules
+    grid = recipe.problem.grid
     if schedules.estimator or not schedules.base or (recipe.stages and not (schedules.refiner and schedules.forecast)):
         raise ValueError("a `crop_bank` takes the schedule `base`, and with `stages` also `refiner` and `forecast`")
     if recipe.base.get("kind") != "coarse" or recipe.problem.dt is None:

@@ -40,7 +40,8 @@ impl Streams {
     /// The GPU must be the thread's current one, since PyTorch exports tensors of no other.
     pub fn borrow(&self, what: &str, tensor: &Bound<'_, PyAny>) -> PyResult<Borrowed> {
         let request = ImportRequest::new(tensor.as_borrowed())?;
-        let (theirs, ours) = (request.device()?.device_id, self.device().device_id);
+        let theirs = request.device()?.device_id;
+        let ours = self.device().device_id;
         if theirs != ours {
             return Err(PyValueError::new_err(format!("{what} is on cuda:{theirs}, but the engine is on cuda:{ours}")));
         }

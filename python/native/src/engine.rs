@@ -270,7 +270,8 @@ impl Engine {
         out: Option<Bound<'py, PyAny>>,
         settings: Settings,
     ) -> PyResult<Predicted<'py>> {
-        let (py, device) = (input.py(), &self.facts.device);
+        let py = input.py();
+        let device = &self.facts.device;
         let refusal = || PyValueError::new_err(format!("the tensor is on a GPU, but this engine runs on {device}"));
         let streams = self.streams.as_ref().ok_or_else(refusal)?;
         let _callers = streams.enter().map_err(raised)?;

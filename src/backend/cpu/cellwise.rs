@@ -87,7 +87,8 @@ impl WithSimd for Item<'_> {
 fn concatenate<S: Simd>(memory: &Memory<'_>, fused: &FusedKernel, sources: &[Tensor], block: &mut Block) {
     let own = fused.tiles.storage().map(|_| block.cells);
     let mut pointed_at = fused.tiles.storage();
-    let (wanted, mut start) = (block.channels.clone(), 0);
+    let wanted = block.channels.clone();
+    let mut start = 0;
     for source in sources {
         let shared = start.max(wanted.start)..(start + source.shape.channels).min(wanted.end);
         if !shared.is_empty() {
@@ -95,7 +96,9 @@ fn concatenate<S: Simd>(memory: &Memory<'_>, fused: &FusedKernel, sources: &[Ten
                 point_at(memory, fused, source, &own[..block.count], &mut block.cells);
                 pointed_at = source.sparse;
             }
-            let (view, from, to) = (memory.view(source), shared.start - start, shared.start - wanted.start);
+            let view = memory.view(source);
+            let from = shared.start - start;
+            let to = shared.start - wanted.start;
             let whole_vectors = source.layout != Layout::Planar && (from | to).is_multiple_of(S::F32_LANES);
             // Whole vectors bring the source's padding along, which the next source overwrites.
             let padded = shared.len().next_multiple_of(S::F32_LANES);
@@ -179,7 +182,8 @@ fn reshape(memory: &Memory<'_>, source: &Tensor, channels: usize, block: &mut Bl
 
 #[inline(always)]
 fn resample<S: Simd>(simd: S, memory: &Memory<'_>, fused: &FusedKernel, resample: &Resample, block: &mut Block) {
-    let (view, channels) = (memory.view(&resample.source), block.channels.clone());
+    let view = memory.view(&resample.source);
+    let channels = block.channels.clone();
     let mut gathered = [0.0; BLOCK_CHANNELS];
     let storages = fused.tiles.storage().zip(resample.source.sparse);
     let slots =
@@ -214,7 +218,9 @@ fn resample<S: Simd>(simd: S, memory: &Memory<'_>, fused: &FusedKernel, resample
 
 #[inline(always)]
 fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, size: Extent, block: &mut Block) {
-    let (view, extent, channels) = (memory.view(source), source.shape.extent, block.channels.clone());
+    let view = memory.view(source);
+    let extent = source.shape.extent;
+    let channels = block.channels.clone();
     let mut gathered = [0.0; BLOCK_CHANNELS];
     for (cell, row) in block.rows() {
         let [zs, ys, xs] =
@@ -249,8 +255,11 @@ fn pool<S: Simd>(simd: S, memory: &Memory<'_>, source: &Tensor, kind: PoolKind, 
 #[inline(always)]
 fn decode<S: Simd>(simd: S, memory: &Memory<'_>, decoder: &PerDepthDecoder, block: &mut Block) {
     let &[deepest, outputs, inputs] = decoder.weight.shape() else { unreachable!("the shape is validated") };
-    let (view, channels) = (memory.view(&decoder.source), block.channels.clone());
-    let (depth_of, mut depth, mut same_until) = (depth_lookup(memory, decoder.depth), 0, (0, 0));
+    let view = memory.view(&decoder.source);
+    let channels = block.channels.clone();
+    let depth_of = depth_lookup(memory, decoder.depth);
+    let mut depth = 0;
+    let mut same_until = (0, 0);
     for (cell, row) in block.rows() {
         // The decoder's cells come in order.
         if (cell.sample, cell.index) >= same_until {

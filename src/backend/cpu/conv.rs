@@ -119,10 +119,12 @@ impl PackedWeights {
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &PackedWeights, taps: &Taps) {
     let gemm = Gemm::new(conv);
     let walk = Walk::over(memory, fused, gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent));
-    let (source, phases, inputs) = (Source::new(memory, fused, conv, taps), gemm.phases, weights.panels.inputs);
+    let source = Source::new(memory, fused, conv, taps);
+    let phases = gemm.phases;
+    let inputs = weights.panels.inputs;
     let kernel = Convolution { memory, fused, weights, source, walk, phases, taps: gemm.taps, inputs };
-    let (row_blocks, channel_blocks) =
-        (kernel.walk.rows().div_ceil(BLOCK_CELLS), fused.shape.channels.div_ceil(BLOCK_CHANNELS));
+    let row_blocks = kernel.walk.rows().div_ceil(BLOCK_CELLS);
+    let channel_blocks = fused.shape.channels.div_ceil(BLOCK_CHANNELS);
     // The epilogue and the lookups cost about as much as 32 more rows of weights.
     let cost = BLOCK_CELLS * (weights.depth + 32) * weights.padded_outputs.min(BLOCK_CHANNELS);
     // An item's inputs stay in L2 while it takes its blocks of channels in turn.
@@ -206,7 +208,9 @@ impl Item<'_> {
     #[inline(always)]
     fn convolve<S: Simd>(&self, simd: S, phase: usize, block: &mut Block, fetcher: &mut Fetcher) {
         let &Convolution { memory, fused, ref source, ref walk, phases, taps, inputs, .. } = self.kernel;
-        let (taps, width, first_output) = (cells(taps), block.width, block.channels.start);
+        let taps = cells(taps);
+        let width = block.width;
+        let first_output = block.channels.start;
         let group = (CACHED_WEIGHTS / (inputs * width)).clamp(1, GROUP_TAPS);
         // The spare cells of a last, partial tile keep earlier sources, and their sums are never used.
         let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
@@ -239,7 +243,8 @@ impl Item<'_> {
                     }
                     let panel = panels.width;
                     for first in (0..width).step_by(panel) {
-                        let (span, sums) = (panel.min(width - first), &mut sums[first..]);
+                        let span = panel.min(width - first);
+                        let sums = &mut sums[first..];
                         let weights = self.kernel.weights.panel(phase, first_output + first, span, ks.clone());
                         fetcher.turn();
                         let read = [panels.first_inputs[(first_output + first) / panel], length];

@@ -20,12 +20,16 @@ const TAP_COST: usize = 4;
 
 /// `weights` is `[tap][padded channel]`.
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &[f32], taps: &Taps) {
-    let (walk, source) = (&Walk::new(memory, fused), &Source::new(memory, fused, conv, taps));
-    let (kernel, channel_blocks) = (conv.geometry.kernel, fused.shape.channels.div_ceil(BLOCK_CHANNELS));
+    let walk = &Walk::new(memory, fused);
+    let source = &Source::new(memory, fused, conv, taps);
+    let kernel = conv.geometry.kernel;
+    let channel_blocks = fused.shape.channels.div_ceil(BLOCK_CHANNELS);
     let cost = BLOCK_CELLS * (TAP_COST * cells(kernel) + 32) * taps.zeros.len().min(BLOCK_CHANNELS);
-    let (runs, each) = (walk.rows().div_ceil(BLOCK_CELLS), runs_an_item(cost));
+    let runs = walk.rows().div_ceil(BLOCK_CELLS);
+    let each = runs_an_item(cost);
     parallel_for(runs.div_ceil(each) * channel_blocks, cost * each, &|item| {
-        let (first, channel_block) = (item / channel_blocks * each, item % channel_blocks);
+        let first = item / channel_blocks * each;
+        let channel_block = item % channel_blocks;
         let row_blocks = first..runs.min(first + each);
         isa.dispatch(Item { memory, fused, walk, source, weights, kernel, row_blocks, channel_block });
     });
@@ -68,7 +72,9 @@ impl Item<'_> {
     #[inline(always)]
     fn filter<S: Simd, const VECTORS: usize>(&self, simd: S, block: &mut Block, first: usize) -> usize {
         let mut cursor = Cursor::default();
-        let (start, pitch, span) = (block.channels.start + first, block.pitch, VECTORS * S::F32_LANES);
+        let start = block.channels.start + first;
+        let pitch = block.pitch;
+        let span = VECTORS * S::F32_LANES;
         for (cell, values) in block.rows() {
             let mut sums = [simd.splat_f32s(0.0); VECTORS];
             self.source.for_each_tap(

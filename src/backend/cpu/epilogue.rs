@@ -96,7 +96,8 @@ impl WithSimd for Epilogue<'_> {
                 }
                 EpilogueOp::Channels(how, constants) => self.combine_with_constants(simd, *how, constants),
                 EpilogueOp::Cells(constants) => {
-                    let (first, pitch) = (self.block.channels.start, self.block.pitch);
+                    let first = self.block.channels.start;
+                    let pitch = self.block.pitch;
                     for (cell, row) in self.block.rows() {
                         combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
                     }
@@ -152,7 +153,8 @@ impl Epilogue<'_> {
     /// Gives `visit` each value that exists, and its offset in a planar tensor.
     #[inline(always)]
     fn for_each_value(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut f32)) {
-        let (channels, width) = (self.block.channels.len(), self.block.width);
+        let channels = self.block.channels.len();
+        let width = self.block.width;
         self.for_each_run(
             view,
             #[inline(always)]

@@ -160,7 +160,9 @@ impl Cpu {
 
     /// Chooses a convolution's method.
     fn prepare_conv(&mut self, fused: &FusedKernel, conv: &Conv) -> Result<Prepared> {
-        let (pool, isa, gemm) = (self.pool.threads()?, self.isa, Gemm::new(conv));
+        let pool = self.pool.threads()?;
+        let isa = self.isa;
+        let gemm = Gemm::new(conv);
         let taps = Taps::new(conv, isa.lanes());
         if conv.geometry.is_depthwise() {
             return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
@@ -197,7 +199,9 @@ impl Cpu {
         mut around: impl FnMut(usize, &mut dyn FnMut()) + Send,
         drive: impl FnOnce(&mut dyn FnMut(Part)) -> T + Send,
     ) -> Result<T> {
-        let (Loaded { program, prepared, .. }, isa, scratch) = (&mut self.programs[slot], self.isa, &self.scratch);
+        let Loaded { program, prepared, .. } = &mut self.programs[slot];
+        let isa = self.isa;
+        let scratch = &self.scratch;
         let memory = self.arena.memory(program, lent);
         let trimming = &mut self.trimming;
         let mut one = |index: usize| {
@@ -227,8 +231,10 @@ impl Backend for Cpu {
     fn hardware(&self) -> Hardware {
         let system =
             System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing().with_frequency()));
-        let (core, threads) = (system.cpus().first(), self.pool.size());
-        let (brand, plural) = (core.map_or("CPU", |core| core.brand().trim()), if threads == 1 { "" } else { "s" });
+        let core = system.cpus().first();
+        let threads = self.pool.size();
+        let brand = core.map_or("CPU", |core| core.brand().trim());
+        let plural = if threads == 1 { "" } else { "s" };
         let name = format!("{brand}, {}, {threads} thread{plural}", self.isa.name());
         Hardware { name, clock_mhz: core.map(sysinfo::Cpu::frequency).filter(|&mhz| mhz > 0), ..Hardware::default() }
     }

@@ -28,13 +28,12 @@ impl Statistics {
 
 #[inline(always)]
 pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32], block: &mut Block) {
-    let (view, first) = (memory.view(&norm.source), block.channels.start);
+    let view = memory.view(&norm.source);
+    let first = block.channels.start;
     let pitch = view.channels.next_multiple_of(S::F32_LANES);
     for (cell, row) in block.rows() {
-        let (source, scales) = (
-            view.values.read(view.offset(cell.sample, cell.index, first), row.len()),
-            &scales[2 * cell.sample * pitch + first..],
-        );
+        let source = view.values.read(view.offset(cell.sample, cell.index, first), row.len());
+        let scales = &scales[2 * cell.sample * pitch + first..];
         let factors = vectors::<S>(scales).iter().zip(vectors::<S>(&scales[pitch..]));
         for ((value, &source), (&scale, &shift)) in
             vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(source)).zip(factors)
@@ -45,9 +44,12 @@ pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32],
 }
 
 pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {
-    let (samples, cells) = (tile_count(memory, tiles), cells(norm.source.shape.extent));
-    let (source, partial_sums) = (memory.view(&norm.source), Shared::new(&mut statistics.partial_sums));
-    let (chunks, pitch) = (cells.div_ceil(NORM_CHUNK_CELLS), source.strides.sample / cells);
+    let samples = tile_count(memory, tiles);
+    let cells = cells(norm.source.shape.extent);
+    let source = memory.view(&norm.source);
+    let partial_sums = Shared::new(&mut statistics.partial_sums);
+    let chunks = cells.div_ceil(NORM_CHUNK_CELLS);
+    let pitch = source.strides.sample / cells;
     parallel_for(samples * chunks, 8 * cells.min(NORM_CHUNK_CELLS) * pitch, &|item| {
         let first = item % chunks * NORM_CHUNK_CELLS;
         let values = source.values.read(
@@ -59,10 +61,11 @@ pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statisti
         isa.dispatch(Chunk { values, sums, squares });
     });
 
-    let (scales, width) = (Shared::new(&mut statistics.scales), source.channels / norm.layer.groups);
+    let scales = Shared::new(&mut statistics.scales);
+    let width = source.channels / norm.layer.groups;
     parallel_for(samples, 32 * (chunks + 4) * pitch, &|tile| {
-        let (partial_sums, sample) =
-            (partial_sums.read(tile * chunks * 2 * pitch, chunks * 2 * pitch), sample_of(memory, tiles, tile));
+        let partial_sums = partial_sums.read(tile * chunks * 2 * pitch, chunks * 2 * pitch);
+        let sample = sample_of(memory, tiles, tile);
         // SAFETY: each item writes its own sample.
         let (scale, shift) = unsafe { scales.write(sample * 2 * pitch, 2 * pitch) }.split_at_mut(pitch);
         for first in (0..source.channels).step_by(width) {

@@ -23,11 +23,14 @@ fn fill_windows(
     cost: usize,
     value: impl Fn(usize, usize, usize) -> f32 + Sync,
 ) {
-    let (grid, channels, area) = (windows.grid, target.shape.channels, cells(windows.extent()));
+    let grid = windows.grid;
+    let channels = target.shape.channels;
+    let area = cells(windows.extent());
     let values = memory.buffer::<f32>(target.buffer);
     parallel_for(tile_count(memory, tiles) * channels, area * cost, &|plane| {
         let patch = patch_in(memory, tiles, plane / channels);
-        let (sample, place) = (patch / grid.count(), grid.place(patch % grid.count()));
+        let sample = patch / grid.count();
+        let place = grid.place(patch % grid.count());
         // SAFETY: each item writes one channel of one window.
         let lines = unsafe { values.write(plane * area, area) }.chunks_mut(windows.extent()[2]);
         let height = windows.extent()[1];
@@ -74,7 +77,8 @@ pub fn noise(memory: &Memory<'_>, Noise { tiles, windows, step, sigma, place, ta
 }
 
 pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
-    let (schedule, active) = (memory.schedule(), tile_count(memory, ALL_WINDOWS));
+    let schedule = memory.schedule();
+    let active = tile_count(memory, ALL_WINDOWS);
     let [base, refined, target] = [&blend.base, &blend.refined, &blend.target].map(|tensor| memory.view(tensor));
     let rows = memory.buffer::<u32>(schedule.rows).all();
     let [depth, height, width] = schedule.grid.extent;
@@ -82,7 +86,8 @@ pub fn blend(memory: &Memory<'_>, blend: &Blend, covers: &Covers) {
     let weighs = |cover: &&Cover| cover.weight > 0.0;
     parallel_for(schedule.samples * target.channels * depth * height, width * 128, &|line| {
         let volume = line / height / depth;
-        let (sample, channel) = (volume / target.channels, volume % target.channels);
+        let sample = volume / target.channels;
+        let channel = volume % target.channels;
         // SAFETY: each item writes one line of the field.
         let values = unsafe { target.values.write(line * width, width) };
         let starts = base.values.read(line * width, width);

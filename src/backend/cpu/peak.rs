@@ -58,7 +58,8 @@ impl WithSimd for Chains {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (factor, term) = (simd.splat_f32s(black_box(0.731)), simd.splat_f32s(black_box(0.297)));
+        let factor = simd.splat_f32s(black_box(0.731));
+        let term = simd.splat_f32s(black_box(0.297));
         let mut sums = black_box([term; CHAINS]);
         for _ in 0..ROUNDS {
             for sum in &mut sums {

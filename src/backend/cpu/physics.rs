@@ -19,10 +19,12 @@ fn fields<'a>(memory: &'a Memory<'_>, operands: &Operands, sample: usize) -> Fie
 }
 
 pub fn stencil(memory: &Memory<'_>, &Stencil { ref operands, pass, target }: &Stencil) {
-    let ([_, height, width], channels, values) =
-        (target.shape.extent, target.shape.channels, memory.buffer(target.buffer));
+    let [_, height, width] = target.shape.extent;
+    let channels = target.shape.channels;
+    let values = memory.buffer(target.buffer);
     parallel_for(operands.samples * height, channels * width * VALUE_COST, &|line| {
-        let (sample, row) = (line / height, line % height);
+        let sample = line / height;
+        let row = line % height;
         // SAFETY: each item writes one row of each channel of one sample, and drops each slice before the next.
         let slots = |index: usize, count| unsafe { values.write(sample * target.shape.elements() + index, count) };
         if pass == Pass::Gradient {

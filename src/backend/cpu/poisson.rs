@@ -56,7 +56,8 @@ pub fn run(isa: Isa, memory: &Memory<'_>, transform: &Transform, basis: &Basis) 
     let at_once = if let Basis::Fast(_) = basis { FFT_LINES } else { LINES };
     let groups = lines.div_ceil(at_once);
     parallel_for(transform.samples * groups, at_once * points * points.min(MAX_DIRECT_POINTS), &|item| {
-        let (sample, first) = (item / groups, item % groups * at_once);
+        let sample = item / groups;
+        let first = item % groups * at_once;
         // SAFETY: each item writes its own lines.
         let target = unsafe { target.write((sample * lines + first) * points, at_once.min(lines - first) * points) };
         let source = source.read(sample * points * lines, points * lines);

@@ -41,20 +41,23 @@ pub fn matrix(matrix: &Matrix) -> Result<Pages> {
 
 /// `[in][padded out]`.
 pub fn pointwise(weight: &Array, isa: Isa) -> Result<Pages> {
-    let (outputs, inputs) = (weight.shape()[0], weight.shape()[1]);
+    let outputs = weight.shape()[0];
+    let inputs = weight.shape()[1];
     let entry = |input, output| weight.values().get(output * inputs + input).copied().unwrap_or(0.0);
     table([inputs, outputs.next_multiple_of(isa.lanes())], entry)
 }
 
 /// `[mode][imaginary, real][in][padded out]`.
 pub fn factors(mix: &Mix, isa: Isa) -> Result<Pages> {
-    let (inputs, pitch) = (mix.weight.shape()[0], mix.weight.shape()[1].next_multiple_of(isa.lanes()));
+    let inputs = mix.weight.shape()[0];
+    let pitch = mix.weight.shape()[1].next_multiple_of(isa.lanes());
     let entry = |row, output| mix.factor(row / inputs / 2, row % inputs, output)[1 - row / inputs % 2];
     table([mix.modes() * 2 * inputs, pitch], entry)
 }
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, matrices: &[Arc<Pages>]) {
-    let (samples, walk) = (tile_count(memory, fused.tiles), &Walk::new(memory, fused));
+    let samples = tile_count(memory, fused.tiles);
+    let walk = &Walk::new(memory, fused);
     let (blocks, products) = match &fused.main_op {
         MainOp::Conv(conv) => (walk.rows().div_ceil(BLOCK_CELLS), BLOCK_CELLS * (conv.geometry.inputs + 32)),
         MainOp::Axis(axis) => {
@@ -70,7 +73,8 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, matrices: &[Arc<P
         _ => unreachable!("only these have matrices"),
     };
     let cost = products * fused.shape.channels.next_multiple_of(isa.lanes()).min(BLOCK_CHANNELS);
-    let (each, items) = (runs_an_item(cost), blocks.div_ceil(runs_an_item(cost)));
+    let each = runs_an_item(cost);
+    let items = blocks.div_ceil(runs_an_item(cost));
     parallel_for(items * fused.shape.channels.div_ceil(BLOCK_CHANNELS), cost * each, &|item| {
         let blocks = item % items * each..blocks.min((item % items + 1) * each);
         isa.dispatch(Item { memory, fused, matrices, walk, samples, blocks, channel_block: item / items });
@@ -140,14 +144,16 @@ impl<'a> Item<'a> {
     /// Each of the block's cells of `source`, times `[in][padded out]` weights.
     #[inline(always)]
     fn cells_times(&self, source: &Tensor, weights: &'a [f32], block: &Block) -> Term<'a> {
-        let (view, right) = (self.memory.view(source), &weights[block.channels.start..]);
+        let view = self.memory.view(source);
+        let right = &weights[block.channels.start..];
         let starts = starts(block, |row| view.offset(block.cells[row].sample, block.cells[row].index, 0));
         Term { left: view.values.all(), starts, stride: 1, depth: view.channels, right, pitch: block.pitch }
     }
 
     #[inline(always)]
     fn convolve<S: Simd>(&self, simd: S, conv: &Conv, index: usize, block: &mut Block) -> Option<Term<'a>> {
-        let (view, ConvGeometry { inputs, outputs, .. }) = (self.memory.view(&conv.source), conv.geometry);
+        let view = self.memory.view(&conv.source);
+        let ConvGeometry { inputs, outputs, .. } = conv.geometry;
         block.move_to(self.walk, index);
         if outputs > FEW_OUTPUTS || inputs < 2 * outputs * S::F32_LANES {
             return (block.count > 0).then(|| self.cells_times(&conv.source, &self.matrices[0], block));
@@ -166,10 +172,15 @@ impl<'a> Item<'a> {
         if second {
             return Some(self.cells_times(axis.sources.get(1)?, &self.matrices[1], block));
         }
-        let ([rows, depth], inner, view) = (axis.matrix.shape(), axis.inner, self.memory.view(&axis.sources[0]));
-        let (first, place) = (index % rows.div_ceil(BLOCK_CELLS) * BLOCK_CELLS, index / rows.div_ceil(BLOCK_CELLS));
-        let (line, within) = (place / inner, place % inner);
-        let (sample, outer) = (sample_of(self.memory, self.fused.tiles, line / axis.outer()), line % axis.outer());
+        let [rows, depth] = axis.matrix.shape();
+        let inner = axis.inner;
+        let view = self.memory.view(&axis.sources[0]);
+        let first = index % rows.div_ceil(BLOCK_CELLS) * BLOCK_CELLS;
+        let place = index / rows.div_ceil(BLOCK_CELLS);
+        let line = place / inner;
+        let within = place % inner;
+        let sample = sample_of(self.memory, self.fused.tiles, line / axis.outer());
+        let outer = line % axis.outer();
         let [target_stride, row_stride] = axis.target_strides();
         let [source_stride, column_stride] = axis.source_strides();
         let cell = |row: usize| (sample, outer * target_stride + row * row_stride + within);
@@ -186,7 +197,8 @@ impl<'a> Item<'a> {
         let modes = mix.modes();
         let rows = 2 * self.samples * mix.lines;
         let groups = rows.div_ceil(BLOCK_CELLS);
-        let (mode, first) = (index / groups, index % groups * BLOCK_CELLS);
+        let mode = index / groups;
+        let first = index % groups * BLOCK_CELLS;
         if second {
             block.rows().step_by(2).flat_map(|(_, row)| row).for_each(|value| *value = -*value);
         } else {
@@ -209,7 +221,8 @@ impl<'a> Item<'a> {
 impl Term<'_> {
     #[inline(always)]
     pub fn add_to<S: Simd>(&self, simd: S, block: &mut Block) {
-        let (width, panel) = (block.width, tile_vectors::<S>() * S::F32_LANES);
+        let width = block.width;
+        let panel = tile_vectors::<S>() * S::F32_LANES;
         for row in (0..block.count).step_by(TILE_ROWS) {
             for first in (0..width).step_by(panel) {
                 let sums = &mut block.values[row * width + first..];

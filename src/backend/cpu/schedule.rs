@@ -27,7 +27,8 @@ fn sample_of<'a>(memory: &'a Memory<'_>, tensor: Tensor, sample: usize) -> &'a [
 }
 
 pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Score) {
-    let (schedule, control) = (memory.schedule(), memory.control());
+    let schedule = memory.schedule();
+    let control = memory.control();
     let patches = schedule.grid.count();
     parallel_for(schedule.samples, 128 * field.map_or(patches, |field| field.1.shape.elements()), &|sample| {
         // SAFETY: each item writes its own sample.
@@ -43,7 +44,8 @@ pub fn score(memory: &Memory<'_>, &Score { field, minus, periodic, target }: &Sc
 }
 
 pub fn carry(memory: &Memory<'_>, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) {
-    let (schedule, control) = (memory.schedule(), memory.control());
+    let schedule = memory.schedule();
+    let control = memory.control();
     // SAFETY: this kernel runs on one thread, and these are different buffers.
     let [allowances, remaining] = [allowances, remaining].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
     // SAFETY: as above.
@@ -64,8 +66,11 @@ pub fn allocate(
     Allocate { priorities, limit, estimate, allowances }: &Allocate,
     room: &mut Candidates,
 ) {
-    let (schedule, control, samples) = (memory.schedule(), memory.control(), limit.samples());
-    let (patches, each) = (schedule.grid.count(), estimate.difficulty.shape.elements());
+    let schedule = memory.schedule();
+    let control = memory.control();
+    let samples = limit.samples();
+    let patches = schedule.grid.count();
+    let each = estimate.difficulty.shape.elements();
     // SAFETY: this kernel runs on one thread, and these are different buffers.
     let [depths, status] = [estimate.depths, estimate.status].map(|id| unsafe { memory.buffer::<u32>(id).write_all() });
     let groups = memory.buffer::<f32>(estimate.difficulty.buffer).all().chunks(samples * each);

@@ -10,7 +10,8 @@ use crate::compile::program::{Settle, Status, Tiles};
 use crate::domain::cells;
 
 pub fn run(isa: Isa, memory: &Memory<'_>, &Settle { latents, estimate }: &Settle) {
-    let (schedule, tolerance) = (memory.schedule(), memory.control().tolerance);
+    let schedule = memory.schedule();
+    let tolerance = memory.control().tolerance;
     let note = |sample: usize, change: f32, starts: bool| {
         let words = [schedule.depths, estimate.difficulty.buffer, estimate.depths, estimate.status];
         // SAFETY: each item has its own sample, and these are different buffers.
@@ -20,13 +21,14 @@ pub fn run(isa: Isa, memory: &Memory<'_>, &Settle { latents, estimate }: &Settle
         *status = if *runs > 0 { Status::OutOfReach } else { Status::Allocated } as u32;
     };
     let Some([latent, next]) = latents else { return (0..schedule.samples).for_each(|sample| note(sample, 0.0, true)) };
-    let (length, channels) = (latent.strides().sample, latent.shape.channels);
+    let length = latent.strides().sample;
+    let channels = latent.shape.channels;
     parallel_for(tile_count(memory, Tiles::Running), 8 * length, &|tile| {
         let sample = sample_of(memory, Tiles::Running, tile);
         // SAFETY: each item has its own sample.
         let old = unsafe { memory.buffer(latent.buffer).write(sample * length, length) };
-        let (new, pitch) =
-            (memory.buffer(next.buffer).read(sample * length, length), length / cells(latent.shape.extent));
+        let new = memory.buffer(next.buffer).read(sample * length, length);
+        let pitch = length / cells(latent.shape.extent);
         let [moved, size] = isa.dispatch(Replace { old, new, channels, pitch });
         note(sample, if moved == 0.0 { 0.0 } else { (moved / size).sqrt() as f32 }, false);
     });

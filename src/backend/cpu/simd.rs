@@ -80,7 +80,8 @@ pub fn vectors_mut<S: Simd>(floats: &mut [f32]) -> &mut [S::f32s] {
 
 #[inline(always)]
 pub fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
-    let ((left, left_rest), (right, right_rest)) = (S::as_simd_f32s(left), S::as_simd_f32s(right));
+    let (left, left_rest) = S::as_simd_f32s(left);
+    let (right, right_rest) = S::as_simd_f32s(right);
     let mut sum = simd.splat_f32s(0.0);
     for (&left, &right) in left.iter().zip(right) {
         sum = simd.mul_add_e_f32s(left, right, sum);
@@ -96,7 +97,8 @@ pub fn update(values: &mut [f32], operands: &[f32], function: impl Fn(f32, f32) 
     let (values, last_values) = values.as_chunks_mut::<8>();
     for (values, operands) in values.iter_mut().zip(operands) {
         compiler_fence(Ordering::SeqCst);
-        let (before, operands) = (*values, *operands);
+        let before = *values;
+        let operands = *operands;
         *values = std::array::from_fn(|lane| function(before[lane], operands[lane]));
     }
     for (value, &operand) in last_values.iter_mut().zip(last_operands) {

@@ -203,10 +203,13 @@ impl<'a> Source<'a> {
         let [_, source] = self.slots.as_ref().expect("a dense source is all its own");
         let split = |axis: usize, tap: Tap| {
             // Dividing 32 bits is faster, and no axis is longer.
-            let (at, side) = (tap.in_field as u32, source.storage.grid.patch[axis] as u32);
+            let at = tap.in_field as u32;
+            let side = source.storage.grid.patch[axis] as u32;
             ((at / side) as usize, (at % side) as usize + source.storage.margin[axis])
         };
-        let (planes, rows, columns) = (split(0, z), split(1, y), split(2, x));
+        let planes = split(0, z);
+        let rows = split(1, y);
+        let columns = split(2, x);
         let (slot, at) = match source.slot_at(origin.field_sample, [planes.0, rows.0, columns.0]) {
             Some(slot) => (slot, [planes.1, rows.1, columns.1]),
             None if self.conv.zero_at_rest => return &self.taps.zeros,

@@ -100,7 +100,8 @@ impl Problem {
     /// The shape whose busiest multiprocessor finishes first, among those that give each a block if any does.
     pub fn default_shape(&self, shapes: &[BlockShape], tiles: usize, multiprocessors: usize) -> BlockShape {
         let rank = |&shape: &BlockShape| {
-            let ([rows, columns, _], items) = (shape.sizes(), self.items(shape, tiles));
+            let [rows, columns, _] = shape.sizes();
+            let items = self.items(shape, tiles);
             (items < multiprocessors, items.div_ceil(multiprocessors) * (rows * columns + ROW_COST * (rows + columns)))
         };
         shapes.iter().copied().min_by_key(rank).expect("a shape fits")

@@ -43,7 +43,8 @@ pub struct GemmPlan {
 
 impl GemmPlan {
     fn execution(&self, tiles: usize) -> Execution {
-        let (shape, splits) = (self.shapes[tiles.min(self.shapes.len() - 1)], self.problem.splits());
+        let shape = self.shapes[tiles.min(self.shapes.len() - 1)];
+        let splits = self.problem.splits();
         Execution {
             method: if splits > 1 { format!("conv {shape}, split {splits}") } else { format!("conv {shape}") },
             flops: Some(self.problem.flops(shape, tiles)),
@@ -166,7 +167,8 @@ impl Encoder<'_> {
             format: Format::PackedF32 as u32,
             unused: 0,
         };
-        let (tiles, epilogue) = (self.tiles(fused.tiles, fused.shape.extent), args.epilogue);
+        let tiles = self.tiles(fused.tiles, fused.shape.extent);
+        let epilogue = args.epilogue;
         args.epilogue.ops[0] = args::EpilogueOp { view: source, operation: Operation::Store as u32, operand: 0 };
         args.epilogue.length = 1;
         Ok(args::AddSplitsArgs { tiles, epilogue, source, splits: splits as i32, unused: 0 })

@@ -17,7 +17,8 @@ const FULL_LAUNCH_THREADS: usize = 2048 * PLANNED_MULTIPROCESSORS;
 
 impl Encoder<'_> {
     pub(super) fn fused(&mut self, fused: &FusedKernel, later: &[Kernel]) -> Result<Option<ConvPlan>> {
-        let (epilogue, tiles) = (self.epilogue(fused)?, self.tiles(fused.tiles, fused.shape.extent));
+        let epilogue = self.epilogue(fused)?;
+        let tiles = self.tiles(fused.tiles, fused.shape.extent);
         let (capacity, area) = self.extent_of(fused.tiles, fused.shape.extent);
         let items = capacity * area * fused.shape.channels.div_ceil(VECTOR);
         ensure!(items <= i32::MAX as usize, Input, "this batch has too many cells for one launch; use a smaller one");
@@ -102,14 +103,16 @@ impl Encoder<'_> {
         PerDepthDecoder { source, weight, bias, depth }: &PerDepthDecoder,
     ) -> Result<args::PerDepthDecoderArgs> {
         let &[deepest, outputs, inputs] = weight.shape() else { unreachable!("the shape is validated") };
-        let (rows, columns) = (inputs.next_multiple_of(VECTOR) + 1, outputs.next_multiple_of(VECTOR));
+        let rows = inputs.next_multiple_of(VECTOR) + 1;
+        let columns = outputs.next_multiple_of(VECTOR);
         let mut table = vec![0.0_f32; deepest * rows * columns];
         for (filter, (weights, &bias)) in weight.values().chunks(inputs).zip(bias.values()).enumerate() {
             let column = &mut table[filter / outputs * rows * columns + filter % outputs..];
             column.iter_mut().step_by(columns).zip(weights).for_each(|(slot, &weight)| *slot = weight);
             column[(rows - 1) * columns] = bias;
         }
-        let (source, weights) = (self.view(source), self.table(&table)?);
+        let source = self.view(source);
+        let weights = self.table(&table)?;
         let mut args = args::PerDepthDecoderArgs { source, weights, deepest: deepest as i32, ..Zeroable::zeroed() };
         match *depth {
             Depth::Uniform(depth) => args.uniform_depth = depth as i32,
@@ -155,7 +158,9 @@ impl Encoder<'_> {
 
     /// Values that are the same in every sample.
     fn constants_view(&mut self, values: &[f32], channels: i32, cell_stride: usize) -> Result<args::View> {
-        let (data, format, cell_stride) = (self.table(values)?, Format::PackedF32 as u32, cell_stride as i32);
+        let data = self.table(values)?;
+        let format = Format::PackedF32 as u32;
+        let cell_stride = cell_stride as i32;
         Ok(args::View { data, cell_stride, channel_stride: 1, channels, format, ..Zeroable::zeroed() })
     }
 }

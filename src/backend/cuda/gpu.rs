@@ -91,7 +91,8 @@ impl Gpu {
         let context = CudaContext::new(ordinal)?;
         // SAFETY: the only buffers that two streams use are the lanes', which order those uses themselves.
         unsafe { context.disable_event_tracking() };
-        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        let name = context.name()?;
+        let (major, minor) = context.compute_capability()?;
         ensure!(major >= 8, Device, "{name} has compute capability {major}.{minor}; the kernels need 8.0 or later");
         let attribute = |which| context.attribute(which).map(|value| value as usize);
         let mhz = |which| attribute(which).ok().map(|khz| khz as u64 / 1000);
@@ -146,7 +147,8 @@ fn driver_version() -> Result<String> {
     let mut version = 0;
     // SAFETY: the library is present, and the call writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     let needed = NVCC_RELEASE.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(12);
     ensure!(
         major >= needed,
@@ -178,7 +180,8 @@ impl Launch {
     /// be, for as long as the launch, or any graph that holds it, can run.
     pub unsafe fn enqueue(&self, stream: &CudaStream) -> Result<()> {
         let LaunchShape { blocks, threads, shared_bytes } = self.shape;
-        let (grid, block) = ((blocks as u32, 1, 1), (threads as u32, 1, 1));
+        let grid = (blocks as u32, 1, 1);
+        let block = (threads as u32, 1, 1);
         let mut args = [self.args.as_ptr().cast_mut().cast()];
         // SAFETY: every kernel takes one struct, which the driver copies; the caller vouches for its addresses.
         let launched = unsafe {

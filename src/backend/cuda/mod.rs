@@ -147,7 +147,8 @@ impl Cuda {
         if self.programs[slot].replay.is_some() {
             return Ok(program);
         }
-        let (mut addresses, mut owned) = (Vec::new(), Vec::new());
+        let mut addresses = Vec::new();
+        let mut owned = Vec::new();
         for buffer in &program.buffers {
             let mut address = self.arena.address + buffer.offset as u64;
             if self.variant.separate_buffers && buffer.role == Role::Internal {

@@ -17,7 +17,8 @@ const LONG_ENOUGH: Duration = Duration::from_millis(40);
 /// The bytes read and written in a second by a copy that is too large for the L2 cache.
 pub fn bytes(gpu: &Gpu, stream: &Arc<CudaStream>, stopwatch: &Stopwatch) -> Result<f64> {
     let size = 4 * gpu.cache_bytes;
-    let (source, mut target) = (Allocation::new(stream, size)?, Allocation::new(stream, size)?);
+    let source = Allocation::new(stream, size)?;
+    let mut target = Allocation::new(stream, size)?;
     let mut copy = || stopwatch.time(stream, || Ok(stream.memcpy_dtod(&source.bytes, &mut target.bytes)?));
     let least_ms = (0..4).try_fold(f64::INFINITY, |least, _| copy().map(|ms| least.min(ms)))?;
     Ok(2.0 * size as f64 / (least_ms * 1e-3))
@@ -31,7 +32,8 @@ pub fn flops(gpu: &Gpu, stream: &Arc<CudaStream>, stopwatch: &Stopwatch, precisi
         Precision::F16 | Precision::Bf16 => ("peak_f16", threads / 32 * 8 * (2 * 16 * 8 * 16)),
         Precision::F32 => ("peak_f32", threads * 64 * 2),
     };
-    let (sink, mut best) = (Allocation::new(stream, threads * size_of::<f32>())?, 0.0_f64);
+    let sink = Allocation::new(stream, threads * size_of::<f32>())?;
+    let mut best = 0.0_f64;
     for rounds in (0..28).map(|power| 1 << power) {
         let launch = gpu.launch(kernel, shape, &PeakArgs { sink: sink.address, rounds, unused: 0 })?;
         let start = Instant::now();

@@ -27,8 +27,8 @@ impl Encoder<'_> {
     }
 
     fn stencil_args(&self, operands: &Operands, pass: Pass, target: &Tensor) -> StencilArgs {
-        let (discrete, at) =
-            (operands.discrete, |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer)));
+        let discrete = operands.discrete;
+        let at = |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.at(tensor.buffer));
         let schedule = operands.step.filter(|_| pass == Pass::Gradient || discrete.is_local()).map(|_| self.schedule());
         StencilArgs {
             before: self.at(operands.before.buffer),

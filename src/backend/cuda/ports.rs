@@ -116,8 +116,10 @@ pub struct TransferSlot {
 
 impl TransferSlot {
     pub fn new(gpu: &Gpu, program: &Program) -> Result<Self> {
-        let (stream, bytes) = (gpu.context.new_stream()?, span(program, Role::Output).end);
-        let (arrived, computed) = (gpu.context.new_event(None)?, gpu.context.new_event(None)?);
+        let stream = gpu.context.new_stream()?;
+        let bytes = span(program, Role::Output).end;
+        let arrived = gpu.context.new_event(None)?;
+        let computed = gpu.context.new_event(None)?;
         Ok(Self {
             staging: Staging::new(gpu, bytes)?,
             mirror: Allocation::new(&stream, bytes)?,
@@ -140,7 +142,8 @@ impl TransferSlot {
         self.staging.upload(&self.stream, (program, inputs), &mut self.mirror)?;
         self.arrived.record(&self.stream)?;
 
-        let (inputs, outputs) = (written(program, inputs), span(program, Role::Output));
+        let inputs = written(program, inputs);
+        let outputs = span(program, Role::Output);
         compute.wait(&self.arrived)?;
         compute.memcpy_dtod(&self.mirror.bytes.slice(inputs.clone()), &mut arena.bytes.slice_mut(inputs))?;
         launch()?;

@@ -48,13 +48,15 @@ impl Encoder<'_> {
 
     /// A mode's weights are a real matrix, from the parts and channels of the source to those of the result.
     pub(super) fn mix(&mut self, fused: &FusedKernel, mix: &Mix) -> Result<()> {
-        let (modes, inputs, pitch) =
-            (mix.modes(), mix.source.shape.channels, fused.shape.channels.next_multiple_of(VECTOR));
+        let modes = mix.modes();
+        let inputs = mix.source.shape.channels;
+        let pitch = fused.shape.channels.next_multiple_of(VECTOR);
         let entry = |row: usize, column: usize| {
             let [real, imaginary] = mix.factor(row / inputs / 2, row % inputs, column % pitch);
             [[real, imaginary], [-imaginary, real]][row / inputs % 2][column / pitch]
         };
-        let (weights, half) = (self.matrix(mix.key(), [modes * 2 * inputs, 2 * pitch], entry)?, inputs * 2 * pitch);
+        let weights = self.matrix(mix.key(), [modes * 2 * inputs, 2 * pitch], entry)?;
+        let half = inputs * 2 * pitch;
         // With one line to a sample, the rows of a product are the samples, which `product` is told by zero rows.
         let (rows, row_cells) = if mix.lines == 1 { (0, 0) } else { (mix.lines, 1) };
         let part_cells = modes * mix.lines;
@@ -98,7 +100,8 @@ impl Encoder<'_> {
             Some(bias) => self.table(bias.map(|value| value * (width as f32).sqrt()).values())?,
             None => 0,
         };
-        let (heads, queries) = (heads as i32, queries as i32);
+        let heads = heads as i32;
+        let queries = queries as i32;
         let args = WindowedArgs { attention: args, corners, kinds, offsets, bias, heads, queries };
         self.launch_panels("windowed_attention", samples * cells(items), 3 * ATTENTION_SIDE.pow(2), &args)
     }

@@ -32,7 +32,8 @@ struct LaterVerdicts {
 impl Cuda {
     fn bridge(&mut self) -> Result<&mut Bridge> {
         if self.bridge.is_none() {
-            let (ready, done) = (self.gpu.context.new_event(None)?, self.gpu.context.new_event(None)?);
+            let ready = self.gpu.context.new_event(None)?;
+            let done = self.gpu.context.new_event(None)?;
             let verdicts = Allocation::new(&self.stream, MAX_VERDICTS * size_of::<u32>())?;
             self.bridge = Some(Bridge { ready, done, verdicts, later: None });
         }

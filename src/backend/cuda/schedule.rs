@@ -41,7 +41,8 @@ impl Encoder<'_> {
     }
 
     pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) -> Result<()> {
-        let (schedule, levels) = (self.schedule(), fresh.shape.channels);
+        let schedule = self.schedule();
+        let levels = fresh.shape.channels;
         let [fresh, control, difficulty, allowances, remaining, totals] =
             [fresh.buffer, self.program.ports.control, difficulty.buffer, allowances, remaining, totals]
                 .map(|id| self.at(id));

@@ -6,14 +6,16 @@ use crate::compile::program::{Carry, Settle, Status};
 
 impl Memory<'_> {
     pub(super) fn settle(&mut self, &Settle { latents, estimate }: &Settle) {
-        let (schedule, tolerance) = (self.schedule(), f64::from(self.control().tolerance));
+        let schedule = self.schedule();
+        let tolerance = f64::from(self.control().tolerance);
         for sample in 0..schedule.samples {
             let (change, steps) = match latents {
                 None => (f64::INFINITY, 0),
                 Some(_) if self.word(schedule.depths, sample) == 0 => continue,
                 Some([latent, next]) => {
                     let own = sample * latent.shape.elements()..(sample + 1) * latent.shape.elements();
-                    let (mut moved, mut size) = (0.0, 0.0);
+                    let mut moved = 0.0;
+                    let mut size = 0.0;
                     for index in own {
                         let new = self.buffers[next.buffer.0][index];
                         moved += (new - std::mem::replace(&mut self.buffers[latent.buffer.0][index], new)).powi(2);
@@ -35,7 +37,9 @@ impl Memory<'_> {
     }
 
     pub(super) fn carry(&mut self, &Carry { fresh, difficulty, allowances, remaining, totals }: &Carry) {
-        let (schedule, control, each) = (self.schedule(), self.control(), fresh.shape.elements());
+        let schedule = self.schedule();
+        let control = self.control();
+        let each = fresh.shape.elements();
         let held =
             |memory: &Self, buffer: usize, index: usize| memory.buffers[buffer].get(index).copied().unwrap_or(0.0);
         for index in 0..schedule.samples * each {

@@ -185,7 +185,8 @@ impl Memory<'_> {
 
     fn convolve(&self, tiles: Tiles, conv: &Conv, site: Site, statistics: &[[f64; 2]]) -> Vec<f64> {
         let ConvGeometry { inputs, outputs, kernel, groups, transposed, .. } = conv.geometry;
-        let (reads, writes) = (inputs / groups, outputs / groups);
+        let reads = inputs / groups;
+        let writes = outputs / groups;
         let taps = cells(kernel);
         let mut sums = vec![0.0; outputs];
         for (tap, position) in positions(kernel).enumerate() {

@@ -69,12 +69,14 @@ impl Memory<'_> {
     }
 
     pub(super) fn attend(&self, attention: &Attention, channels: usize, site: Site) -> Vec<f64> {
-        let (queries, context) = (attention.queries(), attention.context());
+        let queries = attention.queries();
+        let context = attention.context();
         let heads = attention.heads;
         let first_key = attention.first_key_channel(channels);
         let first_value = first_key + channels;
         let mut result = Vec::new();
-        let (window, extent) = (attention.window, context.shape.extent);
+        let window = attention.window;
+        let extent = context.shape.extent;
         let corner = AXES.map(|axis| if window == extent { 0 } else { site.cell[axis] / window[axis] * window[axis] });
         let others = || positions(window).map(|at| Site { cell: AXES.map(|axis| corner[axis] + at[axis]), ..site });
         let bias = |head: usize, key: usize| {

@@ -59,7 +59,8 @@ impl Backend for Reference {
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
-        let (program, buffers) = (&self.programs[slot], &mut self.buffers);
+        let program = &self.programs[slot];
+        let buffers = &mut self.buffers;
         if let Some(layout) = inputs.feeds_back {
             let rounded = buffers[program.ports.prediction.buffer.0].iter().map(|&value| f64::from(value as f32));
             let newest = Vec::from_iter(rounded);

@@ -14,7 +14,8 @@ impl Memory<'_> {
 
     /// The cell of the field that a cell of a window stands for.
     fn origin(&self, windows: &Windows, tiles: Tiles, site: Site) -> Option<Site> {
-        let (patch, grid) = (self.patch_in(tiles, site.sample), windows.grid);
+        let patch = self.patch_in(tiles, site.sample);
+        let grid = windows.grid;
         let [z, y, x] = AXES.map(|axis| windows.source(axis, grid.place(patch % grid.count())[axis], site.cell[axis]));
         Some(Site { sample: patch / grid.count(), cell: [z?, y?, x?] })
     }
@@ -67,7 +68,8 @@ impl Memory<'_> {
         let covers = AXES.map(|axis| windows.covers(axis));
         for site in self.sites(Tiles::Dense { samples: schedule.samples }, target.shape.extent) {
             for channel in 0..target.shape.channels {
-                let (start, mut correction) = (self.get(base, site, channel), 0.0);
+                let start = self.get(base, site, channel);
+                let mut correction = 0.0;
                 for pick in positions([2; 3]) {
                     let picked = AXES.map(|axis| covers[axis][site.cell[axis]][pick[axis]]);
                     let patch = site.sample * windows.grid.count()

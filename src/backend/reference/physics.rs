@@ -18,7 +18,8 @@ impl Memory<'_> {
     }
 
     pub(super) fn stencil(&mut self, &Stencil { ref operands, pass, target }: &Stencil) {
-        let (depths, count) = (self.depths(operands), target.shape.elements());
+        let depths = self.depths(operands);
+        let count = target.shape.elements();
         let mut values = vec![if pass == Pass::Gradient { 0.0 } else { f64::NAN }; operands.samples * count];
         for (sample, values) in values.chunks_mut(count).enumerate() {
             let stencil = residual::Stencil::new(&operands.discrete, self.fields(operands, sample), None);
@@ -30,7 +31,8 @@ impl Memory<'_> {
     }
 
     pub(super) fn descend(&mut self, Descend(operands): &Descend) {
-        let (depths, mut moved) = (self.depths(operands), Vec::new());
+        let depths = self.depths(operands);
+        let mut moved = Vec::new();
         for sample in 0..operands.samples {
             let fields = self.fields(operands, sample);
             let length =

@@ -50,7 +50,8 @@ impl Memory<'_> {
     }
 
     pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) {
-        let (schedule, control) = (self.schedule(), self.control());
+        let schedule = self.schedule();
+        let control = self.control();
         let (grid, mut squares) = (schedule.grid, vec![0.0; schedule.patches()]);
         let Some((measure, field)) = field else {
             let draw = |patch: usize| {
@@ -80,7 +81,9 @@ impl Memory<'_> {
     }
 
     pub(super) fn allocate(&mut self, Allocate { priorities, limit, estimate, allowances }: &Allocate) {
-        let (schedule, control, shape) = (self.schedule(), self.control(), estimate.difficulty.shape);
+        let schedule = self.schedule();
+        let control = self.control();
+        let shape = estimate.difficulty.shape;
         for first in (0..schedule.samples).step_by(limit.samples()) {
             let samples = first..first + limit.samples();
             let forecast =

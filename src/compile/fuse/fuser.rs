@@ -392,7 +392,8 @@ impl<'a, 'model> Fuser<'a, 'model> {
         let Open { fused, value, .. } = self.opened();
         let cell_by_cell = matches!(&fused.main_op, MainOp::Concat(sources) if sources.len() == 1);
         let races = !cell_by_cell && fused.main_op.sources().iter().any(|source| source.buffer == target.buffer);
-        let (value, full) = (*value, fused.epilogue.len() + 2 > MAX_EPILOGUE_OPS);
+        let value = *value;
+        let full = fused.epilogue.len() + 2 > MAX_EPILOGUE_OPS;
         if races || full || fused.tiles.storage() != target.sparse {
             self.reload(value, target.sparse)?;
         }

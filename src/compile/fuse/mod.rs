@@ -128,7 +128,8 @@ impl Builder<'_> {
 
     /// Copies a field, and returns the copy.
     pub fn copy(&mut self, source: Tensor, target: Tensor, samples: usize) -> Tensor {
-        let (main_op, epilogue) = (MainOp::Concat(vec![source]), vec![EpilogueOp::Store(target)]);
+        let main_op = MainOp::Concat(vec![source]);
+        let epilogue = vec![EpilogueOp::Store(target)];
         self.push(
             "copy",
             Work::Fused(FusedKernel { tiles: Tiles::Dense { samples }, shape: source.shape, main_op, epilogue }),

@@ -50,7 +50,8 @@ impl Passes {
 
 impl Program {
     pub fn passes(&self, part: Part) -> Passes {
-        let (split, end) = (self.refinement_start, self.kernels.len());
+        let split = self.refinement_start;
+        let end = self.kernels.len();
         let RecurrentSteps { kernels, times } =
             self.repeated.clone().unwrap_or(RecurrentSteps { kernels: end..end, times: 0 });
         let (before, times, after) = match part {

@@ -178,7 +178,8 @@ impl Tensor {
     #[inline]
     pub fn strides(&self) -> Strides {
         let stored_channels = self.skipped[0] + self.shape.channels + self.skipped[1];
-        let (cells, moves) = (cells(self.shape.extent), usize::from(self.shape.extent != ONE_CELL));
+        let cells = cells(self.shape.extent);
+        let moves = usize::from(self.shape.extent != ONE_CELL);
         match self.layout {
             Layout::Planar => Strides { sample: stored_channels * cells, cell: moves, channel: cells },
             Layout::ChannelsLast { pitch } => Strides { sample: cells * pitch, cell: moves * pitch, channel: 1 },

@@ -49,7 +49,8 @@ impl Resample {
             let Some(axis) = (axis + from.len()).checked_sub(3) else {
                 return vec![[Share { cell: 0, weight: 1.0 }, Share::zeroed()]];
             };
-            let (last, stride) = (from[axis] - 1, from[axis + 1..].iter().product::<usize>());
+            let last = from[axis] - 1;
+            let stride = from[axis + 1..].iter().product::<usize>();
             let share = |at: usize, weight: f64| Share { cell: (at.min(last) * stride) as u32, weight: weight as f32 };
             let pair = |at: f64| [share(at as usize, 1.0 - at.fract()), share(at as usize + 1, at.fract())];
             let origins = (0..to[axis]).map(|position| origin(axis, position));

@@ -27,7 +27,8 @@ pub struct Basis {
 impl Basis {
     /// Rows and columns.
     pub fn shape(&self) -> [usize; 2] {
-        let (space, frequency) = (if self.real { self.points } else { 2 * self.points }, 2 * self.frequencies.len());
+        let space = if self.real { self.points } else { 2 * self.points };
+        let frequency = 2 * self.frequencies.len();
         if self.inverse { [space, frequency] } else { [frequency, space] }
     }
 
@@ -166,7 +167,8 @@ impl Mix {
         if input >= shape[0] || output >= shape[1] {
             return [0.0; 2];
         }
-        let (mut index, mut stride) = (0, 2);
+        let mut index = 0;
+        let mut stride = 2;
         for (kept, length) in self.kept.iter().zip(&shape[2..]).rev() {
             index += (kept.start + mode % kept.len()) * stride;
             (mode, stride) = (mode / kept.len(), stride * length);

@@ -14,7 +14,8 @@ pub fn describe(file: &DataFile, layout: &mut Layout) -> Result<bool> {
     if !matches!(file.format, Format::Hdf5 | Format::NetCdf4) {
         return Ok(false);
     }
-    let (rank, holds) = (|name: &str| shape_of(file, name).map(<[usize]>::len), |name: &str| file.find(name).is_some());
+    let rank = |name: &str| shape_of(file, name).map(<[usize]>::len);
+    let holds = |name: &str| file.find(name).is_some();
     let gas = Vec::from_iter(["density", "pressure", "Vx", "Vy", "Vz"].into_iter().take_while(|&name| holds(name)));
     if rank("tensor") == Some(4) && rank("nu") == Some(3) {
         layout.know(file, "nu", Axes::around(&[Sample], 2, &[]));

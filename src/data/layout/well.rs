@@ -19,7 +19,8 @@ pub fn describe(file: &mut DataFile, layout: &mut Layout) -> Result<()> {
         for name in texts(&file.attributes(&group)?, "field_names").iter().map(|name| format!("{group}/{name}")) {
             let shape = shape_of(file, &name);
             ensure!(shape.is_some(), Input, "{shown} lists the field `{name}`, and does not hold it");
-            let (attributes, rank) = (file.attributes(&name)?, shape.map_or(0, <[usize]>::len));
+            let attributes = file.attributes(&name)?;
+            let rank = shape.map_or(0, <[usize]>::len);
             let in_time = varies(&attributes, "time_varying", 0);
             let mut axes = Vec::from_iter(varies(&attributes, "sample_varying", 0).then_some(Axis::Sample));
             axes.extend(in_time.then_some(Axis::Time));

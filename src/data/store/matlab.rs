@@ -32,7 +32,9 @@ pub fn open(path: &Path) -> io::Result<Opened> {
     // The workspace of objects comes last, as an array with no name.
     let workspace = word(&header, if big_endian { 30 } else { 29 })? as usize;
 
-    let (mut held, mut variables, mut position) = (Vec::new(), Vec::new(), HEADER_BYTES);
+    let mut held = Vec::new();
+    let mut variables = Vec::new();
+    let mut position = HEADER_BYTES;
     while position != workspace && !file.fill_buf()?.is_empty() {
         let mut element = vec![0; 8];
         file.read_exact(&mut element)?;
@@ -59,7 +61,8 @@ pub fn open(path: &Path) -> io::Result<Opened> {
         let array = array.ok_or_else(|| io::Error::other("a variable does not match its header"))?;
         let (dtype, real, imaginary) = convert(array.data());
         let dtype = if class == INT32 { dtype.replace("double", "int32") } else { dtype };
-        let (name, shape) = (array.name().to_owned(), array.size().clone());
+        let name = array.name().to_owned();
+        let shape = array.size().clone();
         let variable = Variable { name, shape, dtype, numeric: true, column_major: true, ..Variable::default() };
         if variable.count() != real.len() {
             return Err(io::Error::other("a variable does not match its header"));

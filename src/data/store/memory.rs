@@ -20,7 +20,8 @@ pub struct Held {
 
 pub fn open(arrays: Vec<(&str, Array)>) -> Opened {
     let hold = |(name, array): (&str, Array)| {
-        let (name, shape) = (name.to_owned(), array.shape().to_vec());
+        let name = name.to_owned();
+        let shape = array.shape().to_vec();
         let variable =
             Variable { name, shape: shape.clone(), dtype: "float32".into(), numeric: true, ..Variable::default() };
         (Held { shape, real: array.into_values(), imaginary: None, exact: None }, variable)

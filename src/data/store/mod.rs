@@ -310,7 +310,8 @@ impl DataFile {
 
 fn guarded<T>(path: &Path, action: impl FnOnce() -> io::Result<T>) -> Result<T> {
     without_panic(action).map_err(|cause| {
-        let (text, shown) = (cause.to_string(), path.display());
+        let text = cause.to_string();
+        let shown = path.display();
         let line = text.lines().next().unwrap_or_default();
         match cause.kind() {
             io::ErrorKind::Unsupported => Error::Input(format!("{shown}: {line}")),

@@ -35,15 +35,18 @@ struct Member {
 }
 
 pub fn open(path: &Path) -> io::Result<Opened> {
-    let (file, mut reader) = (File::open(path)?, BufReader::new(File::open(path)?));
+    let file = File::open(path)?;
+    let mut reader = BufReader::new(File::open(path)?);
     if !reader.fill_buf()?.starts_with(b"PK") {
         let (member, variable) = describe(ONLY_ARRAY, 0, reader, file.metadata()?.len())?;
         return Ok((Box::new(Numpy { archive: None, file, members: vec![member] }), vec![variable]));
     }
-    let (mut archive, mut found) = (ZipArchive::new(reader)?, Vec::new());
+    let mut archive = ZipArchive::new(reader)?;
+    let mut found = Vec::new();
     for index in 0..archive.len() {
         let entry = archive.by_index(index)?;
-        let (name, bytes) = (entry.name()?.into_owned(), entry.size());
+        let name = entry.name()?.into_owned();
+        let bytes = entry.size();
         if name.ends_with("data.pkl") {
             return Err(unsupported("a PyTorch file is a pickle, which atca never loads; save it with numpy.savez"));
         }
@@ -133,7 +136,8 @@ impl Store for Numpy {
         else {
             unreachable!("only numbers are read, and they have a source")
         };
-        let (mut reader, mut position) = (BufReader::new(file), 0);
+        let mut reader = BufReader::new(file);
+        let mut position = 0;
         reader.seek(SeekFrom::Start(start + header_bytes))?;
         let mut stored = vec![0; block.iter().map(Range::len).product::<usize>() * element.bytes];
         let mut rest = stored.as_mut_slice();

@@ -138,7 +138,8 @@ impl Checker<'_> {
                 Shape { channels, extent: [input.extent[0], input.extent[1], values / channels] }
             }
             (Op::Binary(_), [left, right]) => {
-                let (one, other) = (left.channels, right.channels);
+                let one = left.channels;
+                let other = right.channels;
                 ensure!(one == other, Model, "its operands have {one} and {other} channels");
                 *self.joint(operands)?
             }
@@ -211,7 +212,8 @@ impl Checker<'_> {
     }
 
     fn conv(&self, conv: &Conv, input: &Shape) -> Result<Shape> {
-        let (axes, groups) = (self.grid.len(), conv.groups.unwrap_or(1));
+        let axes = self.grid.len();
+        let groups = conv.groups.unwrap_or(1);
         ensure!(
             input.channels.is_multiple_of(groups),
             Model,

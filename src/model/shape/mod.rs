@@ -51,7 +51,8 @@ pub struct ConvGeometry {
 impl ConvGeometry {
     /// The convolution must have passed shape inference.
     pub fn of(conv: &Conv, weights: &Weights) -> Self {
-        let (shape, groups) = (weights[&conv.weight].shape(), conv.groups.unwrap_or(1));
+        let shape = weights[&conv.weight].shape();
+        let groups = conv.groups.unwrap_or(1);
         let (outputs, inputs) =
             if conv.transposed { (groups * shape[1], shape[0]) } else { (shape[0], groups * shape[1]) };
         let pads = lift(&conv.pads(), FoldedPad { before: 0, after: 0, mode: PadMode::Zeros });

@@ -175,7 +175,8 @@ impl Graphs<'_> {
 
     /// The output's shape. Of the ops that depend on the schedule, the graph may hold those named in `allowed`.
     fn output(&self, graph: &[Node], inputs: &[(Source, Shape)], allowed: &[&str]) -> Result<Shape> {
-        let (nodes, most) = (graph.len(), if allowed.is_empty() { MAX_NODES } else { MAX_STEP_NODES });
+        let nodes = graph.len();
+        let most = if allowed.is_empty() { MAX_NODES } else { MAX_STEP_NODES };
         ensure!(nodes <= most, Model, "a graph has {nodes} nodes, over the limit of {most}");
         let is_base = std::ptr::eq(graph, self.manifest.base.as_slice());
         for node in graph {

@@ -141,7 +141,8 @@ fn refined(field: &[f32], grid: &[usize], factor: usize, steepness: f32) -> Vec<
                 for (part, cells) in parts.chunks_mut(columns).enumerate() {
                     let offset = steepness * ((part as f32 + 0.5) / factor as f32 - 0.5);
                     for (column, cell) in cells.iter_mut().enumerate() {
-                        let (left, right) = (own[column] - before[column], after[column] - own[column]);
+                        let left = own[column] - before[column];
+                        let right = after[column] - own[column];
                         *cell = own[column] + offset * (left.min(right).max(0.0) + left.max(right).min(0.0));
                     }
                 }

@@ -29,7 +29,8 @@ pub fn primitive<S: Simd, const C: usize>(conserved: State<S, C>, gamma: f32) ->
 #[inline(always)]
 fn half_slope<S: Simd>(before: Lanes<S>, own: Lanes<S>, after: Lanes<S>) -> Lanes<S> {
     let zero = own.filled(0.0);
-    let (left, right) = (own - before, after - own);
+    let left = own - before;
+    let right = after - own;
     (0.25 * (left + right)).min(left.min(right).max(zero)).max(left.max(right).min(zero))
 }
 

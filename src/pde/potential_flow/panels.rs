@@ -54,7 +54,8 @@ impl Surface {
         let mut moments = [0.0; 5];
         for &other in &self.neighbours[index] {
             let offset = self.panels[other].point - own.point;
-            let (x, y) = (offset.dot(first), offset.dot(second));
+            let x = offset.dot(first);
+            let y = offset.dot(second);
             let change = f64::from(values[other] - values[index]);
             let weight = offset.dot(offset).powi(-2);
             let terms = [x * x, x * y, y * y, x * change, y * change];
@@ -86,7 +87,8 @@ fn cell_area(normal: Vector, offsets: &[Vector; NEIGHBOURS]) -> f64 {
     let reach = offsets[NEIGHBOURS - 1].length() / 2.0;
     let mut corners = vec![[reach, reach], [-reach, reach], [-reach, -reach], [reach, -reach]];
     for offset in offsets {
-        let (along_first, along_second) = (offset.dot(first), offset.dot(second));
+        let along_first = offset.dot(first);
+        let along_second = offset.dot(second);
         let excess = |[x, y]: [f64; 2]| x * along_first + y * along_second - offset.dot(*offset) / 2.0;
         if corners.iter().any(|&corner| excess(corner) > 0.0) {
             corners = clipped(&corners, excess);
@@ -99,7 +101,8 @@ fn cell_area(normal: Vector, offsets: &[Vector; NEIGHBOURS]) -> f64 {
 fn clipped(corners: &[[f64; 2]], excess: impl Fn([f64; 2]) -> f64) -> Vec<[f64; 2]> {
     let mut kept = Vec::with_capacity(corners.len() + 1);
     for (from, to) in edges(corners) {
-        let (before, after) = (excess(from), excess(to));
+        let before = excess(from);
+        let after = excess(to);
         if before <= 0.0 {
             kept.push(from);
         }

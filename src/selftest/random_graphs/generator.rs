@@ -35,7 +35,8 @@ impl Generator<'_> {
     /// Tries to add this many layers. They mostly follow one another, so that chains grow.
     pub fn grow(mut self, layers: usize) -> Vec<Known> {
         for _ in 0..layers {
-            let (count, branches) = (self.known.len(), self.random.below(4) == 0);
+            let count = self.known.len();
+            let branches = self.random.below(4) == 0;
             let from = self.known[if branches { self.random.below(count) } else { count - 1 }].clone();
             let layer = self.layer(from);
             self.known.extend(layer);
@@ -63,8 +64,11 @@ impl Generator<'_> {
 
     /// One more layer on a value, unless the draw does not suit it.
     fn layer(&mut self, Known { value: x, sides }: Known) -> Option<Known> {
-        let (outputs, flag, axes) = (self.pick(&CHANNELS), self.pick(&[false, true]), sides.len());
-        let (steps, coupled) = (self.place != Place::Base, self.place == Place::CoupledStep);
+        let outputs = self.pick(&CHANNELS);
+        let flag = self.pick(&[false, true]);
+        let axes = sides.len();
+        let steps = self.place != Place::Base;
+        let coupled = self.place == Place::CoupledStep;
         let value = match self.random.below(KINDS) {
             0..=3 if steps => {
                 // What is not masked must be a state, or the validator refuses a coupled step.
@@ -93,7 +97,8 @@ impl Generator<'_> {
                 [Unary::Tanh, Unary::Exp, function].into_iter().fold(x, |x, function| self.builder.unary(function, x))
             }
             8..=10 => {
-                let (other, how) = (self.partner(&sides), self.pick(&[Binary::Add, Binary::Sub, Binary::Mul]));
+                let other = self.partner(&sides);
+                let how = self.pick(&[Binary::Add, Binary::Sub, Binary::Mul]);
                 let other = if other.channels == x.channels { other } else { self.builder.conv(other, x.channels, 1) };
                 if flag { self.builder.binary(how, x, other) } else { self.builder.binary(how, other, x) }
             }
@@ -153,7 +158,8 @@ impl Generator<'_> {
         };
         let sizes = [self.pick(&[1, 2, 3, 3, 3, 5]), self.pick(&[1, 1, 1, 2, 3]), self.pick(&[0, 1, 1, 2])];
         let (dilation, transposed) = self.pick(&[(1, false), (1, false), (2, false), (1, true)]);
-        let ([kernel, stride, padding], outputs) = (sizes, outputs.next_multiple_of(groups));
+        let [kernel, stride, padding] = sizes;
+        let outputs = outputs.next_multiple_of(groups);
         let length = |&side: &usize| match transposed {
             true => ((side - 1) * stride + kernel).checked_sub(2 * padding),
             false => Some((side + 2 * padding).checked_sub((kernel - 1) * dilation + 1)? / stride + 1),
@@ -166,7 +172,8 @@ impl Generator<'_> {
         let changed = |side: &dyn Fn(usize) -> usize| small((0..old.len()).map(side).collect());
         let (sides, op) = match self.random.below(4) {
             0 => {
-                let (size, ceil) = (self.per_axis(&[1, 2, 3, 20]), self.pick(&[false, true]));
+                let size = self.per_axis(&[1, 2, 3, 20]);
+                let ceil = self.pick(&[false, true]);
                 let sides = changed(&|axis| if ceil { old[axis].div_ceil(size[axis]) } else { old[axis] / size[axis] });
                 (sides?, Op::Pool { kind: self.pick(&[PoolKind::Mean, PoolKind::Max]), size, ceil })
             }
@@ -182,8 +189,8 @@ impl Generator<'_> {
                 return Some(Known { value: self.builder.axis_matrix(x, axis, [rows, old[axis]]), sides });
             }
             _ => {
-                let (from, to) =
-                    (Vec::from_iter(old.iter().map(|&side| self.divisor(side))), self.per_axis(&[1, 2, 3]));
+                let from = Vec::from_iter(old.iter().map(|&side| self.divisor(side)));
+                let to = self.per_axis(&[1, 2, 3]);
                 let sides = changed(&|axis| old[axis] / from[axis] * to[axis]);
                 (sides?, Op::Resize { from, to, mode: self.pick(&RESIZE_MODES) })
             }

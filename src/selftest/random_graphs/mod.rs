@@ -22,7 +22,8 @@ fn builder(random: &mut Stream, shortest: usize, longest: &[usize], channels: us
 /// The output joins some of the last values, resized to the grid.
 fn base(random: &mut Stream) -> Result<Model> {
     let longest: &[usize] = [&[70][..], &[12, 12], &[12, 12], &[5, 5, 5]][random.below(4)];
-    let (channels, layers) = (CHANNELS[random.below(CHANNELS.len())], 4 + random.below(14));
+    let channels = CHANNELS[random.below(CHANNELS.len())];
+    let layers = 4 + random.below(14);
     let mut builder = builder(random, 1, longest, channels);
     let grid = builder.grid.clone();
     let known = vec![
@@ -79,7 +80,8 @@ fn assert_agreement(draw: fn(&mut Stream) -> Result<Model>, counts: [u64; 2]) {
         _ => (&[(Precision::F32, 1e-5)], counts[0]),
     };
     let count = std::env::var("ATCA_GRAPHS").map_or(count, |count| count.parse().unwrap());
-    let (mut failures, mut refused) = (Vec::new(), 0);
+    let mut failures = Vec::new();
+    let mut refused = 0;
     for seed in 0..count {
         let model = match draw(&mut Stream::new(seed, 0)) {
             Ok(model) => model,

@@ -176,7 +176,8 @@ def product_of_two(
         if isinstance(one, Scores):
             require(one.are_weights and isinstance(other, Value), "attention without a softmax")
             return _attended(builder, labels, one, Term(other_labels, other), result)
-    left, right = Term(*first), Term(*second)
+    left = Term(*first)
+    right = Term(*second)
     if set(left.labels) <= set(right.labels) or set(right.labels) <= set(left.labels):
         longer = max(left.labels, right.labels, key=len)
         labels = list(dict.fromkeys(longer))

@@ -11,7 +11,8 @@ from atca.exporting.lowering.layout import CHANNEL, Dim, Value, dim_of, length_o
 
 Graph = list[dict[str, Any]]
 
-MAX_CHANNELS, MAX_CONCAT_INPUTS = 1 << 14, 8
+MAX_CHANNELS = 1 << 14
+MAX_CONCAT_INPUTS = 8
 
 VECTOR = 8
 """The engine's heads and groups have a multiple of this many channels."""
@@ -72,7 +73,9 @@ class Call:
 class Builder:
     def __init__(self, prefix: str, grid: Sequence[int] = (), allows_noise: bool = False) -> None:
         """On `grid`, a constant that is linear in the coordinates is kept as such, so that it suits other grids."""
-        self.prefix, self.place, self.grid = prefix, prefix, list(grid)
+        self.prefix = prefix
+        self.place = prefix
+        self.grid = list(grid)
         self.graph: Graph = []
         self.weights: dict[str, Tensor] = {}
         self.names: dict[Tensor, str] = {}
@@ -97,7 +100,8 @@ class Builder:
 
     def look_through(self, node: int, kind: str) -> tuple[Any, int]:
         """The attributes and the input of a node of this kind, or else None and the node itself."""
-        op, inputs = self.graph[node]["op"], self.graph[node]["inputs"]
+        op = self.graph[node]["op"]
+        inputs = self.graph[node]["inputs"]
         return (op[kind], inputs[0]) if isinstance(op, dict) and kind in op else (None, node)
 
     def store(self, tensor: Any) -> str:

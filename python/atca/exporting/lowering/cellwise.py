@@ -95,7 +95,8 @@ def _neg(builder: Builder, call: Call) -> Value:
 
 @RULES.add("pow", "square", broadcasts=True)
 def _power(builder: Builder, call: Call) -> Value:
-    result, exponent = call.x, call.get("exponent", 2)
+    result = call.x
+    exponent = call.get("exponent", 2)
     require(isinstance(exponent, int | float) and abs(exponent) in (0.5, 1, 2, 3, 4), f"the power {exponent}")
     for _ in range(1, int(abs(exponent))):
         result = combined(builder, "mul", result, call.x)
@@ -114,7 +115,8 @@ def _clamp(builder: Builder, call: Call) -> Value:
 
 @RULES.add("minimum", "maximum", broadcasts=True)
 def _minimum_or_maximum(builder: Builder, call: Call) -> Value:
-    x, other = call["self"], call["other"]
+    x = call["self"]
+    other = call["other"]
     if not isinstance(x, Value):
         x, other = other, x
     return _extreme(builder, call.name[:3], x, other, len(call.shape))
@@ -141,9 +143,11 @@ def _softshrink(builder: Builder, call: Call) -> Value:
 @RULES.add("add", "sub", "rsub", "mul", "div", broadcasts=True)
 def _binary(builder: Builder, call: Call) -> Value:
     require(call.get("alpha", 1) == 1 and call.get("rounding_mode") is None, f"{call.name} with an option")
-    name, operands = call.name, [call["self"], call["other"]]
+    name = call.name
+    operands = [call["self"], call["other"]]
     if name == "rsub":
-        name, operands = "sub", operands[::-1]
+        name = "sub"
+        operands = operands[::-1]
     left, right = (with_rank(x, len(call.shape)) if isinstance(x, Value) else x for x in operands)
     if isinstance(left, Schedule) or isinstance(right, Schedule):
         schedule, x = (left, right) if isinstance(left, Schedule) else (right, left)
@@ -151,11 +155,13 @@ def _binary(builder: Builder, call: Call) -> Value:
         require(masks, f"the schedule as an operand of {name}")
         return builder.apply("mask", x)
     if name == "div":
-        name, right = "mul", unary(builder, right, "reciprocal") if isinstance(right, Value) else 1 / _tensor(right)
+        name = "mul"
+        right = unary(builder, right, "reciprocal") if isinstance(right, Value) else 1 / _tensor(right)
     if isinstance(left, Value) and isinstance(right, Value):
         return combined(builder, name, left, right)
     if name == "sub":
-        name, right = "add", _scaled(builder, right, -1) if isinstance(right, Value) else -_tensor(right)
+        name = "add"
+        right = _scaled(builder, right, -1) if isinstance(right, Value) else -_tensor(right)
     operands = [left, right] if isinstance(left, Value) else [right, left]
     return with_constant(builder, name, *operands)
 

@@ -71,7 +71,10 @@ def pointwise(builder: Builder, x: Value, index: int, weight: Any, bias: Any = N
 
 @RULES.add(*(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
 def _conv(builder: Builder, call: Call) -> Value:
-    x, weight, groups, transposed = call.x, call["weight"], call["groups"], "transpose" in call.name
+    x = call.x
+    weight = call["weight"]
+    groups = call["groups"]
+    transposed = "transpose" in call.name
     require(isinstance(weight, Tensor), "weights that depend on the input")
     kernel = weight.shape[2:]
     stride, dilation = (_per_axis(call[name], len(kernel)) for name in ("stride", "dilation"))
@@ -108,7 +111,8 @@ def _conv(builder: Builder, call: Call) -> Value:
 
 def _across_frames(builder: Builder, call: Call) -> Value:
     """A convolution whose first axis is not one of space, but a second axis of channels such as a history's frames."""
-    x, weight = call.x, call["weight"]
+    x = call.x
+    weight = call["weight"]
     _, channels, frames, *sides = x.shape
     first = {name: call[name][0] for name in ("stride", "padding", "dilation")}
     taps = F.conv1d(torch.eye(frames)[:, None], torch.eye(weight.shape[2])[:, None], **first)
@@ -124,13 +128,16 @@ def _absorb_pad(
     builder: Builder, node: int, padding: list[int], transposed: tuple[Tensor, list[int]] | None
 ) -> tuple[int, list[int], list[bool]]:
     """A convolution's source, padding and periodic axes, if it takes over the pad before it wherever it can."""
-    (pad, source), apart = builder.look_through(node, "pad"), (node, padding, [False] * len(padding))
+    (pad, source) = builder.look_through(node, "pad")
+    apart = (node, padding, [False] * len(padding))
     if pad is None or pad["before"] != pad["after"] or min(pad["before"]) < 0:
         return apart
-    wraps, joint = pad["mode"] == "circular", list(padding)
+    wraps = pad["mode"] == "circular"
+    joint = list(padding)
     for axis, cells in enumerate(pad["before"]):
         if transposed is not None and cells:
-            taps, stride = transposed[0].shape[2 + axis], transposed[1][axis]
+            taps = transposed[0].shape[2 + axis]
+            stride = transposed[1][axis]
             joint[axis] -= cells * stride
             if joint[axis] < 0 or (taps - 1 - joint[axis]) // stride > cells:
                 return apart
@@ -166,7 +173,8 @@ def _adaptive_pool(builder: Builder, call: Call) -> Value:
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
 )
 def _resize(builder: Builder, call: Call) -> Value:
-    x, sides = _fields(call), call.shape[2:]
+    x = _fields(call)
+    sides = call.shape[2:]
     whole = (
         isclose(f * old, new) for f, old, new in zip(call.get("scale_factors") or [], x.sides, sides, strict=False)
     )

@@ -15,7 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-REPEAT, SAMPLE, CHANNEL = -3, -2, -1
+REPEAT = -3
+SAMPLE = -2
+CHANNEL = -1
 
 
 class RefusalError(Exception):
@@ -143,7 +145,8 @@ class Value:
 
     def axis(self, index: int) -> int | None:
         """The spatial axis that an axis of the tensor is, if it is exactly one."""
-        dim, index = self.dims[index], index % len(self.dims)
+        dim = self.dims[index]
+        index = index % len(self.dims)
         if len(dim) == 1 and self.is_whole(dim[0]):
             return dim[0].role
         if self.is_field:

@@ -168,7 +168,8 @@ def summed(builder: Builder, x: Value, indices: Sequence[int]) -> Value:
 def _reduction(builder: Builder, call: Call) -> Value:
     x = call.x
     indices = sorted(index % len(x.dims) for index in call.get("dim") or range(len(x.dims)))
-    count, factor = prod(x.shape[index] for index in indices), 1.0
+    count = prod(x.shape[index] for index in indices)
+    factor = 1.0
     if call.name in ("var", "std"):
         correction = call.get("unbiased", call.get("correction"))
         require(count > 1, "the variance of one value")

@@ -159,7 +159,8 @@ def _unshuffled(builder: Builder, x: Value, factors: list[int]) -> tuple[int, Te
     """
     earlier, node = builder.look_through(x.node, "select")
     if earlier is None or None in earlier:
-        node, earlier = x.node, list(range(x.channels))
+        node = x.node
+        earlier = list(range(x.channels))
         builder.widths[node] = x.channels
     source, inner = builder.unshuffled.get(node, (node, (1,) * x.axes))
     channels = builder.widths[node] // prod(inner)

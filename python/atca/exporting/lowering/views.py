@@ -102,7 +102,9 @@ def _indexed(builder: Builder, x: Value, index: int, wanted: Tensor) -> Value:
 
 def padded(builder: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode: str) -> Value:
     """Adds cells before and after some of the tensor's axes, or crops them."""
-    before, after, dims = [0] * x.axes, [0] * x.axes, list(x.dims)
+    before = [0] * x.axes
+    after = [0] * x.axes
+    dims = list(x.dims)
     for index, amount in amounts.items():
         if (axis := x.axis(index)) is None:
             raise RefusalError("a pad or a slice of an axis that is not one of space")
@@ -124,7 +126,9 @@ def padded(builder: Builder, x: Value, amounts: dict[int, tuple[int, int]], mode
 
 @RULES.add("pad", "constant_pad_nd")
 def _pad(builder: Builder, call: Call) -> Value:
-    x, mode, pairs = call.x, call.get("mode", "constant"), zip(call["pad"][::2], call["pad"][1::2], strict=True)
+    x = call.x
+    mode = call.get("mode", "constant")
+    pairs = zip(call["pad"][::2], call["pad"][1::2], strict=True)
     require(not call["value"], "a pad with another constant than zero")
     amounts = {-1 - index: pair for index, pair in enumerate(pairs) if any(pair)}
     for index in [index for index in amounts if mode == "constant" and x.axis(index) is None]:
@@ -192,7 +196,8 @@ def _unbind(builder: Builder, call: Call) -> list[Value]:
 
 @RULES.add("chunk", "split", "split_with_sizes")
 def _split(builder: Builder, call: Call) -> list[Value]:
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for piece in call.node.meta["val"]:
         pieces.append(sliced(builder, call.x, call["dim"], slice(start, start := start + piece.shape[call["dim"]])))
     return pieces
@@ -225,7 +230,9 @@ def _repeat(builder: Builder, call: Call) -> Value:
 
 @RULES.add("repeat_interleave")
 def _repeat_interleave(builder: Builder, call: Call) -> Value:
-    x, index, times = call.x, call["dim"], call["repeats"]
+    x = call.x
+    index = call["dim"]
+    times = call["repeats"]
     require(isinstance(times, int) and index is not None, "repeat_interleave without one count and one axis")
     if (axis := x.axis(index)) is not None:
         factors = [times if other == axis else 1 for other in range(x.axes)]
@@ -239,7 +246,8 @@ def _repeat_interleave(builder: Builder, call: Call) -> Value:
 
 @RULES.add("cat", "concat", "concatenate", "stack", broadcasts=True)
 def _cat(builder: Builder, call: Call) -> Value:
-    index, pieces = call["dim"] % len(call.shape), []
+    index = call["dim"] % len(call.shape)
+    pieces = []
     for piece in call["tensors"]:
         require(isinstance(piece, Tensor | Value), "the schedule in a concatenation")
         if isinstance(piece, Value) and call.name == "stack":
@@ -258,7 +266,9 @@ def concatenated(
     values = [piece for piece, _ in pieces if isinstance(piece, Value)]
     require(all(only_channels(x.dims[index]) for x in values), "concatenation along another axis than the channels")
     dims = joint_dims([x.with_dim(index, ()) for x in values])
-    lists, constants, channels = [], [], 0
+    lists = []
+    constants = []
+    channels = 0
     for piece, length in pieces:
         extents = [length if other == index else length_of(dim, CHANNEL) for other, dim in enumerate(dims)]
         if isinstance(piece, Value):

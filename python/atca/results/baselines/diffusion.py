@@ -18,7 +18,8 @@ class _Diffusion(nn.Module):
 
     def __init__(self, scaling: Scaling, widths: Sequence[int], variances: Tensor) -> None:
         super().__init__()
-        self.size, self.increment = scaling.field[0], scaling.increment[0]
+        self.size = scaling.field[0]
+        self.increment = scaling.increment[0]
         self.code = ParameterCode(scaling.parameters) if scaling.parameters else None
         self.unet = UNet(2, widths, 1, [True], 1 + len(scaling.parameters), plain=True)
         self.register_buffer("variances", variances)
@@ -43,7 +44,8 @@ class _Diffusion(nn.Module):
         x = torch.randn_like(a)
         for level in reversed(range(len(self.kept))):
             clean = self.clean(a, x, params, torch.full((len(a), 1, 1), level, device=a.device))
-            variance, kept = self.variances[level], self.kept[level]
+            variance = self.variances[level]
+            kept = self.kept[level]
             earlier = self.kept[level - 1] if level else torch.ones_like(kept)
             mean = (earlier.sqrt() * variance * clean + (1 - variance).sqrt() * (1 - earlier) * x) / (1 - kept)
             x = mean + (variance * (1 - earlier) / (1 - kept)).sqrt() * torch.randn_like(x)
@@ -68,8 +70,10 @@ class Acdm(_Diffusion):
 
     def loss(self, a: Tensor, params: Tensor, truth: Tensor) -> Tensor:
         target = (truth - a) / self.increment if self.on_increment else truth / self.size
-        both, level = torch.cat([a / self.size, target], 1), self.random_levels(a)
-        (signal, noise), drawn = self.amplitudes(level), torch.randn_like(both)
+        both = torch.cat([a / self.size, target], 1)
+        level = self.random_levels(a)
+        (signal, noise) = self.amplitudes(level)
+        drawn = torch.randn_like(both)
         condition, noisy = (signal * both + noise * drawn).chunk(2, 1)
         return F.smooth_l1_loss(self.network(condition, noisy, params, level), drawn)
 
@@ -88,7 +92,9 @@ class PdeRefiner(_Diffusion):
         return a + self.increment * self.sample(a, params)
 
     def loss(self, a: Tensor, params: Tensor, truth: Tensor) -> Tensor:
-        target, level = (truth - a) / self.increment, self.random_levels(a)
-        (signal, noise), drawn = self.amplitudes(level), torch.randn_like(a)
+        target = (truth - a) / self.increment
+        level = self.random_levels(a)
+        (signal, noise) = self.amplitudes(level)
+        drawn = torch.randn_like(a)
         velocity = self.network(a / self.size, signal * target + noise * drawn, params, level)[:, 1:]
         return F.mse_loss(velocity, signal * drawn - noise * target)

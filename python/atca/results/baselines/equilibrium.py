@@ -16,10 +16,13 @@ _TRACKED = 2
 
 def anderson(function: Callable[[Tensor], Tensor], start: Tensor, iterations: int) -> Tensor:
     """Each iterate is the mix of the last few values whose residual is least, for each sample on its own."""
-    z, values, residuals = start, list[Tensor](), list[Tensor]()
+    z = start
+    values = list[Tensor]()
+    residuals = list[Tensor]()
     for _ in range(iterations):
         value = function(z)
-        values, residuals = [*values, value.flatten(1)][-_MEMORY:], [*residuals, (value - z).flatten(1)][-_MEMORY:]
+        values = [*values, value.flatten(1)][-_MEMORY:]
+        residuals = [*residuals, (value - z).flatten(1)][-_MEMORY:]
         stacked = torch.stack(residuals, 1)
         gram = (stacked @ stacked.mT).double()
         ridge = torch.diag_embed(1e-4 * gram.diagonal(dim1=1, dim2=2) + 1e-20)
@@ -31,7 +34,9 @@ def anderson(function: Callable[[Tensor], Tensor], start: Tensor, iterations: in
 class Equilibrium(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.lift, self.layers, self.projection = parts.lift, nn.ModuleList(parts.blocks), parts.projection
+        self.lift = parts.lift
+        self.layers = nn.ModuleList(parts.blocks)
+        self.projection = parts.projection
 
     def forward(self, a: Tensor, params: Tensor) -> Tensor:
         injected = self.lift(a, params)

@@ -56,7 +56,8 @@ impl Product<'_> {
         }
         let pitch = bundles.next_multiple_of(S::F32_LANES);
         let column_floats = cut.column_floats();
-        let (mut line, mut bundle) = (0, 0);
+        let mut line = 0;
+        let mut bundle = 0;
         self.fetcher.spread_over((planes * rows * pitch).div_ceil(VECTORS * S::F32_LANES));
         for first in (0..planes * rows * pitch).step_by(VECTORS * S::F32_LANES) {
             self.fetcher.turn();

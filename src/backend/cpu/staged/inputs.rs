@@ -101,7 +101,8 @@ fn map_pairs(line: &mut [f32], left: &[f32], right: &[f32], function: impl Fn(f3
 fn map_in_runs<const N: usize>(line: &mut [f32], left: &[f32], right: &[f32], function: impl Fn(f32, f32) -> f32) {
     let run = |left: &[f32; N], right: &[f32; N]| -> [f32; N] {
         compiler_fence(Ordering::SeqCst);
-        let (left, right) = (*left, *right);
+        let left = *left;
+        let right = *right;
         std::array::from_fn(|lane| function(left[lane], right[lane]))
     };
     for ((slots, left), right) in line.as_chunks_mut().0.iter_mut().zip(left.as_chunks().0).zip(right.as_chunks().0) {

@@ -34,7 +34,8 @@ use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, cells, index_of, position_of};
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, plan: &Plan, scratch: &Scratch) {
-    let (walk, parts) = (&Walk::new(memory, fused), &Parts::new(memory, fused, conv));
+    let walk = &Walk::new(memory, fused);
+    let parts = &Parts::new(memory, fused, conv);
     let bricks = walk.tiles() * cells(plan.cut.bricks);
     // The copies and the epilogue cost about as much as 32 more rows of weights.
     let cost = cells(plan.cut.brick) * (plan.distances.count() + 32) * plan.cut.columns;

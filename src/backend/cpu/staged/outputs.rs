@@ -25,12 +25,14 @@ impl Outputs<'_> {
     pub fn finish_cells<S: Simd>(&self, simd: S, block: &mut Block) {
         let &Self { memory, fused, cut, brick, ref sums } = self;
         let margin = fused.tiles.walked_part(fused.shape.extent).0;
-        let (outputs, width) = (fused.shape.channels, block.width);
+        let outputs = fused.shape.channels;
+        let width = block.width;
         brick.for_each_line(
             cut,
             #[inline(always)]
             |[z, y], line_of_bundles, first_member| {
-                let (z, y) = (z + margin[0], y + margin[1]);
+                let z = z + margin[0];
+                let y = y + margin[1];
                 let line = index_of([z, y, 0], fused.shape.extent);
                 let mut bundle = line_of_bundles * brick.counts[2];
                 let mut member = brick.skipped[2];

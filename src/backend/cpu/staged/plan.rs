@@ -61,7 +61,8 @@ impl Cut {
         if fused.tiles.ring() != NO_MARGIN && conv.planar.is_none() {
             return None;
         }
-        let (geometry, lanes) = (conv.geometry, isa.lanes());
+        let geometry = conv.geometry;
+        let lanes = isa.lanes();
         let tile = fused.tiles.walked_part(fused.shape.extent).1;
         let (bundles, form) = bundles_and_form(fused, conv, lanes)?;
         let along = bundles_along(&bundles, tile);
@@ -207,7 +208,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(cut: Cut, conv: &Conv) -> Result<Self> {
-        let (inputs, outputs) = (conv.geometry.inputs, conv.geometry.outputs);
+        let inputs = conv.geometry.inputs;
+        let outputs = conv.geometry.outputs;
         let taps = cut.bundles.taps();
         let depth = taps.len() * inputs;
         let phases = if cut.form == Form::AlongLines { cut.bundles.step[2] } else { 1 };
@@ -217,7 +219,8 @@ impl Plan {
         };
         let mut weights = Pages::zeros(depth * cut.columns)?;
         for index in 0..cells(cut.bundles.sides) * outputs {
-            let (member, output) = (index / outputs, index % outputs);
+            let member = index / outputs;
+            let output = index % outputs;
             let column = cut.column_of(member, output, outputs);
             let first = column / cut.panel * cut.panel;
             let width = cut.panel.min(cut.columns - first);

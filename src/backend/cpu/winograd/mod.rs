@@ -74,7 +74,8 @@ impl Weights {
     pub fn new(conv: &Conv, isa: Isa) -> Result<Self> {
         let ConvGeometry { inputs: channels, outputs, kernel: [planes, ..], .. } = conv.geometry;
         let inputs = planes * channels;
-        let (padded_outputs, panel) = (outputs.next_multiple_of(isa.lanes()), isa.lanes() * isa.tile_vectors());
+        let padded_outputs = outputs.next_multiple_of(isa.lanes());
+        let panel = isa.lanes() * isa.tile_vectors();
         let mut values = Pages::zeros(PLANES * inputs * padded_outputs)?;
         let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
         values.par_chunks_mut(PLANES * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
@@ -119,7 +120,8 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
         return;
     }
     // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
-    let (threads, least_groups) = (scratch.threads(), squares.div_ceil(MAX_SQUARES));
+    let threads = scratch.threads();
+    let least_groups = squares.div_ceil(MAX_SQUARES);
     let parts = (threads / least_groups).clamp(1, blocks);
     let groups = least_groups.next_multiple_of(threads / parts).min(squares);
     let cost = squares / groups * PLANES * weights.inputs * weights.padded_outputs / parts;
@@ -161,7 +163,8 @@ impl WithSimd for Item<'_> {
         let count = squares.len();
         let channels = weights.zeros.len();
         let pitch = weights.planes * channels;
-        let (input_plane, sum_plane) = (plane(count, pitch), plane(count, BLOCK_CHANNELS));
+        let input_plane = plane(count, pitch);
+        let sum_plane = plane(count, BLOCK_CHANNELS);
         let (inputs, sums) = scratch.split_at_mut(PLANES * input_plane);
         for (index, square) in squares.iter().enumerate() {
             let mut cells = [weights.zeros.as_slice(); 3 * PLANES];
@@ -219,7 +222,8 @@ impl WithSimd for Item<'_> {
 
 #[inline(always)]
 fn transform_inputs<S: Simd>(simd: S, cells: &[&[f32]; PLANES], target: &mut [f32], plane: usize) {
-    let (plane, target) = (plane / S::F32_LANES, vectors_mut::<S>(target));
+    let plane = plane / S::F32_LANES;
+    let target = vectors_mut::<S>(target);
     for vector in 0..cells[0].len() / S::F32_LANES {
         let mut rows = [[simd.splat_f32s(0.0); POINTS]; POINTS];
         for (row, cells) in rows.iter_mut().zip(cells.as_chunks::<POINTS>().0) {
@@ -281,7 +285,8 @@ impl Product<'_> {
     #[inline(always)]
     fn run<S: Simd, const VECTORS: usize>(mut self, simd: S, squares: usize, fetcher: &mut Fetcher) {
         // The register tiles differ by at most one square. The first two each prefetch half of the next panel.
-        let (tiles, mut first) = (squares.div_ceil(TILE_ROWS), 0);
+        let tiles = squares.div_ceil(TILE_ROWS);
+        let mut first = 0;
         for tile in 0..tiles {
             fetcher.turn();
             let ahead = self.next.as_ptr().wrapping_add(tile.min(1) * self.panel.len() / 2);

@@ -29,8 +29,10 @@ fn fma<S: Simd>(simd: S, factor: f32, x: S::f32s, y: S::f32s) -> S::f32s {
 
 #[inline(always)]
 pub fn inputs<S: Simd>(simd: S, d: [S::f32s; POINTS]) -> [S::f32s; POINTS] {
-    let (even_a, odd_a) = (fma(simd, -B * B, d[2], d[4]), fma(simd, -B * B, d[1], d[3]));
-    let (even_b, odd_b) = (fma(simd, -A * A, d[2], d[4]), fma(simd, -A * A, d[1], d[3]));
+    let even_a = fma(simd, -B * B, d[2], d[4]);
+    let odd_a = fma(simd, -B * B, d[1], d[3]);
+    let even_b = fma(simd, -A * A, d[2], d[4]);
+    let odd_b = fma(simd, -A * A, d[1], d[3]);
     [
         fma(simd, A * A * B * B, d[0], fma(simd, -(A * A + B * B), d[2], d[4])),
         fma(simd, A, odd_a, even_a),
@@ -43,8 +45,10 @@ pub fn inputs<S: Simd>(simd: S, d: [S::f32s; POINTS]) -> [S::f32s; POINTS] {
 
 #[inline(always)]
 pub fn outputs<S: Simd>(simd: S, m: [S::f32s; POINTS]) -> [S::f32s; OUTPUTS] {
-    let (even_a, odd_a) = (simd.add_f32s(m[1], m[2]), simd.sub_f32s(m[1], m[2]));
-    let (even_b, odd_b) = (simd.add_f32s(m[3], m[4]), simd.sub_f32s(m[3], m[4]));
+    let even_a = simd.add_f32s(m[1], m[2]);
+    let odd_a = simd.sub_f32s(m[1], m[2]);
+    let even_b = simd.add_f32s(m[3], m[4]);
+    let odd_b = simd.sub_f32s(m[3], m[4]);
     [
         simd.add_f32s(m[0], simd.add_f32s(even_a, even_b)),
         fma(simd, A, odd_a, simd.mul_f32s(simd.splat_f32s(B), odd_b)),

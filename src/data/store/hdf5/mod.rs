@@ -121,7 +121,8 @@ fn unless_unclosed(path: &Path, cause: io::Error) -> io::Error {
 }
 
 fn element(datatype: &DatatypeMessage) -> Option<Element> {
-    let (bytes, big_endian) = (datatype.element_size() as usize, datatype.contains_byte_order(ByteOrder::BigEndian));
+    let bytes = datatype.element_size() as usize;
+    let big_endian = datatype.contains_byte_order(ByteOrder::BigEndian);
     let class = match datatype {
         DatatypeMessage::FloatingPoint { .. } => datatype.ieee_format().map(|_| Class::Float)?,
         DatatypeMessage::FixedPoint { signed: true, .. } => Class::Int,

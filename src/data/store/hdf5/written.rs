@@ -59,7 +59,8 @@ impl Wanted<'_> {
         let counts = Vec::from_iter(touched.iter().map(Range::len));
         let chunk_strides = strides(&counts);
         let value_strides = strides(&Vec::from_iter(self.block.iter().map(Range::len)));
-        let (axes, width) = (0..counts.len(), self.dataset.element_size());
+        let axes = 0..counts.len();
+        let width = self.dataset.element_size();
         for number in 0..counts.iter().product() {
             let place = |axis: usize| touched[axis].start + number / chunk_strides[axis] % counts[axis];
             let corner = |axis: usize| (place(axis) * chunk[axis] as usize).max(self.block[axis].start);
@@ -71,7 +72,8 @@ impl Wanted<'_> {
             match self.dataset.read_chunk_raw_at(&Vec::from_iter(axes.clone().map(|axis| place(axis) as u64))) {
                 Ok(_) => {}
                 Err(Hdf5Error::InvalidState(_)) => {
-                    let (name, index) = (self.name(), Vec::from_iter(axes.map(corner)));
+                    let name = self.name();
+                    let index = Vec::from_iter(axes.map(corner));
                     return Err(unsupported(format!("`{name}` was never written at index {index:?}; {REMEDY}")));
                 }
                 Err(cause) => return Err(failure(cause)),
@@ -82,7 +84,8 @@ impl Wanted<'_> {
 
     /// The sources of a virtual dataset must exist, and cover the block.
     fn check_sources(&self) -> io::Result<()> {
-        let (name, shape) = (self.name(), self.dataset.shape().map_err(failure)?);
+        let name = self.name();
+        let shape = self.dataset.shape().map_err(failure)?;
         let mappings = self.dataset.virtual_mappings().map_err(failure)?;
         // An unlimited mapping reaches as far as its sources do.
         let (unlimited, limited): (Vec<_>, Vec<_>) =
