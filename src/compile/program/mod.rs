@@ -10,11 +10,14 @@ mod decoder;
 mod depth;
 mod joined;
 mod norm;
+mod patches;
 mod physics;
 mod planar;
 mod remap;
 mod resample;
+mod schedule;
 mod spectral;
+mod tensor;
 mod tokens;
 
 use std::sync::Arc;
@@ -31,19 +34,19 @@ pub use decoder::{Depth, PerDepthDecoder};
 pub use depth::{Part, Passes, RecurrentSteps, Settle};
 pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
 pub use norm::{CellNorm, CellNormKind, GroupNorm, NORM_CHUNK_CELLS, Norm};
+pub use patches::{Blend, Gather, Noise, Place, Scatter};
 pub use physics::{Descend, Operands, Stencil, Transform};
 pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
 pub use remap::Remap;
 pub use resample::Resample;
 #[cfg(test)]
 pub use resample::Share;
+pub use schedule::{Schedule, Tiles, Trim};
 pub use spectral::{Axis, Basis, CellOrder, Matrix, MatrixKey, Mix};
+pub use tensor::{Buffer, BufferId, Element, Layout, Role, Strides, Tensor};
 pub use tokens::{TOKEN_CHUNK_CELLS, TokenProduct};
 
-use crate::adapt::rings::Enlistment;
-use crate::adapt::windows::Windows;
-use crate::domain::{AXES, Array, Extent, ONE_CELL, PatchGrid, Shape, Sparse, cells, index_of};
-use crate::model::ghosts::Origin;
+use crate::domain::{Array, Extent, PatchGrid, Shape};
 use crate::model::graph::{Binary, PoolKind, Unary};
 use crate::model::shape::ConvGeometry;
 
@@ -68,45 +71,6 @@ impl Program {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BufferId(pub usize);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Buffer {
-    pub element: Element,
-    pub length: usize,
-    pub bytes: usize,
-    pub role: Role,
-    /// The bytes from the start of the arena.
-    pub offset: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    /// A value in the precision of the networks.
-    Activation,
-    F32,
-    U32,
-}
-
-impl Element {
-    /// The value of an element that is 32 bits wide.
-    pub fn value_of(self, word: u32) -> f64 {
-        match self {
-            Self::U32 => word.into(),
-            Self::Activation | Self::F32 => f32::from_bits(word).into(),
-        }
-    }
-}
-
-/// The inputs lie together at the start of the arena and the outputs follow, so that each is one copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Input,
-    Output,
-    Internal,
-}
-
 /// The buffers that the host writes before a run and reads after it.
 #[derive(Clone, Copy, Debug)]
 pub struct Ports {
@@ -121,157 +85,6 @@ pub struct Ports {
     /// A piece's survey may give the norm of the base's prediction on each patch.
     pub sizes: Option<BufferId>,
     pub totals: Option<Sharing>,
-}
-
-/// A batch of values in a buffer. A tensor of one cell reads the same at every position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tensor {
-    pub buffer: BufferId,
-    /// The shape of one sample or, in sparse storage, of one slot.
-    pub shape: Shape,
-    pub layout: Layout,
-    /// Set if the tensor's samples are slots.
-    pub sparse: Option<Sparse>,
-    /// The channels that each sample has in the buffer before and after the tensor's own. Only a planar one has any.
-    pub skipped: [usize; 2],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
-    /// `[sample, channel, cell]` in f32, as users hold fields.
-    Planar,
-    /// `[sample, cell, channel]`, with each cell's channels padded to `pitch`.
-    ChannelsLast { pitch: usize },
-}
-
-/// Distances in elements.
-#[derive(Clone, Copy, Debug)]
-pub struct Strides {
-    pub sample: usize,
-    pub cell: usize,
-    pub channel: usize,
-}
-
-impl Tensor {
-    /// A buffer with one 32-bit word for each cell of each sample.
-    pub fn of_words(buffer: BufferId, extent: Extent) -> Self {
-        Self { buffer, shape: Shape { channels: 1, extent }, layout: Layout::Planar, sparse: None, skipped: [0; 2] }
-    }
-
-    /// The shape of the field that it holds, or holds some patches of.
-    pub fn field_shape(&self) -> Shape {
-        Shape { extent: self.sparse.map_or(self.shape.extent, |sparse| sparse.grid.extent), ..self.shape }
-    }
-
-    /// Some channels of a planar tensor, in place. Only fused kernels can read it.
-    pub fn channel_run(self, channels: std::ops::Range<usize>) -> Self {
-        let skipped = [self.skipped[0] + channels.start, self.skipped[1] + self.shape.channels - channels.end];
-        Self { shape: Shape { channels: channels.len(), ..self.shape }, skipped, ..self }
-    }
-
-    /// The element of the buffer at which the tensor starts.
-    #[inline]
-    pub fn start(&self) -> usize {
-        self.skipped[0] * cells(self.shape.extent)
-    }
-
-    #[inline]
-    pub fn strides(&self) -> Strides {
-        let stored_channels = self.skipped[0] + self.shape.channels + self.skipped[1];
-        let cells = cells(self.shape.extent);
-        let moves = usize::from(self.shape.extent != ONE_CELL);
-        match self.layout {
-            Layout::Planar => Strides { sample: stored_channels * cells, cell: moves, channel: cells },
-            Layout::ChannelsLast { pitch } => Strides { sample: cells * pitch, cell: moves * pitch, channel: 1 },
-        }
-    }
-}
-
-/// The packed schedule, in device buffers. See [`crate::adapt::order::Packing`].
-#[derive(Clone, Debug)]
-pub struct Schedule {
-    pub grid: PatchGrid,
-    pub samples: usize,
-    /// The first stage that walks it.
-    pub stage: usize,
-    /// The most patches of the batch that a list holds. With none, the depths are not packed.
-    pub slots: usize,
-    pub steps: usize,
-    pub depths: BufferId,
-    pub order: BufferId,
-    pub rows: BufferId,
-    pub counts: BufferId,
-    /// Gets the number of patches that want a slot, if they may be too many. The result then means nothing.
-    pub demand: Option<BufferId>,
-    /// How a stage's own depths are found, and the schedule of any stage that reads its result.
-    pub enlistment: Option<Enlistment>,
-    pub read_by: Option<usize>,
-    /// Set if it has the first schedule's depths on a grid with ghost patches, which come from these.
-    pub origins: Option<[Vec<Origin>; 3]>,
-}
-
-impl Schedule {
-    /// Patches in the whole batch.
-    pub fn patches(&self) -> usize {
-        self.samples * self.grid.count()
-    }
-
-    /// The buffers that packing fills.
-    pub fn lists(&self) -> impl Iterator<Item = BufferId> {
-        [self.order, self.rows, self.counts].into_iter().filter(|_| self.slots > 0)
-    }
-
-    /// The number here of one of the prediction's steps, or of the stage's first.
-    pub fn list_of(&self, step: Option<usize>) -> usize {
-        let Some(own) = &self.enlistment else { return step.unwrap_or(0) };
-        own.outer_lists + step.map_or(0, |step| step + 1 - own.keeping.start())
-    }
-}
-
-/// The cells that a kernel computes. The lengths of the last three lists are known only on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tiles {
-    /// Every cell of every sample.
-    Dense { samples: usize },
-    /// Every cell of the packed windows that are active at `step`. A window is a sample of its tensors.
-    Windows { step: usize },
-    /// The slots of the patches that are active at `step`: their own cells, and perhaps their rings, which lie in the
-    /// patches that rest. Every tensor that the kernel uses cell by cell has this storage.
-    Patches { step: usize, storage: Sparse, ring: bool, trim: Option<Trim> },
-    /// Every cell of the samples that have not settled. The schedule has each sample as one patch.
-    Running,
-}
-
-/// Leaves out the cells of a list that are not within `reach` of a patch in the list `seeds`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Trim {
-    pub seeds: usize,
-    pub reach: Extent,
-}
-
-impl Tiles {
-    pub fn storage(self) -> Option<Sparse> {
-        match self {
-            Self::Patches { storage, .. } => Some(storage),
-            Self::Dense { .. } | Self::Windows { .. } | Self::Running => None,
-        }
-    }
-
-    /// How far past each side of a patch a kernel computes.
-    pub fn ring(self) -> Extent {
-        match self {
-            Self::Patches { storage, ring: true, .. } => storage.margin,
-            Self::Patches { .. } | Self::Dense { .. } | Self::Windows { .. } | Self::Running => [0; 3],
-        }
-    }
-
-    /// The start and the sides of what a kernel computes in each tile of `extent`. It skips a margin, except for rings.
-    pub fn walked_part(self, extent: Extent) -> (Extent, Extent) {
-        match self {
-            Self::Patches { storage, ring: false, .. } => (storage.margin, storage.grid.patch),
-            Self::Patches { .. } | Self::Dense { .. } | Self::Windows { .. } | Self::Running => ([0; 3], extent),
-        }
-    }
 }
 
 pub struct Kernel {
@@ -441,74 +254,6 @@ impl From<Binary> for Combine {
             Binary::Min => Self::Min,
             Binary::Max => Self::Max,
         }
-    }
-}
-
-/// Copies the window of each active patch into its row of `target`. A source of one cell stays one cell.
-pub struct Gather {
-    pub windows: Windows,
-    pub source: Tensor,
-    pub target: Tensor,
-}
-
-/// `sigma` times the noise of the field cell that each cell of `target` stands for.
-pub struct Noise {
-    pub tiles: Tiles,
-    pub windows: Windows,
-    pub step: usize,
-    pub sigma: f64,
-    pub place: Place,
-    pub target: Tensor,
-}
-
-/// Where a grid lies in the whole field, round which it may wrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub origin: Extent,
-    pub whole: Extent,
-}
-
-impl Place {
-    pub fn whole(extent: Extent) -> Self {
-        Self { origin: [0; 3], whole: extent }
-    }
-
-    /// The position in the whole field of one of the grid's cells.
-    pub fn of(&self, cell: Extent) -> Extent {
-        AXES.map(|axis| (self.origin[axis] + cell[axis]) % self.whole[axis])
-    }
-
-    /// The number that keys that cell's noise.
-    pub fn number(&self, cell: Extent) -> u32 {
-        index_of(self.of(cell), self.whole) as u32
-    }
-}
-
-/// `base`, plus the weighted corrections of the active windows over each cell.
-pub struct Blend {
-    pub windows: Windows,
-    pub base: Tensor,
-    pub refined: Tensor,
-    /// The windows hold refined fields, rather than corrections.
-    pub holds_fields: bool,
-    pub target: Tensor,
-}
-
-/// Writes the sparse `values` into `target` on the patches that are active at `step`, added to any field `onto`.
-pub struct Scatter {
-    pub step: usize,
-    pub values: Tensor,
-    pub onto: Option<Tensor>,
-    pub target: Tensor,
-}
-
-impl Scatter {
-    pub fn tiles(&self) -> Tiles {
-        Tiles::Patches { step: self.step, storage: self.storage(), ring: false, trim: None }
-    }
-
-    pub fn storage(&self) -> Sparse {
-        self.values.sparse.expect("the values are sparse")
     }
 }
 
