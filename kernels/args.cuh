@@ -604,18 +604,25 @@ struct ScatterArgs {
   float* target;
 };
 
-// A load has no `left`, and only an op on two values has a `right`. The view of a load or a store is one channel.
-struct Instruction {
+// What an instruction of the bounds takes its operand from. With none, it works on the running value alone.
+enum OperandKind : uint32_t { kNoOperand, kChannel, kOneValue, kConstant, kRegister };
+
+// The op's view is one channel, and its operand the bits of a constant or the number of a register. With `kStore`, the
+// running value is written to that channel or register.
+struct alignas(16) Instruction {
   EpilogueOp op;
-  int to, left, right;  // registers; negative for none
-  int unused;
+  uint32_t kind;
+  int replaces;  // whether the operand takes the running value's place
 };
 
+constexpr int kMaxWarmedChannels = 8;
+
 struct BoundArgs {
+  View warmed[kMaxWarmedChannels];  // the channels that a block asks for before its first instruction
   const Instruction* instructions;
+  int warmed_count;
   int length;
   int samples, cells;
-  int unused;
 };
 
 // Where one position of an axis takes its value from.
@@ -661,7 +668,7 @@ struct ConserveArgs {
   Patches grid;
   int sums;
   int slices;  // the blocks of a sample
-  int unused;
+  int run;     // 4 if so many cells in a row always share a patch, and else 1
 };
 
 struct EnlistArgs {

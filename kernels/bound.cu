@@ -1,9 +1,9 @@
 // Runs the instructions that end a prediction, such as a gas's floors. src/compile/program/bound.rs defines them.
 //
-// The field is planar f32, and changes in place. A thread takes eight cells, a block's width apart, and keeps their
-// registers in shared memory, where an instruction can index them. It writes only a value that changes, so the kernel
-// is bound by reading the field.
-// Shared memory: 32 bytes for each thread and register.
+// The field is planar f32, and changes in place. A thread takes eight cells, a block's width apart. Their running
+// values are in its registers, and the few that an instruction keeps are in shared memory. A block first asks for all
+// its channels, so that no instruction waits for memory in its turn, and it writes only a value that changes. Shared
+// memory: 32 bytes for each thread and register, of which there is at least one.
 
 #include "epilogue.cuh"
 
@@ -34,17 +34,9 @@ struct Cells {
 
   ATCA_DEVICE void load(const View& view, Vector& values) const {
     const float* start = in(view);
-    const bool is_one_value = view.cell_stride == 0;
-    float one[1] = {};
-    load_if(is_one_value, one, start);
-    if (is_one_value) {
-#pragma unroll
-      for (int i = 0; i < kBoundCells; ++i) values[i] = one[0];
-      return;
-    }
 #pragma unroll
     for (int i = 0; i < kBoundCells; ++i) {
-      one[0] = 0;
+      float one[1] = {};
       load_if(i * kBlockThreads < remaining, one, start + i * kBlockThreads);
       values[i] = one[0];
     }
@@ -62,45 +54,50 @@ struct Cells {
   }
 };
 
-ATCA_DEVICE void execute(const Instruction& instruction, const Cells& cells) {
-  const int to = instruction.to;
-  const int left = instruction.left;
-  const int right = instruction.right;
-  const uint32_t operation = instruction.op.operation;
-  Vector values[1];
-  if (left < 0) {
-    cells.load(instruction.op.view, values[0]);
-    return write(to, values[0]);
+ATCA_DEVICE void execute(const Instruction& instruction, const Cells& cells, Vector (&running)[1]) {
+  const EpilogueOp& op = instruction.op;
+  if (instruction.kind == kNoOperand) return activate(op, running);
+  if (op.operation == kStore) {
+    return instruction.kind == kRegister ? write(op.operand, running[0]) : cells.store(op.view, running[0]);
   }
-  read(left, values[0]);
-  if (right >= 0) {
-    Vector operand[1];
-    read(right, operand[0]);
-    combine_values(operation, values, operand);
-    return write(to, values[0]);
+  Vector operand[1];
+  if (instruction.kind == kChannel) {
+    cells.load(op.view, operand[0]);
+  } else if (instruction.kind == kRegister) {
+    read(op.operand, operand[0]);
+  } else {
+    float one[1] = {__uint_as_float(op.operand)};
+    load_if(instruction.kind == kOneValue, one, cells.in(op.view));
+    transform(operand, [&](float, int, int) { return one[0]; });
   }
-  if (operation == kStore) return cells.store(instruction.op.view, values[0]);
-  activate(instruction.op, values);
-  write(to, values[0]);
+  if (instruction.replaces) return transform(running, [&](float, int, int i) { return operand[0][i]; });
+  combine_values(op.operation, running, operand);
 }
 
 }  // namespace bounds
 
-ATCA_KERNEL(bound, BoundArgs, kBlockThreads) {
+ATCA_KERNEL_WITH_ROOM(bound, BoundArgs, kBlockThreads, 4) {
   using namespace bounds;
-  // Each instruction would otherwise wait for the L2 cache in its turn.
+  const int pieces = divide_up(args.cells, kPieceCells);
+  const int sample = blockIdx.x / pieces;
+  const int corner = blockIdx.x % pieces * kPieceCells;
+  const Cells sector = {{sample, min(corner + int(threadIdx.x) * kBoundCells, args.cells - 1)}};
+#pragma unroll 1
+  for (int index = 0; index < args.warmed_count; ++index)
+    bring_into_cache(sector.in(args.warmed[index]), register_at(0));
+#pragma unroll 1
   for (int at = threadIdx.x * kSectorBytes; at < args.length * int(sizeof(Instruction));
        at += kBlockThreads * kSectorBytes) {
     bring_into_cache(reinterpret_cast<const char*>(args.instructions) + at, register_at(0));
   }
   commit_copies();
   wait_for_copies<0>();
-  const int pieces = divide_up(args.cells, kPieceCells);
+  const int first = corner + threadIdx.x;
+  const Cells cells = {{sample, first}, args.cells - first};
+  Vector running[1] = {};
 #pragma unroll 1
-  for (int item = blockIdx.x; item < args.samples * pieces; item += gridDim.x) {
-    const int first = item % pieces * kPieceCells + threadIdx.x;
-    const Cells cells = {{item / pieces, first}, args.cells - first};
-#pragma unroll 1
-    for (int index = 0; index < args.length; ++index) execute(args.instructions[index], cells);
+  for (int index = 0; index < args.length; ++index) {
+    const Instruction instruction = args.instructions[index];
+    execute(instruction, cells, running);
   }
 }

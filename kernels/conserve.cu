@@ -9,47 +9,64 @@
 
 namespace conserve {
 
-constexpr int kAtOnce = 8;
-using Values = float[kAtOnce];
+constexpr int kRuns = 4;
 
 ATCA_DEVICE double* shared_totals() { return reinterpret_cast<double*>(shared_memory()); }
 
-// Some cells of a thread, a block's width apart.
+// Some runs of cells of a thread, each within one patch. They lie a block's runs apart.
+template <int kRun>
 struct Cells {
-  Site first;
-  bool counts[kAtOnce];
-  bool is_refined[kAtOnce];
+  static constexpr int kCount = kRuns * kRun;
+  static constexpr int kDistance = kBlockThreads * kRun;
+  using Values = float[kRuns][kRun];
 
-  ATCA_DEVICE Cells(const ConserveArgs& args, Site first) : first(first) {
+  const ConserveArgs& args;
+  Site first;
+  bool is_taken[kRuns];
+  bool is_refined[kRuns];
+
+  ATCA_DEVICE Cells(const ConserveArgs& args, Site first) : args(args), first(first) {
     const int cells = cells_in(args.grid.extent);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int cell = first.cell + i * kBlockThreads;
+    for (int i = 0; i < kRuns; ++i) {
+      const int cell = first.cell + i * kDistance;
       Cell place = cell_at(args.grid.extent, min(cell, cells - 1));
       place.sample = first.sample;
-      counts[i] = cell < cells;
+      is_taken[i] = cell < cells;
       is_refined[i] = args.depths && args.depths[patch_of(args.grid, place)] > 0;
     }
-    if (!args.mask.data) return;
-    Values mask;
-    load(args.mask, 0, mask);
+  }
+
+  template <class Body>
+  ATCA_DEVICE static void for_each(Body body) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) counts[i] &= mask[i] != 0;
+    for (int i = 0; i < kCount; ++i) body(i / kRun, i % kRun);
   }
 
   ATCA_DEVICE float* in(const View& view, int channel) const {
     return static_cast<float*>(view.data) + offset_of(view, first, channel);
   }
 
-  // A cell that does not count reads as zero.
+  // A run that is not taken keeps its values.
   ATCA_DEVICE void load(const View& view, int channel, Values& values) const {
     const float* start = in(view, channel);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      float one[1] = {};
-      load_if(counts[i], one, start + i * kBlockThreads);
-      values[i] = one[0];
-    }
+    for (int i = 0; i < kRuns; ++i) load_if(is_taken[i], values[i], start + i * kDistance);
+  }
+
+  // A value that is not finite stays, so that the engine still reports it.
+  ATCA_DEVICE void load_bounded(const SumTerm& term, Values& values) const {
+    load(args.field, term.channel, values);
+    for_each([&](int i, int j) {
+      const float value = values[i][j];
+      values[i][j] = fabsf(value) < INFINITY ? fminf(fmaxf(value, term.least), term.most) : value;
+    });
+  }
+
+  // They are 1 on the cells that count, and 0 on the others.
+  ATCA_DEVICE void find_weights(Values& weights) const {
+    for_each([&](int i, int j) { weights[i][j] = is_taken[i]; });
+    if (args.mask.data) load(args.mask, 0, weights);
   }
 };
 
@@ -66,13 +83,6 @@ struct Sum {
         first(args.terms + args.starts[index]),
         end(args.terms + args.starts[index + 1]) {}
 
-  // A value that is not finite stays, so that the engine still reports it.
-  ATCA_DEVICE void load_bounded(const Cells& cells, const SumTerm& term, Values& values) const {
-    cells.load(args.field, term.channel, values);
-#pragma unroll
-    for (float& value : values) value = fabsf(value) < INFINITY ? fminf(fmaxf(value, term.least), term.most) : value;
-  }
-
   ATCA_DEVICE static float bound(const SumTerm& term, bool rises) {
     return rises == (term.weight > 0) ? term.most : term.least;
   }
@@ -84,66 +94,95 @@ struct Sum {
     return found;
   }
 
-  // How far each cell can move the sum.
-  ATCA_DEVICE void find_rooms(const Cells& cells, bool rises, bool is_limited, Values& rooms) const {
-#pragma unroll
-    for (float& room : rooms) room = is_limited ? INFINITY : 1;
+  // How far each cell that counts can move the sum.
+  template <int kRun>
+  ATCA_DEVICE void find_rooms(const Cells<kRun>& cells, bool rises, bool is_limited,
+                              float (&rooms)[kRuns][kRun]) const {
+    cells.find_weights(rooms);
+    if (!is_limited) return;
+    cells.for_each([&](int i, int j) { rooms[i][j] = rooms[i][j] == 0 ? 0 : INFINITY; });
 #pragma unroll 1
-    for (const SumTerm* term = first; is_limited && term < end; ++term) {
-      Values values;
-      load_bounded(cells, *term, values);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        rooms[i] = fminf(rooms[i], fabsf(__fdividef(bound(*term, rises) - values[i], term->weight)));
-      }
+    for (const SumTerm* term = first; term < end; ++term) {
+      float values[kRuns][kRun] = {};
+      cells.load_bounded(*term, values);
+      cells.for_each([&](int i, int j) {
+        rooms[i][j] = fminf(rooms[i][j], fabsf(__fdividef(bound(*term, rises) - values[i][j], term->weight)));
+      });
     }
   }
 
-  template <class Visit>
+  template <int kRun, class Visit>
   ATCA_DEVICE void for_each_cells(Visit visit) const {
-    constexpr int kBlockCells = kAtOnce * kBlockThreads;
+    constexpr int kBlockCells = kRuns * kRun * kBlockThreads;
 #pragma unroll 1
-    for (int cell = slice * kBlockCells + threadIdx.x; cell < cells_in(args.grid.extent);
+    for (int cell = slice * kBlockCells + threadIdx.x * kRun; cell < cells_in(args.grid.extent);
          cell += args.slices * kBlockCells) {
-      Cells cells(args, {sample, cell});
+      Cells<kRun> cells(args, {sample, cell});
       visit(cells);
     }
+  }
+
+  // The totals are the defect, the room to fall and to rise in all cells, and that in the refined ones.
+  template <int kRun>
+  ATCA_DEVICE void add_to(double (&totals)[kSumTotals]) const {
+    const bool limits[2] = {is_limited(false), is_limited(true)};
+    for_each_cells<kRun>([&](const Cells<kRun>& cells) {
+      float parts[kSumTotals] = {};
+      float weights[kRuns][kRun];
+#pragma unroll 1
+      for (const SumTerm* term = first; term < end; ++term) {
+        float before[kRuns][kRun] = {};
+        float after[kRuns][kRun] = {};
+        cells.load(args.before, term->channel, before);
+        cells.load_bounded(*term, after);
+        cells.find_weights(weights);
+        cells.for_each(
+            [&](int i, int j) { parts[0] += weights[i][j] == 0 ? 0 : term->weight * (before[i][j] - after[i][j]); });
+      }
+#pragma unroll
+      for (int rises = 0; rises < 2; ++rises) {
+        find_rooms(cells, rises, limits[rises], weights);
+        cells.for_each([&](int i, int j) {
+          parts[1 + rises] += weights[i][j];
+          parts[3 + rises] += cells.is_refined[i] ? weights[i][j] : 0;
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < kSumTotals; ++i) totals[i] += parts[i];
+    });
+  }
+
+  template <int kRun>
+  ATCA_DEVICE void spread(bool rises, bool is_limited, bool only_refined, float rate) const {
+    for_each_cells<kRun>([&](Cells<kRun>& cells) {
+      bool takes_any = false;
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) takes_any |= cells.is_taken[i] &= cells.is_refined[i] || !only_refined;
+      if (!takes_any) return;
+      float rooms[kRuns][kRun];
+      find_rooms(cells, rises, is_limited, rooms);
+#pragma unroll 1
+      for (const SumTerm* term = first; term < end; ++term) {
+        float values[kRuns][kRun] = {};
+        cells.load_bounded(*term, values);
+        cells.for_each([&](int i, int j) { values[i][j] += rate * rooms[i][j] * term->weight; });
+        float* const target = cells.in(args.field, term->channel);
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) store_if(cells.is_taken[i], target + i * cells.kDistance, values[i]);
+      }
+    });
   }
 };
 
 }  // namespace conserve
 
-ATCA_KERNEL_WITH_ROOM(total_sums, ConserveArgs, kBlockThreads, 4) {
+ATCA_KERNEL(total_sums, ConserveArgs, kBlockThreads) {
   using namespace conserve;
   const int blocks = gridDim.x / args.sums;
   const int index = blockIdx.x / blocks;
   const Sum sum(args, index, blockIdx.x % blocks);
-  const bool is_limited[2] = {sum.is_limited(false), sum.is_limited(true)};
-  // The defect, the room to fall and to rise in all cells, and that in the refined ones.
   double totals[kSumTotals] = {};
-  sum.for_each_cells([&](const Cells& cells) {
-    float parts[kSumTotals] = {};
-#pragma unroll 1
-    for (const SumTerm* term = sum.first; term < sum.end; ++term) {
-      Values before, after;
-      cells.load(args.before, term->channel, before);
-      sum.load_bounded(cells, *term, after);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) parts[0] += cells.counts[i] ? term->weight * (before[i] - after[i]) : 0;
-    }
-#pragma unroll
-    for (int rises = 0; rises < 2; ++rises) {
-      Values rooms;
-      sum.find_rooms(cells, rises, is_limited[rises], rooms);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        parts[1 + rises] += cells.counts[i] ? rooms[i] : 0;
-        parts[3 + rises] += cells.counts[i] && cells.is_refined[i] ? rooms[i] : 0;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kSumTotals; ++i) totals[i] += parts[i];
-  });
+  args.run == 4 ? sum.add_to<4>(totals) : sum.add_to<1>(totals);
 #pragma unroll
   for (int i = 0; i < kSumTotals; ++i) {
     const double of_warp = warp_sum(totals[i]);
@@ -186,21 +225,7 @@ ATCA_KERNEL(spread_sums, ConserveArgs, kBlockThreads) {
     const bool only_refined = refined > least_room;
     const float rate = __fdividef(defect, fmaxf(only_refined ? refined : all, least_room));
     if (!(fabsf(rate) < INFINITY)) continue;
-    sum.for_each_cells([&](Cells& cells) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) cells.counts[i] &= cells.is_refined[i] || !only_refined;
-      Values rooms;
-      sum.find_rooms(cells, rises, is_limited, rooms);
-#pragma unroll 1
-      for (const SumTerm* term = sum.first; term < sum.end; ++term) {
-        Values values;
-        sum.load_bounded(cells, *term, values);
-        float* const target = cells.in(args.field, term->channel);
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          store_if(cells.counts[i], target + i * kBlockThreads, {values[i] + rate * rooms[i] * term->weight});
-        }
-      }
-    });
+    args.run == 4 ? sum.spread<4>(rises, is_limited, only_refined, rate)
+                  : sum.spread<1>(rises, is_limited, only_refined, rate);
   }
 }

@@ -8,8 +8,14 @@
 ATCA_KERNEL(scan_finite, FiniteArgs, kBlockThreads) {
   constexpr uint32_t kExponent = 0x7f800000;
   bool found = false;
-  for (uint32_t at = blockIdx.x * kBlockThreads + threadIdx.x; at < args.count; at += gridDim.x * kBlockThreads) {
-    found |= (args.values[at] & kExponent) == kExponent;
+  constexpr int kAtOnce = 8;
+  const uint32_t stride = gridDim.x * kBlockThreads;
+  for (uint32_t first = blockIdx.x * kBlockThreads + threadIdx.x; first < args.count; first += kAtOnce * stride) {
+    uint32_t values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) values[i] = args.values[min(first + i * stride, args.count - 1)];
+#pragma unroll
+    for (uint32_t value : values) found |= (value & kExponent) == kExponent;
   }
   found = __syncthreads_or(found);
   if (threadIdx.x == 0 && (found || !args.keeps)) args.verdicts[blockIdx.x] = found;

@@ -44,17 +44,22 @@ ATCA_DEVICE void count_depths(const Run& run) {
   }
 }
 
-// One warp turns every size into a start, and writes how many patches are deeper than each step.
+// One block turns every size into a start, and writes how many patches are deeper than each step.
 ATCA_DEVICE void sum_sizes(const Run& run) {
   const int entries = (run.args.max_depth + 1) * run.warps;
-  // Each lane takes consecutive entries, so that no load waits for a sum across the warp.
-  const int each = (entries + 31) / 32;
-  const int first = threadIdx.x % 32 * each;
+  // Each thread takes consecutive entries, so that no load waits for a sum across the block.
+  const int each = (entries + kBlockThreads - 1) / kBlockThreads;
+  const int first = threadIdx.x * each;
   const int end = min(first + each, entries);
   uint32_t own = 0;
 #pragma unroll 8
   for (int entry = first; entry < end; ++entry) own += run.sizes[entry];
-  uint32_t start = running_total(own) - own;
+  const uint32_t through = running_total(own);
+  uint32_t* const of_warps = shared_histogram();
+  if (threadIdx.x % 32 == 31) of_warps[threadIdx.x / 32] = through;
+  __syncthreads();
+  uint32_t start = through - own;
+  for (int warp = 0; warp < int(threadIdx.x) / 32; ++warp) start += of_warps[warp];
   for (int entry = first; entry < end; ++entry) {
     const uint32_t size = run.sizes[entry];
     run.sizes[entry] = start;

@@ -92,7 +92,7 @@ ATCA_KERNEL(schedule_pass, ScheduleArgs, kBlockThreads) {
     }
     case kCount:
       count_depths(run);
-      if (is_last_block(args.finished_blocks) && threadIdx.x < 32) sum_sizes(run);
+      if (is_last_block(args.finished_blocks)) sum_sizes(run);
       return;
     case kPlace:
       return place_patches(run);

@@ -200,7 +200,9 @@ ATCA_KERNEL_WITH_ROOM(schedule, ScheduleAtOnceArgs, kScheduleThreads, 1) {
   const Group group(own, blockIdx.x);
   const Search search = own.difficulty ? first_search(group, false, 0) : Search{0, 0, 0, 0, false, true};
   if (own.difficulty) prioritise_slice(group, search);
-  for (int patch = blockIdx.x * kThreads + threadIdx.x; patch < args.enlist.patches; patch += gridDim.x * kThreads) {
+  // The blocks take turns warp by warp, so that a few patches still occupy many multiprocessors.
+  const int first = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * 32 + threadIdx.x % 32;
+  for (int patch = first; patch < args.enlist.patches; patch += gridDim.x * kThreads) {
     args.enlist.own[patch] = enlisted_depth(args.enlist, patch);
   }
   if (own.slices > 1 && !is_last_block(own.finished_blocks)) return;

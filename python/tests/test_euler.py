@@ -11,7 +11,7 @@ import xarray
 from atca.exporting import modelfile
 from atca.exporting.lowering import lower
 from atca.nn import GasFloors
-from harness import CPU, CUDA_F16, REFERENCE, ROOT, assert_agrees
+from harness import CPU, CUDA_F16, CUDA_F32, REFERENCE, ROOT, assert_agrees
 
 
 def solved(atca, *flags, equation="euler"):
@@ -183,3 +183,30 @@ def test_given_depths_are_those_of_the_datas_grid_and_not_of_the_models(atca):
     flags = ["euler", "--data=data.npz", "--rounds=1", "--depths", atca.save("k.npy", np.eye(4, dtype=int)[None])]
     assert atca.json("profile", *flags)["depth_histogram"][:2] == [12, 4]
     assert atca.json("bench", *flags, "--against")["rows"][-1]["budget"] == 0.25
+
+
+class Shuffled(torch.nn.Module):
+    """Random cell-wise ops, whose results share values and read the channels that others overwrite."""
+
+    def __init__(self, seed):
+        super().__init__()
+        random = np.random.default_rng(seed)
+        self.steps = [(random.integers(6), *random.integers(count, size=2)) for count in range(4, 11)]
+        self.results = random.integers(11, size=4)
+
+    def forward(self, u0, params):
+        values = list(u0.split(1, 1))
+        ops = [torch.add, torch.sub, torch.mul, torch.maximum, lambda x, _: x.tanh(), lambda x, _: params - x]
+        for op, left, right in self.steps:
+            values.append(ops[op](values[left], values[right]))
+        return torch.cat([values[result] for result in self.results], 1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bounds_of_random_ops_give_what_pytorch_does(atca, seed):
+    fields = solved(atca, "--grid=16")[:, -1].astype(np.float32)
+    for backend in (CPU, CUDA_F32):
+        flags = [fields, "--uniform=0", *backend.flags]
+        free = torch.from_numpy(atca.run(euler_with(atca, None), *flags)["prediction"][:, 0])
+        found = atca.run(euler_with(atca, Shuffled(seed)), *flags)["prediction"][:, 0]
+        np.testing.assert_allclose(found, Shuffled(seed)(free, torch.tensor(1.4)), rtol=1e-5, atol=1e-6)

@@ -7,11 +7,11 @@
 use std::collections::HashMap;
 
 use super::builder::Builder;
-use super::program::{Bound, Combine, Instruction, MAX_REGISTERS, Phase, Tensor, Work};
+use super::program::{Bound, Combine, Instruction, MAX_REGISTERS, Operand, Phase, Tensor, Work};
 use crate::domain::Shape;
 use crate::error::{Result, fail};
 use crate::model::Weights;
-use crate::model::graph::{Node, Op, Source};
+use crate::model::graph::{Node, Op, Source, Unary};
 
 impl Builder<'_> {
     /// Applies them to `field` in place. `inputs` are `a` and `params`.
@@ -27,9 +27,10 @@ impl Builder<'_> {
             shapes: self.shapes(graph, &bindings)?,
             weights: &self.model.weights,
             bindings: &bindings,
-            instructions: Vec::new(),
+            values: Vec::new(),
             known: HashMap::new(),
         };
+        let mut results = Vec::new();
         for (channel, described) in self.model.description.outputs().enumerate() {
             let mut limits = Vec::from_iter([Combine::Max, Combine::Min].into_iter().zip(described.limits()));
             limits.retain(|(_, bound)| bound.is_finite());
@@ -39,30 +40,39 @@ impl Builder<'_> {
             {
                 continue;
             }
-            let mut from = scalars.value(graph.len() - 1, channel);
-            for (how, value) in limits {
-                let right = scalars.emit(|to| Instruction::Constant { to, value });
-                from = scalars.emit(|to| Instruction::Combine { to, how, left: from, right });
+            let mut result = scalars.value(graph.len() - 1, channel);
+            for (how, limit) in limits {
+                let limit = scalars.add(Value::Given(Operand::Constant(limit)));
+                result = scalars.add(Value::Combine(how, result, limit));
             }
-            scalars.instructions.push(Instruction::Store { from, channel });
+            results.push((channel, result));
         }
-        if scalars.instructions.is_empty() {
+        if results.is_empty() {
             return Ok(());
         }
-        let (instructions, registers) = in_registers(scalars.instructions, field)?;
+        let Listing { instructions, registers, .. } = Listing::of(scalars.values, &results, field)?;
+        let registers = registers.len();
         self.phase = Phase::Bounds;
         self.push("bounds", Work::Bound(Bound { samples, field, instructions, registers }));
         Ok(())
     }
 }
 
-/// The instructions so far. Each names a value by the number of the instruction that makes it.
+/// One scalar. It names those that it is made from by their numbers.
+#[derive(Clone, Copy, PartialEq)]
+enum Value {
+    Given(Operand),
+    Unary(Unary, usize),
+    Combine(Combine, usize, usize),
+}
+
+/// The scalars so far, each of them once.
 struct Scalars<'a> {
     graph: &'a [Node],
     shapes: Vec<Shape>,
     weights: &'a Weights,
     bindings: &'a [(Source, Tensor)],
-    instructions: Vec<Instruction>,
+    values: Vec<Value>,
     known: HashMap<Option<(usize, usize)>, usize>,
 }
 
@@ -87,7 +97,7 @@ impl Scalars<'_> {
         }
         let value = match origin {
             Some((node, channel)) => self.compute(node, channel),
-            None => self.emit(|to| Instruction::Constant { to, value: 0.0 }),
+            None => self.add(Value::Given(Operand::Constant(0.0))),
         };
         self.known.insert(origin, value);
         value
@@ -98,14 +108,14 @@ impl Scalars<'_> {
         let operands = Vec::from_iter(inputs.iter().map(|&input| self.value(input, channel)));
         let mut constant = |name: &String| {
             let value = self.weights[name].values()[channel];
-            self.emit(|to| Instruction::Constant { to, value })
+            self.add(Value::Given(Operand::Constant(value)))
         };
         let (how, right) = match op {
             Op::Input(source) => {
                 let tensor = self.bindings.iter().find(|bound| bound.0 == *source).expect("it is validated").1;
-                return self.emit(|to| Instruction::Load { to, source: tensor.channel_run(channel..channel + 1) });
+                return self.add(Value::Given(Operand::Source(tensor.channel_run(channel..channel + 1))));
             }
-            &Op::Unary(function) => return self.emit(|to| Instruction::Unary { to, function, from: operands[0] }),
+            &Op::Unary(function) => return self.add(Value::Unary(function, operands[0])),
             &Op::Binary(binary) => (binary.into(), operands[1]),
             Op::Scale(name) => (Combine::Multiply, constant(name)),
             Op::Shift(name) => (Combine::Add, constant(name)),
@@ -113,52 +123,99 @@ impl Scalars<'_> {
             Op::AtMost(name) => (Combine::Min, constant(name)),
             _ => unreachable!("the graph is cell-wise"),
         };
-        self.emit(|to| Instruction::Combine { to, how, left: operands[0], right })
+        self.add(Value::Combine(how, operands[0], right))
     }
 
-    fn emit(&mut self, instruction: impl FnOnce(usize) -> Instruction) -> usize {
-        self.instructions.push(instruction(self.instructions.len()));
-        self.instructions.len() - 1
+    fn add(&mut self, value: Value) -> usize {
+        self.values.iter().position(|&known| known == value).unwrap_or_else(|| {
+            self.values.push(value);
+            self.values.len() - 1
+        })
     }
 }
 
-/// Gives the values registers, and counts those. A channel of the `field` is loaded before it is overwritten.
-fn in_registers(mut instructions: Vec<Instruction>, field: Tensor) -> Result<(Vec<Instruction>, usize)> {
-    let values = instructions.len();
-    let mut stored_at = HashMap::new();
-    let mut places = Vec::new();
-    for (index, instruction) in instructions.iter().enumerate() {
-        let overwritten = match *instruction {
-            Instruction::Store { channel, .. } => stored_at.insert(channel, index),
-            Instruction::Load { source, .. } if source.buffer == field.buffer => {
-                stored_at.get(&source.skipped[0]).copied()
-            }
-            _ => None,
-        };
-        places.push(overwritten.map_or(2 * index + 1, |store| 2 * store));
-    }
-    let mut ordered = Vec::from_iter(places.into_iter().zip(instructions));
-    ordered.sort_by_key(|(place, _)| *place);
-    instructions = ordered.into_iter().map(|(_, instruction)| instruction).collect();
+/// The instructions so far. A value that has a register counts as given from then on.
+struct Listing {
+    values: Vec<Value>,
+    /// How often each value has still to be read.
+    uses: Vec<usize>,
+    instructions: Vec<Instruction>,
+    /// The value that each has held last.
+    registers: Vec<usize>,
+}
 
-    // Going backwards, a value takes a register at its last use, and frees it where it is made.
-    let mut registers: Vec<Option<usize>> = vec![None; values];
-    let mut free = Vec::from_iter((0..MAX_REGISTERS).rev());
-    let mut count = 0;
-    for instruction in instructions.iter_mut().rev() {
-        let (made, read) = instruction.registers_mut();
-        if let Some(made) = made {
-            *made = registers[*made].expect("every value is used");
-            free.push(*made);
+impl Listing {
+    /// `results` has each channel of the `field` that is written, and its value.
+    fn of(values: Vec<Value>, results: &[(usize, usize)], field: Tensor) -> Result<Self> {
+        let mut uses = vec![0; values.len()];
+        for value in &values {
+            match *value {
+                Value::Given(_) => {}
+                Value::Unary(_, from) => uses[from] += 1,
+                Value::Combine(_, left, right) => [left, right].into_iter().for_each(|operand| uses[operand] += 1),
+            }
         }
-        for value in read {
-            let Some(register) = registers[*value].or_else(|| free.pop()) else {
-                fail!(Model, "`bounds` needs more than {MAX_REGISTERS} values of a cell at once")
-            };
-            registers[*value] = Some(register);
-            *value = register;
-            count = count.max(register + 1);
+        results.iter().for_each(|&(_, result)| uses[result] += 1);
+        let mut listing = Self { values, uses, instructions: Vec::new(), registers: Vec::new() };
+        for &(channel, result) in results {
+            listing.take(result)?;
+            let stored = Value::Given(Operand::Source(field.channel_run(channel..channel + 1)));
+            let old = listing.values.iter().position(|&value| value == stored).filter(|&old| listing.uses[old] > 0);
+            // A later result still reads what this one overwrites.
+            if let Some(old) = old {
+                listing.uses[result] += 1;
+                listing.keep(result)?;
+                listing.uses[old] += 1;
+                listing.take(old)?;
+                listing.keep(old)?;
+                listing.take(result)?;
+            }
+            listing.instructions.push(Instruction::Store(channel));
         }
+        Ok(listing)
     }
-    Ok((instructions, count))
+
+    fn given(&self, value: usize) -> Option<Operand> {
+        if let Value::Given(operand) = self.values[value] { Some(operand) } else { None }
+    }
+
+    /// Makes it the running value, which is one of its uses.
+    fn take(&mut self, value: usize) -> Result<()> {
+        let instruction = match self.values[value] {
+            Value::Given(operand) => Instruction::Take(operand),
+            Value::Unary(function, from) => self.take(from).map(|()| Instruction::Unary(function))?,
+            Value::Combine(how, left, right) if self.given(left).is_some() && self.given(right).is_none() => {
+                self.combination(how.reversed(), right, left)?
+            }
+            Value::Combine(how, left, right) => self.combination(how, left, right)?,
+        };
+        self.instructions.push(instruction);
+        self.uses[value] -= 1;
+        if self.uses[value] > 0 && self.given(value).is_none() { self.keep(value) } else { Ok(()) }
+    }
+
+    /// Takes the `running` value, and returns the instruction that combines it with the `other`.
+    fn combination(&mut self, how: Combine, running: usize, other: usize) -> Result<Instruction> {
+        if self.given(other).is_none() {
+            self.uses[other] += 1;
+            self.take(other)?;
+        }
+        self.take(running)?;
+        self.uses[other] -= 1;
+        Ok(Instruction::Combine(how, self.given(other).expect("it is given or kept")))
+    }
+
+    /// Gives the running value a register.
+    fn keep(&mut self, value: usize) -> Result<()> {
+        let free = self.registers.iter().position(|&held| self.uses[held] == 0 || held == value);
+        let register = free.unwrap_or(self.registers.len());
+        if register == MAX_REGISTERS {
+            fail!(Model, "`bounds` needs more than {MAX_REGISTERS} values of a cell at once");
+        }
+        self.registers.resize(self.registers.len().max(register + 1), value);
+        self.registers[register] = value;
+        self.values[value] = Value::Given(Operand::Register(register));
+        self.instructions.push(Instruction::Keep(register));
+        Ok(())
+    }
 }

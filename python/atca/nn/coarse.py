@@ -255,15 +255,15 @@ class FeatureEstimator(nn.Module):
         typical = max(map(operator.mul, scaling.correction, scaling.error_weights))
         self.typical_error = typical * math.prod(self.coarse_cell) ** 0.5
 
-    def cell_squares(self, a: Tensor, features: Tensor, params: Tensor | None = None) -> Tensor:
-        """The squared error on each coarse cell, over the square of `typical_error`."""
+    def cell_logarithms(self, a: Tensor, features: Tensor, params: Tensor | None = None) -> Tensor:
+        """Gives the logarithm of the squared error on each coarse cell, over the square of `typical_error`."""
         hidden = self.hidden(features)
         if self.roughness is not None:
             hidden = hidden + self.roughness(a, params)
-        return self.head(F.gelu(hidden)).exp()
+        return self.head(F.gelu(hidden))
 
     def forward(
         self, u0: Tensor, a: Tensor, features: Tensor, r0: Tensor | None = None, params: Tensor | None = None
     ) -> Tensor:
-        mean_squares = average_pool(self.cell_squares(a, features, params), self.coarse_patch)
+        mean_squares = average_pool(self.cell_logarithms(a, features, params).exp(), self.coarse_patch)
         return mean_squares.sqrt() * (self.typical_error * math.prod(self.coarse_patch) ** 0.5)

@@ -73,8 +73,8 @@ def adapt(
     Under `torchrun`, the ranks share each batch. With `specialist`, the same networks train for that many uniform steps
     alone, which makes the fair baseline. docs/tutorial.md has the defaults.
 
-    `residual` is the equation's residual as a module (see docs/equations.md), on a domain whose sides have this `length`.
-    The estimator and the refiner round a base then read it.
+    `residual` is the equation's residual as a module (see docs/equations.md), on a domain whose sides have this
+    `length`. The estimator and the refiner round a base then read it.
     """
     if base is not None and refiner is not None:
         raise ValueError("`refiner` gets a new base that suits it, so `base` must be None")

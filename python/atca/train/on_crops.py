@@ -34,7 +34,7 @@ _ROBUST_POWER = 0.25
 # It gains nothing from a patch's error below this share of the typical change.
 _GOOD_ENOUGH = 1e-3
 # It also learns to show its own error in its features, which counts so much, down to this share of the typical change.
-_SELF_KNOWLEDGE = 0.1
+_SELF_KNOWLEDGE = 0.2
 _UNNOTICED = 5e-3
 # In a rollout, later stages will mend any error of the base that passes this share of the increment's size.
 _MENDED = 0.05
@@ -44,6 +44,7 @@ _WORTH_A_STEP = 0.25
 _NEGLIGIBLE = 0.1
 # A rollout's error builds up, and little of it can be taken back, so its square is divided by this power of its age.
 _AGE_POWER = 1.0
+_MAX_LOGARITHM = 40
 _CHUNK_CELLS = {"cpu": 1 << 16, "cuda": 1 << 22}
 
 
@@ -201,7 +202,9 @@ class OnCrops:
         # A cut looks like a front, so only the scored cells speak for a patch.
         scored = cells.sums(crops.inside * 1.0) / math.prod(estimator.coarse_cell)
         with on_windows(estimator):
-            squares = estimator.cell_squares(inputs["a"], inputs["features"], inputs.get("params"))
+            logarithms = estimator.cell_logarithms(inputs["a"], inputs["features"], inputs.get("params"))
+        # Nothing holds the other cells' values down, and an infinite one would spoil the sum even with no weight.
+        squares = (logarithms * (scored > 0)).clamp(max=_MAX_LOGARITHM).exp()
         return patches.sums(squares * scored) * estimator.typical_error**2
 
     def _squares(self, crops: Crops, field: Tensor) -> Tensor:

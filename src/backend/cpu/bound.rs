@@ -6,7 +6,7 @@ use super::arena::Memory;
 use super::epilogue::{activate, combine_pairs};
 use super::parallel_for;
 use super::simd::{Isa, update, vectors, vectors_mut};
-use crate::compile::program::{Bound, Instruction, MAX_REGISTERS};
+use crate::compile::program::{Bound, Instruction, MAX_REGISTERS, Operand};
 use crate::domain::{ONE_CELL, cells};
 
 /// The cells of a register, and the pieces of a work item.
@@ -41,40 +41,43 @@ impl WithSimd for Item<'_> {
         let Self { memory, bound, sample, first } = self;
         let field = memory.view(&bound.field);
         let end = cells(bound.field.shape.extent).min(first + PIECE * PIECES);
-        // A result goes to the spare register first, which then takes the other's number.
-        let mut storage = [Register([0.0; PIECE]); MAX_REGISTERS + 1];
-        let [mut spare, mut registers @ ..] = storage.each_mut().map(|register| &mut register.0);
+        let mut registers = [Register([0.0; PIECE]); MAX_REGISTERS];
+        let Register(running) = &mut Register([0.0; PIECE]);
+        let Register(loaded) = &mut Register([0.0; PIECE]);
         for first in (first..end).step_by(PIECE) {
             let count = PIECE.min(end - first);
-            for instruction in &bound.instructions {
-                match *instruction {
-                    Instruction::Load { to, ref source } => {
-                        let view = memory.view(source);
-                        let start = view.offset(sample, first, 0);
-                        match source.shape.extent {
-                            ONE_CELL => registers[to].fill(view.values.read(start, 1)[0]),
-                            _ => registers[to][..count].copy_from_slice(view.values.read(start, count)),
-                        }
+            let load = |operand: Operand, registers: &[Register], target: &mut [f32; PIECE]| match operand {
+                Operand::Source(source) => {
+                    let view = memory.view(&source);
+                    let start = view.offset(sample, first, 0);
+                    match source.shape.extent {
+                        ONE_CELL => target.fill(view.values.read(start, 1)[0]),
+                        _ => target[..count].copy_from_slice(view.values.read(start, count)),
                     }
-                    Instruction::Constant { to, value } => registers[to].fill(value),
-                    Instruction::Unary { to, function, from } => {
-                        *spare = *registers[from];
-                        activate(simd, function, spare);
-                        std::mem::swap(&mut spare, &mut registers[to]);
+                }
+                Operand::Constant(value) => target.fill(value),
+                Operand::Register(number) => *target = registers[number].0,
+            };
+            for &instruction in &bound.instructions {
+                match instruction {
+                    Instruction::Take(operand) => load(operand, &registers, running),
+                    Instruction::Combine(how, Operand::Constant(constant)) => {
+                        let constant = simd.splat_f32s(constant);
+                        combine_pairs(simd, how, vectors_mut::<S>(running).iter_mut().map(|value| (value, constant)));
                     }
-                    Instruction::Combine { to, how, left, right } => {
-                        *spare = *registers[left];
-                        let operands = vectors::<S>(registers[right]).iter().copied();
-                        combine_pairs(simd, how, vectors_mut::<S>(spare).iter_mut().zip(operands));
-                        std::mem::swap(&mut spare, &mut registers[to]);
+                    Instruction::Combine(how, operand) => {
+                        load(operand, &registers, loaded);
+                        let operands = vectors::<S>(loaded).iter().copied();
+                        combine_pairs(simd, how, vectors_mut::<S>(running).iter_mut().zip(operands));
                     }
-                    Instruction::Store { from, channel } => {
+                    Instruction::Unary(function) => activate(simd, function, running),
+                    Instruction::Keep(number) => registers[number].0 = *running,
+                    Instruction::Store(channel) => {
                         // SAFETY: each item has its own cells.
                         let values = unsafe { field.values.write(field.offset(sample, first, channel), count) };
-                        let results = &registers[from][..count];
                         // Bounds seldom change anything, and a line that is not written need not go back to memory.
-                        if values.iter().zip(results).fold(false, |differs, (old, new)| differs | (old != new)) {
-                            update(values, results, |old, new| if old.is_finite() { new } else { old });
+                        if values.iter().zip(&*running).fold(false, |differs, (old, new)| differs | (old != new)) {
+                            update(values, running, |old, new| if old.is_finite() { new } else { old });
                         }
                     }
                 }

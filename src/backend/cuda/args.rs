@@ -27,6 +27,7 @@ pub const MAX_SINGLE_CELL_LAYERS: usize = 24;
 pub const MAX_SINGLE_CELL_OPS: usize = 64;
 /// The cells that a thread takes through a prediction's bounds.
 pub const BOUND_CELLS: usize = 8;
+pub const MAX_WARMED_CHANNELS: usize = 8;
 /// The totals that each block finds for a conserved sum.
 pub const SUM_TOTALS: usize = crate::compile::program::Conserve::TOTALS;
 /// The side of a block of a transform's result.
@@ -88,6 +89,7 @@ numbered!(Operation { Add, Subtract, SubtractFrom, Min, Max, Multiply, Mask, Qui
 numbered!(Edge { Zeros, Circular, Reflect, Replicate });
 numbered!(Equation { Burgers, WideBurgers, Darcy, NavierStokes, ShallowWater });
 numbered!(SchedulePass { Allocate, Prioritise, Narrow, Assign, Count, Place });
+numbered!(OperandKind { NoOperand, Channel, OneValue, Constant, Register });
 numbered!(Pass { Residual, Gradient, Midpoint, Sensitivity });
 
 /// The number of the operation that applies a function. These follow the other operations.
@@ -249,8 +251,10 @@ mirrored! {
         samples: i32, holds_fields: i32,
     }
     ScatterArgs { tiles: Tiles, values: View, onto: View, target: u64 }
-    Instruction { op: EpilogueOp, to: i32, left: i32, right: i32, unused: i32 }
-    BoundArgs { instructions: u64, length: i32, samples: i32, cells: i32, unused: i32 }
+    Instruction { op: EpilogueOp, kind: u32, replaces: i32 }
+    BoundArgs {
+        warmed: [View; MAX_WARMED_CHANNELS], instructions: u64, warmed_count: i32, length: i32, samples: i32, cells: i32,
+    }
     RemapChannel { values: [u32; 6], sides_with_values: u32, axis: i32 }
     RemapArgs {
         source: u64, target: u64, origins: u64, channels: u64, extent: Extent, source_sides: Triple, planes: i32,
@@ -258,7 +262,7 @@ mirrored! {
     }
     ConserveArgs {
         before: View, field: View, mask: View, depths: u64, terms: u64, starts: u64, totals: u64, grid: Patches,
-        sums: i32, slices: i32, unused: i32,
+        sums: i32, slices: i32, run: i32,
     }
     EnlistArgs {
         depths: u64, readers: u64, own: u64, grid: Patches, patches: i32, least_depth: u32, further_depths: u32,
@@ -371,6 +375,7 @@ mod tests {
             Operation::assertions(),
             Edge::assertions(),
             Equation::assertions(),
+            OperandKind::assertions(),
             Pass::assertions(),
             SchedulePass::assertions(),
             shared,

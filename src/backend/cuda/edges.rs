@@ -43,6 +43,7 @@ impl Encoder<'_> {
             Some(sharing) => self.at(sharing.buffer),
             None => self.workspace(sums * SUM_TOTALS * blocks * size_of::<f64>())?,
         };
+        let grid = conserve.depths.map_or(PatchGrid::whole(extent), |(_, grid)| grid);
         let args = ConserveArgs {
             before: self.view(&conserve.before),
             field: self.view(&conserve.field),
@@ -51,10 +52,10 @@ impl Encoder<'_> {
             terms: self.table(&conserve.sums.concat())?,
             starts: self.table(&starts)?,
             totals,
-            grid: conserve.depths.map_or(PatchGrid::whole(extent), |(_, grid)| grid).into(),
+            grid: grid.into(),
             sums: sums as i32,
             slices: slices as i32,
-            unused: 0,
+            run: if extent[2].is_multiple_of(4) && grid.patch[2].is_multiple_of(4) { 4 } else { 1 },
         };
         if conserve.sharing.is_none_or(|sharing| !sharing.is_given) {
             self.launch("total_sums", sums * blocks, SUM_TOTALS * BLOCK_SUM_BYTES, &args)?;

@@ -21,6 +21,8 @@ const MIN_SLICED_PATCHES: usize = 1 << 14;
 /// The fewest patches in a slice, and the most slices in a batch. Each block sums the evidence of its group's slices.
 const MIN_SLICE_PATCHES: usize = 1 << 10;
 const MAX_SLICES: usize = 128;
+/// A look at the neighbours is long, so each warp that takes one should have a scheduler to itself.
+const ENLISTED_A_BLOCK: usize = 4 * WARP;
 
 impl Encoder<'_> {
     pub(super) fn score(&mut self, &Score { field, minus, periodic, target }: &Score) -> Result<()> {
@@ -96,7 +98,10 @@ impl Encoder<'_> {
         }
         self.taken_kernels = 1;
         let packing = self.schedule_args(None)?;
-        let blocks = self.variant.schedule_slices.unwrap_or(schedule.patches().div_ceil(SCHEDULE_THREADS));
+        let blocks = self
+            .variant
+            .schedule_slices
+            .unwrap_or(schedule.patches().div_ceil(ENLISTED_A_BLOCK).min(self.gpu.multiprocessors));
         self.schedule_at_once(ScheduleAtOnceArgs { schedule: packing, enlist: args }, blocks)
     }
 

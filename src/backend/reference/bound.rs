@@ -2,24 +2,28 @@
 
 use super::Memory;
 use super::fused::{combine, unary};
-use crate::compile::program::{Bound, Instruction, Tiles};
+use crate::compile::program::{Bound, Instruction, Operand, Tiles};
 
 impl Memory<'_> {
     pub(super) fn bound(&mut self, Bound { samples, field, instructions, registers }: &Bound) {
         for site in self.sites(Tiles::Dense { samples: *samples }, field.shape.extent) {
-            let mut values = vec![f64::NAN; *registers];
+            let mut kept = vec![f64::NAN; *registers];
+            let mut running = f64::NAN;
             for &instruction in instructions {
+                let value_of = |operand: Operand| match operand {
+                    Operand::Source(source) => self.get(&source, site, 0),
+                    Operand::Constant(value) => value.into(),
+                    Operand::Register(number) => kept[number],
+                };
                 match instruction {
-                    Instruction::Load { to, source } => values[to] = self.get(&source, site, 0),
-                    Instruction::Constant { to, value } => values[to] = value.into(),
-                    Instruction::Unary { to, function, from } => values[to] = unary(function, values[from]),
-                    Instruction::Combine { to, how, left, right } => {
-                        values[to] = combine(how, values[left], values[right])
+                    Instruction::Take(operand) => running = value_of(operand),
+                    Instruction::Combine(how, operand) => running = combine(how, running, value_of(operand)),
+                    Instruction::Unary(function) => running = unary(function, running),
+                    Instruction::Keep(number) => kept[number] = running,
+                    Instruction::Store(channel) if self.get(field, site, channel).is_finite() => {
+                        self.set(field, site, channel, running);
                     }
-                    Instruction::Store { from, channel } if self.get(field, site, channel).is_finite() => {
-                        self.set(field, site, channel, values[from]);
-                    }
-                    Instruction::Store { .. } => {}
+                    Instruction::Store(_) => {}
                 }
             }
         }

@@ -13,55 +13,39 @@ pub struct Bound {
     pub registers: usize,
 }
 
-/// `to`, `from`, `left` and `right` are registers. A result may take the place of an operand.
+/// Each instruction works on one running value, so that few values need a register.
 #[derive(Clone, Copy)]
 pub enum Instruction {
-    /// The source is one channel, of the field's extent or of one cell.
-    Load {
-        to: usize,
-        source: Tensor,
-    },
-    Constant {
-        to: usize,
-        value: f32,
-    },
-    Unary {
-        to: usize,
-        function: Unary,
-        from: usize,
-    },
-    Combine {
-        to: usize,
-        how: Combine,
-        left: usize,
-        right: usize,
-    },
+    Take(Operand),
+    Combine(Combine, Operand),
+    Unary(Unary),
+    /// Copies the value into a register.
+    Keep(usize),
     /// Writes a channel of the field. A value there that is not finite stays, so that the engine still reports it.
-    Store {
-        from: usize,
-        channel: usize,
-    },
+    Store(usize),
 }
 
-impl Instruction {
-    /// The register that it writes, and those that it reads.
-    pub fn registers_mut(&mut self) -> (Option<&mut usize>, Vec<&mut usize>) {
-        match self {
-            Self::Load { to, .. } | Self::Constant { to, .. } => (Some(to), Vec::new()),
-            Self::Unary { to, from, .. } => (Some(to), vec![from]),
-            Self::Combine { to, left, right, .. } => (Some(to), vec![left, right]),
-            Self::Store { from, .. } => (None, vec![from]),
-        }
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operand {
+    /// One channel, of the field's extent or of one cell.
+    Source(Tensor),
+    Constant(f32),
+    Register(usize),
 }
 
 impl Bound {
+    /// The channels that it loads, perhaps more than once.
+    pub fn sources(&self) -> impl Iterator<Item = Tensor> {
+        self.instructions.iter().filter_map(|instruction| match *instruction {
+            Instruction::Take(Operand::Source(source)) | Instruction::Combine(_, Operand::Source(source)) => {
+                Some(source)
+            }
+            _ => None,
+        })
+    }
+
     /// The field, and the channels of other tensors that it loads.
     pub fn reads(&self) -> Vec<Tensor> {
-        let loads = self.instructions.iter().filter_map(|instruction| match instruction {
-            Instruction::Load { source, .. } if source.buffer != self.field.buffer => Some(*source),
-            _ => None,
-        });
-        loads.chain([self.field]).collect()
+        self.sources().filter(|source| source.buffer != self.field.buffer).chain([self.field]).collect()
     }
 }

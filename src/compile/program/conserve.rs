@@ -50,7 +50,7 @@ impl Conserve {
 
     /// The parts of a sample that a GPU sums apart. They fix the order of its sums, so they depend on no device.
     pub fn slices(extent: Extent) -> usize {
-        cells(extent).div_ceil(2048).min(Self::MAX_SLICES)
+        cells(extent).div_ceil(4096).min(Self::MAX_SLICES)
     }
 
     /// Where a [`Sharing`] has the slices of each of one sum's totals.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use allocation::{Allocate, Carry, Estimate, Limit, Priorities, Score, Status};
 pub use attention::Attention;
-pub use bound::{Bound, Instruction, MAX_REGISTERS};
+pub use bound::{Bound, Instruction, MAX_REGISTERS, Operand};
 pub use chain::{
     AffineLayer, Chain, ChainForm, HiddenLayer, MAX_CHAIN_CHANNELS, MAX_CHAIN_LAYERS, Network, NetworkShape,
     PooledHead, Residual, TanhForm,
@@ -243,6 +243,17 @@ pub enum Combine {
     /// Both of these keep a NaN.
     Min,
     Max,
+}
+
+impl Combine {
+    /// Gives the same result with the value and the operand exchanged.
+    pub fn reversed(self) -> Self {
+        match self {
+            Self::Subtract => Self::SubtractFrom,
+            Self::SubtractFrom => Self::Subtract,
+            Self::Add | Self::Multiply | Self::Min | Self::Max => self,
+        }
+    }
 }
 
 impl From<Binary> for Combine {
