@@ -232,7 +232,7 @@ struct TabledArgs {
   int target_cells;  // of a sample or a slot
   int target_vectors;
   int op_count;
-  int origins_at;  // in shared memory, after 128 spare bytes
+  int origins_at;  // in shared memory
   int row_blocks;  // of the launch
   int unused;
 };

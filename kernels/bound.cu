@@ -3,7 +3,7 @@
 // The field is planar f32, and changes in place. A thread takes eight cells, a block's width apart. Their running
 // values are in its registers, and the few that an instruction keeps are in shared memory. A block first asks for all
 // its channels, so that no instruction waits for memory in its turn, and it writes only a value that changes. Shared
-// memory: 32 bytes for each thread and register, of which there is at least one.
+// memory: 32 bytes for each thread and register.
 
 #include "epilogue.cuh"
 
@@ -83,15 +83,12 @@ ATCA_KERNEL_WITH_ROOM(bound, BoundArgs, kBlockThreads, 4) {
   const int corner = blockIdx.x % pieces * kPieceCells;
   const Cells sector = {{sample, min(corner + int(threadIdx.x) * kBoundCells, args.cells - 1)}};
 #pragma unroll 1
-  for (int index = 0; index < args.warmed_count; ++index)
-    bring_into_cache(sector.in(args.warmed[index]), register_at(0));
+  for (int index = 0; index < args.warmed_count; ++index) bring_into_cache(sector.in(args.warmed[index]));
 #pragma unroll 1
   for (int at = threadIdx.x * kSectorBytes; at < args.length * int(sizeof(Instruction));
        at += kBlockThreads * kSectorBytes) {
-    bring_into_cache(reinterpret_cast<const char*>(args.instructions) + at, register_at(0));
+    bring_into_cache(reinterpret_cast<const char*>(args.instructions) + at);
   }
-  commit_copies();
-  wait_for_copies<0>();
   const int first = corner + threadIdx.x;
   const Cells cells = {{sample, first}, args.cells - first};
   Vector running[1] = {};

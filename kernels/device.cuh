@@ -34,10 +34,9 @@ ATCA_DEVICE void copy_async(void* target, const void* source, bool real) {
                : "memory");
 }
 
-// Starts to bring a sector into the L1 cache, as a copy of one word to a `spare` one that nothing reads.
-ATCA_DEVICE void bring_into_cache(const void* source, void* spare) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(spare)),
-               "l"(__cvta_generic_to_global(source)));
+// Starts to bring a sector into the L1 cache.
+ATCA_DEVICE void bring_into_cache(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(source)));
 }
 
 ATCA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -183,10 +182,14 @@ ATCA_DEVICE double warp_read_double(double value, int lane) { return __shfl_sync
 // A barrier, which returns true in the launch's last block to reach it. That block sees all that the others wrote
 // before they did. The counter starts at zero, and ends there.
 ATCA_DEVICE bool is_last_block(uint32_t* counter) {
-  __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(counter, gridDim.x - 1) == gridDim.x - 1;
-  __threadfence();
+  bool last = false;
+  // The barriers extend one thread's fences to its block, and a fence in every warp would take microseconds.
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(counter, gridDim.x - 1) == gridDim.x - 1;
+    __threadfence();
+  }
   return __syncthreads_or(last);
 }
 

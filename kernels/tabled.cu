@@ -21,11 +21,10 @@ ATCA_DEVICE Site* targets(const TabledArgs& args) {
   return origins(args) + args.staged.block_bricks * cells_in(args.neighbours);
 }
 
-ATCA_DEVICE void warm(const TabledArgs& args, const void* table, int bytes) {
-  char* const spare = shared_memory() + args.origins_at - 128 + threadIdx.x % 32 * 4;
+ATCA_DEVICE void warm(const void* table, int bytes) {
 #pragma unroll 1
   for (int at = threadIdx.x * kSectorBytes; at < bytes; at += kThreads * kSectorBytes) {
-    bring_into_cache(static_cast<const char*>(table) + at, spare);
+    bring_into_cache(static_cast<const char*>(table) + at);
   }
 }
 
@@ -232,9 +231,9 @@ ATCA_DEVICE void convolve(const TabledArgs& args) {
     const TabledCell row = cell_in(cells, threadIdx.x);
     if (item == first_item) {
       const int weight_bytes = kWarpsAcross * own.k_tiles * sizeof(uint4) * 128;
-      warm(args, cells + kStagedRows, own.input_cells * sizeof(TabledCell));
-      warm(args, own.distances, own.k_tiles * sizeof(int[4]));
-      warm(args, static_cast<const char*>(own.weights) + column_block * weight_bytes, weight_bytes);
+      warm(cells + kStagedRows, own.input_cells * sizeof(TabledCell));
+      warm(own.distances, own.k_tiles * sizeof(int[4]));
+      warm(static_cast<const char*>(own.weights) + column_block * weight_bytes, weight_bytes);
     }
     find_origins(args, first_tile, tiles);
     __syncthreads();  // also, no warp still reads the last item's inputs or sites

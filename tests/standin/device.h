@@ -67,7 +67,7 @@ using standin::shared_memory;
 using std::max;
 using std::min;
 
-ATCA_DEVICE void bring_into_cache(const void*, void*) {}
+ATCA_DEVICE void bring_into_cache(const void*) {}
 
 template <int kPending>
 ATCA_DEVICE void wait_for_copies() {

@@ -38,7 +38,7 @@ impl Encoder<'_> {
             cells: area as i32,
         };
         let blocks = bound.samples * area.div_ceil(BOUND_CELLS * BLOCK_THREADS);
-        let shared_bytes = bound.registers.max(1) * BLOCK_THREADS * BOUND_CELLS * size_of::<f32>();
+        let shared_bytes = bound.registers * BLOCK_THREADS * BOUND_CELLS * size_of::<f32>();
         self.launch("bound", blocks, shared_bytes, &args)
     }
 

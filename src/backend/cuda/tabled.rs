@@ -19,8 +19,6 @@ use crate::domain::{AXES, Extent, NO_MARGIN, Precision, cells, index_of, positio
 use crate::error::Result;
 use crate::model::graph::PadMode;
 
-/// The shared memory into which a block copies what it only wants in its cache.
-const SPARE_BYTES: usize = 128;
 const SITE_BYTES: usize = 8;
 
 /// How a convolution's output and its source are cut into the same number of whole patches.
@@ -158,7 +156,7 @@ impl Encoder<'_> {
         if ending.ops.is_empty() {
             staged.bias = self.table(&[0.0_f32; VECTOR])?;
         }
-        let origins_at = cut.shared_bytes() + SPARE_BYTES;
+        let origins_at = cut.shared_bytes();
         let shared_bytes = origins_at + cut.block_bricks * (cells(patching.neighbours) + 1) * SITE_BYTES;
         let kernel = if is_wide { "conv_tabled_wide" } else { "conv_tabled" };
         let column_blocks = staged.column_blocks.sides[2] as usize;

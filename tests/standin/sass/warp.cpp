@@ -257,6 +257,7 @@ Action decode_warp(Statement& statement) {
   if (op == "NOP" || op == "YIELD" || op == "MEMBAR" || op.ends_with("ERRBAR") || op == "CCTL" ||
       op == "ENDCOLLECTIVE") {
     statement.modifiers.clear();
+    statement.operands.clear();
     return [](Warp&) {};
   }
   return {};
