@@ -84,16 +84,18 @@ impl<const C: usize> WithSimd for Slab<'_, C> {
         let columns = self.sweep.columns();
         let length = self.sweep.grid[self.sweep.axis];
         let own_rows = self.cells.start / columns..self.cells.end / columns;
-        let [mut states, mut low, mut high] = [(); 3].map(|()| Box::new([[1.0; BUFFER]; C]));
+        // `Box::new` would build them on the stack, which overflows when a thread nests many stolen jobs.
+        let mut memory = vec![1.0; 3 * C * BUFFER];
+        let [states, low, high] = memory.as_chunks_mut().0.as_chunks_mut().0 else { unreachable!("it holds three") };
         let mut fastest = 0.0_f32;
         for line in pieces(own_rows, length) {
             let first = line.start % length;
             for part in pieces(0..columns, BLOCK_COLUMNS) {
                 for rows in pieces(first..first + line.len(), BLOCK_CELLS / part.len()) {
                     let block = Block { origin: (line.start - first) * columns + part.start, rows, width: part.len() };
-                    self.gather(&block, &mut states);
-                    fastest = fastest.max(self.fluxes(simd, &block, &mut states, &mut low, &mut high));
-                    self.update(&block, &states);
+                    self.gather(&block, states);
+                    fastest = fastest.max(self.fluxes(simd, &block, states, low, high));
+                    self.update(&block, states);
                 }
             }
         }
