@@ -17,7 +17,7 @@ from atca.engine import Engine
 from atca.exporting import export, twin_of
 from atca.exporting.rivalry import Exported, threads
 from atca.measuring.records import Peer
-from atca.peers.runtimes import Runtime
+from atca.measuring.runtimes import Runtime
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
+from atca.measuring.runtimes import PEERS, Runtime, write_onnx
 from atca.nn.pipeline import Pipeline
 from atca.peers import forms, frontier, layers, models, operators, pipelines
 from atca.peers.engine import Engine, PeerError
 from atca.peers.presets import PRESETS, Preset
 from atca.peers.race import race
-from atca.peers.runtimes import PEERS, Runtime, write_onnx
 
 
 def positive(text: str) -> int:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from atca.measuring.runtimes import channels_last
 from atca.nn import RecurrentRefiner
 from atca.nn.layers import Conv, Upsample
 from atca.nn.patches import PatchGrid
@@ -23,11 +24,6 @@ def wrap_by_joining(x: Tensor, cells: int, periodic: Sequence[bool]) -> Tensor:
         if wraps and cells:
             x = torch.cat([x.narrow(axis, -cells, cells), x, x.narrow(axis, 0, cells)], axis)
     return x
-
-
-def channels_last(tensor: Tensor) -> Tensor:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    return tensor.to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
 
 
 def for_speed(module: nn.Module) -> nn.Module:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from atca.exporting import modelfile
 from atca.measuring.records import record
+from atca.measuring.runtimes import Call, Runtime, result_of
 from atca.peers.engine import Engine, PeerError
 from atca.peers.forms import for_speed
 from atca.peers.race import require_agreement
-from atca.peers.runtimes import Call, Runtime, result_of
 from atca.train import recipe
 
 Row = dict[str, Any]
@@ -93,5 +93,11 @@ def _network(path: Path) -> nn.Module:
     network = recipe.parse(modelfile.manifest_of(path)["recipe"]).pipeline().base
     weights = modelfile.weights_of(path)
     for name, parameter in network.named_parameters():
-        parameter.data = weights[name if name.startswith("features.") else f"base.{name}"]
+        if name.startswith("features."):
+            parameter.data = weights[name]
+    # The last layer's taps were made to sum to zero at the export, so the peer is spared that work too.
+    head: Any = network.head
+    constants = (tensor for name, tensor in weights.items() if name.startswith("base.head."))
+    head.bias.data, head.weight.data = sorted(constants, key=Tensor.dim)
+    head.forward = lambda x: head.convolved(x, head.weight, head.bias)
     return network

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from atca.exporting import modelfile
+from atca.measuring.runtimes import Runtime, result_of
 from atca.nn.pipeline import Pipeline, Problem
 from atca.peers.engine import Engine
 from atca.peers.forms import for_speed
 from atca.peers.race import Contender, require_agreement
-from atca.peers.runtimes import Runtime, result_of
 
 SIZES = [(32, 64), (32, 128), (64, 64), (64, 128), (256, 64), (256, 128), (1024, 16)]
 """Channels, and the side of the grid."""

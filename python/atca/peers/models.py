@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import atca
+from atca.measuring.runtimes import Runtime, result_of
 from atca.peers import published, zoo
 from atca.peers.engine import Engine, PeerError
 from atca.peers.race import Contender, require_agreement
-from atca.peers.runtimes import Runtime, result_of
 
 NAMES = list(zoo.KINDS)
 SIZES = ["small", "large"]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from atca.exporting import modelfile
+from atca.measuring.runtimes import Runtime, result_of
 from atca.nn import Recurrence, Scaling
 from atca.nn.fourier import fno
 from atca.nn.pipeline import Pipeline, Problem
@@ -19,7 +20,6 @@ from atca.nn.stack import Stack
 from atca.nn.upt import upt
 from atca.peers.engine import Engine
 from atca.peers.race import Contender, require_agreement
-from atca.peers.runtimes import Runtime, result_of
 
 _UPT_DEPTH = 6
 

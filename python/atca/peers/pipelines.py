@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from atca.exporting import modelfile
+from atca.measuring.runtimes import Call, Runtime, result_of
 from atca.nn.pipeline import Pipeline
 from atca.peers import forms
 from atca.peers.engine import Engine
 from atca.peers.race import Contender, require_agreement
-from atca.peers.runtimes import Call, Runtime, result_of
 
 DEPTH = 4
 UNIFORM = f"uniform K={DEPTH}"

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atca.peers.forms import channels_last
-
 Call = Callable[[], Any]
 """Runs on fixed arguments. It returns a tensor, or a sequence whose first item is the one to check."""
 
 PEERS = {"cpu": ["eager", "compile", "onnxruntime"], "cuda": ["eager", "graphs", "compile"]}
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return tensor.to(memory_format=formats.get(tensor.ndim, torch.preserve_format))
 
 
 class _Holder(nn.Module):
