@@ -224,7 +224,7 @@ def test_a_module_is_also_timed_in_pytorch_and_the_faster_time_counts(atca, monk
     module, dt = nn.Conv1d(1, 1, 3, padding=1), modelfile.manifest_of(TINY)["dt"]
     flags = {"data": atca.save("in.npy", noise(2, 2, 1, 32)), "batch": 2, "rounds": 1, "device": "cpu"}
     for peer_ms, fastest in [(1e-6, "Conv1d, in PyTorch"), (1e6, "Conv1d")]:
-        monkeypatch.setattr("atca.peers.runtimes.Runtime.time", lambda _, call, ms=peer_ms: call().shape[0] * ms)
+        monkeypatch.setattr("atca.measuring.runtimes.Runtime.time", lambda _, call, ms=peer_ms: call().shape[0] * ms)
         record = package.bench(TINY, against=module, **flags)
         in_engine, in_pytorch = (row for row in record["rows"] if row["rival"])
         assert (in_pytorch["total_ms"], in_pytorch["pooled_error"]) == (2 * peer_ms, in_engine["pooled_error"])
