@@ -86,7 +86,8 @@ pub fn shown(value: f64) -> String {
 
 /// Gives a shipped model the sizes and ranges of its equation's family of problems, which its file does not hold.
 pub(super) fn describe_family(manifest: &mut Manifest) {
-    let Some(equation) = manifest.equation.filter(|_| manifest.field.is_none() && !manifest.synthetic) else { return };
+    let has_channels = manifest.field.as_ref().is_some_and(|field| !field.channels.is_empty());
+    let Some(equation) = manifest.equation.filter(|_| !has_channels && !manifest.synthetic) else { return };
     // The root mean square and the range of each channel in a sample of the family. Some files have their own ranges.
     let channels: &[(f64, Option<[f64; 2]>)] = match equation {
         Equation::Burgers { .. } => &[(0.55, Some([-1.2, 1.2]))],
@@ -106,9 +107,9 @@ pub(super) fn describe_family(manifest: &mut Manifest) {
             &[(0.95, None), (0.6, None), (0.6, None), (0.6, None), (0.58, None), (0.58, None), (0.58, None)]
         }
     };
-    let mut field = equation.description(&manifest.grid);
+    let field = manifest.field.get_or_insert_default();
+    field.channels = equation.description(&manifest.grid).channels;
     for (channel, &(size, range)) in field.channels.iter_mut().zip(channels) {
         (channel.size, channel.range) = (Some(size), range);
     }
-    manifest.field = Some(field);
 }
