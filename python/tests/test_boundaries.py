@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import atca as package
+from atca.exporting import modelfile
 from harness import CPU, CUDA_F16, CUDA_F32, REFERENCE, assert_agrees
 from stage_models import (
     CHANNELS,
@@ -36,7 +37,11 @@ def first_copy(field, grid):
 def test_a_walled_gas_is_the_periodic_one_on_its_mirror_images(atca, backend, model, grid):
     if backend == CUDA_F32 and len(grid) == 3:
         pytest.skip("the stand-in would take minutes, and the random graphs cover three axes")
-    engine = package.Engine(model, "cpu")
+    # The sums are restored over the whole field, and the mirror images of a network do not err alike.
+    manifest = modelfile.manifest_of(model) | {"field": None}
+    path = atca.folder / "no-sums.safetensors"
+    modelfile.write(manifest, modelfile.weights_of(model), path)
+    engine = package.Engine(path, "cpu")
     random = np.random.default_rng(0)
     gas = random.normal(0, 0.03, [1, len(grid) + 2, *grid]).astype(np.float32)
     gas[:, 0] += 1
@@ -46,7 +51,7 @@ def test_a_walled_gas_is_the_periodic_one_on_its_mirror_images(atca, backend, mo
     all_depths = mirrored(depths[:, None], [None] * len(grid))[:, 0]
     expected = engine.predict(mirrored(gas, range(1, len(grid) + 1)), depths=all_depths).prediction
     flags = ["--boundaries=wall", "--depths", atca.save("depths.npy", depths), *backend.flags]
-    found = atca.run(model, gas, *flags)["prediction"][:, 0]
+    found = atca.run(path, gas, *flags)["prediction"][:, 0]
     assert_agrees(found - gas, first_copy(expected, grid) - gas, 10 * backend.tolerance)
     assert_agrees(found, first_copy(expected, grid), backend.tolerance)
 

@@ -1,5 +1,6 @@
 """The shipped Euler models against their dense rivals, and the figures that compare them."""
 
+import statistics
 import subprocess
 import sys
 
@@ -77,11 +78,14 @@ def test_bench_interpolates_the_frontier_caches_its_pairs_and_ends_in_plain_word
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "grid", "budget"), [("euler", 256, 0.16), ("euler-3d", 48, 0.16)])
-def test_the_estimator_is_cheap_and_spends_better_than_the_gradient_and_chance(atca, name, grid, budget):
-    flags = [f"--grid={grid}", f"--budget=0,{budget}", "--pairs=4", "--policy=learned,gradient,random", "--against"]
+@pytest.mark.parametrize(("name", "grid", "budgets"), [("euler", 256, "0.08,0.16,0.24"), ("euler-3d", 48, "0.16")])
+def test_the_estimator_is_cheap_and_spends_better_than_the_gradient_and_chance(atca, name, grid, budgets):
+    flags = [f"--grid={grid}", f"--budget=0,{budgets}", "--pairs=4", "--policy=learned,gradient,random", "--against"]
     rows = {row["label"]: row for row in atca.json("eval", name, *flags)["rows"]}
-    errors = [rows[f"{policy} b={budget}"]["increment_error"] for policy in ("learned", "gradient", "random")]
+    errors = [
+        statistics.geometric_mean(rows[f"{policy} b={budget}"]["increment_error"] for budget in budgets.split(","))
+        for policy in ("learned", "gradient", "random")
+    ]
     assert errors == sorted(errors)
     assert 0 < rows["learned b=0"]["refine_flops"] < 0.1 * rows["base"]["total_flops"]
 
@@ -95,10 +99,13 @@ def test_f16_on_cuda_predicts_the_cpus_increment(atca, name, grid):
     assert_agrees(found["prediction"][:, 0] - before, expected["prediction"][:, 0] - before, CUDA_F16.tolerance)
 
 
-def test_a_prediction_takes_the_models_own_budget_on_any_grid_without_a_warning(atca):
-    field = solved(atca, "--grid=80")[0, 0, :, :, :40].astype(np.float32)
+def test_a_prediction_takes_the_models_own_threshold_on_any_grid_without_a_warning(atca):
+    field = solved(atca, "--grid=160")[0, 0, :, :, :120].astype(np.float32)
     assert atca("run", "euler", atca.save("in.npy", field), "-o", "out.npz").stderr == ""
-    assert atca.load("out.npz")["steps"].sum() == 14  # 0.28 of 10 by 5 patches
+    steps = atca.load("out.npz")["steps"]
+    threshold = modelfile.manifest_of("euler")["suggested"]["threshold"]
+    assert 0 < steps.mean() < 1
+    assert np.array_equal(steps, atca.run("euler", field, f"--threshold={threshold}")["steps"])
     assert "only a preset or a local model" in atca.refuses("eval", "navier-stokes", "--grid=128")
 
 
@@ -125,6 +132,25 @@ def test_without_its_balls_a_problem_is_its_smooth_background(atca):
     )
     assert smooth[4].max() < 2.7 and blast[4].max() > 4
     assert np.mean(np.isclose(blast, smooth, atol=1e-3)) > 0.9
+
+
+@pytest.mark.parametrize(("equation", "grid"), [("euler", 32), ("euler-3d", 12)])
+def test_the_varied_family_is_a_physical_gas_of_many_densities_that_keeps_its_mass(atca, equation, grid):
+    flags = [f"--grid={grid}", "--samples=16", "--rollout=2"]
+    blasts = solved(atca, *flags, equation=equation)
+    varied = solved(atca, *flags, "--varied", equation=equation)
+    density, *momenta, energy = np.moveaxis(varied, 2, 0)
+    assert (density > 0).all() and (energy > np.square(momenta).sum(0) / density / 2).all()
+    masses = density.reshape(16, 3, -1).mean(-1)
+    np.testing.assert_allclose(masses[:, -1], masses[:, 0], rtol=1e-5)
+    assert density.min() < blasts[:, :, 0].min() / 2
+    assert "only euler and euler-3d" in atca.refuses("solve", "burgers", "--varied", "-o", "no.npz")
+
+
+@pytest.mark.parametrize("equation", ["euler", "euler-3d"])
+def test_the_solver_keeps_its_buffers_off_the_stack_where_many_threads_would_nest_them(atca, equation):
+    atca("solve", equation, "-o", "data.npz", "--grid=16", "--samples=1", "--threads=2", RUST_MIN_STACK=80 * 1024)
+    assert np.isfinite(atca.load("data.npz")["solution"]).all()
 
 
 def test_the_four_quadrants_are_solved_symmetrically(atca):

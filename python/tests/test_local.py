@@ -8,7 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from atca.exporting import modelfile
 from atca.nn import CoarseBase, Scaling
 from atca.train import optimiser, recipe, sizes
 from atca.train.batches import Batches, Symmetries
@@ -81,7 +80,14 @@ def test_the_threshold_takes_the_steps_that_matter_and_the_margin_covers_a_low_f
 
 
 def test_a_recipe_that_a_model_file_records_with_a_refiner_and_a_finer_level_has_two_stages():
-    recorded = recipe.parse(modelfile.manifest_of("euler")["recipe"])
+    older = {
+        "stages": False,
+        "refiner": {"kind": "recurrent", "level": 2, "width": 32, "blocks": 1, "max_depth": 1, "encoder_kernel": 4},
+        "finer": {"width": 16},
+    }
+    joint = {"joint": {"steps": 10000, "batch": 8, "learning_rate": 0.004, "optimiser": "soap"}}
+    source = {key: value for key, value in (tiny().source | older).items() if value is not False}
+    recorded = recipe.parse(source | {"schedules": joint})
     assert [(stage["width"], stage.get("level", 1)) for stage in recorded.stages] == [(32, 2), (16, 1)]
     assert recorded.schedules.base == recorded.schedules.refiner and recorded.schedules.base.steps == 10000
     assert [stage["width"] for stage in tiny(finer={"width": 4}).stages] == [16, 4]

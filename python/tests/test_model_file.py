@@ -97,7 +97,7 @@ def drop_the_last_layers(stage):
 def test_the_validator_names_what_is_wrong_with_a_network(atca, change, cause):
     path = ROOT / "models/euler.safetensors"
     manifest = modelfile.manifest_of(path)
-    change(manifest["refinement"]["stages"][1])
+    change(manifest["refinement"]["stages"][0])
     modelfile.write(manifest, modelfile.weights_of(path), atca.folder / "model.safetensors")
     assert cause in atca.refuses("inspect", "model.safetensors")
 

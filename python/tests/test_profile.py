@@ -54,7 +54,7 @@ def test_kernels_have_shapes_distinct_names_and_shares(atca):
     assert len({(kernel["stage"], kernel["name"]) for kernel in kernels}) == len(kernels)
     assert sum(kernel["share_of_time"] for kernel in kernels) == pytest.approx(1)
     first = atca.json("profile", "euler", "--grid=64", "--rounds=1")["kernels"][0]
-    assert first["shape"] == "4x4, 4 to 12 on 32x32"
+    assert first["shape"] == "6x6, 4 to 16 on 16x16"
 
 
 @pytest.mark.parametrize(("order", "field"), [("time", "ms"), ("flops", "executed_flops"), ("bytes", "bytes")])

@@ -64,7 +64,7 @@ def test_an_exported_resnet_takes_the_best_kernels_that_fit(atca, width, blocks,
         assert_agrees(results[0] - field.numpy(), module(field) - field, CUDA_F16.tolerance)
 
 
-@pytest.mark.parametrize(("model", "chain"), [("32", "chain_32_stride_2"), ("fine", "chain_24_stride_1")])
+@pytest.mark.parametrize(("model", "chain"), [("32", "chain_32_stride_2"), ("fine", "chain_32_stride_1")])
 def test_a_dense_rival_is_one_launch_before_its_bounds(atca, model, chain):
     field = atca.save("in.npy", gas_at_rest(64, 64))
     log, _ = atca.driver_log("run", f"euler-dense-{model}", field, "-o", "out.npz", ATCA_STANDIN_DRY=1)

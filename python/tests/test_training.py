@@ -236,8 +236,6 @@ def test_a_recipe_saved_on_windows_is_the_same_recipe(tmp_path):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "models").rglob("*.safetensors")))
 def test_a_shipped_model_was_made_by_the_committed_recipe(atca, name):
     stem, _, depth = name.partition("-k")
-    if stem in ("euler", "euler-3d"):
-        pytest.skip("it was trained under masks, and its recipe now gives exact stages")
     committed = recipe.load(next(RECIPES.rglob(f"{stem}.toml")))
     expected = recipe.specialist(committed, int(depth)) if depth else committed
     assert recipe.parse(atca.json("inspect", name)["recipe"]).source == expected.source

@@ -309,7 +309,7 @@ mod tests {
         let names = Vec::from_iter(description.channels.iter().map(|channel| channel.name.as_deref().unwrap()));
         assert_eq!(names, ["density", "momentum_x", "momentum_y", "energy"]);
         assert_eq!(description.channels[2].axis, Some(1));
-        assert_eq!(description.channels[3].range, Some([0.1307, 14.59]));
+        assert_eq!(description.channels[3].range, Some([0.1334, 26.72]));
         assert_eq!(description.cell_size, Some(vec![1.0, 1.0]));
     }
 
