@@ -41,7 +41,7 @@ class Dam:
     def equations(self) -> pde.PDE:
         fluxes = {"h": ("U", "V"), "U": ("U**2 / h + h**2 / 2", "U * V / h"), "V": ("U * V / h", "V**2 / h + h**2 / 2")}
         rates = {}
-        walls = {}
+        walls: dict[str, object] = {}
         for name, normal_to in zip(fluxes, [None, "x", "y"], strict=True):
             rates[name] = f"0.3 * laplace({name}) - d_dx({fluxes[name][0]}) - d_dy({fluxes[name][1]})"
             walls[f"{name}:laplace"] = {axis: ODD if axis == normal_to else EVEN for axis in "xy"}

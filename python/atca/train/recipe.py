@@ -264,7 +264,7 @@ class Recipe:
 
         The result depends only on the first so many `stages`.
         """
-        source = self.source | ({"stages": self.stages[:stages]} if self.stages else {})
+        source: dict[str, Any] = self.source | ({"stages": self.stages[:stages]} if self.stages else {})
         reads = _CROP_READS if self.crop_bank else _READS
         phases = list(reads)
         read = list[Any]()
