@@ -146,13 +146,16 @@ pub fn labels(file: &mut DataFile, fields: &[Field], dimensions: usize) -> Resul
 /// What a name has besides a first or a last x, y or z, and that letter. A lone `u` or `v` may be a species.
 fn component_of(name: &str) -> Option<(String, usize)> {
     let short = key(name);
-    let known = SYNONYMS.iter().find(|(_, synonyms)| short.len() > 1 && synonyms.contains(&short.as_str()));
+    let mut components = SYNONYMS.iter().filter(|(known, _)| known.contains('_'));
+    let known = components.find(|(_, synonyms)| short.len() > 1 && synonyms.contains(&short.as_str()));
     let name = known.filter(|_| !short.ends_with(['x', 'y', 'z'])).map_or(name, |known| known.0).to_lowercase();
-    let split = |letter: usize| {
-        let after = name.strip_prefix(LETTERS[letter]).filter(|rest| rest.starts_with(['-', '_', ' ']));
-        Some((after.or(name.strip_suffix(LETTERS[letter]))?.to_owned(), letter))
+    let first = |letter: usize| {
+        let rest = name.strip_prefix(LETTERS[letter]).filter(|rest| rest.starts_with(['-', '_', ' ']))?;
+        Some((rest.to_owned(), letter))
     };
-    (0..3).find_map(split).filter(|(stem, _)| !stem.is_empty())
+    let last = |letter: usize| Some((name.strip_suffix(LETTERS[letter])?.to_owned(), letter));
+    // A first letter wins, or `y_flux` would lie along x.
+    (0..3).find_map(first).or_else(|| (0..3).find_map(last)).filter(|(stem, _)| !stem.is_empty())
 }
 
 /// Channels that the file itself names alike but for an x, y or z, such as `Vx` and `Vy`, are those of a vector.
