@@ -43,6 +43,10 @@ impl Memory<'_> {
             }
             for (terms, Spread { rises, only_refined, rate }) in sums.iter().zip(spreads) {
                 for &site in &sites {
+                    // The bounds that follow clamp the cells that take no share.
+                    if only_refined && !self.is_refined(conserve, site) {
+                        continue;
+                    }
                     let change =
                         rate * self.counted(conserve, site, only_refined) * self.room(conserve, terms, site, rises);
                     for term in terms {
@@ -70,11 +74,14 @@ impl Memory<'_> {
         if value.is_finite() { value.clamp(term.least.into(), term.most.into()) } else { value }
     }
 
-    fn counted(&self, conserve: &Conserve, site: Site, only_refined: bool) -> f64 {
-        let is_refined = |(depths, grid): (_, PatchGrid)| {
+    fn is_refined(&self, conserve: &Conserve, site: Site) -> bool {
+        conserve.depths.is_some_and(|(depths, grid): (_, PatchGrid)| {
             self.word(depths, site.sample * grid.count() + grid.patch_of(site.cell)) > 0
-        };
-        let is_taken = !only_refined || conserve.depths.is_some_and(is_refined);
+        })
+    }
+
+    fn counted(&self, conserve: &Conserve, site: Site, only_refined: bool) -> f64 {
+        let is_taken = !only_refined || self.is_refined(conserve, site);
         f64::from(u8::from(is_taken)) * conserve.mask.map_or(1.0, |mask| self.get(&mask, site, 0))
     }
 
