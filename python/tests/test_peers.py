@@ -45,7 +45,7 @@ def test_pytorchs_operator_matches_the_engines(atca, operator):
     assert report["ratios"] == [{"batch": 1, "peer": "eager", "speedup": theirs["total_ms"] / ours["total_ms"]}]
 
 
-@pytest.mark.parametrize(("model", "rivals"), [("euler", 5), ("euler-3d", 4)])
+@pytest.mark.parametrize(("model", "rivals"), [("euler", 5), ("euler-3d", 3)])
 def test_the_dense_rivals_in_pytorch_match_the_engines(atca, model, rivals):
     done = peers(atca, model, "--peers=eager", "--pairs=1")
     assert done.returncode == 0, done.stderr

@@ -65,7 +65,6 @@ pub static SHIPPED: &[Shipped] = &[
     trained!("euler-dense-unet16"),
     trained!("euler-3d"),
     trained!("euler-3d-dense-24"),
-    trained!("euler-3d-dense-32"),
     trained!("euler-3d-dense-48"),
     trained!("euler-3d-dense-unet16"),
     trained!("kdv"),
