@@ -162,7 +162,8 @@ def test_a_recipe_that_cannot_train_on_crops_says_why(changes, message):
 
 @pytest.mark.full
 def test_a_recipe_trains_on_crops_and_the_engine_runs_it_on_another_grid_as_pytorch_does(atca):
-    directory, made = RunDirectory(atca.folder), tiny()
+    # Only the engine restores sums.
+    directory, made = RunDirectory(atca.folder), tiny(sums=False)
     path = directory.model(made)
     pipeline = directory.training(made).run()
     atca("solve", "euler", "--grid=40", "--seed=99", "--rollout=2", "-o", "data.npz")
