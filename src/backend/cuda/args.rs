@@ -253,7 +253,8 @@ mirrored! {
     ScatterArgs { tiles: Tiles, values: View, onto: View, target: u64 }
     Instruction { op: EpilogueOp, kind: u32, replaces: i32 }
     BoundArgs {
-        warmed: [View; MAX_WARMED_CHANNELS], instructions: u64, warmed_count: i32, length: i32, samples: i32, cells: i32,
+        warmed: [View; MAX_WARMED_CHANNELS], instructions: u64, warmed_count: i32, length: i32, samples: i32,
+        cells: i32,
     }
     RemapChannel { values: [u32; 6], sides_with_values: u32, axis: i32 }
     RemapArgs {
