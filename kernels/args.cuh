@@ -131,6 +131,7 @@ struct ConvArgs {
   int k_tiles;
   int split_tiles;  // of K, in each split
   int shape;
+  int band_inputs, band_outputs;  // the first so many outputs read only the first so many inputs, and so on
   int unused;
 };
 

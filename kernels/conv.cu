@@ -4,7 +4,8 @@
 // The length of the list is read from device memory, so a fixed launch serves any depth map. That length also
 // picks the shape of the blocks, so a few deep patches are cut small enough to fill the chip. Each block loops
 // over (M block, N block, phase, split of K) items until none are left. A transposed convolution is one ordinary
-// convolution for each phase of its stride.
+// convolution for each phase of its stride. In a grouped one, a block's outputs lie in one band of groups, and K has
+// only the inputs of that band.
 //
 // For each item a block first tabulates, for every row and tap, where the source cell is. Padding, wrapping,
 // strides, ragged tiles and resting neighbours all end there, and gemm.cuh sees an offset or "zero". The sums
@@ -56,8 +57,9 @@ ATCA_DEVICE void tabulate(const ConvArgs& args, Layout layout, Item item, int ro
   // Each split of K writes a batch of its own.
   target.sample = cell.sample < 0 ? -1 : cell.sample + item.split * args.tiles.fixed_count;
   layout.sites()[row] = {target.sample, index_in(args.target_sides, target)};
+  const int first_input = item.first_column / args.band_outputs * args.band_inputs;
   for_each_tap(args, cell, phase, [&](int tap, Site site) {
-    layout.offset(tap, row) = site.sample < 0 ? -1 : offset_of(args.source.view, site, 0);
+    layout.offset(tap, row) = site.sample < 0 ? -1 : offset_of(args.source.view, site, first_input);
   });
 }
 

@@ -88,14 +88,13 @@ struct Loader {
     const size_t first_row = (size_t(item.phase) * args.k_tiles + first_tile) * padded_outputs() + item.first_column;
     const int k = (first_tile * kRowChunks + threadIdx.x % kRowChunks) * kChunkElements;
     weights = static_cast<const char*>(args.weights) + first_row * kRowBytes + threadIdx.x * kChunkBytes;
-    tap = k / padded_inputs();
-    channel = k % padded_inputs();
-    taps_a_tile = kRowChunks * kChunkElements / padded_inputs();
-    channels_a_tile = kRowChunks * kChunkElements % padded_inputs();
+    tap = k / args.band_inputs;
+    channel = k % args.band_inputs;
+    taps_a_tile = kRowChunks * kChunkElements / args.band_inputs;
+    channels_a_tile = kRowChunks * kChunkElements % args.band_inputs;
     tiles = min(args.split_tiles, args.k_tiles - first_tile);
   }
 
-  ATCA_DEVICE int padded_inputs() const { return vectors_in(args.source.view.channels) * kVector; }
   ATCA_DEVICE int padded_outputs() const { return vectors_in(args.epilogue.channels) * kVector; }
 
   // Past the last tile it copies zeros, so that the main loop has no branch.
@@ -106,8 +105,8 @@ struct Loader {
     stage = B::after(stage);
     weights += tiles > 0 ? padded_outputs() * kRowBytes : 0;
     channel += channels_a_tile;
-    const bool carries = channel >= padded_inputs();
-    channel -= carries ? padded_inputs() : 0;
+    const bool carries = channel >= args.band_inputs;
+    channel -= carries ? args.band_inputs : 0;
     tap += taps_a_tile + carries;
   }
 

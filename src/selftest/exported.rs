@@ -19,13 +19,15 @@ fn on(grid: &[usize], channels: usize) -> GraphBuilder {
 pub(super) fn cases() -> Result<Vec<Case>> {
     // The name, the grid, inputs and outputs, kernel, stride and padding, groups and dilation, and whether transposed.
     type Row = (&'static str, &'static [usize], [usize; 2], [usize; 3], [usize; 2], bool);
-    let rows: [Row; 12] = [
+    let rows: [Row; 14] = [
         ("conv 7x7, depthwise", &[5, 9], [115, 115], [7, 1, 3], [115, 1], false),
         ("conv 1D, depthwise, strided, dilated", &[61], [5, 5], [4, 2, 5], [5, 3], false),
         ("conv 3x3, dilated", &[9, 8], [17, 18], [3, 1, 2], [1, 2], false),
         ("conv 3x3, dilated, ragged squares", &[23, 22], [18, 17], [3, 1, 1], [1, 3], false),
         ("conv 3x3x3, dilated, whole vectors", &[3, 7, 8], [32, 17], [3, 1, 2], [1, 2], false),
         ("conv 3x3, grouped", &[8, 7], [18, 21], [3, 1, 1], [3, 1], false),
+        ("conv 3x3, bands of groups", &[5, 7], [72, 96], [3, 1, 1], [6, 1], false),
+        ("conv 2x2, transposed, wide bands of groups", &[3, 2], [80, 128], [2, 2, 0], [2, 1], true),
         ("conv 1x1, grouped", &[30], [6, 10], [1, 1, 0], [2, 1], false),
         ("conv 4x4, transposed, grouped", &[3, 4], [4, 6], [4, 2, 1], [2, 1], true),
         ("conv 7x7x7, depthwise", &[3, 4, 5], [9, 9], [7, 1, 3], [9, 1], false),

@@ -131,7 +131,7 @@ mirrored! {
     ConvArgs {
         tiles: Tiles, epilogue: Epilogue, source: ConvSource, weights: u64, shapes: u64, moments: u64,
         target_sides: Triple, phases: Extent, taps: Triple, stride: Triple, padding: Triple, dilation: Triple,
-        k_tiles: i32, split_tiles: i32, shape: i32, unused: i32,
+        k_tiles: i32, split_tiles: i32, shape: i32, band_inputs: i32, band_outputs: i32, unused: i32,
     }
     PlanarChannel {
         field: u64, minus: u64, sample_stride: i32, minus_stride: i32, shift: f32, scale: f32, cell_stride: i32,

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use super::args::VECTOR;
 use super::gpu::Gpu;
 use crate::domain::Precision;
+use crate::model::shape::ConvGeometry;
 
 pub const THREADS: usize = 128;
 /// The bytes of K in one stage of the pipeline.
@@ -55,6 +57,26 @@ impl fmt::Display for BlockShape {
     }
 }
 
+/// Neighbouring groups of a convolution, which it multiplies as one dense layer. No block spans two bands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Band {
+    /// Both counts are padded.
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+impl Band {
+    /// The narrowest band that divides the layer and fills a block of 32 columns, or else the whole layer.
+    pub fn of(geometry: &ConvGeometry) -> Self {
+        let &ConvGeometry { inputs, outputs, groups, .. } = geometry;
+        let counts = (2..=groups).rev().filter(|&bands| groups.is_multiple_of(bands));
+        let mut bands = counts.map(|bands| Self { inputs: inputs / bands, outputs: outputs / bands });
+        let [_, most_columns, _] = BlockShape(0).sizes();
+        let whole = Self { inputs: inputs.next_multiple_of(VECTOR), outputs: outputs.next_multiple_of(most_columns) };
+        bands.find(|band| band.inputs.is_multiple_of(VECTOR) && band.outputs.is_multiple_of(32)).unwrap_or(whole)
+    }
+}
+
 /// All that the speed of a block shape depends on, apart from the length of the list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -62,6 +84,7 @@ pub struct Problem {
     /// The rows of one tile of the list.
     pub area: usize,
     pub outputs: usize,
+    pub band: Band,
     pub taps: usize,
     pub phases: usize,
     pub k_tiles: usize,
@@ -92,9 +115,10 @@ impl Problem {
         (2 * self.items(shape, tiles) / self.splits() * rows * columns) as u64 * depth as u64
     }
 
-    /// The shapes whose tap tables fit in this GPU's shared memory.
+    /// The shapes whose columns divide a band, and whose tap tables fit in this GPU's shared memory.
     pub fn shapes(&self, gpu: &Gpu) -> Vec<BlockShape> {
-        BlockShape::all(self.precision).filter(|shape| shape.shared_bytes(self.taps) <= gpu.shared_bytes).collect()
+        let dividing = BlockShape::all(self.precision).filter(|shape| self.band.outputs.is_multiple_of(shape.sizes()[1]));
+        dividing.filter(|shape| shape.shared_bytes(self.taps) <= gpu.shared_bytes).collect()
     }
 
     /// The shape whose busiest multiprocessor finishes first, among those that give each a block if any does.
@@ -118,6 +142,7 @@ mod tests {
             precision: Precision::F16,
             area,
             outputs: channels,
+            band: Band { inputs: channels, outputs: channels },
             taps: 9,
             phases: 1,
             k_tiles,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::args::{self, ConvArgs, Format, Operation, VECTOR, triple};
-use super::blocks::{BlockShape, Problem};
+use super::blocks::{Band, BlockShape, Problem};
 use super::encoder::Encoder;
 use super::gpu::Allocation;
 use super::staged::{Cut, StagedPlan};
@@ -75,7 +75,8 @@ impl Encoder<'_> {
         let k_tiles = args.k_tiles as usize;
         let phases = cells(gemm.phases);
         let taps = cells(gemm.taps);
-        let whole = Problem { precision: self.precision, area, outputs, taps, phases, k_tiles, split_tiles: k_tiles };
+        let band = Band::of(&conv.geometry);
+        let whole = Problem { precision: self.precision, area, outputs, band, taps, phases, k_tiles, split_tiles: k_tiles };
         let dense = args.tiles.count == 0;
         let problem = match (dense, self.variant.splits) {
             (true, Some(splits)) => Problem { split_tiles: k_tiles.div_ceil(splits), ..whole },
@@ -108,6 +109,7 @@ impl Encoder<'_> {
 
     fn conv_args(&mut self, fused: &FusedKernel, conv: &Conv, weights: u64) -> Result<ConvArgs> {
         let gemm = Gemm::new(conv);
+        let band = Band::of(&conv.geometry);
         Ok(ConvArgs {
             tiles: self.tiles_of_conv(conv, gemm.phase_tiles(fused.tiles), gemm.phase_extent(fused.shape.extent)),
             epilogue: self.epilogue(fused)?,
@@ -120,6 +122,8 @@ impl Encoder<'_> {
             padding: AXES.map(|axis| gemm.stride_and_padding(axis).1 as i32),
             dilation: triple(conv.geometry.dilation),
             k_tiles: weights::k_tiles(&gemm, &conv.geometry, self.precision) as i32,
+            band_inputs: band.inputs as i32,
+            band_outputs: band.outputs as i32,
             ..Zeroable::zeroed()
         })
     }

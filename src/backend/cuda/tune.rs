@@ -74,14 +74,15 @@ pub fn timed_length(tiles: usize) -> usize {
 
 /// All that the fastest shape depends on.
 pub fn key(problem: &Problem, setting: Setting, tiles: usize) -> String {
-    let Problem { precision, area, outputs, taps, phases, k_tiles, split_tiles } = problem;
+    let Problem { precision, area, outputs, band, taps, phases, k_tiles, split_tiles } = problem;
     let setting = match setting {
         Setting::Dense => "dense".into(),
         Setting::LongestList => "longest list".into(),
         Setting::ListWithin(largest) => format!("list within {largest}"),
     };
     format!(
-        "{precision}, {setting}, {tiles} x {area} cells, {outputs} outputs, {phases} x {taps} taps, \
-         K {split_tiles}/{k_tiles}"
+        "{precision}, {setting}, {tiles} x {area} cells, {outputs} outputs in bands of {}, \
+         {phases} x {taps} taps, K {split_tiles}/{k_tiles}",
+        band.outputs
     )
 }

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::args::VECTOR;
-use super::blocks::ROW_BYTES;
+use super::blocks::{Band, ROW_BYTES};
 use crate::backend::bundles::Bundles;
 use crate::backend::gemm::Gemm;
 use crate::compile::program::Conv;
@@ -19,12 +19,13 @@ pub const TILE_DEPTH: usize = 32;
 
 /// How many 64-byte tiles K has.
 pub fn k_tiles(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> usize {
-    (cells(gemm.taps) * geometry.inputs.next_multiple_of(VECTOR) * precision.bytes()).div_ceil(ROW_BYTES)
+    (cells(gemm.taps) * Band::of(geometry).inputs * precision.bytes()).div_ceil(ROW_BYTES)
 }
 
 /// `[phase][k tile][padded output][64 bytes]`, so that a block's part of a tile is contiguous.
 pub fn pack(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> Vec<u8> {
-    let [inputs, outputs] = [geometry.inputs, geometry.outputs].map(|channels| channels.next_multiple_of(VECTOR));
+    let inputs = Band::of(geometry).inputs;
+    let outputs = geometry.outputs.next_multiple_of(VECTOR);
     let tiles = k_tiles(gemm, geometry, precision);
     let kernel_taps = gemm.kernel_taps();
     let phases = kernel_taps.chunks(cells(gemm.taps));
@@ -33,7 +34,7 @@ pub fn pack(gemm: &Gemm<'_>, geometry: &ConvGeometry, precision: Precision) -> V
         let mut values = vec![0.0; tiles * ROW_BYTES / precision.bytes()];
         for (channels, &tap) in values.chunks_mut(inputs).zip(taps) {
             let (first, filter) = gemm.filter(tap, output);
-            channels.iter_mut().skip(first).zip(filter).for_each(|(value, weight)| *value = weight);
+            channels.iter_mut().skip(first % inputs).zip(filter).for_each(|(value, weight)| *value = weight);
         }
         narrowed(&values, precision)
     };
