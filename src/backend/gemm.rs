@@ -2,7 +2,8 @@
 //!
 //! A transposed convolution of stride s splits into s phases on each axis. Phase p computes the outputs
 //! s·i + p by an ordinary convolution of stride one, with every s-th tap of the kernel in reverse.
-//! A grouped convolution is a dense one with zeros between its groups, unless it is depthwise, which is no product.
+//! In a grouped convolution, each backend multiplies a few neighbouring groups as one dense layer, with zeros between
+//! them.
 
 use crate::compile::program::{Conv, Tiles};
 use crate::domain::{AXES, Extent, ONE_CELL, PatchGrid, Sparse, cells, index_of, position_of};
@@ -90,11 +91,4 @@ impl<'a> Gemm<'a> {
         let values = start.map_or(&[][..], |start| &self.conv.weight.values()[start..]);
         (first, values.iter().step_by(step * cells(kernel)).take(reads).copied())
     }
-}
-
-/// A depthwise convolution's weights as `[tap][channel]`, with the channels padded to `pitch`.
-pub fn depthwise_weights(conv: &Conv, pitch: usize) -> Vec<f32> {
-    let taps = cells(conv.geometry.kernel);
-    let weight = |at: usize| conv.weight.values().get(at % pitch * taps + at / pitch).copied().unwrap_or(0.0);
-    (0..taps * pitch).map(weight).collect()
 }

@@ -3,8 +3,6 @@
 //! A block is up to 48 cells and 64 output channels. Six cells at a time, the kernel looks up each tap's source cell,
 //! so every kind of convolution shares one inner loop.
 //!
-//! In a layer of many groups, a panel of outputs is one vector wide, and reads only the inputs of its own groups.
-//!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the tiling or the threads.
 
 use std::ops::Range;
@@ -16,6 +14,7 @@ use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
 use super::fetch::Fetcher;
 use super::pages::Pages;
+use super::panels::{FEW_INPUTS, Panels};
 use super::simd::{Isa, tile_vectors};
 use super::taps::{Cursor, Source, Taps};
 use super::tile::{TILE_ROWS, Tile};
@@ -25,10 +24,7 @@ use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 use crate::error::Result;
-use crate::model::shape::ConvGeometry;
 
-/// With no more inputs than this, a cell's taps are first copied into one row, to give the inner loop some length.
-const FEW_INPUTS: usize = 4;
 /// Taps are taken in groups whose weights fit in half of a small L2 cache.
 const CACHED_WEIGHTS: usize = 256 * 1024 / size_of::<f32>();
 /// The floats of an item's inputs, and its runs of cells.
@@ -37,41 +33,11 @@ const MAX_RUNS: usize = 8;
 /// The most taps of a group, whose sources are listed on the stack.
 const GROUP_TAPS: usize = 81;
 
-/// A vector of outputs is worth a panel of its own if it reads at most this fraction of the inputs.
-const NARROW_SHARE: usize = 4;
-
-/// How a layer's outputs are cut into panels, and the run of inputs that each reads.
-pub struct Panels {
-    /// The last may be narrower.
-    width: usize,
-    pub inputs: usize,
-    first_inputs: Vec<usize>,
-}
-
-impl Panels {
-    /// The panels of a layer whose groups let each one skip most inputs.
-    pub fn of_groups(geometry: ConvGeometry, isa: Isa) -> Option<Self> {
-        let width = isa.lanes();
-        let reads = geometry.inputs / geometry.groups;
-        let group_of = |output: usize| output.min(geometry.outputs - 1) / (geometry.outputs / geometry.groups);
-        let first_outputs = (0..geometry.outputs).step_by(width);
-        let inputs =
-            first_outputs.clone().map(|first| (group_of(first + width - 1) + 1 - group_of(first)) * reads).max()?;
-        let first_inputs = first_outputs.map(|first| (group_of(first) * reads).min(geometry.inputs - inputs)).collect();
-        let pays = NARROW_SHARE * inputs <= geometry.inputs && geometry.inputs > FEW_INPUTS;
-        pays.then_some(Self { width, inputs, first_inputs })
-    }
-
-    /// Panels as wide as the register tile, which read every input.
-    fn whole(geometry: ConvGeometry, isa: Isa) -> Self {
-        let width = isa.lanes() * isa.tile_vectors();
-        Self { width, inputs: geometry.inputs, first_inputs: vec![0; geometry.outputs.div_ceil(width)] }
-    }
-}
-
 /// `[phase][panel][tap][input of the panel][output in the panel]`.
 pub struct PackedWeights {
-    panels: Panels,
+    pub panels: Panels,
+    /// Where the run of inputs of each panel starts.
+    first_inputs: Vec<usize>,
     values: Pages,
     /// Taps times a panel's inputs.
     depth: usize,
@@ -80,9 +46,12 @@ pub struct PackedWeights {
 
 impl PackedWeights {
     pub fn new(gemm: &Gemm<'_>, conv: &Conv, isa: Isa) -> Result<Self> {
-        let panels = Panels::of_groups(conv.geometry, isa).unwrap_or_else(|| Panels::whole(conv.geometry, isa));
+        let whole = Panels::whole(conv.geometry, isa.lanes() * isa.tile_vectors());
+        let panels = Panels::of_groups(conv.geometry, isa).unwrap_or(whole);
         let Panels { width: panel_width, inputs, .. } = panels;
         let padded_outputs = conv.geometry.outputs.next_multiple_of(isa.lanes());
+        let first_inputs =
+            Vec::from_iter((0..padded_outputs).step_by(panel_width).map(|first| panels.first_input(first)));
         let depth = cells(gemm.taps) * inputs;
         let mut values = Pages::zeros(cells(gemm.phases) * depth * padded_outputs)?;
         let phases = values.chunks_mut(depth * padded_outputs);
@@ -92,14 +61,13 @@ impl PackedWeights {
                 for (rows, &tap) in values.chunks_mut(inputs * width).zip(taps) {
                     for column in 0..width {
                         let (first, filter) = gemm.filter(tap, panel * panel_width + column);
-                        let slots =
-                            rows.iter_mut().skip((first - panels.first_inputs[panel]) * width + column).step_by(width);
+                        let slots = rows.iter_mut().skip((first - first_inputs[panel]) * width + column).step_by(width);
                         slots.zip(filter).for_each(|(slot, weight)| *slot = weight);
                     }
                 }
             });
         }
-        Ok(Self { panels, values, depth, padded_outputs })
+        Ok(Self { panels, first_inputs, values, depth, padded_outputs })
     }
 
     /// All that a block of outputs reads.
@@ -216,6 +184,7 @@ impl Item<'_> {
         let mut sources = [[source.taps.zeros.as_slice(); TILE_ROWS]; GROUP_TAPS];
         let mut cursor = Cursor::default();
         let panels = &self.kernel.weights.panels;
+        // A cell's short taps are first copied into one row.
         let is_joined = inputs <= FEW_INPUTS && S::F32_LANES >= FEW_INPUTS && panels.width > S::F32_LANES;
         let mut joined = [[0.0; (GROUP_TAPS + 1) * FEW_INPUTS]; TILE_ROWS];
         for row_block in self.row_blocks.clone() {
@@ -247,7 +216,7 @@ impl Item<'_> {
                         let sums = &mut sums[first..];
                         let weights = self.kernel.weights.panel(phase, first_output + first, span, ks.clone());
                         fetcher.turn();
-                        let read = [panels.first_inputs[(first_output + first) / panel], length];
+                        let read = [self.kernel.weights.first_inputs[(first_output + first) / panel], length];
                         match span / S::F32_LANES {
                             1 => multiply::<S, 1>(simd, sources, read, weights, sums, width),
                             _ if const { tile_vectors::<S>() == 2 } => {

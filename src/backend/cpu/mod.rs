@@ -8,7 +8,6 @@ mod cellwise;
 mod conserve;
 mod conv;
 mod denormals;
-mod depthwise;
 mod elementary;
 mod epilogue;
 mod fetch;
@@ -16,6 +15,7 @@ mod gelu;
 mod lines;
 mod norm;
 mod pages;
+mod panels;
 mod parts;
 mod patches;
 mod peak;
@@ -52,6 +52,7 @@ use self::arena::{Arena, Lent, Memory};
 use self::conv::PackedWeights;
 use self::norm::Statistics;
 use self::pages::Pages;
+use self::panels::Panels;
 use self::patches::Covers;
 use self::peak::Sweep;
 use self::poisson::Basis;
@@ -61,7 +62,7 @@ use self::scratch::Scratch;
 use self::slots::Trimming;
 use self::taps::Taps;
 use self::winograd::squares_in;
-use super::gemm::{Gemm, WeightKey, depthwise_weights};
+use super::gemm::{Gemm, WeightKey};
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
@@ -100,7 +101,6 @@ struct Loaded {
 enum Prepared {
     Nothing,
     Direct(Arc<PackedWeights>, Taps),
-    Depthwise(Vec<f32>, Taps),
     Staged(Box<staged::Plan>),
     Winograd { weights: Arc<winograd::Weights>, tile_squares: usize },
     Norm(Statistics),
@@ -163,17 +163,13 @@ impl Cpu {
         let pool = self.pool.threads()?;
         let isa = self.isa;
         let gemm = Gemm::new(conv);
-        let taps = Taps::new(conv, isa.lanes());
-        if conv.geometry.is_depthwise() {
-            return Ok(Prepared::Depthwise(depthwise_weights(conv, taps.zeros.len()), taps));
-        }
         if conv.planar.is_none() && product::suits(fused, conv) {
             let key = MatrixKey::Pointwise(conv.weight_name.clone());
             return Ok(Prepared::Matrices(vec![once(&mut self.matrices, key, || {
                 product::pointwise(&conv.weight, isa)
             })?]));
         }
-        let skips_groups = conv.planar.is_none() && conv::Panels::of_groups(conv.geometry, isa).is_some();
+        let skips_groups = conv.geometry.is_depthwise() || Panels::of_groups(conv.geometry, isa).is_some();
         let may_transform = conv.planar.is_none() && !skips_groups;
         if let Some(tile_squares) = winograd::tile_squares(fused, conv, isa).filter(|_| may_transform) {
             self.scratch.reserve(pool.current_num_threads(), winograd::scratch_floats(conv, isa))?;
@@ -183,12 +179,12 @@ impl Cpu {
                 tile_squares,
             });
         }
-        if let Some(cut) = staged::Cut::of(fused, conv, isa).filter(|_| !skips_groups) {
+        if let Some(cut) = staged::Cut::of(fused, conv, isa) {
             self.scratch.reserve(pool.current_num_threads(), cut.scratch_floats(conv))?;
             return Ok(Prepared::Staged(Box::new(staged::Plan::new(cut, conv)?)));
         }
         let pack = || pool.install(|| PackedWeights::new(&gemm, conv, isa));
-        Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, taps))
+        Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, Taps::new(conv, isa.lanes())))
     }
 
     /// Lets `drive` run parts of a program, on one of the pool's threads. `around` runs each kernel.
@@ -356,12 +352,12 @@ impl Backend for Cpu {
                         load.boxes(fused).map(|all| all.into_iter().map(|sides| plan.flops_of_box(sides)).sum());
                     ("staged", Some(in_boxes.unwrap_or(plan.flops(load.tiles(fused)))))
                 }
-                (_, Prepared::Depthwise(..)) => ("depthwise", None),
-                (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), _) => {
+                (
+                    Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }),
+                    Prepared::Direct(weights, _),
+                ) => {
                     let outputs = conv.geometry.outputs.next_multiple_of(self.isa.lanes());
-                    let inputs = conv::Panels::of_groups(conv.geometry, self.isa)
-                        .map_or(conv.geometry.inputs, |panels| panels.inputs);
-                    let each = 2 * cells(Gemm::new(conv).taps) * inputs * outputs;
+                    let each = 2 * cells(Gemm::new(conv).taps) * weights.panels.inputs * outputs;
                     ("direct", Some(load.computed_cells(fused) as u64 * each as u64))
                 }
                 (Work::Fused(FusedKernel { main_op: MainOp::Norm(_) | MainOp::CellNorm(_), .. }), _) => ("norm", None),
@@ -403,9 +399,6 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Direct(weights, taps)) => {
             conv::run(isa, memory, fused, conv, weights, taps);
-        }
-        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Depthwise(weights, taps)) => {
-            depthwise::run(isa, memory, fused, conv, weights, taps);
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Winograd { weights, .. }) => {
             winograd::run(isa, memory, fused, conv, weights, scratch);

@@ -93,6 +93,24 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         }
     }
 
+    /// Adds each row's vectors at these `distances` times a row of `weights` for each, lane by lane.
+    #[inline(always)]
+    pub fn add_lane_by_lane(&mut self, simd: S, inputs: [&[f32]; ROWS], distances: &Distances, weights: &[f32]) {
+        let weights = vectors::<S>(weights).as_chunks::<VECTORS>().0;
+        for row in inputs {
+            assert!(row.len() >= distances.greatest + VECTORS * S::F32_LANES);
+        }
+        for (&distance, &weights) in distances.all.iter().zip(weights) {
+            for (sums, row) in self.0.iter_mut().zip(inputs) {
+                let values = row.as_ptr().wrapping_add(distance as usize).cast::<S::f32s>();
+                for (index, (sum, weight)) in sums.iter_mut().zip(weights).enumerate() {
+                    // SAFETY: every row reaches these vectors past the greatest distance.
+                    *sum = simd.mul_add_e_f32s(unsafe { values.add(index).read_unaligned() }, weight, *sum);
+                }
+            }
+        }
+    }
+
     /// Adds, for each of the `distances`, a weight for each row times the floats at that distance in each of `inputs`.
     #[inline(always)]
     pub fn add_along_lines(&mut self, simd: S, inputs: [&[f32]; VECTORS], distances: &Distances, weights: &[f32]) {

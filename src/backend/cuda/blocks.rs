@@ -117,7 +117,8 @@ impl Problem {
 
     /// The shapes whose columns divide a band, and whose tap tables fit in this GPU's shared memory.
     pub fn shapes(&self, gpu: &Gpu) -> Vec<BlockShape> {
-        let dividing = BlockShape::all(self.precision).filter(|shape| self.band.outputs.is_multiple_of(shape.sizes()[1]));
+        let dividing =
+            BlockShape::all(self.precision).filter(|shape| self.band.outputs.is_multiple_of(shape.sizes()[1]));
         dividing.filter(|shape| shape.shared_bytes(self.taps) <= gpu.shared_bytes).collect()
     }
 

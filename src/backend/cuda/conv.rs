@@ -11,7 +11,7 @@ use super::gpu::Allocation;
 use super::staged::{Cut, StagedPlan};
 use super::weights;
 use crate::backend::Execution;
-use crate::backend::gemm::{Gemm, depthwise_weights};
+use crate::backend::gemm::Gemm;
 use crate::compile::program::{Conv, FusedKernel, Kernel, Tensor, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, PatchGrid, Sparse, cells};
 use crate::error::Result;
@@ -76,7 +76,8 @@ impl Encoder<'_> {
         let phases = cells(gemm.phases);
         let taps = cells(gemm.taps);
         let band = Band::of(&conv.geometry);
-        let whole = Problem { precision: self.precision, area, outputs, band, taps, phases, k_tiles, split_tiles: k_tiles };
+        let whole =
+            Problem { precision: self.precision, area, outputs, band, taps, phases, k_tiles, split_tiles: k_tiles };
         let dense = args.tiles.count == 0;
         let problem = match (dense, self.variant.splits) {
             (true, Some(splits)) => Problem { split_tiles: k_tiles.div_ceil(splits), ..whole },
@@ -102,7 +103,7 @@ impl Encoder<'_> {
 
     /// `items` is the most vectors of channels that it computes.
     pub(super) fn depthwise(&mut self, fused: &FusedKernel, conv: &Conv, items: usize) -> Result<()> {
-        let weights = self.table(&depthwise_weights(conv, fused.shape.channels.next_multiple_of(VECTOR)))?;
+        let weights = self.table(&weights::depthwise(conv, fused.shape.channels.next_multiple_of(VECTOR)))?;
         let args = self.conv_args(fused, conv, weights)?;
         self.launch_grid_stride("depthwise", items, &args)
     }

@@ -83,6 +83,13 @@ pub fn by_input(conv: &Conv) -> Vec<f32> {
     values
 }
 
+/// A depthwise convolution's weights in f32, as `[tap][channel]`, with the channels padded to `pitch`.
+pub fn depthwise(conv: &Conv, pitch: usize) -> Vec<f32> {
+    let taps = cells(conv.geometry.kernel);
+    let weight = |at: usize| conv.weight.values().get(at % pitch * taps + at / pitch).copied().unwrap_or(0.0);
+    (0..taps * pitch).map(weight).collect()
+}
+
 /// A row-major matrix.
 pub fn matrix(
     [rows, columns]: [usize; 2],

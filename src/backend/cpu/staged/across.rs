@@ -1,4 +1,4 @@
-//! The product whose vectors lie across a bundle's channels. The inputs are broadcast.
+//! The product whose vectors lie across a bundle's channels. The inputs are broadcast, unless it is depthwise.
 
 use pulp::{Simd, WithSimd};
 
@@ -31,10 +31,11 @@ impl WithSimd for Product<'_> {
                 *start = ((first + x * cut.bundles.step[2]) * cut.cell_stride) as u32;
             }
         }
-        self.fetcher.spread_over(cut.columns.div_ceil(cut.panel) * cells(self.counts).div_ceil(MAX_TILE_ROWS));
-        for (first, panel) in (0..).step_by(cut.panel).zip(weights.chunks(cut.panel * distances.count())) {
+        self.fetcher.spread_over(cut.columns.div_ceil(cut.panels.width) * cells(self.counts).div_ceil(MAX_TILE_ROWS));
+        for (first, panel) in (0..).step_by(cut.panels.width).zip(weights.chunks(cut.panels.width * distances.count()))
+        {
             let has_room = const { S::REGISTER_COUNT >= 32 };
-            match cut.panel.min(cut.columns - first) / S::F32_LANES {
+            match cut.panels.width.min(cut.columns - first) / S::F32_LANES {
                 1 => self.multiply::<S, 8, 1>(simd, &starts, first, panel),
                 2 if has_room => self.multiply::<S, 8, 2>(simd, &starts, first, panel),
                 2 => self.multiply::<S, 6, 2>(simd, &starts, first, panel),
@@ -55,12 +56,17 @@ impl Product<'_> {
         panel: &[f32],
     ) {
         let Plan { cut, distances, .. } = self.plan;
+        let first_input = if cut.is_depthwise { first_column } else { cut.panels.first_input(first_column) };
         for row in (0..cells(self.counts)).step_by(ROWS) {
             self.fetcher.turn();
-            let mut rows = [self.staged; ROWS];
+            let mut rows = [&self.staged[first_input..]; ROWS];
             rows.iter_mut().zip(&starts[row..]).for_each(|(row, &start)| *row = &row[start as usize..]);
             let mut tile = Tile::<S, ROWS, VECTORS>::zeros(simd);
-            tile.add_scattered(simd, rows, distances, panel);
+            if cut.is_depthwise {
+                tile.add_lane_by_lane(simd, rows, distances, panel);
+            } else {
+                tile.add_scattered(simd, rows, distances, panel);
+            }
             tile.store(&mut self.sums[row * cut.columns + first_column..], cut.columns);
         }
     }

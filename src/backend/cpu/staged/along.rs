@@ -69,11 +69,11 @@ impl Product<'_> {
                     (line, bundle) = (line + 1, 0);
                 }
             }
-            let panels = weights.chunks(cut.panel * distances.count());
-            for (column, panel) in (0..cut.columns).step_by(cut.panel).zip(panels) {
+            let panels = weights.chunks(cut.panels.width * distances.count());
+            for (column, panel) in (0..cut.columns).step_by(cut.panels.width).zip(panels) {
                 let sums = &mut self.sums[column * column_floats + first..];
                 let tile = Operands { vectors, distances, panel, sums, column_floats };
-                match cut.panel.min(cut.columns - column) {
+                match cut.panels.width.min(cut.columns - column) {
                     1 => tile.multiply::<S, 1>(simd),
                     2 => tile.multiply::<S, 2>(simd),
                     3 => tile.multiply::<S, 3>(simd),

@@ -1,9 +1,9 @@
-//! Convolution of a few channels, from inputs that a thread first copies into its cache.
+//! Convolution in which each output reads a few channels, from inputs that a thread first copies into its cache.
 //!
 //! A row of the product is a bundle of outputs (see [`crate::backend::bundles`]), and a tile of the list is cut into
 //! bricks of bundles. Once a brick's inputs are staged, a tap is only a distance, the same for every row. One inner
-//! loop therefore serves every kernel size, stride and dilation, transposed layers, and planar inputs. Its vectors lie
-//! across the channels or, between planar tensors, along the lines.
+//! loop therefore serves every kernel size, stride and dilation, transposed layers, groups, and planar inputs. Its
+//! vectors lie across the channels or, between planar tensors, along the lines.
 //!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the bricks or the threads.
 

@@ -3,6 +3,7 @@
 use crate::backend::bundles::{self, Bundles};
 use crate::backend::cpu::lines;
 use crate::backend::cpu::pages::{LINE, Pages};
+use crate::backend::cpu::panels::Panels;
 use crate::backend::cpu::simd::Isa;
 use crate::backend::cpu::tile::{Distances, TILE_ROWS};
 use crate::compile::program::{Conv, FusedKernel};
@@ -50,9 +51,11 @@ pub struct Cut {
     /// These count the floats between staged inputs, which are laid out as the source is.
     pub cell_stride: usize,
     pub channel_stride: usize,
-    /// The padded columns of the product, and those in each of its panels but the last.
+    /// The padded columns of the product.
     pub columns: usize,
-    pub panel: usize,
+    pub panels: Panels,
+    /// Each column reads only the input of its own number, so the inputs are vectors too.
+    pub is_depthwise: bool,
 }
 
 impl Cut {
@@ -64,14 +67,19 @@ impl Cut {
         let geometry = conv.geometry;
         let lanes = isa.lanes();
         let tile = fused.tiles.walked_part(fused.shape.extent).1;
-        let (bundles, form) = bundles_and_form(fused, conv, lanes)?;
+        let is_depthwise = geometry.is_depthwise();
+        let of_groups = Panels::of_groups(geometry, isa).filter(|_| !is_depthwise);
+        // A panel of such a layer must hold the outputs of one cell.
+        let skips_groups = is_depthwise || of_groups.is_some();
+        let (bundles, form) = bundles_and_form(fused, conv, lanes, skips_groups)?;
         let along = bundles_along(&bundles, tile);
         let columns = cells(bundles.sides) * geometry.outputs;
         let columns = if form == Form::AlongLines { columns } else { columns.next_multiple_of(lanes) };
-        let panel = match form {
+        let width = match form {
             Form::AlongLines => columns.div_ceil(columns.div_ceil(TILE_ROWS)),
             Form::Cells | Form::Lines => lanes * if (columns / lanes).is_multiple_of(3) { 3 } else { 2 },
         };
+        let panels = of_groups.unwrap_or(Panels::whole(geometry, width));
         let cut_of = |most: Extent| {
             let bricks = AXES.map(|axis| along[axis].div_ceil(most[axis]));
             let brick = AXES.map(|axis| along[axis].div_ceil(bricks[axis]));
@@ -83,20 +91,23 @@ impl Cut {
                 Some(_) => (1, cells(staged)),
                 None => (geometry.inputs.next_multiple_of(lanes), 1),
             };
-            Self { form, bundles, brick, bricks, staged, cell_stride, channel_stride, columns, panel }
+            Self { form, bundles, brick, bricks, staged, cell_stride, channel_stride, columns, panels, is_depthwise }
         };
-        let depth = bundles.taps().len() * geometry.inputs;
+        let depth = bundles.taps().len() * if is_depthwise { 1 } else { panels.inputs };
+        // A panel reads only a few of the channels, so all of them together need only stay in L2.
+        let most_inputs = if skips_groups { 4 * MAX_INPUTS } else { MAX_INPUTS };
         let most_bundles = if form == Form::AlongLines { MAX_BUNDLES_ALONG_LINES } else { MAX_BUNDLES };
         let cuts = bundles::bricks(along, most_bundles).map(cut_of);
         let cuts = cuts.filter(|cut| form == Form::Cells || cut.lines() <= MAX_LINES);
         let cut = match form {
             Form::AlongLines => cuts.min_by_key(|cut| cut.cost_along_lines(conv, depth, lanes)),
             Form::Cells | Form::Lines => {
-                cuts.min_by_key(|cut| (cut.input_floats(conv) > MAX_INPUTS, cut.cost(conv, depth, lanes)))
+                cuts.min_by_key(|cut| (cut.input_floats(conv) > most_inputs, cut.cost(conv, depth, lanes)))
             }
         }?;
         let fills_tiles = cells(cut.brick) >= cells(along).min(2 * MAX_TILE_ROWS);
-        (conv.planar.is_some() || fills_tiles && (1..=MAX_WEIGHTS).contains(&(depth * columns))).then_some(cut)
+        (conv.planar.is_some() || is_depthwise || fills_tiles && (1..=MAX_WEIGHTS).contains(&(depth * columns)))
+            .then_some(cut)
     }
 
     /// As [`Self::cost`], for a product along lines, whose register tiles work in L1 however large the brick is.
@@ -176,10 +187,11 @@ fn bundles_along(bundles: &Bundles, tile: Extent) -> Extent {
 }
 
 /// The bundles that take the least work, and how their sums are made and stored.
-fn bundles_and_form(fused: &FusedKernel, conv: &Conv, lanes: usize) -> Option<(Bundles, Form)> {
+fn bundles_and_form(fused: &FusedKernel, conv: &Conv, lanes: usize, is_one_cell: bool) -> Option<(Bundles, Form)> {
     let geometry = conv.geometry;
     let tile = fused.tiles.walked_part(fused.shape.extent).1;
-    let few_enough = |bundles: &Bundles| cells(bundles.sides) <= MAX_REACH && cells(bundles.reach) <= MAX_REACH;
+    let most_members = if is_one_cell { 1 } else { MAX_REACH };
+    let few_enough = |bundles: &Bundles| cells(bundles.sides) <= most_members && cells(bundles.reach) <= MAX_REACH;
     let writes_lines = |bundles: &Bundles| {
         let [planes, rows, members] = bundles.sides;
         lines::suit(fused) && planes * rows <= MAX_LINES && members <= MAX_MEMBERS
@@ -202,13 +214,13 @@ pub struct Plan {
     pub cut: Cut,
     /// The distance of each weight row's input from a bundle's first.
     pub distances: Distances,
-    /// `[panel][tap][input][column in the panel]`.
+    /// `[panel][tap][input of the panel][column in the panel]`.
     pub weights: Pages,
 }
 
 impl Plan {
     pub fn new(cut: Cut, conv: &Conv) -> Result<Self> {
-        let inputs = conv.geometry.inputs;
+        let inputs = if cut.is_depthwise { 1 } else { cut.panels.inputs };
         let outputs = conv.geometry.outputs;
         let taps = cut.bundles.taps();
         let depth = taps.len() * inputs;
@@ -222,12 +234,13 @@ impl Plan {
             let member = index / outputs;
             let output = index % outputs;
             let column = cut.column_of(member, output, outputs);
-            let first = column / cut.panel * cut.panel;
-            let width = cut.panel.min(cut.columns - first);
+            let first = column / cut.panels.width * cut.panels.width;
+            let width = cut.panels.width.min(cut.columns - first);
+            let first_input = if cut.is_depthwise { output } else { cut.panels.first_input(first) };
             let own = &mut weights[first * depth + column - first..];
             let member = position_of(member, cut.bundles.sides);
             cut.bundles.for_each_weight(conv, &taps, (member, output), |tap, input, weight| {
-                own[(tap * inputs + input) * width] = weight;
+                own[(tap * inputs + input - first_input) * width] = weight;
             });
         }
         Ok(Self { cut, distances: Distances::new((0..depth).map(distance).collect()), weights })
