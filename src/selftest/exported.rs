@@ -59,6 +59,11 @@ pub(super) fn cases() -> Result<Vec<Case>> {
             let columns = builder.axis_matrix(planes, 2, [4, 37]);
             builder.axis_matrix(columns, 1, [70, 3])
         }),
+        layer("matrices with a transform's symmetries", on(&[14, 20], 2), |builder, x| {
+            let wide = builder.conv(x, 70, 1);
+            let rows = builder.periodic_matrix(wide, 0, [13, 14], 14);
+            builder.periodic_matrix(rows, 1, [101, 20], 20)
+        }),
         layer("spectral, one axis at a time", on(&[4, 7, 10], 5), |builder, x| {
             let parts = [0, 1, 2].map(|axis| builder.general_spectral(x, 9, &[4], Some(axis), None));
             builder.concat(&parts)

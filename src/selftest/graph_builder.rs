@@ -159,6 +159,16 @@ impl GraphBuilder {
         self.op(Op::AxisMatrix { axis, weight }, &[x], x.channels)
     }
 
+    /// A matrix whose entries are a function of the row times the column, modulo `period`, as a Fourier transform's are.
+    pub fn periodic_matrix(&mut self, x: Value, axis: usize, [rows, columns]: [usize; 2], period: usize) -> Value {
+        let half = Stream::new(2, 0).around(0.0, (3.0 / columns as f64).sqrt(), period / 2);
+        let wave = Vec::from_iter(half.iter().copied().chain(half.iter().map(|value| -value)));
+        let entries = (0..rows * columns).map(|index| wave[index / columns * (index % columns) % period]).collect();
+        let weight = self.weights.len().to_string();
+        self.weights.insert(weight.clone(), Arc::new(Array::new([rows, columns], entries).expect("the lengths match")));
+        self.op(Op::AxisMatrix { axis, weight }, &[x], x.channels)
+    }
+
     pub fn attention(&mut self, x: Value, heads: usize, width: usize) -> Value {
         let spread = self.conv(x, 3 * heads * width, 1);
         self.op(Op::Attention(Attention::global(heads)), &[spread], heads * width)

@@ -11,6 +11,7 @@ mod denormals;
 mod elementary;
 mod epilogue;
 mod fetch;
+mod folded;
 mod gelu;
 mod lines;
 mod norm;
@@ -50,6 +51,7 @@ use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use self::arena::{Arena, Lent, Memory};
 use self::conv::PackedWeights;
+use self::folded::Folded;
 use self::norm::Statistics;
 use self::pages::Pages;
 use self::panels::Panels;
@@ -67,7 +69,7 @@ use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs,
 use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{
-    BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Totals, Work,
+    Axis, BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Totals, Work,
 };
 use crate::domain::{AXES, ONE_CELL, cells};
 use crate::error::{Error, Result};
@@ -105,6 +107,7 @@ enum Prepared {
     Winograd { weights: Arc<winograd::Weights>, tile_squares: usize },
     Norm(Statistics),
     Matrices(Vec<Arc<Pages>>),
+    Folded(Folded),
     Transform(Basis),
     Schedule(Candidates),
     Blend(Covers),
@@ -139,14 +142,7 @@ impl Cpu {
             Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
                 Prepared::Norm(Statistics::new(program, norm))
             }
-            Work::Fused(FusedKernel { main_op: MainOp::Axis(axis), .. }) => {
-                let mut matrices = vec![once(&mut self.matrices, axis.matrix.key(), || product::matrix(&axis.matrix))?];
-                if let Some((name, weight)) = &axis.bypass {
-                    let key = MatrixKey::Pointwise(name.clone());
-                    matrices.push(once(&mut self.matrices, key, || product::pointwise(weight, self.isa))?);
-                }
-                Prepared::Matrices(matrices)
-            }
+            Work::Fused(FusedKernel { main_op: MainOp::Axis(axis), .. }) => self.prepare_axis(axis)?,
             Work::Fused(FusedKernel { main_op: MainOp::Mix(mix), .. }) => {
                 Prepared::Matrices(vec![once(&mut self.matrices, mix.key(), || product::factors(mix, self.isa))?])
             }
@@ -156,6 +152,19 @@ impl Cpu {
             Work::Conserve(conserve) => Prepared::Totals(conserve::totals(conserve)),
             _ => Prepared::Nothing,
         })
+    }
+
+    fn prepare_axis(&mut self, axis: &Axis) -> Result<Prepared> {
+        if let Some(folded) = Folded::of(axis)? {
+            self.scratch.reserve(self.pool.threads()?.current_num_threads(), folded.scratch_floats())?;
+            return Ok(Prepared::Folded(folded));
+        }
+        let mut matrices = vec![once(&mut self.matrices, axis.matrix.key(), || product::matrix(&axis.matrix))?];
+        if let Some((name, weight)) = &axis.bypass {
+            let key = MatrixKey::Pointwise(name.clone());
+            matrices.push(once(&mut self.matrices, key, || product::pointwise(weight, self.isa))?);
+        }
+        Ok(Prepared::Matrices(matrices))
     }
 
     /// Chooses a convolution's method.
@@ -352,6 +361,10 @@ impl Backend for Cpu {
                         load.boxes(fused).map(|all| all.into_iter().map(|sides| plan.flops_of_box(sides)).sum());
                     ("staged", Some(in_boxes.unwrap_or(plan.flops(load.tiles(fused)))))
                 }
+                (Work::Fused(fused), Prepared::Folded(folded)) => {
+                    let values = load.computed_cells(fused) * fused.shape.channels.next_multiple_of(self.isa.lanes());
+                    ("folded", Some(2 * values as u64 * folded.sums as u64))
+                }
                 (
                     Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }),
                     Prepared::Direct(weights, _),
@@ -406,6 +419,9 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Norm(norm), .. }), Prepared::Norm(statistics)) => {
             norm::gather(isa, memory, fused.tiles, norm, statistics);
             cellwise::run(isa, memory, fused, &statistics.scales);
+        }
+        (Work::Fused(fused @ FusedKernel { main_op: MainOp::Axis(axis), .. }), Prepared::Folded(folded)) => {
+            folded::run(isa, memory, fused, axis, folded, scratch);
         }
         (Work::Fused(fused), Prepared::Matrices(matrices)) => product::run(isa, memory, fused, matrices),
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Attention(operands), .. }), _) => {

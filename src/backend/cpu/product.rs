@@ -114,6 +114,44 @@ impl WithSimd for Item<'_> {
     }
 }
 
+/// The cells along a transform's axis, at one place on the other axes.
+pub struct Line {
+    pub sample: usize,
+    first_source: usize,
+    source_step: usize,
+    first_target: usize,
+    target_step: usize,
+}
+
+impl Line {
+    #[inline(always)]
+    pub fn new(memory: &Memory<'_>, fused: &FusedKernel, axis: &Axis, index: usize) -> Self {
+        let inner = index % axis.inner;
+        let outer = index / axis.inner % axis.outer();
+        let [source_stride, source_step] = axis.source_strides();
+        let [target_stride, target_step] = axis.target_strides();
+        Self {
+            sample: sample_of(memory, fused.tiles, index / axis.inner / axis.outer()),
+            first_source: outer * source_stride + inner,
+            source_step,
+            first_target: outer * target_stride + inner,
+            target_step,
+        }
+    }
+
+    /// The cell that a column of the matrix reads.
+    #[inline(always)]
+    pub fn source(&self, column: usize) -> usize {
+        self.first_source + column * self.source_step
+    }
+
+    /// The cell that a row of the matrix writes.
+    #[inline(always)]
+    pub fn target(&self, row: usize) -> usize {
+        self.first_target + row * self.target_step
+    }
+}
+
 /// `depth` values for each cell of a block, `stride` apart from `starts` on in `left`, times rows of `right`.
 pub struct Term<'a> {
     pub left: &'a [f32],
@@ -173,21 +211,13 @@ impl<'a> Item<'a> {
             return Some(self.cells_times(axis.sources.get(1)?, &self.matrices[1], block));
         }
         let [rows, depth] = axis.matrix.shape();
-        let inner = axis.inner;
         let view = self.memory.view(&axis.sources[0]);
         let first = index % rows.div_ceil(BLOCK_CELLS) * BLOCK_CELLS;
-        let place = index / rows.div_ceil(BLOCK_CELLS);
-        let line = place / inner;
-        let within = place % inner;
-        let sample = sample_of(self.memory, self.fused.tiles, line / axis.outer());
-        let outer = line % axis.outer();
-        let [target_stride, row_stride] = axis.target_strides();
-        let [source_stride, column_stride] = axis.source_strides();
-        let cell = |row: usize| (sample, outer * target_stride + row * row_stride + within);
-        begin(block, (first..rows.min(first + BLOCK_CELLS)).map(cell));
-        let right = &view.values.all()[view.offset(sample, outer * source_stride + within, block.channels.start)..];
+        let line = Line::new(self.memory, self.fused, axis, index / rows.div_ceil(BLOCK_CELLS));
+        begin(block, (first..rows.min(first + BLOCK_CELLS)).map(|row| (line.sample, line.target(row))));
+        let right = &view.values.all()[view.offset(line.sample, line.source(0), block.channels.start)..];
         let starts = starts(block, |row| (first + row) * depth);
-        Some(Term { left: &self.matrices[0], starts, stride: 1, depth, right, pitch: column_stride * block.pitch })
+        Some(Term { left: &self.matrices[0], starts, stride: 1, depth, right, pitch: line.source_step * block.pitch })
     }
 
     /// The weights' imaginary parts come first, and meet the other part of each value.

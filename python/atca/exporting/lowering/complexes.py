@@ -125,9 +125,11 @@ def _fourier_matrices(points: int, given: int, inverse: bool, halved: bool, powe
     counts = twins(columns, points) * (columns <= points // 2) if halved and inverse else (columns < points).double()
     turns = rows[:, None] * columns % points
     angles = turns.double() * (tau if inverse else -tau) / points
-    # A sine that should vanish must do so exactly, since an op such as a sign or a root may follow.
-    sines = angles.sin() * (2 * turns % points != 0)
-    return (angles.cos() * counts / points**power).float(), (sines * counts / points**power).float()
+    # What should vanish must do so exactly: a sign or a root may follow, and the CPU looks for equal columns.
+    is_real = 2 * turns % points == 0
+    sines = angles.sin() * ~is_real
+    cosines = angles.cos() * (is_real | (4 * turns % points != 0))
+    return (cosines * counts / points**power).float(), (sines * counts / points**power).float()
 
 
 @RULES.add(*TRANSFORMS)
