@@ -234,7 +234,13 @@ pub fn activate<S: Simd>(simd: S, function: Unary, values: &mut [f32]) {
             }
         }
         Unary::GeluTanh => apply(values, gelu_tanh),
-        Unary::LeakyRelu(slope) => apply(values, |x| if x < 0.0 { slope * x } else { x }),
+        // From scalar code the compiler makes masked stores, which are slow on AMD's cores.
+        Unary::LeakyRelu(slope) => {
+            for value in vectors_mut::<S>(values) {
+                let is_negative = simd.less_than_f32s(*value, simd.splat_f32s(0.0));
+                *value = simd.select_f32s(is_negative, simd.mul_f32s(simd.splat_f32s(slope), *value), *value);
+            }
+        }
         Unary::Elu(alpha) => apply(values, |x| if x < 0.0 { alpha * exp_minus_one(x) } else { x }),
         Unary::Silu => apply(values, |x| x * sigmoid(x)),
         Unary::Sigmoid => apply(values, sigmoid),
