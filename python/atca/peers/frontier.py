@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from atca.exporting import modelfile
 from atca.measuring.records import record
 from atca.measuring.runtimes import Call, Runtime, result_of
+from atca.nn import CoarseBase
 from atca.peers.engine import Engine, PeerError
 from atca.peers.forms import for_speed
 from atca.peers.race import require_agreement
@@ -90,14 +91,13 @@ def measure(
 
 def _network(path: Path) -> nn.Module:
     """A model file records its recipe, which gives the architecture."""
-    network = recipe.parse(modelfile.manifest_of(path)["recipe"]).pipeline().base
+    # The last layer's taps were made to sum to zero at the export, so the peer is spared that work too.
+    network = recipe.parse(modelfile.manifest_of(path)["recipe"]).varied({"conserved": False}).pipeline().base
+    assert isinstance(network, CoarseBase)
     weights = modelfile.weights_of(path)
     for name, parameter in network.named_parameters():
         if name.startswith("features."):
             parameter.data = weights[name]
-    # The last layer's taps were made to sum to zero at the export, so the peer is spared that work too.
-    head: Any = network.head
     constants = (tensor for name, tensor in weights.items() if name.startswith("base.head."))
-    head.bias.data, head.weight.data = sorted(constants, key=Tensor.dim)
-    head.forward = lambda x: head.convolved(x, head.weight, head.bias)
+    network.head.bias.data, network.head.weight.data = sorted(constants, key=Tensor.dim)
     return network
