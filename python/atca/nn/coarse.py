@@ -65,7 +65,10 @@ class ConservingConv(Conv):
 
 
 class ConservingUpsample(Upsample):
-    """The same for a transposed layer, in which each output cell takes two taps along each axis."""
+    """The same for a transposed layer, in which each output cell takes two taps along each axis.
+
+    For the other outputs, every cell's taps have the same sum, so a uniform input gives them no pattern.
+    """
 
     conserved: Tensor
 
@@ -76,9 +79,11 @@ class ConservingUpsample(Upsample):
         self.register_buffer("conserved", _indicator(conserved, outputs))
 
     def means(self, weight: Tensor) -> Tensor:
+        """How far the mean of the taps that reach one output cell lies from what it should be."""
         for axis in range(2, weight.dim()):
             weight = (weight + weight.roll(self.factor, axis)) / 2
-        return weight * per_channel(self.conserved, weight)
+        common = weight.mean(list(range(2, weight.dim())), keepdim=True)
+        return weight - common * per_channel(1 - self.conserved, weight)
 
     def first_taps(self) -> tuple[slice, ...]:
         return (slice(None),) * 2 + (slice(self.factor),) * len(self.periodic)
@@ -102,11 +107,17 @@ def _first_layer(inputs: int, width: int, periodic: Sequence[bool], level: int, 
 
 
 def _last_layer(
-    width: int, outputs: int, periodic: Sequence[bool], level: int, conserved: Sequence[int], disjoint: bool = False
+    width: int,
+    outputs: int,
+    periodic: Sequence[bool],
+    level: int,
+    conserved: Sequence[int],
+    balanced: bool,
+    disjoint: bool = False,
 ) -> Conv | Upsample:
-    if conserved and disjoint:
-        raise ValueError("a `disjoint` last layer moves nothing between cells, so no channel can be `conserved`")
-    if conserved and level > 1:
+    if (conserved or balanced) and disjoint:
+        raise ValueError("a `disjoint` last layer moves nothing between cells, so nothing is `conserved` or `balanced`")
+    if (conserved or balanced) and level > 1:
         return ConservingUpsample(width, outputs, periodic, level, conserved)
     if conserved:
         return ConservingConv(width, outputs, periodic, conserved)
@@ -144,7 +155,7 @@ class CoarseBase(nn.Module):
 
     The first layer has a `kernel` of so many cells a side, by default just over the level. The last gives each cell
     the features of the coarse cells round it, or if `disjoint` only those of its own. It keeps the sum of each
-    `conserved` channel.
+    `conserved` channel. If there is any, or if it is `balanced`, a uniform field stays uniform.
     """
 
     def __init__(
@@ -158,12 +169,13 @@ class CoarseBase(nn.Module):
         disjoint: bool = False,
         inner_width: int = 0,
         conserved: Sequence[int] = (),
+        balanced: bool = False,
     ) -> None:
         super().__init__()
         self.level = level
         self.width = width
         self.features = CoarseFeatures(scaling, width, blocks, periodic, level, kernel, inner_width)
-        self.head = _last_layer(width, len(scaling.increment), periodic, level, conserved, disjoint)
+        self.head = _last_layer(width, len(scaling.increment), periodic, level, conserved, balanced, disjoint)
         self.increment = Increment(scaling)
 
     def forward(self, a: Tensor, params: Tensor | None = None, features: Tensor | None = None) -> Tensor:
@@ -182,13 +194,14 @@ class Corrector(nn.Module):
         level: int = 1,
         kernel: int | None = None,
         conserved: Sequence[int] = (),
+        balanced: bool = False,
     ) -> None:
         super().__init__()
         self.level = level
         self.inputs = Features(scaling, ["u0", "a"], reads_increment=True)
         self.lift = _first_layer(self.inputs.channels, width, periodic, level, kernel)
         self.blocks = nn.Sequential(*(ResidualBlock(width, periodic) for _ in range(blocks)))
-        self.head = _last_layer(width, len(scaling.correction), periodic, level, conserved)
+        self.head = _last_layer(width, len(scaling.correction), periodic, level, conserved, balanced)
         self.restore = Rescale(scaling.correction)
 
     def forward(self, u0: Tensor, a: Tensor, params: Tensor | None = None) -> Tensor:

@@ -46,5 +46,6 @@ def _round_to_a_sum_of_zero(layer: ConservingConv | ConservingUpsample) -> None:
     multiples = (weight / quantum).round()
     first = layer.first_taps()
     taps = multiples.numel() // multiples[first].numel()
-    multiples[first] -= (taps * layer.means(multiples)[first]).round()
+    # The excesses of one input and output differ by whole numbers, and ties must not set them apart.
+    multiples[first] -= (taps * layer.means(multiples)[first] + 0.5).floor()
     layer.weight.copy_(multiples * quantum)
