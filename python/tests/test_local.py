@@ -27,7 +27,7 @@ TINY = {
     "crop_bank": {"side": 24, "margin": 4, "per_clip": 16},
     "stages": [{"level": 2, "width": 16, "blocks": 1, "kernel": 4}, {"width": 8, "blocks": 1}],
     "base": {"width": 8},
-    "schedules": {key: {"steps": 150, "batch": 4} for key in ["base", "refiner", "forecast"]},
+    "schedules": {key: {"steps": 150, "batch": 4} for key in ["base", "refiner", "forecast"]} | {"stability": False},
     "rollouts": 1,
 }
 
@@ -59,6 +59,17 @@ def test_a_conserving_network_keeps_those_sums_and_leaves_a_uniform_state_alone(
     assert drifts[:, [0, 2]].max() < 1e-12 and drifts[:, 1].min() > 1e-3
     uniform = torch.ones_like(a)
     assert (network(uniform) - uniform)[:, [0, 2]].abs().max() < 1e-12
+
+
+@pytest.mark.parametrize(("axes", "level", "conserved"), [(1, 4, []), (2, 4, [0]), (3, 2, [])])
+def test_a_balanced_network_keeps_a_uniform_field_uniform_even_with_weights_in_f16(axes, level, conserved):
+    scaling = Scaling([1.0] * 3, [1.0] * 3)
+    network = CoarseBase(scaling, 6, 1, [True] * axes, level, conserved=conserved, balanced=True)
+    round_weights(network)
+    assert torch.equal(network.head.weight.half().float(), network.head.weight)
+    assert not network.head.means(network.head.weight).any()
+    change = (network.double()(torch.ones(1, 3, *[8] * axes, dtype=torch.double)) - 1)[0].flatten(1)
+    assert change.std(1).max() < 1e-12 and change[1:].abs().min() > 1e-4
 
 
 def test_a_channel_counts_as_conserved_only_if_a_source_would_have_shown():

@@ -1,7 +1,7 @@
 """Layers that the architectures share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -95,16 +95,21 @@ def check_level(level: int) -> None:
 
 
 @contextmanager
-def on_windows(module: nn.Module) -> Iterator[None]:
-    """Makes every convolution pad with zeros, as it does on an isolated window."""
+def wrapping(module: nn.Module, wraps: bool) -> Iterator[None]:
+    """Makes every convolution wrap on all axes, or pad them all with zeros."""
     saved = [(layer, layer.periodic) for layer in module.modules() if isinstance(layer, Conv | Upsample)]
     for layer, periodic in saved:
-        layer.periodic = (False,) * len(periodic)
+        layer.periodic = (wraps,) * len(periodic)
     try:
         yield
     finally:
         for layer, periodic in saved:
             layer.periodic = periodic
+
+
+def on_windows(module: nn.Module) -> AbstractContextManager[None]:
+    """Makes every convolution pad with zeros, as it does on an isolated window."""
+    return wrapping(module, False)
 
 
 def average_pool(x: Tensor, size: Sequence[int]) -> Tensor:

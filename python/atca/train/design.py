@@ -32,6 +32,8 @@ _LEVEL = 2
 _MAX_LEVEL = 8
 _PATCH = 8
 _ESTIMATOR_STEPS = 3000
+# A network that amplifies disturbances trains for this share of its steps more.
+_STABILITY_SHARE = 0.15
 # A stage goes before a kept network only if that costs this many times as much.
 _WORTH_A_STAGE = 3
 
@@ -54,6 +56,7 @@ def design(task: Task, problem: Problem, kept: Kept | None) -> Source:
     steps = task.steps or defaults.steps
     schedule = {"steps": steps, "batch": batch, "learning_rate": 4e-3, "optimiser": "soap"}
     forecast = schedule | {"steps": min(steps, _ESTIMATOR_STEPS), "learning_rate": 1e-2}
+    stability = schedule | {"steps": math.ceil(_STABILITY_SHARE * steps), "learning_rate": 2e-3}
     last = "exact stages" if kept is None else kept.name
     return {
         "description": f"A coarse base, and {last} on the patches where it errs",
@@ -66,12 +69,12 @@ def design(task: Task, problem: Problem, kept: Kept | None) -> Source:
         "estimator": {"width": 12},
         "stages": _stages(task, problem, level, kept),
         "rollouts": batch // ranks.count() // 4 * ranks.count(),
-        "schedules": {"base": schedule, "refiner": schedule, "forecast": forecast},
+        "schedules": {"base": schedule, "refiner": schedule, "forecast": forecast, "stability": stability},
     }
 
 
 def _network(level: int, width: int) -> Source:
-    return {"level": level, "width": width, "blocks": 1, "kernel": level + 2 if level > 1 else 3}
+    return {"level": level, "width": width, "blocks": 1, "kernel": level + 2 if level > 1 else 3, "balanced": True}
 
 
 def _stages(task: Task, problem: Problem, level: int, kept: Kept | None) -> list[Source]:

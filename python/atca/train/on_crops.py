@@ -8,7 +8,7 @@ than its size.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from atca.distributed import ranks
 from atca.exporting.modelfile import StoredNetwork
 from atca.nn import FeatureEstimator, Network
-from atca.nn.layers import on_windows
+from atca.nn.coarse import CoarseBase, Corrector
+from atca.nn.layers import on_windows, wrapping
 from atca.nn.ops import per_channel
 from atca.nn.patches import PatchGrid
 from atca.nn.pipeline import Refinement
-from atca.train import calibration, losses
+from atca.train import calibration, losses, stability
 from atca.train.batches import Batches, Symmetries
 from atca.train.crop_bank import Crops
 from atca.train.ghosts import Ghosts
@@ -83,8 +84,14 @@ class OnCrops:
 
     @property
     def learned_stages(self) -> list[Network]:
-        stages = self._refinement.stages
+        stages = self.pipeline.refinement.stages if self.pipeline.refinement else []
         return [stage for stage in stages if isinstance(stage, Network) and isinstance(stage.body, nn.Module)]
+
+    @property
+    def networks(self) -> list[CoarseBase | Corrector]:
+        """The base, and then the body of each learned stage."""
+        bodies = [self.pipeline.base, *(stage.body for stage in self.learned_stages)]
+        return [body for body in bodies if isinstance(body, CoarseBase | Corrector)]
 
     def network_loss(self, depth: int, schedule: Schedule) -> Loss:
         """The loss of the network that gives the result after `depth` steps."""
@@ -138,6 +145,31 @@ class OnCrops:
             return losses.deviance(self._forecast(crops, inputs) + negligible, targets[rows, times] + negligible)
 
         return loss
+
+    def disturbances(self, depth: int) -> list[stability.Disturbance]:
+        """They evolve by the network that gives the result after `depth` steps.
+
+        One lies between the data's own sides. A model that knows its vector may be given walls and open sides too.
+        """
+        problem = self.recipe.problem
+        states = stability.States.of_still_crops(self._bank, self._changes_by_pair)
+        cases = [(self.data.ghosts, states)]
+        if self._vector:
+            axes = {channel: axis for axis, channel in enumerate(self._vector)}
+            vector_axes = [axes.get(channel) for channel in range(self._bank.frames.shape[2])]
+            for rule, own in [("wall", states.at_rest(self._vector)), ("open", states)]:
+                cases.append((Ghosts([[rule, rule]] * len(problem.grid), problem, vector_axes), own))
+        sizes = torch.tensor(self.recipe.scaling.error_sizes, device=ranks.device())
+        level = self.networks[depth].level
+        return [
+            stability.Disturbance(partial(self._on_a_whole_field, depth, ghosts), level, problem, own, sizes)
+            for ghosts, own in cases
+        ]
+
+    def stability_loss(self, depth: int, schedule: Schedule) -> Loss:
+        error = self.network_loss(depth, schedule)
+        penalty = stability.penalty(self.disturbances(depth))
+        return lambda step: error(step) + penalty(step)
 
     def calibrate(self) -> None:
         """Finds the forecast's margin and the efforts to suggest, on the held-out fields."""
@@ -193,6 +225,25 @@ class OnCrops:
             inputs |= self.pipeline.base_inputs(before, params)
             return inputs | {"u0": stage(inputs)}
 
+    def _on_a_whole_field(self, depth: int, ghosts: Ghosts | None, before: Tensor, params: Tensor) -> Tensor:
+        """The dense result after `depth` steps, with every network tracked. Without `ghosts`, all axes wrap."""
+        assert self.recipe.crop_bank is not None
+        level = self.networks[0].level
+        cells = level * math.ceil(self.recipe.crop_bank.margin / level)
+        extended = before if ghosts is None else ghosts.around_input(before, cells)
+        inputs = self.pipeline.base_inputs(extended, params if self.recipe.problem.parameters else None)
+        with wrapping(self.pipeline, True):
+            result = self._tracked(inputs, depth)
+        for axis, side in enumerate(before.shape[2:], start=2):
+            result = result.narrow(axis, (result.shape[axis] - side) // 2, side)
+        return result
+
+    def _tracked(self, inputs: dict[str, Tensor], depth: int) -> Tensor:
+        if depth == 0:
+            return self.pipeline.base(**inputs)
+        stage = self.learned_stages[depth - 1]
+        return stage(inputs | {"u0": self._tracked(inputs, depth - 1)} if "u0" in stage.reads else inputs)
+
     def _forecast(self, crops: Crops, inputs: dict[str, Tensor]) -> Tensor:
         """The squared errors that the estimator expects, as `[crop, depth, *patches]`."""
         estimator = self._refinement.estimator
@@ -223,15 +274,18 @@ class OnCrops:
         ]
         return torch.cat(results).unflatten(0, (-1, self._pairs))
 
-    @cached_property
+    @property
     def _changes(self) -> Tensor:
         """The mean squared change on each crop."""
+        return self._changes_by_pair.mean(1)
 
+    @cached_property
+    def _changes_by_pair(self) -> Tensor:
         def change(crops: Crops) -> Tensor:
             before, _ = self.recipe.problem.pair_of(crops.frames)
             return self._squares(crops, before[:, self.recipe.problem.newest]).flatten(1).sum(1)
 
-        return self._over_bank(change).mean(1)
+        return self._over_bank(change)
 
     def _patch_errors(self, depth: int) -> Tensor:
         """The squared errors that a trained network leaves, as `[crop, pair, *patches]`."""

@@ -56,6 +56,7 @@ _CROP_READS = {
     "base": [*_READS["base"], "rollouts", "conserved", "patching.patch", "estimator"],
     "refiner": ["scaling", "stages", "specialist"],
     "forecast": [],
+    "stability": [],
 }
 
 
@@ -126,6 +127,7 @@ class Schedules:
     refiner: Schedule | None = None
     joint: Schedule | None = None
     forecast: Schedule | None = None
+    stability: Schedule | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ class Recipe:
     """The file as it was read, which the model records."""
     patching: Patching | None = None
     estimator: dict[str, Any] = field(default_factory=dict)
+    """The arguments of `atca.nn.Estimator`, such as the fields that it `reads`, or on crops of `FeatureEstimator`."""
     refiner: dict[str, Any] = field(default_factory=dict)
     """One of the papers' refiners, which trains under masks on whole fields, as the model's only stage."""
     stages: Sequence[dict[str, Any]] = ()
@@ -153,8 +156,11 @@ class Recipe:
     pooled: bool = False
     """The loss on whole fields sums the samples' squared errors, as that on crops always does."""
     budgets: Sequence[float] = (1.0,)
+    """The budgets that the refiner trains under."""
     uniform_share: float = 0.0
+    """The share of the samples that take one depth throughout."""
     rounding_noise: float = 0.0
+    """The base trains with this relative noise on its activations, so that f16 costs it little accuracy."""
     specialist: bool = False
     """The refiner trains for uniform refinement at its greatest depth alone."""
     crop: int | None = None
@@ -166,9 +172,9 @@ class Recipe:
     suggested: dict[str, Any] | None = None
     """The default effort and those of a benchmark, in place of any that training chooses."""
     rollouts: int = 0
-    """How many crops of a batch start from the model's own last prediction."""
+    """How many crops of a batch start from the last prediction. Their squared error is divided by their age."""
     gas_floors: dict[str, float] | None = None
-    """The least `density` and `pressure` that the engine lets a prediction have."""
+    """The least `density` and `pressure` that the engine lets a prediction have. Training does not apply them."""
     residual_order: int = 2
     """The order of the central differences in the equation's residual."""
 
@@ -330,7 +336,11 @@ def _check_crops(recipe: Recipe, crops: CropBankRecipe) -> None:
         raise ValueError("a clip needs at least one of its `pairs`")
     if len(crops.vector) not in (0, len(grid)):
         raise ValueError("`vector` needs one channel for each axis")
-    if not 0 <= recipe.rollouts < min(schedules.base.batch, (schedules.refiner or schedules.base).batch):
+    if (
+        not 0
+        <= recipe.rollouts
+        < min(phase.batch for phase in (schedules.base, schedules.refiner, schedules.stability) if phase)
+    ):
         raise ValueError("`rollouts` must be fewer than the batch")
 
 
@@ -351,7 +361,8 @@ def _extended(source: Source, changes: Source) -> Source:
             sizes = {key: given[key] for key in ("level", "width", "blocks", "kernel") if key in given}
             stages[index : index + 1] = [{"blocks": 1} | dict(*stages[index : index + 1]) | sizes]
     joint = result.get("schedules", {}).get("joint")
-    schedules = dict.fromkeys(["base", "refiner", "forecast"], joint) if joint else {}
+    phases = ["base", "refiner", "forecast", *({"stability"} & set(result.get("schedules", {})))]
+    schedules = dict.fromkeys(phases, joint) if joint else {}
     unused = dict.fromkeys(["joint"] if stages else ["joint", "refiner", "forecast"], False)
     return merged(result, {"stages": stages or False, "schedules": schedules | unused})
 
@@ -387,8 +398,10 @@ def parse(source: Source) -> Recipe:
         recipe = Recipe(**plain | parsed, source=source)
         if recipe.crop_bank:
             _check_crops(recipe, recipe.crop_bank)
-        elif recipe.stages or recipe.conserved or recipe.sums:
-            raise ValueError("`stages`, `conserved` and `sums` are for networks that train on a `crop_bank`")
+        elif recipe.stages or recipe.conserved or recipe.sums or recipe.schedules.stability:
+            raise ValueError(
+                "`stages`, `conserved`, `sums` and `stability` are for networks that train on a `crop_bank`"
+            )
         recipe.pipeline()
         if recipe.gas_floors and (data.equation not in ("euler", "euler-3d") or "recurrence" in recipe.base):
             raise ValueError("`gas_floors` needs the Euler equations, and a base without a recurrence")

@@ -56,13 +56,27 @@ class Training:
         refinement = self.pipeline.refinement
         first = [self.pipeline.base] if refinement is None else [self.pipeline.base, refinement.estimator]
         self._fit_base(nn.ModuleList(first), partial(course.network_loss, 0))
-        if refinement is None:
-            return
         for depth, stage in enumerate(course.learned_stages, start=1):
             self._fit("refiner", stage, partial(course.network_loss, depth), depth)
             round_weights(stage)
-        self._fit("forecast", refinement.estimator, course.forecast_loss)
-        course.calibrate()
+        if refinement is not None:
+            self._fit("forecast", refinement.estimator, course.forecast_loss)
+        if self.recipe.schedules.stability:
+            for depth, network in enumerate(course.networks):
+                self._stabilise(course, depth, network.head)
+        if refinement is not None:
+            course.calibrate()
+
+    def _stabilise(self, course: OnCrops, depth: int, last_layer: nn.Module) -> None:
+        """Only the last layer learns, so the features that the estimator reads stay as they are."""
+        torch.manual_seed(self.recipe.seed)
+        grows = any(disturbance.grows() for disturbance in course.disturbances(depth))
+        if not any(ranks.gathered(grows)):
+            return
+        self.pipeline.requires_grad_(False)
+        self._fit("stability", last_layer.requires_grad_(), partial(course.stability_loss, depth), depth)
+        self.pipeline.requires_grad_()
+        round_weights(last_layer)
 
     def _fit_base(self, trained: nn.Module, new_loss: Callable[[Schedule], Loss]) -> None:
         with rounding_noise(self.pipeline.base, self.recipe.rounding_noise):
@@ -78,6 +92,7 @@ class Training:
             return False
         torch.manual_seed(self.recipe.seed)
         checkpoint = self.folder / f"{self.recipe.key(phase, depth)}.pt"
+        replays = isinstance(self.course, OnCrops) and phase != "stability"
         with channels_last(self.pipeline):
-            fit(module, partial(new_loss, schedule), schedule, checkpoint, replays=isinstance(self.course, OnCrops))
+            fit(module, partial(new_loss, schedule), schedule, checkpoint, replays)
         return True
