@@ -128,6 +128,13 @@ fn a_row_that_wins_only_where_it_was_chosen_gets_no_claim() {
 }
 
 #[test]
+fn a_rival_that_has_diverged_is_not_matched_by_a_row_that_predicts_nothing() {
+    let rows = rows(&pairs(1, 16, &[[1.2; 2], [0.1; 2], [400.0; 2]]), &[(0, 1.0), (0, 4.0), (1, 8.0)]);
+    let answer = answers(&rows, Metric::PooledError).remove(0);
+    assert_eq!((answer.row.as_str(), answer.time.speed_up), ("adaptive b=1", 2.0));
+}
+
+#[test]
 fn the_frontier_is_the_lower_hull_interpolated_in_logarithms_and_never_extrapolated() {
     // The second rival lies above the chord, and the fourth is dearer and worse than the third.
     let errors = [0.01, 0.04 / 2_f64.sqrt(), 0.16, 0.12, 0.04, 0.09, 0.02].map(|error| [error; 2]);

@@ -117,7 +117,10 @@ fn best<'a>(rows: &[&'a Row], metric: Metric) -> Option<&'a Row> {
 
 impl Answer {
     fn of(rows: &[&Row], baseline: &Row, metric: Metric, all: &[Row]) -> Option<Self> {
-        let row = cheapest(rows, baseline, metric, Row::ms).or_else(|| best(rows, metric))?;
+        // A baseline that has diverged would be matched by a row that predicts nothing either.
+        let has_skill = |row: &&Row| Metric::PooledError.of(&row.errors.validation).is_some_and(|error| error < 1.0);
+        let skilful = Vec::from_iter(rows.iter().copied().filter(has_skill));
+        let row = cheapest(&skilful, baseline, metric, Row::ms).or_else(|| best(rows, metric))?;
         let found = Match::of(row, baseline, metric);
         let time = SpeedUp::of(row, &[(1.0, baseline)], 0.0, all)?;
         let verdict = match found {
