@@ -1,6 +1,7 @@
 """Faint disturbances of a uniform field: how their growth is measured, and that training ends it."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,11 @@ import torch
 
 import atca
 from atca.nn.pipeline import Problem
+from atca.train import recipe
 from atca.train.crop_bank import Crops
+from atca.train.on_crops import OnCrops
 from atca.train.stability import Disturbance, States
+from atca.train.training import Training
 
 
 def diffused(u, rate):
@@ -44,6 +48,38 @@ def test_a_crop_is_still_only_if_it_changes_little_and_no_more_at_its_end():
     bank = Crops(torch.arange(120.0).reshape(5, 3, 1, 8), torch.ones(5, 1, 8), torch.ones(5), torch.zeros(5, 0))
     assert States.of_still_crops(bank, changes).cells.tolist() == [[4], [28]]
     assert not disturbance(lambda a, _: diffused(a[:, :2], -0.05), 1, count=0).grows()
+
+
+@pytest.mark.full
+def test_the_last_phase_ends_a_networks_growth_and_changes_its_last_layer_alone(tmp_path):
+    frames = torch.zeros(32, 3, 1, 32)
+    frames[:16, 0] = torch.randn(16, 1, 32, generator=torch.Generator().manual_seed(0))
+    for time in (1, 2):
+        frames[:, time] = diffused(frames[:, time - 1], 0.1)
+    data = SimpleNamespace(
+        crops=Crops(frames, torch.ones(32, 1, 32) > 0, torch.ones(32), torch.zeros(32, 0)), ghosts=None
+    )
+    source = {
+        "name": "heat",
+        "description": "A base that hardly trains",
+        "seed": 0,
+        "data": {"digest": "0"},
+        "problem": {"grid": [32], "periodic": [True], "dt": 1.0},
+        "scaling": {"field": [1.0], "increment": [2.0]},
+        "crop_bank": {"side": 32, "margin": 4, "per_clip": 1},
+        "base": {"kind": "coarse", "level": 1, "width": 8, "blocks": 1},
+        "conserved": [0],
+    }
+
+    def trained(**schedules):
+        base = {"steps": 1, "batch": 4, "learning_rate": 1e-6}
+        course = OnCrops(recipe.parse(source | {"schedules": {"base": base} | schedules}), data)
+        return Training(course, tmp_path).run().state_dict(), course.disturbances(0)[0].grows()
+
+    before, grew = trained()
+    after, grows = trained(stability={"steps": 200, "batch": 4, "learning_rate": 1e-2})
+    assert grew and not grows
+    assert [name for name in before if not before[name].equal(after[name])] == ["base.head.weight"]
 
 
 @pytest.mark.parametrize("boundaries", ["periodic", "wall", "open"])
