@@ -54,10 +54,15 @@ impl GraphBuilder {
     }
 
     pub fn tensor(&mut self, shape: &[usize], centre: f64, spread: f64) -> String {
-        let index = self.weights.len();
-        let values = Stream::new(1, index as u64).around(centre, spread, shape.iter().product());
-        self.weights.insert(index.to_string(), Arc::new(Array::new(shape, values).expect("the lengths match")));
-        index.to_string()
+        let values = Stream::new(1, self.weights.len() as u64).around(centre, spread, shape.iter().product());
+        self.store(shape, values)
+    }
+
+    /// Returns the new tensor's name.
+    fn store(&mut self, shape: &[usize], values: Vec<f32>) -> String {
+        let name = self.weights.len().to_string();
+        self.weights.insert(name.clone(), Arc::new(Array::new(shape, values).expect("the lengths match")));
+        name
     }
 
     pub fn op(&mut self, op: Op, inputs: &[Value], channels: usize) -> Value {
@@ -159,13 +164,12 @@ impl GraphBuilder {
         self.op(Op::AxisMatrix { axis, weight }, &[x], x.channels)
     }
 
-    /// A matrix whose entries are a function of the row times the column, modulo `period`, as a Fourier transform's are.
+    /// Its entries are a function of the row times the column, modulo `period`, as a Fourier transform's are.
     pub fn periodic_matrix(&mut self, x: Value, axis: usize, [rows, columns]: [usize; 2], period: usize) -> Value {
         let half = Stream::new(2, 0).around(0.0, (3.0 / columns as f64).sqrt(), period / 2);
         let wave = Vec::from_iter(half.iter().copied().chain(half.iter().map(|value| -value)));
         let entries = (0..rows * columns).map(|index| wave[index / columns * (index % columns) % period]).collect();
-        let weight = self.weights.len().to_string();
-        self.weights.insert(weight.clone(), Arc::new(Array::new([rows, columns], entries).expect("the lengths match")));
+        let weight = self.store(&[rows, columns], entries);
         self.op(Op::AxisMatrix { axis, weight }, &[x], x.channels)
     }
 
