@@ -1,8 +1,8 @@
 //! A transform along one axis whose matrix has the symmetries of a Fourier transform.
 //!
 //! Among the even rows of a matrix of cosines or sines, up to four columns are equal but for their signs, and likewise
-//! among the odd rows. Their inputs are added up first, as in the first passes of an FFT, which leaves two products of a
-//! quarter of the length. The symmetries are found in the matrix itself, so any other matrix that has them gains too.
+//! among the odd rows. Their inputs are added up first, as in the first passes of an FFT, which leaves two products of
+//! a quarter of the length. The symmetries are found in the matrix itself, so any other that has them gains too.
 
 use std::collections::HashMap;
 
@@ -16,7 +16,7 @@ use super::product::{Line, Term, begin, starts, table};
 use super::scratch::Scratch;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::tile_count;
-use crate::compile::program::{Axis, FusedKernel};
+use crate::compile::program::{Axis, FusedKernel, Matrix};
 use crate::error::Result;
 
 /// With fewer rows, the sums cost more than they save.
@@ -36,12 +36,12 @@ pub struct Folded {
 
 impl Folded {
     /// There is none unless it spares a third of the products.
-    pub fn of(axis: &Axis) -> Result<Option<Self>> {
-        let [rows, columns] = axis.matrix.shape();
-        if rows < MIN_ROWS || axis.bypass.is_some() {
+    pub fn of(matrix: &Matrix) -> Result<Option<Self>> {
+        let [rows, columns] = matrix.shape();
+        if rows < MIN_ROWS {
             return Ok(None);
         }
-        let entry = |row: usize, column: usize| axis.matrix.entry(row, column) as f32;
+        let entry = |row: usize, column: usize| matrix.entry(row, column) as f32;
         let mut distinct: [Vec<Vec<f32>>; 2] = Default::default();
         let folds = [0, 1].map(|parity| {
             let entries = |column: usize| (parity..rows).step_by(2).map(|row| entry(row, column)).collect();

@@ -24,6 +24,7 @@ mod physics;
 mod planes;
 mod poisson;
 mod pool;
+mod prepare;
 mod product;
 mod remap;
 mod schedule;
@@ -38,9 +39,6 @@ mod tokens;
 mod walk;
 mod winograd;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::hash::Hash;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -50,28 +48,18 @@ pub use simd::Isa;
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use self::arena::{Arena, Lent, Memory};
-use self::conv::PackedWeights;
-use self::folded::Folded;
-use self::norm::Statistics;
-use self::pages::Pages;
-use self::panels::Panels;
-use self::patches::Covers;
 use self::peak::Sweep;
-use self::poisson::Basis;
 use self::pool::{Pool, Stop};
-use self::schedule::Candidates;
+use self::prepare::{Constants, Prepared};
 use self::scratch::Scratch;
 use self::slots::Trimming;
-use self::taps::Taps;
 use self::winograd::squares_in;
-use super::gemm::{Gemm, WeightKey};
+use super::gemm::Gemm;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
 use crate::compile::Target;
 use crate::compile::cost::Load;
-use crate::compile::program::{
-    Axis, BufferId, Conv, FusedKernel, Kernel, MainOp, MatrixKey, Part, Passes, Program, Tiles, Totals, Work,
-};
-use crate::domain::{AXES, ONE_CELL, cells};
+use crate::compile::program::{BufferId, FusedKernel, Kernel, MainOp, Part, Passes, Program, Tiles, Work};
+use crate::domain::{ONE_CELL, cells};
 use crate::error::{Error, Result};
 
 /// Waking another thread costs about as much as this many multiply-adds.
@@ -84,9 +72,7 @@ pub struct Cpu {
     isa: Isa,
     pool: Pool,
     arena: Arena,
-    weights: HashMap<WeightKey, Arc<PackedWeights>>,
-    transformed: HashMap<WeightKey, Arc<winograd::Weights>>,
-    matrices: HashMap<MatrixKey, Arc<Pages>>,
+    constants: Constants,
     scratch: Scratch,
     trimming: Trimming,
     sweep: Option<Sweep>,
@@ -97,21 +83,6 @@ struct Loaded {
     program: Arc<Program>,
     prepared: Vec<Prepared>,
     can_borrow: bool,
-}
-
-/// What a kernel works out once, so that a run allocates nothing.
-enum Prepared {
-    Nothing,
-    Direct(Arc<PackedWeights>, Taps),
-    Staged(Box<staged::Plan>),
-    Winograd { weights: Arc<winograd::Weights>, tile_squares: usize },
-    Norm(Statistics),
-    Matrices(Vec<Arc<Pages>>),
-    Folded(Folded),
-    Transform(Basis),
-    Schedule(Candidates),
-    Blend(Covers),
-    Totals(Vec<Totals>),
 }
 
 /// A pool of `threads` threads, or of one for each core.
@@ -126,74 +97,12 @@ impl Cpu {
             isa,
             pool: Pool::new(pool),
             arena: Arena::default(),
-            weights: HashMap::new(),
-            transformed: HashMap::new(),
-            matrices: HashMap::new(),
+            constants: Constants::default(),
             scratch: Scratch::default(),
             trimming: Trimming::default(),
             sweep: None,
             programs: Vec::new(),
         }
-    }
-
-    fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
-        Ok(match work {
-            Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) => self.prepare_conv(fused, conv)?,
-            Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
-                Prepared::Norm(Statistics::new(program, norm))
-            }
-            Work::Fused(FusedKernel { main_op: MainOp::Axis(axis), .. }) => self.prepare_axis(axis)?,
-            Work::Fused(FusedKernel { main_op: MainOp::Mix(mix), .. }) => {
-                Prepared::Matrices(vec![once(&mut self.matrices, mix.key(), || product::factors(mix, self.isa))?])
-            }
-            Work::Transform(transform) => Prepared::Transform(Basis::new(self.isa, transform)),
-            Work::Schedule(allocate) => Prepared::Schedule(Candidates::new(program, allocate.as_ref())),
-            Work::Blend(blend) => Prepared::Blend(AXES.map(|axis| blend.windows.covers(axis))),
-            Work::Conserve(conserve) => Prepared::Totals(conserve::totals(conserve)),
-            _ => Prepared::Nothing,
-        })
-    }
-
-    fn prepare_axis(&mut self, axis: &Axis) -> Result<Prepared> {
-        if let Some(folded) = Folded::of(axis)? {
-            self.scratch.reserve(self.pool.threads()?.current_num_threads(), folded.scratch_floats())?;
-            return Ok(Prepared::Folded(folded));
-        }
-        let mut matrices = vec![once(&mut self.matrices, axis.matrix.key(), || product::matrix(&axis.matrix))?];
-        if let Some((name, weight)) = &axis.bypass {
-            let key = MatrixKey::Pointwise(name.clone());
-            matrices.push(once(&mut self.matrices, key, || product::pointwise(weight, self.isa))?);
-        }
-        Ok(Prepared::Matrices(matrices))
-    }
-
-    /// Chooses a convolution's method.
-    fn prepare_conv(&mut self, fused: &FusedKernel, conv: &Conv) -> Result<Prepared> {
-        let pool = self.pool.threads()?;
-        let isa = self.isa;
-        let gemm = Gemm::new(conv);
-        if conv.planar.is_none() && product::suits(fused, conv) {
-            let key = MatrixKey::Pointwise(conv.weight_name.clone());
-            return Ok(Prepared::Matrices(vec![once(&mut self.matrices, key, || {
-                product::pointwise(&conv.weight, isa)
-            })?]));
-        }
-        let skips_groups = conv.geometry.is_depthwise() || Panels::of_groups(conv.geometry, isa).is_some();
-        let may_transform = conv.planar.is_none() && !skips_groups;
-        if let Some(tile_squares) = winograd::tile_squares(fused, conv, isa).filter(|_| may_transform) {
-            self.scratch.reserve(pool.current_num_threads(), winograd::scratch_floats(conv, isa))?;
-            let transform = || pool.install(|| winograd::Weights::new(conv, isa));
-            return Ok(Prepared::Winograd {
-                weights: once(&mut self.transformed, gemm.weight_key(), transform)?,
-                tile_squares,
-            });
-        }
-        if let Some(cut) = staged::Cut::of(fused, conv, isa) {
-            self.scratch.reserve(pool.current_num_threads(), cut.scratch_floats(conv))?;
-            return Ok(Prepared::Staged(Box::new(staged::Plan::new(cut, conv)?)));
-        }
-        let pack = || pool.install(|| PackedWeights::new(&gemm, conv, isa));
-        Ok(Prepared::Direct(once(&mut self.weights, gemm.weight_key(), pack)?, Taps::new(conv, isa.lanes())))
     }
 
     /// Lets `drive` run parts of a program, on one of the pool's threads. `around` runs each kernel.
@@ -272,8 +181,7 @@ impl Backend for Cpu {
 
     fn unload(&mut self) {
         self.programs.clear();
-        // The matrices of spectral layers depend on the grid, so they would otherwise gather without end.
-        self.matrices.clear();
+        self.constants.forget_matrices();
     }
 
     fn write(&mut self, slot: usize, inputs: &Inputs<'_>) -> Result<()> {
@@ -395,14 +303,6 @@ impl Backend for Cpu {
         let bytes = pool.install(|| (0..4).map(|_| sweep.run()).fold(0.0, f64::max));
         Ok(Some(Ceilings { flops: peak::flops(self.isa, pool), bytes }))
     }
-}
-
-/// Makes prepared weights unless another kernel already has.
-fn once<K: Eq + Hash, T>(made: &mut HashMap<K, Arc<T>>, key: K, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-    Ok(match made.entry(key) {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => entry.insert(Arc::new(make()?)).clone(),
-    })
 }
 
 fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &Scratch) {

@@ -10,6 +10,11 @@ const NARROW_SHARE: usize = 4;
 /// With no more inputs than this, a tap is too short for the direct convolution's inner loop.
 pub const FEW_INPUTS: usize = 4;
 
+/// Whether a panel reads only the inputs of its own groups.
+pub fn skips_groups(geometry: ConvGeometry, isa: Isa) -> bool {
+    geometry.is_depthwise() || Panels::of_groups(geometry, isa).is_some()
+}
+
 #[derive(Clone, Copy)]
 pub struct Panels {
     /// The last may be narrower.

@@ -3,7 +3,7 @@
 use crate::backend::bundles::{self, Bundles};
 use crate::backend::cpu::lines;
 use crate::backend::cpu::pages::{LINE, Pages};
-use crate::backend::cpu::panels::Panels;
+use crate::backend::cpu::panels::{Panels, skips_groups};
 use crate::backend::cpu::simd::Isa;
 use crate::backend::cpu::tile::{Distances, TILE_ROWS};
 use crate::compile::program::{Conv, FusedKernel};
@@ -70,7 +70,7 @@ impl Cut {
         let is_depthwise = geometry.is_depthwise();
         let of_groups = Panels::of_groups(geometry, isa).filter(|_| !is_depthwise);
         // A panel of such a layer must hold the outputs of one cell.
-        let skips_groups = is_depthwise || of_groups.is_some();
+        let skips_groups = skips_groups(geometry, isa);
         let (bundles, form) = bundles_and_form(fused, conv, lanes, skips_groups)?;
         let along = bundles_along(&bundles, tile);
         let columns = cells(bundles.sides) * geometry.outputs;
