@@ -8,6 +8,7 @@ pub mod order;
 pub mod policy;
 pub mod rings;
 pub mod score;
+pub mod surroundings;
 pub mod synthetic;
 pub mod windows;
 

@@ -14,7 +14,7 @@ use super::program::{
     Trim, Work,
 };
 use super::{Mode, Specification, Target, compile};
-use crate::adapt::rings::for_each_box;
+use crate::adapt::surroundings::Surroundings;
 use crate::domain::{AXES, Extent, PatchGrid, cells, index_of, position_of};
 use crate::error::Result;
 use crate::model::Model;
@@ -203,10 +203,11 @@ impl<'a> Load<'a> {
     pub fn boxes(self, fused: &FusedKernel) -> Option<Vec<Extent>> {
         let Tiles::Patches { step, storage, trim: Some(Trim { seeds, reach }), .. } = fused.tiles else { return None };
         let is_in = |list: usize, patch: usize| self.depths[patch] as usize > list;
+        let mut surroundings = Surroundings::new(storage.grid, reach);
         let mut boxes = Vec::new();
         for patch in (0..self.depths.len()).filter(|&patch| is_in(step, patch)) {
             let is_seed = |other: usize| is_in(seeds, other);
-            for_each_box(storage.grid, patch, reach, is_seed, |ranges| boxes.push(ranges.map(|range| range.len())));
+            surroundings.for_each_box(patch, is_seed, |ranges| boxes.push(ranges.map(|range| range.len())));
         }
         Some(boxes)
     }

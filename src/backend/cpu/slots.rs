@@ -1,7 +1,7 @@
 //! The table between patches and their slots, while a program runs.
 
 use super::arena::Memory;
-use crate::adapt::rings::{Cells, for_each_box};
+use crate::adapt::surroundings::{Cells, Surroundings};
 use crate::compile::program::{Tiles, Trim};
 use crate::domain::{AXES, Extent, Patch, Sparse, cells, index_of};
 
@@ -40,7 +40,13 @@ impl<'a> Slots<'a> {
     /// The slot of the patch at `place`, if that patch is active.
     #[inline(always)]
     pub fn slot_at(&self, sample: usize, place: Extent) -> Option<usize> {
-        let slot = self.rows[sample * cells(self.counts) + index_of(place, self.counts)] as usize;
+        self.slot_of(sample, index_of(place, self.counts))
+    }
+
+    /// The same, for the patch with this index in its sample.
+    #[inline(always)]
+    pub fn slot_of(&self, sample: usize, patch: usize) -> Option<usize> {
+        let slot = self.rows[sample * cells(self.counts) + patch] as usize;
         (slot < self.active).then_some(slot)
     }
 }
@@ -70,11 +76,12 @@ impl Trimming {
             let memory = memory.during(schedule, &[]);
             let [listed, seeds] = [step, seeds].map(|list| Slots::new(&memory, storage, list));
             let is_seed = |patch: usize| (seeds.rows[patch] as usize) < seeds.active;
+            let mut surroundings = Surroundings::new(storage.grid, reach);
             self.boxes.clear();
             // In the field's order, a box finds in the cache much of what its neighbour has read.
             let slots = listed.rows.iter().map(|&slot| slot as usize).enumerate();
             for (patch, slot) in slots.filter(|&(_, slot)| slot < listed.active) {
-                for_each_box(storage.grid, patch, reach, is_seed, |cells| self.boxes.push(Trimmed { slot, cells }));
+                surroundings.for_each_box(patch, is_seed, |cells| self.boxes.push(Trimmed { slot, cells }));
             }
         }
         &self.boxes

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::arena::Memory;
 use super::slots::{Slots, Trimmed};
-use crate::adapt::rings::Cells;
+use crate::adapt::surroundings::Cells;
 use crate::compile::program::{FusedKernel, Tiles};
 use crate::domain::{AXES, Extent, NO_MARGIN, Patch, cells, index_of, position_of};
 
