@@ -1,5 +1,5 @@
 //! The kernels that are bound by memory: concatenation (and with it every plain cell-wise op), selection,
-//! pooling, resampling, the norms and the decoder.
+//! pooling, resampling, the norm of each cell and the decoder.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, copy};
 use super::simd::{Isa, dot, update, vectors, vectors_mut};
 use super::slots::{LastPatch, Slots};
 use super::walk::{Cell, Walk};
-use super::{cell_norm, for_each_item, norm, runs_an_item};
+use super::{cell_norm, for_each_item, runs_an_item};
 use crate::compile::program::{Depth, FusedKernel, Layout, MainOp, PerDepthDecoder, Resample, Tensor};
 use crate::domain::{AXES, Extent, cells, index_of, position_of};
 use crate::model::graph::PoolKind;
@@ -18,8 +18,7 @@ use crate::model::graph::PoolKind;
 /// What moving one value costs, in multiply-adds.
 const VALUE_COST: usize = 32;
 
-/// `scales` is a GroupNorm's, and is empty for other main ops.
-pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, scales: &[f32]) {
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel) {
     let walk = Walk::new(memory, fused);
     let channel_blocks = fused.shape.channels.div_ceil(BLOCK_CHANNELS);
     let per_cell = |source: &Tensor| match fused.tiles.storage() {
@@ -30,14 +29,13 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, scales: &[f32]) {
     let cost = BLOCK_CELLS * VALUE_COST * (read / channel_blocks).max(isa.lanes());
     let blocks = [walk.rows().div_ceil(BLOCK_CELLS), channel_blocks];
     for_each_item(blocks, runs_an_item(cost * channel_blocks), cost, &|row_blocks, channel_blocks| {
-        isa.dispatch(Item { memory, fused, scales, walk: &walk, row_blocks, channel_blocks });
+        isa.dispatch(Item { memory, fused, walk: &walk, row_blocks, channel_blocks });
     });
 }
 
 struct Item<'a> {
     memory: &'a Memory<'a>,
     fused: &'a FusedKernel,
-    scales: &'a [f32],
     walk: &'a Walk<'a>,
     row_blocks: Range<usize>,
     channel_blocks: Range<usize>,
@@ -48,7 +46,7 @@ impl WithSimd for Item<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, fused, scales, walk, row_blocks, channel_blocks } = self;
+        let Self { memory, fused, walk, row_blocks, channel_blocks } = self;
         let mut block = Block::new::<S>(0, fused.shape.channels);
         let mut statistics = cell_norm::Statistics::UNKNOWN;
         for (row_block, channel_block) in row_blocks.flat_map(|run| std::iter::repeat(run).zip(channel_blocks.clone()))
@@ -64,18 +62,18 @@ impl WithSimd for Item<'_> {
                 MainOp::Concat(sources) => concatenate::<S>(memory, fused, sources, &mut block),
                 MainOp::Pool { source, kind, size } => pool(simd, memory, source, *kind, *size, &mut block),
                 MainOp::PerDepthDecoder(decoder) => decode(simd, memory, decoder, &mut block),
-                MainOp::Norm(norm) => norm::apply(simd, memory, norm, scales, &mut block),
                 MainOp::CellNorm(norm) => cell_norm::apply(simd, memory, norm, &mut statistics, &mut block),
                 MainOp::Select { source, channels } => select(memory, source, channels, &mut block),
                 MainOp::Reshape(source) => reshape(memory, source, fused.shape.channels, &mut block),
                 MainOp::Resample(resampling) => resample(simd, memory, fused, resampling, &mut block),
                 MainOp::Conv(_)
+                | MainOp::Norm(_)
                 | MainOp::Axis(_)
                 | MainOp::Mix(_)
                 | MainOp::Attention(_)
                 | MainOp::ToTokens(_)
                 | MainOp::FromTokens(_) => {
-                    unreachable!("products have their own kernels")
+                    unreachable!("these have their own kernels")
                 }
             }
             block.run(simd, memory, &fused.epilogue);

@@ -12,7 +12,7 @@ use super::gelu::gelu;
 use super::simd::{vectors, vectors_mut};
 use super::walk::{Cell, Walk};
 use crate::compile::program::{Combine, EpilogueOp, Layout, Tensor};
-use crate::domain::PatchGrid;
+use crate::domain::{PatchGrid, position_of};
 use crate::model::graph::Unary;
 
 /// A block has at most this many cells and channels: 12 KiB.
@@ -67,20 +67,47 @@ impl Block {
         self.cells[..self.count].iter().zip(self.values.chunks_exact_mut(self.width))
     }
 
-    /// A task of its own, so that it is compiled once for each instruction set and not into every kernel.
     #[inline(always)]
     pub fn run<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, ops: &[EpilogueOp]) {
-        simd.vectorize(Epilogue { block: self, memory, ops, run_ends: [0; _], runs: 0 });
+        let mut runs = [Run::default(); BLOCK_CELLS];
+        let count = find_runs(&self.cells[..self.count], &mut runs);
+        self.run_on(simd, memory, ops, &runs[..count]);
+    }
+
+    /// Takes the `runs` for the block's cells.
+    #[inline(always)]
+    pub fn run_on<S: Simd>(&mut self, simd: S, memory: &Memory<'_>, ops: &[EpilogueOp], runs: &[Run]) {
+        let Self { count, width, pitch, .. } = *self;
+        let values = &mut self.values[..count * width];
+        simd.vectorize(Epilogue { memory, ops, values, runs, channels: self.channels.clone(), width, pitch });
     }
 }
 
-struct Epilogue<'a> {
-    block: &'a mut Block,
-    memory: &'a Memory<'a>,
-    ops: &'a [EpilogueOp],
-    /// The block's cells, cut into runs that follow each other in a sample.
-    run_ends: [u8; BLOCK_CELLS],
-    runs: usize,
+/// Cells that follow each other in a sample or a slot, from the one with this `index` on.
+#[derive(Clone, Copy, Default)]
+pub struct Run {
+    pub sample: usize,
+    pub index: usize,
+    pub cells: usize,
+}
+
+/// Returns how many there are.
+fn find_runs(cells: &[Cell], runs: &mut [Run]) -> usize {
+    let stretches = cells.chunk_by(|cell, next| (next.sample, next.index) == (cell.sample, cell.index + 1));
+    let run_of = |cells: &[Cell]| Run { sample: cells[0].sample, index: cells[0].index, cells: cells.len() };
+    runs.iter_mut().zip(stretches).map(|(run, cells)| *run = run_of(cells)).count()
+}
+
+/// A task of its own, so that it is compiled once for each instruction set and not into every kernel. The fields are
+/// as in a [`Block`].
+pub struct Epilogue<'a> {
+    pub memory: &'a Memory<'a>,
+    pub ops: &'a [EpilogueOp],
+    pub values: &'a mut [f32],
+    pub runs: &'a [Run],
+    pub channels: Range<usize>,
+    pub width: usize,
+    pub pitch: usize,
 }
 
 impl WithSimd for Epilogue<'_> {
@@ -88,19 +115,17 @@ impl WithSimd for Epilogue<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        self.find_runs();
         for op in self.ops {
             match op {
-                EpilogueOp::Unary(function) => {
-                    activate(simd, *function, &mut self.block.values[..self.block.count * self.block.width]);
-                }
+                EpilogueOp::Unary(function) => activate(simd, *function, self.values),
                 EpilogueOp::Channels(how, constants) => self.combine_with_constants(simd, *how, constants),
                 EpilogueOp::Cells(constants) => {
-                    let first = self.block.channels.start;
-                    let pitch = self.block.pitch;
-                    for (cell, row) in self.block.rows() {
-                        combine(simd, Combine::Add, row, &constants[cell.index * pitch + first..]);
-                    }
+                    let first = self.channels.start;
+                    let pitch = self.pitch;
+                    self.for_each_cell(
+                        #[inline(always)]
+                        |_, index, row| combine(simd, Combine::Add, row, &constants[index * pitch + first..]),
+                    );
                 }
                 EpilogueOp::Tensor(how, tensor) => self.combine_with(simd, *how, tensor),
                 EpilogueOp::Mask(step, grid) => self.mask(*step, grid),
@@ -111,50 +136,46 @@ impl WithSimd for Epilogue<'_> {
 }
 
 impl Epilogue<'_> {
+    /// Gives `visit` the sample, the index and the values of each cell.
     #[inline(always)]
-    fn find_runs(&mut self) {
-        let cells = &self.block.cells[..self.block.count];
-        let mut runs = 0;
-        for (index, cell) in cells.iter().enumerate() {
-            let goes_on =
-                cells.get(index + 1).is_some_and(|next| (next.sample, next.index) == (cell.sample, cell.index + 1));
-            self.run_ends[runs] = index as u8 + 1;
-            runs += usize::from(!goes_on);
+    fn for_each_cell(&mut self, mut visit: impl FnMut(usize, usize, &mut [f32])) {
+        let mut rows = self.values.chunks_exact_mut(self.width);
+        for run in self.runs {
+            for (index, row) in (run.index..run.index + run.cells).zip(&mut rows) {
+                visit(run.sample, index, row);
+            }
         }
-        self.runs = runs;
     }
 
     /// Gives `visit` the offset in a tensor of each run's first value, and the run's values.
     #[inline(always)]
     fn for_each_run(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut [f32])) {
-        let Block { values, cells, channels, width, .. } = self.block;
-        let mut first = 0;
-        for end in self.run_ends[..self.runs].iter().map(|&end| usize::from(end)) {
-            visit(
-                view.offset(cells[first].sample, cells[first].index, channels.start),
-                &mut values[first * *width..end * *width],
-            );
-            first = end;
+        let mut rest = &mut *self.values;
+        for run in self.runs {
+            let values;
+            (values, rest) = rest.split_at_mut(run.cells * self.width);
+            visit(view.offset(run.sample, run.index, self.channels.start), values);
         }
     }
 
     /// Like [`Self::for_each_run`], but visits the stretches of values that a channels-last tensor holds side by side.
     #[inline(always)]
     fn for_each_stretch(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut [f32])) {
-        if view.strides.cell == self.block.width {
+        if view.strides.cell == self.width {
             return self.for_each_run(view, visit);
         }
-        let first = self.block.channels.start;
-        for (cell, row) in self.block.rows() {
-            visit(view.offset(cell.sample, cell.index, first), row);
-        }
+        let first = self.channels.start;
+        self.for_each_cell(
+            #[inline(always)]
+            |sample, index, row| visit(view.offset(sample, index, first), row),
+        );
     }
 
     /// Gives `visit` each value that exists, and its offset in a planar tensor.
     #[inline(always)]
     fn for_each_value(&mut self, view: &View<'_>, mut visit: impl FnMut(usize, &mut f32)) {
-        let channels = self.block.channels.len();
-        let width = self.block.width;
+        let channels = self.channels.len();
+        let width = self.width;
         self.for_each_run(
             view,
             #[inline(always)]
@@ -173,18 +194,26 @@ impl Epilogue<'_> {
     fn mask(&mut self, step: usize, grid: &PatchGrid) {
         let depths = self.memory.buffer::<u32>(self.memory.schedule().depths).all();
         let patches = grid.count();
-        let rests = |cell: &Cell| depths[cell.sample * patches + grid.patch_of(cell.at)] as usize <= step;
-        self.block.rows().filter(|(cell, _)| rests(cell)).for_each(|(_, row)| row.fill(0.0));
+        let mut line = 0..0;
+        let mut first_patch = 0;
+        self.for_each_cell(|sample, index, row| {
+            if !line.contains(&index) {
+                let [z, y, x] = position_of(index, grid.extent);
+                line = index - x..index - x + grid.extent[2];
+                first_patch = grid.patch_of([z, y, 0]);
+            }
+            if depths[sample * patches + first_patch + (index - line.start) / grid.patch[2]] as usize <= step {
+                row.fill(0.0);
+            }
+        });
     }
 
     #[inline(always)]
     fn combine_with_constants<S: Simd>(&mut self, simd: S, how: Combine, constants: &[f32]) {
-        let Block { values, count, channels, width, .. } = self.block;
-        let values = vectors_mut::<S>(&mut values[..*count * *width]);
-        let constants = vectors::<S>(&constants[channels.start..][..*width]);
+        let constants = vectors::<S>(&constants[self.channels.start..][..self.width]);
         for (first, &constant) in constants.iter().enumerate() {
-            let column = values.iter_mut().skip(first).step_by(constants.len());
-            combine_pairs(simd, how, column.map(|value| (value, constant)));
+            let cells = vectors_mut::<S>(self.values).chunks_exact_mut(constants.len());
+            combine_pairs(simd, how, cells.map(|cell| (&mut cell[first], constant)));
         }
     }
 
@@ -264,7 +293,7 @@ pub fn copy<S: Simd>(target: &mut [f32], source: &[f32]) {
 }
 
 #[inline(always)]
-fn combine<S: Simd>(simd: S, how: Combine, values: &mut [f32], operands: &[f32]) {
+pub fn combine<S: Simd>(simd: S, how: Combine, values: &mut [f32], operands: &[f32]) {
     combine_pairs(simd, how, vectors_mut::<S>(values).iter_mut().zip(vectors::<S>(operands).iter().copied()));
 }
 

@@ -317,8 +317,7 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             winograd::run(isa, memory, fused, conv, weights, scratch);
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Norm(norm), .. }), Prepared::Norm(statistics)) => {
-            norm::gather(isa, memory, fused.tiles, norm, statistics);
-            cellwise::run(isa, memory, fused, &statistics.scales);
+            norm::run(isa, memory, fused, norm, statistics);
         }
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Axis(axis), .. }), Prepared::Folded(folded)) => {
             folded::run(isa, memory, fused, axis, folded, scratch);
@@ -335,7 +334,7 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
         }
         (Work::Fused(fused), _) => match planes::pool_size(fused) {
             Some(size) => planes::run(isa, memory, fused, size),
-            None => cellwise::run(isa, memory, fused, &[]),
+            None => cellwise::run(isa, memory, fused),
         },
         (Work::Stencil(stencil), _) => physics::stencil(memory, stencil),
         (Work::Descend(descend), _) => physics::descend(memory, descend),

@@ -1,21 +1,27 @@
 //! GroupNorm. Its statistics become a scale and a shift for each sample and channel.
 //! Sums are f64, over fixed chunks of cells, so their order does not depend on the threads.
 
+use std::ops::Range;
+
 use pulp::{Simd, WithSimd};
 
 use super::arena::{Memory, Shared};
-use super::epilogue::Block;
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, Run};
 use super::parallel_for;
 use super::simd::{Isa, vectors, vectors_mut};
 use super::walk::{sample_of, tile_count};
-use crate::compile::program::{NORM_CHUNK_CELLS, Norm, Program, Tiles};
+use crate::compile::program::{FusedKernel, NORM_CHUNK_CELLS, Norm, Program, Tiles};
 use crate::domain::cells;
+
+/// The floats of a work item, and what each costs in multiply-adds.
+const ITEM_FLOATS: usize = 24 << 10;
+const VALUE_COST: usize = 32;
 
 pub struct Statistics {
     /// `[tile][chunk][sums, squares][padded channel]`.
     partial_sums: Vec<f64>,
     /// `[sample][scale, shift][padded channel]`.
-    pub scales: Vec<f32>,
+    scales: Vec<f32>,
 }
 
 impl Statistics {
@@ -26,24 +32,61 @@ impl Statistics {
     }
 }
 
-#[inline(always)]
-pub fn apply<S: Simd>(simd: S, memory: &Memory<'_>, norm: &Norm, scales: &[f32], block: &mut Block) {
-    let view = memory.view(&norm.source);
-    let first = block.channels.start;
-    let pitch = view.channels.next_multiple_of(S::F32_LANES);
-    for (cell, row) in block.rows() {
-        let source = view.values.read(view.offset(cell.sample, cell.index, first), row.len());
-        let scales = &scales[2 * cell.sample * pitch + first..];
-        let factors = vectors::<S>(scales).iter().zip(vectors::<S>(&scales[pitch..]));
-        for ((value, &source), (&scale, &shift)) in
-            vectors_mut::<S>(row).iter_mut().zip(vectors::<S>(source)).zip(factors)
-        {
-            *value = simd.mul_add_e_f32s(source, scale, shift);
+pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, norm: &Norm, statistics: &mut Statistics) {
+    gather(isa, memory, fused.tiles, norm, statistics);
+    let scales = &statistics.scales;
+    let area = cells(fused.shape.extent);
+    let pitch = fused.shape.channels.next_multiple_of(isa.lanes());
+    let each = (ITEM_FLOATS / pitch).max(1);
+    let items = area.div_ceil(each);
+    parallel_for(tile_count(memory, fused.tiles) * items, VALUE_COST * each.min(area) * pitch, &|item| {
+        let sample = sample_of(memory, fused.tiles, item / items);
+        let cells = item % items * each..area.min((item % items + 1) * each);
+        isa.dispatch(Item { memory, fused, norm, scales: &scales[2 * sample * pitch..][..2 * pitch], sample, cells });
+    });
+}
+
+/// Scales and shifts some consecutive cells of a sample.
+struct Item<'a> {
+    memory: &'a Memory<'a>,
+    fused: &'a FusedKernel,
+    norm: &'a Norm,
+    scales: &'a [f32],
+    sample: usize,
+    cells: Range<usize>,
+}
+
+impl WithSimd for Item<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { memory, fused, norm, scales, sample, cells } = self;
+        let view = memory.view(&norm.source);
+        let mut block = Block::new::<S>(0, view.channels);
+        let pitch = block.pitch / S::F32_LANES;
+        for index in cells.clone().step_by(BLOCK_CELLS) {
+            block.count = BLOCK_CELLS.min(cells.end - index);
+            let source = vectors::<S>(view.values.read(view.offset(sample, index, 0), block.count * block.pitch));
+            for channel_block in 0..view.channels.div_ceil(BLOCK_CHANNELS) {
+                block.take_channels::<S>(channel_block, view.channels);
+                let width = block.width / S::F32_LANES;
+                let values = vectors_mut::<S>(&mut block.values);
+                for (column, vector) in (block.channels.start / S::F32_LANES..).take(width).enumerate() {
+                    let scale = vectors::<S>(scales)[vector];
+                    let shift = vectors::<S>(scales)[pitch + vector];
+                    for cell in 0..block.count {
+                        values[cell * width + column] =
+                            simd.mul_add_e_f32s(source[cell * pitch + vector], scale, shift);
+                    }
+                }
+                block.run_on(simd, memory, &fused.epilogue, &[Run { sample, index, cells: block.count }]);
+            }
         }
     }
 }
 
-pub fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {
+fn gather(isa: Isa, memory: &Memory<'_>, tiles: Tiles, norm: &Norm, statistics: &mut Statistics) {
     let samples = tile_count(memory, tiles);
     let cells = cells(norm.source.shape.extent);
     let source = memory.view(&norm.source);

@@ -1,52 +1,57 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3), over a list of tiles. It makes a quarter of the multiplies.
 //!
-//! Each tile is cut into squares of 4×4 outputs. A work item transforms the 6×6 inputs of a group of squares, makes
+//! Each tile is cut into squares of 4×4 outputs. A thread transforms the 6×6 inputs of a group of squares, makes
 //! one matrix product for each of the 36 points, transforms the sums back and runs the epilogue. All of that stays in
 //! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
-//! products, the epilogue's operands and the next item's inputs are fetched.
+//! products, the epilogue's operands and the next group's inputs are fetched.
 //!
 //! A 3×3×3 convolution is a 3×3 one whose inputs are the channels of three planes.
 //!
 //! A square's result depends on where its tile starts, and not on the grouping or the threads.
 
+mod ahead;
 mod squares;
-mod transform;
+pub mod transform;
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
+use self::ahead::{Ahead, Turn};
 pub use self::squares::squares_in;
 use self::squares::{Square, Squares};
-use self::transform::{OUTPUTS, POINTS};
+use self::transform::{Halfway, OUTPUTS, PLANES, POINTS};
 use super::arena::Memory;
-use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block};
-use super::fetch::Fetcher;
+use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, Run};
 use super::pages::{LINE, Pages};
-use super::parallel_for;
 use super::scratch::Scratch;
-use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
+use super::simd::{Isa, tile_vectors, vectors_mut};
 use super::tile::{TILE_ROWS, Tile};
+use super::{ITEMS_A_THREAD, parallel_for};
 use crate::compile::program::{Conv, FusedKernel, Tiles};
 use crate::domain::{Extent, ONE_CELL, cells};
 use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
-const PLANES: usize = POINTS * POINTS;
-/// The most squares in a work item. At 64 channels their inputs and sums fill most of a 512 KiB cache.
+/// The most squares in a group. At 64 channels their inputs and sums fill most of a 512 KiB cache.
 const MAX_SQUARES: usize = 24;
+/// So many transformed weights stay in that cache.
+const CACHED_WEIGHTS: usize = 64 << 10;
+/// The most groups in a work item. Only the first finds that nothing has fetched its inputs.
+const MAX_GROUPS: usize = 32;
+/// The squares whose values fill a block.
+const BLOCK_SQUARES: usize = BLOCK_CELLS / (OUTPUTS * OUTPUTS);
 /// With fewer channels the transforms cost more than they save.
-const MIN_CHANNELS: usize = 17;
+const MIN_CHANNELS: usize = 16;
 /// Transformed weights take four times the memory, which past this many pairs of channels is too much.
 const MAX_PAIRS: usize = 512 * 512;
 
 /// The squares of a tile of the list, if Winograd's method suits the convolution.
 pub fn tile_squares(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<usize> {
-    let ConvGeometry { inputs, outputs, kernel, stride, dilation, groups, transposed, .. } = conv.geometry;
+    let ConvGeometry { inputs, outputs, kernel, dilation, .. } = conv.geometry;
     // The planes of a 3×3×3 kernel lie side by side in whole vectors.
-    let suits = kernel == [1, 3, 3] || kernel == [3; 3] && inputs.is_multiple_of(isa.lanes());
-    if !suits || (stride, groups, transposed) != (ONE_CELL, 1, false) {
+    if !transform::suits(conv.geometry) || kernel[0] > 1 && !inputs.is_multiple_of(isa.lanes()) {
         return None;
     }
     let sides = match fused.tiles {
@@ -80,20 +85,17 @@ impl Weights {
         let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
         values.par_chunks_mut(PLANES * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
             let width = block.len() / (PLANES * inputs);
-            for (pair, taps) in filters.as_chunks::<9>().0.iter().enumerate() {
-                let output = pair / inputs;
-                let input = pair % planes * channels + pair % inputs / planes;
+            transform::for_each_weight(conv, filters, |point, input, output, weight| {
                 let first = output / panel * panel;
-                let at = first * inputs + input * panel.min(width - first) + output - first;
-                let rows = [0, 3, 6].map(|row| transform::weights([0, 1, 2].map(|tap| taps[row + tap].into())));
-                for x in 0..POINTS {
-                    for (y, value) in transform::weights(rows.map(|row| row[x])).into_iter().enumerate() {
-                        block[(y * POINTS + x) * inputs * width + at] = value as f32;
-                    }
-                }
-            }
+                block[(point * width + first) * inputs + input * panel.min(width - first) + output - first] = weight;
+            });
         });
         Ok(Self { values, planes, inputs, padded_outputs, zeros: vec![0.0; channels.next_multiple_of(isa.lanes())] })
+    }
+
+    /// The squares of a group. Weights that stay in L2 need fewer to share them, which leaves room there for the rest.
+    fn group(&self) -> usize {
+        if self.values.len() <= CACHED_WEIGHTS { MAX_SQUARES / 2 } else { MAX_SQUARES }
     }
 
     pub fn flops(&self, squares: usize) -> u64 {
@@ -113,7 +115,7 @@ fn plane(squares: usize, channels: usize) -> usize {
 }
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weights: &Weights, scratch: &Scratch) {
-    let all = &Squares::new(memory, fused, conv, weights.zeros.len());
+    let all = &Squares::new(memory, fused, conv, &weights.zeros);
     let squares = all.count();
     let blocks = fused.shape.channels.div_ceil(BLOCK_CHANNELS);
     if squares == 0 {
@@ -121,19 +123,19 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
     }
     // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
     let threads = scratch.threads();
-    let least_groups = squares.div_ceil(MAX_SQUARES);
+    let least_groups = squares.div_ceil(weights.group());
     let parts = (threads / least_groups).clamp(1, blocks);
-    let groups = least_groups.next_multiple_of(threads / parts).min(squares);
-    let cost = squares / groups * PLANES * weights.inputs * weights.padded_outputs / parts;
-    parallel_for(groups * parts, cost, &|item| {
+    let each = (least_groups / (ITEMS_A_THREAD * threads)).clamp(1, MAX_GROUPS);
+    let shares = least_groups.div_ceil(each).next_multiple_of(threads / parts).min(squares);
+    let cost = squares / shares * PLANES * weights.inputs * weights.padded_outputs / parts;
+    parallel_for(shares * parts, cost, &|item| {
         let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
         isa.dispatch(Item {
             memory,
             fused,
             weights,
             all,
-            squares: share_of(squares, item / parts, groups),
-            next_squares: if item / parts + 1 < groups { share_of(squares, item / parts + 1, groups) } else { 0..0 },
+            squares: share_of(squares, item / parts, shares),
             blocks: share_of(blocks, item % parts, parts),
             scratch: &mut scratch.own(),
         });
@@ -146,8 +148,6 @@ struct Item<'a> {
     weights: &'a Weights,
     all: &'a Squares<'a>,
     squares: Range<usize>,
-    /// Those that the thread is likely to take next.
-    next_squares: Range<usize>,
     blocks: Range<usize>,
     scratch: &'a mut [f32],
 }
@@ -156,118 +156,129 @@ impl WithSimd for Item<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let Self { memory, fused, weights, all, squares, next_squares, blocks, scratch } = self;
-        let [mut own_room, mut next_room] = [[Square::default(); MAX_SQUARES]; 2];
-        let squares = all.locate(squares, &mut own_room);
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let [own_room, next_room] = &mut [[Square::EMPTY; MAX_SQUARES]; 2];
+        let mut rooms = [own_room, next_room];
+        let mut block = Block::new::<S>(0, self.fused.shape.channels);
+        let group = self.weights.group();
+        let mut count = self.all.locate(&mut self.squares, &mut rooms[0][..group]);
+        while count > 0 {
+            let next_count = self.all.locate(&mut self.squares, &mut rooms[1][..group]);
+            self.convolve(simd, [&rooms[0][..count], &rooms[1][..next_count]], &mut block);
+            rooms.reverse();
+            count = next_count;
+        }
+    }
+}
+
+impl Item<'_> {
+    #[inline(always)]
+    fn convolve<S: Simd>(&mut self, simd: S, [squares, next_squares]: [&[Square]; 2], block: &mut Block) {
+        let &mut Self { memory, fused, weights, all, .. } = self;
+        let halfway = &mut Halfway::new(simd);
         let count = squares.len();
         let channels = weights.zeros.len();
         let pitch = weights.planes * channels;
         let input_plane = plane(count, pitch);
-        let sum_plane = plane(count, BLOCK_CHANNELS);
-        let (inputs, sums) = scratch.split_at_mut(PLANES * input_plane);
+        let (inputs, sums) = self.scratch.split_at_mut(PLANES * input_plane);
         for (index, square) in squares.iter().enumerate() {
-            let mut cells = [weights.zeros.as_slice(); 3 * PLANES];
-            all.for_each_stretch(square, |first, mut line| {
-                for cell in &mut cells[first..] {
-                    let Some(halves) = line.split_at_checked(channels) else { break };
-                    (*cell, line) = halves;
+            for (z, cells) in square.inputs[..weights.planes].iter().enumerate() {
+                for first in (0..channels).step_by(S::F32_LANES) {
+                    halfway.inputs(
+                        simd,
+                        // SAFETY: each of a square's inputs is a padded cell of the source, or as many zeros.
+                        #[inline(always)]
+                        |y| unsafe { vectors_at::<S>(&cells[y], first) },
+                        &mut inputs[index * pitch + z * channels + first..],
+                        input_plane,
+                    );
                 }
-            });
-            for (z, cells) in cells.as_chunks().0[..weights.planes].iter().enumerate() {
-                transform_inputs(simd, cells, &mut inputs[index * pitch + z * channels..], input_plane);
             }
         }
 
-        let mut fetcher = Fetcher::new();
-        all.fetch(&mut fetcher, squares, all.locate(next_squares, &mut next_room));
+        let ahead = Ahead::new(memory, fused, weights, squares, next_squares);
         let panel = tile_vectors::<S>() * S::F32_LANES;
-        fetcher.spread_over(
-            PLANES
-                * (blocks.len() * BLOCK_CHANNELS).min(weights.padded_outputs).div_ceil(panel)
-                * count.div_ceil(TILE_ROWS),
-        );
-
-        for index in blocks {
-            let mut block = Block::new::<S>(index, fused.shape.channels);
+        for index in self.blocks.clone() {
+            block.take_channels::<S>(index, fused.shape.channels);
             let width = block.width;
+            let sum_plane = plane(count, width);
             let mut next: &[f32] = &weights.values[PLANES * weights.inputs * block.channels.start..];
-            for (inputs, sums) in inputs.chunks(input_plane).zip(sums.chunks_mut(sum_plane)) {
+            for point in 0..PLANES {
                 for first in (0..width).step_by(panel) {
                     let span = panel.min(width - first);
                     let panel;
                     (panel, next) = next.split_at(weights.inputs * span);
-                    let product = Product { inputs, pitch, panel, next, sums: &mut sums[first..], width };
+                    let inputs = &inputs[point * input_plane..];
+                    let sums = &mut sums[point * sum_plane + first..];
+                    let product = Product { inputs, pitch, panel, next, sums, width };
+                    let turn = ahead.turn(
+                        point,
+                        index == self.blocks.start && first == 0,
+                        first + span == width,
+                        &block.channels,
+                    );
                     match span / S::F32_LANES {
-                        1 => product.run::<S, 1>(simd, count, &mut fetcher),
-                        _ if const { tile_vectors::<S>() == 2 } => product.run::<S, 2>(simd, count, &mut fetcher),
-                        2 => product.run::<S, 2>(simd, count, &mut fetcher),
-                        3 => product.run::<S, 3>(simd, count, &mut fetcher),
-                        _ => product.run::<S, 4>(simd, count, &mut fetcher),
+                        1 => product.run::<S, 1>(simd, count, turn),
+                        _ if const { tile_vectors::<S>() == 2 } => product.run::<S, 2>(simd, count, turn),
+                        2 => product.run::<S, 2>(simd, count, turn),
+                        3 => product.run::<S, 3>(simd, count, turn),
+                        _ => product.run::<S, 4>(simd, count, turn),
                     }
                 }
             }
-            for (index, square) in squares.iter().enumerate() {
-                transform_sums(simd, &sums[index * width..], sum_plane, square.size, &mut block);
-                all.list_cells(square, &mut block.cells[block.count..]);
-                block.count += cells(square.size);
-                if index + 1 == count || block.count + OUTPUTS * OUTPUTS > BLOCK_CELLS {
-                    block.run(simd, memory, &fused.epilogue);
-                    block.count = 0;
+            let mut runs = [Run::default(); BLOCK_CELLS];
+            for (some, first) in squares.chunks(BLOCK_SQUARES).zip((0..).step_by(BLOCK_SQUARES)) {
+                let mut run_count = 0;
+                block.count = 0;
+                for (square, index) in some.iter().zip(first..) {
+                    transform_sums(simd, halfway, &sums[index * width..], sum_plane, square.size, block);
+                    run_count += all.list_runs(square, &mut runs[run_count..]);
                 }
+                block.run_on(simd, memory, &fused.epilogue, &runs[..run_count]);
             }
         }
     }
 }
 
+/// # Safety
+/// Each cell must have a vector of floats from the `first` on.
 #[inline(always)]
-fn transform_inputs<S: Simd>(simd: S, cells: &[&[f32]; PLANES], target: &mut [f32], plane: usize) {
-    let plane = plane / S::F32_LANES;
-    let target = vectors_mut::<S>(target);
-    for vector in 0..cells[0].len() / S::F32_LANES {
-        let mut rows = [[simd.splat_f32s(0.0); POINTS]; POINTS];
-        for (row, cells) in rows.iter_mut().zip(cells.as_chunks::<POINTS>().0) {
-            for (value, cell) in row.iter_mut().zip(cells) {
-                *value = vectors::<S>(cell)[vector];
-            }
-            *row = transform::inputs(simd, *row);
-        }
-        for x in 0..POINTS {
-            let column =
-                transform::inputs(simd, [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]);
-            for (y, value) in column.into_iter().enumerate() {
-                target[(y * POINTS + x) * plane + vector] = value;
-            }
-        }
+unsafe fn vectors_at<S: Simd>(cells: &[*const f32; POINTS], first: usize) -> [S::f32s; POINTS] {
+    let mut vectors = [bytemuck::Zeroable::zeroed(); POINTS];
+    for (vector, cell) in vectors.iter_mut().zip(cells) {
+        // SAFETY: passed on to the caller.
+        *vector = unsafe { cell.add(first).cast::<S::f32s>().read_unaligned() };
     }
+    vectors
 }
 
-/// Writes the values of a square of this `size` after those that `block` has.
+/// Adds the values of a square of this `size` to those that `block` has.
 #[inline(always)]
-fn transform_sums<S: Simd>(simd: S, sums: &[f32], plane: usize, size: Extent, block: &mut Block) {
+fn transform_sums<S: Simd>(
+    simd: S,
+    halfway: &mut Halfway<S>,
+    sums: &[f32],
+    plane: usize,
+    size: Extent,
+    block: &mut Block,
+) {
     let [_, height, across] = size;
-    let sums = vectors::<S>(sums);
-    let [plane, width] = [plane, block.width].map(|floats| floats / S::F32_LANES);
-    let target = &mut vectors_mut::<S>(&mut block.values)[block.count * width..];
+    let width = block.width / S::F32_LANES;
+    let target = &mut vectors_mut::<S>(&mut block.values)[block.count * width..][..OUTPUTS * OUTPUTS * width];
     for vector in 0..width {
-        let mut rows = [[simd.splat_f32s(0.0); OUTPUTS]; POINTS];
-        for (y, row) in rows.iter_mut().enumerate() {
-            let line = &sums[y * POINTS * plane + vector..];
-            *row = transform::outputs(
-                simd,
-                [line[0], line[plane], line[2 * plane], line[3 * plane], line[4 * plane], line[5 * plane]],
-            );
-        }
-        for x in 0..OUTPUTS {
-            let column =
-                transform::outputs(simd, [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]);
-            for (y, value) in column.into_iter().enumerate() {
-                if y < height && x < across {
-                    target[(y * across + x) * width + vector] = value;
-                }
-            }
-        }
+        // The next row overwrites what a ragged one has too many.
+        halfway.outputs(
+            simd,
+            &sums[vector * S::F32_LANES..],
+            plane,
+            #[inline(always)]
+            |y, row| {
+                let line = &mut target[y * across * width + vector..];
+                [line[3 * width], line[2 * width], line[width], line[0]] = [row[3], row[2], row[1], row[0]];
+            },
+        );
     }
+    block.count += height * across;
 }
 
 /// One point's inputs, whose squares are `pitch` floats apart, times one panel of weights.
@@ -283,14 +294,15 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Simd, const VECTORS: usize>(mut self, simd: S, squares: usize, fetcher: &mut Fetcher) {
-        // The register tiles differ by at most one square. The first two each prefetch half of the next panel.
-        let tiles = squares.div_ceil(TILE_ROWS);
+    fn run<S: Simd, const VECTORS: usize>(mut self, simd: S, squares: usize, turn: Turn<'_>) {
         let mut first = 0;
-        for tile in 0..tiles {
-            fetcher.turn();
-            let ahead = self.next.as_ptr().wrapping_add(tile.min(1) * self.panel.len() / 2);
-            first += match (squares - first).div_ceil(tiles - tile) {
+        while first < squares {
+            // The first two register tiles each prefetch half of the next panel. The last two share what is left.
+            let ahead = self.next.as_ptr().wrapping_add(first.min(1) * self.panel.len() / 2);
+            let left = squares - first;
+            let rows = if left > TILE_ROWS { TILE_ROWS.min(left.div_ceil(2)) } else { left };
+            turn.fetch(first..first + rows);
+            first += match rows {
                 1 => self.tile::<S, 1, VECTORS>(simd, first, ahead),
                 2 => self.tile::<S, 2, VECTORS>(simd, first, ahead),
                 3 => self.tile::<S, 3, VECTORS>(simd, first, ahead),

@@ -6,24 +6,28 @@ use std::ops::Range;
 
 use super::transform::{OUTPUTS, POINTS};
 use crate::backend::cpu::arena::{Memory, View};
-use crate::backend::cpu::fetch::{self, Fetcher};
-use crate::backend::cpu::parts::{Parts, Reach};
-use crate::backend::cpu::walk::{Cell, Walk};
+use crate::backend::cpu::epilogue::Run;
+use crate::backend::cpu::parts::{Origin, Parts};
+use crate::backend::cpu::walk::Walk;
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, ONE_CELL, Patch, cells, index_of, position_of};
-use crate::model::shape::ConvGeometry;
 
 /// The outputs of a whole square.
 const SQUARE: Extent = [1, OUTPUTS, OUTPUTS];
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Square {
-    sample: usize,
-    patch: Patch,
-    /// The square's first cell in the sample or the slot.
-    corner: Extent,
+    /// The sample or the slot, and the index there of the square's first cell.
+    pub sample: usize,
+    pub first: usize,
     /// Less than four at a ragged edge.
     pub size: Extent,
+    /// The source's cell for each plane, row and column of the inputs, or zeros.
+    pub inputs: [[[*const f32; POINTS]; POINTS]; 3],
+}
+
+impl Square {
+    pub const EMPTY: Self = Self { sample: 0, first: 0, size: [0; 3], inputs: [[[std::ptr::null(); _]; _]; _] };
 }
 
 fn squares_along(sides: Extent, dilation: Extent) -> Extent {
@@ -37,28 +41,26 @@ pub fn squares_in(sides: Extent, dilation: Extent) -> usize {
 
 /// The squares of a convolution while the program runs.
 pub struct Squares<'a> {
-    memory: &'a Memory<'a>,
     fused: &'a FusedKernel,
     conv: &'a Conv,
     walk: Walk<'a>,
     parts: Parts<'a>,
     source: View<'a>,
     margin: Extent,
-    /// The floats of a padded source cell.
-    cell_floats: usize,
+    /// They are as long as a padded source cell.
+    zeros: &'a [f32],
 }
 
 impl<'a> Squares<'a> {
-    pub fn new(memory: &'a Memory<'a>, fused: &'a FusedKernel, conv: &'a Conv, cell_floats: usize) -> Self {
+    pub fn new(memory: &'a Memory<'a>, fused: &'a FusedKernel, conv: &'a Conv, zeros: &'a [f32]) -> Self {
         Self {
-            memory,
             fused,
             conv,
             walk: Walk::new(memory, fused),
             parts: Parts::new(memory, fused, conv),
             source: memory.view(&conv.source),
             margin: fused.tiles.walked_part(fused.shape.extent).0,
-            cell_floats,
+            zeros,
         }
     }
 
@@ -66,103 +68,116 @@ impl<'a> Squares<'a> {
         self.walk.tiles() * squares_in(self.walk.sides(), self.conv.geometry.dilation)
     }
 
-    /// Lists those of the `squares` that hold any cell.
-    pub fn locate<'room>(&self, squares: Range<usize>, room: &'room mut [Square]) -> &'room [Square] {
+    /// Takes from the start of `squares` until `room` is full of those that hold any cell, and returns their number.
+    pub fn locate(&self, squares: &mut Range<usize>, room: &mut [Square]) -> usize {
         let dilation = self.conv.geometry.dilation;
         let along = squares_along(self.walk.sides(), dilation);
         let mut count = 0;
-        for tile in squares.start / cells(along)..squares.end.div_ceil(cells(along)) {
+        while squares.start < squares.end && count < room.len() {
+            let tile = squares.start / cells(along);
             let (sample, patch) = self.walk.patch(tile);
             let own = self.walk.trimmed(tile).unwrap_or(patch.lengths.map(|length| 0..length));
-            let first = tile * cells(along);
-            for index in squares.start.max(first)..squares.end.min(first + cells(along)) {
-                let place = position_of(index - first, along);
-                let start = AXES.map(|axis| {
-                    own[axis].start + place[axis] * SQUARE[axis] - place[axis] % dilation[axis] * (SQUARE[axis] - 1)
-                });
-                let left = AXES.map(|axis| own[axis].end.saturating_sub(start[axis]));
-                let size = AXES.map(|axis| left[axis].div_ceil(dilation[axis]).min(SQUARE[axis]));
-                room[count] = Square { sample, patch, corner: AXES.map(|axis| self.margin[axis] + start[axis]), size };
-                count += usize::from(cells(size) > 0);
+            let end = squares.end.min((tile + 1) * cells(along));
+            let mut place = position_of(squares.start - tile * cells(along), along);
+            while squares.start < end && count < room.len() {
+                let span = |axis: usize| span_of(&own[axis], place[axis], SQUARE[axis], dilation[axis]);
+                let spans = [span(0), span(1), span(2)];
+                if spans.iter().all(|&(_, size)| size > 0) {
+                    self.fill(&mut room[count], sample, &patch, spans);
+                    count += 1;
+                }
+                squares.start += 1;
+                place = after(place, along);
             }
         }
-        &room[..count]
+        count
     }
 
-    /// Writes a square's outputs into `found`, row by row.
+    /// An input that none of the square's outputs reads is zero, since the source may not hold it.
     #[inline(always)]
-    pub fn list_cells(&self, square: &Square, found: &mut [Cell]) {
-        let &Square { sample, corner: [z, top, left], size: [_, height, width], .. } = square;
+    fn fill(&self, square: &mut Square, sample: usize, patch: &Patch, spans: [(usize, usize); 3]) {
+        let geometry = &self.conv.geometry;
+        let mut origins: [[Option<Origin>; POINTS]; 3] = [[None; _]; _];
+        let mut corner = self.margin;
+        for (axis, (start, size)) in spans.into_iter().enumerate() {
+            for (point, origin) in origins[axis][..size + geometry.kernel[axis] - 1].iter_mut().enumerate() {
+                let at = (start + point * geometry.dilation[axis]) as isize - geometry.padding[axis] as isize;
+                *origin = self.parts.origin(axis, patch.corner[axis] as isize, at);
+            }
+            corner[axis] += start;
+            square.size[axis] = size;
+        }
+        square.sample = sample;
+        square.first = index_of(corner, self.fused.shape.extent);
+        let [planes, rows, columns] = &origins;
+        let [below, beside] = [1, 2].map(|axis| -> [bool; POINTS] {
+            let pair = |point: usize| origins[axis][point.checked_sub(1)?].zip(origins[axis][point]);
+            std::array::from_fn(|point| pair(point).is_some_and(|(last, own)| self.parts.follows(axis, last, own)))
+        });
+        let floats = self.zeros.len();
+        let row_floats = self.conv.source.shape.extent[2] * floats;
+        for (plane, z) in square.inputs[..geometry.kernel[0]].iter_mut().zip(planes) {
+            // Most cells follow the one above them or beside them, and need no lookup.
+            let mut offsets: [Option<usize>; POINTS] = [None; _];
+            for (y, row) in plane.iter_mut().enumerate() {
+                if below[y] {
+                    offsets.iter_mut().flatten().for_each(|offset| *offset += row_floats);
+                } else {
+                    for x in 0..POINTS {
+                        offsets[x] = match (z, rows[y], columns[x]) {
+                            _ if beside[x] => offsets[x - 1].map(|offset| offset + floats),
+                            (&Some(z), Some(y), Some(x)) => self.offset_of(sample, patch, z + y + x),
+                            _ => None,
+                        };
+                    }
+                }
+                for (cell, offset) in row.iter_mut().zip(&offsets) {
+                    *cell = offset.map_or(self.zeros, |offset| self.source.values.read(offset, floats)).as_ptr();
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn offset_of(&self, sample: usize, patch: &Patch, origin: Origin) -> Option<usize> {
+        self.parts.site(sample, patch, origin).map(|(holder, index)| self.source.offset(holder, index, 0))
+    }
+
+    /// Writes a square's outputs into `runs`, row by row, and returns how many they are.
+    #[inline(always)]
+    pub fn list_runs(&self, square: &Square, runs: &mut [Run]) -> usize {
+        let &Square { sample, first, size: [_, height, width], .. } = square;
         let [_, down, across] = self.conv.geometry.dilation;
-        for (row, found) in found[..height * width].chunks_mut(width).enumerate() {
-            for (column, cell) in found.iter_mut().enumerate() {
-                let at = [z, top + row * down, left + column * across];
-                *cell = Cell { sample, at, index: index_of(at, self.fused.shape.extent) };
+        let (cells, in_row) = if self.conv.geometry.dilation == ONE_CELL { (width, 1) } else { (1, width) };
+        for y in 0..height {
+            for x in 0..in_row {
+                runs[y * in_row + x] =
+                    Run { sample, index: first + y * down * self.fused.shape.extent[2] + x * across, cells };
             }
         }
+        height * in_row
     }
+}
 
-    /// Gives `visit` each stretch of a square's inputs that is not zeros, with the number of its first cell.
-    #[inline(always)]
-    pub fn for_each_stretch(&self, square: &Square, mut visit: impl FnMut(usize, &'a [f32])) {
-        let &Square { sample, patch, corner, size } = square;
-        let ConvGeometry { kernel, padding, dilation, .. } = self.conv.geometry;
-        let start = AXES.map(|axis| corner[axis] - self.margin[axis]);
-        let first_input = AXES.map(|axis| start[axis] as isize - padding[axis] as isize);
-        if dilation != ONE_CELL {
-            return self.for_each_dilated(sample, first_input, &mut visit);
-        }
-        let outputs = AXES.map(|axis| start[axis]..start[axis] + size[axis]);
-        let sides = [kernel[0], POINTS, POINTS];
-        self.parts.for_each(&Reach { sample, patch, outputs, first_input, sides }, &mut |part| {
-            let Some((holder, first)) = part.source else { return };
-            part.for_each_line(sides, self.conv.source.shape.extent, |cell, distance| {
-                visit(cell, self.cells(holder, first + distance, part.sides[2]));
-            });
-        });
-    }
+/// The first cell on one axis of the square at `place`, and how many of its cells are among the `own`.
+#[inline(always)]
+fn span_of(own: &Range<usize>, place: usize, side: usize, dilation: usize) -> (usize, usize) {
+    // Most layers are spared the divisions.
+    let phase = if dilation == 1 { 0 } else { place % dilation };
+    let start = own.start + place * side - phase * (side - 1);
+    let left = own.end.saturating_sub(start);
+    (start, side.min(if dilation == 1 { left } else { left.div_ceil(dilation) }))
+}
 
-    /// A dilated convolution's source is dense, and each stretch is one cell.
-    fn for_each_dilated(&self, sample: usize, first_input: [isize; 3], visit: &mut impl FnMut(usize, &'a [f32])) {
-        let ConvGeometry { kernel, dilation, edges, .. } = self.conv.geometry;
-        let extent = self.conv.source.shape.extent;
-        let [planes, rows, columns] = AXES.map(|axis| -> [_; POINTS] {
-            let position = |point: usize| first_input[axis] + (point * dilation[axis]) as isize;
-            std::array::from_fn(|point| edges[axis].source(position(point), extent[axis]))
-        });
-        for line in 0..kernel[0] * POINTS {
-            let Some((z, y)) = planes[line / POINTS].zip(rows[line % POINTS]) else { continue };
-            for (point, x) in columns.iter().enumerate().filter_map(|(point, x)| Some((point, (*x)?))) {
-                visit(line * POINTS + point, self.cells(sample, index_of([z, y, x], extent), 1));
-            }
+/// The next position in a box.
+#[inline(always)]
+fn after(mut position: Extent, sides: Extent) -> Extent {
+    for axis in AXES.into_iter().rev() {
+        position[axis] += 1;
+        if position[axis] < sides[axis] {
+            break;
         }
+        position[axis] = 0;
     }
-
-    #[inline(always)]
-    fn cells(&self, sample: usize, first: usize, count: usize) -> &'a [f32] {
-        self.source.values.read(self.source.offset(sample, first, 0), count * self.cell_floats)
-    }
-
-    /// Asks for the cells that the epilogue of `own` will read and write, and for the inputs of `next` in the kernel's
-    /// last plane. Earlier squares have read the other planes. Dilated squares have too many stretches to be listed.
-    pub fn fetch(&self, fetcher: &mut Fetcher, own: &[Square], next: &[Square]) {
-        if self.conv.geometry.dilation != ONE_CELL {
-            return;
-        }
-        for view in fetch::operands(self.memory, self.fused) {
-            for &Square { sample, corner: [z, top, left], size: [_, height, width], .. } in own {
-                for y in top..top + height {
-                    fetcher.add_cells(&view, [sample, index_of([z, y, left], self.fused.shape.extent), 0], width);
-                }
-            }
-        }
-        let last_plane = (self.conv.geometry.kernel[0] - 1) * POINTS * POINTS;
-        for square in next {
-            self.for_each_stretch(square, |first, stretch| {
-                if first >= last_plane {
-                    fetcher.add(stretch.as_ptr(), stretch.len());
-                }
-            });
-        }
-    }
+    position
 }

@@ -1,16 +1,103 @@
-//! The three transforms of Winograd's F(4, 3), along one axis (Lavin and Gray, 2016).
+//! The three transforms of Winograd's F(4×4, 3×3) (Lavin and Gray, 2016).
 //!
 //! The polynomials are evaluated at 0, ±A, ±B and infinity. These points lose fewer bits in f32 than the usual
 //! ±1 and ±2, and all their products are exact.
 
+use std::hint::black_box;
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use pulp::Simd;
+
+use crate::compile::program::Conv;
+use crate::domain::ONE_CELL;
+use crate::model::shape::ConvGeometry;
 
 pub const OUTPUTS: usize = 4;
 pub const POINTS: usize = 6;
+/// The points of a square, each of which has a product of its own. They are counted column by column.
+pub const PLANES: usize = POINTS * POINTS;
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
-pub fn weights(taps: [f64; 3]) -> [f64; POINTS] {
+pub fn suits(ConvGeometry { kernel, stride, groups, transposed, .. }: ConvGeometry) -> bool {
+    matches!(kernel, [1 | 3, 3, 3]) && (stride, groups, transposed) == (ONE_CELL, 1, false)
+}
+
+/// Gives `visit` the point, the input, the output and the value of each transformed weight of some whole `filters`.
+/// The inputs are the channels of each of the kernel's planes in turn.
+pub fn for_each_weight(conv: &Conv, filters: &[f32], mut visit: impl FnMut(usize, usize, usize, f32)) {
+    let ConvGeometry { inputs: channels, kernel: [planes, ..], .. } = conv.geometry;
+    for (pair, taps) in filters.as_chunks::<9>().0.iter().enumerate() {
+        let output = pair / (planes * channels);
+        let input = pair % planes * channels + pair / planes % channels;
+        let rows = [0, 3, 6].map(|row| weights_along([0, 1, 2].map(|tap| taps[row + tap].into())));
+        for x in 0..POINTS {
+            for (y, value) in weights_along(rows.map(|row| row[x])).into_iter().enumerate() {
+                visit(x * POINTS + y, input, output, value as f32);
+            }
+        }
+    }
+}
+
+/// The values between the transforms along the two axes. They are too many for the registers, and the compiler would
+/// copy them about the stack if it could see them, so each transform hides them.
+#[repr(align(64))]
+pub struct Halfway<S: Simd>([[S::f32s; POINTS]; POINTS]);
+
+impl<S: Simd> Halfway<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self([[simd.splat_f32s(0.0); POINTS]; POINTS])
+    }
+
+    /// Transforms the six rows that `row_of` gives, and writes a vector for each point, `plane` floats apart.
+    #[inline(always)]
+    pub fn inputs(&mut self, simd: S, row_of: impl Fn(usize) -> [S::f32s; POINTS], target: &mut [f32], plane: usize) {
+        assert!(target.len() >= (PLANES - 1) * plane + S::F32_LANES);
+        for (y, row) in self.0.iter_mut().enumerate() {
+            *row = inputs_along(simd, row_of(y));
+            compiler_fence(Ordering::SeqCst);
+        }
+        let (rows, mut slot) = black_box((&self.0, target.as_mut_ptr()));
+        for x in 0..POINTS {
+            for value in &inputs_along(simd, column(rows, x)) {
+                // SAFETY: the last point's vector is within the target.
+                unsafe { slot.cast::<S::f32s>().write_unaligned(*value) };
+                slot = slot.wrapping_add(plane);
+            }
+            compiler_fence(Ordering::SeqCst);
+        }
+    }
+
+    /// Gives `visit` each row of a square, from a vector of sums for each point, `plane` floats apart.
+    #[inline(always)]
+    pub fn outputs(&mut self, simd: S, sums: &[f32], plane: usize, mut visit: impl FnMut(usize, &[S::f32s; OUTPUTS])) {
+        assert!(sums.len() >= (PLANES - 1) * plane + S::F32_LANES);
+        let mut next = black_box(sums.as_ptr());
+        for column in &mut self.0 {
+            let mut points = [simd.splat_f32s(0.0); POINTS];
+            for point in &mut points {
+                // SAFETY: the last point's vector is within the sums.
+                *point = unsafe { next.cast::<S::f32s>().read_unaligned() };
+                next = next.wrapping_add(plane);
+            }
+            [column[0], column[1], column[2], column[3]] = outputs_along(simd, points);
+            compiler_fence(Ordering::SeqCst);
+        }
+        let columns = black_box(&self.0);
+        for y in 0..OUTPUTS {
+            visit(y, &outputs_along(simd, column(columns, y)));
+            compiler_fence(Ordering::SeqCst);
+        }
+    }
+}
+
+#[inline(always)]
+fn column<T: Copy>(rows: &[[T; POINTS]; POINTS], x: usize) -> [T; POINTS] {
+    [rows[0][x], rows[1][x], rows[2][x], rows[3][x], rows[4][x], rows[5][x]]
+}
+
+fn weights_along(taps: [f64; 3]) -> [f64; POINTS] {
     let points = [0.0, A, -A, B, -B].map(f64::from);
     std::array::from_fn(|index| match points.get(index) {
         Some(&at) => {
@@ -28,7 +115,7 @@ fn fma<S: Simd>(simd: S, factor: f32, x: S::f32s, y: S::f32s) -> S::f32s {
 }
 
 #[inline(always)]
-pub fn inputs<S: Simd>(simd: S, d: [S::f32s; POINTS]) -> [S::f32s; POINTS] {
+fn inputs_along<S: Simd>(simd: S, d: [S::f32s; POINTS]) -> [S::f32s; POINTS] {
     let even_a = fma(simd, -B * B, d[2], d[4]);
     let odd_a = fma(simd, -B * B, d[1], d[3]);
     let even_b = fma(simd, -A * A, d[2], d[4]);
@@ -44,7 +131,7 @@ pub fn inputs<S: Simd>(simd: S, d: [S::f32s; POINTS]) -> [S::f32s; POINTS] {
 }
 
 #[inline(always)]
-pub fn outputs<S: Simd>(simd: S, m: [S::f32s; POINTS]) -> [S::f32s; OUTPUTS] {
+fn outputs_along<S: Simd>(simd: S, m: [S::f32s; POINTS]) -> [S::f32s; OUTPUTS] {
     let even_a = simd.add_f32s(m[1], m[2]);
     let odd_a = simd.sub_f32s(m[1], m[2]);
     let even_b = simd.add_f32s(m[3], m[4]);
