@@ -36,7 +36,7 @@ impl Bundles {
         vec![Self::new(geometry, geometry.stride, lead)]
     }
 
-    fn new(geometry: ConvGeometry, sides: Extent, lead: Extent) -> Self {
+    pub fn new(geometry: ConvGeometry, sides: Extent, lead: Extent) -> Self {
         let members = |axis: usize| -(lead[axis] as isize)..(sides[axis] - lead[axis]) as isize;
         let inputs = AXES.map(|axis| geometry.inputs_of(axis, members(axis)));
         Self {
@@ -47,6 +47,11 @@ impl Bundles {
             before: AXES.map(|axis| -inputs[axis].start),
             reach: AXES.map(|axis| inputs[axis].len()),
         }
+    }
+
+    /// The bundles along each axis of so many outputs.
+    pub fn along(&self, outputs: Extent) -> Extent {
+        AXES.map(|axis| (outputs[axis] + self.lead[axis]).div_ceil(self.sides[axis]))
     }
 
     /// The kernel's tap by which a member reads a position in the bundle's reach.

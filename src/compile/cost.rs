@@ -46,7 +46,7 @@ pub fn flops_at(model: &Model, depth: usize) -> Result<Flops> {
         fuses: true,
         reads_planar: false,
         joins_inputs: false,
-        forms_chains: false,
+        chains: None,
         keeps_narrow_planar: false,
         trims_rings: true,
         max_transform_points: usize::MAX,

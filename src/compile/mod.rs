@@ -2,7 +2,7 @@
 
 mod bounds;
 mod builder;
-mod chains;
+pub mod chains;
 mod constants;
 pub mod cost;
 mod fuse;
@@ -26,6 +26,7 @@ mod verify;
 
 pub use pipeline::compile;
 
+pub use self::chains::Chaining;
 use self::pieces::PieceSpecification;
 use crate::adapt::policy::Policy;
 
@@ -41,8 +42,8 @@ pub struct Target {
     pub reads_planar: bool,
     /// Whether a convolution can concatenate and normalise its input.
     pub joins_inputs: bool,
-    /// Whether a run of narrow layers can be one kernel.
-    pub forms_chains: bool,
+    /// Set if a run of narrow layers can be one kernel.
+    pub chains: Option<Chaining>,
     /// Whether dense values of a few channels are stored planar.
     pub keeps_narrow_planar: bool,
     /// Whether a kernel can compute only those cells of a ring's patches that are needed.

@@ -159,7 +159,10 @@ impl Builder<'_> {
     fn into_program(self, ports: Ports, refinement_start: usize) -> Result<Program> {
         let Self { buffers, kernels, schedules, target, .. } = self;
         let program = Program { buffers, kernels, refinement_start, repeated: None, schedules, ports, arena_bytes: 0 };
-        memory::plan(if target.forms_chains { chains::form(program) } else { program })
+        memory::plan(match target.chains {
+            Some(chaining) => chains::form(program, chaining, target.channel_multiple),
+            None => program,
+        })
     }
 
     /// Computes the first part of the base, if it has one.

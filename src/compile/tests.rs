@@ -11,7 +11,7 @@ const FUSED: Target = Target {
     fuses: true,
     reads_planar: false,
     joins_inputs: false,
-    forms_chains: false,
+    chains: None,
     keeps_narrow_planar: false,
     trims_rings: true,
     max_transform_points: 4096,

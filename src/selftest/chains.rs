@@ -1,5 +1,5 @@
-//! Networks that a GPU runs as chains in f16: each of its shapes, with walls, ragged grids and widths that need
-//! padding.
+//! Networks that run as chains, with walls, ragged grids and widths that need padding. They have each shape of a
+//! GPU's in f16.
 
 use super::Case;
 use super::graph_builder::{GraphBuilder, Value};
@@ -93,6 +93,7 @@ pub(super) fn cases() -> Result<Vec<Case>> {
         ("ResNet", [37, 3], [true, true], 8, [[3, 1, 1], [1, 1, 0]], Blocks::PostActivated(2), Unary::LeakyRelu(0.0)),
         ("no sums", [9, 31], [false, true], 17, [[1, 1, 0], [3, 1, 1]], Blocks::Plain(1), Unary::Silu),
         ("odd stem", [44, 36], [true, false], 5, [[5, 4, 2], [4, 4, 0]], Blocks::Plain(2), Unary::Gelu),
+        ("long lines", [5, 259], [false, false], 18, [[3, 1, 1], [3, 1, 1]], Blocks::PreActivated(1), Unary::Gelu),
     ];
     for (name, grid, periodic, width, [stem, head], blocks, activation) in others {
         let network = Network { width, stem, head, blocks, activation };

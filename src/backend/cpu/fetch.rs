@@ -79,10 +79,15 @@ impl Fetcher {
     #[inline(always)]
     pub fn turn(&mut self) {
         let mut left = self.lines_a_turn;
-        while let Some((start, lines)) = self.ranges[..self.count].get_mut(self.next).filter(|_| left > 0) {
+        while left > 0 && self.next < self.count {
+            let (start, lines) = &mut self.ranges[self.next];
             let taken = left.min(*lines);
-            (0..taken).for_each(|line| prefetch(start.wrapping_add(line * LINE)));
-            (*start, *lines, left) = (start.wrapping_add(taken * LINE), *lines - taken, left - taken);
+            for _ in 0..taken {
+                prefetch(*start);
+                *start = start.wrapping_add(LINE);
+            }
+            *lines -= taken;
+            left -= taken;
             self.next += usize::from(*lines == 0);
         }
     }

@@ -5,6 +5,7 @@ mod attention;
 mod bound;
 mod cell_norm;
 mod cellwise;
+mod chain;
 mod conserve;
 mod conv;
 mod denormals;
@@ -21,11 +22,13 @@ mod parts;
 mod patches;
 mod peak;
 mod physics;
+mod planar;
 mod planes;
 mod poisson;
 mod pool;
 mod prepare;
 mod product;
+mod quads;
 mod remap;
 mod schedule;
 mod scratch;
@@ -56,9 +59,9 @@ use self::slots::Trimming;
 use self::winograd::squares_in;
 use super::gemm::Gemm;
 use super::{Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Timing, milliseconds};
-use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, FusedKernel, Kernel, MainOp, Part, Passes, Program, Tiles, Work};
+use crate::compile::{Chaining, Target};
 use crate::domain::{ONE_CELL, cells};
 use crate::error::{Error, Result};
 
@@ -160,7 +163,7 @@ impl Backend for Cpu {
             fuses: true,
             reads_planar: true,
             joins_inputs: false,
-            forms_chains: false,
+            chains: Some(Chaining::InRows),
             keeps_narrow_planar: true,
             trims_rings: true,
             max_transform_points: usize::MAX,
@@ -256,6 +259,7 @@ impl Backend for Cpu {
     fn executions(&self, slot: usize, load: Load<'_>) -> Vec<Execution> {
         let of_kernel = |load: Load<'_>, kernel: &Kernel, prepared: &Prepared| {
             let (method, flops) = match (&kernel.work, prepared) {
+                (_, Prepared::Chain(plan)) => ("chain", Some(plan.flops())),
                 (Work::Fused(fused), Prepared::Winograd { weights, tile_squares }) => {
                     let in_boxes =
                         load.boxes(fused).map(|all| all.into_iter().map(|sides| squares_in(sides, ONE_CELL)).sum());
@@ -307,6 +311,7 @@ impl Backend for Cpu {
 
 fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, scratch: &Scratch) {
     match (work, prepared) {
+        (_, Prepared::Chain(plan)) => chain::run(isa, memory, plan, scratch),
         (Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }), Prepared::Staged(plan)) => {
             staged::run(isa, memory, fused, conv, plan, scratch);
         }
@@ -351,7 +356,7 @@ fn execute(isa: Isa, memory: &Memory<'_>, work: &Work, prepared: &mut Prepared, 
             schedule::pack(memory);
         }
         (Work::Gather(gather), _) => patches::gather(memory, gather),
-        (Work::Chain(_), _) => unreachable!("the CPU asks for no chains"),
+        (Work::Chain(_), _) => unreachable!("a chain has a plan"),
         (Work::Scatter(scatter), _) => patches::scatter(memory, scatter),
         (Work::Noise(noise), _) => patches::noise(memory, noise),
         (Work::Blend(blend), Prepared::Blend(covers)) => patches::blend(memory, blend, covers),

@@ -13,15 +13,17 @@ use super::patches::Covers;
 use super::poisson::Basis;
 use super::schedule::Candidates;
 use super::taps::Taps;
-use super::{Cpu, conserve, panels, product, staged, winograd};
+use super::{Cpu, chain, conserve, panels, product, staged, winograd};
 use crate::backend::gemm::{Gemm, WeightKey};
-use crate::compile::program::{Axis, Conv, FusedKernel, MainOp, Matrix, MatrixKey, Program, Totals, Work};
+use crate::compile::chains;
+use crate::compile::program::{Axis, Conv, FusedKernel, MainOp, Matrix, MatrixKey, Program, Tensor, Totals, Work};
 use crate::domain::AXES;
 use crate::error::Result;
 
 /// What a kernel works out once, so that a run allocates nothing.
 pub enum Prepared {
     Nothing,
+    Chain(Box<chain::Plan>),
     Direct(Arc<PackedWeights>, Taps),
     Staged(Box<staged::Plan>),
     Winograd { weights: Arc<winograd::Weights>, tile_squares: usize },
@@ -62,6 +64,10 @@ impl Constants {
 impl Cpu {
     pub(super) fn prepare(&mut self, program: &Program, work: &Work) -> Result<Prepared> {
         Ok(match work {
+            Work::Chain(chain) => self.prepare_chain(&chain.layers, &chain.writes)?,
+            Work::Fused(fused) if chains::in_rows::suits_alone(fused, self.isa.lanes()) => {
+                self.prepare_chain(std::slice::from_ref(fused), &Vec::from_iter(fused.stores()))?
+            }
             Work::Fused(fused @ FusedKernel { main_op: MainOp::Conv(conv), .. }) => self.prepare_conv(fused, conv)?,
             Work::Fused(FusedKernel { main_op: MainOp::Norm(norm), .. }) => {
                 Prepared::Norm(Statistics::new(program, norm))
@@ -78,6 +84,13 @@ impl Cpu {
             Work::Conserve(conserve) => Prepared::Totals(conserve::totals(conserve)),
             _ => Prepared::Nothing,
         })
+    }
+
+    fn prepare_chain(&mut self, layers: &[FusedKernel], writes: &[Tensor]) -> Result<Prepared> {
+        let threads = self.pool.threads()?.current_num_threads();
+        let plan = chain::Plan::new(layers, writes, self.isa, threads)?;
+        self.scratch.reserve(threads, plan.scratch_floats())?;
+        Ok(Prepared::Chain(Box::new(plan)))
     }
 
     fn prepare_axis(&mut self, axis: &Axis) -> Result<Prepared> {

@@ -36,6 +36,16 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         Self([[simd.splat_f32s(0.0); VECTORS]; ROWS])
     }
 
+    /// Adds one of the `biases` to each row.
+    #[inline(always)]
+    pub fn add_biases(&mut self, simd: S, biases: &[f32]) {
+        for (row, &bias) in self.0.iter_mut().zip(&biases[..ROWS]) {
+            for sum in row {
+                *sum = simd.add_f32s(*sum, simd.splat_f32s(bias));
+            }
+        }
+    }
+
     /// Loads rows that are `pitch` floats apart.
     #[inline(always)]
     pub fn load(simd: S, sums: &[f32], pitch: usize) -> Self {
@@ -111,18 +121,14 @@ impl<S: Simd, const ROWS: usize, const VECTORS: usize> Tile<S, ROWS, VECTORS> {
         }
     }
 
-    /// Adds, for each of the `distances`, a weight for each row times the floats at that distance in each of `inputs`.
+    /// Adds, for each of the `distances`, a weight for each row times the vectors of `inputs` from that distance on.
     #[inline(always)]
-    pub fn add_along_lines(&mut self, simd: S, inputs: [&[f32]; VECTORS], distances: &Distances, weights: &[f32]) {
-        for vector in inputs {
-            assert!(vector.len() >= distances.greatest + S::F32_LANES);
-        }
+    pub fn add_along_lines(&mut self, simd: S, inputs: &[f32], distances: &Distances, weights: &[f32]) {
+        assert!(inputs.len() >= distances.greatest + VECTORS * S::F32_LANES);
         for (&distance, weights) in distances.all.iter().zip(weights.as_chunks::<ROWS>().0) {
-            let mut values = [simd.splat_f32s(0.0); VECTORS];
-            for (value, vector) in values.iter_mut().zip(inputs) {
-                // SAFETY: every input reaches a vector past the greatest distance.
-                *value = unsafe { vector.as_ptr().add(distance as usize).cast::<S::f32s>().read_unaligned() };
-            }
+            // SAFETY: the inputs reach these vectors past the greatest distance.
+            let values =
+                unsafe { inputs.as_ptr().add(distance as usize).cast::<[S::f32s; VECTORS]>().read_unaligned() };
             for (sums, weight) in self.0.iter_mut().zip(weights) {
                 accumulate(simd, sums, || *weight, values);
             }

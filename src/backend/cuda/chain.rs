@@ -173,6 +173,7 @@ fn row_blocks(rows: usize, lead: usize, others: usize, multiprocessors: usize) -
 impl Encoder<'_> {
     pub(super) fn chain(&mut self, chain: &Chain) -> Result<Execution> {
         let products = match &chain.form {
+            ChainForm::Rows => unreachable!("a GPU asks for chains on chip"),
             ChainForm::Network(network) => self.network(network)?,
             ChainForm::PooledHead(head) => self.pooled_head(head)?,
         };

@@ -50,9 +50,9 @@ use super::{
     Backend, Ceilings, Conditions, Execution, Hardware, Inputs, Outputs, Resident, TRANSFER_SLOTS, Timing,
     TransferSlots,
 };
-use crate::compile::Target;
 use crate::compile::cost::Load;
 use crate::compile::program::{BufferId, Element, Kernel, Part, Program, Role, Work};
+use crate::compile::{Chaining, Target};
 use crate::domain::Precision;
 use crate::error::{Error, Result};
 
@@ -209,7 +209,8 @@ impl Backend for Cuda {
             fuses: true,
             reads_planar: stages,
             joins_inputs: stages,
-            forms_chains: stages && self.precision == Precision::F16 && self.gpu.shared_bytes >= chain::MAX_CHAIN_BYTES,
+            chains: (stages && self.precision == Precision::F16 && self.gpu.shared_bytes >= chain::MAX_CHAIN_BYTES)
+                .then_some(Chaining::OnChip),
             keeps_narrow_planar: false,
             trims_rings: false,
             max_transform_points: physics::MAX_TRANSFORM_POINTS,

@@ -42,7 +42,7 @@ impl Backend for Reference {
             fuses: false,
             reads_planar: false,
             joins_inputs: false,
-            forms_chains: false,
+            chains: None,
             keeps_narrow_planar: false,
             trims_rings: true,
             max_transform_points: usize::MAX,

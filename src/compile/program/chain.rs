@@ -1,4 +1,4 @@
-//! A run of narrow layers that a GPU computes in one launch, with the values between them on chip.
+//! A run of narrow layers that is one kernel, so that the values between them never reach memory.
 
 use super::{Combine, Conv, EpilogueOp, FusedKernel, Tensor};
 use crate::domain::Extent;
@@ -18,6 +18,8 @@ pub struct Chain {
 }
 
 pub enum ChainForm {
+    /// A CPU takes the layers as they are.
+    Rows,
     Network(Box<Network>),
     PooledHead(Box<PooledHead>),
 }

@@ -36,7 +36,7 @@ pub use joined::{JoinedInput, MAX_JOINED_INPUTS};
 pub use norm::{CellNorm, CellNormKind, GroupNorm, NORM_CHUNK_CELLS, Norm};
 pub use patches::{Blend, Gather, Noise, Place, Scatter};
 pub use physics::{Descend, Operands, Stencil, Transform};
-pub use planar::{MAX_PLANAR_INPUTS, PlanarChannel, PlanarInput};
+pub use planar::{MAX_PLANAR_INPUTS, MAX_STRIDE, PlanarChannel, PlanarInput};
 pub use remap::Remap;
 pub use resample::Resample;
 #[cfg(test)]

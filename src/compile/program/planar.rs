@@ -1,13 +1,13 @@
 //! The input of a layer that reads planar fields itself, so that no pass of its own stacks and scales them.
 
-use super::Tensor;
+use super::{Conv, Tensor};
 use crate::domain::{ONE_CELL, cells};
 use crate::model::shape::ConvGeometry;
 
 pub const MAX_PLANAR_INPUTS: usize = 16;
 /// With these limits, all that one output reads fits in a CPU's cache and in a GPU's shared memory.
 const MAX_SPAN: usize = 512;
-const MAX_STRIDE: usize = 8;
+pub const MAX_STRIDE: usize = 8;
 
 #[derive(Clone)]
 pub struct PlanarInput {
@@ -53,6 +53,20 @@ impl PlanarChannel {
 
     pub fn all_of(field: Tensor, minus: Option<Tensor>) -> Vec<Self> {
         (0..field.shape.channels).map(|channel| Self { field, minus, channel, shift: 0.0, scale: 1.0 }).collect()
+    }
+}
+
+impl Conv {
+    /// The source, if the layer reads just that tensor as it is.
+    pub fn whole_source(&self) -> Option<Tensor> {
+        let is_own = |(index, input): (usize, &PlanarChannel)| {
+            let PlanarChannel { field, minus, channel, shift, scale } = *input;
+            (field, minus, channel, shift, scale) == (self.source, None, index, 0.0, 1.0)
+        };
+        let is_whole = |input: &PlanarInput| {
+            input.channels.len() == self.source.shape.channels && input.channels.iter().enumerate().all(is_own)
+        };
+        self.planar.as_ref().is_none_or(is_whole).then_some(self.source)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Random graphs over every op, against the reference. `ATCA_DEVICE=cuda` tests the GPU, and `ATCA_GRAPHS` sets how
 //! many graphs each test draws.
 
+mod chains;
 mod generator;
 
 use self::generator::{CHANNELS, Generator, Known, Place};

@@ -3,13 +3,12 @@
 //! A row of the product is a bundle of outputs (see [`crate::backend::bundles`]), and a tile of the list is cut into
 //! bricks of bundles. Once a brick's inputs are staged, a tap is only a distance, the same for every row. One inner
 //! loop therefore serves every kernel size, stride and dilation, transposed layers, groups, and planar inputs. Its
-//! vectors lie across the channels or, between planar tensors, along the lines.
+//! vectors lie across the channels.
 //!
 //! Each sum runs over taps and then input channels in one fixed order, whatever the bricks or the threads.
 
 mod across;
 mod ahead;
-mod along;
 mod inputs;
 mod outputs;
 mod plan;
@@ -21,9 +20,9 @@ use pulp::{Simd, WithSimd};
 
 use self::inputs::CopyPart;
 use self::outputs::Outputs;
-use self::plan::Form;
+use self::plan::{Form, MAX_BUNDLES};
 use super::arena::Memory;
-use super::epilogue::{BLOCK_CHANNELS, Block};
+use super::epilogue::{BLOCK_CHANNELS, Block, Run};
 use super::fetch::Fetcher;
 use super::parts::{Parts, Reach};
 use super::scratch::Scratch;
@@ -31,7 +30,7 @@ use super::simd::Isa;
 use super::walk::Walk;
 use super::{parallel_for, runs_an_item};
 use crate::compile::program::{Conv, FusedKernel};
-use crate::domain::{AXES, Extent, cells, index_of, position_of};
+use crate::domain::{AXES, Extent, ONE_CELL, cells, index_of, position_of};
 
 pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, plan: &Plan, scratch: &Scratch) {
     let walk = &Walk::new(memory, fused);
@@ -107,29 +106,27 @@ impl WithSimd for Item<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { memory, fused, conv, plan, walk, parts, bricks, scratch } = self;
         let cut = &plan.cut;
-        let [staged, phases, sums, room] = cut.carve(conv, scratch);
+        let [staged, sums, room] = cut.carve(conv, scratch);
         let mut block = Block::new::<S>(0, fused.shape.channels);
+        let mut runs = [Run::default(); MAX_BUNDLES];
         let fetcher = &mut Fetcher::new();
         let mut bricks = bricks.filter_map(|index| Brick::new(cut, walk, fused.tiles.ring(), index)).peekable();
         while let Some(brick) = bricks.next() {
             parts.for_each(&brick.reach, &mut |part| simd.vectorize(CopyPart { memory, conv, cut, part, staged }));
             fetcher.clear();
             ahead::operands(fetcher, memory, fused, &brick);
-            if let Some(next) = bricks.peek() {
+            // On slots, the next brick's inputs are so many short lines that listing them costs more than it saves.
+            if let Some(next) = bricks.peek().filter(|_| fused.tiles.storage().is_none()) {
                 ahead::inputs(fetcher, memory, conv, cut, parts, next);
             }
-            let counts = brick.counts;
-            if cut.form != Form::AlongLines {
-                simd.vectorize(across::Product { plan, counts, staged, sums, fetcher });
-            } else if phases.is_empty() {
-                simd.vectorize(along::Product { plan, counts, inputs: staged, sums, fetcher });
-            } else {
-                along::split_phases(staged, cut.bundles.step[2], &mut phases[..cut.input_floats(conv)]);
-                simd.vectorize(along::Product { plan, counts, inputs: phases, sums, fetcher });
-            }
+            simd.vectorize(across::Product { plan, counts: brick.counts, staged, sums, fetcher });
             let mut outputs = Outputs { memory, fused, cut, brick: &brick, sums };
-            if cut.form != Form::Cells {
+            if cut.form == Form::Lines {
                 outputs.finish_lines(simd, room);
+                continue;
+            }
+            if cut.bundles.sides == ONE_CELL {
+                outputs.finish_in_place(simd, &mut runs);
                 continue;
             }
             for index in 0..fused.shape.channels.div_ceil(BLOCK_CHANNELS) {

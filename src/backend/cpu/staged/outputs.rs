@@ -3,13 +3,13 @@
 use pulp::Simd;
 
 use super::Brick;
-use super::plan::{Cut, Form, MAX_LINES, MAX_MEMBERS};
+use super::plan::{Cut, MAX_LINES, MAX_MEMBERS};
 use crate::backend::cpu::arena::Memory;
-use crate::backend::cpu::epilogue::{BLOCK_CELLS, Block, copy};
+use crate::backend::cpu::epilogue::{BLOCK_CELLS, Block, Epilogue, Run, copy};
 use crate::backend::cpu::lines::Lines;
 use crate::backend::cpu::walk::Cell;
 use crate::compile::program::FusedKernel;
-use crate::domain::index_of;
+use crate::domain::{cells, index_of};
 
 pub struct Outputs<'a> {
     pub memory: &'a Memory<'a>,
@@ -20,6 +20,31 @@ pub struct Outputs<'a> {
 }
 
 impl Outputs<'_> {
+    /// Runs the epilogue on the sums where they lie, which it can if each bundle is one cell.
+    #[inline(always)]
+    pub fn finish_in_place<S: Simd>(&mut self, simd: S, runs: &mut [Run]) {
+        let &mut Self { memory, fused, cut, brick, .. } = self;
+        let margin = fused.tiles.walked_part(fused.shape.extent).0;
+        let columns = &brick.reach.outputs[2];
+        brick.for_each_line(
+            cut,
+            #[inline(always)]
+            |[z, y], line, _| {
+                let index = index_of([z + margin[0], y + margin[1], columns.start + margin[2]], fused.shape.extent);
+                runs[line] = Run { sample: brick.reach.sample, index, cells: columns.len() };
+            },
+        );
+        simd.vectorize(Epilogue {
+            memory,
+            ops: &fused.epilogue,
+            values: &mut self.sums[..cells(brick.counts) * cut.columns],
+            runs: &runs[..brick.counts[0] * brick.counts[1]],
+            channels: 0..fused.shape.channels,
+            width: cut.columns,
+            pitch: cut.columns,
+        });
+    }
+
     /// Runs the epilogue on the block's channels of each output.
     #[inline(always)]
     pub fn finish_cells<S: Simd>(&self, simd: S, block: &mut Block) {
@@ -54,7 +79,7 @@ impl Outputs<'_> {
         block.count = 0;
     }
 
-    /// Runs the epilogue on each channel in turn. Unless its sums are lines already, they are joined in `room`.
+    /// Runs the epilogue on each channel in turn. Its sums are first joined into lines, in `room`.
     #[inline(always)]
     pub fn finish_lines<S: Simd>(&mut self, simd: S, room: &mut [f32]) {
         let &mut Self { memory, fused, cut, brick, .. } = self;
@@ -75,15 +100,10 @@ impl Outputs<'_> {
         let members = cut.bundles.sides[2];
         let pitch = (brick.counts[2] * members).next_multiple_of(S::F32_LANES);
         for channel in 0..fused.shape.channels {
-            let values = if cut.form == Form::AlongLines && cut.bundles.sides == [1; 3] {
-                &mut self.sums[channel * cut.column_floats()..]
-            } else {
-                for (index, &[line_of_bundles, first_member]) in origins[..count].iter().enumerate() {
-                    let column = first_member * fused.shape.channels + channel * members;
-                    self.join::<S>(line_of_bundles, column, &mut room[index * pitch..]);
-                }
-                &mut *room
-            };
+            for (index, &[line_of_bundles, first_member]) in origins[..count].iter().enumerate() {
+                let column = first_member * fused.shape.channels + channel * members;
+                self.join(line_of_bundles, column, &mut room[index * pitch..]);
+            }
             simd.vectorize(Lines {
                 memory,
                 ops: &fused.epilogue,
@@ -91,7 +111,7 @@ impl Outputs<'_> {
                 channel,
                 starts: &starts[..count],
                 length: columns.len(),
-                values,
+                values: room,
                 pitch,
                 skipped: brick.skipped[2],
             });
@@ -100,37 +120,14 @@ impl Outputs<'_> {
 
     /// Joins the members of a line of bundles, whose sums are in the columns from `column` on.
     #[inline(always)]
-    fn join<S: Simd>(&self, line_of_bundles: usize, column: usize, line: &mut [f32]) {
+    fn join(&self, line_of_bundles: usize, column: usize, line: &mut [f32]) {
         let cut = self.cut;
         let bundles = self.brick.counts[2];
         let members = cut.bundles.sides[2];
-        if cut.form != Form::AlongLines {
-            let sums = &self.sums[line_of_bundles * bundles * cut.columns + column..];
-            // Each copy has a fixed length, and the next one overwrites what it has too many.
-            for bundle in 0..bundles {
-                line[bundle * members..][..MAX_MEMBERS].copy_from_slice(&sums[bundle * cut.columns..][..MAX_MEMBERS]);
-            }
-            return;
-        }
-        let stride = cut.column_floats();
-        let sums = &self.sums[column * stride + line_of_bundles * bundles.next_multiple_of(S::F32_LANES)..];
-        let line = &mut line[..bundles * members];
-        match members {
-            2 => interleave::<2>(sums, stride, line),
-            4 => interleave::<4>(sums, stride, line),
-            _ => line.iter_mut().enumerate().for_each(|(x, value)| *value = sums[x % members * stride + x / members]),
-        }
-    }
-}
-
-/// Takes values in turn from `MEMBERS` rows of `sums`, which are `stride` floats apart.
-#[inline(always)]
-fn interleave<const MEMBERS: usize>(sums: &[f32], stride: usize, line: &mut [f32]) {
-    let bundles = line.as_chunks_mut::<MEMBERS>().0;
-    let rows: [&[f32]; MEMBERS] = std::array::from_fn(|member| &sums[member * stride..][..bundles.len()]);
-    for (index, bundle) in bundles.iter_mut().enumerate() {
-        for (value, row) in bundle.iter_mut().zip(rows) {
-            *value = row[index];
+        let sums = &self.sums[line_of_bundles * bundles * cut.columns + column..];
+        // Each copy has a fixed length, and the next one overwrites what it has too many.
+        for bundle in 0..bundles {
+            line[bundle * members..][..MAX_MEMBERS].copy_from_slice(&sums[bundle * cut.columns..][..MAX_MEMBERS]);
         }
     }
 }

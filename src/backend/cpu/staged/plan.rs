@@ -5,7 +5,7 @@ use crate::backend::cpu::lines;
 use crate::backend::cpu::pages::{LINE, Pages};
 use crate::backend::cpu::panels::{Panels, skips_groups};
 use crate::backend::cpu::simd::Isa;
-use crate::backend::cpu::tile::{Distances, TILE_ROWS};
+use crate::backend::cpu::tile::Distances;
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{AXES, Extent, NO_MARGIN, cells, index_of, position_of};
 use crate::error::Result;
@@ -21,21 +21,14 @@ const MAX_REACH: usize = 1024;
 /// Where outputs are written as lines, a brick has at most this many, and a bundle so many members along them.
 pub const MAX_LINES: usize = 64;
 pub const MAX_MEMBERS: usize = 8;
-/// The vectors of the widest register tile along lines.
-pub const MAX_TILE_VECTORS: usize = 4;
-/// Its bricks are larger, since long lines stream well from memory. Their floats should stay in L2.
-const MAX_BUNDLES_ALONG_LINES: usize = 2048;
-const CACHED_ALONG_LINES: usize = 64 << 10;
 
-/// How the sums are made and stored.
+/// How the sums are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
-    /// The vectors lie across the channels, and the epilogue takes cells.
+    /// The epilogue takes cells.
     Cells,
-    /// The same product, but the epilogue takes the lines of planar tensors.
+    /// It takes the lines of planar tensors.
     Lines,
-    /// The inputs are planar too, so the vectors lie along the lines.
-    AlongLines,
 }
 
 /// All of this follows from the shapes of one sample.
@@ -72,21 +65,14 @@ impl Cut {
         // A panel of such a layer must hold the outputs of one cell.
         let skips_groups = skips_groups(geometry, isa);
         let (bundles, form) = bundles_and_form(fused, conv, lanes, skips_groups)?;
-        let along = bundles_along(&bundles, tile);
-        let columns = cells(bundles.sides) * geometry.outputs;
-        let columns = if form == Form::AlongLines { columns } else { columns.next_multiple_of(lanes) };
-        let width = match form {
-            Form::AlongLines => columns.div_ceil(columns.div_ceil(TILE_ROWS)),
-            Form::Cells | Form::Lines => lanes * if (columns / lanes).is_multiple_of(3) { 3 } else { 2 },
-        };
+        let along = bundles.along(tile);
+        let columns = (cells(bundles.sides) * geometry.outputs).next_multiple_of(lanes);
+        let width = lanes * if (columns / lanes).is_multiple_of(3) { 3 } else { 2 };
         let panels = of_groups.unwrap_or(Panels::whole(geometry, width));
         let cut_of = |most: Extent| {
             let bricks = AXES.map(|axis| along[axis].div_ceil(most[axis]));
             let brick = AXES.map(|axis| along[axis].div_ceil(bricks[axis]));
-            let mut staged = bundles.inputs_of_brick(brick);
-            if form == Form::AlongLines {
-                staged[2] = staged[2].next_multiple_of(bundles.step[2] * lanes);
-            }
+            let staged = bundles.inputs_of_brick(brick);
             let (cell_stride, channel_stride) = match conv.planar {
                 Some(_) => (1, cells(staged)),
                 None => (geometry.inputs.next_multiple_of(lanes), 1),
@@ -96,28 +82,12 @@ impl Cut {
         let depth = bundles.taps().len() * if is_depthwise { 1 } else { panels.inputs };
         // A panel reads only a few of the channels, so all of them together need only stay in L2.
         let most_inputs = if skips_groups { 4 * MAX_INPUTS } else { MAX_INPUTS };
-        let most_bundles = if form == Form::AlongLines { MAX_BUNDLES_ALONG_LINES } else { MAX_BUNDLES };
-        let cuts = bundles::bricks(along, most_bundles).map(cut_of);
+        let cuts = bundles::bricks(along, MAX_BUNDLES).map(cut_of);
         let cuts = cuts.filter(|cut| form == Form::Cells || cut.lines() <= MAX_LINES);
-        let cut = match form {
-            Form::AlongLines => cuts.min_by_key(|cut| cut.cost_along_lines(conv, depth, lanes)),
-            Form::Cells | Form::Lines => {
-                cuts.min_by_key(|cut| (cut.input_floats(conv) > most_inputs, cut.cost(conv, depth, lanes)))
-            }
-        }?;
+        let cut = cuts.min_by_key(|cut| (cut.input_floats(conv) > most_inputs, cut.cost(conv, depth, lanes)))?;
         let fills_tiles = cells(cut.brick) >= cells(along).min(2 * MAX_TILE_ROWS);
         (conv.planar.is_some() || is_depthwise || fills_tiles && (1..=MAX_WEIGHTS).contains(&(depth * columns)))
             .then_some(cut)
-    }
-
-    /// As [`Self::cost`], for a product along lines, whose register tiles work in L1 however large the brick is.
-    fn cost_along_lines(&self, conv: &Conv, depth: usize, lanes: usize) -> usize {
-        let [planes, rows, bundles] = self.brick;
-        let vectors = (planes * rows * bundles.div_ceil(lanes)).next_multiple_of(MAX_TILE_VECTORS);
-        let lines = self.staged[0] * self.staged[1] * conv.geometry.inputs + self.lines() * conv.geometry.outputs;
-        let staging = 2000 + 100 * lines + 4 * self.input_floats(conv) / lanes;
-        let spilled = self.scratch_floats(conv).saturating_sub(CACHED_ALONG_LINES);
-        cells(self.bricks) * (vectors * depth * self.columns / 2 + staging + spilled)
     }
 
     /// Roughly, the cycles for one tile. Each line of a brick starts a new stream from memory.
@@ -131,20 +101,12 @@ impl Cut {
 
     pub fn input_floats(&self, conv: &Conv) -> usize {
         let each = conv.planar.as_ref().map_or(self.cell_stride, |input| input.channels.len());
-        (cells(self.staged) * each).next_multiple_of(LINE * self.bundles.step[2])
+        (cells(self.staged) * each).next_multiple_of(LINE)
     }
 
     /// The last register tile may have spare rows, and the sums are read in whole vectors.
     fn sum_floats(&self) -> usize {
-        match self.form {
-            Form::AlongLines => self.columns * self.column_floats(),
-            Form::Cells | Form::Lines => (cells(self.brick) + MAX_TILE_ROWS) * self.columns + LINE,
-        }
-    }
-
-    /// The sums of one column of a product along lines. An odd number of cache lines spreads the columns over its sets.
-    pub fn column_floats(&self) -> usize {
-        ((self.brick[0] * self.brick[1] * self.brick[2].div_ceil(LINE) + MAX_TILE_VECTORS) | 1) * LINE
+        (cells(self.brick) + MAX_TILE_ROWS) * self.columns + LINE
     }
 
     /// The lines of outputs in a brick.
@@ -152,18 +114,11 @@ impl Cut {
         self.brick[0] * self.bundles.sides[0] * self.brick[1] * self.bundles.sides[1]
     }
 
-    /// The floats of the staged inputs, of their phases, of the sums, and of one channel's joined lines.
-    fn rooms(&self, conv: &Conv) -> [usize; 4] {
-        // A line's last vector may reach past the inputs.
-        let inputs = self.input_floats(conv) + 2 * LINE;
-        let has_phases = self.form == Form::AlongLines && self.bundles.step[2] > 1;
+    /// The floats of the staged inputs, of the sums, and of one channel's joined lines.
+    fn rooms(&self, conv: &Conv) -> [usize; 3] {
         let joined = self.lines() * (self.brick[2] * self.bundles.sides[2]).next_multiple_of(LINE) + LINE;
-        [
-            inputs,
-            if has_phases { inputs } else { 0 },
-            self.sum_floats(),
-            if self.form == Form::Cells { 0 } else { joined },
-        ]
+        // A line's last vector may reach past the inputs.
+        [self.input_floats(conv) + 2 * LINE, self.sum_floats(), if self.form == Form::Cells { 0 } else { joined }]
     }
 
     pub fn scratch_floats(&self, conv: &Conv) -> usize {
@@ -171,7 +126,7 @@ impl Cut {
     }
 
     /// Cuts a thread's scratch memory into those rooms.
-    pub fn carve<'a>(&self, conv: &Conv, mut scratch: &'a mut [f32]) -> [&'a mut [f32]; 4] {
+    pub fn carve<'a>(&self, conv: &Conv, mut scratch: &'a mut [f32]) -> [&'a mut [f32]; 3] {
         self.rooms(conv).map(|floats| scratch.split_off_mut(..floats).expect("the scratch memory is reserved"))
     }
 
@@ -182,11 +137,7 @@ impl Cut {
     }
 }
 
-fn bundles_along(bundles: &Bundles, tile: Extent) -> Extent {
-    AXES.map(|axis| (tile[axis] + bundles.lead[axis]).div_ceil(bundles.sides[axis]))
-}
-
-/// The bundles that take the least work, and how their sums are made and stored.
+/// The bundles that take the least work, and how their sums are stored.
 fn bundles_and_form(fused: &FusedKernel, conv: &Conv, lanes: usize, is_one_cell: bool) -> Option<(Bundles, Form)> {
     let geometry = conv.geometry;
     let tile = fused.tiles.walked_part(fused.shape.extent).1;
@@ -196,15 +147,11 @@ fn bundles_and_form(fused: &FusedKernel, conv: &Conv, lanes: usize, is_one_cell:
         let [planes, rows, members] = bundles.sides;
         lines::suit(fused) && planes * rows <= MAX_LINES && members <= MAX_MEMBERS
     };
-    let mut candidates = Bundles::of(geometry, true).into_iter().filter(few_enough).peekable();
-    let smallest = *candidates.peek()?;
-    if conv.planar.is_some() && writes_lines(&smallest) && bundles_along(&smallest, tile)[2] >= lanes {
-        return Some((smallest, Form::AlongLines));
-    }
+    let candidates = Bundles::of(geometry, true).into_iter().filter(few_enough);
     let work = |bundles: &Bundles| {
         let columns = (cells(bundles.sides) * geometry.outputs).next_multiple_of(lanes);
         // With one vector of columns, the loads are the limit rather than the multiplies.
-        cells(bundles_along(bundles, tile)) * bundles.taps().len() * columns * (4 + usize::from(columns == lanes))
+        cells(bundles.along(tile)) * bundles.taps().len() * columns * (4 + usize::from(columns == lanes))
     };
     let bundles = candidates.min_by_key(work)?;
     Some((bundles, if writes_lines(&bundles) { Form::Lines } else { Form::Cells }))
@@ -224,10 +171,8 @@ impl Plan {
         let outputs = conv.geometry.outputs;
         let taps = cut.bundles.taps();
         let depth = taps.len() * inputs;
-        let phases = if cut.form == Form::AlongLines { cut.bundles.step[2] } else { 1 };
         let distance = |row: usize| {
-            let staged = index_of(taps[row / inputs], cut.staged) * cut.cell_stride + row % inputs * cut.channel_stride;
-            (staged % phases * (cut.input_floats(conv) / phases) + staged / phases) as u32
+            (index_of(taps[row / inputs], cut.staged) * cut.cell_stride + row % inputs * cut.channel_stride) as u32
         };
         let mut weights = Pages::zeros(depth * cut.columns)?;
         for index in 0..cells(cut.bundles.sides) * outputs {
@@ -248,7 +193,7 @@ impl Plan {
 
     /// Counts those of one box of a trimmed list.
     pub fn flops_of_box(&self, sides: Extent) -> u64 {
-        2 * cells(bundles_along(&self.cut.bundles, sides)) as u64 * self.weights.len() as u64
+        2 * cells(self.cut.bundles.along(sides)) as u64 * self.weights.len() as u64
     }
 
     pub fn flops(&self, tiles: usize) -> u64 {

@@ -1,12 +1,8 @@
-//! Finds the runs of a program's kernels that can be one chain.
-//!
-//! It looks at kernels and not at graphs, so a network is found whoever wrote it, and wherever one graph hands on to
-//! the next. A run must lie within one phase, so that each phase's time stays its own.
+//! The chains that a GPU has kernels for: a whole small network, and an estimator's head.
 
-use super::program::{
-    AffineLayer, Chain, ChainForm, Combine, EpilogueOp, FusedKernel, HiddenLayer, Kernel, Layout, MAX_CHAIN_CHANNELS,
-    MAX_CHAIN_LAYERS, MainOp, Network, NetworkShape, PlanarChannel, PooledHead, Program, Residual, Role, TanhForm,
-    Tensor, Tiles, Work,
+use crate::compile::program::{
+    AffineLayer, ChainForm, Combine, EpilogueOp, FusedKernel, HiddenLayer, Layout, MAX_CHAIN_CHANNELS, MainOp, Network,
+    NetworkShape, PlanarChannel, PooledHead, Residual, TanhForm, Tensor, Tiles,
 };
 use crate::domain::{AXES, ONE_CELL};
 use crate::model::graph::{PadMode, PoolKind, Unary};
@@ -17,62 +13,20 @@ const MAX_FOLDED_SCALE: f32 = 16.0;
 /// With fewer strips of 16 columns, most of a block's work would be on its margins.
 const MIN_STRIPS: usize = 2;
 
-/// Replaces each such run by its chain. The program must repeat no kernels, and have no plan of its memory yet.
-pub fn form(mut program: Program) -> Program {
-    let mut start = 0;
-    while start < program.kernels.len() {
-        if let Some(chain) = chain_at(&program, start) {
-            let end = start + chain.layers.len();
-            let name = format!("{} to {}", program.kernels[start].name, program.kernels[end - 1].name);
-            let Kernel { phase, schedule, .. } = program.kernels[start];
-            program.kernels.splice(start..end, [Kernel { name, phase, schedule, work: Work::Chain(chain) }]);
-            if program.refinement_start >= end {
-                program.refinement_start -= end - start - 1;
-            }
+/// The length and the form of the chain that starts the `run`. It must store no tensor that `is_needed` but in its
+/// last layer, or as a network's features.
+pub fn find(run: &[&FusedKernel], is_needed: impl Fn(usize, &Tensor) -> bool) -> Option<(usize, ChainForm)> {
+    let (length, form, features) = match network(run) {
+        Some(mut network) => {
+            let length = network.hidden.len() + 1;
+            let features = Some(network.head.conv.source).filter(|features| is_needed(length, features));
+            network.features = features;
+            (length, ChainForm::Network(Box::new(network)), features)
         }
-        start += 1;
-    }
-    program
-}
-
-fn chain_at(program: &Program, start: usize) -> Option<Chain> {
-    let kernels = &program.kernels[start..];
-    let dense = kernels.iter().take(MAX_CHAIN_LAYERS + 2).map_while(|kernel| match &kernel.work {
-        Work::Fused(fused @ FusedKernel { tiles: Tiles::Dense { .. }, .. }) if kernel.phase == kernels[0].phase => {
-            Some(fused)
-        }
-        _ => None,
-    });
-    let run = Vec::from_iter(dense);
-    let (length, mut form) = match network(&run) {
-        Some(network) => (network.hidden.len() + 1, ChainForm::Network(Box::new(network))),
-        None => (3, ChainForm::PooledHead(Box::new(pooled_head(&run)?))),
+        None => (3, ChainForm::PooledHead(Box::new(pooled_head(run)?)), None),
     };
-
-    let own = &kernels[..length];
-    let others = program.kernels[..start].iter().chain(&kernels[length..]);
-    let shared = Vec::from_iter(others.flat_map(|kernel| program.reads(kernel)).map(|tensor| tensor.buffer));
-    let is_needed =
-        |tensor: &Tensor| shared.contains(&tensor.buffer) || program.buffers[tensor.buffer.0].role != Role::Internal;
-    let stored = Vec::from_iter(own.iter().flat_map(|kernel| program.writes(kernel)));
-    let mut writes = program.writes(&own[length - 1]);
-    if let ChainForm::Network(network) = &mut form {
-        let features = network.head.conv.source;
-        network.features = Some(features).filter(is_needed);
-        writes.extend(network.features);
-    }
-    let mut reads = Vec::new();
-    for (index, kernel) in own.iter().enumerate() {
-        let earlier = Vec::from_iter(own[..index].iter().flat_map(|kernel| program.writes(kernel)));
-        reads.extend(program.reads(kernel).into_iter().filter(|tensor| !earlier.contains(tensor)));
-    }
-    reads.sort_by_key(|tensor| tensor.buffer.0);
-    reads.dedup();
-    let stays_on_chip = stored.iter().all(|tensor| writes.contains(tensor) || !is_needed(tensor));
-    // Blocks run in any order, so none may overwrite what another has still to read.
-    let is_in_place = reads.iter().any(|read| stored.iter().any(|written| written.buffer == read.buffer));
-    let layers = run[..length].iter().map(|&fused| fused.clone()).collect();
-    (stays_on_chip && !is_in_place).then_some(Chain { layers, reads, writes, form })
+    let mut inner = run[..length - 1].iter().flat_map(|fused| fused.stores());
+    inner.all(|tensor| Some(tensor) == features || !is_needed(length, &tensor)).then_some((length, form))
 }
 
 /// A convolution with the scales and shifts that follow it, and the rest of its epilogue.
