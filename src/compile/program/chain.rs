@@ -56,6 +56,14 @@ pub struct AffineLayer {
 }
 
 impl FusedKernel {
+    /// What the epilogue first adds to each channel, if it does, and its other ops.
+    pub fn leading_biases(&self) -> (Option<&[f32]>, &[EpilogueOp]) {
+        match self.epilogue.as_slice() {
+            [EpilogueOp::Channels(Combine::Add, biases), later @ ..] => (Some(biases), later),
+            all => (None, all),
+        }
+    }
+
     /// The one scale and then shift of each channel that the first ops of the epilogue come to, and its other ops.
     pub fn leading_scales_and_shifts(&self) -> (Vec<f32>, Vec<f32>, &[EpilogueOp]) {
         let mut scales = vec![1.0; self.shape.channels];

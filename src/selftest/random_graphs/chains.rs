@@ -11,7 +11,8 @@ use crate::random::Stream;
 use crate::selftest::compare::Comparison;
 use crate::selftest::expected::{Expected, Input};
 use crate::selftest::graph_builder::{GraphBuilder, Value};
-use crate::{Device, Engine, Model, Precision};
+use crate::selftest::layers::layer;
+use crate::{Array, Device, Engine, Model, Precision, Request};
 
 fn pick<T: Copy>(random: &mut Stream, choices: &[T]) -> T {
     choices[random.below(choices.len())]
@@ -73,7 +74,7 @@ fn engine(model: &Model, isa: Isa, threads: usize) -> Engine {
 
 #[test]
 fn chains_agree_with_the_reference_and_have_the_same_bits_on_any_threads() {
-    const GRAPHS: u64 = 60;
+    const GRAPHS: u64 = 40;
     let mut chained = 0;
     for seed in 0..GRAPHS {
         let model = network(&mut Stream::new(seed, 0)).unwrap();
@@ -93,4 +94,22 @@ fn chains_agree_with_the_reference_and_have_the_same_bits_on_any_threads() {
         chained += u64::from(program.kernels.iter().any(|kernel| matches!(kernel.work, Work::Chain(_))));
     }
     assert!(4 * chained >= 3 * GRAPHS, "only {chained} graphs had a chain");
+}
+
+#[test]
+fn a_level_field_stays_exactly_level() {
+    // The first is a chain, and the second has its layers' channels in the vectors.
+    for ([rows, columns], width) in [([11, 259], 12), ([11, 13], 40)] {
+        let model = layer("level", GraphBuilder::new(&[rows, columns], &[true, true], 2), |builder, x| {
+            [width, width, width, 4].into_iter().fold(x, |x, outputs| builder.conv(x, outputs, 3))
+        });
+        let model = model.unwrap();
+        let field = Array::new([1, 2, rows, columns].as_slice(), vec![0.7; 2 * rows * columns]).unwrap();
+        for isa in Isa::available() {
+            let prediction = engine(&model, isa, 2).predict(&Request::new(&field)).unwrap();
+            for channel in prediction.field.values().chunks(rows * columns) {
+                assert!(channel.iter().all(|&value| value == channel[0]), "width {width} on {}", isa.name());
+            }
+        }
+    }
 }

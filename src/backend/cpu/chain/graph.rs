@@ -5,7 +5,7 @@ use super::layer::{Layer, window_of};
 use super::piece::Op;
 use super::rows::{Row, Value};
 use crate::backend::cpu::simd::Isa;
-use crate::compile::program::{Combine, Conv, EpilogueOp, FusedKernel, MainOp, Tensor};
+use crate::compile::program::{Conv, EpilogueOp, FusedKernel, MainOp, Tensor};
 use crate::domain::{ONE_CELL, Shape};
 use crate::error::Result;
 
@@ -81,10 +81,8 @@ impl Graph {
         }
 
         let channels = fused.shape.channels;
-        let (biases, ops) = match fused.epilogue.as_slice() {
-            [EpilogueOp::Channels(Combine::Add, biases), later @ ..] => (biases[..channels].to_vec(), later),
-            all => (vec![0.0; channels], all),
-        };
+        let (biases, ops) = fused.leading_biases();
+        let biases = biases.map_or(vec![0.0; channels], |biases| biases[..channels].to_vec());
         let mut epilogue = Vec::new();
         let first_value = self.makers.len();
         for op in ops {

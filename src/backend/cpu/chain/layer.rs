@@ -13,7 +13,7 @@ use crate::backend::bundles::Bundles;
 use crate::backend::cpu::fetch::Fetcher;
 use crate::backend::cpu::pages::LINE;
 use crate::backend::cpu::simd::Isa;
-use crate::backend::cpu::winograd::transform::{self, OUTPUTS, PLANES};
+use crate::backend::cpu::winograd::transform::{self, OUTPUTS, PRODUCTS};
 use crate::compile::program::{Conv, FusedKernel};
 use crate::domain::{ONE_CELL, cells};
 use crate::error::Result;
@@ -90,7 +90,7 @@ impl Layer {
         if is_transformed(conv) {
             let squares = Squares::new(conv, biases, source, &window, isa)?;
             (piece, turns, weights, own_floats) =
-                (tile, tiles * PLANES * squares.panels.count(), squares.weights.len(), squares.work_floats());
+                (tile, tiles * PRODUCTS * squares.panels.count(), squares.weights.len(), squares.work_floats());
             product = Product::Squares(squares);
         } else {
             let direct = Direct::new(conv, biases, &source, &window)?;

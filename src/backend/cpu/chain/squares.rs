@@ -11,7 +11,7 @@ use super::window::Window;
 use crate::backend::cpu::pages::{LINE, Pages};
 use crate::backend::cpu::simd::{Isa, prefetch, tile_vectors, vectors, vectors_mut};
 use crate::backend::cpu::tile::Distances;
-use crate::backend::cpu::winograd::transform::{self, Halfway, OUTPUTS, PLANES, POINTS};
+use crate::backend::cpu::winograd::transform::{self, Halfway, OUTPUTS, PLANES, POINTS, PRODUCTS};
 use crate::compile::program::Conv;
 use crate::error::Result;
 
@@ -27,7 +27,7 @@ pub struct Squares {
     /// The floats of one point's inputs, and of its sums.
     input_floats: usize,
     sum_floats: usize,
-    /// A matrix for each point.
+    /// A matrix for each product.
     pub weights: Pages,
 }
 
@@ -36,10 +36,12 @@ impl Squares {
         let depth = conv.geometry.kernel[0] * conv.geometry.inputs;
         let outputs = conv.geometry.outputs;
         let panels = Panels::new(vec![0.0; outputs]);
-        let mut weights = Pages::zeros(PLANES * depth * outputs)?;
-        transform::for_each_weight(conv, conv.weight.values(), |point, input, output, weight| {
-            weights[point * depth * outputs + panels.position(depth, input, output)] = weight;
-        });
+        let mut weights = Pages::zeros(PRODUCTS * depth * outputs)?;
+        for (input, output, taps) in transform::filters(conv.geometry, conv.weight.values()) {
+            for (point, weight) in transform::weights(taps).into_iter().enumerate() {
+                weights[point * depth * outputs + panels.position(depth, input, output)] = weight;
+            }
+        }
         let squares = isa.tile_vectors() * isa.lanes();
         let distances = Distances::new((0..depth).map(|input| (input * squares) as u32).collect());
         let [input_floats, sum_floats] = [depth, outputs].map(|lines| ((lines * squares).div_ceil(LINE) | 1) * LINE);
@@ -60,7 +62,7 @@ impl Squares {
     }
 
     pub fn work_floats(&self) -> usize {
-        PLANES * (self.input_floats + self.sum_floats)
+        PRODUCTS * (self.input_floats + self.sum_floats)
     }
 }
 
@@ -76,7 +78,7 @@ impl WithSimd for Task<'_, Squares> {
         let pitch = tile_vectors::<S>() * lanes;
         let count = bundles.len();
         let halfway = &mut Halfway::new(simd);
-        let (inputs, sums) = work.split_at_mut(PLANES * input_floats);
+        let (inputs, sums) = work.split_at_mut(PRODUCTS * input_floats);
         for (plane, starts) in starts.as_chunks::<POINTS>().0.iter().enumerate() {
             for channel in 0..source.shape.channels {
                 let first = channel * source.pitch + product.start + OUTPUTS * bundles.start;
@@ -94,9 +96,9 @@ impl WithSimd for Task<'_, Squares> {
             }
         }
 
-        let matrices = product.weights.chunks_exact(product.weights.len() / PLANES);
+        let matrices = product.weights.chunks_exact(product.weights.len() / PRODUCTS);
         for (point, weights) in matrices.enumerate() {
-            product.fetch::<S>(rows, starts, bundles.end, point);
+            product.fetch::<S>(rows, starts, bundles.end, point % PLANES);
             let mut done = 0;
             while done < count {
                 let inputs = Inputs {
@@ -112,19 +114,17 @@ impl WithSimd for Task<'_, Squares> {
         let line = OUTPUTS * count;
         let outputs = product.biases.len();
         for (output, &bias) in product.biases.iter().enumerate() {
-            let bias = simd.splat_f32s(bias);
             for square in (0..count).step_by(lanes) {
                 halfway.outputs(
                     simd,
                     &sums[output * pitch + square..],
                     sum_floats,
+                    simd.splat_f32s(bias),
                     #[inline(always)]
                     |y, row| {
-                        let mut row = *row;
-                        row.iter_mut().for_each(|value| *value = simd.add_f32s(*value, bias));
                         let cells = &mut values[(y * outputs + output) * line + OUTPUTS * square..];
                         vectors_mut::<S>(&mut cells[..OUTPUTS * lanes]).as_chunks_mut().0[0] =
-                            simd.interleave_shfl_f32s(row);
+                            simd.interleave_shfl_f32s(*row);
                     },
                 );
             }

@@ -82,9 +82,9 @@ impl Window {
         (bundle * self.bundles.step[axis]) as isize - self.bundles.before[axis]
     }
 
-    /// A position that no output reads is zero, whatever the edge.
+    /// A position that no output reads repeats the nearest that one does, so that a level field looks level.
     fn source(&self, axis: usize, position: isize) -> Option<usize> {
-        let is_read = self.geometry.inputs_of(axis, 0..self.output[axis] as isize).contains(&position);
-        self.geometry.edges[axis].source(position, self.input[axis]).filter(|_| is_read)
+        let read = self.geometry.inputs_of(axis, 0..self.output[axis] as isize);
+        self.geometry.edges[axis].source(position.min(read.end - 1).max(read.start), self.input[axis])
     }
 }

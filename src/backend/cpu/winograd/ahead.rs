@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::Weights;
 use super::squares::Square;
-use super::transform::{OUTPUTS, PLANES, POINTS};
+use super::transform::{OUTPUTS, PLANES, POINTS, PRODUCTS};
 use crate::backend::cpu::arena::Memory;
 use crate::backend::cpu::fetch;
 use crate::backend::cpu::pages::LINE;
@@ -64,8 +64,13 @@ impl<'a> Ahead<'a> {
     #[inline(always)]
     pub fn turn(&'a self, point: usize, has_inputs: bool, has_operands: bool, channels: &Range<usize>) -> Turn<'a> {
         let all = if has_operands { self.operand_count * CELLS } else { 0 };
-        let operand_cells = all * point / PLANES..all * (point + 1) / PLANES;
-        Turn { ahead: self, input: has_inputs.then_some(point), operand_cells, channels: channels.clone() }
+        let operand_cells = all * point / PRODUCTS..all * (point + 1) / PRODUCTS;
+        Turn {
+            ahead: self,
+            input: (has_inputs && point < PLANES).then_some(point),
+            operand_cells,
+            channels: channels.clone(),
+        }
     }
 }
 

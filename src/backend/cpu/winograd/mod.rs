@@ -1,7 +1,7 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3), over a list of tiles. It makes a quarter of the multiplies.
 //!
 //! Each tile is cut into squares of 4×4 outputs. A thread transforms the 6×6 inputs of a group of squares, makes
-//! one matrix product for each of the 36 points, transforms the sums back and runs the epilogue. All of that stays in
+//! one matrix product for each of the 36 points and one more, transforms the sums back and runs the epilogue. All of that stays in
 //! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
 //! products, the epilogue's operands and the next group's inputs are fetched.
 //!
@@ -21,12 +21,12 @@ use rayon::prelude::*;
 use self::ahead::{Ahead, Turn};
 pub use self::squares::squares_in;
 use self::squares::{Square, Squares};
-use self::transform::{Halfway, OUTPUTS, PLANES, POINTS};
+use self::transform::{Halfway, OUTPUTS, POINTS, PRODUCTS};
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, Run};
 use super::pages::{LINE, Pages};
 use super::scratch::Scratch;
-use super::simd::{Isa, tile_vectors, vectors_mut};
+use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
 use super::tile::{TILE_ROWS, Tile};
 use super::{ITEMS_A_THREAD, parallel_for};
 use crate::compile::program::{Conv, FusedKernel, Tiles};
@@ -81,14 +81,17 @@ impl Weights {
         let inputs = planes * channels;
         let padded_outputs = outputs.next_multiple_of(isa.lanes());
         let panel = isa.lanes() * isa.tile_vectors();
-        let mut values = Pages::zeros(PLANES * inputs * padded_outputs)?;
+        let mut values = Pages::zeros(PRODUCTS * inputs * padded_outputs)?;
         let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
-        values.par_chunks_mut(PLANES * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
-            let width = block.len() / (PLANES * inputs);
-            transform::for_each_weight(conv, filters, |point, input, output, weight| {
+        values.par_chunks_mut(PRODUCTS * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
+            let width = block.len() / (PRODUCTS * inputs);
+            for (input, output, taps) in transform::filters(conv.geometry, filters) {
                 let first = output / panel * panel;
-                block[(point * width + first) * inputs + input * panel.min(width - first) + output - first] = weight;
-            });
+                let in_point = first * inputs + input * panel.min(width - first) + output - first;
+                for (point, weight) in transform::weights(taps).into_iter().enumerate() {
+                    block[point * inputs * width + in_point] = weight;
+                }
+            }
         });
         Ok(Self { values, planes, inputs, padded_outputs, zeros: vec![0.0; channels.next_multiple_of(isa.lanes())] })
     }
@@ -99,17 +102,17 @@ impl Weights {
     }
 
     pub fn flops(&self, squares: usize) -> u64 {
-        (2 * squares) as u64 * (PLANES * self.inputs * self.padded_outputs) as u64
+        (2 * squares) as u64 * (PRODUCTS * self.inputs * self.padded_outputs) as u64
     }
 }
 
 /// Room for a thread's transformed inputs and sums.
 pub fn scratch_floats(conv: &Conv, isa: Isa) -> usize {
     let inputs = conv.geometry.kernel[0] * conv.geometry.inputs.next_multiple_of(isa.lanes());
-    PLANES * (plane(MAX_SQUARES, inputs) + plane(MAX_SQUARES, BLOCK_CHANNELS))
+    PRODUCTS * (plane(MAX_SQUARES, inputs) + plane(MAX_SQUARES, BLOCK_CHANNELS))
 }
 
-/// The floats of one point. An odd number of lines spreads the 36 planes over the cache's sets.
+/// The floats of one point. An odd number of lines spreads the planes over the cache's sets.
 fn plane(squares: usize, channels: usize) -> usize {
     ((squares * channels).div_ceil(LINE) | 1) * LINE
 }
@@ -127,7 +130,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
     let parts = (threads / least_groups).clamp(1, blocks);
     let each = (least_groups / (ITEMS_A_THREAD * threads)).clamp(1, MAX_GROUPS);
     let shares = least_groups.div_ceil(each).next_multiple_of(threads / parts).min(squares);
-    let cost = squares / shares * PLANES * weights.inputs * weights.padded_outputs / parts;
+    let cost = squares / shares * PRODUCTS * weights.inputs * weights.padded_outputs / parts;
     parallel_for(shares * parts, cost, &|item| {
         let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
         isa.dispatch(Item {
@@ -180,7 +183,7 @@ impl Item<'_> {
         let channels = weights.zeros.len();
         let pitch = weights.planes * channels;
         let input_plane = plane(count, pitch);
-        let (inputs, sums) = self.scratch.split_at_mut(PLANES * input_plane);
+        let (inputs, sums) = self.scratch.split_at_mut(PRODUCTS * input_plane);
         for (index, square) in squares.iter().enumerate() {
             for (z, cells) in square.inputs[..weights.planes].iter().enumerate() {
                 for first in (0..channels).step_by(S::F32_LANES) {
@@ -196,14 +199,15 @@ impl Item<'_> {
             }
         }
 
+        let (biases, ops) = fused.leading_biases();
         let ahead = Ahead::new(memory, fused, weights, squares, next_squares);
         let panel = tile_vectors::<S>() * S::F32_LANES;
         for index in self.blocks.clone() {
             block.take_channels::<S>(index, fused.shape.channels);
             let width = block.width;
             let sum_plane = plane(count, width);
-            let mut next: &[f32] = &weights.values[PLANES * weights.inputs * block.channels.start..];
-            for point in 0..PLANES {
+            let mut next: &[f32] = &weights.values[PRODUCTS * weights.inputs * block.channels.start..];
+            for point in 0..PRODUCTS {
                 for first in (0..width).step_by(panel) {
                     let span = panel.min(width - first);
                     let panel;
@@ -226,15 +230,16 @@ impl Item<'_> {
                     }
                 }
             }
+            let biases = vectors::<S>(biases.map_or(&[0.0; BLOCK_CHANNELS], |all| &all[block.channels.start..]));
             let mut runs = [Run::default(); BLOCK_CELLS];
             for (some, first) in squares.chunks(BLOCK_SQUARES).zip((0..).step_by(BLOCK_SQUARES)) {
                 let mut run_count = 0;
                 block.count = 0;
                 for (square, index) in some.iter().zip(first..) {
-                    transform_sums(simd, halfway, &sums[index * width..], sum_plane, square.size, block);
+                    transform_sums(simd, halfway, &sums[index * width..], sum_plane, biases, square.size, block);
                     run_count += all.list_runs(square, &mut runs[run_count..]);
                 }
-                block.run_on(simd, memory, &fused.epilogue, &runs[..run_count]);
+                block.run_on(simd, memory, ops, &runs[..run_count]);
             }
         }
     }
@@ -259,18 +264,20 @@ fn transform_sums<S: Simd>(
     halfway: &mut Halfway<S>,
     sums: &[f32],
     plane: usize,
+    biases: &[S::f32s],
     size: Extent,
     block: &mut Block,
 ) {
     let [_, height, across] = size;
     let width = block.width / S::F32_LANES;
     let target = &mut vectors_mut::<S>(&mut block.values)[block.count * width..][..OUTPUTS * OUTPUTS * width];
-    for vector in 0..width {
+    for (vector, &bias) in biases[..width].iter().enumerate() {
         // The next row overwrites what a ragged one has too many.
         halfway.outputs(
             simd,
             &sums[vector * S::F32_LANES..],
             plane,
+            bias,
             #[inline(always)]
             |y, row| {
                 let line = &mut target[y * across * width + vector..];

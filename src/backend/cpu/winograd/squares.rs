@@ -93,7 +93,8 @@ impl<'a> Squares<'a> {
         count
     }
 
-    /// An input that none of the square's outputs reads is zero, since the source may not hold it.
+    /// An input that none of the square's outputs reads repeats the last that one does. The source may not hold it,
+    /// and a level field must look level.
     #[inline(always)]
     fn fill(&self, square: &mut Square, sample: usize, patch: &Patch, spans: [(usize, usize); 3]) {
         let geometry = &self.conv.geometry;
@@ -104,6 +105,9 @@ impl<'a> Squares<'a> {
                 let at = (start + point * geometry.dilation[axis]) as isize - geometry.padding[axis] as isize;
                 *origin = self.parts.origin(axis, patch.corner[axis] as isize, at);
             }
+            let last = size + geometry.kernel[axis] - 2;
+            let repeated = origins[axis][last];
+            origins[axis][last..].fill(repeated);
             corner[axis] += start;
             square.size[axis] = size;
         }
