@@ -15,6 +15,7 @@ from harness import ROOT, mean_error, waves
 QUICK = ["--uniform=1", "--budget=1", "--batch=1", "--rounds=1", "--samples=1"]
 
 
+@pytest.mark.full
 def test_the_table_has_uniform_depths_beside_budgets(atca):
     report = atca.json("bench", "burgers", "--rounds=2", "--samples=40")
     modes = [("uniform", 1), ("uniform", 2), ("uniform", 4), ("adaptive", 0.5), ("adaptive", 1), ("adaptive", 2)]
@@ -57,6 +58,7 @@ def test_frames_at_another_spacing_are_refused(atca):
     assert "0.01 apart, but burgers steps by 0.05" in atca.refuses("bench", "burgers", "--data=data.npz")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("flags", "window"), [([], 16), (["--isolated"], 24)])
 def test_a_presets_flops_are_those_counted_by_hand(atca, flags, window):
     report = atca.json("bench", "synthetic-small", "--uniform=1", "--budget=0,1", "--rounds=1", *flags)
@@ -90,6 +92,7 @@ def test_the_ablation_does_the_work_that_each_way_implies(atca):
     assert sparse == [pytest.approx(masked / 8, rel=0.01)] * 3
 
 
+@pytest.mark.full
 def test_the_depths_of_an_earlier_run_are_timed(atca):
     atca.run("burgers", waves(2), "--budget=0.5")
     row = atca.json("bench", "burgers", *QUICK, "--batch=4", "--depths=out.npz")["rows"][-1]
@@ -97,6 +100,7 @@ def test_the_depths_of_an_earlier_run_are_timed(atca):
     assert "wrong.npy" in atca.refuses("bench", "burgers", "--depths", atca.save("wrong.npy", np.ones(31)))
 
 
+@pytest.mark.full
 def test_the_break_even_budget_lies_on_the_line_through_the_adaptive_rows(atca):
     # One sample fills only a block or two, whatever its budget.
     flags = ["--uniform=2", "--budget=1,3", "--batch=16", "--samples=1", "--rounds=1", "--device=cuda"]

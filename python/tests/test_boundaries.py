@@ -56,7 +56,9 @@ def test_a_walled_gas_is_the_periodic_one_on_its_mirror_images(atca, backend, mo
     assert_agrees(found, first_copy(expected, grid), backend.tolerance)
 
 
-@pytest.mark.parametrize(("grid", "patch"), [([21], [4]), ([12, 15], [4, 4]), ([4, 3, 6], [2, 4, 2])])
+@pytest.mark.parametrize(
+    ("grid", "patch"), [([21], [4]), ([12, 15], [4, 4]), pytest.param([4, 3, 6], [2, 4, 2], marks=pytest.mark.full)]
+)
 def test_exact_stages_see_the_ghost_cells_of_each_rule(atca, grid, patch):
     axes = len(grid)
     channels = [{"axis": axes - 1}, {}]

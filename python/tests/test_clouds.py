@@ -30,11 +30,13 @@ def solved(atca, cloud):
     return atca.load("flow.npz")["target"][0]
 
 
+@pytest.mark.full
 def test_the_panel_solver_gives_a_spheres_pressure(atca):
     points = spiral(4096).astype(np.float32)
     assert_agrees(solved(atca, np.concatenate([points, points])), 1 - 9 / 4 * (1 - points[:1] ** 2), 0.01)
 
 
+@pytest.mark.full
 def test_the_panel_solver_converges_to_the_pressure_on_a_blunt_ellipsoid(atca):
     errors = []
     for count in (256, 1024, 4096):

@@ -12,6 +12,7 @@ def bench(atca, name, *flags, slowdown=0):
     return name
 
 
+@pytest.mark.full
 def test_two_runs_of_one_build_pass_and_a_slowdown_of_fifteen_per_cent_fails(atca):
     old, same, slow = bench(atca, "old.json"), bench(atca, "same.json"), bench(atca, "slow.json", slowdown=15)
     assert atca.json("compare", old, same)["verdict"] == "within_noise"

@@ -26,6 +26,7 @@ def increment_error(found, truth, before, solution):
     return np.mean(error / change)
 
 
+@pytest.mark.full
 def test_the_increment_error_is_that_of_the_predictions_in_bench_and_eval(atca):
     solution = solved(atca, "--grid=64", "--samples=2", "--rollout=3")
     before, truth = (part.reshape(6, 4, 64, 64) for part in (solution[:, :-1], solution[:, 1:]))
@@ -196,6 +197,7 @@ def test_floors_must_be_positive():
         GasFloors(0, 0.1)
 
 
+@pytest.mark.full
 def test_each_command_reports_the_grid_of_the_data_that_it_ran_on(atca):
     solved(atca, "--grid=32", "--samples=1", "--rollout=2")
     flags = ["euler", "--data=data.npz", "--budget=0.5"]

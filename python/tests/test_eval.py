@@ -81,6 +81,7 @@ def test_the_figures_are_those_of_the_predictions(atca):
     assert report["concentration"][1]["error"] == pytest.approx(np.mean(squares[:, -8:].sum(1) / squares.sum(1)), 1e-4)
 
 
+@pytest.mark.full
 def test_solve_draws_the_built_in_test_set(atca):
     atca("solve", "burgers", "-o", "test.npz", "--samples=2", "--rollout=20", "--test-set")
     built_in, drawn = (atca.json("eval", "burgers", flag)["rows"] for flag in ("--samples=40", "--data=test.npz"))

@@ -22,9 +22,12 @@ from foreign import (
 )
 from harness import CPU, CUDA_F16, assert_agrees
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Importing from timm", "ignore:.*grid", "ignore:invalid escape", "ignore:`torch.jit.script`"
-)
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.filterwarnings(
+        "ignore:Importing from timm", "ignore:.*grid", "ignore:invalid escape", "ignore:`torch.jit.script`"
+    ),
+]
 MODEL = "model.safetensors"
 
 
@@ -115,12 +118,9 @@ def test_neuraloperators_shift_on_an_odd_axis_is_kept_or_refused(atca):
     assert "only with an even number of cells on axis 0" in refusal(atca, torch.randn(1, 2, 9, 8))
 
 
-FULL = pytest.mark.full
-
-
 @pytest.mark.parametrize(
     "grid",
-    [[12, 16], pytest.param([7, 9], marks=FULL), pytest.param([21], marks=FULL), pytest.param([8, 6, 7], marks=FULL)],
+    [[12, 16], [7, 9], [21], [8, 6, 7]],
     ids=str,
 )
 def test_neuraloperators_uno_exports(atca, grid):
@@ -135,7 +135,6 @@ def test_neuraloperators_uno_exports(atca, grid):
     assert assert_exports(atca, module, 2, grid, [[2 * side for side in grid], [5] * len(grid)]) == []
 
 
-@FULL
 @pytest.mark.parametrize(
     ("name", "options", "grid", "others", "accepted"),
     [
@@ -157,10 +156,10 @@ def test_the_wells_convolutional_nets_export_in_3d(atca, name, options, grid, ot
     [
         ([96, 96], 4, 1),
         ([8, 8], 8, 1),
-        pytest.param([15, 21], 3, 20, marks=FULL),
-        pytest.param([8, 16], 8, 20, marks=FULL),
-        pytest.param([16, 16, 24], 8, 20, marks=FULL),
-        pytest.param([9, 15, 9], 3, 20, marks=FULL),
+        ([15, 21], 3, 20),
+        ([8, 16], 8, 20),
+        ([16, 16, 24], 8, 20),
+        ([9, 15, 9], 3, 20),
     ],
     ids=str,
 )
@@ -174,7 +173,6 @@ def test_the_wells_afno_exports_with_its_filter(atca, grid, patch, gain):
     assert assert_exports(atca, module, 3, grid, [[2 * side for side in grid], [3 * patch] * len(grid)], True) == []
 
 
-@FULL
 @pytest.mark.parametrize(
     ("grid", "patch", "kept"),
     [([32, 32], [4, 4], 1.0), ([21, 15], [3, 3], 0.6), ([4, 9], [2, 3], 1.0), ([2, 12], [2, 3], 1.0)],
@@ -189,7 +187,6 @@ def test_physicsnemos_afno_exports(atca, grid, patch, kept):
     assert assert_exports(atca, module, 3, grid, [[2 * side for side in grid], [5, 7]]) == []
 
 
-@FULL
 def test_physicsnemos_unet_exports(atca):
     from physicsnemo.models.unet import UNet
 
@@ -202,7 +199,7 @@ def test_physicsnemos_unet_exports(atca):
     [
         (SplitInverse, [3, 4], [12, 10], [[6, 6], [7, 9], [31, 18], [5, 10]]),
         (FullSpectrum, [3, 4], [12, 11], [[7, 7], [8, 9], [31, 18], [5, 10]]),
-        pytest.param(SplitInverse, [2, 2, 3], [7, 6, 9], [[4, 4, 4], [5, 7, 5], [9, 8, 8], [7, 3, 9]], marks=FULL),
+        (SplitInverse, [2, 2, 3], [7, 6, 9], [[4, 4, 4], [5, 7, 5], [9, 8, 8], [7, 3, 9]]),
     ],
     ids=["split inverse", "fft2", "split inverse in 3D"],
 )

@@ -126,6 +126,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.full
 def test_each_form_of_a_labelled_file_gives_the_clean_result_or_an_error_that_names_the_cause(atca, model):
     DATA.to_netcdf(atca.folder / "in.nc")
     clean, outcomes = atca.run(model, "in.nc", "--rollout=3")["prediction"], Counter()

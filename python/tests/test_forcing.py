@@ -92,6 +92,7 @@ def test_a_file_with_too_little_forcing_is_refused(atca, made):
     assert "needs the forcing `wind`" in atca.refuses(*stacked_already)
 
 
+@pytest.mark.full
 def test_an_evaluation_forces_its_rollouts_and_scores_the_diagnostics(atca, made):
     path, module = made
     found, truth = by_hand(module, DATA, 6), stacked(DATA)[:, 2:]

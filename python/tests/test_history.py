@@ -79,6 +79,7 @@ def test_every_way_to_hand_over_the_input_gives_the_same_bits(atca, model, well)
         assert np.array_equal(atca.run(model, file, "--rollout=2", *flags)["prediction"], expected)
 
 
+@pytest.mark.full
 def test_eval_names_each_channel_and_has_the_wells_vrmse(atca, module, model, well):
     (row,) = atca.json("eval", model, "--data", well)["rows"]
     found, truth = (

@@ -26,6 +26,7 @@ def test_a_refusal_is_a_value_error(flags, message):
         package.bench("burgers", **flags)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("model", ["burgers", "darcy", "burgers-recurrent"])
 def test_bench_ends_with_a_verdict_and_does_not_warn_of_its_own_defaults(atca, model):
     done = atca("bench", model, *FLAGS)
@@ -34,6 +35,7 @@ def test_bench_ends_with_a_verdict_and_does_not_warn_of_its_own_defaults(atca, m
     assert ("uniform K=0" in done.stdout) == (model != "burgers-recurrent")
 
 
+@pytest.mark.full
 def test_the_speed_up_is_that_of_the_rows_that_it_names(atca):
     record = atca.json("bench", "navier-stokes", "--against=navier-stokes-k1", *FLAGS)
     rows = {row["label"]: row for row in record["rows"] + record["bases"]}
@@ -43,6 +45,7 @@ def test_the_speed_up_is_that_of_the_rows_that_it_names(atca):
     assert rows["uniform K=0"]["error"] == record["base_error"]
 
 
+@pytest.mark.full
 def test_compare_takes_two_models_and_notes_that_their_errors_differ(atca):
     records = [atca.json("bench", model, "--uniform=1", "--budget=1", *FLAGS) for model in ("burgers", "burgers-dr")]
     for name, record in zip(("old.json", "new.json"), records, strict=True):

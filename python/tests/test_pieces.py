@@ -74,7 +74,7 @@ def test_a_shipped_model_rolls_out_in_pieces(atca, backend, boundaries):
     assert_same(in_pieces(atca, "euler", x, *flags, *backend.flags, least=2), whole)
 
 
-@pytest.mark.parametrize("backend", [CPU, CUDA_F32], ids=str)
+@pytest.mark.parametrize("backend", [CPU, pytest.param(CUDA_F32, marks=pytest.mark.full)], ids=str)
 def test_conserved_sums_and_bounds_hold_for_the_whole_field(atca, backend):
     sums = [[1, 0], [2, 3]]
     model = conserving_model(atca, sums)

@@ -49,6 +49,7 @@ def test_the_text_has_both_tables_and_the_histogram(atca):
     assert "Patches by depth: 0: 0, 1: 32" in text
 
 
+@pytest.mark.full
 def test_kernels_have_shapes_distinct_names_and_shares(atca):
     kernels = atca.json("profile", "navier-stokes", "--rounds=1")["kernels"]
     assert len({(kernel["stage"], kernel["name"]) for kernel in kernels}) == len(kernels)
@@ -57,6 +58,7 @@ def test_kernels_have_shapes_distinct_names_and_shares(atca):
     assert first["shape"] == "6x6, 4 to 16 on 16x16"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("order", "field"), [("time", "ms"), ("flops", "executed_flops"), ("bytes", "bytes")])
 def test_kernels_can_be_sorted(atca, order, field):
     sizes = [kernel[field] for kernel in atca.json("profile", "burgers", "--rounds=1", f"--sort={order}")["kernels"]]

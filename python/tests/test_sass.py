@@ -28,6 +28,7 @@ def main_loop(listing):
     return Counter(min((loop for loop in loops if "HMMA" in loop), key=len))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("width", ["", "_wide"])
 @pytest.mark.parametrize("kind", ["staged_f16", "staged_bf16", "tabled"])
 def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings, kind, width):
@@ -36,6 +37,7 @@ def test_a_staged_convolutions_main_loop_has_one_branch_and_no_barrier(listings,
     assert loop.total() < 3 * loop["HMMA"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "instructions"), [("attention", 480), ("product", 160)])
 @pytest.mark.parametrize("kind", ["f16", "bf16"])
 def test_attention_and_the_spectral_product_have_short_loops_with_one_barrier(listings, family, instructions, kind):

@@ -27,6 +27,7 @@ def plan(atca, *args):
     return atca.json("profile", *args, "--rounds=1", "--device=cuda", ATCA_STANDIN_DRY=1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", ["conv 3x3, periodic", "conv 1D, stride 2"])
 def test_no_block_shape_has_a_bank_conflict_in_its_main_loop(atca, case):
     runs = [run for run in pipelined(counted(atca, "selftest", "--only", case)) if run["name"].startswith("conv")]
@@ -92,6 +93,7 @@ def test_no_persistent_block_waits_for_a_place_on_an_a100(atca, fatbin, model):
     assert min(run["slots"] for run in listed) >= 3 * 108
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("model", "launches"), [("navier-stokes", 63), ("euler", 23)])
 def test_a_shipped_model_keeps_to_its_launches(atca, model, launches):
     assert 0 < sum(kernel["launches"] for kernel in plan(atca, model)["kernels"]) <= launches

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from harness import kernel_runs, waves
 
@@ -16,6 +17,7 @@ def tune(atca):
     return len(kernel_runs(log)), atca.load("out.npz")["prediction"]
 
 
+@pytest.mark.full
 def test_shapes_are_timed_once_and_never_change_the_result(atca):
     untuned = atca.run("burgers", FIELDS, "--device=cuda", F32)["prediction"]
     assert not (atca.folder / "cache").exists()

@@ -47,6 +47,7 @@ def test_the_pooled_error_is_over_the_change_for_one_frame_and_over_the_spread_f
     assert row["pooled_error_interval"][0] < row["pooled_error"] < row["pooled_error_interval"][1]
 
 
+@pytest.mark.full
 def test_a_faint_wave_among_blasts_changes_no_match_and_gets_no_absurd_score(atca):
     atca("solve", "euler", "-o", "blasts.npz", "--grid=64", "--samples=2", "--rollout=4")
     still, wave = np.zeros((1, 4, 64, 64), np.float32), 1e-3 * np.sin(np.arange(64) * np.pi / 32)[:, None]
@@ -76,6 +77,7 @@ def test_a_channel_of_rounding_noise_is_left_out_of_the_pooled_error(atca):
     assert len(record["split"]["constant_channels"]) == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", ["pooled_error", "error", "increment_error", "mse", "nrmse"])
 def test_a_built_in_set_chooses_on_other_seeds_and_reports_the_rows_own_errors(atca, metric):
     flags = ["--pairs=40", "--uniform=1", "--budget=0.25,2", "--batch=40", "--rounds=1", f"--metric={metric}"]
@@ -144,6 +146,7 @@ def test_a_row_whose_work_depends_on_the_data_is_timed_over_the_frames_that_were
     assert (ms(rough, frames=2) if rollout else ms(rough, other)) == pytest.approx(np.mean(each), rel=0.005)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", [["bench", "--batch=1"], ["eval", "--policy=learned"]], ids=lambda words: words[0])
 def test_a_copy_of_an_adaptive_model_is_as_fast_as_the_model(atca, command):
     shutil.copy(TINY, atca.folder / "copy.safetensors")
@@ -152,6 +155,7 @@ def test_a_copy_of_an_adaptive_model_is_as_fast_as_the_model(atca, command):
     assert (answer["verdict"], answer["speed_up"]) == ("no_faster", pytest.approx(1, rel=1e-3))
 
 
+@pytest.mark.full
 def test_a_speed_up_that_holds_is_claimed_with_its_interval(atca):
     class Scaled(nn.Module):
         def __init__(self, factor, layers):
@@ -180,6 +184,7 @@ def test_a_speed_up_that_holds_is_claimed_with_its_interval(atca):
     assert "PyTorch ran it 10.0x" in atca(*on_cpu).stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", ["bench", "eval"])
 def test_a_busy_core_withholds_the_verdict(atca, command):
     def on_one_core():
@@ -219,6 +224,7 @@ class Masked(nn.Module):
         return frame + 0.1 * self.layer(frame) * mask
 
 
+@pytest.mark.full
 def test_a_module_is_also_timed_in_pytorch_and_the_faster_time_counts(atca, monkeypatch):
     monkeypatch.chdir(atca.folder)
     module, dt = nn.Conv1d(1, 1, 3, padding=1), modelfile.manifest_of(TINY)["dt"]

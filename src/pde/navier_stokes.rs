@@ -234,6 +234,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "it is slow, so only scripts/test --full runs it"]
     fn merging_vortices_converge_faster_than_fourth_order_and_the_default_resolves_them() {
         let problem = FAMILY.draw(3, 0, FAMILY.grid);
         let at = |refinement| frame_after(&FAMILY, &problem, FAMILY.grid, refinement, 4.0);

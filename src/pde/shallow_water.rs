@@ -229,6 +229,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "it is slow, so only scripts/test --full runs it"]
     fn a_dam_break_converges_to_stokers_along_either_axis() {
         for axis in 0..2 {
             let errors = [100, 800].map(|cells| {
