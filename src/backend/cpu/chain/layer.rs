@@ -21,11 +21,37 @@ use crate::error::Result;
 /// The sums of a piece of a direct convolution, unless one register tile has more.
 const PIECE_FLOATS: usize = 4096;
 /// With fewer inputs or outputs, Winograd's transforms cost more than they save.
-const MIN_TRANSFORMED: [usize; 2] = [8, 4];
+const MIN_INPUTS: usize = 8;
+const MIN_OUTPUTS: usize = 4;
 
 enum Product {
     Direct(Direct),
     Squares(Squares),
+}
+
+impl Product {
+    /// Counts those that a register tile of bundles meets.
+    fn panels(&self) -> usize {
+        match self {
+            Self::Direct(direct) => direct.panels.count(),
+            Self::Squares(squares) => PRODUCTS * squares.panels.count(),
+        }
+    }
+
+    fn weights(&self) -> usize {
+        match self {
+            Self::Direct(direct) => direct.weights.len(),
+            Self::Squares(squares) => squares.weights.len(),
+        }
+    }
+
+    /// What it needs beside a piece of so many `values`.
+    fn work_floats(&self, values: usize) -> usize {
+        match self {
+            Self::Direct(_) => values,
+            Self::Squares(squares) => squares.work_floats(),
+        }
+    }
 }
 
 pub struct Layer {
@@ -59,7 +85,7 @@ pub struct Task<'a, Method> {
 /// The transforms spread a cell's rounding error over its square, so a layer that reads fields in their own units,
 /// which it scales on the way, stays direct.
 fn is_transformed(conv: &Conv) -> bool {
-    let is_wide = conv.geometry.inputs >= MIN_TRANSFORMED[0] && conv.geometry.outputs >= MIN_TRANSFORMED[1];
+    let is_wide = conv.geometry.inputs >= MIN_INPUTS && conv.geometry.outputs >= MIN_OUTPUTS;
     transform::suits(conv.geometry) && conv.geometry.dilation == ONE_CELL && is_wide && conv.whole_source().is_some()
 }
 
@@ -83,24 +109,18 @@ impl Layer {
         isa: Isa,
     ) -> Result<Self> {
         let tile = isa.tile_vectors() * isa.lanes();
-        let tiles = window.counts[2].div_ceil(tile);
         let outputs = conv.geometry.outputs;
         let columns = cells(window.bundles.sides) * outputs;
-        let (product, piece, turns, weights, own_floats);
-        if is_transformed(conv) {
-            let squares = Squares::new(conv, biases, source, &window, isa)?;
-            (piece, turns, weights, own_floats) =
-                (tile, tiles * PRODUCTS * squares.panels.count(), squares.weights.len(), squares.work_floats());
-            product = Product::Squares(squares);
-        } else {
-            let direct = Direct::new(conv, biases, &source, &window)?;
-            piece = (PIECE_FLOATS / columns / tile).max(1) * tile;
-            (turns, weights, own_floats) = (tiles * direct.panels.count(), direct.weights.len(), columns * piece);
-            product = Product::Direct(direct);
-        }
+        let product = match is_transformed(conv) {
+            true => Product::Squares(Squares::new(conv, biases, source, &window, isa)?),
+            false => Product::Direct(Direct::new(conv, biases, &source, &window)?),
+        };
+        let piece = if is_transformed(conv) { tile } else { (PIECE_FLOATS / columns / tile).max(1) * tile };
+        let turns = window.counts[2].div_ceil(tile) * product.panels();
         let padding = if window.is_strided() { Padding::default() } else { window.padding() };
-        let step_flops = 2 * weights * window.counts[2].next_multiple_of(isa.lanes());
-        let work_floats = (columns * piece).next_multiple_of(LINE) + own_floats.next_multiple_of(LINE);
+        let step_flops = 2 * product.weights() * window.counts[2].next_multiple_of(isa.lanes());
+        let values = (columns * piece).next_multiple_of(LINE);
+        let work_floats = values + product.work_floats(values);
         Ok(Self { window, source, padding, product, epilogue, outputs, piece, turns, step_flops, work_floats })
     }
 

@@ -1,37 +1,37 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3), over a list of tiles. It makes a quarter of the multiplies.
 //!
-//! Each tile is cut into squares of 4×4 outputs. A thread transforms the 6×6 inputs of a group of squares, makes
-//! one matrix product for each of the 36 points and one more, transforms the sums back and runs the epilogue. All of that stays in
-//! the thread's L2 cache. The transformed weights do not, so each product prefetches those of the next. Between
-//! products, the epilogue's operands and the next group's inputs are fetched.
+//! Each tile is cut into squares of 4×4 outputs. A thread transforms the 6×6 inputs of a group of squares, makes a
+//! matrix product at each point, transforms the sums back and runs the epilogue. All of that stays in the thread's L2
+//! cache. The transformed weights may not, so each product prefetches those of the next.
 //!
 //! A 3×3×3 convolution is a 3×3 one whose inputs are the channels of three planes.
 //!
 //! A square's result depends on where its tile starts, and not on the grouping or the threads.
 
 mod ahead;
+mod product;
 mod squares;
 pub mod transform;
+mod weights;
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
-use rayon::prelude::*;
 
-use self::ahead::{Ahead, Turn};
+use self::ahead::Ahead;
+use self::product::Product;
 pub use self::squares::squares_in;
 use self::squares::{Square, Squares};
 use self::transform::{Halfway, OUTPUTS, POINTS, PRODUCTS};
+pub use self::weights::Weights;
 use super::arena::Memory;
 use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, Run};
-use super::pages::{LINE, Pages};
+use super::pages::LINE;
 use super::scratch::Scratch;
 use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
-use super::tile::{TILE_ROWS, Tile};
 use super::{ITEMS_A_THREAD, parallel_for};
 use crate::compile::program::{Conv, FusedKernel, Tiles};
 use crate::domain::{Extent, ONE_CELL, cells};
-use crate::error::Result;
 use crate::model::shape::ConvGeometry;
 
 /// The most squares in a group. At 64 channels their inputs and sums fill most of a 512 KiB cache.
@@ -64,46 +64,9 @@ pub fn tile_squares(fused: &FusedKernel, conv: &Conv, isa: Isa) -> Option<usize>
     (inputs.min(outputs) >= MIN_CHANNELS && kernel[0] * inputs * outputs <= MAX_PAIRS && mostly_real).then_some(squares)
 }
 
-/// `[block of outputs][point][panel][input][output in the panel]`, which is the order in which they are used.
-pub struct Weights {
-    values: Pages,
-    /// The planes of the kernel, and the channels of all of them together.
-    planes: usize,
-    inputs: usize,
-    padded_outputs: usize,
-    /// These zeros are as long as a padded source cell.
-    zeros: Vec<f32>,
-}
-
-impl Weights {
-    pub fn new(conv: &Conv, isa: Isa) -> Result<Self> {
-        let ConvGeometry { inputs: channels, outputs, kernel: [planes, ..], .. } = conv.geometry;
-        let inputs = planes * channels;
-        let padded_outputs = outputs.next_multiple_of(isa.lanes());
-        let panel = isa.lanes() * isa.tile_vectors();
-        let mut values = Pages::zeros(PRODUCTS * inputs * padded_outputs)?;
-        let filters = conv.weight.values().par_chunks(BLOCK_CHANNELS * inputs * 9);
-        values.par_chunks_mut(PRODUCTS * inputs * BLOCK_CHANNELS).zip(filters).for_each(|(block, filters)| {
-            let width = block.len() / (PRODUCTS * inputs);
-            for (input, output, taps) in transform::filters(conv.geometry, filters) {
-                let first = output / panel * panel;
-                let in_point = first * inputs + input * panel.min(width - first) + output - first;
-                for (point, weight) in transform::weights(taps).into_iter().enumerate() {
-                    block[point * inputs * width + in_point] = weight;
-                }
-            }
-        });
-        Ok(Self { values, planes, inputs, padded_outputs, zeros: vec![0.0; channels.next_multiple_of(isa.lanes())] })
-    }
-
-    /// The squares of a group. Weights that stay in L2 need fewer to share them, which leaves room there for the rest.
-    fn group(&self) -> usize {
-        if self.values.len() <= CACHED_WEIGHTS { MAX_SQUARES / 2 } else { MAX_SQUARES }
-    }
-
-    pub fn flops(&self, squares: usize) -> u64 {
-        (2 * squares) as u64 * (PRODUCTS * self.inputs * self.padded_outputs) as u64
-    }
+/// The squares of a group. Weights that stay in L2 need fewer to share them, which leaves room there for the rest.
+fn group_of(weights: &Weights) -> usize {
+    if weights.values.len() <= CACHED_WEIGHTS { MAX_SQUARES / 2 } else { MAX_SQUARES }
 }
 
 /// Room for a thread's transformed inputs and sums.
@@ -126,7 +89,7 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
     }
     // With too few squares for all threads, each takes some of the outputs, and so reads only their weights.
     let threads = scratch.threads();
-    let least_groups = squares.div_ceil(weights.group());
+    let least_groups = squares.div_ceil(group_of(weights));
     let parts = (threads / least_groups).clamp(1, blocks);
     let each = (least_groups / (ITEMS_A_THREAD * threads)).clamp(1, MAX_GROUPS);
     let shares = least_groups.div_ceil(each).next_multiple_of(threads / parts).min(squares);
@@ -163,7 +126,7 @@ impl WithSimd for Item<'_> {
         let [own_room, next_room] = &mut [[Square::EMPTY; MAX_SQUARES]; 2];
         let mut rooms = [own_room, next_room];
         let mut block = Block::new::<S>(0, self.fused.shape.channels);
-        let group = self.weights.group();
+        let group = group_of(self.weights);
         let mut count = self.all.locate(&mut self.squares, &mut rooms[0][..group]);
         while count > 0 {
             let next_count = self.all.locate(&mut self.squares, &mut rooms[1][..group]);
@@ -215,12 +178,9 @@ impl Item<'_> {
                     let inputs = &inputs[point * input_plane..];
                     let sums = &mut sums[point * sum_plane + first..];
                     let product = Product { inputs, pitch, panel, next, sums, width };
-                    let turn = ahead.turn(
-                        point,
-                        index == self.blocks.start && first == 0,
-                        first + span == width,
-                        &block.channels,
-                    );
+                    let is_first = index == self.blocks.start && first == 0;
+                    let is_last = first + span == width;
+                    let turn = ahead.turn(point, is_first, is_last, &block.channels);
                     match span / S::F32_LANES {
                         1 => product.run::<S, 1>(simd, count, turn),
                         _ if const { tile_vectors::<S>() == 2 } => product.run::<S, 2>(simd, count, turn),
@@ -286,55 +246,4 @@ fn transform_sums<S: Simd>(
         );
     }
     block.count += height * across;
-}
-
-/// One point's inputs, whose squares are `pitch` floats apart, times one panel of weights.
-struct Product<'a> {
-    inputs: &'a [f32],
-    pitch: usize,
-    panel: &'a [f32],
-    /// The weights that will be wanted after these.
-    next: &'a [f32],
-    sums: &'a mut [f32],
-    width: usize,
-}
-
-impl Product<'_> {
-    #[inline(always)]
-    fn run<S: Simd, const VECTORS: usize>(mut self, simd: S, squares: usize, turn: Turn<'_>) {
-        let mut first = 0;
-        while first < squares {
-            // The first two register tiles each prefetch half of the next panel. The last two share what is left.
-            let ahead = self.next.as_ptr().wrapping_add(first.min(1) * self.panel.len() / 2);
-            let left = squares - first;
-            let rows = if left > TILE_ROWS { TILE_ROWS.min(left.div_ceil(2)) } else { left };
-            turn.fetch(first..first + rows);
-            first += match rows {
-                1 => self.tile::<S, 1, VECTORS>(simd, first, ahead),
-                2 => self.tile::<S, 2, VECTORS>(simd, first, ahead),
-                3 => self.tile::<S, 3, VECTORS>(simd, first, ahead),
-                4 => self.tile::<S, 4, VECTORS>(simd, first, ahead),
-                5 => self.tile::<S, 5, VECTORS>(simd, first, ahead),
-                _ => self.tile::<S, 6, VECTORS>(simd, first, ahead),
-            };
-        }
-    }
-
-    /// Returns `ROWS`.
-    #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &mut self,
-        simd: S,
-        first: usize,
-        ahead: *const f32,
-    ) -> usize {
-        let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
-        for (square, row) in rows.iter_mut().enumerate() {
-            *row = &self.inputs[(first + square) * self.pitch..];
-        }
-        let mut tile = Tile::<S, ROWS, VECTORS>::zeros(simd);
-        tile.add(simd, rows, self.panel, Some(ahead));
-        tile.store(&mut self.sums[first * self.width..], self.width);
-        ROWS
-    }
 }
