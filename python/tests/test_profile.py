@@ -25,8 +25,8 @@ def test_useful_and_executed_work_are_those_counted_by_hand(atca):
     pair = 2 * 64 * 64
     assert kernel["useful_flops"] == 2 * 16**2 * 9 * pair
     assert kernel["flops"] == 2 * 22**2 * 9 * pair
-    # A window of 22 cells takes six of Winograd's squares a side, each with 36 products.
-    assert (kernel["method"], kernel["executed_flops"]) == ("Winograd", 2 * 6**2 * 36 * pair)
+    # A window of 22 cells takes six of Winograd's squares a side, each with 36 products and its level's.
+    assert (kernel["method"], kernel["executed_flops"]) == ("Winograd", 2 * 6**2 * 37 * pair)
     assert kernel["bytes"] == 4 * (2 * 2 * 22**2 * 64 + 9 * 64 * 64)
     seconds = kernel["ms"] / 1e3
     assert kernel["share_of_peak_flops"] == pytest.approx(kernel["executed_flops"] / seconds / profile["peak_flops"])
