@@ -1,7 +1,7 @@
 //! The chains that a CPU computes row by row: any run of narrow convolutions on lines that fill its vectors.
 
 use crate::compile::program::{Conv, EpilogueOp, FusedKernel, Layout, MainOp, Tensor, Tiles};
-use crate::domain::{ONE_CELL, cells};
+use crate::domain::{Extent, ONE_CELL, cells};
 use crate::model::shape::ConvGeometry;
 
 /// A layer's weights and its transformed inputs must stay in the L2 cache.
@@ -10,8 +10,8 @@ const MAX_OUTPUTS: usize = 32;
 const MAX_WEIGHTS: usize = 32 << 10;
 /// A line has room for this much padding on each side.
 pub const MAX_PADDING: usize = 28;
-/// A thread takes whole lines, and longer ones would leave its cache.
-pub const MAX_LINE_CELLS: usize = 1 << 14;
+/// Each thread holds some tens of whole rows. Past this length, that saves memory only if the field has many.
+const LONG_LINE: usize = 4096;
 /// The vectors that a line must fill, if a layer has channels-last tensors and so another fast kernel.
 const MIN_VECTORS: usize = 16;
 
@@ -29,6 +29,10 @@ pub fn length(run: &[&FusedKernel], lanes: usize) -> Option<usize> {
 /// Whether a layer is fastest as a chain of one.
 pub fn suits_alone(fused: &FusedKernel, lanes: usize) -> bool {
     suitable(fused, lanes).is_some_and(|conv| is_planar(fused, conv))
+}
+
+pub fn suits_lines([planes, rows, columns]: Extent, shortest: usize) -> bool {
+    (shortest..=LONG_LINE.max(planes * rows)).contains(&columns)
 }
 
 pub fn suits_geometry(geometry: ConvGeometry) -> bool {
@@ -50,12 +54,12 @@ fn suitable(fused: &FusedKernel, lanes: usize) -> Option<&Conv> {
         EpilogueOp::Cells(_) | EpilogueOp::Mask(..) => false,
     };
     // In 3D, a band holds whole planes, and computes some of them again.
-    let lines = match is_planar(fused, conv) {
-        true => lanes..=MAX_LINE_CELLS,
-        false if fused.shape.extent[0] == 1 => MIN_VECTORS * lanes..=MAX_LINE_CELLS,
+    let shortest = match is_planar(fused, conv) {
+        true => lanes,
+        false if fused.shape.extent[0] == 1 => MIN_VECTORS * lanes,
         false => return None,
     };
-    let has_lines = [conv.source.shape, fused.shape].iter().all(|shape| lines.contains(&shape.extent[2]));
+    let has_lines = [conv.source.shape, fused.shape].iter().all(|shape| suits_lines(shape.extent, shortest));
     (suits_geometry(conv.geometry) && is_dense && has_lines && fused.epilogue.iter().all(takes_lines)).then_some(conv)
 }
 

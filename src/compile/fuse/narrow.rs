@@ -4,7 +4,7 @@
 //! vector is instead a stretch of one channel's line.
 
 use crate::compile::builder::Builder;
-use crate::compile::chains::in_rows::{MAX_LINE_CELLS, suits_geometry};
+use crate::compile::chains::in_rows::{suits_geometry, suits_lines};
 use crate::compile::program::MAX_PLANAR_INPUTS;
 use crate::domain::{ONE_CELL, Shape};
 use crate::model::graph::{Node, Op, PoolKind};
@@ -17,9 +17,9 @@ impl Builder<'_> {
     /// For each node of a dense graph, whether it is stored planar. None is unless the graph has a layer between two
     /// such values, and only ops that are fast on them.
     pub fn narrow_values(&self, graph: &[Node], shapes: &[Shape]) -> Vec<bool> {
-        let lines = MIN_LINE_CELLS..=MAX_LINE_CELLS;
-        let is_narrow =
-            |node: usize| shapes[node].channels <= MAX_PLANAR_INPUTS && lines.contains(&shapes[node].extent[2]);
+        let is_narrow = |node: usize| {
+            shapes[node].channels <= MAX_PLANAR_INPUTS && suits_lines(shapes[node].extent, MIN_LINE_CELLS)
+        };
         let keeps_layout = |index: usize| graph[index].inputs.iter().all(|&input| is_narrow(input) == is_narrow(index));
         let is_fast = |index: usize| match &graph[index].op {
             Op::Input(_) | Op::CheckGrid(_) | Op::Select(_) => true,
