@@ -10,8 +10,10 @@ const MAX_OUTPUTS: usize = 32;
 const MAX_WEIGHTS: usize = 32 << 10;
 /// A line has room for this much padding on each side.
 pub const MAX_PADDING: usize = 28;
-/// Each thread holds some tens of whole rows. Past this length, that saves memory only if the field has many.
-const LONG_LINE: usize = 4096;
+/// Each thread holds some tens of whole rows, which is much of a thin field. So a longer line than this needs a field
+/// with a row for every few of its cells.
+const LONG_LINE: usize = 1024;
+const CELLS_A_ROW: usize = 16;
 /// The vectors that a line must fill, if a layer has channels-last tensors and so another fast kernel.
 const MIN_VECTORS: usize = 16;
 
@@ -32,7 +34,7 @@ pub fn suits_alone(fused: &FusedKernel, lanes: usize) -> bool {
 }
 
 pub fn suits_lines([planes, rows, columns]: Extent, shortest: usize) -> bool {
-    (shortest..=LONG_LINE.max(planes * rows)).contains(&columns)
+    (shortest..=LONG_LINE.max(CELLS_A_ROW * planes * rows)).contains(&columns)
 }
 
 pub fn suits_geometry(geometry: ConvGeometry) -> bool {
@@ -53,10 +55,10 @@ fn suitable(fused: &FusedKernel, lanes: usize) -> Option<&Conv> {
         }
         EpilogueOp::Cells(_) | EpilogueOp::Mask(..) => false,
     };
-    // In 3D, a band holds whole planes, and computes some of them again.
+    // In 3D, a band holds whole planes, and computes some of them again. A dilated layer would lose Winograd's method.
     let shortest = match is_planar(fused, conv) {
         true => lanes,
-        false if fused.shape.extent[0] == 1 => MIN_VECTORS * lanes,
+        false if fused.shape.extent[0] == 1 && conv.geometry.dilation == ONE_CELL => MIN_VECTORS * lanes,
         false => return None,
     };
     let has_lines = [conv.source.shape, fused.shape].iter().all(|shape| suits_lines(shape.extent, shortest));
