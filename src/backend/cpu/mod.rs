@@ -398,8 +398,13 @@ fn for_each_item(
     let enough = ITEMS_A_THREAD * rayon::current_num_threads();
     let parts = enough.div_ceil(runs.div_ceil(most_runs).max(1)).min(channel_blocks);
     let groups = runs.div_ceil(most_runs).max(enough.div_ceil(parts).min(runs));
-    let share = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
     parallel_for(groups * parts, cost * runs * channel_blocks / (groups * parts).max(1), &|item| {
-        task(share(runs, item / parts, groups), share(channel_blocks, item % parts, parts));
+        task(share_of(runs, item / parts, groups), share_of(channel_blocks, item % parts, parts));
     });
+}
+
+/// The part with this `index`, when `total` things are cut into `count` parts as evenly as they can be.
+#[inline(always)]
+fn share_of(total: usize, index: usize, count: usize) -> Range<usize> {
+    total * index / count..total * (index + 1) / count
 }

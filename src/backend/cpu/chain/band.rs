@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::graph::{Graph, Node};
 use super::rows::{Row, ZEROS};
+use crate::backend::cpu::share_of;
 
 pub struct Step {
     pub node: usize,
@@ -29,7 +30,7 @@ impl Band {
         for (node, kind) in graph.nodes.iter().enumerate() {
             let steps =
                 kind.layer().filter(|_| order.exports(node).next().is_some()).map_or(0, |layer| layer.window.steps());
-            let owned = steps * index / count..steps * (index + 1) / count;
+            let owned = share_of(steps, index, count);
             wanted.extend(owned.clone().map(|step| (step as f64 / steps as f64, node, step)));
             order.owned.push(owned);
             order.taken.push(Vec::new());

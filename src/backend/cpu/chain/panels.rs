@@ -5,6 +5,7 @@ use std::ops::Range;
 use pulp::Simd;
 
 use crate::backend::cpu::fetch::Fetcher;
+use crate::backend::cpu::share_of;
 use crate::backend::cpu::simd::tile_vectors;
 use crate::backend::cpu::tile::{Distances, TILE_ROWS, Tile};
 
@@ -18,8 +19,7 @@ pub struct Panels {
 impl Panels {
     pub fn new(biases: Vec<f32>) -> Self {
         let count = biases.len().div_ceil(TILE_ROWS);
-        let start = |panel: usize| biases.len() * panel / count;
-        Self { columns: (0..count).map(|panel| start(panel)..start(panel + 1)).collect(), biases }
+        Self { columns: (0..count).map(|panel| share_of(biases.len(), panel, count)).collect(), biases }
     }
 
     pub fn count(&self) -> usize {

@@ -9,6 +9,7 @@ use super::panels::{Inputs, Panels};
 use super::rows::Value;
 use super::window::Window;
 use crate::backend::cpu::pages::{LINE, Pages};
+use crate::backend::cpu::share_of;
 use crate::backend::cpu::simd::{Isa, prefetch, tile_vectors, vectors, vectors_mut};
 use crate::backend::cpu::tile::Distances;
 use crate::backend::cpu::winograd::transform::{self, Halfway, OUTPUTS, PLANES, POINTS, PRODUCTS};
@@ -53,8 +54,7 @@ impl Squares {
     fn fetch<S: Simd>(&self, rows: &[f32], starts: &[usize], first: usize, point: usize) {
         let Value { shape, pitch, .. } = self.source;
         let start = starts[starts.len() - POINTS + point % POINTS] + self.start + OUTPUTS * first + LINE;
-        let share = point / POINTS;
-        for channel in shape.channels * share / POINTS..shape.channels * (share + 1) / POINTS {
+        for channel in share_of(shape.channels, point / POINTS, POINTS) {
             for cell in (0..OUTPUTS * tile_vectors::<S>() * S::F32_LANES).step_by(LINE) {
                 prefetch(rows.as_ptr().wrapping_add(start + channel * pitch + cell));
             }

@@ -10,6 +10,7 @@ use super::transform::{OUTPUTS, PLANES, POINTS, PRODUCTS};
 use crate::backend::cpu::arena::Memory;
 use crate::backend::cpu::fetch;
 use crate::backend::cpu::pages::LINE;
+use crate::backend::cpu::share_of;
 use crate::backend::cpu::simd::prefetch;
 use crate::compile::program::FusedKernel;
 
@@ -64,7 +65,7 @@ impl<'a> Ahead<'a> {
     #[inline(always)]
     pub fn turn(&'a self, point: usize, has_inputs: bool, has_operands: bool, channels: &Range<usize>) -> Turn<'a> {
         let all = if has_operands { self.operand_count * CELLS } else { 0 };
-        let operand_cells = all * point / PRODUCTS..all * (point + 1) / PRODUCTS;
+        let operand_cells = share_of(all, point, PRODUCTS);
         Turn {
             ahead: self,
             input: (has_inputs && point < PLANES).then_some(point),

@@ -29,7 +29,7 @@ use super::epilogue::{BLOCK_CELLS, BLOCK_CHANNELS, Block, Run};
 use super::pages::LINE;
 use super::scratch::Scratch;
 use super::simd::{Isa, tile_vectors, vectors, vectors_mut};
-use super::{ITEMS_A_THREAD, parallel_for};
+use super::{ITEMS_A_THREAD, parallel_for, share_of};
 use crate::compile::program::{Conv, FusedKernel, Tiles};
 use crate::domain::{Extent, ONE_CELL, cells};
 use crate::model::shape::ConvGeometry;
@@ -95,7 +95,6 @@ pub fn run(isa: Isa, memory: &Memory<'_>, fused: &FusedKernel, conv: &Conv, weig
     let shares = least_groups.div_ceil(each).next_multiple_of(threads / parts).min(squares);
     let cost = squares / shares * PRODUCTS * weights.inputs * weights.padded_outputs / parts;
     parallel_for(shares * parts, cost, &|item| {
-        let share_of = |total: usize, index: usize, count: usize| total * index / count..total * (index + 1) / count;
         isa.dispatch(Item {
             memory,
             fused,
